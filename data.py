@@ -1,0 +1,754 @@
+"""Reading and writing images, videos and data set layouts, and the built-in data. Images are uint8 RGB [H, W, 3]."""
+
+import contextlib
+import csv
+import functools
+import hashlib
+import io
+import itertools
+import json
+import math
+import os
+import re
+import sys
+import unicodedata
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from configurator import UserError, read_text
+
+T = TypeVar("T")
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
+VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".mkv", ".avi", ".webm"}
+MAX_PIXELS = 120_000_000
+CACHE_BYTES = 1 << 30  # per process, for all cached functions together
+
+# ---- Files
+
+
+class BadFile(UserError):
+    """A file that cannot be read. Training leaves it out; everywhere else it is an error."""
+
+
+@functools.cache
+def warn_once(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+cached_bytes = 0
+
+
+def cached(function: Callable[..., T]) -> Callable[..., T]:
+    """Remember arrays until CACHE_BYTES are held. Samples are drawn uniformly, so evicting would gain nothing."""
+    memory: dict[tuple, T] = {}
+
+    @functools.wraps(function)
+    def remembered(*key: Any) -> T:
+        global cached_bytes
+        if key in memory:
+            return memory[key]
+        value = function(*key)
+        if cached_bytes < CACHE_BYTES:
+            cached_bytes += sum(getattr(part, "nbytes", 0) for part in (value if isinstance(value, tuple) else [value]))
+            memory[key] = value
+        return value
+
+    return remembered
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary name to write to. `path` appears whole and synced, or stays as it was."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".partial-{path.name}")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise UserError(f"{path}: cannot be written ({error.strerror or error})") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except ValueError as error:
+        raise UserError(f"{path}: not valid JSON ({error})") from error
+
+
+def read_list(path: Path) -> list[str]:
+    """One name a line. Blank lines, # comments and a spreadsheet's quotes and empty cells are dropped."""
+    lines = (line.strip().rstrip(",;\t ").strip('"').strip() for line in read_text(path).split("\n"))
+    return [line.replace("\\", "/") for line in lines if line and not line.startswith("#")]
+
+
+def stem_of(path: Path) -> str:
+    return unicodedata.normalize("NFC", path.stem)  # macOS and Windows spell accents differently
+
+
+def natural_order(path: Path) -> list:
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", str(path)))]
+
+
+def find_folder(name: str | Path) -> Path:
+    path = Path(name).expanduser()
+    if not path.is_dir():
+        raise UserError(f"{name}: no such folder")
+    return path
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return sorted((path for path in folder.iterdir() if path.is_dir() and path.name[0] != "."), key=natural_order)
+
+
+def child(folder: Path, *names: str) -> Path | None:
+    """The first of these subfolders that exists."""
+    return next((folder / name for name in names if (folder / name).is_dir()), None)
+
+
+def list_files(folder: Path, suffixes: set[str] = IMAGE_SUFFIXES, deep: bool = False) -> list[Path]:
+    files = (path for path in folder.iterdir() if path.suffix.lower() in suffixes and path.name[0] != ".")
+    below = [path for sub in subfolders(folder) for path in list_files(sub, suffixes, deep)] if deep else []
+    return sorted(files, key=natural_order) + below
+
+
+def by_stem(paths: Iterable[Path]) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for path in paths:
+        if found.setdefault(stem_of(path), path) != path:
+            raise UserError(f"{found[stem_of(path)]} and {path} have the same stem; rename one")
+    return found
+
+
+def list_inputs(name: str, flag: str, suffixes: set[str] = IMAGE_SUFFIXES) -> dict[str, Path]:
+    """What a predict flag names, by stem: one file, or a folder's files."""
+    path = Path(name).expanduser()
+    if not name or not path.exists():
+        raise UserError(f"{name}: no such file or folder" if name else f"predict needs --{flag}=FILE_OR_FOLDER")
+    found = by_stem(list_files(path, suffixes) if path.is_dir() else [path])
+    if not found:
+        raise UserError(f"{name}: no images in this folder")
+    return found
+
+
+def match_inputs(inputs: dict[str, Path], name: str, flag: str, suffixes: set[str] = IMAGE_SUFFIXES) -> dict[str, Path]:
+    """The second input of each input: one file serves them all, and a folder matches by stem."""
+    others = list_inputs(name, flag, suffixes)
+    if Path(name).expanduser().is_file():
+        return dict.fromkeys(inputs, *others.values())
+    for stem, path in inputs.items():
+        if stem not in others:
+            raise UserError(f"{path}: no {flag} of the same stem in {name}")
+    return others
+
+
+def protect(inputs: Iterable[Path], outputs: Iterable[Path]) -> None:
+    """Refuse to start if an output is one of the inputs, under any name."""
+    taken = {(status.st_dev, status.st_ino) for status in map(os.stat, inputs)}
+    for path in outputs:
+        if path.exists() and (path.stat().st_dev, path.stat().st_ino) in taken:
+            raise UserError(f"{path}: this input would be overwritten; choose another --output")
+
+
+def stable_order(items: Iterable[T], key: Callable[[T], str]) -> list[T]:
+    """Shuffled by name, so the order is the same on every machine and barely changes as files are added."""
+    return sorted(items, key=lambda item: hashlib.sha256(key(item).encode(errors="replace")).digest())
+
+
+def load_splits(
+    find: Callable[[Path | None], tuple[list[T], list[T]]], data: str, val_data: str, max_samples: int, training: bool
+) -> tuple[list[T], list[T]]:
+    """Training and validation items. `find` reads a layout; items with one `group` stay on one side of a split."""
+
+    def read(name: str) -> tuple[list[Any], list[Any]]:
+        train, val = find(find_folder(name) if name else None)
+        if not train and not val:
+            raise UserError(f"{name}: no data in a layout that this script reads; see its page under docs/")
+        return train, val
+
+    train, val = read(data)
+    if val_data:
+        other_train, other_val = read(val_data)
+        val = other_val or other_train
+    if not val:
+        groups = stable_order({item.group for item in train}, str)
+        held_out = set(groups[: math.ceil(len(groups) / 10)])
+        train, val = ([item for item in train if (item.group in held_out) == held] for held in (False, True))
+    if training and not train:
+        raise UserError(f"{data}: nothing is left to train on beside the validation set; add data or give --val_data")
+    return stable_order(train, lambda item: item.name)[:max_samples] if max_samples else train, val
+
+
+# ---- Images
+
+
+def open_image(path: Path) -> Any:
+    """Decoded, upright, and otherwise as stored."""
+    from PIL import Image, ImageOps
+
+    Image.MAX_IMAGE_PIXELS = None  # we have our own limit
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:  # odd metadata is harmless
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"{image.width}x{image.height} is over the limit of {MAX_PIXELS // 10**6} megapixels")
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
+            return image
+    except Exception as error:  # decoders raise many kinds
+        raise BadFile(f"{path}: cannot be read as an image ({getattr(error, 'strerror', None) or error})") from error
+
+
+def read_image(path: Path) -> np.ndarray:
+    image = open_image(path)
+    if image.mode[0] in "IF":  # 16-bit or float grey, which Pillow would clip
+        grey = np.nan_to_num(np.asarray(image, np.float32))
+        grey = grey / 257 if image.mode[0] == "I" else grey * (255 if grey.max() <= 1 else 1)
+        return grey.clip(0, 255).round().astype(np.uint8)[..., None].repeat(3, 2)
+    image.info.pop("transparency", None)
+    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def read_mask(path: Path) -> np.ndarray:
+    """uint8 [H, W], 255 on the foreground. Alpha counts if it varies; else grey levels, 0/1 values or indices."""
+    image = open_image(path)
+    if image.has_transparency_data:
+        alpha = np.array(image.convert("RGBA").getchannel("A"))
+        if alpha.min() < alpha.max():
+            return alpha
+    if image.mode == "P":
+        indices = np.asarray(image)
+        colours = np.reshape(image.getpalette(), (-1, 3))[np.unique(indices)]
+        if np.ptp(colours, axis=1).any() or colours.max() < 128:  # a palette of labels, not of grey levels
+            return (indices > 0).astype(np.uint8) * 255
+    values = np.array(image if image.mode[0] in "IF" else image.convert("L"))
+    top = values.max()
+    return (values * np.float32(255 if top <= 1 else 1 if top <= 255 else 1 / 257)).round().astype(np.uint8)
+
+
+def read_ids(path: Path) -> np.ndarray:
+    """int32 [H, W]: grey values or palette indices as stored, or R + 256 G + 65536 B."""
+    ids = np.asarray(open_image(path)).astype(np.int32)
+    if ids.ndim == 3:
+        return ids[..., 0] if ids.shape[2] < 3 else ids[..., 0] + 256 * ids[..., 1] + 65536 * ids[..., 2]
+    return ids
+
+
+def check_sizes(first: np.ndarray, first_name: Any, second: np.ndarray, second_name: Any) -> None:
+    (h, w), (other_h, other_w) = first.shape[:2], second.shape[:2]
+    if (h, w) != (other_h, other_w):
+        raise BadFile(f"{first_name} is {w}x{h} but {second_name} is {other_w}x{other_h}")
+
+
+def write_image(path: Path, image: np.ndarray) -> None:
+    from PIL import Image
+
+    with replacing(path) as partial:
+        Image.fromarray(image).save(partial, compress_level=1, quality=92)
+
+
+def resize(image: np.ndarray, height: int, width: int, box: tuple | None = None, nearest: bool = False) -> np.ndarray:
+    """Antialiased bilinear, or nearest for labels. `box` is the (left, top, right, bottom) to take."""
+    from PIL import Image
+
+    if box is None and image.shape[:2] == (height, width):
+        return image
+    method = Image.Resampling.NEAREST if nearest else Image.Resampling.BILINEAR
+    return np.array(Image.fromarray(image).resize((width, height), method, box))
+
+
+def picture_row(pictures: Sequence[np.ndarray], height: int = 160) -> np.ndarray:
+    return np.hstack([resize(p, height, np.clip(height * p.shape[1] // p.shape[0], 1, 4 * height)) for p in pictures])
+
+
+def stack_rows(rows: Sequence[np.ndarray]) -> np.ndarray:
+    widest = max(row.shape[1] for row in rows)
+    return np.vstack([np.pad(row, ((0, 2), (0, widest - row.shape[1]), (0, 0))) for row in rows])
+
+
+# ---- Videos
+
+
+def is_video(path: Path) -> bool:
+    return path.suffix.lower() in VIDEO_SUFFIXES
+
+
+@contextlib.contextmanager
+def open_video(path: Path) -> Iterator[Any]:
+    try:
+        import av
+    except ImportError as error:
+        raise UserError(f"{path}: video files need PyAV; run: pip install av") from error
+    try:
+        with av.open(str(path.absolute())) as container:  # absolute, so that a colon is no protocol
+            if not container.streams.video:
+                raise BadFile(f"{path}: holds no video")
+            yield container
+    except av.FFmpegError as error:
+        raise BadFile(f"{path}: cannot be read as a video ({error.strerror})") from error
+
+
+def video_rate(path: Path) -> Fraction:
+    with open_video(path) as container:
+        return Fraction(container.streams.video[0].average_rate or container.streams.video[0].guessed_rate or 25)
+
+
+def upright(frame: Any) -> np.ndarray:
+    return np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)))
+
+
+def read_video(path: Path) -> Iterator[tuple[Fraction, np.ndarray]]:
+    """Upright frames with their times in seconds. Jitter in the timestamps is removed; real gaps are kept."""
+    rate, count, packets, end, time = video_rate(path), 0, 0, 0, Fraction(-1)
+    with open_video(path) as container:
+        stream = container.streams.video[0]
+        for packet in container.demux():
+            if packet.pts is not None:
+                end = max(end, (packet.pts + (packet.duration or 0)) * packet.time_base)
+            if packet.stream is not stream:
+                continue
+            packets += packet.size > 0
+            for frame in packet.decode():
+                if packet.is_corrupt or frame.is_corrupt:
+                    raise BadFile(f"{path}: frame {count} of the video is damaged")
+                stamp = count / rate if frame.pts is None else (frame.pts - (stream.start_time or 0)) * stream.time_base
+                time = max(count / rate if abs(stamp * rate - count) < 0.5 else stamp, time + stream.time_base)
+                count += 1
+                yield time, upright(frame)
+        missing_seconds = (container.duration or 0) / 1e6 - end
+        if not count or missing_seconds > 2 / rate + (0 if packets < stream.frames else 0.25):
+            raise BadFile(f"{path}: the video is cut short after {count} frames")
+
+
+def write_video(
+    path: Path, frames: Iterator[tuple[Fraction, np.ndarray]], rate: Fraction, like: Path | None, audio: bool = True
+) -> None:
+    """Encode (time, image) pairs, with the colour description and the audio of the video `like`."""
+    try:
+        import av
+    except ImportError as error:
+        raise UserError(f"{path}: video files need PyAV; run: pip install av") from error
+    first = next(frames)
+    height, width = first[1].shape[:2]
+    with contextlib.ExitStack() as stack:
+        source = stack.enter_context(open_video(like)) if like else None
+        partial = stack.enter_context(replacing(path))
+        try:
+            with av.open(str(partial.absolute()), "w") as container:
+                codec = "libvpx-vp9" if path.suffix.lower() == ".webm" else "libx264"
+                video: Any = container.add_stream(codec, rate.limit_denominator(65535), {"crf": "16", "preset": "fast"})
+                video.width, video.height, encoder = width, height, video.codec_context
+                video.pix_fmt = "yuv444p" if width % 2 or height % 2 else "yuv420p"  # 4:2:0 needs even sizes
+                encoder.time_base = 1 / rate.limit_denominator(65535) / (1 if path.suffix.lower() == ".avi" else 8)
+                encoder.colorspace, encoder.color_range, start = 6, 1, 0  # BT.601 in the limited range
+                if source:
+                    original = source.streams.video[0]
+                    start, decoder = (original.start_time or 0) * original.time_base, original.codec_context
+                    encoder.color_primaries, encoder.color_trc = decoder.color_primaries, decoder.color_trc
+                    encoder.colorspace = decoder.colorspace if decoder.colorspace in (1, 2, 5, 9) else 6
+                tracks = source.streams.audio if source and audio else ()
+                copies = {track.index: container.add_stream_from_template(track) for track in tracks}
+                sound = (p for p in source.demux(*tracks) if p.dts is not None) if source and tracks else iter(())
+
+                def copy_audio(until: float | Fraction) -> None:
+                    for packet in sound:
+                        time, packet.stream = packet.dts * packet.time_base, copies[packet.stream.index]
+                        container.mux(packet)
+                        if time > until:
+                            break
+
+                for time, image in itertools.chain([first], frames):
+                    frame = av.VideoFrame.from_ndarray(image, "rgb24")
+                    matrix = {1: 1, 9: 9}.get(encoder.colorspace, 5)
+                    frame = frame.reformat(format=video.pix_fmt, dst_colorspace=matrix, dst_color_range=1)
+                    frame.pts, frame.time_base = round((start + time) / encoder.time_base), encoder.time_base
+                    container.mux(video.encode(frame))
+                    copy_audio(start + time)
+                container.mux(video.encode())
+                copy_audio(math.inf)
+        except (av.FFmpegError, ValueError) as error:
+            raise UserError(f"{path}: cannot be written ({error}); .mkv takes any audio") from error
+
+
+# ---- Built-in scenes: textured things in front of sky and ground, under one light, in accelerating motion
+
+SCENE_CLASSES = ["sky", "ground", "ball", "box", "star"]
+TRAIN_SEED, VAL_SEED = 0, 1_000_000  # scene numbers start here, so that the splits never meet
+
+
+def texture(rng: np.random.Generator, size: int, colour: Any, roughness: float) -> np.ndarray:
+    """Noise at every scale around a colour, with some sharp-edged patches. float32 [size, size, 3]."""
+    noise = np.zeros((2, 2), np.float32)
+    for cells in (size // 16 + 2, size // 6 + 2, size // 2, size):
+        noise = resize(noise, cells, cells) + rng.standard_normal((cells, cells), np.float32) * (6 / cells) ** 0.5
+    patches = np.tanh(6 * (noise - np.float32(rng.uniform(-1, 1))))
+    shade = np.exp(roughness * (noise + 0.7 * patches))[..., None]
+    return shade * (np.float32(colour) + patches[..., None] * rng.normal(0, 0.03, 3).astype(np.float32))
+
+
+def outline(rng: np.random.Generator, kind: str) -> np.ndarray:
+    """Corners [N, 2] of a thing that fits the unit circle."""
+    corners = {"ball": 32, "box": 4, "star": 10}[kind]
+    turns = np.exp(2j * np.pi * (np.arange(corners) + 0.5) / corners)
+    points = turns * (np.resize([1, 0.55], corners) if kind == "star" else 1)
+    points = (points.real + 1j * points.imag * rng.uniform(0.7, 1)) * np.exp(1j * rng.uniform(0, np.pi))
+    return np.stack([points.real, points.imag], 1)
+
+
+class Layer(NamedTuple):
+    picture: np.ndarray  # uint8 RGBA, square
+    label: int  # index into SCENE_CLASSES
+    path: np.ndarray  # [3, 3]: (x, y, angle) of the centre at time 0, its velocity and its acceleration
+
+
+def make_scene(seed: int, size: int) -> list[Layer]:
+    """The layers of a scene `size` pixels across, back to front."""
+    from PIL import Image, ImageDraw
+
+    rng = np.random.default_rng(seed)
+    light = np.exp(rng.normal(-0.1, 0.25) + rng.normal(0, 0.12) * np.array([1, 0, -1])).astype(np.float32)
+    haze, sun = rng.uniform(0, 0.12), rng.normal(0, 0.25, 2)
+    speed = np.array([[size / 60, size / 60, 0.01], [size / 500, size / 500, 0.001]])
+    camera = rng.normal(0, speed) * [0.6, 0.6, 0.3]
+
+    def layer(label: int, side: int, colour: Any, roughness: float, corners: np.ndarray, path: np.ndarray) -> Layer:
+        ramp = np.linspace(-1, 1, side, dtype=np.float32)
+        shading = 1 + float(sun[0]) * ramp[None, :, None] + float(sun[1]) * ramp[:, None, None]
+        rgb = (texture(rng, side, colour, roughness) * shading * light + haze).clip(0, 1) * 255
+        alpha = Image.new("L", (2 * side, 2 * side))
+        ImageDraw.Draw(alpha).polygon(((corners + 1) * side).ravel().tolist(), fill=255)
+        return Layer(np.dstack([rgb.astype(np.uint8), np.asarray(alpha.reduce(2))]), label, path)
+
+    backdrop, wide = np.vstack([[size / 2, size / 2, 0], camera]), size * 3 // 2
+    hills = np.stack([np.linspace(-1, 1, 9), rng.uniform(-0.4, 0.1) + rng.normal(0, 0.05, 9)], 1)
+    frame = np.array([[1, 1], [-1, 1], [-1, -1], [1, -1]])
+    layers = [
+        layer(0, wide, [0.5, 0.6, 0.72], 0.08, frame, backdrop),
+        layer(1, wide, [0.33, 0.35, 0.22], 0.25, np.vstack([hills, frame[:2]]), backdrop),
+    ]
+    for radius in np.sort(rng.uniform(0.12, 0.3, rng.integers(2, 6)))[::-1]:  # large first, so none is hidden
+        label = int(rng.integers(2, 5))
+        path = np.vstack([[*rng.uniform(0.15, 0.85, 2) * size, 0], camera + rng.normal(0, speed)])
+        colour = 0.42 + rng.normal(0, 0.04) + rng.normal(0, 0.06, 3)
+        layers.append(layer(label, round(2 * radius * size), colour, 0.25, outline(rng, SCENE_CLASSES[label]), path))
+    return layers
+
+
+def draw_scene(layers: list[Layer], size: int, time: float = 0) -> tuple[np.ndarray, np.ndarray]:
+    """The image at `time` (in frames), and the index of the layer that each pixel shows."""
+    from PIL import Image
+
+    image, owner = Image.new("RGB", (size, size)), np.zeros((size, size), np.int32)
+    for index, layer in enumerate(layers):
+        x, y, angle = [1, time, time**2 / 2] @ layer.path
+        cos, sin, half = math.cos(angle), math.sin(angle), len(layer.picture) / 2
+        back = (cos, sin, half - cos * x - sin * y, -sin, cos, half + sin * x - cos * y)
+        moved = Image.fromarray(layer.picture).transform(
+            image.size, Image.Transform.AFFINE, back, Image.Resampling.BILINEAR
+        )
+        image.paste(moved, mask=moved)
+        owner[np.asarray(moved.getchannel("A")) > 127] = index
+    return np.array(image), owner
+
+
+# ---- Harmonization
+
+
+class Photo(NamedTuple):
+    name: str
+    group: str
+    real: Path | int  # a number is a built-in scene
+    mask: Path | tuple | None = None  # a file or COCO polygons; None: a mask is invented
+    composite: Path | None = None
+
+
+def iharmony_photos(subset: Path) -> tuple[list[Photo], list[Photo]]:
+    reals, masks, composites = (
+        by_stem(list_files(find_folder(subset / name))) for name in ("real_images", "masks", "composite_images")
+    )
+
+    def photo(stem: str) -> Photo:
+        real, mask = stem.rsplit("_", 2)[0], stem.rsplit("_", 1)[0]  # <photo>_<mask>_<variant>
+        return Photo(
+            stem,
+            real,
+            reals.get(real, subset / f"real_images/{real}.jpg"),  # a missing file is named when it is read
+            masks.get(mask, subset / f"masks/{mask}.png"),
+            composites.get(stem, subset / f"composite_images/{stem}.jpg"),
+        )
+
+    lists = list_files(subset, {".txt"})
+    train, test = (
+        [stem_of(Path(line)) for path in lists if path.stem.endswith(split) for line in read_list(path)]
+        for split in ("_train", "_test")
+    )
+    tested = {photo(stem).group for stem in test}
+    train = train or [stem for stem in composites if photo(stem).group not in tested]
+    return [photo(stem) for stem in train], [photo(stem) for stem in test]
+
+
+def coco_photos(annotations: Path) -> list[Photo]:
+    """One item for each object that covers 2 to 60 % of its photo."""
+    labels, folder = read_json(annotations), annotations.parents[1] / annotations.stem.removeprefix("instances_")
+    try:
+        images, photos = {image["id"]: image for image in labels["images"]}, []
+        for thing in labels["annotations"]:
+            image = images[thing["image_id"]]
+            path, share = folder / image["file_name"], thing["area"] / (image["width"] * image["height"])
+            if isinstance(thing["segmentation"], list) and 0.02 <= share <= 0.6:
+                polygons = tuple(tuple(polygon) for polygon in thing["segmentation"] if len(polygon) >= 6)
+                photos.append(Photo(f"{path.stem}_{thing['id']}", path.stem, path, polygons))
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{annotations}: not a COCO instances file ({error!r})") from error
+    return photos
+
+
+def find_photos(root: Path | None) -> tuple[list[Photo], list[Photo]]:
+    if root is None:
+        train, val = range(TRAIN_SEED, TRAIN_SEED + 600), range(VAL_SEED, VAL_SEED + 64)
+        return [Photo(str(i), str(i), i) for i in train], [Photo(str(i), str(i), i) for i in val]
+    subsets = [iharmony_photos(f) for f in [root, *subfolders(root)] if child(f, "real_images")]
+    if subsets:
+        return [photo for train, _ in subsets for photo in train], [photo for _, val in subsets for photo in val]
+    if labels := sorted(root.glob("annotations/instances_*.json")):
+        return (
+            [photo for path in labels if "_train" in path.name for photo in coco_photos(path)],
+            [photo for path in labels if "_val" in path.name for photo in coco_photos(path)],
+        )
+    if (train_folder := child(root, "train")) and (val_folder := child(root, "val", "test")):
+        return find_photos(train_folder)[0], find_photos(val_folder)[0]
+    if mask_folder := child(root, "masks"):
+        masks, images = by_stem(list_files(mask_folder)), by_stem(list_files(child(root, "images", "photos") or root))
+        return [Photo(stem, stem, path, masks.get(stem)) for stem, path in images.items()], []
+    names = {path: path.relative_to(root).as_posix() for path in list_files(root, deep=True)}
+    return [Photo(name.replace("/", "_"), name, path) for path, name in names.items()], []
+
+
+def invent_mask(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A blob that tends to follow colour edges, as the outline of an object does."""
+    colours = resize(image, 64, 64).astype(np.float32) / 255
+    y, x = rng.integers(12, 52, 2)
+    distance = np.hypot(np.arange(64)[:, None] - y, (np.arange(64) - x) * rng.uniform(0.6, 1.6)) / 32
+    unlike = np.linalg.norm(colours - colours[y - 2 : y + 3, x - 2 : x + 3].mean((0, 1)), axis=2)
+    cost = (distance + rng.uniform(1, 5) * unlike).astype(np.float32)
+    cost = resize(resize(cost, 24, 24) + rng.normal(0, 0.05, (24, 24)).astype(np.float32), *image.shape[:2])
+    return (cost <= np.quantile(cost[::4, ::4], rng.uniform(0.05, 0.4))).astype(np.uint8) * 255
+
+
+def read_photo(photo: Photo) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
+    """The real image, and its mask and composite where it has them."""
+    from PIL import Image, ImageDraw
+
+    if isinstance(photo.real, int):
+        real, owner = draw_scene(make_scene(photo.real, 128), 128)
+        return real, (owner == 2 + np.bincount(owner.ravel())[2:].argmax()).astype(np.uint8) * 255, None
+    real, mask, composite = read_image(photo.real), None, None
+    if isinstance(photo.mask, Path):
+        mask = read_mask(photo.mask)
+        check_sizes(real, photo.real, mask, photo.mask)
+    elif photo.mask:
+        canvas = Image.new("L", real.shape[1::-1])
+        for polygon in photo.mask:
+            ImageDraw.Draw(canvas).polygon(polygon, fill=255)
+        mask = np.array(canvas)
+    if photo.composite:
+        composite = read_image(photo.composite)
+        check_sizes(real, photo.real, composite, photo.composite)
+    return real, mask, composite
+
+
+def write_cube(path: Path, colours: np.ndarray) -> None:
+    """A 3D look-up table from colours [N, N, N, 3], indexed blue, green, red."""
+    rows = "".join(f"{r:.6f} {g:.6f} {b:.6f}\n" for r, g, b in colours.reshape(-1, 3))
+    write_text(path, f"LUT_3D_SIZE {len(colours)}\n{rows}")
+
+
+# ---- Interpolation
+
+
+class Clip(NamedTuple):
+    name: str
+    group: str
+    source: tuple[Path, ...] | Path | int  # frames, a video file, or a built-in scene
+    frames: range  # which of the source's frames
+
+
+def folder_clip(folder: Path, root: Path) -> Clip:
+    name, frames = folder.relative_to(root).as_posix().replace("/", "_").lstrip(".") or "clip", list_files(folder)
+    return Clip(name, name, tuple(frames), range(len(frames)))
+
+
+def clips_below(folder: Path, root: Path) -> list[Clip]:
+    """Every folder of frames and every video. A video is cut into pieces that are quick to decode."""
+    clips = [folder_clip(folder, root)]
+    for path in list_files(folder, VIDEO_SUFFIXES):
+        try:
+            with open_video(path) as container:
+                count = sum(packet.size > 0 and not packet.is_discard for packet in container.demux(video=0))
+        except BadFile:
+            count = 16  # named when it is read, like any other bad file
+        name = path.relative_to(root).as_posix().replace("/", "_")
+        clips += [Clip(f"{name}_{i}", name, path, range(i, min(i + 16, count))) for i in range(0, count, 16)]
+    return [clip for clip in clips if len(clip.frames) > 1] + [c for f in subfolders(folder) for c in clips_below(f, root)]
+
+
+def listed_clip(root: Path, listing: Path, line: str) -> Clip:
+    """A line of a Vimeo list, or the three paths of a SNU-FILM line."""
+    if listing.name.startswith("test-"):
+        paths = [root.joinpath(*Path(part).parts[-4:]) for part in line.split()]
+        paths = [p if p.exists() else root / "test" / p.relative_to(root).as_posix().split("test/", 1)[-1] for p in paths]
+        return Clip(f"{listing.stem}_{paths[0].parent.name}_{paths[0].stem}", line, tuple(paths), range(len(paths)))
+    count = 7 if listing.name.startswith("sep") else 3
+    frames = tuple(root / "sequences" / line / f"im{i + 1}.png" for i in range(count))
+    return Clip(line.replace("/", "_"), line.split("/")[0], frames, range(count))
+
+
+def middlebury_clip(root: Path, truth: Path) -> Clip:
+    """Frames 10 and 11 around their true middle; with 09 and 12 too where the eight-frame set has them."""
+    scene = find_folder(child(root, f"other-data-all/{truth.name}") or root / "other-data" / truth.name)
+    frames = [scene / "frame10.png", truth / "frame10i11.png", scene / "frame11.png"]
+    if (scene / "frame09.png").exists() and (scene / "frame12.png").exists():
+        frames = [scene / "frame09.png"] * 2 + frames + [scene / "frame12.png"] * 2  # the odd places are never read
+    return Clip(truth.name, truth.name, tuple(frames), range(3) if len(frames) == 3 else range(0, 7))
+
+
+def find_clips(root: Path | None) -> tuple[list[Clip], list[Clip]]:
+    if root is None:
+        train, val = range(TRAIN_SEED, TRAIN_SEED + 100), range(VAL_SEED, VAL_SEED + 16)
+        return [Clip(str(i), str(i), i, range(9)) for i in train], [Clip(str(i), str(i), i, range(7)) for i in val]
+
+    def listed(*patterns: str) -> list[Clip]:
+        listing = next((path for pattern in patterns for path in root.glob(pattern)), None)
+        return [listed_clip(root, listing, line) for line in read_list(listing)] if listing else []
+
+    if child(root, "sequences"):
+        return listed("sep_trainlist.txt", "tri_trainlist.txt"), listed("sep_testlist.txt", "tri_testlist.txt")
+    if snu_film := [clip for level in ("easy", "medium", "hard", "extreme") for clip in listed(f"test-{level}.txt")]:
+        return [], snu_film
+    if truths := child(root, "other-gt-interp"):
+        return [], [middlebury_clip(root, truth) for truth in subfolders(truths)]
+    if (train_folder := child(root, "train")) and (val_folder := child(root, "val", "test")):
+        return clips_below(train_folder, train_folder), clips_below(val_folder, val_folder)
+    root = child(root, "JPEGImages/480p", "JPEGImages") or root  # DAVIS
+    clips = clips_below(root, root)
+    if len({clip.group for clip in clips}) == 1:  # one clip: only a stretch of it can be held out
+        clips = [
+            clip._replace(name=f"{clip.name}_{i}", group=f"{clip.name}_{i}", frames=clip.frames[i : i + 16])
+            for clip in clips
+            for i in range(0, len(clip.frames) - 1, 16)
+        ]
+    return clips, []
+
+
+@cached
+def video_piece(path: Path, frames: range) -> np.ndarray:
+    rate, images = video_rate(path), []
+    with open_video(path) as container:
+        stream = container.streams.video[0]
+        first = (stream.start_time or 0) + round((frames.start - 0.5) / rate / stream.time_base)
+        container.seek(max(first, 0), stream=stream)
+        wanted = (frame for frame in container.decode(stream) if frame.pts is None or frame.pts >= first)
+        images = [upright(frame) for frame in itertools.islice(wanted, len(frames))]
+    if not images:
+        raise BadFile(f"{path}: has no frame {frames.start}")
+    return np.stack(images + images[-1:] * (len(frames) - len(images)))
+
+
+@cached
+def scene_clip(seed: int, frames: range) -> np.ndarray:
+    layers = make_scene(seed, 128)
+    return np.stack([draw_scene(layers, 128, time - len(frames) / 2)[0] for time in frames])
+
+
+cached_image = cached(read_image)
+
+
+def read_frames(clip: Clip, indices: Iterable[int]) -> list[np.ndarray]:
+    """The clip's frames at these places, counted from its own start."""
+    if isinstance(clip.source, tuple):
+        paths = [clip.source[clip.frames[i]] for i in indices]
+        images = [cached_image(path) for path in paths]
+        for image, path in zip(images, paths):
+            check_sizes(images[0], paths[0], image, path)
+        return images
+    piece = (scene_clip if isinstance(clip.source, int) else video_piece)(clip.source, clip.frames)
+    return [piece[i] for i in indices]
+
+
+# ---- Homography
+
+
+class Pair(NamedTuple):
+    name: str
+    group: str
+    first: Path | Clip | int  # a number is a built-in scene
+    second: Path | None = None  # the same view in another folder, or another view with its `matrix`
+    matrix: Path | None = None
+
+
+def find_pairs(root: Path | None) -> tuple[list[Pair], list[Pair]]:
+    if root is None:
+        train, val = range(TRAIN_SEED, TRAIN_SEED + 150), range(VAL_SEED, VAL_SEED + 32)
+        return [Pair(str(i), str(i), i) for i in train], [Pair(str(i), str(i), i) for i in val]
+    if matrices := sorted(root.glob("*/H_1_*")):  # HPatches
+        pairs = []
+        for matrix in matrices:
+            scene, other, images = matrix.parent, matrix.stem[4:], by_stem(list_files(matrix.parent))
+            first, second = (images.get(stem, scene / f"{stem}.ppm") for stem in ("1", other))
+            pairs.append(Pair(f"{scene.name}_{other}", scene.name, first, second, matrix))
+        return [], pairs
+    train_folder, val_folder = child(root, "train2014", "train2017", "train"), child(root, "val2014", "val2017", "val")
+    if train_folder and val_folder:
+        return find_pairs(train_folder)[0], find_pairs(val_folder)[0]
+    if len(folders := subfolders(root)) == 2:
+        firsts, seconds = (by_stem(list_files(folder)) for folder in folders)
+        twins = [Pair(stem, stem, path, seconds[stem]) for stem, path in firsts.items() if stem in seconds]
+        if 2 * len(twins) > max(len(firsts), len(seconds)):
+            return twins, []
+    names = {path: path.relative_to(root).as_posix() for path in list_files(root, deep=True)}
+    return [Pair(name.replace("/", "_"), name, path) for path, name in names.items()], []
+
+
+def find_clip_pairs(root: Path | None) -> tuple[list[Pair], list[Pair]]:
+    train, val = ([Pair(clip.name, clip.group, clip) for clip in clips] for clips in find_clips(root))
+    return train, val
+
+
+def cover(image: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Resized to just cover height x width, and cropped to it about the centre."""
+    scale = min(image.shape[0] / height, image.shape[1] / width)
+    top, left = max(image.shape[0] - scale * height, 0) / 2, max(image.shape[1] - scale * width, 0) / 2
+    return resize(image, height, width, (left, top, image.shape[1] - left, image.shape[0] - top))
+
+
+@cached
+def read_covering(source: Path | Clip | int, frame: int, height: int, width: int) -> np.ndarray:
+    if isinstance(source, int):
+        return cover(draw_scene(make_scene(source, 256), 256)[0], height, width)
+    return cover(read_image(source) if isinstance(source, Path) else read_frames(source, [frame])[0], height, width)
+
+
+def read_matrix(path: Path) -> np.ndarray:
+    try:
+        matrix = np.array([float(x) for x in re.split(r"[\s,;]+", " ".join(read_list(path)))]).reshape(3, 3)
+        if np.isfinite(matrix).all():
+            return matrix
+    except ValueError:
+        pass
+    raise BadFile(f"{path}: expected a 3x3 matrix of numbers")

@@ -1,0 +1,777 @@
+"""Image harmonization: match a pasted object to its background with six readable colour filters.
+
+    python train_harmonizer.py                                          # built-in scenes
+    python train_harmonizer.py config/harmonizer_cpu.py --data=photos
+    torchrun --nproc_per_node=4 train_harmonizer.py --lr=3e-4
+    python train_harmonizer.py --mode=predict --input=composite.jpg --mask=mask.png --output=result
+
+After Ke et al., "Harmonizer" (ECCV 2022). Data layouts and figures: docs/harmonizer.md.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import io
+import json
+import math
+import os
+import platform
+import re
+import signal
+import sys
+import threading
+import time
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+from tqdm import tqdm
+
+import configurator
+import data
+import models
+from configurator import Count, Share, UserError
+from models import FILTERS
+
+TASK = "harmonizer"
+BEST_METRIC, HIGHER_IS_BETTER = "fmse", False
+
+
+@dataclass
+class Config:
+    # Method
+    model: Literal["seam", "resnet18"] = "seam"  # seam: small, no download; resnet18: pretrained, cascade regressor
+    width: Count = 64  # of the seam model
+    weights: str = "timm/resnet18.a1_in1k"  # for resnet18: a hub name or a .safetensors file; empty: random
+    size: Count = 128  # the model sees a size x size copy
+    enhancer: bool = False  # correct the whole frame: no mask, no temperature
+    loss: Literal["fmse", "dynamic"] = "fmse"  # dynamic: the published loss over the six stages
+    loss_stride: Count = 4  # the filters act pixel by pixel, so a loss on every n-th row and column will do
+    real_share: Share = 0.125  # of each batch: the data's own composites, if it has any
+    transfer_share: Share = 0.8  # of synthetic composites: another object's colours; the rest: the filters
+    invented_share: Share = 0.25  # of synthetic composites: an invented mask, even if the photo has one
+    jitter: Share = 0.2  # strength of the colour change to a whole training pair
+    eval_size: int = 256  # score at this size; 0: at full size
+    # Data and training
+    data: str = ""  # a folder; empty: built-in data
+    val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
+    max_samples: int = 0  # train on a stable subset of this size; 0: all
+    init_from: str = ""  # start from this checkpoint's weights, with a fresh optimiser
+    max_steps: Count = 2000  # length of the schedule
+    batch_size: Count = 32  # global: split over ranks and micro-steps
+    grad_accum: Count = 1  # micro-steps in a step
+    lr: float = 3e-3  # peak learning rate
+    betas: tuple[float, float] = (0.9, 0.99)  # of AdamW
+    schedule: Literal["cosine", "step"] = "cosine"  # step: x0.1 after 25/60 and 50/60 of the run
+    warmup_steps: int = 50  # linear
+    weight_decay: float = 0.05  # decoupled
+    grad_clip: float = 1.0  # largest gradient norm; 0: no limit
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # auto: half precision on CUDA only
+    seed: int = 0  # of the first weights and of every sample
+    debug: bool = False  # anomaly detection, tracebacks and a short evaluation, in a run folder of its own
+    # Operational: from here on, settings are no part of a run's name and may change when it resumes
+    mode: Literal["train", "eval", "predict"] = "train"  # eval and predict start from a checkpoint's settings
+    out_dir: str = ""  # empty: out/<script>/<changed settings>-<hash of settings and source>
+    ckpt: str = ""  # for eval and predict; empty: the newest best.pt
+    max_minutes: float = 0.0  # save and stop after this long; 0: no limit
+    device: Literal["auto", "cpu", "cuda"] = "auto"  # auto: CUDA if every rank can have a GPU
+    compile: bool = False  # torch.compile the training step
+    num_workers: int = 0  # loader processes for each rank
+    log_every: int = 50  # steps; 0: only at the end
+    eval_every: int = 1000  # steps; 0: only at the end
+    save_every: int = 500  # steps; 0: only with an evaluation or a stop
+    keep_every: int = 0  # steps between numbered checkpoints; 0: none
+    input: str = ""  # predict: an image, a video, or a folder of them
+    output: str = ""  # the folder that predict, or eval, writes to
+    mask: str = ""  # predict: a file, or a folder matched by stem; a video takes one image or a mask video
+    arguments: str = ""  # predict: apply this edited JSON (or a folder of them) in place of the model's answer
+    cube: bool = False  # predict: also write a 33x33x33 look-up table
+    smoothing: float = 1.0  # predict: seconds over which a video's arguments are smoothed; 0: none
+
+
+# ---- Method
+
+SYNTHESIS_RANGES = (0.3, 0.5, 0.5, 0.6, 0.4, 0.4)  # of each filter's argument
+
+
+def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
+    if cfg.model == "seam":
+        return models.SeamNet(len(FILTERS), cfg.width)
+    return models.CascadeNet(len(FILTERS), cfg.weights if pretrained else "")
+
+
+def predict_arguments(model: nn.Module, image: Tensor, mask: Tensor, cfg: Config) -> Tensor:
+    arguments = 0.95 * model(image, mask).float().tanh()  # the gains are unbounded at 1
+    return F.pad(arguments[:, 1:], (1, 0)) if cfg.enhancer else arguments
+
+
+def load_data(cfg: Config) -> tuple[Any, list, dict]:
+    """The training set, the validation items, and facts about the data that the model needs."""
+    photos, val = data.load_splits(data.find_photos, cfg.data, cfg.val_data, cfg.max_samples, cfg.mode == "train")
+    composites = [photo for photo in photos if photo.composite]
+    if cfg.mode == "train" and cfg.real_share == 1 and not composites:
+        raise UserError(f"{cfg.data or 'the built-in data'}: has no composites, which --real_share=1 needs")
+    return (photos, composites), val, {}
+
+
+@data.cached
+def small_photo(photo: data.Photo, size: int) -> tuple:
+    return tuple(None if part is None else data.resize(part, size, size) for part in data.read_photo(photo))
+
+
+@data.cached
+def invented_mask(photo: data.Photo, size: int, variant: int) -> np.ndarray:
+    return data.invent_mask(small_photo(photo, size)[0], np.random.default_rng(variant))
+
+
+def draw_change(rng: np.random.Generator, cfg: Config) -> dict[str, Any]:
+    """The random numbers from which `synthesize` makes one composite."""
+    arguments = rng.uniform(-1, 1, 6) * SYNTHESIS_RANGES * (np.arange(6) >= cfg.enhancer)
+    return {
+        "arguments": arguments.astype(np.float32),
+        "transfer": rng.random() < cfg.transfer_share,
+        "in_ycbcr": rng.random() < 0.4,
+        "limit": np.float32(rng.uniform(0.1, 0.25)),  # on the root mean square change that a transfer makes
+    }
+
+
+def make_sample(train_set: Any, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict[str, Any]:
+    photos, composites = train_set
+    is_real = bool(composites) and position < math.ceil(cfg.real_share * cfg.batch_size)
+    photo = composites[rng.integers(len(composites))] if is_real else photos[rng.integers(len(photos))]
+    real, mask, composite = small_photo(photo, cfg.size)
+    if cfg.enhancer:
+        mask = np.full(real.shape[:2], 255, np.uint8)
+    elif not is_real and (mask is None or rng.random() < cfg.invented_share):
+        mask = invented_mask(photo, cfg.size, int(rng.integers(16)))
+    donor, donor_mask, _ = small_photo(photos[rng.integers(len(photos))], cfg.size)
+    stride = max(cfg.size // 32, 1)
+    return draw_change(rng, cfg) | {
+        "real": real,
+        "mask": mask[..., None],
+        "composite": composite if is_real else real,
+        "is_real": is_real,
+        "donor": donor[::stride, ::stride],
+        "donor_mask": (mask if donor_mask is None else donor_mask)[::stride, ::stride, None],
+        "flips": rng.random(3) < 0.5,
+        "gain": np.exp(cfg.jitter * (rng.normal(0, 1) + rng.normal(0, 0.25, 3))).astype(np.float32),
+    }
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """[B, C, H, W] to [B, C, 1, 1]."""
+    return (values * mask).sum((2, 3), keepdim=True) / (mask.sum((2, 3), keepdim=True) + 1e-6)
+
+
+def transfer_colours(real: Tensor, mask: Tensor, batch: dict[str, Tensor]) -> Tensor:
+    """Give the foreground the mean and deviation of the donor's, channel by channel, in RGB or YCbCr."""
+    ycbcr = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]])
+    into, back = (
+        torch.where(batch["in_ycbcr"][:, None, None], models.constant(m, real), models.constant(np.eye(3), real))
+        for m in (ycbcr, np.linalg.inv(ycbcr))
+    )
+
+    def moments(image: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        channels = (into @ image.flatten(2)).view_as(image)
+        mean = masked_mean(channels, weight)
+        return mean[..., 0], (masked_mean((channels - mean) ** 2, weight)[..., 0] + 1e-4).sqrt()
+
+    mean, spread = moments(real[..., ::2, ::2], mask[..., ::2, ::2])
+    new_mean, new_spread = moments(models.to_float(batch["donor"]), models.to_float(batch["donor_mask"]))
+    gain = (new_spread / spread).clamp(0.4, 2.5)
+    change = (back @ ((gain - 1) * into) @ real.flatten(2) + back @ (new_mean - gain * mean)).view_as(real)
+    size = masked_mean(change[..., ::2, ::2] ** 2, mask[..., ::2, ::2]).mean(1, keepdim=True).sqrt()
+    return (real + change * (batch["limit"].view_as(size) / (size + 1e-6)).clamp(max=1)).clamp(0, 1)
+
+
+@models.full_precision
+def synthesize(real: Tensor, mask: Tensor, batch: dict[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """A composite, and the whole-frame target of each filter: the same filters, run from last to first."""
+    *targets, filtered = models.filter_stages(real, batch["arguments"], FILTERS[::-1])
+    changed = torch.where(batch["transfer"][:, None, None, None], transfer_colours(real, mask, batch), filtered)
+    return torch.lerp(real, changed, mask), targets[::-1]
+
+
+def criterion(difference: Tensor, mask: Tensor) -> Tensor:
+    """The published loss of one stage, per sample."""
+    return masked_mean((difference**2 + 1e-6).sqrt() + 10 * difference**2, mask).sum((1, 2, 3))
+
+
+def dynamic_loss(stage_losses: Tensor) -> Tensor:
+    """[6, B] to [B]: each stage answers for the error that it added. The value is always 1; the gradient counts."""
+    added = torch.cat([stage_losses[:1], (stage_losses[1:] - stage_losses[:-1].detach()).relu()]).sum(0)
+    return added / (added.detach() + 1e-9)
+
+
+class Objective(nn.Module):
+    """A batch to its named loss terms. Every pass of a step is inside this one forward, as DDP needs."""
+
+    def __init__(self, model: nn.Module, cfg: Config) -> None:
+        super().__init__()
+        self.model, self.cfg = model, cfg
+
+    def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        layers = torch.cat([batch[key].permute(0, 3, 1, 2) for key in ("real", "composite", "mask")], 1).contiguous()
+        for flip, dimension in zip(batch["flips"].T, (2, 3, None)):
+            layers = torch.where(flip[:, None, None, None], layers.flip(dimension) if dimension else layers.mT, layers)
+        real, given, mask = (layers / 255).split(3, 1)
+        real, given = ((x * batch["gain"][..., None, None]).clamp(max=1) for x in (real, given))
+        synthetic, targets = synthesize(real, mask, batch)
+        composite = torch.where(batch["is_real"][:, None, None, None], given, synthetic)
+        arguments = predict_arguments(self.model, composite, mask, self.cfg)
+
+        some = np.s_[..., :: self.cfg.loss_stride, :: self.cfg.loss_stride]
+        composite, real, mask = composite[some].contiguous(), real[some], mask[some].contiguous()
+        stages = models.filter_stages(composite, arguments)[1:]
+        errors = [torch.lerp(composite, s, mask) - torch.lerp(real, t[some], mask) for s, t in zip(stages, targets)]
+        stage_losses = torch.stack([criterion(error, mask) for error in errors])
+        staged = ~(batch["is_real"] | batch["transfer"])  # the other composites have a last target only
+        fmse = masked_mean(errors[-1] ** 2, mask).mean((1, 2, 3))
+        loss = 100 * fmse if self.cfg.loss == "fmse" else torch.where(staged, dynamic_loss(stage_losses), 10 * stage_losses[-1])
+        terms = {name: (value * staged).sum() / staged.sum().clamp(min=1) for name, value in zip(FILTERS, stage_losses)}
+        return {"loss": loss.mean(), "fmse": 255**2 * fmse.mean(), **terms}
+
+
+def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return torch.optim.AdamW(trainable, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
+
+
+def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, Any]:
+    """The optimiser's settings at a step. `history` holds the evaluations so far."""
+    progress = step / cfg.max_steps
+    if cfg.schedule == "step":
+        decay = 0.1 ** ((progress >= 25 / 60) + (progress >= 50 / 60))
+    else:
+        decay = (1 + math.cos(math.pi * progress)) / 2
+    return {"lr": cfg.lr * decay * min((step + 1) / (cfg.warmup_steps + 1), 1)}
+
+
+# ---- Evaluate
+
+
+def ssim(first: Tensor, second: Tensor) -> float:
+    """Of two planes [1, H, W] in 0..255, with scikit-image's 7x7 uniform window."""
+    window = min(7, *first.shape[1:])
+    moments = torch.cat([first, second, first * first, second * second, first * second])
+    a, b, aa, bb, ab = F.avg_pool2d(F.avg_pool2d(moments, (window, 1), 1), (1, window), 1)
+    c1, c2, unbiased = (0.01 * 255) ** 2, (0.03 * 255) ** 2, 49 / 48
+    structure = (2 * unbiased * (ab - a * b) + c2) / (unbiased * (aa + bb - a * a - b * b) + c2)
+    return ((2 * a * b + c1) / (a * a + b * b + c1) * structure).mean().item()
+
+
+def compare(image: np.ndarray, real: np.ndarray, mask: np.ndarray, device: torch.device) -> dict[str, float]:
+    inside, squared, similarity = torch.tensor(mask > 127, device=device), torch.zeros((), device=device), 0.0
+    for channel in range(3):  # one at a time, to spare memory
+        first, second = (torch.tensor(x[None, ..., channel], device=device).float() for x in (image, real))
+        squared, similarity = squared + (first - second)[0] ** 2 / 3, similarity + ssim(first, second) / 3
+    mse, fmse = squared.mean().item(), (squared[inside].sum() / inside.sum().clamp(min=1)).item()
+    return {"mse": mse, "fmse": fmse, "psnr": 10 * math.log10(255**2 / max(mse, 1e-4)), "ssim": similarity}
+
+
+def image_arguments(model: nn.Module, image: np.ndarray, mask: np.ndarray, cfg: Config, device: torch.device) -> Tensor:
+    small_image, small_mask = (data.resize(x, cfg.size, cfg.size) for x in (image, mask))
+    inputs = models.to_tensor(small_image, device), models.to_tensor(small_mask[..., None], device)
+    return predict_arguments(model, *inputs, cfg) if mask.any() else torch.zeros(1, 6, device=device)
+
+
+def score(model: nn.Module, photo: data.Photo, index: int, cfg: Config, device: torch.device) -> tuple[dict, list]:
+    """The scores of one validation item, and its row of the preview."""
+    rng = np.random.default_rng(index)  # validation composites are the same in every run
+    real, mask, composite = data.read_photo(photo)
+    if cfg.enhancer or mask is None:
+        mask = np.full(real.shape[:2], 255, np.uint8) if cfg.enhancer else data.invent_mask(real, rng)
+    if composite is None:
+        change = draw_change(rng, cfg)["arguments"]
+        composite = models.harmonize(real, mask, torch.tensor(change[None], device=device))
+    arguments = image_arguments(model, composite, mask, cfg, device)
+    if cfg.eval_size:
+        real, composite = (data.resize(x, cfg.eval_size, cfg.eval_size) for x in (real, composite))
+        mask = data.resize(mask, cfg.eval_size, cfg.eval_size, nearest=True)
+    result = models.harmonize(composite, mask, arguments)
+    if cfg.mode == "eval" and cfg.output:
+        data.write_image(Path(cfg.output, f"{photo.name}.png"), result)
+    row = compare(result, real, mask, device)
+    row |= {f"baseline_{key}": value for key, value in compare(composite, real, mask, device).items()}
+    before, alpha = (data.resize(x, 128, 128) for x in (composite, mask))
+    alpha_tensor, stages = models.to_tensor(alpha[..., None], device), models.filter_stages(models.to_tensor(before, device), arguments)
+    pictures = [models.to_image(alpha_tensor), *(models.to_image(stages[0].lerp(s, alpha_tensor)) for s in stages)]
+    return row | {"val_loss": 100 * row["fmse"] / 255**2}, [*pictures, data.resize(real, 128, 128)]
+
+
+def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
+    return {key: float(np.mean([row[key] for row in rows])) for key in rows[0]}
+
+
+# ---- Predict
+
+
+def read_arguments(path: Path, device: torch.device) -> Tensor:
+    given = data.read_json(path)
+    if not isinstance(given, dict) or set(given) - set(FILTERS):
+        raise UserError(f"{path}: expected one object whose keys are among {', '.join(FILTERS)}")
+    for name, value in given.items():
+        if type(value) not in (int, float) or not -1 <= value <= 1:
+            raise UserError(f"{path}: {name} must be a number from -1 to 1, not {value!r}")
+    return torch.tensor([[float(given.get(name, 0)) for name in FILTERS]], device=device)
+
+
+def mask_frames(path: Path | None, image_path: Path) -> Iterator[np.ndarray | None]:
+    """The mask of each frame: none, one image for all, or the frames of a mask video."""
+    if path and data.is_video(path):
+        yield from (frame.max(2) * (frame.max(2) > 8) for _, frame in data.read_video(path))  # codecs leave noise
+        raise UserError(f"{path}: has fewer frames than {image_path}")
+    mask = data.read_mask(path) if path else None
+    while True:
+        yield mask
+
+
+def harmonize_frames(
+    model: nn.Module, frames: Any, paths: tuple, cfg: Config, device: torch.device, record: Callable
+) -> Iterator[tuple[Any, np.ndarray]]:
+    """(time, image) pairs, harmonized with smoothed arguments. `record` is given each image and its arguments."""
+    path, mask_path, arguments_path = paths
+    fixed = read_arguments(arguments_path, device) if arguments_path else None
+    arguments, then = fixed, -math.inf
+    for (now, image), mask in zip(frames, mask_frames(mask_path, path)):
+        mask = np.full(image.shape[:2], 255, np.uint8) if mask is None else mask
+        data.check_sizes(image, path, mask, mask_path)
+        if fixed is None and mask.any():
+            latest = image_arguments(model, image, mask, cfg, device)
+            memory = math.exp((then - now) / cfg.smoothing) if cfg.smoothing else 0
+            arguments, then = latest if arguments is None else latest.lerp(arguments, memory), now
+        applied = torch.zeros(1, 6, device=device) if arguments is None else arguments
+        record(image, applied)
+        yield now, models.harmonize(image, mask, applied)
+
+
+def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) -> None:
+    media, out = data.IMAGE_SUFFIXES | data.VIDEO_SUFFIXES, Path(cfg.output)
+    inputs = data.list_inputs(cfg.input, "input", media)
+    masks = data.match_inputs(inputs, cfg.mask, "mask", media) if cfg.mask or not cfg.enhancer else {}
+    edited = data.match_inputs(inputs, cfg.arguments, "arguments", {".json"}) if cfg.arguments else {}
+    results = {stem: out / (stem + (path.suffix if data.is_video(path) else ".png")) for stem, path in inputs.items()}
+    data.protect([*inputs.values(), *masks.values()], results.values())
+
+    def predict_one(stem: str, path: Path) -> None:
+        lines, paths = [], (path, masks.get(stem), edited.get(stem))
+
+        def record(image: np.ndarray, arguments: Tensor) -> None:
+            lines.append(json.dumps(dict(zip(FILTERS, arguments[0].tolist()))) + "\n")
+            if cfg.cube and not data.is_video(path):
+                axis = torch.linspace(0, 1, 33, device=device)
+                lattice = torch.stack(torch.meshgrid(axis, axis, axis, indexing="ij")[::-1]).view(1, 3, 33, -1)
+                colours = models.colour_map(image, arguments)(lattice).view(3, 33, 33, 33).permute(1, 2, 3, 0)
+                data.write_cube(out / f"{stem}.cube", colours.cpu().numpy())
+
+        if data.is_video(path):
+            frames = harmonize_frames(model, data.read_video(path), paths, cfg, device, record)
+            data.write_video(results[stem], frames, data.video_rate(path), like=path)
+        else:
+            ((_, result),) = harmonize_frames(model, [(0, data.read_image(path))], paths, cfg, device, record)
+            data.write_image(results[stem], result)
+        log = out / (stem + (".jsonl" if data.is_video(path) else ".json"))
+        if not (stem in edited and log.exists() and log.samefile(edited[stem])):  # the user's edit is an input
+            data.write_text(log, "".join(lines))
+
+    for stem, path in tqdm(inputs.items(), unit="file", disable=None):
+        predict_one(stem, path)
+
+
+# ---- Train: from here on, the five scripts are the same
+
+RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+SETTINGS = list(asdict(Config()))
+IDENTITY = SETTINGS[: SETTINGS.index("mode")]  # the settings that make a run what it is
+STOP_SIGNALS, STOP = (signal.SIGINT, signal.SIGTERM), threading.Event()
+
+
+def say(text: str) -> None:
+    if RANK == 0:
+        tqdm.write(text, file=sys.stderr)
+
+
+def gather(work: Callable[[], Any]) -> list:
+    """What `work` returns on each rank. One rank's failure is raised on all, so that none is left waiting."""
+    try:
+        outcome = work()
+    except (UserError, OSError, KeyboardInterrupt) as error:
+        outcome = error
+    outcomes = [outcome] * WORLD
+    if WORLD > 1:
+        dist.all_gather_object(outcomes, outcome)
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return outcomes
+
+
+def set_up_device(cfg: Config) -> torch.device:
+    gpus, ranks, device = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.device("cpu")
+    if cfg.device != "cpu" and gpus >= ranks and torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high")  # TF32
+        torch.backends.cudnn.benchmark = cfg.mode == "train"
+    elif cfg.device == "cuda":
+        raise UserError(f"--device=cuda needs a GPU for each of {ranks} rank(s), and this machine has {gpus}")
+    elif cfg.device == "auto":
+        say(f"using the CPU: {gpus} GPU(s) for {ranks} rank(s)")
+    if platform.libc_ver()[0] == "glibc":  # keep freed memory: page faults cost a quarter of a CPU step
+        ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-3, 1 << 25)  # M_MMAP_THRESHOLD
+    if WORLD > 1:
+        store, _, _ = next(dist.rendezvous("env://"))
+        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)  # no stale addresses
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=RANK, world_size=WORLD)
+    return device
+
+
+def mean_in_rank_order(_: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """DDP regroups its buckets after a start, which reorders an all-reduce's sums. This keeps a resume exact."""
+    parts = [torch.empty_like(bucket.buffer()) for _ in range(WORLD)]
+    dist.all_gather(parts, bucket.buffer())
+    result: torch.futures.Future[Tensor] = torch.futures.Future()
+    result.set_result(functools.reduce(torch.add, parts) / WORLD)
+    return result
+
+
+class Samples(Dataset):
+    """Sample i of a run is a function of the seed and i alone, whatever the ranks, workers and restarts."""
+
+    def __init__(self, train_set: Any, cfg: Config) -> None:
+        self.train_set, self.cfg = train_set, cfg
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        rng = np.random.default_rng([self.cfg.seed, index])
+        for _ in range(200):
+            try:
+                return make_sample(self.train_set, self.cfg, *divmod(index, self.cfg.batch_size), rng)
+            except data.BadFile as error:
+                data.warn_once(f"left out: {error}")
+        raise UserError(f"{self.cfg.data}: hardly any training file can be read")
+
+
+def ignore_signals(worker: int) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)  # the rank must outlive a signal to save, and so must its loader
+
+
+def load_batches(train_set: Any, cfg: Config, first_step: int, device: torch.device) -> Any:
+    size = cfg.batch_size // (WORLD * cfg.grad_accum)
+    starts = range(first_step * cfg.batch_size + RANK * size, cfg.max_steps * cfg.batch_size, WORLD * size)
+    loader = DataLoader(
+        Samples(train_set, cfg),
+        batch_sampler=(list(range(start, start + size)) for start in starts),
+        num_workers=cfg.num_workers,
+        pin_memory=device.type == "cuda",
+        worker_init_fn=ignore_signals,
+    )
+    batches: Any = iter(loader)
+    try:
+        for batch in batches:
+            yield {k: v.to(device, non_blocking=True) if isinstance(v, Tensor) else v for k, v in batch.items()}
+    finally:
+        if cfg.num_workers:
+            batches._shutdown_workers()  # they ignore SIGTERM, so an exit would wait for them for ever
+
+
+@torch.no_grad()
+def evaluate(model: nn.Module, items: list, cfg: Config, facts: dict, device: torch.device) -> tuple[dict, np.ndarray]:
+    """Metrics and a preview. Ranks take every WORLD-th item, without padding, so each counts once."""
+    items = items[:8] if cfg.debug else items
+
+    def score_share() -> dict[int, tuple]:
+        scored = {}
+        for i in tqdm(range(RANK, len(items), WORLD), "eval", leave=False, disable=RANK > 0 or None):
+            if STOP.is_set():
+                raise KeyboardInterrupt
+            row, pictures = score(model, items[i], i, cfg, device)
+            scored[i] = row, data.picture_row(pictures) if i % math.ceil(len(items) / 6) == 0 else None
+        return scored
+
+    for buffer in model.buffers() if WORLD > 1 else ():
+        dist.broadcast(buffer, 0)  # score the BatchNorm statistics that are saved
+    model.eval()
+    scored = {i: result for share in gather(score_share) for i, result in share.items()}
+    model.train()
+    rows, pictures = zip(*(scored[i] for i in range(len(items))))
+    if cfg.mode == "eval" and cfg.output and RANK == 0:
+        lines = (json.dumps({"name": item.name} | row) + "\n" for item, row in zip(items, rows))
+        data.write_text(Path(cfg.output, "scores.jsonl"), "".join(lines))
+    return summarize(list(rows), facts), data.stack_rows([row for row in pictures if row is not None])
+
+
+def read_checkpoint(path: Path) -> dict:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch.load does not look at the checksums
+                raise ValueError("damaged")
+        state = torch.load(path, map_location="cpu", weights_only=True)
+        task, version = state["task"], state["format"]
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or "it is damaged, or no checkpoint"
+        raise UserError(f"{path}: cannot be loaded ({cause})") from error
+    if (task, version) != (TASK, 1):
+        raise UserError(f"{path}: a {task} checkpoint of format {version}; this script reads {TASK}, format 1")
+    return state
+
+
+def write_checkpoint(path: Path, state: dict) -> None:
+    content = io.BytesIO()  # torch.save would report a full disk obscurely
+    torch.save(state, content)
+    with data.replacing(path) as partial:
+        partial.write_bytes(content.getbuffer())
+
+
+def load_weights(model: nn.Module, weights: dict, path: Any, may_add: bool = False) -> None:
+    own = model.state_dict()
+    misfits = [key for key in weights if key not in own or own[key].shape != weights[key].shape]
+    added = [key for key in own if key not in weights]
+    if misfits or (added and not may_add):
+        raise UserError(f"{path}: does not fit the model that these settings build, at {(misfits + added)[0]}")
+    model.load_state_dict(own | weights)
+    if added:
+        say(f"{len(added)} tensors are not in {path} and start fresh: {added[0]}, ...")
+
+
+def open_run(cfg: Config, sources: dict[str, bytes]) -> tuple[Path, dict | None]:
+    """The run's folder, and its last checkpoint if it has one."""
+    settings, defaults = {key: getattr(cfg, key) for key in IDENTITY}, asdict(Config())
+    changed = ",".join(f"{k}={Path(str(v)).name}" for k, v in settings.items() if v != defaults[k]) or "defaults"
+    digest = hashlib.sha256(repr((settings, list(sources.values()))).encode()).hexdigest()[:8]
+    out = Path("out", Path(__file__).stem, re.sub(r"[^\w=,.-]", "", changed, flags=re.ASCII)[:80] + f"-{digest}")
+    if cfg.out_dir:
+        out = Path(cfg.out_dir, "debug" if cfg.debug else "")
+    if not (out / "last.pt").exists():
+        if any((out / name).exists() for name in ("best.pt", "config.py", "metrics.jsonl", "source")):
+            raise UserError(f"{out}: holds a run's files but no last.pt; choose another --out_dir")
+        return out, None
+    state = read_checkpoint(out / "last.pt")
+    saved = defaults | state["config"]
+    if differing := [f"{k}={saved[k]!r}" for k in IDENTITY if k != "max_steps" and saved[k] != settings[k]]:
+        raise UserError(f"{out}: holds a run with other settings ({', '.join(differing)}); choose another --out_dir")
+    if state["step"] > cfg.max_steps:
+        raise UserError(f"{out}: is at step {state['step']}, past --max_steps={cfg.max_steps}")
+    say(f"resuming from step {state['step']}" + (", not from init_from" if cfg.init_from else ""))
+    return out, state
+
+
+def start_records(out: Path, cfg: Config, sources: dict[str, bytes], step: int, log_bytes: int) -> Any:
+    """Write down what runs, and drop what was logged after the checkpoint. Returns the TensorBoard writer."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    settings = (f"{k} = {v!r}\n" for k, v in asdict(cfg).items() if k not in ("out_dir", "max_minutes"))
+    data.write_text(out / "config.py", "".join(settings))
+    folder = out / "source"
+    if any((folder / name).exists() and (folder / name).read_bytes() != text for name, text in sources.items()):
+        folder = out / f"source-from-step-{step}"
+        say(f"the source has changed since this run began; the new one is kept in {folder}")
+    for name, text in sources.items():
+        with data.replacing(folder / name) as partial:
+            partial.write_bytes(text)
+    with (out / "metrics.jsonl").open("ab") as log:
+        log.truncate(min(log_bytes, log.tell()))
+    return SummaryWriter(str(out), purge_step=step + 1)
+
+
+def train(cfg: Config, device: torch.device) -> dict:
+    deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
+    if cfg.batch_size % (WORLD * cfg.grad_accum):
+        raise UserError(f"batch_size={cfg.batch_size} cannot be split over {WORLD} rank(s) x grad_accum={cfg.grad_accum}")
+    if max(cfg.betas) >= 1:
+        raise UserError(f"betas must be below 1, not {cfg.betas}")
+    files = [Path(str(name)) for name in (__file__, models.__file__, data.__file__, configurator.__file__)]
+    sources = {file.name: file.read_bytes() for file in files}
+    out, state = open_run(cfg, sources)
+    if len(set(gather(lambda: state and state["step"]))) > 1:
+        raise UserError(f"{out}: the ranks see different checkpoints; out_dir must be on a shared file system")
+    train_set, val_items, facts = load_data(cfg)
+
+    torch.manual_seed(cfg.seed)
+    model = build_model(cfg, facts, pretrained=not state and not cfg.init_from)
+    if state:
+        load_weights(model, state["model"], out / "last.pt")
+    elif cfg.init_from:
+        load_weights(model, read_checkpoint(Path(cfg.init_from))["model"], cfg.init_from, may_add=True)
+    if device.type == "cuda" and WORLD > 1:
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    objective: Any = Objective(model.train(), cfg).to(device)
+    if WORLD > 1:
+        objective = nn.parallel.DistributedDataParallel(objective)
+        if device.type == "cpu":
+            objective.register_comm_hook(None, mean_in_rank_order)
+    forward = torch.compile(objective) if cfg.compile else objective
+    dtype = torch.float32 if cfg.dtype == "auto" else getattr(torch, cfg.dtype)
+    if cfg.dtype == "auto" and device.type == "cuda":
+        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    optimizer, scaler = build_optimizer(model, cfg), torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+    step, skipped, history, log_bytes = 0, 0, list[dict](), 0
+    if state:
+        step, skipped, history, log_bytes = (state[key] for key in ("step", "skipped", "history", "log_bytes"))
+        optimizer.load_state_dict(state["optimizer"])
+        scaler.load_state_dict(state["scaler"] or scaler.state_dict())
+    say(f"{out}: {sum(p.numel() for p in model.parameters()):,} parameters, {WORLD} rank(s), {device.type}, {dtype}")
+
+    def best() -> dict | None:
+        return (max if HIGHER_IS_BETTER else min)(history, key=lambda row: row[BEST_METRIC], default=None)
+
+    def save(*names: str) -> None:
+        checkpoint = {"format": 1, "task": TASK, "step": step, "config": asdict(cfg), "facts": facts}
+        checkpoint |= {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "scaler": scaler.state_dict()}
+        checkpoint |= {"best": (best() or {}).get(BEST_METRIC), "history": history, "skipped": skipped}
+        checkpoint |= {"log_bytes": log_bytes, "torch": str(torch.__version__)}
+        gather(lambda: [write_checkpoint(out / name, checkpoint) for name in names if RANK == 0])
+
+    def log(group: str, values: dict, preview: np.ndarray | None = None) -> None:
+        nonlocal log_bytes
+        if RANK == 0:
+            with (out / "metrics.jsonl").open("a") as file:
+                print(json.dumps({"step": step, "split": group} | values), file=file)
+                log_bytes = file.tell()
+            for key, value in values.items():
+                if isinstance(value, (int, float)):
+                    writer.add_scalar(f"{group}/{key}", value, step)
+            if preview is not None:
+                writer.add_image("preview", preview, step, dataformats="HWC")
+                data.write_image(out / "preview.png", preview)
+
+    def due(every: int) -> bool:
+        return step == cfg.max_steps or (step > 0 and every > 0 and step % every == 0)
+
+    def train_step() -> tuple[dict[str, float], bool, float]:
+        """The step's figures, whether any rank wants to stop, and the seconds it took without loading."""
+        torch.manual_seed(hash((cfg.seed, step, RANK)) % 2**32)  # so that dropout, too, resumes exactly
+        optimizer.param_groups[0].update(schedule(step, cfg, history))
+        micro_batches, totals = [next(batches) for _ in range(cfg.grad_accum)], dict[str, Any]()
+        began = time.monotonic()
+        for batch in micro_batches:
+            with objective.no_sync() if WORLD > 1 and batch is not micro_batches[-1] else contextlib.nullcontext():
+                with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                    terms = forward(batch)
+                scaler.scale(terms["loss"] / cfg.grad_accum).backward()
+            totals = {key: totals.get(key, 0) + term.detach().float() / cfg.grad_accum for key, term in terms.items()}
+        scaler.unscale_(optimizer)
+        totals["grad_norm"] = nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
+        stop = torch.full((), float(STOP.is_set() or time.monotonic() > deadline), device=device)
+        report = torch.stack([stop, *totals.values()]) / WORLD
+        if WORLD > 1:
+            dist.all_reduce(report)
+        stopping, *values = report.tolist()  # the step's one wait for the device
+        if math.isfinite(sum(values)):
+            optimizer.step()
+        scaler.update()
+        optimizer.zero_grad()
+        return dict(zip(totals, values)), stopping > 0, time.monotonic() - began
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: STOP.set())
+    if not state:
+        save("last.pt")
+    writer = start_records(out, cfg, sources, step, log_bytes) if RANK == 0 else None
+    batches, stopping, skipped_in_a_row = load_batches(train_set, cfg, step, device), False, 0
+    bar = tqdm(total=cfg.max_steps, initial=step, unit="step", disable=RANK > 0, mininterval=1 if sys.stderr.isatty() else 30)
+    recent, busy, since = [], 0.0, time.monotonic()
+    with contextlib.closing(batches), bar, writer or contextlib.nullcontext(), contextlib.suppress(KeyboardInterrupt):
+        while not stopping:
+            if due(cfg.eval_every) and not (history and history[-1]["step"] == step):
+                began = time.monotonic()
+                metrics, preview = evaluate(model, val_items, cfg, facts, device)
+                since += time.monotonic() - began
+                history.append({"step": step} | metrics)
+                log("val", metrics, preview)
+                save(*["best.pt"] * (best() is history[-1]), "last.pt")
+                say(f"step {step}: {BEST_METRIC} {metrics[BEST_METRIC]:.4g}, baseline {metrics['baseline_' + BEST_METRIC]:.4g}")
+            if step == cfg.max_steps:
+                return history[-1]
+            figures, stopping, seconds = train_step()
+            step, busy = step + 1, busy + seconds
+            bar.update()
+            if math.isfinite(sum(figures.values())):
+                recent, skipped_in_a_row = [*recent, figures], 0
+            else:
+                skipped, skipped_in_a_row = skipped + 1, skipped_in_a_row + 1
+                for buffer in model.buffers():
+                    buffer.nan_to_num_(0, 0, 0)  # BatchNorm's statistics would never recover
+                if skipped_in_a_row == 25:
+                    raise UserError(f"step {step}: the loss or gradient was not finite 25 times in a row; lower --lr")
+            if due(cfg.log_every) and recent:
+                means = {key: float(np.mean([row[key] for row in recent])) for key in figures}
+                elapsed = time.monotonic() - since
+                speed = {"samples_per_s": len(recent) * cfg.batch_size / elapsed, "idle_share": 1 - busy / elapsed}
+                recent, busy, since = [], 0.0, time.monotonic()
+                log("train", means | speed | {"lr": optimizer.param_groups[0]["lr"], "skipped": skipped})
+                bar.set_postfix(loss=means["loss"], refresh=False)
+            keep = cfg.keep_every and step % cfg.keep_every == 0
+            if stopping or keep or due(cfg.save_every) or due(cfg.eval_every):  # an evaluation may fail, so save first
+                save(*[f"step_{step:07}.pt"] * keep, "last.pt")
+    say(f"stopped at step {step}; the same command resumes")
+    return {"step": step, "stopped": True}
+
+
+def run(given: dict[str, Any], presets: bool) -> dict | None:
+    cfg = Config(**given)
+    device = set_up_device(cfg)
+    if cfg.mode == "train":
+        if device.type == "cuda" and not presets:
+            say(f"the defaults are sized for a laptop; config/{TASK}_gpu.py is made for GPUs")
+        with torch.autograd.set_detect_anomaly(cfg.debug):
+            return train(cfg, device)
+    runs = Path(cfg.out_dir).glob("best.pt") if cfg.out_dir else Path("out", Path(__file__).stem).glob("*/best.pt")
+    path = Path(cfg.ckpt) if cfg.ckpt else max(runs, key=os.path.getmtime, default=None)
+    if path is None:
+        raise UserError(f"no best.pt in {cfg.out_dir or Path('out', Path(__file__).stem)}; train first, or give --ckpt")
+    state = read_checkpoint(path)
+    say(f"using {path}, step {state['step']}")
+    inherited = set(IDENTITY) - {"debug", "val_data" if "data" in given else ""}
+    cfg = Config(**{key: value for key, value in state["config"].items() if key in inherited} | given)
+    model = build_model(cfg, state["facts"], pretrained=False)
+    load_weights(model, state["model"], path)
+    model.to(device).eval()
+    if cfg.mode == "eval":
+        for name in filter(None, (cfg.data, cfg.val_data)):
+            if cfg.output and Path(cfg.output).resolve().is_relative_to(Path(name).resolve()):
+                raise UserError(f"{cfg.output}: lies inside the data; choose another --output")
+        return {"step": state["step"]} | evaluate(model, load_data(cfg)[1], cfg, state["facts"], device)[0]
+    if not cfg.output:
+        raise UserError("predict needs --output=FOLDER")
+    if RANK == 0:
+        with torch.no_grad():
+            predict(model, cfg, state["facts"], device)
+        say(f"wrote {cfg.output}")
+    return None
+
+
+def main() -> None:
+    given: dict[str, Any] = {}
+    threading.excepthook = lambda _: None  # TensorBoard's thread hands its error to ours; once is enough
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, so that partial files are removed
+    try:
+        given = configurator.parse(Config, sys.argv[1:])
+        result = run(given, presets=any(word.endswith(".py") for word in sys.argv[1:]))
+        if result and RANK == 0:
+            print(json.dumps(result))
+    except KeyboardInterrupt:
+        sys.exit("interrupted")
+    except (UserError, OSError, RuntimeError) as error:
+        peer_died = isinstance(error, dist.DistError) or "gloo" in str(error)
+        if given.get("debug") or (isinstance(error, RuntimeError) and not peer_died):
+            raise
+        cause = str(error).strip().rpartition("UserError: ")[2].splitlines()[0]  # a worker's error comes wrapped
+        sys.exit(f"error: {'lost contact with another rank: ' * peer_died}{cause}")
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
