@@ -11,6 +11,7 @@ import math
 import os
 import re
 import sys
+import tempfile
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -173,8 +174,8 @@ def stable_order(items: Iterable[T], key: Callable[[T], str]) -> list[T]:
 
 
 def load_splits(
-    find: Callable[[Path | None], tuple[list[T], list[T]]], data: str, val_data: str, max_samples: int, training: bool
-) -> tuple[list[T], list[T]]:
+    find: Callable[[Path | None], tuple[list, list]], cfg: Any, may_hold_out: Callable[[Any], bool] = bool
+) -> tuple[list, list]:
     """Training and validation items. `find` reads a layout; items with one `group` stay on one side of a split."""
 
     def read(name: str) -> tuple[list[Any], list[Any]]:
@@ -183,17 +184,17 @@ def load_splits(
             raise UserError(f"{name}: no data in a layout that this script reads; see its page under docs/")
         return train, val
 
-    train, val = read(data)
-    if val_data:
-        other_train, other_val = read(val_data)
+    train, val = read(cfg.data)
+    if cfg.val_data:
+        other_train, other_val = read(cfg.val_data)
         val = other_val or other_train
     if not val:
-        groups = stable_order({item.group for item in train}, str)
+        groups = stable_order({item.group for item in train if may_hold_out(item)}, str)
         held_out = set(groups[: math.ceil(len(groups) / 10)])
         train, val = ([item for item in train if (item.group in held_out) == held] for held in (False, True))
-    if training and not train:
-        raise UserError(f"{data}: nothing is left to train on beside the validation set; add data or give --val_data")
-    return stable_order(train, lambda item: item.name)[:max_samples] if max_samples else train, val
+    if cfg.mode == "train" and not train:
+        raise UserError(f"{cfg.data}: nothing is left to train on beside the validation set; add data or give --val_data")
+    return stable_order(train, lambda item: item.name)[: cfg.max_samples] if cfg.max_samples else train, val
 
 
 # ---- Images
@@ -587,6 +588,7 @@ class Clip(NamedTuple):
     group: str
     source: tuple[Path, ...] | Path | int  # frames, a video file, or a built-in scene
     frames: range  # which of the source's frames
+    target: int = 0  # in a validation item, the place of the frame to predict
 
 
 def folder_clip(folder: Path, root: Path) -> Clip:
@@ -691,6 +693,27 @@ def read_frames(clip: Clip, indices: Iterable[int]) -> list[np.ndarray]:
     return [piece[i] for i in indices]
 
 
+def read_folder(paths: list[Path], rate: Fraction) -> Iterator[tuple[Fraction, np.ndarray]]:
+    first = read_image(paths[0])
+    for i, path in enumerate(paths):
+        image = read_image(path) if i else first
+        check_sizes(first, paths[0], image, path)
+        yield i / rate, image
+
+
+def write_frames(folder: Path, images: Iterable[np.ndarray]) -> None:
+    """000000.png and so on. They appear together, once the last is written."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as partial:
+        count = 0
+        for count, image in enumerate(images, 1):
+            write_image(Path(partial, f"{count - 1:06}.png"), image)
+        if (leftover := folder / f"{count:06}.png").exists():
+            raise UserError(f"{leftover}: frames of a longer result lie here; choose another --output")
+        for path in list(Path(partial).iterdir()):
+            path.replace(folder / path.name)
+
+
 # ---- Homography
 
 
@@ -752,3 +775,347 @@ def read_matrix(path: Path) -> np.ndarray:
     except ValueError:
         pass
     raise BadFile(f"{path}: expected a 3x3 matrix of numbers")
+
+
+# ---- Shape
+
+CURVE_POINTS = 51
+MOSS_FRAME, MOSS_CROP = (720, 1280), (397, 68, 909, 580)  # the published crop: left, top, right, bottom
+MOSS_ROTATION = np.array([[-0.050404, 0.223569, -0.973384], [0.949343, 0.313411, 0.022826], [0.310173, -0.922925, -0.228041]])
+MOSS_SHIFT, MOSS_FOCAL, MOSS_CENTRE = np.array([0.156329, -0.042987, 0.598890]), 885.82, np.array([635.25, 356.62])
+
+
+class RobotFrame(NamedTuple):
+    name: str
+    group: str
+    image: Path | int  # a number is a simulated shape
+    label: Path | None = None
+    is_moss: bool = False  # in metres, and with the published crop
+
+
+def robot_curve(bends: Sequence[float], directions: Sequence[float], points: int = CURVE_POINTS) -> np.ndarray:
+    """[points, 3] in metres: two segments of 125 mm and constant curvature. Straight, the robot lies along +z."""
+    along, curve, frame = np.linspace(0, 1, points // 2 + 1)[1:], np.zeros((1, 3)), np.eye(3)
+    for bend, direction in zip(bends, directions):
+        cos, sin, angle = math.cos(direction), math.sin(direction), bend * along
+        sideways = along * angle / 2 * np.sinc(angle / 2 / np.pi) ** 2  # (1 - cos(angle)) / bend, safe at 0
+        local = 0.125 * np.stack([sideways * cos, sideways * sin, along * np.sinc(angle / np.pi)], 1)
+        curve = np.vstack([curve, curve[-1] + local @ frame.T])
+        cross = np.array([[0, 0, cos], [0, 0, sin], [-cos, -sin, 0]])
+        frame = frame @ (np.eye(3) + math.sin(bend) * cross + (1 - math.cos(bend)) * cross @ cross)
+    return curve
+
+
+def random_robot(seed: int, points: int = CURVE_POINTS) -> np.ndarray:
+    first_bend, second_bend, *directions = np.random.default_rng(seed).random(4) * np.radians([60, 60, 360, 360])
+    return robot_curve([first_bend, second_bend], directions, points)
+
+
+def render_robot(curve: np.ndarray, size: int) -> np.ndarray:
+    """The MoSS camera's crop of a ringed tube of radius 10 mm, traced as spheres along the curve."""
+    from PIL import Image, ImageDraw
+
+    radius, focal = 0.01, MOSS_FOCAL * size / 512
+    centres, origin = curve @ MOSS_ROTATION.T + MOSS_SHIFT, (MOSS_CENTRE - MOSS_CROP[:2] + 0.5) * size / 512 - 0.5
+    near, reach = Image.new("1", (size, size)), 1.1 * radius * focal / centres[:, 2].min() + 2
+    pen = ImageDraw.Draw(near)
+    for x, y in centres[::2, :2] / centres[::2, 2:] * focal + origin:  # trace only the pixels near the tube
+        pen.ellipse((x - reach, y - reach, x + reach, y + reach), fill=1)
+    ys, xs = np.divmod(np.flatnonzero(np.asarray(near)), size)
+    rays = np.stack([xs - origin[0], ys - origin[1], np.full(len(xs), focal)], 1)
+    rays /= np.linalg.norm(rays, axis=1, keepdims=True)
+    ahead = (rays @ centres.T).astype(np.float32)  # [pixels, spheres]
+    inside = ahead * ahead - ((centres**2).sum(1) - radius**2).astype(np.float32)  # squared half chord
+    nearest = (ahead - np.sqrt(inside.clip(min=0)) - 1e4 * inside.clip(max=0)).argmin(1)
+    rows = np.arange(len(xs))
+    depth, chord = ahead[rows, nearest], np.sqrt(inside[rows, nearest].clip(min=0))
+    tangents = np.gradient(centres, axis=0) * (len(curve) - 1) / 0.25
+    s = nearest / (len(curve) - 1) + ((rays * (depth - chord)[:, None] - centres[nearest]) * tangents[nearest]).sum(1) / 0.25
+    grey = (57 + 116 * chord / radius) * (0.8 + 0.2 * np.cos(20 * np.pi * s))
+    coverage = (0.5 + (radius - np.sqrt((radius**2 - inside.max(1)).clip(min=0))) * focal / depth).clip(0, 1)[:, None]
+    image = np.linspace((234, 239, 247), (178, 191, 206), size).astype(np.uint8)[:, None].repeat(size, 1)
+    image[ys, xs] = (image[ys, xs] * (1 - coverage) + grey[:, None] * coverage).round()
+    return image
+
+
+def robot_frames_in(folder: Path) -> list[RobotFrame]:
+    images, labels = child(folder, "img", "images") or folder, child(folder, "state", "labels") or folder
+    known, is_moss, frames = by_stem(list_files(labels, {".csv", ".txt"})), labels.name == "state", []
+    for stem, path in by_stem(list_files(images)).items():
+        number, _, view = stem.partition("_")
+        if is_moss and view and stem not in known:  # MoSS-Sim: img/<id>_<camera>.png, and only camera 0 counts
+            if view != "0":
+                continue
+            stem = number
+        frames.append(RobotFrame(stem, stem, path, known.get(stem, labels / f"{stem}.csv"), is_moss))
+    return frames
+
+
+def find_robot_frames(root: Path | None) -> tuple[list[RobotFrame], list[RobotFrame]]:
+    if root is None:
+        train, val = range(TRAIN_SEED, TRAIN_SEED + 8000), range(VAL_SEED, VAL_SEED + 500)
+        return [RobotFrame(str(i), str(i), i) for i in train], [RobotFrame(str(i), str(i), i) for i in val]
+    train_folder, val_folder = child(root, "train"), child(root, "eval", "val", "test")
+    if train_folder or val_folder:
+        return robot_frames_in(train_folder) if train_folder else [], robot_frames_in(val_folder) if val_folder else []
+    return robot_frames_in(root), []
+
+
+def read_fibre_record(path: Path, text: str) -> np.ndarray:
+    """MoSS-Real's sensor line, in metres in MoSS-Sim's frame."""
+    fields = [field.strip() for field in text.split("\t")]
+    try:
+        starts = [fields.index(f"Shape {axis} [cm]") + 2 for axis in "yzx"]
+        return np.array([[float(fields[i + k]) for k in range(int(fields[i - 1]))] for i in starts]).T / 100
+    except (ValueError, IndexError) as error:
+        raise BadFile(f"{path}, line 1: a damaged fibre sensor record ({error})") from error
+
+
+def read_points(path: Path, text: str) -> np.ndarray:
+    """A table's columns named x, y and z, or else its first three."""
+    lines = [(i, line) for i, line in enumerate(text.split("\n"), 1) if line.strip(',;\t "') and line.lstrip()[0] != "#"]
+    typical = lines[len(lines) // 2][1].strip() if lines else ""
+    delimiter = next((mark for mark in ";\t," if mark in typical), " ")
+    points, columns = list[list[float]](), [0, 1, 2]
+    for number, line in lines:
+        cells = line.split() if delimiter == " " else next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        cells = [cell.strip().lower().replace("\u2212", "-").replace(",", ".") for cell in cells]
+        names = [re.split(r"[^a-z]", cell)[0] for cell in cells]
+        if not points and {"x", "y", "z"} <= set(names):
+            columns = [names.index(axis) for axis in "xyz"]
+        elif points or sum(bool(re.match(r"[-+.\d]", cell)) for cell in cells) > 1:  # else a title or another header
+            try:
+                points.append([float(cells[column]) for column in columns])
+                if not all(map(math.isfinite, points[-1])):
+                    raise ValueError
+            except (ValueError, IndexError) as error:
+                raise BadFile(f"{path}, line {number}: expected numbers x, y, z, not {line.strip()[:60]!r}") from error
+            if columns == [0, 1, 2] and len(points) == 2 and len(cells) > 3 and points[1][0] == points[0][0] + 1 in (1, 2):
+                raise BadFile(f"{path}, line {number}: the first column looks like a row number; add a header naming x, y, z")
+    return np.array(points)
+
+
+def read_curve(frame: RobotFrame) -> np.ndarray:
+    """[CURVE_POINTS, 3], evenly spaced from base to tip. In metres, or in a CSV's own unit."""
+    if isinstance(frame.image, int):
+        return random_robot(frame.image)
+    if frame.label is None or not frame.label.is_file():
+        raise BadFile(f"{frame.label}: the label of {frame.image} is missing")
+    text = read_text(frame.label)
+    points = (read_fibre_record if "Shape x [cm]" in text else read_points)(frame.label, text)
+    if len(points) < 2 or not np.ptp(points, axis=0).max() > 0:
+        raise BadFile(f"{frame.label}, line 1: a curve needs at least two different points")
+    steps = np.ones(len(points) - 1) if frame.is_moss else np.linalg.norm(np.diff(points, axis=0), axis=1)
+    lengths = np.concatenate([[0], np.cumsum(steps)])
+    return np.stack([np.interp(np.linspace(0, lengths[-1], CURVE_POINTS), lengths, axis) for axis in points.T], 1)
+
+
+def plot_curves(curves: Sequence[np.ndarray], size: int = 256) -> np.ndarray:
+    """Two views side by side, x and then y against z. The first curve is red, the second green."""
+    from PIL import Image, ImageDraw
+
+    picture, points = Image.new("RGB", (2 * size, size), "white"), np.vstack(curves)
+    pen, middle = ImageDraw.Draw(picture), (points.max(0) + points.min(0)) / 2
+    scale = 0.85 * size / max(np.ptp(points, axis=0).max(), 1e-9)
+    for axis in (0, 1):
+        pen.text((axis * size + 6, 4), f"{'xy'[axis]} right, z up; {1000 * size / scale:.0f} mm across", "grey")
+        for curve, colour, width in reversed(list(zip(curves, ("red", "green"), (2, 6)))):
+            line = (curve - middle)[:, [axis, 2]] * [scale, -scale] + [(axis + 0.5) * size, size / 2]
+            pen.line(line.ravel().tolist(), colour, width)
+            pen.ellipse([*(line[0] - 4), *(line[0] + 4)], "black")
+    return np.array(picture)
+
+
+# ---- Panoptic segmentation
+
+# Each class is its name and the label ids that it covers; the first of them is its category id.
+STREET_THINGS = ("person", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle", "two-wheeler")
+CITYSCAPES = (
+    "road 7, sidewalk 8, building 11, wall 12, fence 13, pole 17, traffic-light 19, traffic-sign 20, vegetation 21, "
+    "terrain 22, sky 23, person 24, rider 25, car 26, truck 27, bus 28, train 31, motorcycle 32, bicycle 33"
+)
+KITTI_360 = (
+    "road 7, sidewalk 8, building 11 12 34, fence 13 35, pole 17 37, traffic-sign 20, vegetation 21, terrain 22, "
+    "sky 23, person 24, rider 25, car 26, truck 27, two-wheeler 32 33"
+)
+
+
+class Category(NamedTuple):
+    id: int
+    name: str
+    isthing: int
+
+
+class Scene(NamedTuple):
+    name: str
+    group: str
+    image: Path | int  # a number is a built-in scene
+    label: Path | int | None = None
+    layout: str = "coco"  # or "plain", or a table of street classes
+    segments: Any = None  # coco: (id, category id, iscrowd) of each segment; plain: the instance PNG, if there is one
+
+
+class Panoptic(NamedTuple):
+    ids: np.ndarray  # [H, W]: each pixel's segment; 0 is void
+    classes: np.ndarray  # [segments + 1]: indices into the categories; -1 for void
+    crowd: np.ndarray  # [segments + 1]
+
+
+def from_maps(classes: np.ndarray, instances: np.ndarray, is_thing: np.ndarray) -> Panoptic:
+    """One segment for each class of stuff and each instance. Thing pixels without an instance are a crowd."""
+    keys = (classes.astype(np.int64) + 1 << 32 | instances * np.append(is_thing, False)[classes]).ravel()
+    kinds = np.union1d(keys[np.append(True, keys[1:] != keys[:-1])], [0])
+    kind_classes = (kinds >> 32) - 1
+    crowd = np.append(is_thing, False)[kind_classes] & (kinds % (1 << 32) == 0)
+    return Panoptic(np.searchsorted(kinds, keys).astype(np.int32).reshape(classes.shape), kind_classes, crowd)
+
+
+def street_classes(table: str) -> list[tuple[str, list[int]]]:
+    return [(name, list(map(int, ids))) for name, *ids in map(str.split, table.split(","))]
+
+
+def coco_labels(labels: Path, pngs: Path) -> dict[str, dict]:
+    """The label fields of a Scene, by stem."""
+    try:
+        return {
+            stem_of(Path(entry["file_name"])): {
+                "label": pngs / entry["file_name"],
+                "layout": "coco",
+                "segments": tuple((s["id"], s["category_id"], s.get("iscrowd", 0)) for s in entry["segments_info"]),
+            }
+            for entry in read_json(labels)["annotations"]
+        }
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{labels}: not a COCO panoptic file ({error!r})") from error
+
+
+def pseudo_labelled(scenes: list[Scene], folder: Path) -> list[Scene]:
+    """The scenes that predict labelled in `folder`, with those labels in place of any of their own."""
+    labels = coco_labels(folder / "panoptic.json", folder / "panoptic")
+    pool = [scene._replace(**labels[scene.name]) for scene in scenes if scene.name in labels]
+    if not pool:
+        raise UserError(f"{folder}: labels none of the unlabelled training images")
+    return pool
+
+
+def list_scene_inputs(name: str) -> dict[str, Path]:
+    """Images to predict. Of a whole data set, the training images, under the names that stage 2 looks for."""
+    scenes = find_scenes(Path(name))[0] if name and Path(name).is_dir() else []
+    return {scene.name: Path(str(scene.image)) for scene in scenes} or list_inputs(name, "input")
+
+
+def find_scenes(root: Path | None) -> tuple[list[Scene], list[Scene]]:
+    if root is None:
+        train, val = range(TRAIN_SEED, TRAIN_SEED + 100), range(VAL_SEED, VAL_SEED + 32)
+        return [Scene(str(i), str(i), i, i) for i in train], [Scene(str(i), str(i), i, i) for i in val]
+    splits: tuple[list[Scene], list[Scene]] = [], []
+
+    def add(is_val: bool, name: str, image: Path, label: Path, layout: str, instances: Path | None = None) -> None:
+        splits[is_val].append(Scene(name, name, image, label if label.exists() else None, layout, instances))
+
+    for labels in sorted(root.glob("annotations/panoptic_[tv]*.json")):
+        folder = find_folder(root / labels.stem.removeprefix("panoptic_"))
+        known, images = coco_labels(labels, labels.with_suffix("")), by_stem(list_files(folder))
+        images |= {stem: folder / f"{stem}.jpg" for stem in known if stem not in images}  # named when it is read
+        splits["val" in folder.name].extend(Scene(s, s, path, **known.get(s, {})) for s, path in images.items())
+    for image in sorted(root.glob("leftImg8bit/*/*/[!.]*_leftImg8bit.png")):
+        split, city, frame = image.parts[-3], image.parts[-2], image.stem.removesuffix("_leftImg8bit")
+        if split != "test":
+            add(split == "val", image.stem, image, root / f"gtFine/{split}/{city}/{frame}_gtFine_instanceIds.png", CITYSCAPES)
+    for image in sorted(root.glob("data_2d_raw/*/image_00/data_rect/[!.]*.png")):
+        drive = image.parts[-4]
+        label = root / f"data_2d_semantics/train/{drive}/image_00/instance/{image.name}"
+        add("_0010_" in drive, f"{drive}_{image.stem}", image, label, KITTI_360)
+    if (image_folder := child(root, "images")) and (class_folder := child(root, "classes")):
+        classes, instances = by_stem(list_files(class_folder)), by_stem(list_files(child(root, "instances") or class_folder))
+        for stem, image in by_stem(list_files(image_folder)).items():
+            label = classes.get(stem, class_folder / f"{stem}.png")
+            add(False, stem, image, label, "plain", instances.get(stem) if child(root, "instances") else None)
+    return splits[0], [scene for scene in splits[1] if scene.label]
+
+
+def read_categories(root: Path | None) -> list[Category]:
+    if root is None:
+        return [Category(i + 1, name, int(i >= 2)) for i, name in enumerate(SCENE_CLASSES)]
+    if labels := min(root.glob("annotations/panoptic_[tv]*.json"), key=os.path.getsize, default=None):
+        try:
+            return [Category(c["id"], c["name"], int(c["isthing"])) for c in read_json(labels)["categories"]]
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{labels}: its categories lack an id, a name or isthing ({error!r})") from error
+    if street := child(root, "leftImg8bit", "data_2d_raw"):
+        table = street_classes(CITYSCAPES if street.name == "leftImg8bit" else KITTI_360)
+        return [Category(ids[0], name, int(name in STREET_THINGS)) for name, ids in table]
+    path, categories = root / "classes.txt", list[Category]()
+    if not path.is_file():
+        raise UserError(f"{path}: is missing; write one line for each class, such as: 1, nucleus, thing")
+    for line in read_list(path):
+        found = re.fullmatch(r'(\d+)[",;\s]+(.+?)[",;\s]+(thing|stuff)', line, re.IGNORECASE)
+        if found and all(int(found[1]) != category.id for category in categories):
+            categories.append(Category(int(found[1]), found[2], int(found[3].lower() == "thing")))
+        elif categories or line[0].isdigit():  # else a header
+            raise UserError(f"{path}: expected a new id, a name, and thing or stuff, not {line!r}")
+    if not categories:
+        raise UserError(f"{path}: names no class; write lines such as: 1, nucleus, thing")
+    return categories
+
+
+def look_up(values: np.ndarray, table: dict[int, int], path: Path) -> np.ndarray:
+    keys = np.array(sorted(table))
+    places = np.searchsorted(keys, values).clip(max=len(keys) - 1)
+    if (unknown := values[keys[places] != values]).size:
+        raise UserError(f"{path}: unknown label id {unknown[0]}")
+    return np.array([table[key] for key in keys], np.int32)[places]
+
+
+def read_panoptic(scene: Scene, categories: Sequence[Category]) -> Panoptic:
+    index, is_thing = {c.id: i for i, c in enumerate(categories)}, np.array([c.isthing for c in categories], bool)
+    if not isinstance(scene.label, Path):
+        layers = make_scene(int(scene.name), 224)
+        owner = draw_scene(layers, 224)[1]
+        return from_maps(np.array([layer.label for layer in layers])[owner], owner, is_thing)
+    values = read_ids(scene.label)
+    if scene.layout == "coco":
+        ids, classes, crowd = np.array(scene.segments, np.int64).reshape(-1, 3).T
+        numbers = look_up(values, {0: 0} | {segment: i + 1 for i, segment in enumerate(ids)}, scene.label)
+        return Panoptic(numbers, np.append(-1, look_up(classes, index, scene.label)), np.append(False, crowd > 0))
+    if scene.layout == "plain":
+        if values.max() > 65535 and not (values % 0x10101).any():  # grey, saved as RGB
+            values //= 0x10101
+        instances = read_ids(scene.segments) if scene.segments else np.zeros_like(values)
+        check_sizes(values, scene.label, instances, scene.segments)
+        return from_maps(look_up(values, {0: -1, 255: -1} | index, scene.label), instances, is_thing)
+    known = dict.fromkeys(range(-1, 45 if scene.layout == KITTI_360 else 34), -1)
+    known |= {i: index.get(ids[0], -1) for _, ids in street_classes(scene.layout) for i in ids}
+    classes = look_up(np.where(values < 1000, values, values // 1000), known, scene.label)
+    has_instance = values % 1000 > 0 if scene.layout == KITTI_360 else values >= 1000  # Cityscapes counts from 0
+    return from_maps(classes, values * has_instance, is_thing)
+
+
+def read_scene(scene: Scene, categories: Sequence[Category]) -> tuple[np.ndarray, Panoptic]:
+    image = read_image(scene.image) if isinstance(scene.image, Path) else draw_scene(make_scene(scene.image, 224), 224)[0]
+    label = read_panoptic(scene, categories)
+    check_sizes(image, scene.image, label.ids, scene.label)
+    return image, label
+
+
+def paint_segments(image: np.ndarray, label: Panoptic) -> np.ndarray:
+    """A colour for each class over the image, and white lines between segments."""
+    colours = ((label.classes[:, None] + 1) * [97, 173, 53] % 256 // 2).astype(np.uint8)
+    picture = image // 2 + colours[label.ids]
+    picture[1:, 1:][(label.ids[1:, 1:] != label.ids[:-1, 1:]) | (label.ids[1:, 1:] != label.ids[1:, :-1])] = 255
+    return picture
+
+
+def write_panoptic(folder: Path, stem: str, image: np.ndarray, label: Panoptic, categories: Sequence[Category]) -> dict:
+    """Write the id PNG and the overlay. Returns the image's entry for the COCO panoptic JSON."""
+    ids, segments = label.ids, []
+    write_image(folder / "panoptic" / f"{stem}.png", np.dstack([(ids >> shift).astype(np.uint8) for shift in (0, 8, 16)]))
+    write_image(folder / "overlay" / f"{stem}.jpg", paint_segments(image, label))
+    in_rows, in_columns = (np.zeros((len(label.classes), side), bool) for side in ids.shape)
+    in_rows[ids, np.arange(len(ids))[:, None]] = in_columns[ids, np.arange(ids.shape[1])] = True
+    for i, area in enumerate(np.bincount(ids.ravel()).tolist()):
+        if i and area:
+            ys, xs = np.flatnonzero(in_rows[i]).tolist(), np.flatnonzero(in_columns[i]).tolist()
+            box = [xs[0], ys[0], xs[-1] - xs[0] + 1, ys[-1] - ys[0] + 1]
+            segments.append({"id": i, "category_id": categories[label.classes[i]].id, "iscrowd": 0, "area": area, "bbox": box})
+    return {"image_id": int(stem) if stem.isdecimal() else stem, "file_name": f"{stem}.png", "segments_info": segments}

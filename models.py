@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -62,8 +63,17 @@ def sample(image: Tensor, points: Tensor, padding: str = "border", mode: str = "
     return F.grid_sample(image, grid.nan_to_num(), mode, padding, align_corners=False)
 
 
+def jitter_colours(image: Tensor, amounts: Tensor) -> Tensor:
+    """amounts [B, 4]: relative changes of brightness, contrast and saturation, and a turn of the hue."""
+    brightness, contrast, saturation, hue = amounts.T[..., None, None, None]
+    grey, angle = image.mean(1, keepdim=True), 2 * math.pi * hue
+    turned = angle.cos() * (image - grey) + angle.sin() * (image.roll(1, 1) - image.roll(-1, 1)) / math.sqrt(3)
+    level = grey.mean((2, 3), keepdim=True)
+    return ((1 + brightness) * (level + (1 + contrast) * (grey - level + (1 + saturation) * turned))).clamp(0, 1)
+
+
 def mlp(*widths: int) -> nn.Sequential:
-    layers = [layer for pair in zip(widths, widths[1:]) for layer in (nn.Linear(*pair), nn.ReLU())]
+    layers = [layer for pair in zip(widths, widths[1:]) for layer in (nn.Linear(*pair), nn.ReLU(inplace=True))]
     return nn.Sequential(*layers[:-1])
 
 
@@ -137,6 +147,46 @@ class ResNet(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x.contiguous(memory_format=torch.channels_last)
         return self.layers(F.max_pool2d(F.relu(self.bn1(self.conv1(x))), 3, 2, 1))
+
+
+def halve(x: Tensor) -> Tensor:
+    return F.avg_pool2d(x, 2, ceil_mode=True) if min(x.shape[2:]) > 1 else resize(x, [-(-n // 2) for n in x.shape[2:]])
+
+
+def double(x: Tensor, like: Tensor) -> Tensor:
+    """The way back from `halve`, to the size of `like`."""
+    return F.interpolate(x, scale_factor=2, mode="bilinear")[..., : like.shape[2], : like.shape[3]]
+
+
+class UNet(nn.Module):
+    """RRIN's U-Net, for any size. `context` channels from another network may join at the bottom."""
+
+    def __init__(self, inputs: int, outputs: int, depth: int, width: int, norm: bool = False, context: int = 0) -> None:
+        super().__init__()
+
+        def convs(*widths: int) -> nn.Sequential:
+            layers: list[nn.Module] = []
+            for i, o in zip(widths, widths[1:]):
+                layers += [nn.Conv2d(i, o, 3, 1, 1), *[nn.BatchNorm2d(o)] * norm, nn.LeakyReLU(0.1, inplace=True)]
+            return nn.Sequential(*layers)
+
+        widths = [min(width << level, 512) for level in range(depth)]
+        self.down = nn.ModuleList(convs(i, o, o) for i, o in zip([inputs, *widths], widths))
+        self.bottom = convs(widths[-1] + context, widths[-1])
+        self.narrow = nn.ModuleList(nn.Conv2d(i, o, 3, 1, 1) for o, i in zip(widths, widths[1:]))
+        self.up = nn.ModuleList(convs(2 * w, w, w) for w in widths[:-1])
+        self.last = nn.Conv2d(width, outputs, 3, 1, 1)
+
+    def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
+        skips: list[Tensor] = []
+        x = x.contiguous(memory_format=torch.channels_last)
+        for block in self.down:
+            x = block(halve(x) if skips else x)
+            skips.append(x)
+        x = self.bottom(x if context is None else torch.cat([x, resize(context, x.shape[2:])], 1))
+        for skip, narrow, block in reversed(list(zip(skips, self.narrow, self.up))):
+            x = block(torch.cat([narrow(double(x, skip)), skip], 1))
+        return self.last(x)
 
 
 # ---- Harmonization: six white-box filters, and networks that read their arguments off a composite
@@ -360,13 +410,22 @@ class Estimate(NamedTuple):
 
 @full_precision
 def correlate(fixed: Tensor, moving: Tensor, radius: int) -> Tensor:
-    """[B, H, W, window * window] dot products with each shift of `moving`, y outer. One matrix product per row."""
-    window, (batch, channels, height, width) = 2 * radius + 1, fixed.shape
-    rows = F.pad(moving, (radius,) * 4).permute(0, 2, 3, 1).unfold(1, window, 1)  # [B, H, W + 2r, C, window]
-    products = fixed.permute(0, 2, 3, 1) @ rows.permute(0, 1, 3, 4, 2).reshape(batch, height, channels, -1)
-    steps = torch.arange(window, device=fixed.device)
-    band = torch.arange(width, device=fixed.device)[:, None] + (steps[:, None] * (width + 2 * radius) + steps).flatten()
-    return products.gather(3, band.expand(batch, height, -1, -1))
+    """[B, H, W, window * window] dot products with each shift of `moving`, y outer. A matrix product per 8x8 block."""
+    (batch, channels, height, width), reach = fixed.shape, 8 + 2 * radius
+    right, bottom = -width % 8, -height % 8
+
+    def blocks(x: Tensor, side: int) -> Tensor:
+        return x.unfold(2, side, 8).unfold(3, side, 8).permute(0, 2, 3, 4, 5, 1).reshape(-1, side * side, channels)
+
+    def square(side: int) -> Tensor:
+        steps = torch.arange(side, device=fixed.device)
+        return (steps[:, None] * reach + steps).flatten()
+
+    around = blocks(F.pad(moving, (radius, radius + right, radius, radius + bottom)), reach)
+    products = blocks(F.pad(fixed, (0, right, 0, bottom)), 8) @ around.mT
+    windows = products.gather(2, (square(8)[:, None] + square(2 * radius + 1)).expand(len(products), -1, -1))
+    windows = windows.view(batch, (height + bottom) // 8, (width + right) // 8, 8, 8, -1).transpose(2, 3)
+    return windows.reshape(batch, height + bottom, width + right, -1)[:, :height, :width]
 
 
 class Matcher(nn.Module):
@@ -379,12 +438,12 @@ class Matcher(nn.Module):
 
         def layer(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
             conv = nn.Conv2d(inputs, outputs, 2 + stride, stride, 1, bias=False)
-            return nn.Sequential(conv, nn.GroupNorm(outputs, outputs), nn.ReLU())  # instance norm
+            return nn.Sequential(conv, nn.GroupNorm(outputs, outputs), nn.ReLU(inplace=True))  # instance norm
 
         def head(radius: int, hidden: int) -> nn.Module:
-            layers = [nn.Conv2d((2 * radius + 1) ** 2 + 3, hidden, 1), nn.ReLU()]
+            layers = [nn.Conv2d((2 * radius + 1) ** 2 + 3, hidden, 1), nn.ReLU(inplace=True)]
             for dilation in (1, 2):
-                layers += [nn.Conv2d(hidden, hidden, 3, 1, dilation, dilation), nn.ReLU()]
+                layers += [nn.Conv2d(hidden, hidden, 3, 1, dilation, dilation), nn.ReLU(inplace=True)]
             return nn.Sequential(*layers, zeroed(nn.Conv2d(hidden, 3, 1)))
 
         self.to_4 = nn.Sequential(layer(3, width // 2, 2), layer(width // 2, width, 2), layer(width, width))
@@ -448,7 +507,7 @@ class ContentNet(nn.Module):
 
         def stack(*widths: int) -> nn.Sequential:
             pairs = zip(widths, widths[1:])
-            layers = [(nn.Conv2d(i, o, 3, 1, 1, bias=False), nn.BatchNorm2d(o), nn.ReLU()) for i, o in pairs]
+            layers = [(nn.Conv2d(i, o, 3, 1, 1, bias=False), nn.BatchNorm2d(o), nn.ReLU(inplace=True)) for i, o in pairs]
             return nn.Sequential(*(layer for group in layers for layer in group))
 
         self.features, self.mask_net = stack(1, 4, 8, 1), stack(1, 4, 8, 16, 32, 1)[:-1] if learn_mask else None
@@ -480,7 +539,7 @@ class UpBlock(nn.Module):
             nn.ConvTranspose2d(width, width, 2, 2),
             nn.Conv2d(width, width, 3, 1, 1, bias=False),
             nn.BatchNorm2d(width),
-            nn.ReLU(),
+            nn.ReLU(inplace=True),
             nn.Conv2d(width, width // 2, 1, bias=False),
             nn.BatchNorm2d(width // 2),
         )
@@ -498,10 +557,610 @@ class FieldRegressor(nn.Module):
         self.encoder, self.decoder = ResNet(depth, 2, stages=3, weights=weights), nn.Sequential()
         for width, blocks in ((128, 3), (64, 2), (32, 1), (16, 0)):
             self.decoder.extend([UpBlock(2 * width), *(BasicBlock(width, width) for _ in range(blocks))])
-        self.decoder.extend([nn.Conv2d(16, 128, 1), nn.BatchNorm2d(128), nn.ReLU(), nn.Conv2d(128, 2, 1)])
+        self.decoder.extend([nn.Conv2d(16, 128, 1), nn.BatchNorm2d(128), nn.ReLU(inplace=True), nn.Conv2d(128, 2, 1)])
 
     def forward(self, fixed: Tensor, moving: Tensor) -> list[Estimate]:
         field = self.decoder(self.encoder(torch.cat([standard_grey(moving), standard_grey(fixed)], 1)))
         points = pixel_grid(fixed.shape[2], fixed.shape[3], fixed).view(1, -1, 2)
         moved = points + field.flatten(2).mT
         return [Estimate(fit_homography(points[:, ::7], moved[:, ::7], fixed.shape[3]), points, moved)]
+
+
+# ---- Interpolation. A backbone maps frames [B, 2 or 4, 3, H, W] and t [B, 1, 1, 1] to the frame between the middle two
+
+
+@full_precision
+def backwarp(image: Tensor, flow: Tensor) -> Tensor:
+    """image(p + flow(p)), in pixels of the flow's own grid, x first. The image may be finer than that grid."""
+    height, width = flow.shape[2:]
+    xs, ys = ((2 * torch.arange(n, device=flow.device, dtype=flow.dtype) + 1) / n - 1 for n in (width, height))
+    grid = torch.stack([xs.add(flow[:, 0], alpha=2 / width), ys[:, None].add(flow[:, 1], alpha=2 / height)], -1)
+    return F.grid_sample(image, grid.nan_to_num(), padding_mode="border", align_corners=False)
+
+
+def blur(x: Tensor, times: int = 1) -> Tensor:
+    """By the kernel [1, 2, 1] / 4 along both axes."""
+    for _ in range(times):
+        x = F.pad(x, (1, 1, 1, 1), mode="replicate")
+        x = (x[..., 2:] + x[..., :-2]).add(x[..., 1:-1], alpha=2)
+        x = (x[..., 2:, :] + x[..., :-2, :]).add(x[..., 1:-1, :], alpha=2) / 16
+    return x
+
+
+def neighbours(x: Tensor, *distances: int) -> list[Tensor]:
+    """x, and x as seen from each distance to the left, right, above and below."""
+    far, (height, width) = max(distances), x.shape[2:]
+    padded = F.pad(x, (far,) * 4, mode="replicate")
+    starts = [(far + dy, far + dx) for d in distances for dy, dx in ((0, d), (0, -d), (d, 0), (-d, 0))]
+    return [x] + [padded[..., top : top + height, left : left + width] for top, left in starts]
+
+
+def mismatch(a: Tensor, b: Tensor, flows: list[Tensor], t: Tensor | float) -> Tensor:
+    """[B, len(flows), H, W]: how much the two frames differ along each flow."""
+    differences = (backwarp(a, -t * flow) - backwarp(b, (1 - t) * flow) for flow in flows)
+    return torch.cat([difference.abs().mean(1, keepdim=True) for difference in differences], 1)
+
+
+def lucas_kanade(a: Tensor, b: Tensor, flow: Tensor, t: Tensor | float, window: int) -> Tensor:
+    """Refit the flow in each window, linearising every pixel about its own flow so that noise does not build up."""
+    first, second = backwarp(a, -t * flow), backwarp(b, (1 - t) * flow)
+    _, right, left, below, above = neighbours(first + second, 1)
+    dx, dy, error = (right - left) / 4, (below - above) / 4, first - second
+    trust = 1 / (1 + error.square().mean(1, keepdim=True) / P["rob"] ** 2)
+    error = error + dx * flow[:, :1] + dy * flow[:, 1:]
+    products = torch.stack([(p * q).mean(1) for p, q in ((dx, dx), (dx, dy), (dy, dy), (dx, error), (dy, error))], 1)
+    xx, xy, yy, xe, ye = blur(products * trust, window).unbind(1)
+    prior, smooth = P["prior"], blur(flow, 1)  # flat regions keep their neighbourhood's flow
+    xx, yy, xe, ye = xx + prior, yy + prior, xe + prior * smooth[:, 0], ye + prior * smooth[:, 1]
+    return torch.stack([yy * xe - xy * ye, xx * ye - xy * xe], 1) / (xx * yy - xy * xy)[:, None]
+
+
+P = dict(rob=0.1, prior=2e-5, win=5, tau=300, cw=2, dist=(6, 2), its=2, low=10)
+
+
+@torch.no_grad()
+@full_precision
+def estimate_flow(a: Tensor, b: Tensor, t: Tensor | float) -> Tensor:
+    """The motion from a to b through each pixel at time t, coarse to fine. Nothing in it is learned."""
+    if min(a.shape[2:]) > P["low"]:
+        flow = 2 * double(estimate_flow(halve(blur(a)), halve(blur(b)), t), a)
+    else:
+        flow = torch.zeros_like(a[:, :1]).repeat(1, 2, 1, 1)
+    for distance in P["dist"]:  # let good flows spread across the edges that the coarser level blurred
+        options = neighbours(flow, distance)
+        weights = (-P["tau"] * blur(mismatch(a, b, options, t), P["cw"])).softmax(1)
+        flow = (torch.stack(options, 1) * weights[:, :, None]).sum(1)
+        flow = lucas_kanade(a, b, flow, t, P["win"])
+    return flow
+
+
+def is_cut(a: Tensor, b: Tensor) -> bool:
+    """Do two frames [1, 3, H, W] still disagree in their structure once motion is allowed for?"""
+    a, b = (F.adaptive_avg_pool2d(x, (72, 96)) for x in (a, b))
+    flow = blur(estimate_flow(a, b, 0.5), 8)  # stiff, or it would bend any picture into any other
+    first, second = backwarp(a, -flow / 2), backwarp(b, flow / 2)
+    likeness = F.cosine_similarity(*((x - blur(x, 16)).flatten() for x in (first, second)), dim=0)
+    return bool(likeness < 0.45 and (first - second).abs().mean() > 0.05)
+
+
+def magnitude(x: Tensor, floor: float) -> Tensor:
+    """The size of a difference, on a log scale that suits a network's input."""
+    return (x.abs().mean(1, keepdim=True) / floor).log1p() / 2
+
+
+class MotionNet(nn.Module):
+    """Computes motion and acceleration, and learns how far to trust them.
+
+    Each pixel blends the warps along its own flow and eight neighbours' flows. A U-Net at quarter size weighs
+    these and corrects the flows; a small net at half size then sharpens, blurs, or borrows from the outer frames.
+    """
+
+    def __init__(self, width: int = 24) -> None:
+        super().__init__()
+        self.planner = UNet(46, 18 + 4 + 2 + 1 + 8, 3, width)
+        self.finisher = nn.Sequential(
+            nn.Conv2d(8 + 8, width, 3, 1, 1), nn.LeakyReLU(0.1), nn.Conv2d(width, 16, 3, 1, 1), nn.LeakyReLU(0.1)
+        )
+        self.amounts = zeroed(nn.Conv2d(16, 6, 1))
+        with torch.no_grad():
+            self.planner.last.weight[:-8] = self.planner.last.bias[:-8] = 0
+
+    @staticmethod
+    def outer_motion(small: list[Tensor], flow: Tensor, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The flows of the gaps before and after, along each pixel's path, and whether each gap exists."""
+        starts, ends = torch.cat([small[0], small[2]]), torch.cat([small[1], small[3]])
+        real = (starts != ends).flatten(1).any(1).view(2, -1, 1, 1, 1).to(flow.dtype)  # a clip's ends are repeats
+        before, after = (2 * double(estimate_flow(halve(starts), halve(ends), 0.5), flow)).chunk(2)
+        before, after = backwarp(before, -(t + 0.5) * flow), backwarp(after, (1.5 - t) * flow)
+        return flow.lerp(before, real[0]), flow.lerp(after, real[1]), real
+
+    def forward(self, frames: Tensor, t: Tensor) -> Tensor:
+        full = list(frames.unbind(1)) if frames.shape[1] == 4 else [frames[:, i] for i in (0, 0, 1, 1)]
+        with torch.no_grad():  # all at half size
+            small = [halve(frame) for frame in full]
+            flow = estimate_flow(small[1], small[2], t)
+            before, after, real = flow, flow, flow.new_zeros(2, len(flow), 1, 1, 1)
+            if frames.shape[1] == 4:
+                before, after, real = self.outer_motion(small, flow, t)
+            options = neighbours(flow, 2, 6)
+            costs = blur(mismatch(small[1], small[2], options, t), 2)
+            paths = (-t * flow - before, -t * flow, (1 - t) * flow, (1 - t) * flow + after)
+            seen = [backwarp(frame, path) for frame, path in zip(small, paths)]
+            errors = torch.cat([magnitude(p - q, 0.01) for p, q in zip(seen, seen[1:])], 1)
+            acceleration = (after - before) / (real[0] + real[1]).clamp(min=1)
+            trust = (-2 * blur(errors, 2).mean(1, keepdim=True)).exp()
+            pooled = halve(torch.cat([acceleration * trust, trust], 1))
+            near, wide = blur(pooled, 2), double(blur(halve(pooled), 12), pooled)
+            near, wide = (x[:, :2] / x[:, 2:] for x in (near, wide))
+            motions = torch.cat([flow, after + before - 2 * flow, *(option - flow for option in options[1:])], 1)
+            cues = [(costs / 0.01).log1p() / 2, errors, seen[1] + seen[2] - 1, magnitude(seen[1] - blur(seen[1]), 0.01)]
+            cues = [halve(torch.cat([*cues, motions.asinh()], 1)), near.asinh(), wide.asinh()]
+            facts = torch.cat([*real, t, magnitude(motions[:, 2:4].mean((2, 3), keepdim=True), 0.1)], 1)
+            cues += [facts.expand(-1, -1, *near.shape[2:]), magnitude(near - wide, 0.1), magnitude(wide, 0.1)]
+
+        logits, nudges, gains, sharpness, notes = self.planner(torch.cat(cues, 1)).to(flow.dtype).contiguous().split([18, 4, 2, 1, 8], 1)
+        bend = t * (1 - t) / 2 * (gains[:, :1] * near + (1 + gains[:, 1:]) * wide)  # the path's distance from a line
+        moves = 4 * double(double(nudges / 4 + bend.repeat(1, 2, 1, 1) / 2, flow), full[1])
+        logits = 4 * double(logits, flow) - (100 * double(sharpness, flow).exp() * costs).repeat(1, 2, 1, 1)
+        weights = logits.softmax(1)
+        sharp = [F.interpolate(frame, scale_factor=2, mode="bicubic") for frame in full[1:3]]  # bilinear warps blur
+        sums = [torch.zeros_like(full[1]), torch.zeros_like(full[1])]
+        fine_flow, fine_weights = 2 * double(flow, full[1]), double(weights.contiguous(), full[1]).split(1, 1)
+        for k, option in enumerate(neighbours(fine_flow, 4, 12)):
+            for side, (move, reach) in enumerate(zip(moves.chunk(2, 1), (-t, 1 - t))):
+                warped = backwarp(sharp[side], torch.addcmul(move.detach() if k else move, option, reach))  # one gradient will do
+                sums[side] = torch.addcmul(sums[side], warped, fine_weights[9 * side + k])
+        blend = sums[0] + sums[1]
+
+        soft = blur(blend)
+        outer = [backwarp(full[i], 2 * double(paths[i], blend) + move.detach()) for i, move in zip((0, 3), moves.chunk(2, 1))]
+        share = weights[:, :9].sum(1, keepdim=True)
+        changes = [soft - blend, double(blur(halve(blend)), blend) - soft, sums[0] - double(share, blend) * blend]
+        changes += [(outer[0] - blend) / 4, (outer[1] - blend) / 4, (full[1].lerp(full[2], t) - blend) / 4]
+        cues = [halve(magnitude(change.detach(), 0.005)) for change in changes]
+        cues += [errors[:, 1:2], 4 * share - 2, double(notes, flow)]
+        hidden = self.finisher(torch.cat(cues, 1).contiguous(memory_format=torch.channels_last))
+        amounts = 2 * double(self.amounts(hidden).to(blend.dtype).contiguous(), blend)
+        for change, amount in zip(changes, amounts.split(1, 1)):
+            blend = torch.addcmul(blend, change.detach(), amount)
+        return blend
+
+
+def flows_to_t(both: Tensor, t: Tensor) -> Tensor:
+    """From (F_01, F_10) to (F_t0, F_t1), as Super SloMo approximates them."""
+    forward, backward = both.chunk(2, 1)
+    return torch.cat([t * t * backward - t * (1 - t) * forward, (1 - t) ** 2 * forward - t * (1 - t) * backward], 1)
+
+
+def warp_both(a: Tensor, b: Tensor, flows: Tensor) -> list[Tensor]:
+    return [backwarp(a, flows[:, :2]), backwarp(b, flows[:, 2:])]
+
+
+def blend_visible(warped: list[Tensor], first: Tensor, second: Tensor, t: Tensor) -> Tensor:
+    return ((1 - t) * first * warped[0] + t * second * warped[1]) / ((1 - t) * first + t * second + 1e-8)
+
+
+class PairNet(nn.Module):
+    """The published backbones read two frames. Each has its own `synthesize` and starts near their average."""
+
+    def forward(self, frames: Tensor, t: Tensor) -> Tensor:
+        middle = frames.shape[1] // 2
+        return self.synthesize(frames[:, middle - 1], frames[:, middle], t)
+
+    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    @staticmethod
+    def read(net: nn.Module, *inputs: Tensor) -> Tensor:
+        return net(torch.cat(inputs, 1)).to(inputs[0].dtype)
+
+
+def trunk(inputs: int, outputs: int, depth: int, width: int) -> UNet:
+    """A U-Net whose signal survives its depth, and whose output starts at zero."""
+    net = UNet(inputs, outputs, depth, width)
+    for layer in net.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(zeroed(layer).weight, 0.1)
+    zeroed(net.last)
+    return net
+
+
+class VoxelFlow(PairNet):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.net = trunk(6, 3, 4, width)
+
+    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
+        flow, mask = self.read(self.net, a - 0.5, b - 0.5).split(2, 1)
+        return blend_visible(warp_both(a, b, torch.cat([-t * flow, (1 - t) * flow], 1)), mask.sigmoid(), (-mask).sigmoid(), t)
+
+
+class SuperSloMo(PairNet):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.flow, self.refine = trunk(6, 4, 6, width), trunk(20, 5, 6, width)
+
+    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
+        both = self.read(self.flow, a - 0.5, b - 0.5)
+        flows = flows_to_t(both, t)
+        change, mask = self.read(self.refine, a, b, both, flows, *warp_both(a, b, flows)).split(4, 1)
+        return blend_visible(warp_both(a, b, flows + change), mask.sigmoid(), (-mask).sigmoid(), t)
+
+
+class RRIN(PairNet):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.flow, self.refine = trunk(6, 4, 5, width), trunk(10, 4, 4, width)
+        self.mask, self.residual = trunk(16, 2, 4, width), trunk(9, 3, 4, width)
+
+    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
+        flows = flows_to_t(self.read(self.flow, a - 0.5, b - 0.5), t)
+        flows = flows + self.read(self.refine, flows, a, b)
+        warped = warp_both(a, b, flows)
+        first, second = self.read(self.mask, flows, a, b, *warped).sigmoid().chunk(2, 1)
+        blend = blend_visible(warped, first, second, t)
+        return blend + self.read(self.residual, a, b, blend) / 10
+
+
+class SepConv(PairNet):
+    """Gives the middle frame only."""
+
+    def __init__(self, width: int, taps: int) -> None:
+        super().__init__()
+        self.radius, self.net = taps // 2, trunk(6, 4 * (taps // 2 * 2 + 1), 6, width)
+
+    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
+        (height, width), offsets = a.shape[2:], torch.arange(-self.radius, self.radius + 1, device=a.device)
+        logits = self.read(self.net, a - 0.5, b - 0.5).unflatten(1, (4, -1))
+        kernels, out = (logits - 3 * offsets.abs().log1p()[:, None, None]).softmax(2), torch.zeros_like(a)
+        for frame, vertical, horizontal in ((a, kernels[:, 0], kernels[:, 1]), (b, kernels[:, 2], kernels[:, 3])):
+            padded = F.pad(frame, (self.radius,) * 4, mode="replicate")
+            for i in range(len(offsets)):  # row by row: the taps x taps tensor would not fit
+                windows = padded[:, :, i : i + height].unfold(3, width, 1).transpose(2, 3)  # [B, 3, taps, H, W]
+                out = out + vertical[:, i, None] * (windows * horizontal[:, None]).sum(2) / 2
+        return out
+
+
+class DAIN(PairNet):
+    """DAIN's depth-aware projection and adaptive warp, with flow, depth and filters from one U-Net."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.net, self.rectify = trunk(6, 2 * (2 + 1 + 16), 6, width), trunk(3 + 6 + 4, 3, 2, width)
+
+    @staticmethod
+    def project(flow: Tensor, log_depth: Tensor) -> Tensor:
+        """Carry each pixel's flow to where it lands, and turn it round. Near things win; holes keep their own."""
+        height, width = flow.shape[2:]
+        x, y = (pixel_grid(height, width, flow) + flow.permute(0, 2, 3, 1)).nan_to_num().floor().long().flatten(1, 2).unbind(2)
+        votes = (torch.cat([-flow, torch.ones_like(log_depth)], 1) * (-log_depth.clamp(-8, 8)).exp()).flatten(2)
+        sums = 1e-6 * votes
+        for u, v in ((x, y), (x + 1, y), (x, y + 1), (x + 1, y + 1)):
+            inside = ((u >= 0) & (u < width) & (v >= 0) & (v < height))[:, None]
+            sums = sums.scatter_add(2, ((v * width + u)[:, None] * inside).expand_as(votes), votes * inside)
+        return (sums[:, :2] / sums[:, 2:]).view_as(flow)
+
+    @staticmethod
+    def adaptive_warp(image: Tensor, flow: Tensor, filters: Tensor) -> Tensor:
+        """4x4 taps, each weighted by its filter value and by the bilinear weight of its quadrant."""
+        base, out = flow.floor(), torch.zeros_like(image)
+        for k, (dy, dx) in enumerate((dy, dx) for dy in range(-1, 3) for dx in range(-1, 3)):
+            along_x, along_y = (part if d > 0 else 1 - part for part, d in zip((flow - base).chunk(2, 1), (dx, dy)))
+            tap = backwarp(image, base.detach() + constant([dx, dy], flow)[:, None, None])
+            out = out + tap * (along_x * along_y * (filters[:, k, None] / 20 + (dx in (0, 1) and dy in (0, 1))))
+        return out
+
+    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
+        flows, warped = [], []
+        for frame, out, reach in zip((a, b), self.read(self.net, a - 0.5, b - 0.5).chunk(2, 1), (t, 1 - t)):
+            flows.append(self.project(reach * out[:, :2], out[:, 2:3]))
+            warped.append(self.adaptive_warp(frame, flows[-1], out[:, 3:]))
+        blend = (warped[0] + warped[1]) / 2
+        return blend + self.read(self.rectify, blend, *warped, *flows) / 10
+
+
+class Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+class ChannelGate(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return x * super().forward(x.mean((2, 3))).sigmoid()[..., None, None]
+
+
+class CAIN(PairNet):
+    """No motion model: channel attention on 8x8 blocks of pixels. Gives the middle frame only."""
+
+    def __init__(self, width: int, groups: int = 5, blocks: int = 12) -> None:
+        super().__init__()
+        channels = 6 * width
+
+        def conv() -> nn.Module:
+            return nn.Conv2d(channels, channels, 3, 1, 1)
+
+        def block() -> nn.Module:
+            return Residual(conv(), nn.LeakyReLU(0.2), conv(), ChannelGate(mlp(channels, -(-channels // 16), channels)))
+
+        body = Residual(*(Residual(*(block() for _ in range(blocks)), conv()) for _ in range(groups)))
+        self.net = nn.Sequential(nn.Conv2d(384, channels, 3, 1, 1), body, zeroed(nn.Conv2d(channels, 192, 3, 1, 1)))
+
+    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
+        (height, width), pair = a.shape[2:], torch.cat([a, b], 1)
+        pair = F.pad(pair - pair.mean((2, 3), keepdim=True), (0, -width % 8, 0, -height % 8), mode="replicate")
+        return (a + b) / 2 + F.pixel_shuffle(self.net(F.pixel_unshuffle(pair, 8)), 8)[..., :height, :width] / 10
+
+
+class Adaptable(nn.Module):
+    """A backbone, with what meta-learning adds to it: inner-loop rates, and L2F's attenuation of its weights."""
+
+    def __init__(self, backbone: nn.Module, rates: str, steps: int, attenuate: bool) -> None:
+        super().__init__()
+        self.backbone, tensors = backbone, list(backbone.parameters())
+        shapes = {"fixed": [], "per_tensor": [(max(steps, 1),)] * len(tensors), "meta_sgd": [t.shape for t in tensors]}
+        self.rates = nn.ParameterList(torch.ones(shape) for shape in shapes[rates])  # in units of inner_lr
+        if attenuate:
+            self.attenuator, self.attenuation = mlp(*[len(tensors)] * 3), nn.Parameter(torch.zeros(()))
+
+
+# ---- Shape. A model maps an image to a curve: a polynomial in arc length s, in metres in the robot's base frame
+
+
+def curve_basis(s: Tensor, degree: int) -> Tensor:
+    """Legendre polynomials of 2s - 1, in a last dimension. They span the powers of s but are well conditioned."""
+    x, terms = 2 * s - 1, [torch.ones_like(s), 2 * s - 1]
+    for n in range(1, degree):
+        terms.append(((2 * n + 1) * x * terms[n] - n * terms[n - 1]) / (n + 1))
+    return torch.stack(terms, -1)
+
+
+def fit_curve(points: Tensor, s: Tensor, weight: Tensor, degree: int, ridge: float = 1e-8) -> Tensor:
+    """Weighted least squares in float64: points [B, N, 3] at s [B, N] to coefficients [B, degree + 1, 3]."""
+    basis, weight = curve_basis(s.double(), degree), weight.double() + 1e-12
+    weighted = (basis * (weight / weight.sum(1, keepdim=True))[..., None]).mT
+    gram = weighted @ basis + ridge * torch.eye(degree + 1, dtype=basis.dtype, device=basis.device)
+    return torch.linalg.solve_ex(gram, weighted @ points.double())[0]
+
+
+def with_coordinates(image: Tensor) -> Tensor:
+    """u to the right and v up, in -1..1, before the colours."""
+    u, v = (torch.linspace(-1, 1, n, device=image.device) for n in image.shape[:1:-1])
+    planes = torch.stack(torch.meshgrid(u, -v, indexing="xy")).expand(len(image), -1, -1, -1)
+    return torch.cat([planes, image], 1).contiguous(memory_format=torch.channels_last)
+
+
+class CurveRegressor(nn.Module):
+    """Regresses the polynomial's coefficients directly."""
+
+    def __init__(self, width: int, degree: int, size: int) -> None:
+        super().__init__()
+        self.encoder, inputs = nn.Sequential(), 5
+        for times, stride in ((1, 2), (2, 2), (4, 2), (4, 1), (6, 2), (6, 1), (8, 2)):
+            conv = nn.Conv2d(inputs, times * width, 3, stride, 1, bias=False)
+            self.encoder.extend([conv, nn.BatchNorm2d(times * width), nn.SiLU()])
+            inputs, size = times * width, -(-size // stride)
+        self.head = nn.Sequential(
+            nn.Linear(inputs * size * size, 16 * width), nn.SiLU(), zeroed(nn.Linear(16 * width, 3 * (degree + 1)))
+        )
+
+    def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
+        features = self.encoder(with_coordinates(image)).flatten(1)
+        coefficients = full_precision(self.head)(features).view(len(image), -1, 3)  # bf16 would round off 0.2 mm
+        return coefficients.double() / 2 ** torch.arange(coefficients.shape[1], device=image.device)[:, None] / 4, []
+
+
+class LeakyBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.main = nn.Sequential(
+            nn.Conv2d(inputs, outputs, 3, 1, 1),
+            nn.BatchNorm2d(outputs),
+            nn.LeakyReLU(inplace=True),
+            nn.Conv2d(outputs, outputs, 3, 1, 1),
+            nn.BatchNorm2d(outputs),
+        )
+        self.skip = nn.Sequential(*[nn.Conv2d(inputs, outputs, 1), nn.BatchNorm2d(outputs)] * (inputs != outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.leaky_relu(self.main(x) + self.skip(x))
+
+
+class VoteDecoder(nn.Module):
+    def __init__(self, widths: list[int], levels: int, outputs: int) -> None:
+        super().__init__()
+        pairs = list(zip(widths[:0:-1], widths[-2::-1]))[:levels]
+        self.blocks = nn.ModuleList(LeakyBlock(below // 4 + width, width) for below, width in pairs)
+        self.last = nn.Conv2d(pairs[-1][1], outputs, 1)
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        x = maps[-1]
+        for block, skip in zip(self.blocks, maps[-2::-1]):
+            x = block(torch.cat([F.pixel_shuffle(x, 2), skip], 1))
+        return full_precision(self.last)(x)
+
+
+class CurveVoter(nn.Module):
+    """MoSSNet: every pixel votes for a 3D point at an arc length, with a weight, and a curve is fitted to the votes.
+
+    The published network has width 64, three decoders, no patches and a vote at every pixel.
+    """
+
+    def __init__(self, width: int, degree: int, decoders: int, patch: int, vote_stride: int) -> None:
+        super().__init__()
+        widths = [width, 2 * width, 4 * width, 4 * width, 4 * width]
+        self.degree, self.entry = degree, nn.Sequential(nn.Conv2d(5, width, patch, patch), nn.LeakyReLU())
+        self.stem = Residual()
+        for dilation in (1, 2):
+            self.stem.extend([nn.Conv2d(width, width, 3, 1, dilation, dilation), nn.LeakyReLU(), nn.BatchNorm2d(width)])
+        self.blocks = nn.ModuleList(LeakyBlock(i, o) for i, o in zip(widths, widths[1:]))
+        levels = 5 - vote_stride.bit_length()
+        self.decoders = nn.ModuleList(VoteDecoder(widths, levels, n) for n in ([5] if decoders == 1 else [3, 1, 1]))
+
+    def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
+        maps = [self.stem(self.entry(with_coordinates(image)))]
+        for block in self.blocks:
+            maps.append(block(F.max_pool2d(maps[-1], 2)))
+        points, s, weight = torch.cat([decoder(maps) for decoder in self.decoders], 1).split([3, 1, 1], 1)
+        s, weight = (4 * s).sigmoid(), weight.sigmoid()  # votes that start spread along the curve make a sound fit
+        points = points.flatten(2).mT / 8
+        coefficients = fit_curve(points, s.flatten(1), weight.flatten(1), self.degree, 1e-6)
+        strays = (curve_basis(s.flatten(1).double(), self.degree) @ coefficients - points).norm(dim=2)
+        return coefficients, [weight, s, strays]
+
+
+# ---- Panoptic segmentation
+
+
+class DinoBlock(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm1, self.norm2 = nn.LayerNorm(width, 1e-6), nn.LayerNorm(width, 1e-6)
+        self.query, self.key, self.value, self.dense = (nn.Linear(width, width) for _ in range(4))
+        self.fc1, self.fc2 = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.scale1, self.scale2 = nn.Parameter(torch.ones(width)), nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = self.norm1(x)
+        q, k, v = (layer(normed).unflatten(2, (-1, 64)).transpose(1, 2) for layer in (self.query, self.key, self.value))
+        x = x + self.scale1 * self.dense(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        return x + self.scale2 * self.fc2(F.gelu(self.fc1(self.norm2(x))))
+
+
+class Dino(nn.Module):
+    """DINOv2, frozen. `tiny` is random, for tests and for trying things without a download."""
+
+    SIZES = {"tiny": (64, 1), "small": (384, 12), "base": (768, 12)}  # width, blocks
+
+    def __init__(self, size: str, weights: str = "") -> None:
+        super().__init__()
+        self.width, depth = self.SIZES[size]
+        self.projection, self.layernorm = nn.Conv2d(3, self.width, 14, 14), nn.LayerNorm(self.width, 1e-6)
+        self.cls_token = nn.Parameter(torch.zeros(1, 1, self.width))
+        self.position_embeddings = nn.Parameter(torch.zeros(1, 1 + 37 * 37, self.width))
+        self.layer = nn.Sequential(*(DinoBlock(self.width) for _ in range(depth)))
+        self.requires_grad_(False)
+        if weights:
+            load_pretrained(self, weights, self.rename)
+
+    @staticmethod
+    def rename(key: str) -> str:
+        return re.sub(r"^embeddings\.|patch_embeddings\.|encoder\.|attention\.|output\.|mlp\.|layer_|\.lambda1", "", key)
+
+    def tokens(self, x: Tensor) -> Tensor:
+        """The class token and then the patches, after the last LayerNorm. x is normalised, in multiples of 14."""
+        patches, positions = self.projection(x), self.position_embeddings[:, 1:].mT.unflatten(2, (37, 37))
+        if patches.shape[2:] != (37, 37):
+            positions = F.interpolate(positions, scale_factor=[(n + 0.1) / 37 for n in patches.shape[2:]], mode="bicubic")
+        first = (self.cls_token + self.position_embeddings[:, :1]).expand(len(x), -1, -1)
+        return self.layernorm(self.layer(torch.cat([first, (patches + positions).flatten(2).mT], 1)))
+
+    def forward(self, image: Tensor) -> Tensor:
+        rows, columns = (max(round(side / 14), 1) for side in image.shape[2:])
+        tokens = self.tokens(imagenet_normalize(resize(image, (14 * rows, 14 * columns))))
+        return tokens[:, 1:].mT.unflatten(2, (rows, columns))
+
+
+class PointHead(nn.Module):
+    """An MLP on upsampled features, evaluated at chosen points. Its first layer commutes with the upsampling."""
+
+    def __init__(self, features: int, details: int, hidden: int, outputs: int) -> None:
+        super().__init__()
+        self.first, self.rest = nn.Conv2d(features, hidden, 1), mlp(hidden, hidden, 2 * hidden // 3 + 1, outputs)
+        self.from_details = nn.Linear(details, hidden, bias=False) if details else None
+
+    def forward(self, first: Tensor, places: Tensor, details: Tensor | None) -> Tensor:
+        hidden = sample(first, places[:, :, None] * constant(first.shape[:1:-1], places) - 0.5)[..., 0].mT.contiguous()
+        return self.rest(F.relu(hidden if self.from_details is None else hidden + self.from_details(details)))
+
+
+class Teacher(nn.Module):
+    """Stage 1: semantic and boundary heads on frozen DINOv2. A small U-Net adds what is finer than a patch."""
+
+    def __init__(self, backbone: Dino, classes: int, hidden: int, detail: int, dropout: float) -> None:
+        super().__init__()
+        self.backbone, self.dropout = backbone, nn.Dropout2d(dropout)
+        self.detail = UNet(3, 2 * detail, 3, detail) if detail else None
+        self.semantic, self.boundary = (PointHead(backbone.width, 2 * detail, hidden, n) for n in (classes, 1))
+
+    def forward(self, features: Tensor, pixels: Tensor, places: Tensor, pixel_places: Tensor) -> Tensor:
+        """Logits [B, N, classes + 1] of class and of interior. Places [B, N, 2] are in 0..1, in features and pixels."""
+        heads, details, chunks = (self.semantic, self.boundary), None, []
+        firsts = [head.first(self.dropout(features)).contiguous() for head in heads]
+        if self.detail:
+            maps = 8 * self.detail(F.instance_norm(pixels.flatten(1)[:, None], eps=1e-3).view_as(pixels))
+        for here, there in zip(places.split(8192, 1), pixel_places.split(8192, 1)):
+            if self.detail:
+                details = sample(maps, there[:, :, None] * constant(pixels.shape[:1:-1], there) - 0.5)[..., 0].mT
+            chunks.append(torch.cat([head(first, here, details) for head, first in zip(heads, firsts)], 2))
+        return torch.cat(chunks, 1)
+
+
+class Student(nn.Module):
+    """Stage 2, in one pass: a U-Net with semantic, centre and offset heads, and a backbone's features at its bottom."""
+
+    def __init__(self, backbone: Dino | ResNet | None, classes: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.backbone, self.unet = backbone, UNet(3, 2 * width, depth, width, True, backbone.width if backbone else 0)
+        self.semantic, self.centre, self.offset = (nn.Conv2d(2 * width, n, 1) for n in (classes, 1, 2))
+        zeroed(self.centre)
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        normed = imagenet_normalize(image)
+        context = self.backbone(image if isinstance(self.backbone, Dino) else normed) if self.backbone else None
+        hidden = F.relu(self.unet(normed, context))
+        return [head(hidden).float() for head in (self.semantic, self.centre, self.offset)]
+
+
+def components(values: np.ndarray) -> np.ndarray:
+    """Number the 4-connected regions of equal value from 0, by joining horizontal runs."""
+    starts = np.ones(values.shape, bool)
+    starts[:, 1:] = values[:, 1:] != values[:, :-1]
+    firsts, width = np.flatnonzero(starts), values.shape[1]
+    touching = np.flatnonzero((values[1:] == values[:-1]) & (starts[1:] | starts[:-1]))
+    above, below = (np.searchsorted(firsts, touching + shift, "right") - 1 for shift in (0, width))
+    parent = np.arange(len(firsts))
+    while (parent[above] != parent[below]).any():
+        np.minimum.at(parent, np.maximum(parent[above], parent[below]), np.minimum(parent[above], parent[below]))
+        while (parent[parent] != parent).any():
+            parent = parent[parent]
+    numbers = np.unique(parent, return_inverse=True)[1].astype(np.int32)
+    return np.repeat(numbers, np.diff(firsts, append=values.size)).reshape(values.shape)
+
+
+def nearest(points: np.ndarray, sites: np.ndarray) -> np.ndarray:
+    """The index of each point's nearest site, in chunks that bound the memory."""
+    queries, targets = (torch.tensor(x - sites[0], dtype=torch.float32) for x in (points, sites))
+    chunks, offset = queries.split(max((1 << 18) // len(sites), 1)), targets.square().sum(1) / 2
+    return np.concatenate([torch.addmm(offset, chunk, targets.T, alpha=-1).numpy().argmin(1) for chunk in chunks])
+
+
+def fuse(classes: np.ndarray, interior: np.ndarray, is_thing: np.ndarray, min_core: float) -> np.ndarray:
+    """Instance numbers, 0 on stuff. Each blob of a thing class is shared out among its interior cores."""
+    things, width = is_thing[classes], classes.shape[1]
+    blobs = (components(classes) + 1) * things
+    inner = blobs * interior
+    cores = components(inner)
+    cores = (cores + 1) * ((np.bincount(cores.ravel()) >= min_core)[cores] & (inner > 0))
+    around = np.pad(cores, 1)
+    rim = np.flatnonzero((cores > 0) & ((around[:-2, 1:-1] & around[2:, 1:-1] & around[1:-1, :-2] & around[1:-1, 2:]) != cores))
+    loose = np.flatnonzero(things & (cores == 0))  # the nearest core pixel is always on a rim
+    rim_blobs, loose_blobs = blobs.flat[rim], blobs.flat[loose]
+    cores.flat[loose] = cores.max() + loose_blobs  # a blob without a core is one instance
+    for blob in np.unique(rim_blobs):
+        sites, pixels = rim[rim_blobs == blob], loose[loose_blobs == blob]
+        owners = cores.flat[sites]
+        if len(pixels) and owners.min() < owners.max():
+            cores.flat[pixels] = owners[nearest(*(np.stack(np.divmod(x, width), 1) for x in (pixels, sites)))]
+        else:
+            cores.flat[pixels] = owners[0]
+    return cores
+
+
+def group(classes: np.ndarray, centre: Tensor, offset: Tensor, is_thing: np.ndarray, limit: int) -> np.ndarray:
+    """Instance numbers, 0 on stuff: each thing pixel joins the peak of centre [1, H, W] nearest to where it points."""
+    peaks = (centre > 0.1) & (centre == F.max_pool2d(F.max_pool2d(centre, (7, 1), 1, (3, 0)), (1, 7), 1, (0, 3)))
+    sites = peaks[0].nonzero()[centre[peaks].argsort(descending=True, stable=True)[:limit]].cpu().numpy()
+    instances, (ys, xs) = np.zeros(classes.shape, np.int32), np.nonzero(is_thing[classes])
+    if len(sites) and len(ys):
+        instances[ys, xs] = 1 + nearest(np.stack([ys, xs], 1) + offset.cpu().numpy()[:, ys, xs].T, sites)
+    return instances

@@ -116,7 +116,7 @@ def predict_arguments(model: nn.Module, image: Tensor, mask: Tensor, cfg: Config
 
 def load_data(cfg: Config) -> tuple[Any, list, dict]:
     """The training set, the validation items, and facts about the data that the model needs."""
-    photos, val = data.load_splits(data.find_photos, cfg.data, cfg.val_data, cfg.max_samples, cfg.mode == "train")
+    photos, val = data.load_splits(data.find_photos, cfg)
     composites = [photo for photo in photos if photo.composite]
     if cfg.mode == "train" and cfg.real_share == 1 and not composites:
         raise UserError(f"{cfg.data or 'the built-in data'}: has no composites, which --real_share=1 needs")

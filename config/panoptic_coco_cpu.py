@@ -1,0 +1,16 @@
+# Stage 1 for everyday photos with many classes. Use with --data=COCO.
+shots = "all"
+view = (364, 364)
+crop = 0
+min_zoom = 0.7
+views = 3
+hidden = 192
+detail = 0
+points = 768
+hardest = 1.0
+rim = 4
+min_area = 0.004
+min_stuff_area = 0.02
+min_confidence = 0.6
+lr = 2e-3
+max_steps = 1000

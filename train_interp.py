@@ -1,0 +1,815 @@
+"""Video frame interpolation, with meta-learning that adapts the network to each scene.
+
+    python train_interp.py                                              # built-in moving layers
+    python train_interp.py config/interp_cpu.py --data=clips
+    torchrun --nproc_per_node=4 train_interp.py config/interp_meta_cpu.py --data=clips --init_from=plain/last.pt
+    python train_interp.py --mode=predict --input=in.mp4 --output=out.mp4 --fps=60
+
+After Choi et al., "Scene-Adaptive Video Frame Interpolation via Meta-Learning" (CVPR 2020). See docs/interp.md.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import io
+import itertools
+import json
+import math
+import os
+import platform
+import re
+import signal
+import sys
+import threading
+import time
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+from tqdm import tqdm
+
+import configurator
+import data
+import models
+from configurator import Count, Share, UserError
+
+TASK = "interp"
+BEST_METRIC, HIGHER_IS_BETTER = "psnr", True
+Backbone = Literal["motion", "voxelflow", "superslomo", "rrin", "sepconv", "dain", "cain"]
+
+
+@dataclass
+class Config:
+    # Method
+    model: Backbone = "motion"  # or a published one: voxelflow, superslomo, rrin, sepconv, dain, cain
+    width: Count = 24  # of the U-Net's first level; the published ones have 32
+    taps: Count = 51  # of sepconv's kernels
+    loss: str = "log_mse"  # a weighted sum of l1, charbonnier, mse, log_mse and ssim, such as 1*l1+0.1*ssim
+    size: Count = 128  # of a training crop
+    any_t_share: Share = 0.15  # of samples: a gap of 3 or 4 frames with the target anywhere in it
+    optimizer: Literal["adamw", "adamax", "sgd"] = "adamw"  # of the outer loop
+    inner_steps: int = 0  # of adaptation to each scene; 0: plain training and prediction
+    inner_lr: float = 1e-4  # the adam and adamax rules move every weight by about this much
+    inner_rule: Literal["sgd", "adam", "adamax"] = "adam"  # the direction of an inner step
+    rates: Literal["fixed", "per_tensor", "meta_sgd"] = "fixed"  # learned per tensor and step, or per weight
+    rates_lr: float = 0.03  # of the learned rates, relative to inner_lr
+    second_order: bool = False  # differentiate through the inner gradients
+    attenuate: bool = False  # L2F: scale each tensor down by what the scene's gradient says
+    multi_step: int = 0  # steps over which the loss moves from every inner step to the last one
+    support: Literal["direct", "cycle"] = "direct"  # adapt on gaps twice as long, or on interpolated frames
+    support_size: Count = 256  # adapt on a central crop of at most this side
+    # Data and training
+    data: str = ""  # a folder; empty: built-in data
+    val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
+    max_samples: int = 0  # train on a stable subset of this size; 0: all
+    init_from: str = ""  # start from this checkpoint's weights, with a fresh optimiser
+    max_steps: Count = 250  # length of the schedule
+    batch_size: Count = 8  # global: split over ranks and micro-steps
+    grad_accum: Count = 1  # micro-steps in a step
+    lr: float = 2e-3  # peak learning rate
+    betas: tuple[float, float] = (0.9, 0.99)  # of the outer optimiser
+    schedule: Literal["cosine", "plateau"] = "cosine"  # plateau: x0.2 after six evaluations without a lower loss
+    warmup_steps: int = 20  # linear
+    weight_decay: float = 0.0  # decoupled
+    grad_clip: float = 1.0  # largest gradient norm; 0: no limit
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # auto: half precision on CUDA only
+    seed: int = 0  # of the first weights and of every sample
+    debug: bool = False  # anomaly detection, tracebacks and a short evaluation, in a run folder of its own
+    # Operational: from here on, settings are no part of a run's name and may change when it resumes
+    mode: Literal["train", "eval", "predict"] = "train"  # eval and predict start from a checkpoint's settings
+    out_dir: str = ""  # empty: out/<script>/<changed settings>-<hash of settings and source>
+    ckpt: str = ""  # for eval and predict; empty: the newest best.pt
+    max_minutes: float = 0.0  # save and stop after this long; 0: no limit
+    device: Literal["auto", "cpu", "cuda"] = "auto"  # auto: CUDA if every rank can have a GPU
+    compile: bool = False  # torch.compile the training step
+    num_workers: int = 0  # loader processes for each rank
+    log_every: int = 50  # steps; 0: only at the end
+    eval_every: int = 2000  # steps; 0: only at the end
+    save_every: int = 500  # steps; 0: only with an evaluation or a stop
+    keep_every: int = 0  # steps between numbered checkpoints; 0: none
+    input: str = ""  # predict: a video, or a folder of frames
+    output: str = ""  # the folder that predict, or eval, writes to; predict also takes a video's name
+    factor: Count = 2  # predict: frames out for each frame in
+    fps: float = 0.0  # predict: the frame rate to reach, in place of factor
+    input_fps: float = 24.0  # predict: the frame rate of a folder of frames
+    slow_motion: bool = False  # predict: play the new frames at the input's rate, without audio
+    tile: Count = 1280  # larger frames are made of overlapping tiles of this side
+
+
+# ---- Method
+
+
+def ssim(first: Tensor, second: Tensor) -> Tensor:
+    """With an 11x11 Gaussian window and no padding, on images in 0..1."""
+    taps = min(11, *first.shape[2:])
+    window = (-((torch.arange(taps, device=first.device, dtype=first.dtype) - (taps - 1) / 2) ** 2) / 4.5).softmax(0)
+    moments = torch.cat([first, second, first * first, second * second, first * second], 1)
+    for shape in ((taps, 1), (1, taps)):
+        moments = F.conv2d(moments, window.view(shape).repeat(15, 1, 1, 1), groups=15)
+    a, b, aa, bb, ab = moments.chunk(5, 1)
+    return ((2 * a * b + 1e-4) / (a * a + b * b + 1e-4) * (2 * (ab - a * b) + 9e-4) / (aa + bb - a * a - b * b + 9e-4)).mean()
+
+
+LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "l1": F.l1_loss,
+    "charbonnier": lambda a, b: ((a - b) ** 2 + 1e-6).sqrt().mean(),
+    "mse": F.mse_loss,
+    "log_mse": lambda a, b: (((a - b) ** 2).mean((1, 2, 3)) + 1e-4).log().mean(),  # each sample's PSNR, in effect
+    "ssim": lambda a, b: (1 - ssim(a, b)) / 2,
+}
+
+
+def loss_weights(text: str) -> dict[str, float]:
+    parts = [re.fullmatch(r"(?:(\d*\.?\d+(?:e-\d+)?)\*)?(\w+)", part) for part in text.lower().replace(" ", "").split("+")]
+    weights = {part[2]: float(part[1] or 1) for part in parts if part and part[2] in LOSSES}
+    if len(weights) < len(parts):
+        raise UserError(f"loss={text!r}: expected a sum such as 1*l1+0.1*ssim, of {', '.join(LOSSES)}")
+    return weights
+
+
+@models.full_precision
+def loss_terms(frame: Tensor, target: Tensor, cfg: Config) -> dict[str, Tensor]:
+    terms = {name: weight * LOSSES[name](frame, target) for name, weight in loss_weights(cfg.loss).items()}
+    return {"loss": torch.stack(list(terms.values())).sum(), **terms}
+
+
+def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
+    loss_weights(cfg.loss)
+    if cfg.mode == "train" and not cfg.inner_steps and (cfg.rates != "fixed" or cfg.attenuate):
+        raise UserError("learned rates and attenuation need --inner_steps=1 or more")
+    if cfg.mode == "train" and cfg.inner_steps and cfg.compile:
+        raise UserError("torch.compile cannot differentiate an inner loop; use --compile=false")
+    backbone = {
+        "motion": models.MotionNet,
+        "voxelflow": models.VoxelFlow,
+        "superslomo": models.SuperSloMo,
+        "rrin": models.RRIN,
+        "sepconv": functools.partial(models.SepConv, taps=cfg.taps),
+        "dain": models.DAIN,
+        "cain": models.CAIN,
+    }[cfg.model](cfg.width)
+    return models.Adaptable(backbone, cfg.rates, facts["trained_inner_steps"], cfg.attenuate)
+
+
+def middle_only(cfg: Config) -> bool:
+    return cfg.model in ("sepconv", "cain")
+
+
+def load_data(cfg: Config) -> tuple[Any, list, dict]:
+    """The training set, the validation items, and facts about the data that the model needs."""
+    clips, val = data.load_splits(data.find_clips, cfg)
+    needed, windows = 7 if cfg.inner_steps else 3, []
+    clips = [clip for clip in clips if len(clip.frames) >= needed]
+    for clip in val:  # every odd frame is a target; of a septuplet, only the middle one
+        targets = [3] if len(clip.frames) == 7 else range(1, len(clip.frames) - 1, 2)
+        windows += [clip._replace(name=f"{clip.name}_{target}", target=target) for target in targets]
+    if not windows or (cfg.mode == "train" and not clips):
+        raise UserError(f"{cfg.data}: training needs a clip of at least {needed} frames, and validation one of 3")
+    return clips, windows, {"trained_inner_steps": cfg.inner_steps}
+
+
+def window_around(first: int, gap: int, length: int) -> list[int]:
+    """Four evenly spaced frames, `first` the second of them. Past an end of the clip, the neighbour repeats."""
+    return [first - gap * (first >= gap), first, first + gap, first + gap + gap * (first + 2 * gap < length)]
+
+
+def make_sample(train_set: Any, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict[str, Any]:
+    clip = train_set[rng.integers(len(train_set))]
+    length, any_t = len(clip.frames), rng.random() < cfg.any_t_share and not middle_only(cfg)
+    gap = min(int(rng.integers(3, 5)) if any_t else 2, (length - 1) // 3 if cfg.inner_steps else length - 1)
+    margin = gap if cfg.inner_steps or (length > 3 * gap and rng.random() < 0.5) else 0
+    first, offset = int(rng.integers(margin, length - gap - margin)), int(rng.integers(1, gap))
+    indices = window_around(first, gap, length)
+    if not cfg.inner_steps and rng.random() < 0.15:  # as in a clip of two frames
+        indices = [first, first, first + gap, first + gap]
+    frames = data.read_frames(clip, [*indices, first + offset])
+    if min(frames[0].shape[:2]) < cfg.size:
+        frames = [data.cover(frame, cfg.size, cfg.size) for frame in frames]
+    top, left = (rng.integers(side - cfg.size + 1) for side in frames[0].shape[:2])
+    crops, t = np.stack([frame[top : top + cfg.size, left : left + cfg.size] for frame in frames]), offset / gap
+    if rng.random() < 0.5:
+        crops, t = crops[[3, 2, 1, 0, 4]], 1 - t
+    fade = max(1 - step / cfg.multi_step, 0.03) if step < cfg.multi_step else 0
+    return {"frames": crops, "flips": rng.random(2) < 0.5, "t": np.float32(t), "early_weight": np.float32(fade)}
+
+
+def interpolate(model: Any, weights: dict[str, Tensor], frames: Tensor, t: Tensor | float = 0.5) -> Tensor:
+    """The backbone's answer with `weights` in place of its own."""
+    t = t if isinstance(t, Tensor) else frames.new_full([len(frames)], t)
+    return torch.func.functional_call(model.backbone, weights, (frames, t.view(-1, 1, 1, 1)))
+
+
+def support_loss(model: Any, weights: dict[str, Tensor], frames: Tensor, cfg: Config) -> Tensor:
+    """How well the two middle frames of [4, 3, H, W] are predicted from the others."""
+    top, left = (max(side - cfg.support_size, 0) // 2 for side in frames.shape[2:])
+    frames = frames[..., top : top + cfg.support_size, left : left + cfg.support_size]
+    if cfg.support == "direct":
+        pairs = torch.stack([frames[:2], frames[2:]], 1)
+    else:
+        between = interpolate(model, weights, torch.stack([frames[:3], frames[1:]], 1))
+        pairs = torch.stack([between[:2], between[1:]], 1)
+    return 2 * loss_terms(interpolate(model, weights, pairs), frames[1:3], cfg)["loss"]
+
+
+@torch.enable_grad()
+def adapt(model: Any, frames: Tensor, cfg: Config) -> list[dict[str, Tensor]]:
+    """The inner loop: the backbone's weights after each step on one scene's four frames."""
+    weights, second_order = dict(model.backbone.named_parameters()), cfg.second_order and model.training
+
+    def gradients(create_graph: bool) -> tuple[Tensor, ...]:
+        loss = support_loss(model, weights, frames, cfg) * 1024  # scaled, or fp16 would flush small gradients
+        return tuple(g / 1024 for g in torch.autograd.grad(loss, list(weights.values()), create_graph=create_graph))
+
+    if cfg.attenuate:
+        summary = torch.stack([gradient.mean() for gradient in gradients(False)])
+        keep = (1 - model.attenuation * model.attenuator(summary).sigmoid()).clamp(0, 1)
+        weights = {name: weight * share for (name, weight), share in zip(weights.items(), keep)}
+    steps, moments = [], dict[str, Any]()
+    for k in range(cfg.inner_steps):
+        for i, (name, direction) in enumerate(zip(list(weights), gradients(second_order))):
+            if cfg.inner_rule != "sgd":
+                mean, size = moments.get(name, (0, torch.zeros_like(direction)))
+                mean = 0.9 * mean + 0.1 * direction
+                if cfg.inner_rule == "adam":
+                    size = 0.99 * size + 0.01 * direction**2
+                    scale = (size / (1 - 0.99 ** (k + 1)) + 1e-16).sqrt()  # epsilon inside: a root has no slope at 0
+                else:
+                    size = scale = torch.maximum(0.99 * size, direction.abs() + 1e-8)
+                moments[name], direction = (mean, size), mean / (1 - 0.9 ** (k + 1)) / scale
+            rate = 1 if cfg.rates == "fixed" else model.rates[i]
+            rate = rate[min(k, len(rate) - 1)] if cfg.rates == "per_tensor" else rate
+            weights = weights | {name: weights[name] - cfg.inner_lr * rate * direction}
+        steps.append(weights)
+    return steps
+
+
+class Objective(nn.Module):
+    """A batch to its named loss terms. Every pass of a step is inside this one forward, as DDP needs."""
+
+    def __init__(self, model: nn.Module, cfg: Config) -> None:
+        super().__init__()
+        self.model, self.cfg = model, cfg
+
+    def task_terms(self, frames: Tensor, t: Tensor, early_weight: Tensor) -> dict[str, Tensor]:
+        steps = adapt(self.model, frames[:4], self.cfg)[0 if self.cfg.multi_step else -1 :]
+        *early, last = (loss_terms(interpolate(self.model, w, frames[None, :4], t), frames[4:], self.cfg) for w in steps)
+        return last | {"loss": last["loss"] + sum(early_weight / len(steps) * (e["loss"] - last["loss"]) for e in early)}
+
+    def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        frames = batch["frames"].movedim(-1, 2).contiguous()
+        for flip, dimension in zip(batch["flips"].T, (3, 4)):
+            frames = torch.where(flip.view(-1, 1, 1, 1, 1), frames.flip(dimension), frames)
+        frames = frames.to(batch["t"].dtype) / 255
+        if not self.cfg.inner_steps:
+            return loss_terms(interpolate(self.model, {}, frames[:, :4], batch["t"]), frames[:, 4], self.cfg)
+        tasks = [self.task_terms(*task) for task in zip(frames, batch["t"], batch["early_weight"])]
+        return {key: torch.stack([terms[key] for terms in tasks]).mean() for key in tasks[0]}
+
+
+def build_optimizer(model: Any, cfg: Config) -> torch.optim.Optimizer:
+    weights = [parameter for name, parameter in model.named_parameters() if not name.startswith("rates.")]
+    groups = [{"params": weights}, {"params": list(model.rates), "lr": cfg.rates_lr, "weight_decay": 0}]
+    if cfg.optimizer == "sgd":
+        return torch.optim.SGD(groups, cfg.lr, momentum=cfg.betas[0], weight_decay=cfg.weight_decay)
+    kind = torch.optim.AdamW if cfg.optimizer == "adamw" else torch.optim.Adamax
+    return kind(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay)
+
+
+def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, Any]:
+    """The optimiser's settings at a step. `history` holds the evaluations so far."""
+    decay = (1 + math.cos(math.pi * step / cfg.max_steps)) / 2
+    if cfg.schedule == "plateau":
+        decay, lowest, waited = 1, math.inf, 0
+        for row in history:
+            lowest, waited = min(lowest, row["val_loss"]), 0 if row["val_loss"] < lowest else waited + 1
+            if waited > 5:
+                decay, waited = decay * 0.2, 0
+    return {"lr": cfg.lr * decay * min((step + 1) / (cfg.warmup_steps + 1), 1)}
+
+
+# ---- Evaluate
+
+
+def scene_weights(model: nn.Module, frames: Tensor, cfg: Config) -> dict[str, Tensor]:
+    """Weights adapted to [1, 4, 3, H, W]; none if it has fewer than four different frames."""
+    if not cfg.inner_steps or any(torch.equal(frames[0, i], frames[0, i + 1]) for i in range(3)):
+        return {}
+    return {name: weight.detach() for name, weight in adapt(model, frames[0], cfg)[-1].items()}
+
+
+def render(model: nn.Module, weights: dict[str, Tensor], frames: Tensor, t: float, cfg: Config, depth: int = 4) -> Tensor:
+    """The frame at t, of any size: tiles overlap by a quarter and fade into each other."""
+    if middle_only(cfg) and t != 0.5 and depth:  # close in on t by halving
+        half = render(model, weights, frames, 0.5, cfg).clamp(0, 1)
+        a, b, t = (frames[:, 1], half, 2 * t) if t < 0.5 else (half, frames[:, 2], 2 * t - 1)
+        return render(model, weights, torch.stack([a, a, b, b], 1), t, cfg, depth - 1)
+    if max(frames.shape[3:]) <= cfg.tile:
+        return interpolate(model, weights, frames, t)
+
+    def spans(length: int) -> Iterator[tuple[slice, Tensor]]:
+        side = min(cfg.tile, length)
+        ramp = torch.arange(1, side + 1, device=frames.device) / side
+        for start in np.linspace(0, length - side, math.ceil((length - side) / (0.75 * side)) + 1).astype(int):
+            yield slice(start, start + side), torch.minimum(ramp, ramp.flip(0)) ** 2
+
+    total, coverage = torch.zeros_like(frames[:, 1]), torch.zeros_like(frames[:, 1, :1])
+    for (rows, down), (columns, across) in itertools.product(*map(spans, frames.shape[3:])):
+        total[..., rows, columns] += interpolate(model, weights, frames[..., rows, columns], t) * down[:, None] * across
+        coverage[..., rows, columns] += down[:, None] * across
+    return total / coverage
+
+
+def stack_frames(images: list[np.ndarray], device: torch.device) -> Tensor:
+    return models.to_float(torch.tensor(np.stack(images), device=device))[None]
+
+
+def score(model: nn.Module, clip: data.Clip, index: int, cfg: Config, device: torch.device) -> tuple[dict, list]:
+    """The scores of one validation item, and its row of the preview."""
+    *inputs, truth = data.read_frames(clip, [*window_around(clip.target - 1, 2, len(clip.frames)), clip.target])
+    frames, target = stack_frames(inputs, device), models.to_tensor(truth, device)
+    weights, unadapted = scene_weights(model, frames, cfg), render(model, {}, frames, 0.5, cfg)
+    results = render(model, weights, frames, 0.5, cfg) if weights else unadapted, unadapted, frames[:, 1:3].mean(1)
+    row = {"val_loss": loss_terms(results[0], target, cfg)["loss"].item()}
+    for name, result in zip(("{}", "{}_unadapted", "baseline_{}"), results):
+        rounded = (result.clamp(0, 1) * 255).round() / 255
+        row[name.format("psnr")] = -10 * math.log10(F.mse_loss(rounded, target).item() + 1e-8)
+        row[name.format("ssim")] = ssim(rounded, target).item()
+    if cfg.mode == "eval" and cfg.output:
+        data.write_image(Path(cfg.output, f"{clip.name}.png"), models.to_image(results[0]))
+    return row, [models.to_image(x) for x in (results[2], results[0], target, 4 * (results[0] - target).abs())]
+
+
+def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
+    return {key: float(np.mean([row[key] for row in rows])) for key in rows[0]}
+
+
+# ---- Predict
+
+
+def drop_repeats(frames: Iterator[tuple[Any, np.ndarray]]) -> Iterator[tuple[Any, np.ndarray]]:
+    """Leave out a frame that repeats the one before while the picture moves, so that its time is interpolated."""
+
+    def change(a: np.ndarray, b: np.ndarray) -> float:
+        blocks = (data.resize(image, 36, 48).astype(int) for image in (a, b))
+        return np.abs(np.subtract(*blocks)).max()
+
+    kept, current = next(frames), None
+    yield kept
+    for following in frames:
+        if current and not change(kept[1], current[1]) < min(4, change(current[1], following[1]) / 8):
+            yield (kept := current)
+        current = following
+    if current:
+        yield current
+
+
+def retime(model: nn.Module, frames: Iterator, rate: Fraction, hold: Any, cfg: Config, device: torch.device) -> Iterator:
+    """(time, image) pairs at a new rate, from a window of four. The last frame lasts `hold` seconds."""
+
+    def with_cuts() -> Iterator[tuple | None]:
+        previous = None
+        for time_, image in frames:
+            small = models.to_tensor(data.resize(image, 72, 96), device)
+            yield time_, image, previous is not None and models.is_cut(previous, small)
+            previous = small
+        yield None
+
+    count, window = 0, list[Any]([None])
+    for latest in with_cuts():
+        window = [*window[-3:], latest]
+        if len(window) < 4:
+            continue
+        before, (start, a, cut_before), (end, b, cut), after = window
+        first = before[1] if before and start - before[0] == end - start and not cut_before else a
+        last = after[1] if after and after[0] - end == end - start and not after[2] else b
+        inputs, weights = stack_frames([first, a, b, last], device), None
+        while count / rate < end:
+            t, image = float((count / rate - start) / (end - start)), a
+            if t > 0 and not cut and not np.array_equal(a, b):
+                weights = scene_weights(model, inputs, cfg) if weights is None else weights
+                image = models.to_image(render(model, weights, inputs, t, cfg))
+            yield count / rate, image
+            count += 1
+    end, image, _ = window[-2]
+    for index in range(count, math.ceil((end + hold) * rate) if hold else math.floor(end * rate) + 1):
+        yield index / rate, image
+
+
+def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) -> None:
+    paths, out = list(data.list_inputs(cfg.input, "input").values()), Path(cfg.output)
+    video = paths[0] if data.is_video(paths[0]) else None
+    rate = data.video_rate(video) if video else Fraction(cfg.input_fps or 24).limit_denominator(1001)
+    new_rate = Fraction(cfg.fps).limit_denominator(1001) or rate * cfg.factor
+    if not video and len(paths) < 2:
+        raise UserError(f"{cfg.input}: interpolation needs a video, or a folder of at least two frames")
+    data.protect([Path(cfg.input).expanduser(), *paths], [out, *out.glob("*.png")])
+    frames = data.read_video(video) if video else data.read_folder(paths, rate)
+    if data.is_video(out):
+        slow = new_rate / rate if cfg.slow_motion else 1
+        results = retime(model, drop_repeats(frames), new_rate, 1 / rate, cfg, device)
+        timed = ((time_ * slow, image) for time_, image in tqdm(results, unit="frame", disable=None))
+        data.write_video(out, timed, new_rate / slow, like=video, audio=not cfg.slow_motion)
+    else:
+        numbered = ((i / rate, image) for i, (_, image) in enumerate(frames))
+        results = retime(model, numbered, new_rate, 0, cfg, device)
+        data.write_frames(out, (image for _, image in tqdm(results, unit="frame", disable=None)))
+
+
+# ---- Train: from here on, the five scripts are the same
+
+RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+SETTINGS = list(asdict(Config()))
+IDENTITY = SETTINGS[: SETTINGS.index("mode")]  # the settings that make a run what it is
+STOP_SIGNALS, STOP = (signal.SIGINT, signal.SIGTERM), threading.Event()
+
+
+def say(text: str) -> None:
+    if RANK == 0:
+        tqdm.write(text, file=sys.stderr)
+
+
+def gather(work: Callable[[], Any]) -> list:
+    """What `work` returns on each rank. One rank's failure is raised on all, so that none is left waiting."""
+    try:
+        outcome = work()
+    except (UserError, OSError, KeyboardInterrupt) as error:
+        outcome = error
+    outcomes = [outcome] * WORLD
+    if WORLD > 1:
+        dist.all_gather_object(outcomes, outcome)
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return outcomes
+
+
+def set_up_device(cfg: Config) -> torch.device:
+    gpus, ranks, device = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.device("cpu")
+    if cfg.device != "cpu" and gpus >= ranks and torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high")  # TF32
+        torch.backends.cudnn.benchmark = cfg.mode == "train"
+    elif cfg.device == "cuda":
+        raise UserError(f"--device=cuda needs a GPU for each of {ranks} rank(s), and this machine has {gpus}")
+    elif cfg.device == "auto":
+        say(f"using the CPU: {gpus} GPU(s) for {ranks} rank(s)")
+    if platform.libc_ver()[0] == "glibc":  # keep freed memory: page faults cost a quarter of a CPU step
+        ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-3, 1 << 25)  # M_MMAP_THRESHOLD
+    if WORLD > 1:
+        store, _, _ = next(dist.rendezvous("env://"))
+        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)  # no stale addresses
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=RANK, world_size=WORLD)
+    return device
+
+
+def mean_in_rank_order(_: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """DDP regroups its buckets after a start, which reorders an all-reduce's sums. This keeps a resume exact."""
+    parts = [torch.empty_like(bucket.buffer()) for _ in range(WORLD)]
+    dist.all_gather(parts, bucket.buffer())
+    result: torch.futures.Future[Tensor] = torch.futures.Future()
+    result.set_result(functools.reduce(torch.add, parts) / WORLD)
+    return result
+
+
+class Samples(Dataset):
+    """Sample i of a run is a function of the seed and i alone, whatever the ranks, workers and restarts."""
+
+    def __init__(self, train_set: Any, cfg: Config) -> None:
+        self.train_set, self.cfg = train_set, cfg
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        rng = np.random.default_rng([self.cfg.seed, index])
+        for _ in range(200):
+            try:
+                return make_sample(self.train_set, self.cfg, *divmod(index, self.cfg.batch_size), rng)
+            except data.BadFile as error:
+                data.warn_once(f"left out: {error}")
+        raise UserError(f"{self.cfg.data}: hardly any training file can be read")
+
+
+def ignore_signals(worker: int) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)  # the rank must outlive a signal to save, and so must its loader
+
+
+def load_batches(train_set: Any, cfg: Config, first_step: int, device: torch.device) -> Any:
+    size = cfg.batch_size // (WORLD * cfg.grad_accum)
+    starts = range(first_step * cfg.batch_size + RANK * size, cfg.max_steps * cfg.batch_size, WORLD * size)
+    loader = DataLoader(
+        Samples(train_set, cfg),
+        batch_sampler=(list(range(start, start + size)) for start in starts),
+        num_workers=cfg.num_workers,
+        pin_memory=device.type == "cuda",
+        worker_init_fn=ignore_signals,
+    )
+    batches: Any = iter(loader)
+    try:
+        for batch in batches:
+            yield {k: v.to(device, non_blocking=True) if isinstance(v, Tensor) else v for k, v in batch.items()}
+    finally:
+        if cfg.num_workers:
+            batches._shutdown_workers()  # they ignore SIGTERM, so an exit would wait for them for ever
+
+
+@torch.no_grad()
+def evaluate(model: nn.Module, items: list, cfg: Config, facts: dict, device: torch.device) -> tuple[dict, np.ndarray]:
+    """Metrics and a preview. Ranks take every WORLD-th item, without padding, so each counts once."""
+    items = items[:8] if cfg.debug else items
+
+    def score_share() -> dict[int, tuple]:
+        scored = {}
+        for i in tqdm(range(RANK, len(items), WORLD), "eval", leave=False, disable=RANK > 0 or None):
+            if STOP.is_set():
+                raise KeyboardInterrupt
+            row, pictures = score(model, items[i], i, cfg, device)
+            scored[i] = row, data.picture_row(pictures) if i % math.ceil(len(items) / 6) == 0 else None
+        return scored
+
+    for buffer in model.buffers() if WORLD > 1 else ():
+        dist.broadcast(buffer, 0)  # score the BatchNorm statistics that are saved
+    model.eval()
+    scored = {i: result for share in gather(score_share) for i, result in share.items()}
+    model.train()
+    rows, pictures = zip(*(scored[i] for i in range(len(items))))
+    if cfg.mode == "eval" and cfg.output and RANK == 0:
+        lines = (json.dumps({"name": item.name} | row) + "\n" for item, row in zip(items, rows))
+        data.write_text(Path(cfg.output, "scores.jsonl"), "".join(lines))
+    return summarize(list(rows), facts), data.stack_rows([row for row in pictures if row is not None])
+
+
+def read_checkpoint(path: Path) -> dict:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch.load does not look at the checksums
+                raise ValueError("damaged")
+        state = torch.load(path, map_location="cpu", weights_only=True)
+        task, version = state["task"], state["format"]
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or "it is damaged, or no checkpoint"
+        raise UserError(f"{path}: cannot be loaded ({cause})") from error
+    if (task, version) != (TASK, 1):
+        raise UserError(f"{path}: a {task} checkpoint of format {version}; this script reads {TASK}, format 1")
+    return state
+
+
+def write_checkpoint(path: Path, state: dict) -> None:
+    content = io.BytesIO()  # torch.save would report a full disk obscurely
+    torch.save(state, content)
+    with data.replacing(path) as partial:
+        partial.write_bytes(content.getbuffer())
+
+
+def load_weights(model: nn.Module, weights: dict, path: Any, may_add: bool = False) -> None:
+    own = model.state_dict()
+    misfits = [key for key in weights if key not in own or own[key].shape != weights[key].shape]
+    added = [key for key in own if key not in weights]
+    if misfits or (added and not may_add):
+        raise UserError(f"{path}: does not fit the model that these settings build, at {(misfits + added)[0]}")
+    model.load_state_dict(own | weights)
+    if added:
+        say(f"{len(added)} tensors are not in {path} and start fresh: {added[0]}, ...")
+
+
+def open_run(cfg: Config, sources: dict[str, bytes]) -> tuple[Path, dict | None]:
+    """The run's folder, and its last checkpoint if it has one."""
+    settings, defaults = {key: getattr(cfg, key) for key in IDENTITY}, asdict(Config())
+    changed = ",".join(f"{k}={Path(str(v)).name}" for k, v in settings.items() if v != defaults[k]) or "defaults"
+    digest = hashlib.sha256(repr((settings, list(sources.values()))).encode()).hexdigest()[:8]
+    out = Path("out", Path(__file__).stem, re.sub(r"[^\w=,.-]", "", changed, flags=re.ASCII)[:80] + f"-{digest}")
+    if cfg.out_dir:
+        out = Path(cfg.out_dir, "debug" if cfg.debug else "")
+    if not (out / "last.pt").exists():
+        if any((out / name).exists() for name in ("best.pt", "config.py", "metrics.jsonl", "source")):
+            raise UserError(f"{out}: holds a run's files but no last.pt; choose another --out_dir")
+        return out, None
+    state = read_checkpoint(out / "last.pt")
+    saved = defaults | state["config"]
+    if differing := [f"{k}={saved[k]!r}" for k in IDENTITY if k != "max_steps" and saved[k] != settings[k]]:
+        raise UserError(f"{out}: holds a run with other settings ({', '.join(differing)}); choose another --out_dir")
+    if state["step"] > cfg.max_steps:
+        raise UserError(f"{out}: is at step {state['step']}, past --max_steps={cfg.max_steps}")
+    say(f"resuming from step {state['step']}" + (", not from init_from" if cfg.init_from else ""))
+    return out, state
+
+
+def start_records(out: Path, cfg: Config, sources: dict[str, bytes], step: int, log_bytes: int) -> Any:
+    """Write down what runs, and drop what was logged after the checkpoint. Returns the TensorBoard writer."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    settings = (f"{k} = {v!r}\n" for k, v in asdict(cfg).items() if k not in ("out_dir", "max_minutes"))
+    data.write_text(out / "config.py", "".join(settings))
+    folder = out / "source"
+    if any((folder / name).exists() and (folder / name).read_bytes() != text for name, text in sources.items()):
+        folder = out / f"source-from-step-{step}"
+        say(f"the source has changed since this run began; the new one is kept in {folder}")
+    for name, text in sources.items():
+        with data.replacing(folder / name) as partial:
+            partial.write_bytes(text)
+    with (out / "metrics.jsonl").open("ab") as log:
+        log.truncate(min(log_bytes, log.tell()))
+    return SummaryWriter(str(out), purge_step=step + 1)
+
+
+def train(cfg: Config, device: torch.device) -> dict:
+    deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
+    if cfg.batch_size % (WORLD * cfg.grad_accum):
+        raise UserError(f"batch_size={cfg.batch_size} cannot be split over {WORLD} rank(s) x grad_accum={cfg.grad_accum}")
+    if max(cfg.betas) >= 1:
+        raise UserError(f"betas must be below 1, not {cfg.betas}")
+    files = [Path(str(name)) for name in (__file__, models.__file__, data.__file__, configurator.__file__)]
+    sources = {file.name: file.read_bytes() for file in files}
+    out, state = open_run(cfg, sources)
+    if len(set(gather(lambda: state and state["step"]))) > 1:
+        raise UserError(f"{out}: the ranks see different checkpoints; out_dir must be on a shared file system")
+    train_set, val_items, facts = load_data(cfg)
+
+    torch.manual_seed(cfg.seed)
+    model = build_model(cfg, facts, pretrained=not state and not cfg.init_from)
+    if state:
+        load_weights(model, state["model"], out / "last.pt")
+    elif cfg.init_from:
+        load_weights(model, read_checkpoint(Path(cfg.init_from))["model"], cfg.init_from, may_add=True)
+    if device.type == "cuda" and WORLD > 1:
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    objective: Any = Objective(model.train(), cfg).to(device)
+    if WORLD > 1:
+        objective = nn.parallel.DistributedDataParallel(objective)
+        if device.type == "cpu":
+            objective.register_comm_hook(None, mean_in_rank_order)
+    forward = torch.compile(objective) if cfg.compile else objective
+    dtype = torch.float32 if cfg.dtype == "auto" else getattr(torch, cfg.dtype)
+    if cfg.dtype == "auto" and device.type == "cuda":
+        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    optimizer, scaler = build_optimizer(model, cfg), torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+    step, skipped, history, log_bytes = 0, 0, list[dict](), 0
+    if state:
+        step, skipped, history, log_bytes = (state[key] for key in ("step", "skipped", "history", "log_bytes"))
+        optimizer.load_state_dict(state["optimizer"])
+        scaler.load_state_dict(state["scaler"] or scaler.state_dict())
+    say(f"{out}: {sum(p.numel() for p in model.parameters()):,} parameters, {WORLD} rank(s), {device.type}, {dtype}")
+
+    def best() -> dict | None:
+        return (max if HIGHER_IS_BETTER else min)(history, key=lambda row: row[BEST_METRIC], default=None)
+
+    def save(*names: str) -> None:
+        checkpoint = {"format": 1, "task": TASK, "step": step, "config": asdict(cfg), "facts": facts}
+        checkpoint |= {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "scaler": scaler.state_dict()}
+        checkpoint |= {"best": (best() or {}).get(BEST_METRIC), "history": history, "skipped": skipped}
+        checkpoint |= {"log_bytes": log_bytes, "torch": str(torch.__version__)}
+        gather(lambda: [write_checkpoint(out / name, checkpoint) for name in names if RANK == 0])
+
+    def log(group: str, values: dict, preview: np.ndarray | None = None) -> None:
+        nonlocal log_bytes
+        if RANK == 0:
+            with (out / "metrics.jsonl").open("a") as file:
+                print(json.dumps({"step": step, "split": group} | values), file=file)
+                log_bytes = file.tell()
+            for key, value in values.items():
+                if isinstance(value, (int, float)):
+                    writer.add_scalar(f"{group}/{key}", value, step)
+            if preview is not None:
+                writer.add_image("preview", preview, step, dataformats="HWC")
+                data.write_image(out / "preview.png", preview)
+
+    def due(every: int) -> bool:
+        return step == cfg.max_steps or (step > 0 and every > 0 and step % every == 0)
+
+    def train_step() -> tuple[dict[str, float], bool, float]:
+        """The step's figures, whether any rank wants to stop, and the seconds it took without loading."""
+        torch.manual_seed(hash((cfg.seed, step, RANK)) % 2**32)  # so that dropout, too, resumes exactly
+        optimizer.param_groups[0].update(schedule(step, cfg, history))
+        micro_batches, totals = [next(batches) for _ in range(cfg.grad_accum)], dict[str, Any]()
+        began = time.monotonic()
+        for batch in micro_batches:
+            with objective.no_sync() if WORLD > 1 and batch is not micro_batches[-1] else contextlib.nullcontext():
+                with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                    terms = forward(batch)
+                scaler.scale(terms["loss"] / cfg.grad_accum).backward()
+            totals = {key: totals.get(key, 0) + term.detach().float() / cfg.grad_accum for key, term in terms.items()}
+        scaler.unscale_(optimizer)
+        totals["grad_norm"] = nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
+        stop = torch.full((), float(STOP.is_set() or time.monotonic() > deadline), device=device)
+        report = torch.stack([stop, *totals.values()]) / WORLD
+        if WORLD > 1:
+            dist.all_reduce(report)
+        stopping, *values = report.tolist()  # the step's one wait for the device
+        if math.isfinite(sum(values)):
+            optimizer.step()
+        scaler.update()
+        optimizer.zero_grad()
+        return dict(zip(totals, values)), stopping > 0, time.monotonic() - began
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: STOP.set())
+    if not state:
+        save("last.pt")
+    writer = start_records(out, cfg, sources, step, log_bytes) if RANK == 0 else None
+    batches, stopping, skipped_in_a_row = load_batches(train_set, cfg, step, device), False, 0
+    bar = tqdm(total=cfg.max_steps, initial=step, unit="step", disable=RANK > 0, mininterval=1 if sys.stderr.isatty() else 30)
+    recent, busy, since = [], 0.0, time.monotonic()
+    with contextlib.closing(batches), bar, writer or contextlib.nullcontext(), contextlib.suppress(KeyboardInterrupt):
+        while not stopping:
+            if due(cfg.eval_every) and not (history and history[-1]["step"] == step):
+                began = time.monotonic()
+                metrics, preview = evaluate(model, val_items, cfg, facts, device)
+                since += time.monotonic() - began
+                history.append({"step": step} | metrics)
+                log("val", metrics, preview)
+                save(*["best.pt"] * (best() is history[-1]), "last.pt")
+                say(f"step {step}: {BEST_METRIC} {metrics[BEST_METRIC]:.4g}, baseline {metrics['baseline_' + BEST_METRIC]:.4g}")
+            if step == cfg.max_steps:
+                return history[-1]
+            figures, stopping, seconds = train_step()
+            step, busy = step + 1, busy + seconds
+            bar.update()
+            if math.isfinite(sum(figures.values())):
+                recent, skipped_in_a_row = [*recent, figures], 0
+            else:
+                skipped, skipped_in_a_row = skipped + 1, skipped_in_a_row + 1
+                for buffer in model.buffers():
+                    buffer.nan_to_num_(0, 0, 0)  # BatchNorm's statistics would never recover
+                if skipped_in_a_row == 25:
+                    raise UserError(f"step {step}: the loss or gradient was not finite 25 times in a row; lower --lr")
+            if due(cfg.log_every) and recent:
+                means = {key: float(np.mean([row[key] for row in recent])) for key in figures}
+                elapsed = time.monotonic() - since
+                speed = {"samples_per_s": len(recent) * cfg.batch_size / elapsed, "idle_share": 1 - busy / elapsed}
+                recent, busy, since = [], 0.0, time.monotonic()
+                log("train", means | speed | {"lr": optimizer.param_groups[0]["lr"], "skipped": skipped})
+                bar.set_postfix(loss=means["loss"], refresh=False)
+            keep = cfg.keep_every and step % cfg.keep_every == 0
+            if stopping or keep or due(cfg.save_every) or due(cfg.eval_every):  # an evaluation may fail, so save first
+                save(*[f"step_{step:07}.pt"] * keep, "last.pt")
+    say(f"stopped at step {step}; the same command resumes")
+    return {"step": step, "stopped": True}
+
+
+def run(given: dict[str, Any], presets: bool) -> dict | None:
+    cfg = Config(**given)
+    device = set_up_device(cfg)
+    if cfg.mode == "train":
+        if device.type == "cuda" and not presets:
+            say(f"the defaults are sized for a laptop; config/{TASK}_gpu.py is made for GPUs")
+        with torch.autograd.set_detect_anomaly(cfg.debug):
+            return train(cfg, device)
+    runs = Path(cfg.out_dir).glob("best.pt") if cfg.out_dir else Path("out", Path(__file__).stem).glob("*/best.pt")
+    path = Path(cfg.ckpt) if cfg.ckpt else max(runs, key=os.path.getmtime, default=None)
+    if path is None:
+        raise UserError(f"no best.pt in {cfg.out_dir or Path('out', Path(__file__).stem)}; train first, or give --ckpt")
+    state = read_checkpoint(path)
+    say(f"using {path}, step {state['step']}")
+    inherited = set(IDENTITY) - {"debug", "val_data" if "data" in given else ""}
+    cfg = Config(**{key: value for key, value in state["config"].items() if key in inherited} | given)
+    model = build_model(cfg, state["facts"], pretrained=False)
+    load_weights(model, state["model"], path)
+    model.to(device).eval()
+    if cfg.mode == "eval":
+        for name in filter(None, (cfg.data, cfg.val_data)):
+            if cfg.output and Path(cfg.output).resolve().is_relative_to(Path(name).resolve()):
+                raise UserError(f"{cfg.output}: lies inside the data; choose another --output")
+        return {"step": state["step"]} | evaluate(model, load_data(cfg)[1], cfg, state["facts"], device)[0]
+    if not cfg.output:
+        raise UserError("predict needs --output=FOLDER")
+    if RANK == 0:
+        with torch.no_grad():
+            predict(model, cfg, state["facts"], device)
+        say(f"wrote {cfg.output}")
+    return None
+
+
+def main() -> None:
+    given: dict[str, Any] = {}
+    threading.excepthook = lambda _: None  # TensorBoard's thread hands its error to ours; once is enough
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, so that partial files are removed
+    try:
+        given = configurator.parse(Config, sys.argv[1:])
+        result = run(given, presets=any(word.endswith(".py") for word in sys.argv[1:]))
+        if result and RANK == 0:
+            print(json.dumps(result))
+    except KeyboardInterrupt:
+        sys.exit("interrupted")
+    except (UserError, OSError, RuntimeError) as error:
+        peer_died = isinstance(error, dist.DistError) or "gloo" in str(error)
+        if given.get("debug") or (isinstance(error, RuntimeError) and not peer_died):
+            raise
+        cause = str(error).strip().rpartition("UserError: ")[2].splitlines()[0]  # a worker's error comes wrapped
+        sys.exit(f"error: {'lost contact with another rank: ' * peer_died}{cause}")
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

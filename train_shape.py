@@ -1,0 +1,641 @@
+"""Shape sensing: the 3D centreline of a continuum robot from one fixed camera.
+
+    python train_shape.py                                               # built-in simulator
+    python train_shape.py config/shape_cpu.py --data=my_rig
+    torchrun --nproc_per_node=4 train_shape.py --model=voting
+    python train_shape.py --mode=predict --input=frames --output=result
+
+After Shentu et al., "MoSS" (RA-L 2024). Data layouts and figures: docs/shape.md.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import io
+import json
+import math
+import os
+import platform
+import re
+import signal
+import sys
+import threading
+import time
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+from tqdm import tqdm
+
+import configurator
+import data
+import models
+from configurator import Count, Share, UserError
+
+TASK = "shape"
+BEST_METRIC, HIGHER_IS_BETTER = "mers_mm", False
+
+
+@dataclass
+class Config:
+    # Method
+    model: Literal["direct", "voting"] = "direct"  # regress the curve, or fit it to per-pixel votes as published
+    width: Count = 16  # of the first layer; the published voting model has 64
+    decoders: Literal[1, 3] = 1  # voting: one for everything, or one each for point, arc length and weight
+    patch: Count = 3  # voting: the first layer reads patches of this side; published: 1
+    vote_stride: Literal[1, 2, 4, 8] = 4  # voting: patches between votes; published: 1
+    degree: Count = 6  # of the polynomial; published: 4
+    size: Count = 96  # the model sees a size x size copy
+    loss: Literal["distance", "mse"] = "distance"  # mean distance, or the published squared errors
+    vote_weight: float = 0.0  # voting: of the votes' mean distance from the fitted curve
+    jitter: Share = 0.0  # random change of brightness, contrast, saturation and hue; real footage wants 0.1
+    crop: tuple[int, ...] = ()  # left, top, right, bottom; empty: the published crop for MoSS, else the whole frame
+    unit: Literal["auto", "m", "cm", "mm"] = "auto"  # of a rig's CSVs; auto: m if the curve is shorter than 5, else mm
+    # Data and training
+    data: str = ""  # a folder; empty: built-in data
+    val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
+    max_samples: int = 0  # train on a stable subset of this size; 0: all
+    init_from: str = ""  # start from this checkpoint's weights, with a fresh optimiser
+    max_steps: Count = 2500  # length of the schedule
+    batch_size: Count = 32  # global: split over ranks and micro-steps
+    grad_accum: Count = 1  # micro-steps in a step
+    lr: float = 3e-3  # peak learning rate
+    betas: tuple[float, float] = (0.9, 0.99)  # of AdamW
+    schedule: Literal["cosine", "one_cycle"] = "cosine"  # one_cycle: rises for 30 % of the run, and cycles beta 1
+    warmup_steps: int = 100  # linear
+    weight_decay: float = 0.01  # decoupled
+    grad_clip: float = 1.0  # largest gradient norm; 0: no limit
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # auto: half precision on CUDA only
+    seed: int = 0  # of the first weights and of every sample
+    debug: bool = False  # anomaly detection, tracebacks and a short evaluation, in a run folder of its own
+    # Operational: from here on, settings are no part of a run's name and may change when it resumes
+    mode: Literal["train", "eval", "predict"] = "train"  # eval and predict start from a checkpoint's settings
+    out_dir: str = ""  # empty: out/<script>/<changed settings>-<hash of settings and source>
+    ckpt: str = ""  # for eval and predict; empty: the newest best.pt
+    max_minutes: float = 0.0  # save and stop after this long; 0: no limit
+    device: Literal["auto", "cpu", "cuda"] = "auto"  # auto: CUDA if every rank can have a GPU
+    compile: bool = False  # torch.compile the training step
+    num_workers: int = 0  # loader processes for each rank
+    log_every: int = 50  # steps; 0: only at the end
+    eval_every: int = 2500  # steps; 0: only at the end
+    save_every: int = 1000  # steps; 0: only with an evaluation or a stop
+    keep_every: int = 0  # steps between numbered checkpoints; 0: none
+    input: str = ""  # predict: an image, a video, or a folder of them
+    output: str = ""  # the folder that predict, or eval, writes to
+
+
+# ---- Method
+
+KEY_POINTS = np.s_[:, 5::5]  # of the 51: s = 0.1, 0.2, ..., 1
+
+
+class ShapeModel(nn.Module):
+    """An image to 51 points in metres. The network gives their offset from the mean curve, in robot lengths."""
+
+    def __init__(self, net: nn.Module, mean_curve: list) -> None:
+        super().__init__()
+        self.net, self.length = net, float(np.linalg.norm(np.diff(mean_curve, axis=0), axis=1).sum())
+        self.mean_curve = nn.Buffer(torch.tensor(mean_curve, dtype=torch.float64))
+
+    def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
+        coefficients, votes = self.net(image)
+        s = torch.linspace(0, 1, data.CURVE_POINTS, dtype=torch.float64, device=image.device)
+        return self.mean_curve + self.length * models.curve_basis(s, coefficients.shape[1] - 1) @ coefficients, votes
+
+
+def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
+    if cfg.model == "direct":
+        return ShapeModel(models.CurveRegressor(cfg.width, cfg.degree, cfg.size), facts["mean_curve"])
+    if cfg.size % (16 * cfg.patch) or cfg.width % 2:
+        raise UserError(f"the voting model needs an even width, and a size that is a multiple of {16 * cfg.patch}")
+    return ShapeModel(models.CurveVoter(cfg.width, cfg.degree, cfg.decoders, cfg.patch, cfg.vote_stride), facts["mean_curve"])
+
+
+def model_view(image: np.ndarray, name: Any, crop: tuple, is_moss: bool, size: int) -> np.ndarray:
+    height, width = image.shape[:2]
+    box = crop or (data.MOSS_CROP if is_moss and (height, width) == data.MOSS_FRAME else (0, 0, width, height))
+    if not (len(box) == 4 and box[0] < box[2] <= width and box[1] < box[3] <= height):
+        raise UserError(f"{name}: crop={box} is no left, top, right, bottom within its {width}x{height} pixels")
+    return data.resize(image, size, size, box)
+
+
+@data.cached
+def read_label(frame: data.RobotFrame, unit: str) -> np.ndarray:
+    curve = data.read_curve(frame)
+    if unit == "auto" or frame.is_moss or not frame.label:
+        unit = "m" if np.linalg.norm(np.diff(curve, axis=0), axis=1).sum() < 5 else "mm"
+    return curve / {"m": 1, "cm": 100, "mm": 1000}[unit]
+
+
+@data.cached
+def read_view(frame: data.RobotFrame, crop: tuple, size: int) -> np.ndarray:
+    if isinstance(frame.image, int):
+        return data.resize(data.render_robot(data.random_robot(frame.image), 2 * size), size, size)
+    return model_view(data.read_image(frame.image), frame.image, crop, frame.is_moss, size)
+
+
+def load_data(cfg: Config) -> tuple[Any, list, dict]:
+    """The training set, the validation items, and facts about the data that the model needs."""
+    frames, val = data.load_splits(data.find_robot_frames, cfg)
+    if cfg.mode != "train":
+        return frames, val, {}
+    curves, problems = [], []
+    for frame in frames[:: math.ceil(len(frames) / 256)]:
+        try:
+            curves.append(read_label(frame, cfg.unit))
+        except data.BadFile as error:
+            problems.append(error)  # named when training meets it
+    if not curves:
+        raise problems[0]
+    say(f"the robot is {1000 * np.linalg.norm(np.diff(curves[0], axis=0), axis=1).sum():.0f} mm long (if not, set --unit)")
+    return frames, val, {"mean_curve": np.mean(curves, 0).tolist(), "is_moss": frames[0].is_moss or not cfg.data}
+
+
+def make_sample(train_set: Any, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict[str, Any]:
+    frame = train_set[rng.integers(len(train_set))]
+    sample = {"curve": read_label(frame, cfg.unit), "image": read_view(frame, cfg.crop, cfg.size)}
+    return sample | {"jitter": rng.uniform(-cfg.jitter, cfg.jitter, 4).astype(np.float32)} if cfg.jitter else sample
+
+
+class Objective(nn.Module):
+    """A batch to its named loss terms. Every pass of a step is inside this one forward, as DDP needs."""
+
+    def __init__(self, model: nn.Module, cfg: Config) -> None:
+        super().__init__()
+        self.model, self.cfg = model, cfg
+
+    def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        image = models.to_float(batch["image"])
+        curve, votes = self.model(models.jitter_colours(image, batch["jitter"]) if self.cfg.jitter else image)
+        miss = curve - batch["curve"]
+        errors = 100 * miss.square().mean(2) if self.cfg.loss == "mse" else 100 * miss.norm(dim=2)
+        terms = {"key_points": errors[KEY_POINTS].mean(), "tip": errors[:, -1].mean(), "dense": errors.mean()}
+        if votes and self.cfg.vote_weight:
+            terms["votes"] = self.cfg.vote_weight * votes[2].mean().double()
+        return {"loss": torch.stack(list(terms.values())).sum(), **terms}
+
+
+def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return torch.optim.AdamW(trainable, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
+
+
+def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, Any]:
+    """The optimiser's settings at a step. `history` holds the evaluations so far."""
+    if cfg.schedule == "cosine":
+        decay = (1 + math.cos(math.pi * step / cfg.max_steps)) / 2
+        return {"lr": cfg.lr * decay * min((step + 1) / (cfg.warmup_steps + 1), 1)}
+    peak = 0.3 * cfg.max_steps - 1
+    phase = 1 - step / peak if step < peak else (step - peak) / (cfg.max_steps - 1 - peak)
+    height, floor = (1 + math.cos(math.pi * phase)) / 2, 1 / 25 if step < peak else 1 / 25e4
+    return {"lr": cfg.lr * (floor + (1 - floor) * height), "betas": (0.95 - 0.1 * height, cfg.betas[1])}
+
+
+# ---- Evaluate
+
+
+def errors_mm(curve: np.ndarray, truth: np.ndarray) -> dict[str, float]:
+    distances = 1000 * np.linalg.norm(curve - truth, axis=1)[KEY_POINTS[1]]
+    return {"mers_mm": float(distances.mean()), "mert_mm": float(distances[-1])}
+
+
+def sense(model: nn.Module, view: np.ndarray, device: torch.device) -> tuple[np.ndarray, list[Tensor]]:
+    curve, votes = model(models.to_tensor(view, device))
+    return curve[0].cpu().numpy(), votes
+
+
+def score(model: Any, frame: data.RobotFrame, index: int, cfg: Config, device: torch.device) -> tuple[dict, list]:
+    """The scores of one validation item, and its row of the preview."""
+    truth, view = read_label(frame, cfg.unit), read_view(frame, cfg.crop, cfg.size)
+    curve, votes = sense(model, view, device)
+    if cfg.mode == "eval" and cfg.output:
+        data.write_json(Path(cfg.output, f"{frame.name}.json"), {"points_mm": (1000 * curve).tolist()})
+    row = errors_mm(curve, truth) | {"val_loss": float(100 * np.linalg.norm(curve - truth, axis=1).mean())}
+    row |= {f"baseline_{key}": value for key, value in errors_mm(model.mean_curve.cpu().numpy(), truth).items()}
+    return row, [view, *(models.to_image(plane) for plane in votes[:2]), data.plot_curves([curve, truth], 160)]
+
+
+def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
+    return {key: float(np.mean([row[key] for row in rows])) for key in rows[0]}
+
+
+# ---- Predict
+
+
+def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) -> None:
+    inputs, out = data.list_inputs(cfg.input, "input", data.IMAGE_SUFFIXES | data.VIDEO_SUFFIXES), Path(cfg.output)
+    data.protect(inputs.values(), (out / f"{stem}.png" for stem in inputs))
+
+    def curve_of(image: np.ndarray, path: Path) -> tuple[np.ndarray, np.ndarray]:
+        view = model_view(image, path, cfg.crop, facts["is_moss"], cfg.size)
+        return sense(model, view, device)[0], view
+
+    for stem, path in tqdm(inputs.items(), unit="file", disable=None):
+        if data.is_video(path):
+            with data.replacing(out / f"{stem}.jsonl") as partial, partial.open("w") as file:
+                for seconds, image in data.read_video(path):
+                    points = (1000 * curve_of(image, path)[0]).tolist()
+                    print(json.dumps({"seconds": float(seconds), "points_mm": points}), file=file)
+        else:
+            curve, view = curve_of(data.read_image(path), path)
+            data.write_json(out / f"{stem}.json", {"points_mm": (1000 * curve).tolist()})
+            data.write_image(out / f"{stem}.png", data.picture_row([view, data.plot_curves([curve])], 256))
+
+
+# ---- Train: from here on, the five scripts are the same
+
+RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+SETTINGS = list(asdict(Config()))
+IDENTITY = SETTINGS[: SETTINGS.index("mode")]  # the settings that make a run what it is
+STOP_SIGNALS, STOP = (signal.SIGINT, signal.SIGTERM), threading.Event()
+
+
+def say(text: str) -> None:
+    if RANK == 0:
+        tqdm.write(text, file=sys.stderr)
+
+
+def gather(work: Callable[[], Any]) -> list:
+    """What `work` returns on each rank. One rank's failure is raised on all, so that none is left waiting."""
+    try:
+        outcome = work()
+    except (UserError, OSError, KeyboardInterrupt) as error:
+        outcome = error
+    outcomes = [outcome] * WORLD
+    if WORLD > 1:
+        dist.all_gather_object(outcomes, outcome)
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return outcomes
+
+
+def set_up_device(cfg: Config) -> torch.device:
+    gpus, ranks, device = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.device("cpu")
+    if cfg.device != "cpu" and gpus >= ranks and torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high")  # TF32
+        torch.backends.cudnn.benchmark = cfg.mode == "train"
+    elif cfg.device == "cuda":
+        raise UserError(f"--device=cuda needs a GPU for each of {ranks} rank(s), and this machine has {gpus}")
+    elif cfg.device == "auto":
+        say(f"using the CPU: {gpus} GPU(s) for {ranks} rank(s)")
+    if platform.libc_ver()[0] == "glibc":  # keep freed memory: page faults cost a quarter of a CPU step
+        ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-3, 1 << 25)  # M_MMAP_THRESHOLD
+    if WORLD > 1:
+        store, _, _ = next(dist.rendezvous("env://"))
+        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)  # no stale addresses
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=RANK, world_size=WORLD)
+    return device
+
+
+def mean_in_rank_order(_: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """DDP regroups its buckets after a start, which reorders an all-reduce's sums. This keeps a resume exact."""
+    parts = [torch.empty_like(bucket.buffer()) for _ in range(WORLD)]
+    dist.all_gather(parts, bucket.buffer())
+    result: torch.futures.Future[Tensor] = torch.futures.Future()
+    result.set_result(functools.reduce(torch.add, parts) / WORLD)
+    return result
+
+
+class Samples(Dataset):
+    """Sample i of a run is a function of the seed and i alone, whatever the ranks, workers and restarts."""
+
+    def __init__(self, train_set: Any, cfg: Config) -> None:
+        self.train_set, self.cfg = train_set, cfg
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        rng = np.random.default_rng([self.cfg.seed, index])
+        for _ in range(200):
+            try:
+                return make_sample(self.train_set, self.cfg, *divmod(index, self.cfg.batch_size), rng)
+            except data.BadFile as error:
+                data.warn_once(f"left out: {error}")
+        raise UserError(f"{self.cfg.data}: hardly any training file can be read")
+
+
+def ignore_signals(worker: int) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)  # the rank must outlive a signal to save, and so must its loader
+
+
+def load_batches(train_set: Any, cfg: Config, first_step: int, device: torch.device) -> Any:
+    size = cfg.batch_size // (WORLD * cfg.grad_accum)
+    starts = range(first_step * cfg.batch_size + RANK * size, cfg.max_steps * cfg.batch_size, WORLD * size)
+    loader = DataLoader(
+        Samples(train_set, cfg),
+        batch_sampler=(list(range(start, start + size)) for start in starts),
+        num_workers=cfg.num_workers,
+        pin_memory=device.type == "cuda",
+        worker_init_fn=ignore_signals,
+    )
+    batches: Any = iter(loader)
+    try:
+        for batch in batches:
+            yield {k: v.to(device, non_blocking=True) if isinstance(v, Tensor) else v for k, v in batch.items()}
+    finally:
+        if cfg.num_workers:
+            batches._shutdown_workers()  # they ignore SIGTERM, so an exit would wait for them for ever
+
+
+@torch.no_grad()
+def evaluate(model: nn.Module, items: list, cfg: Config, facts: dict, device: torch.device) -> tuple[dict, np.ndarray]:
+    """Metrics and a preview. Ranks take every WORLD-th item, without padding, so each counts once."""
+    items = items[:8] if cfg.debug else items
+
+    def score_share() -> dict[int, tuple]:
+        scored = {}
+        for i in tqdm(range(RANK, len(items), WORLD), "eval", leave=False, disable=RANK > 0 or None):
+            if STOP.is_set():
+                raise KeyboardInterrupt
+            row, pictures = score(model, items[i], i, cfg, device)
+            scored[i] = row, data.picture_row(pictures) if i % math.ceil(len(items) / 6) == 0 else None
+        return scored
+
+    for buffer in model.buffers() if WORLD > 1 else ():
+        dist.broadcast(buffer, 0)  # score the BatchNorm statistics that are saved
+    model.eval()
+    scored = {i: result for share in gather(score_share) for i, result in share.items()}
+    model.train()
+    rows, pictures = zip(*(scored[i] for i in range(len(items))))
+    if cfg.mode == "eval" and cfg.output and RANK == 0:
+        lines = (json.dumps({"name": item.name} | row) + "\n" for item, row in zip(items, rows))
+        data.write_text(Path(cfg.output, "scores.jsonl"), "".join(lines))
+    return summarize(list(rows), facts), data.stack_rows([row for row in pictures if row is not None])
+
+
+def read_checkpoint(path: Path) -> dict:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch.load does not look at the checksums
+                raise ValueError("damaged")
+        state = torch.load(path, map_location="cpu", weights_only=True)
+        task, version = state["task"], state["format"]
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or "it is damaged, or no checkpoint"
+        raise UserError(f"{path}: cannot be loaded ({cause})") from error
+    if (task, version) != (TASK, 1):
+        raise UserError(f"{path}: a {task} checkpoint of format {version}; this script reads {TASK}, format 1")
+    return state
+
+
+def write_checkpoint(path: Path, state: dict) -> None:
+    content = io.BytesIO()  # torch.save would report a full disk obscurely
+    torch.save(state, content)
+    with data.replacing(path) as partial:
+        partial.write_bytes(content.getbuffer())
+
+
+def load_weights(model: nn.Module, weights: dict, path: Any, may_add: bool = False) -> None:
+    own = model.state_dict()
+    misfits = [key for key in weights if key not in own or own[key].shape != weights[key].shape]
+    added = [key for key in own if key not in weights]
+    if misfits or (added and not may_add):
+        raise UserError(f"{path}: does not fit the model that these settings build, at {(misfits + added)[0]}")
+    model.load_state_dict(own | weights)
+    if added:
+        say(f"{len(added)} tensors are not in {path} and start fresh: {added[0]}, ...")
+
+
+def open_run(cfg: Config, sources: dict[str, bytes]) -> tuple[Path, dict | None]:
+    """The run's folder, and its last checkpoint if it has one."""
+    settings, defaults = {key: getattr(cfg, key) for key in IDENTITY}, asdict(Config())
+    changed = ",".join(f"{k}={Path(str(v)).name}" for k, v in settings.items() if v != defaults[k]) or "defaults"
+    digest = hashlib.sha256(repr((settings, list(sources.values()))).encode()).hexdigest()[:8]
+    out = Path("out", Path(__file__).stem, re.sub(r"[^\w=,.-]", "", changed, flags=re.ASCII)[:80] + f"-{digest}")
+    if cfg.out_dir:
+        out = Path(cfg.out_dir, "debug" if cfg.debug else "")
+    if not (out / "last.pt").exists():
+        if any((out / name).exists() for name in ("best.pt", "config.py", "metrics.jsonl", "source")):
+            raise UserError(f"{out}: holds a run's files but no last.pt; choose another --out_dir")
+        return out, None
+    state = read_checkpoint(out / "last.pt")
+    saved = defaults | state["config"]
+    if differing := [f"{k}={saved[k]!r}" for k in IDENTITY if k != "max_steps" and saved[k] != settings[k]]:
+        raise UserError(f"{out}: holds a run with other settings ({', '.join(differing)}); choose another --out_dir")
+    if state["step"] > cfg.max_steps:
+        raise UserError(f"{out}: is at step {state['step']}, past --max_steps={cfg.max_steps}")
+    say(f"resuming from step {state['step']}" + (", not from init_from" if cfg.init_from else ""))
+    return out, state
+
+
+def start_records(out: Path, cfg: Config, sources: dict[str, bytes], step: int, log_bytes: int) -> Any:
+    """Write down what runs, and drop what was logged after the checkpoint. Returns the TensorBoard writer."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    settings = (f"{k} = {v!r}\n" for k, v in asdict(cfg).items() if k not in ("out_dir", "max_minutes"))
+    data.write_text(out / "config.py", "".join(settings))
+    folder = out / "source"
+    if any((folder / name).exists() and (folder / name).read_bytes() != text for name, text in sources.items()):
+        folder = out / f"source-from-step-{step}"
+        say(f"the source has changed since this run began; the new one is kept in {folder}")
+    for name, text in sources.items():
+        with data.replacing(folder / name) as partial:
+            partial.write_bytes(text)
+    with (out / "metrics.jsonl").open("ab") as log:
+        log.truncate(min(log_bytes, log.tell()))
+    return SummaryWriter(str(out), purge_step=step + 1)
+
+
+def train(cfg: Config, device: torch.device) -> dict:
+    deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
+    if cfg.batch_size % (WORLD * cfg.grad_accum):
+        raise UserError(f"batch_size={cfg.batch_size} cannot be split over {WORLD} rank(s) x grad_accum={cfg.grad_accum}")
+    if max(cfg.betas) >= 1:
+        raise UserError(f"betas must be below 1, not {cfg.betas}")
+    files = [Path(str(name)) for name in (__file__, models.__file__, data.__file__, configurator.__file__)]
+    sources = {file.name: file.read_bytes() for file in files}
+    out, state = open_run(cfg, sources)
+    if len(set(gather(lambda: state and state["step"]))) > 1:
+        raise UserError(f"{out}: the ranks see different checkpoints; out_dir must be on a shared file system")
+    train_set, val_items, facts = load_data(cfg)
+
+    torch.manual_seed(cfg.seed)
+    model = build_model(cfg, facts, pretrained=not state and not cfg.init_from)
+    if state:
+        load_weights(model, state["model"], out / "last.pt")
+    elif cfg.init_from:
+        load_weights(model, read_checkpoint(Path(cfg.init_from))["model"], cfg.init_from, may_add=True)
+    if device.type == "cuda" and WORLD > 1:
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    objective: Any = Objective(model.train(), cfg).to(device)
+    if WORLD > 1:
+        objective = nn.parallel.DistributedDataParallel(objective)
+        if device.type == "cpu":
+            objective.register_comm_hook(None, mean_in_rank_order)
+    forward = torch.compile(objective) if cfg.compile else objective
+    dtype = torch.float32 if cfg.dtype == "auto" else getattr(torch, cfg.dtype)
+    if cfg.dtype == "auto" and device.type == "cuda":
+        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    optimizer, scaler = build_optimizer(model, cfg), torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+    step, skipped, history, log_bytes = 0, 0, list[dict](), 0
+    if state:
+        step, skipped, history, log_bytes = (state[key] for key in ("step", "skipped", "history", "log_bytes"))
+        optimizer.load_state_dict(state["optimizer"])
+        scaler.load_state_dict(state["scaler"] or scaler.state_dict())
+    say(f"{out}: {sum(p.numel() for p in model.parameters()):,} parameters, {WORLD} rank(s), {device.type}, {dtype}")
+
+    def best() -> dict | None:
+        return (max if HIGHER_IS_BETTER else min)(history, key=lambda row: row[BEST_METRIC], default=None)
+
+    def save(*names: str) -> None:
+        checkpoint = {"format": 1, "task": TASK, "step": step, "config": asdict(cfg), "facts": facts}
+        checkpoint |= {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "scaler": scaler.state_dict()}
+        checkpoint |= {"best": (best() or {}).get(BEST_METRIC), "history": history, "skipped": skipped}
+        checkpoint |= {"log_bytes": log_bytes, "torch": str(torch.__version__)}
+        gather(lambda: [write_checkpoint(out / name, checkpoint) for name in names if RANK == 0])
+
+    def log(group: str, values: dict, preview: np.ndarray | None = None) -> None:
+        nonlocal log_bytes
+        if RANK == 0:
+            with (out / "metrics.jsonl").open("a") as file:
+                print(json.dumps({"step": step, "split": group} | values), file=file)
+                log_bytes = file.tell()
+            for key, value in values.items():
+                if isinstance(value, (int, float)):
+                    writer.add_scalar(f"{group}/{key}", value, step)
+            if preview is not None:
+                writer.add_image("preview", preview, step, dataformats="HWC")
+                data.write_image(out / "preview.png", preview)
+
+    def due(every: int) -> bool:
+        return step == cfg.max_steps or (step > 0 and every > 0 and step % every == 0)
+
+    def train_step() -> tuple[dict[str, float], bool, float]:
+        """The step's figures, whether any rank wants to stop, and the seconds it took without loading."""
+        torch.manual_seed(hash((cfg.seed, step, RANK)) % 2**32)  # so that dropout, too, resumes exactly
+        optimizer.param_groups[0].update(schedule(step, cfg, history))
+        micro_batches, totals = [next(batches) for _ in range(cfg.grad_accum)], dict[str, Any]()
+        began = time.monotonic()
+        for batch in micro_batches:
+            with objective.no_sync() if WORLD > 1 and batch is not micro_batches[-1] else contextlib.nullcontext():
+                with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                    terms = forward(batch)
+                scaler.scale(terms["loss"] / cfg.grad_accum).backward()
+            totals = {key: totals.get(key, 0) + term.detach().float() / cfg.grad_accum for key, term in terms.items()}
+        scaler.unscale_(optimizer)
+        totals["grad_norm"] = nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
+        stop = torch.full((), float(STOP.is_set() or time.monotonic() > deadline), device=device)
+        report = torch.stack([stop, *totals.values()]) / WORLD
+        if WORLD > 1:
+            dist.all_reduce(report)
+        stopping, *values = report.tolist()  # the step's one wait for the device
+        if math.isfinite(sum(values)):
+            optimizer.step()
+        scaler.update()
+        optimizer.zero_grad()
+        return dict(zip(totals, values)), stopping > 0, time.monotonic() - began
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: STOP.set())
+    if not state:
+        save("last.pt")
+    writer = start_records(out, cfg, sources, step, log_bytes) if RANK == 0 else None
+    batches, stopping, skipped_in_a_row = load_batches(train_set, cfg, step, device), False, 0
+    bar = tqdm(total=cfg.max_steps, initial=step, unit="step", disable=RANK > 0, mininterval=1 if sys.stderr.isatty() else 30)
+    recent, busy, since = [], 0.0, time.monotonic()
+    with contextlib.closing(batches), bar, writer or contextlib.nullcontext(), contextlib.suppress(KeyboardInterrupt):
+        while not stopping:
+            if due(cfg.eval_every) and not (history and history[-1]["step"] == step):
+                began = time.monotonic()
+                metrics, preview = evaluate(model, val_items, cfg, facts, device)
+                since += time.monotonic() - began
+                history.append({"step": step} | metrics)
+                log("val", metrics, preview)
+                save(*["best.pt"] * (best() is history[-1]), "last.pt")
+                say(f"step {step}: {BEST_METRIC} {metrics[BEST_METRIC]:.4g}, baseline {metrics['baseline_' + BEST_METRIC]:.4g}")
+            if step == cfg.max_steps:
+                return history[-1]
+            figures, stopping, seconds = train_step()
+            step, busy = step + 1, busy + seconds
+            bar.update()
+            if math.isfinite(sum(figures.values())):
+                recent, skipped_in_a_row = [*recent, figures], 0
+            else:
+                skipped, skipped_in_a_row = skipped + 1, skipped_in_a_row + 1
+                for buffer in model.buffers():
+                    buffer.nan_to_num_(0, 0, 0)  # BatchNorm's statistics would never recover
+                if skipped_in_a_row == 25:
+                    raise UserError(f"step {step}: the loss or gradient was not finite 25 times in a row; lower --lr")
+            if due(cfg.log_every) and recent:
+                means = {key: float(np.mean([row[key] for row in recent])) for key in figures}
+                elapsed = time.monotonic() - since
+                speed = {"samples_per_s": len(recent) * cfg.batch_size / elapsed, "idle_share": 1 - busy / elapsed}
+                recent, busy, since = [], 0.0, time.monotonic()
+                log("train", means | speed | {"lr": optimizer.param_groups[0]["lr"], "skipped": skipped})
+                bar.set_postfix(loss=means["loss"], refresh=False)
+            keep = cfg.keep_every and step % cfg.keep_every == 0
+            if stopping or keep or due(cfg.save_every) or due(cfg.eval_every):  # an evaluation may fail, so save first
+                save(*[f"step_{step:07}.pt"] * keep, "last.pt")
+    say(f"stopped at step {step}; the same command resumes")
+    return {"step": step, "stopped": True}
+
+
+def run(given: dict[str, Any], presets: bool) -> dict | None:
+    cfg = Config(**given)
+    device = set_up_device(cfg)
+    if cfg.mode == "train":
+        if device.type == "cuda" and not presets:
+            say(f"the defaults are sized for a laptop; config/{TASK}_gpu.py is made for GPUs")
+        with torch.autograd.set_detect_anomaly(cfg.debug):
+            return train(cfg, device)
+    runs = Path(cfg.out_dir).glob("best.pt") if cfg.out_dir else Path("out", Path(__file__).stem).glob("*/best.pt")
+    path = Path(cfg.ckpt) if cfg.ckpt else max(runs, key=os.path.getmtime, default=None)
+    if path is None:
+        raise UserError(f"no best.pt in {cfg.out_dir or Path('out', Path(__file__).stem)}; train first, or give --ckpt")
+    state = read_checkpoint(path)
+    say(f"using {path}, step {state['step']}")
+    inherited = set(IDENTITY) - {"debug", "val_data" if "data" in given else ""}
+    cfg = Config(**{key: value for key, value in state["config"].items() if key in inherited} | given)
+    model = build_model(cfg, state["facts"], pretrained=False)
+    load_weights(model, state["model"], path)
+    model.to(device).eval()
+    if cfg.mode == "eval":
+        for name in filter(None, (cfg.data, cfg.val_data)):
+            if cfg.output and Path(cfg.output).resolve().is_relative_to(Path(name).resolve()):
+                raise UserError(f"{cfg.output}: lies inside the data; choose another --output")
+        return {"step": state["step"]} | evaluate(model, load_data(cfg)[1], cfg, state["facts"], device)[0]
+    if not cfg.output:
+        raise UserError("predict needs --output=FOLDER")
+    if RANK == 0:
+        with torch.no_grad():
+            predict(model, cfg, state["facts"], device)
+        say(f"wrote {cfg.output}")
+    return None
+
+
+def main() -> None:
+    given: dict[str, Any] = {}
+    threading.excepthook = lambda _: None  # TensorBoard's thread hands its error to ours; once is enough
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, so that partial files are removed
+    try:
+        given = configurator.parse(Config, sys.argv[1:])
+        result = run(given, presets=any(word.endswith(".py") for word in sys.argv[1:]))
+        if result and RANK == 0:
+            print(json.dumps(result))
+    except KeyboardInterrupt:
+        sys.exit("interrupted")
+    except (UserError, OSError, RuntimeError) as error:
+        peer_died = isinstance(error, dist.DistError) or "gloo" in str(error)
+        if given.get("debug") or (isinstance(error, RuntimeError) and not peer_died):
+            raise
+        cause = str(error).strip().rpartition("UserError: ")[2].splitlines()[0]  # a worker's error comes wrapped
+        sys.exit(f"error: {'lost contact with another rank: ' * peer_died}{cause}")
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
