@@ -4,6 +4,7 @@ import codecs
 import difflib
 import inspect
 import math
+import os
 import re
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 Count = Annotated[int, 1, math.inf]  # plain int and float settings run from 0 up
 Share = Annotated[float, 0, 1]
+Beta = Annotated[float, 0, 0.99999]
 BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -43,7 +45,8 @@ def convert(value: Any, kind: Any) -> Any:
             raise ValueError("one of " + ", ".join(choices))
         return choices[str(value).lower()]
     if kind is str:
-        return "" if value is None else str(value)
+        text = "" if value is None else str(value)
+        return os.path.expanduser(text) if text.startswith("~/") else text  # shells leave --data=~/x alone
     kind, low, high = options or (kind, 0, math.inf)
     try:
         number = float(str(value))

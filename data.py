@@ -4,7 +4,6 @@ import contextlib
 import csv
 import functools
 import hashlib
-import io
 import itertools
 import json
 import math
@@ -78,9 +77,13 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -109,7 +112,7 @@ def natural_order(path: Path) -> list:
 
 
 def find_folder(name: str | Path) -> Path:
-    path = Path(name).expanduser()
+    path = Path(name)
     if not path.is_dir():
         raise UserError(f"{name}: no such folder")
     return path
@@ -140,7 +143,7 @@ def by_stem(paths: Iterable[Path]) -> dict[str, Path]:
 
 def list_inputs(name: str, flag: str, suffixes: set[str] = IMAGE_SUFFIXES) -> dict[str, Path]:
     """What a predict flag names, by stem: one file, or a folder's files."""
-    path = Path(name).expanduser()
+    path = Path(name)
     if not name or not path.exists():
         raise UserError(f"{name}: no such file or folder" if name else f"predict needs --{flag}=FILE_OR_FOLDER")
     found = by_stem(list_files(path, suffixes) if path.is_dir() else [path])
@@ -152,7 +155,7 @@ def list_inputs(name: str, flag: str, suffixes: set[str] = IMAGE_SUFFIXES) -> di
 def match_inputs(inputs: dict[str, Path], name: str, flag: str, suffixes: set[str] = IMAGE_SUFFIXES) -> dict[str, Path]:
     """The second input of each input: one file serves them all, and a folder matches by stem."""
     others = list_inputs(name, flag, suffixes)
-    if Path(name).expanduser().is_file():
+    if Path(name).is_file():
         return dict.fromkeys(inputs, *others.values())
     for stem, path in inputs.items():
         if stem not in others:
@@ -193,7 +196,9 @@ def load_splits(
         held_out = set(groups[: math.ceil(len(groups) / 10)])
         train, val = ([item for item in train if (item.group in held_out) == held] for held in (False, True))
     if cfg.mode == "train" and not train:
-        raise UserError(f"{cfg.data}: nothing is left to train on beside the validation set; add data or give --val_data")
+        raise UserError(
+            f"{cfg.data}: nothing is left to train on beside the validation set; add data or give --val_data"
+        )
     return stable_order(train, lambda item: item.name)[: cfg.max_samples] if cfg.max_samples else train, val
 
 
@@ -219,7 +224,7 @@ def open_image(path: Path) -> Any:
 def read_image(path: Path) -> np.ndarray:
     image = open_image(path)
     if image.mode[0] in "IF":  # 16-bit or float grey, which Pillow would clip
-        grey = np.nan_to_num(np.asarray(image, np.float32))
+        grey: np.ndarray = np.nan_to_num(np.asarray(image, np.float32))
         grey = grey / 257 if image.mode[0] == "I" else grey * (255 if grey.max() <= 1 else 1)
         return grey.clip(0, 255).round().astype(np.uint8)[..., None].repeat(3, 2)
     image.info.pop("transparency", None)
@@ -365,7 +370,7 @@ def write_video(
                     encoder.colorspace = decoder.colorspace if decoder.colorspace in (1, 2, 5, 9) else 6
                 tracks = source.streams.audio if source and audio else ()
                 copies = {track.index: container.add_stream_from_template(track) for track in tracks}
-                sound = (p for p in source.demux(*tracks) if p.dts is not None) if source and tracks else iter(())
+                sound: Any = (p for p in source.demux(*tracks) if p.dts is not None) if source and tracks else iter(())
 
                 def copy_audio(until: float | Fraction) -> None:
                     for packet in sound:
@@ -607,15 +612,21 @@ def clips_below(folder: Path, root: Path) -> list[Clip]:
             count = 16  # named when it is read, like any other bad file
         name = path.relative_to(root).as_posix().replace("/", "_")
         clips += [Clip(f"{name}_{i}", name, path, range(i, min(i + 16, count))) for i in range(0, count, 16)]
-    return [clip for clip in clips if len(clip.frames) > 1] + [c for f in subfolders(folder) for c in clips_below(f, root)]
+    return [clip for clip in clips if len(clip.frames) > 1] + [
+        c for f in subfolders(folder) for c in clips_below(f, root)
+    ]
 
 
 def listed_clip(root: Path, listing: Path, line: str) -> Clip:
     """A line of a Vimeo list, or the three paths of a SNU-FILM line."""
     if listing.name.startswith("test-"):
-        paths = [root.joinpath(*Path(part).parts[-4:]) for part in line.split()]
-        paths = [p if p.exists() else root / "test" / p.relative_to(root).as_posix().split("test/", 1)[-1] for p in paths]
-        return Clip(f"{listing.stem}_{paths[0].parent.name}_{paths[0].stem}", line, tuple(paths), range(len(paths)))
+        paths = [root / "test" / f"/{part}".split("/test/", 1)[-1] for part in line.split()]
+        if len(paths) == 3 and all(path.stem.isdecimal() for path in paths):  # one more gap on each side, to adapt on
+            middle, half = int(paths[1].stem), int(paths[1].stem) - int(paths[0].stem)
+            wider = [paths[1].with_stem(f"{middle + k * half:0{len(paths[1].stem)}}") for k in range(-3, 4)]
+            paths = wider if wider[2:5] == paths and wider[0].exists() and wider[6].exists() else paths
+        name = f"{listing.stem}_{paths[0].parent.name}_{Path(line.split()[0]).stem}"
+        return Clip(name, name, tuple(paths), range(len(paths)))
     count = 7 if listing.name.startswith("sep") else 3
     frames = tuple(root / "sequences" / line / f"im{i + 1}.png" for i in range(count))
     return Clip(line.replace("/", "_"), line.split("/")[0], frames, range(count))
@@ -627,7 +638,7 @@ def middlebury_clip(root: Path, truth: Path) -> Clip:
     frames = [scene / "frame10.png", truth / "frame10i11.png", scene / "frame11.png"]
     if (scene / "frame09.png").exists() and (scene / "frame12.png").exists():
         frames = [scene / "frame09.png"] * 2 + frames + [scene / "frame12.png"] * 2  # the odd places are never read
-    return Clip(truth.name, truth.name, tuple(frames), range(3) if len(frames) == 3 else range(0, 7))
+    return Clip(truth.name, truth.name, tuple(frames), range(len(frames)))
 
 
 def find_clips(root: Path | None) -> tuple[list[Clip], list[Clip]]:
@@ -647,8 +658,8 @@ def find_clips(root: Path | None) -> tuple[list[Clip], list[Clip]]:
         return [], [middlebury_clip(root, truth) for truth in subfolders(truths)]
     if (train_folder := child(root, "train")) and (val_folder := child(root, "val", "test")):
         return clips_below(train_folder, train_folder), clips_below(val_folder, val_folder)
-    root = child(root, "JPEGImages/480p", "JPEGImages") or root  # DAVIS
-    clips = clips_below(root, root)
+    top = child(root, "JPEGImages/480p", "JPEGImages") or root  # DAVIS
+    clips = clips_below(top, top)
     if len({clip.group for clip in clips}) == 1:  # one clip: only a stretch of it can be held out
         clips = [
             clip._replace(name=f"{clip.name}_{i}", group=f"{clip.name}_{i}", frames=clip.frames[i : i + 16])
@@ -693,12 +704,34 @@ def read_frames(clip: Clip, indices: Iterable[int]) -> list[np.ndarray]:
     return [piece[i] for i in indices]
 
 
+def window_around(first: int, gap: int, length: int) -> list[int]:
+    """Four evenly spaced frames, `first` the second of them. Past an end of the clip, the neighbour repeats."""
+    return [first - gap * (first >= gap), first, first + gap, first + gap + gap * (first + 2 * gap < length)]
+
+
 def read_folder(paths: list[Path], rate: Fraction) -> Iterator[tuple[Fraction, np.ndarray]]:
     first = read_image(paths[0])
     for i, path in enumerate(paths):
         image = read_image(path) if i else first
         check_sizes(first, paths[0], image, path)
         yield i / rate, image
+
+
+def drop_repeats(frames: Iterator[tuple[Any, np.ndarray]]) -> Iterator[tuple[Any, np.ndarray]]:
+    """Leave out a frame that repeats the one before while the picture moves, so that its time is interpolated."""
+
+    def change(a: np.ndarray, b: np.ndarray) -> float:
+        blocks = (resize(image, 36, 48).astype(int) for image in (a, b))
+        return np.abs(np.subtract(*blocks)).max()
+
+    kept, current = next(frames), None
+    yield kept
+    for following in frames:
+        if current and not change(kept[1], current[1]) < min(4, change(current[1], following[1]) / 8):
+            yield (kept := current)
+        current = following
+    if current:
+        yield current
 
 
 def write_frames(folder: Path, images: Iterable[np.ndarray]) -> None:
@@ -781,7 +814,9 @@ def read_matrix(path: Path) -> np.ndarray:
 
 CURVE_POINTS = 51
 MOSS_FRAME, MOSS_CROP = (720, 1280), (397, 68, 909, 580)  # the published crop: left, top, right, bottom
-MOSS_ROTATION = np.array([[-0.050404, 0.223569, -0.973384], [0.949343, 0.313411, 0.022826], [0.310173, -0.922925, -0.228041]])
+MOSS_ROTATION = np.array(
+    [[-0.050404, 0.223569, -0.973384], [0.949343, 0.313411, 0.022826], [0.310173, -0.922925, -0.228041]]
+)
 MOSS_SHIFT, MOSS_FOCAL, MOSS_CENTRE = np.array([0.156329, -0.042987, 0.598890]), 885.82, np.array([635.25, 356.62])
 
 
@@ -791,6 +826,10 @@ class RobotFrame(NamedTuple):
     image: Path | int  # a number is a simulated shape
     label: Path | None = None
     is_moss: bool = False  # in metres, and with the published crop
+
+
+def curve_length(curve: Any) -> float:
+    return float(np.linalg.norm(np.diff(curve, axis=0), axis=1).sum())
 
 
 def robot_curve(bends: Sequence[float], directions: Sequence[float], points: int = CURVE_POINTS) -> np.ndarray:
@@ -830,7 +869,10 @@ def render_robot(curve: np.ndarray, size: int) -> np.ndarray:
     rows = np.arange(len(xs))
     depth, chord = ahead[rows, nearest], np.sqrt(inside[rows, nearest].clip(min=0))
     tangents = np.gradient(centres, axis=0) * (len(curve) - 1) / 0.25
-    s = nearest / (len(curve) - 1) + ((rays * (depth - chord)[:, None] - centres[nearest]) * tangents[nearest]).sum(1) / 0.25
+    s = (
+        nearest / (len(curve) - 1)
+        + ((rays * (depth - chord)[:, None] - centres[nearest]) * tangents[nearest]).sum(1) / 0.25
+    )
     grey = (57 + 116 * chord / radius) * (0.8 + 0.2 * np.cos(20 * np.pi * s))
     coverage = (0.5 + (radius - np.sqrt((radius**2 - inside.max(1)).clip(min=0))) * focal / depth).clip(0, 1)[:, None]
     image = np.linspace((234, 239, 247), (178, 191, 206), size).astype(np.uint8)[:, None].repeat(size, 1)
@@ -873,25 +915,41 @@ def read_fibre_record(path: Path, text: str) -> np.ndarray:
 
 def read_points(path: Path, text: str) -> np.ndarray:
     """A table's columns named x, y and z, or else its first three."""
-    lines = [(i, line) for i, line in enumerate(text.split("\n"), 1) if line.strip(',;\t "') and line.lstrip()[0] != "#"]
+    lines = [
+        (i, line) for i, line in enumerate(text.split("\n"), 1) if line.strip(',;\t "') and line.lstrip()[0] != "#"
+    ]
     typical = lines[len(lines) // 2][1].strip() if lines else ""
     delimiter = next((mark for mark in ";\t," if mark in typical), " ")
-    points, columns = list[list[float]](), [0, 1, 2]
+    points, columns, filled = list[list[float]](), [0, 1, 2], 0
     for number, line in lines:
-        cells = line.split() if delimiter == " " else next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        cells = (
+            line.split() if delimiter == " " else next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        )
         cells = [cell.strip().lower().replace("\u2212", "-").replace(",", ".") for cell in cells]
         names = [re.split(r"[^a-z]", cell)[0] for cell in cells]
         if not points and {"x", "y", "z"} <= set(names):
-            columns = [names.index(axis) for axis in "xyz"]
+            columns, filled = [names.index(axis) for axis in "xyz"], len(cells)
         elif points or sum(bool(re.match(r"[-+.\d]", cell)) for cell in cells) > 1:  # else a title or another header
             try:
                 points.append([float(cells[column]) for column in columns])
-                if not all(map(math.isfinite, points[-1])):
+                filled = filled or len(cells)  # more cells than before would be decimal commas
+                if (
+                    not all(map(math.isfinite, points[-1]))
+                    or any(cells[max(filled, max(columns) + 1) :])
+                    and delimiter == ","
+                ):
                     raise ValueError
             except (ValueError, IndexError) as error:
                 raise BadFile(f"{path}, line {number}: expected numbers x, y, z, not {line.strip()[:60]!r}") from error
-            if columns == [0, 1, 2] and len(points) == 2 and len(cells) > 3 and points[1][0] == points[0][0] + 1 in (1, 2):
-                raise BadFile(f"{path}, line {number}: the first column looks like a row number; add a header naming x, y, z")
+            if (
+                columns == [0, 1, 2]
+                and len(points) == 2
+                and len(cells) > 3
+                and points[1][0] == points[0][0] + 1 in (1, 2)
+            ):
+                raise BadFile(
+                    f"{path}, line {number}: the first column looks like a row number; add a header naming x, y, z"
+                )
     return np.array(points)
 
 
@@ -1021,13 +1079,22 @@ def find_scenes(root: Path | None) -> tuple[list[Scene], list[Scene]]:
     for image in sorted(root.glob("leftImg8bit/*/*/[!.]*_leftImg8bit.png")):
         split, city, frame = image.parts[-3], image.parts[-2], image.stem.removesuffix("_leftImg8bit")
         if split != "test":
-            add(split == "val", image.stem, image, root / f"gtFine/{split}/{city}/{frame}_gtFine_instanceIds.png", CITYSCAPES)
+            add(
+                split == "val",
+                image.stem,
+                image,
+                root / f"gtFine/{split}/{city}/{frame}_gtFine_instanceIds.png",
+                CITYSCAPES,
+            )
     for image in sorted(root.glob("data_2d_raw/*/image_00/data_rect/[!.]*.png")):
         drive = image.parts[-4]
         label = root / f"data_2d_semantics/train/{drive}/image_00/instance/{image.name}"
         add("_0010_" in drive, f"{drive}_{image.stem}", image, label, KITTI_360)
     if (image_folder := child(root, "images")) and (class_folder := child(root, "classes")):
-        classes, instances = by_stem(list_files(class_folder)), by_stem(list_files(child(root, "instances") or class_folder))
+        classes, instances = (
+            by_stem(list_files(class_folder)),
+            by_stem(list_files(child(root, "instances") or class_folder)),
+        )
         for stem, image in by_stem(list_files(image_folder)).items():
             label = classes.get(stem, class_folder / f"{stem}.png")
             add(False, stem, image, label, "plain", instances.get(stem) if child(root, "instances") else None)
@@ -1092,10 +1159,56 @@ def read_panoptic(scene: Scene, categories: Sequence[Category]) -> Panoptic:
 
 
 def read_scene(scene: Scene, categories: Sequence[Category]) -> tuple[np.ndarray, Panoptic]:
-    image = read_image(scene.image) if isinstance(scene.image, Path) else draw_scene(make_scene(scene.image, 224), 224)[0]
+    image = (
+        read_image(scene.image) if isinstance(scene.image, Path) else draw_scene(make_scene(scene.image, 224), 224)[0]
+    )
     label = read_panoptic(scene, categories)
     check_sizes(image, scene.image, label.ids, scene.label)
     return image, label
+
+
+def choose_shots(scenes: list[Scene], shots: str) -> list[Scene]:
+    labelled = [scene for scene in scenes if scene.label is not None]
+    if shots == "all" or shots.isdecimal():
+        return stable_order(labelled, lambda scene: scene.name)[: None if shots == "all" else int(shots)]
+    by_name, chosen = {scene.name: scene for scene in labelled}, {}
+    for line in read_list(Path(shots)):
+        scene = by_name.get(stem_of(Path(line + ".x"))) or by_name.get(stem_of(Path(line)))
+        if scene is None:
+            raise UserError(f"{shots}: {line!r} is not a labelled training image")
+        chosen[scene.name] = scene
+    return list(chosen.values())
+
+
+@cached
+def read_scaled(scene: Scene, categories: tuple, view: tuple, min_zoom: float) -> tuple[np.ndarray, ...]:
+    """An image, its ids, classes and crowd flags, no larger than training can use."""
+    image, label = read_scene(scene, categories)
+    scale = min(max(view[0] / image.shape[0], view[1] / image.shape[1]) / max(min_zoom, 0.1), 1)
+    height, width = (math.ceil(side * scale) for side in image.shape[:2])
+    return resize(image, height, width), resize(label.ids, height, width, nearest=True), *label[1:]
+
+
+@cached
+def cached_view(scene: Scene, categories: tuple, seed: tuple, *settings: Any) -> tuple[np.ndarray, ...]:
+    return draw_view(scene, categories, np.random.default_rng(seed), *settings)
+
+
+def draw_view(
+    scene: Scene, categories: tuple, rng: np.random.Generator, view: tuple, min_zoom: float, turns: bool
+) -> tuple:
+    """A flipped and zoomed view: its pixels, its classes (-1 on void) and its instances (0 on stuff, -1 if unknown)."""
+    image, ids, classes, crowd = read_scaled(scene, categories, view, min_zoom)
+    is_thing = np.array([category.isthing for category in categories] + [0], bool)[classes]
+    instances = np.where(crowd | (classes < 0), -1, np.arange(len(classes)) * is_thing)
+    for chance, turn in ((0.5, np.fliplr), (turns / 2, np.flipud), (turns / 2, lambda x: x.swapaxes(0, 1))):
+        if rng.random() < chance:
+            image, ids = turn(image), turn(ids)
+    zoom = min(len(ids) / view[0], ids.shape[1] / view[1]) * rng.uniform(max(min_zoom, 0.01), 1) * 0.9999
+    top, left = (rng.uniform(0, side - zoom * shown) for side, shown in zip(ids.shape, view))
+    box = (left, top, left + zoom * view[1], top + zoom * view[0])
+    ids = resize(ids, view[0], view[1], box, nearest=True)
+    return resize(image, view[0], view[1], box), classes.astype(np.int16)[ids], instances.astype(np.int32)[ids]
 
 
 def paint_segments(image: np.ndarray, label: Panoptic) -> np.ndarray:
@@ -1109,7 +1222,9 @@ def paint_segments(image: np.ndarray, label: Panoptic) -> np.ndarray:
 def write_panoptic(folder: Path, stem: str, image: np.ndarray, label: Panoptic, categories: Sequence[Category]) -> dict:
     """Write the id PNG and the overlay. Returns the image's entry for the COCO panoptic JSON."""
     ids, segments = label.ids, []
-    write_image(folder / "panoptic" / f"{stem}.png", np.dstack([(ids >> shift).astype(np.uint8) for shift in (0, 8, 16)]))
+    write_image(
+        folder / "panoptic" / f"{stem}.png", np.dstack([(ids >> shift).astype(np.uint8) for shift in (0, 8, 16)])
+    )
     write_image(folder / "overlay" / f"{stem}.jpg", paint_segments(image, label))
     in_rows, in_columns = (np.zeros((len(label.classes), side), bool) for side in ids.shape)
     in_rows[ids, np.arange(len(ids))[:, None]] = in_columns[ids, np.arange(ids.shape[1])] = True
@@ -1117,5 +1232,7 @@ def write_panoptic(folder: Path, stem: str, image: np.ndarray, label: Panoptic, 
         if i and area:
             ys, xs = np.flatnonzero(in_rows[i]).tolist(), np.flatnonzero(in_columns[i]).tolist()
             box = [xs[0], ys[0], xs[-1] - xs[0] + 1, ys[-1] - ys[0] + 1]
-            segments.append({"id": i, "category_id": categories[label.classes[i]].id, "iscrowd": 0, "area": area, "bbox": box})
+            segments.append(
+                {"id": i, "category_id": categories[label.classes[i]].id, "iscrowd": 0, "area": area, "bbox": box}
+            )
     return {"image_id": int(stem) if stem.isdecimal() else stem, "file_name": f"{stem}.png", "segments_info": segments}

@@ -1,9 +1,10 @@
 """Every network, and the loading of pretrained weights. Images are float RGB [B, 3, H, W] in 0..1."""
 
 import functools
+import itertools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import data
 from configurator import UserError
 
 T = TypeVar("T")
@@ -93,7 +95,7 @@ def load_pretrained(module: nn.Module, name: str, rename: Callable[[str], str] =
     """Fill all of `module` but `skip` from a Hugging Face model, or a local .safetensors file or its folder."""
     from safetensors.torch import load_file
 
-    path = Path(name).expanduser()
+    path = Path(name)
     try:
         if not path.exists() and path.suffix != ".safetensors":
             from huggingface_hub import hf_hub_download, try_to_load_from_cache
@@ -308,7 +310,9 @@ class SeamNet(nn.Module):
         moments = torch.cat([*torch.std_mean(inside, 1), *torch.std_mean(outside, 1)], 1)
 
         padded = F.pad(mask, (1, 1, 1, 1), mode="replicate")
-        slope = torch.cat([padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2], padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]], 1)
+        slope = torch.cat(
+            [padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2], padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]], 1
+        )
         edge = pick_pixels(slope.square().sum(1, keepdim=True), self.points)
         around = edge + constant([[0, 0], [1, 0], [-1, 0], [0, 1], [0, -1]], edge)
         normal = F.normalize(sample(slope, around).sum(3), dim=1).mT[:, :, None]
@@ -371,7 +375,9 @@ def fit_homography(points: Tensor, moved: Tensor, size: float, weight: Tensor | 
     one, zero = torch.ones_like(x), torch.zeros_like(x)
     for_u, for_v = [x, y, one, zero, zero, zero, -u * x, -u * y], [zero, zero, zero, x, y, one, -v * x, -v * y]
     rows = torch.cat([torch.stack(for_u, 1), torch.stack(for_v, 1)], 2)  # [B, 8, 2N]
-    weighted = rows if weight is None else rows * (weight / (weight.mean(1, keepdim=True) + 1e-12)).repeat(1, 2)[:, None]
+    weighted = (
+        rows if weight is None else rows * (weight / (weight.mean(1, keepdim=True) + 1e-12)).repeat(1, 2)[:, None]
+    )
     ridge = 1e-9 * torch.eye(8, dtype=x.dtype, device=x.device)  # solved for H - I, so it pulls towards the identity
     change = torch.linalg.solve_ex(weighted @ rows.mT + ridge, weighted @ torch.cat([u - x, v - y], 1)[..., None])[0]
     to_unit = constant([[2 / size, 0, -1], [0, 2 / size, -1], [0, 0, 1]], x)
@@ -485,7 +491,9 @@ class Matcher(nn.Module):
             weight = (found.inside + 1e-3) / variance
             for _ in range(2):  # Cauchy reweighting
                 with torch.no_grad():
-                    miss = (project(fit_homography(found.cells, moved, size, weight), found.cells) - moved).square().sum(2)
+                    miss = (
+                        (project(fit_homography(found.cells, moved, size, weight), found.cells) - moved).square().sum(2)
+                    )
                 weight = (found.inside + 1e-3) / (variance + miss / 2)
             change = fit_homography(found.cells, moved, size, weight)
             tame = (project(change, corners) - corners).abs().amax((1, 2)) < size  # a wild fit is worse than none
@@ -496,7 +504,87 @@ class Matcher(nn.Module):
     def forward(self, fixed: Tensor, moving: Tensor) -> list[Estimate]:
         identity = torch.eye(3, dtype=torch.float64, device=fixed.device).expand(len(fixed), 3, 3)
         strides = (8, 8, 4) if self.training else (8, 8, 8, 8, 4, 4, 4, 4)
-        return self.iterate(fixed, lambda H: warp(moving, H, fixed.shape[2:], "border"), moving.shape[2:], identity, strides)
+        return self.iterate(
+            fixed, lambda H: warp(moving, H, fixed.shape[2:], "border"), moving.shape[2:], identity, strides
+        )
+
+
+def stretch(source: Any, target: Any, device: torch.device) -> Tensor:
+    """[1, 3, 3] from the pixels of a `source` (height, width) to those of a `target` that shows the same."""
+    x, y = target[1] / source[1], target[0] / source[0]
+    return torch.tensor([[[x, 0, (x - 1) / 2], [0, y, (y - 1) / 2], [0, 0, 1]]], dtype=torch.float64, device=device)
+
+
+class Pyramid:
+    """An image that can be looked at through any homography, blurred to suit the scale."""
+
+    def __init__(self, image: np.ndarray, device: torch.device) -> None:
+        self.image, self.size, self.device, self.levels = image, image.shape[:2], device, dict[int, Tensor]()
+
+    def look(self, matrices: Tensor, size: tuple[int, int]) -> Tensor:
+        views, middle = (
+            [],
+            constant([[[0, 0], [1, 0], [0, 1]]], matrices) + constant(size[::-1], matrices) / 2,
+        )
+        for H in matrices.split(1):
+            area = project(H, middle)[0].diff(dim=0).det().abs().nan_to_num(1).clamp(1, 1e8).item()
+            level = int(math.log2(area))  # each level has half the pixels of the one before
+            if level not in self.levels:
+                height, width = (math.ceil(side / 2 ** (level / 2)) for side in self.size)
+                self.levels[level] = to_tensor(data.resize(self.image, height, width), self.device)
+            image = self.levels[level]
+            views.append(warp(image, stretch(self.size, image.shape[2:], self.device) @ H, size, "border"))
+        return torch.cat(views)
+
+
+def refine(model: Matcher, near: Pyramid, far: Pyramid, H: Tensor, side: int, strides: tuple) -> tuple[Tensor, float]:
+    """Improve each guess H [N, 3, 3] from near to far on a side x side view. Returns the best, and its confidence."""
+    view = stretch((side, side), near.size, H.device)
+    fixed = near.look(view, (side, side)).expand(len(H), -1, -1, -1)
+    last = model.iterate(fixed, lambda guess: far.look(guess, (side, side)), far.size, H @ view, strides)[-1]
+    assert last.matches is not None
+    logits, inside = last.matches.logits, last.matches.inside
+    centred = logits.argmax(2) == logits.shape[2] // 2  # cells whose best match is the one that H gives them
+    confidence, best = ((centred * inside).sum(1) / inside.sum(1).clamp(min=inside.shape[1] / 2)).max(0)
+    return last.H[best][None] @ view.inverse(), confidence.item()
+
+
+def search(model: Matcher, near: Pyramid, far: Pyramid, keep: int = 6) -> Tensor:
+    """Guesses of where the middle of `near` lies in `far`, by correlation over 16 turns and zooms of 1 to 4."""
+
+    def features(views: Tensor) -> Tensor:
+        maps = model.encode(views, 8)[8]
+        return F.normalize(maps - maps.mean((2, 3), keepdim=True), dim=1)
+
+    turns = min(near.size) / 96 * np.exp(2j * np.pi * np.arange(16) / 16)
+    origins = (near.size[1] - 1 + 1j * (near.size[0] - 1)) / 2 - turns * (47.5 + 47.5j)
+    rows = [[[t.real, -t.imag, o.real], [t.imag, t.real, o.imag], [0, 0, 1]] for t, o in zip(turns, origins)]
+    to_near, guesses = torch.tensor(rows, dtype=torch.float64, device=near.device), []
+    templates = features(near.look(to_near, (96, 96)))[..., 2:10, 2:10]
+    for zoom in 2 ** np.arange(0, 2.1, 0.5):
+        height, width = (min(8 * round(12 * zoom * side / min(far.size)), 1024) for side in far.size)
+        to_far = stretch((height, width), far.size, far.device)
+        heat = F.conv2d(features(far.look(to_far, (height, width))), templates, padding=2)[0]
+        for turn, (peak, place) in enumerate(zip(*heat.flatten(1).max(1))):
+            y, x = (8 * (cell - 4) for cell in divmod(int(place), heat.shape[2]))
+            shift = constant([[1, 0, x], [0, 1, y], [0, 0, 1]], to_far)
+            guesses.append((float(peak), to_far @ shift @ to_near[turn].inverse()))
+    return torch.cat([H for _, H in sorted(guesses, key=lambda guess: -guess[0])[:keep]])
+
+
+def match_photos(model: Matcher, first: Pyramid, second: Pyramid, size: int) -> tuple[Tensor, float]:
+    """Start from the whole frames; if that is doubtful, search both ways round; then refine on larger views."""
+    strides, near, far = (8, 8, 8, 8, 4, 4, 8), first, second
+    H, confidence = refine(model, near, far, stretch(near.size, far.size, near.device), size, strides)
+    for a, b in ((first, second), (second, first)) if confidence < 0.6 else ():
+        guesses = torch.cat([stretch(a.size, b.size, a.device), search(model, a, b)])
+        found, agreement = refine(model, a, b, guesses, size, strides)
+        if agreement > confidence:
+            H, confidence, near, far = found, agreement, a, b
+    for side in (size, 2 * size, 4 * size):
+        if side == size or side <= max(near.size):
+            H, _ = refine(model, near, far, H, side, (4, 4) if side == size else (8, 4, 4))
+    return H if near is first else torch.linalg.inv_ex(H)[0], confidence
 
 
 class ContentNet(nn.Module):
@@ -507,7 +595,9 @@ class ContentNet(nn.Module):
 
         def stack(*widths: int) -> nn.Sequential:
             pairs = zip(widths, widths[1:])
-            layers = [(nn.Conv2d(i, o, 3, 1, 1, bias=False), nn.BatchNorm2d(o), nn.ReLU(inplace=True)) for i, o in pairs]
+            layers = [
+                (nn.Conv2d(i, o, 3, 1, 1, bias=False), nn.BatchNorm2d(o), nn.ReLU(inplace=True)) for i, o in pairs
+            ]
             return nn.Sequential(*(layer for group in layers for layer in group))
 
         self.features, self.mask_net = stack(1, 4, 8, 1), stack(1, 4, 8, 16, 32, 1)[:-1] if learn_mask else None
@@ -601,36 +691,33 @@ def mismatch(a: Tensor, b: Tensor, flows: list[Tensor], t: Tensor | float) -> Te
     return torch.cat([difference.abs().mean(1, keepdim=True) for difference in differences], 1)
 
 
-def lucas_kanade(a: Tensor, b: Tensor, flow: Tensor, t: Tensor | float, window: int) -> Tensor:
+def lucas_kanade(a: Tensor, b: Tensor, flow: Tensor, t: Tensor | float) -> Tensor:
     """Refit the flow in each window, linearising every pixel about its own flow so that noise does not build up."""
     first, second = backwarp(a, -t * flow), backwarp(b, (1 - t) * flow)
     _, right, left, below, above = neighbours(first + second, 1)
     dx, dy, error = (right - left) / 4, (below - above) / 4, first - second
-    trust = 1 / (1 + error.square().mean(1, keepdim=True) / P["rob"] ** 2)
+    trust = 1 / (1 + error.square().mean(1, keepdim=True) / 0.01)
     error = error + dx * flow[:, :1] + dy * flow[:, 1:]
     products = torch.stack([(p * q).mean(1) for p, q in ((dx, dx), (dx, dy), (dy, dy), (dx, error), (dy, error))], 1)
-    xx, xy, yy, xe, ye = blur(products * trust, window).unbind(1)
-    prior, smooth = P["prior"], blur(flow, 1)  # flat regions keep their neighbourhood's flow
+    xx, xy, yy, xe, ye = blur(products * trust, 5).unbind(1)
+    prior, smooth = 2e-5, blur(flow, 1)  # flat regions keep their neighbourhood's flow
     xx, yy, xe, ye = xx + prior, yy + prior, xe + prior * smooth[:, 0], ye + prior * smooth[:, 1]
     return torch.stack([yy * xe - xy * ye, xx * ye - xy * xe], 1) / (xx * yy - xy * xy)[:, None]
-
-
-P = dict(rob=0.1, prior=2e-5, win=5, tau=300, cw=2, dist=(6, 2), its=2, low=10)
 
 
 @torch.no_grad()
 @full_precision
 def estimate_flow(a: Tensor, b: Tensor, t: Tensor | float) -> Tensor:
     """The motion from a to b through each pixel at time t, coarse to fine. Nothing in it is learned."""
-    if min(a.shape[2:]) > P["low"]:
+    if min(a.shape[2:]) > 10:
         flow = 2 * double(estimate_flow(halve(blur(a)), halve(blur(b)), t), a)
     else:
         flow = torch.zeros_like(a[:, :1]).repeat(1, 2, 1, 1)
-    for distance in P["dist"]:  # let good flows spread across the edges that the coarser level blurred
+    for distance in (6, 2):  # let good flows spread across the edges that the coarser level blurred
         options = neighbours(flow, distance)
-        weights = (-P["tau"] * blur(mismatch(a, b, options, t), P["cw"])).softmax(1)
+        weights = (-300 * blur(mismatch(a, b, options, t), 2)).softmax(1)
         flow = (torch.stack(options, 1) * weights[:, :, None]).sum(1)
-        flow = lucas_kanade(a, b, flow, t, P["win"])
+        flow = lucas_kanade(a, b, flow, t)
     return flow
 
 
@@ -639,7 +726,7 @@ def is_cut(a: Tensor, b: Tensor) -> bool:
     a, b = (F.adaptive_avg_pool2d(x, (72, 96)) for x in (a, b))
     flow = blur(estimate_flow(a, b, 0.5), 8)  # stiff, or it would bend any picture into any other
     first, second = backwarp(a, -flow / 2), backwarp(b, flow / 2)
-    likeness = F.cosine_similarity(*((x - blur(x, 16)).flatten() for x in (first, second)), dim=0)
+    likeness = F.cosine_similarity((first - blur(first, 16)).flatten(), (second - blur(second, 16)).flatten(), dim=0)
     return bool(likeness < 0.45 and (first - second).abs().mean() > 0.05)
 
 
@@ -648,8 +735,30 @@ def magnitude(x: Tensor, floor: float) -> Tensor:
     return (x.abs().mean(1, keepdim=True) / floor).log1p() / 2
 
 
+def trunk(inputs: int, outputs: int, depth: int, width: int) -> UNet:
+    """A U-Net whose signal survives its depth, and whose output starts at zero."""
+    net = UNet(inputs, outputs, depth, width)
+    for layer in net.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(zeroed(layer).weight, 0.1)
+    zeroed(net.last)
+    return net
+
+
+@torch.no_grad()
+def estimate_motion(frames: Tensor, t: Tensor) -> Tensor:
+    """[B, 3, 2, H / 2, W / 2]: the flows of the three gaps between four frames, along each pixel's path."""
+    small = [halve(frame) for frame in frames.unbind(1)]
+    if len(small) == 2:
+        return estimate_flow(small[0], small[1], t)[:, None].expand(-1, 3, -1, -1, -1)
+    flow = estimate_flow(small[1], small[2], t)
+    outer = estimate_flow(halve(torch.cat(small[0::2])), halve(torch.cat(small[1::2])), 0.5)
+    before, after = (2 * double(outer, flow)).chunk(2)
+    return torch.stack([backwarp(before, -(t + 0.5) * flow), flow, backwarp(after, (1.5 - t) * flow)], 1)
+
+
 class MotionNet(nn.Module):
-    """Computes motion and acceleration, and learns how far to trust them.
+    """Takes computed motion and acceleration, and learns how far to trust them.
 
     Each pixel blends the warps along its own flow and eight neighbours' flows. A U-Net at quarter size weighs
     these and corrects the flows; a small net at half size then sharpens, blurs, or borrows from the outer frames.
@@ -657,71 +766,63 @@ class MotionNet(nn.Module):
 
     def __init__(self, width: int = 24) -> None:
         super().__init__()
-        self.planner = UNet(46, 18 + 4 + 2 + 1 + 8, 3, width)
-        self.finisher = nn.Sequential(
-            nn.Conv2d(8 + 8, width, 3, 1, 1), nn.LeakyReLU(0.1), nn.Conv2d(width, 16, 3, 1, 1), nn.LeakyReLU(0.1)
-        )
-        self.amounts = zeroed(nn.Conv2d(16, 6, 1))
-        with torch.no_grad():
-            self.planner.last.weight[:-8] = self.planner.last.bias[:-8] = 0
+        self.planner, self.finisher = trunk(48, 18 + 4 + 3 + 1 + 8, 3, width), trunk(16, 6, 1, 16)
+        nn.init.normal_(self.planner.last.weight[-8:], std=0.1)  # its notes to the finisher
 
     @staticmethod
-    def outer_motion(small: list[Tensor], flow: Tensor, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The flows of the gaps before and after, along each pixel's path, and whether each gap exists."""
-        starts, ends = torch.cat([small[0], small[2]]), torch.cat([small[1], small[3]])
-        real = (starts != ends).flatten(1).any(1).view(2, -1, 1, 1, 1).to(flow.dtype)  # a clip's ends are repeats
-        before, after = (2 * double(estimate_flow(halve(starts), halve(ends), 0.5), flow)).chunk(2)
-        before, after = backwarp(before, -(t + 0.5) * flow), backwarp(after, (1.5 - t) * flow)
-        return flow.lerp(before, real[0]), flow.lerp(after, real[1]), real
+    @torch.no_grad()
+    def inspect(frames: Tensor, t: Tensor, motion: Tensor) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
+        """The planner's input, each candidate flow's cost, three estimates of acceleration, and four paths."""
+        small, (before, flow, after) = [halve(frame) for frame in frames.unbind(1)], motion.unbind(1)
+        real = [(small[i] != small[i + 1]).flatten(1).any(1).view(-1, 1, 1, 1).to(flow.dtype) for i in (0, 2)]
+        early, late = (flow - before) * real[0], (after - flow) * real[1]  # the ends of a clip come as repeats
+        paths = [-t * flow - before * real[0], -t * flow, (1 - t) * flow, (1 - t) * flow + after * real[1]]
+        seen, options = backwarp(torch.cat(small), torch.cat(paths)).chunk(4), neighbours(flow, 2, 6)
+        errors = torch.cat([magnitude(p - q, 0.01) for p, q in zip(seen, seen[1:])], 1)
+        costs = blur(mismatch(small[1], small[2], options, t), 2)
 
-    def forward(self, frames: Tensor, t: Tensor) -> Tensor:
-        full = list(frames.unbind(1)) if frames.shape[1] == 4 else [frames[:, i] for i in (0, 0, 1, 1)]
-        with torch.no_grad():  # all at half size
-            small = [halve(frame) for frame in full]
-            flow = estimate_flow(small[1], small[2], t)
-            before, after, real = flow, flow, flow.new_zeros(2, len(flow), 1, 1, 1)
-            if frames.shape[1] == 4:
-                before, after, real = self.outer_motion(small, flow, t)
-            options = neighbours(flow, 2, 6)
-            costs = blur(mismatch(small[1], small[2], options, t), 2)
-            paths = (-t * flow - before, -t * flow, (1 - t) * flow, (1 - t) * flow + after)
-            seen = [backwarp(frame, path) for frame, path in zip(small, paths)]
-            errors = torch.cat([magnitude(p - q, 0.01) for p, q in zip(seen, seen[1:])], 1)
-            acceleration = (after - before) / (real[0] + real[1]).clamp(min=1)
-            trust = (-2 * blur(errors, 2).mean(1, keepdim=True)).exp()
-            pooled = halve(torch.cat([acceleration * trust, trust], 1))
-            near, wide = blur(pooled, 2), double(blur(halve(pooled), 12), pooled)
-            near, wide = (x[:, :2] / x[:, 2:] for x in (near, wide))
-            motions = torch.cat([flow, after + before - 2 * flow, *(option - flow for option in options[1:])], 1)
-            cues = [(costs / 0.01).log1p() / 2, errors, seen[1] + seen[2] - 1, magnitude(seen[1] - blur(seen[1]), 0.01)]
-            cues = [halve(torch.cat([*cues, motions.asinh()], 1)), near.asinh(), wide.asinh()]
-            facts = torch.cat([*real, t, magnitude(motions[:, 2:4].mean((2, 3), keepdim=True), 0.1)], 1)
-            cues += [facts.expand(-1, -1, *near.shape[2:]), magnitude(near - wide, 0.1), magnitude(wide, 0.1)]
+        trust = (-2 * blur(errors, 2).mean(1, keepdim=True)).exp()
+        pooled = halve(torch.cat([early * trust, late * trust, trust], 1))
+        near, wide = (x[:, :4] / x[:, 4:] for x in (blur(pooled, 2), double(blur(halve(pooled), 12), pooled)))
+        steady = 2 * (wide[:, :2] * wide[:, 2:]).sum(1, keepdim=True) / (wide.square().sum(1, keepdim=True) + 0.01)
+        near_mean, wide_mean = ((x[:, :2] + x[:, 2:]) / (real[0] + real[1]).clamp(min=1) for x in (near, wide))
 
-        logits, nudges, gains, sharpness, notes = self.planner(torch.cat(cues, 1)).to(flow.dtype).contiguous().split([18, 4, 2, 1, 8], 1)
-        bend = t * (1 - t) / 2 * (gains[:, :1] * near + (1 + gains[:, 1:]) * wide)  # the path's distance from a line
-        moves = 4 * double(double(nudges / 4 + bend.repeat(1, 2, 1, 1) / 2, flow), full[1])
-        logits = 4 * double(logits, flow) - (100 * double(sharpness, flow).exp() * costs).repeat(1, 2, 1, 1)
-        weights = logits.softmax(1)
-        sharp = [F.interpolate(frame, scale_factor=2, mode="bicubic") for frame in full[1:3]]  # bilinear warps blur
-        sums = [torch.zeros_like(full[1]), torch.zeros_like(full[1])]
-        fine_flow, fine_weights = 2 * double(flow, full[1]), double(weights.contiguous(), full[1]).split(1, 1)
-        for k, option in enumerate(neighbours(fine_flow, 4, 12)):
-            for side, (move, reach) in enumerate(zip(moves.chunk(2, 1), (-t, 1 - t))):
-                warped = backwarp(sharp[side], torch.addcmul(move.detach() if k else move, option, reach))  # one gradient will do
-                sums[side] = torch.addcmul(sums[side], warped, fine_weights[9 * side + k])
-        blend = sums[0] + sums[1]
+        motions = torch.cat([flow / 4, *(option - flow for option in options[1:])], 1).asinh()
+        looks = [seen[1] + seen[2] - 1, magnitude(seen[1] - blur(seen[1]), 0.01), magnitude(flow, 0.5)]
+        cues = [halve(torch.cat([(costs / 0.01).log1p() - 1, errors - 0.5, motions, *looks], 1)), steady]
+        cues += [magnitude(x, 0.1) for x in (near_mean, wide_mean, near - wide, wide[:, :2] - wide[:, 2:])]
+        cues += [wide_mean.asinh(), (near_mean - wide_mean).asinh(), magnitude(near[:, :2] - near[:, 2:], 0.1)]
+        cues += [(torch.cat([*real, t], 1) - 0.5).expand(-1, -1, *steady.shape[2:])]
+        return torch.cat(cues, 1), costs, torch.stack([wide_mean, near_mean - wide_mean, steady * wide_mean], 1), paths
 
+    def forward(self, frames: Tensor, t: Tensor, motion: Tensor | None = None) -> Tensor:
+        motion = estimate_motion(frames, t) if motion is None else motion
+        frames = frames if frames.shape[1] == 4 else frames.repeat_interleave(2, 1)
+        (cues, costs, accelerations, paths), a, b = self.inspect(frames, t, motion), frames[:, 1], frames[:, 2]
+        logits, nudges, gains, sharpness, notes = self.planner(cues).to(a.dtype).contiguous().split([18, 4, 3, 1, 8], 1)
+        bend = t * (1 - t) * (accelerations[:, 0] + (gains[:, :, None] * accelerations).sum(1) / 4)  # in pixels
+        moves = double(double(torch.cat([bend + nudge / 4 for nudge in nudges.chunk(2, 1)]), costs), a)
+        weights = (
+            double(logits, costs) - (100 * double(sharpness / 4, costs).exp() * costs).repeat(1, 2, 1, 1)
+        ).softmax(1)
+
+        # Both frames go through as one batch of twice the size. They are enlarged because a bilinear warp blurs.
+        both, reach = F.interpolate(torch.cat([a, b]), scale_factor=2, mode="bicubic"), torch.cat([-t, 1 - t])
+        flows = neighbours(2 * double(motion[:, 1], a).repeat(2, 1, 1, 1), 4, 12)
+        shares, sums = torch.cat(weights.chunk(2, 1)), torch.zeros_like(a).repeat(2, 1, 1, 1)
+        for k, (flow, share) in enumerate(zip(flows, double(shares, a).split(1, 1))):
+            path = torch.addcmul(moves.detach() if k else moves, flow, reach)  # one gradient will do
+            sums = torch.addcmul(sums, backwarp(both, path), share)
+        from_a, from_b = sums.chunk(2)
+        blend, share_of_a = from_a + from_b, weights[:, :9].sum(1, keepdim=True)
+
+        outer = backwarp(torch.cat([frames[:, 0], frames[:, 3]]), 2 * double(torch.cat(paths[::3]), a) + moves.detach())
         soft = blur(blend)
-        outer = [backwarp(full[i], 2 * double(paths[i], blend) + move.detach()) for i, move in zip((0, 3), moves.chunk(2, 1))]
-        share = weights[:, :9].sum(1, keepdim=True)
-        changes = [soft - blend, double(blur(halve(blend)), blend) - soft, sums[0] - double(share, blend) * blend]
-        changes += [(outer[0] - blend) / 4, (outer[1] - blend) / 4, (full[1].lerp(full[2], t) - blend) / 4]
-        cues = [halve(magnitude(change.detach(), 0.005)) for change in changes]
-        cues += [errors[:, 1:2], 4 * share - 2, double(notes, flow)]
-        hidden = self.finisher(torch.cat(cues, 1).contiguous(memory_format=torch.channels_last))
-        amounts = 2 * double(self.amounts(hidden).to(blend.dtype).contiguous(), blend)
-        for change, amount in zip(changes, amounts.split(1, 1)):
+        changes = [soft - blend, double(blur(halve(blend)), a) - soft, from_a - double(share_of_a, a) * blend]
+        changes += [(other - blend) / 4 for other in (*outer.chunk(2), a.lerp(b, t))]
+        cues = torch.cat([halve(magnitude(change.detach(), 0.005)) for change in changes], 1)
+        cues = torch.cat([cues, (costs[:, :1] / 0.01).log1p() - 1, 4 * share_of_a - 2, double(notes, costs)], 1)
+        for change, amount in zip(changes, double(self.finisher(cues).to(a.dtype).contiguous() / 4, a).split(1, 1)):
             blend = torch.addcmul(blend, change.detach(), amount)
         return blend
 
@@ -755,16 +856,6 @@ class PairNet(nn.Module):
         return net(torch.cat(inputs, 1)).to(inputs[0].dtype)
 
 
-def trunk(inputs: int, outputs: int, depth: int, width: int) -> UNet:
-    """A U-Net whose signal survives its depth, and whose output starts at zero."""
-    net = UNet(inputs, outputs, depth, width)
-    for layer in net.modules():
-        if isinstance(layer, nn.Conv2d):
-            nn.init.kaiming_normal_(zeroed(layer).weight, 0.1)
-    zeroed(net.last)
-    return net
-
-
 class VoxelFlow(PairNet):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -772,7 +863,9 @@ class VoxelFlow(PairNet):
 
     def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
         flow, mask = self.read(self.net, a - 0.5, b - 0.5).split(2, 1)
-        return blend_visible(warp_both(a, b, torch.cat([-t * flow, (1 - t) * flow], 1)), mask.sigmoid(), (-mask).sigmoid(), t)
+        return blend_visible(
+            warp_both(a, b, torch.cat([-t * flow, (1 - t) * flow], 1)), mask.sigmoid(), (-mask).sigmoid(), t
+        )
 
 
 class SuperSloMo(PairNet):
@@ -832,7 +925,14 @@ class DAIN(PairNet):
     def project(flow: Tensor, log_depth: Tensor) -> Tensor:
         """Carry each pixel's flow to where it lands, and turn it round. Near things win; holes keep their own."""
         height, width = flow.shape[2:]
-        x, y = (pixel_grid(height, width, flow) + flow.permute(0, 2, 3, 1)).nan_to_num().floor().long().flatten(1, 2).unbind(2)
+        x, y = (
+            (pixel_grid(height, width, flow) + flow.permute(0, 2, 3, 1))
+            .nan_to_num()
+            .floor()
+            .long()
+            .flatten(1, 2)
+            .unbind(2)
+        )
         votes = (torch.cat([-flow, torch.ones_like(log_depth)], 1) * (-log_depth.clamp(-8, 8)).exp()).flatten(2)
         sums = 1e-6 * votes
         for u, v in ((x, y), (x + 1, y), (x, y + 1), (x + 1, y + 1)):
@@ -891,13 +991,35 @@ class CAIN(PairNet):
         return (a + b) / 2 + F.pixel_shuffle(self.net(F.pixel_unshuffle(pair, 8)), 8)[..., :height, :width] / 10
 
 
+def in_tiles(network: Callable[[Tensor], Tensor], frames: Tensor, tile: int) -> Tensor:
+    """A backbone on frames of any size. Tiles overlap by a quarter and fade into each other."""
+    if max(frames.shape[3:]) <= tile:
+        return network(frames)
+
+    def spans(length: int) -> Iterator[tuple[slice, Tensor]]:
+        side = min(tile, length)
+        ramp = torch.arange(1, side + 1, device=frames.device) / side
+        for start in np.linspace(0, length - side, math.ceil((length - side) / (0.75 * side)) + 1).astype(int):
+            yield slice(start, start + side), torch.minimum(ramp, ramp.flip(0)) ** 2
+
+    total, coverage = torch.zeros_like(frames[:, 1]), torch.zeros_like(frames[:, 1, :1])
+    for (rows, down), (columns, across) in itertools.product(*map(spans, frames.shape[3:])):
+        total[..., rows, columns] += network(frames[..., rows, columns]) * down[:, None] * across
+        coverage[..., rows, columns] += down[:, None] * across
+    return total / coverage
+
+
 class Adaptable(nn.Module):
     """A backbone, with what meta-learning adds to it: inner-loop rates, and L2F's attenuation of its weights."""
 
     def __init__(self, backbone: nn.Module, rates: str, steps: int, attenuate: bool) -> None:
         super().__init__()
         self.backbone, tensors = backbone, list(backbone.parameters())
-        shapes = {"fixed": [], "per_tensor": [(max(steps, 1),)] * len(tensors), "meta_sgd": [t.shape for t in tensors]}
+        shapes: dict = {
+            "fixed": [],
+            "per_tensor": [(max(steps, 1),)] * len(tensors),
+            "meta_sgd": [t.shape for t in tensors],
+        }
         self.rates = nn.ParameterList(torch.ones(shape) for shape in shapes[rates])  # in units of inner_lr
         if attenuate:
             self.attenuator, self.attenuation = mlp(*[len(tensors)] * 3), nn.Parameter(torch.zeros(()))
@@ -1044,13 +1166,17 @@ class Dino(nn.Module):
 
     @staticmethod
     def rename(key: str) -> str:
-        return re.sub(r"^embeddings\.|patch_embeddings\.|encoder\.|attention\.|output\.|mlp\.|layer_|\.lambda1", "", key)
+        return re.sub(
+            r"^embeddings\.|patch_embeddings\.|encoder\.|attention\.|output\.|mlp\.|layer_|\.lambda1", "", key
+        )
 
     def tokens(self, x: Tensor) -> Tensor:
         """The class token and then the patches, after the last LayerNorm. x is normalised, in multiples of 14."""
         patches, positions = self.projection(x), self.position_embeddings[:, 1:].mT.unflatten(2, (37, 37))
         if patches.shape[2:] != (37, 37):
-            positions = F.interpolate(positions, scale_factor=[(n + 0.1) / 37 for n in patches.shape[2:]], mode="bicubic")
+            positions = F.interpolate(
+                positions, scale_factor=[(n + 0.1) / 37 for n in patches.shape[2:]], mode="bicubic"
+            )
         first = (self.cls_token + self.position_embeddings[:, :1]).expand(len(x), -1, -1)
         return self.layernorm(self.layer(torch.cat([first, (patches + positions).flatten(2).mT], 1)))
 
@@ -1078,7 +1204,7 @@ class Teacher(nn.Module):
 
     def __init__(self, backbone: Dino, classes: int, hidden: int, detail: int, dropout: float) -> None:
         super().__init__()
-        self.backbone, self.dropout = backbone, nn.Dropout2d(dropout)
+        self.backbone, self.classes, self.dropout = backbone, classes, nn.Dropout2d(dropout)
         self.detail = UNet(3, 2 * detail, 3, detail) if detail else None
         self.semantic, self.boundary = (PointHead(backbone.width, 2 * detail, hidden, n) for n in (classes, 1))
 
@@ -1093,6 +1219,22 @@ class Teacher(nn.Module):
                 details = sample(maps, there[:, :, None] * constant(pixels.shape[:1:-1], there) - 0.5)[..., 0].mT
             chunks.append(torch.cat([head(first, here, details) for head, first in zip(heads, firsts)], 2))
         return torch.cat(chunks, 1)
+
+    def probabilities(self, image: np.ndarray, view: list, size: list, scales: tuple, device: torch.device) -> Tensor:
+        """[classes + 1, *size] of class and of interior. At scale n, each of n x n tiles is enlarged to the view."""
+        total = torch.zeros(self.classes + 1, *size, device=device)
+        for n in scales:
+            ys, xs = ([round(i * side / n) for i in range(n + 1)] for side in size)
+            for (top, bottom), (left, right) in itertools.product(itertools.pairwise(ys), itertools.pairwise(xs)):
+                if top < bottom and left < right:
+                    box = np.array([left, top, right, bottom]) * np.tile(image.shape[1::-1], 2) / np.tile(size[::-1], 2)
+                    tile = to_tensor(data.resize(image, view[0], view[1], tuple(box)), device)
+                    places = pixel_grid(bottom - top, right - left, tile).view(1, -1, 2) + 0.5
+                    places = places / constant([right - left, bottom - top], places)
+                    out = self(self.backbone(tile), tile, places, places)[0]
+                    out = torch.cat([out[:, :-1].softmax(1), out[:, -1:].sigmoid()], 1)
+                    total[:, top:bottom, left:right] += out.T.unflatten(1, (bottom - top, -1)) / len(scales)
+        return total
 
 
 class Student(nn.Module):
@@ -1142,7 +1284,9 @@ def fuse(classes: np.ndarray, interior: np.ndarray, is_thing: np.ndarray, min_co
     cores = components(inner)
     cores = (cores + 1) * ((np.bincount(cores.ravel()) >= min_core)[cores] & (inner > 0))
     around = np.pad(cores, 1)
-    rim = np.flatnonzero((cores > 0) & ((around[:-2, 1:-1] & around[2:, 1:-1] & around[1:-1, :-2] & around[1:-1, 2:]) != cores))
+    rim = np.flatnonzero(
+        (cores > 0) & ((around[:-2, 1:-1] & around[2:, 1:-1] & around[1:-1, :-2] & around[1:-1, 2:]) != cores)
+    )
     loose = np.flatnonzero(things & (cores == 0))  # the nearest core pixel is always on a rim
     rim_blobs, loose_blobs = blobs.flat[rim], blobs.flat[loose]
     cores.flat[loose] = cores.max() + loose_blobs  # a blob without a core is one instance

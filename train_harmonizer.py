@@ -39,7 +39,7 @@ from tqdm import tqdm
 import configurator
 import data
 import models
-from configurator import Count, Share, UserError
+from configurator import Beta, Count, Share, UserError
 from models import FILTERS
 
 TASK = "harmonizer"
@@ -70,7 +70,7 @@ class Config:
     batch_size: Count = 32  # global: split over ranks and micro-steps
     grad_accum: Count = 1  # micro-steps in a step
     lr: float = 3e-3  # peak learning rate
-    betas: tuple[float, float] = (0.9, 0.99)  # of AdamW
+    betas: tuple[Beta, Beta] = (0.9, 0.99)  # of AdamW
     schedule: Literal["cosine", "step"] = "cosine"  # step: x0.1 after 25/60 and 50/60 of the run
     warmup_steps: int = 50  # linear
     weight_decay: float = 0.05  # decoupled
@@ -236,7 +236,11 @@ class Objective(nn.Module):
         stage_losses = torch.stack([criterion(error, mask) for error in errors])
         staged = ~(batch["is_real"] | batch["transfer"])  # the other composites have a last target only
         fmse = masked_mean(errors[-1] ** 2, mask).mean((1, 2, 3))
-        loss = 100 * fmse if self.cfg.loss == "fmse" else torch.where(staged, dynamic_loss(stage_losses), 10 * stage_losses[-1])
+        loss = (
+            100 * fmse
+            if self.cfg.loss == "fmse"
+            else torch.where(staged, dynamic_loss(stage_losses), 10 * stage_losses[-1])
+        )
         terms = {name: (value * staged).sum() / staged.sum().clamp(min=1) for name, value in zip(FILTERS, stage_losses)}
         return {"loss": loss.mean(), "fmse": 255**2 * fmse.mean(), **terms}
 
@@ -303,7 +307,10 @@ def score(model: nn.Module, photo: data.Photo, index: int, cfg: Config, device: 
     row = compare(result, real, mask, device)
     row |= {f"baseline_{key}": value for key, value in compare(composite, real, mask, device).items()}
     before, alpha = (data.resize(x, 128, 128) for x in (composite, mask))
-    alpha_tensor, stages = models.to_tensor(alpha[..., None], device), models.filter_stages(models.to_tensor(before, device), arguments)
+    alpha_tensor, stages = (
+        models.to_tensor(alpha[..., None], device),
+        models.filter_stages(models.to_tensor(before, device), arguments),
+    )
     pictures = [models.to_image(alpha_tensor), *(models.to_image(stages[0].lerp(s, alpha_tensor)) for s in stages)]
     return row | {"val_loss": 100 * row["fmse"] / 255**2}, [*pictures, data.resize(real, 128, 128)]
 
@@ -390,7 +397,7 @@ def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) ->
 # ---- Train: from here on, the five scripts are the same
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-SETTINGS = list(asdict(Config()))
+RUNS, SETTINGS = Path("out", Path(__file__).stem), list(asdict(Config()))
 IDENTITY = SETTINGS[: SETTINGS.index("mode")]  # the settings that make a run what it is
 STOP_SIGNALS, STOP = (signal.SIGINT, signal.SIGTERM), threading.Event()
 
@@ -422,6 +429,8 @@ def set_up_device(cfg: Config) -> torch.device:
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")  # TF32
         torch.backends.cudnn.benchmark = cfg.mode == "train"
+        if cfg.mode == "train" and not any(word.endswith(".py") for word in sys.argv[1:]):
+            say(f"the defaults are sized for a laptop; config/{TASK}_gpu.py is made for GPUs")
     elif cfg.device == "cuda":
         raise UserError(f"--device=cuda needs a GPU for each of {ranks} rank(s), and this machine has {gpus}")
     elif cfg.device == "auto":
@@ -526,11 +535,11 @@ def read_checkpoint(path: Path) -> dict:
     return state
 
 
-def write_checkpoint(path: Path, state: dict) -> None:
+def write_checkpoint(state: dict, paths: list[Path]) -> None:
     content = io.BytesIO()  # torch.save would report a full disk obscurely
     torch.save(state, content)
-    with data.replacing(path) as partial:
-        partial.write_bytes(content.getbuffer())
+    for path in paths:
+        data.write_bytes(path, content.getvalue())
 
 
 def load_weights(model: nn.Module, weights: dict, path: Any, may_add: bool = False) -> None:
@@ -544,18 +553,18 @@ def load_weights(model: nn.Module, weights: dict, path: Any, may_add: bool = Fal
         say(f"{len(added)} tensors are not in {path} and start fresh: {added[0]}, ...")
 
 
-def open_run(cfg: Config, sources: dict[str, bytes]) -> tuple[Path, dict | None]:
+def open_run(cfg: Config, sources: dict[str, bytes]) -> tuple[Path, dict]:
     """The run's folder, and its last checkpoint if it has one."""
     settings, defaults = {key: getattr(cfg, key) for key in IDENTITY}, asdict(Config())
     changed = ",".join(f"{k}={Path(str(v)).name}" for k, v in settings.items() if v != defaults[k]) or "defaults"
     digest = hashlib.sha256(repr((settings, list(sources.values()))).encode()).hexdigest()[:8]
-    out = Path("out", Path(__file__).stem, re.sub(r"[^\w=,.-]", "", changed, flags=re.ASCII)[:80] + f"-{digest}")
+    out = RUNS / (re.sub(r"[^\w=,.-]", "", changed, flags=re.ASCII)[:80] + f"-{digest}")
     if cfg.out_dir:
         out = Path(cfg.out_dir, "debug" if cfg.debug else "")
     if not (out / "last.pt").exists():
         if any((out / name).exists() for name in ("best.pt", "config.py", "metrics.jsonl", "source")):
             raise UserError(f"{out}: holds a run's files but no last.pt; choose another --out_dir")
-        return out, None
+        return out, {}
     state = read_checkpoint(out / "last.pt")
     saved = defaults | state["config"]
     if differing := [f"{k}={saved[k]!r}" for k in IDENTITY if k != "max_steps" and saved[k] != settings[k]]:
@@ -577,8 +586,7 @@ def start_records(out: Path, cfg: Config, sources: dict[str, bytes], step: int, 
         folder = out / f"source-from-step-{step}"
         say(f"the source has changed since this run began; the new one is kept in {folder}")
     for name, text in sources.items():
-        with data.replacing(folder / name) as partial:
-            partial.write_bytes(text)
+        data.write_bytes(folder / name, text)
     with (out / "metrics.jsonl").open("ab") as log:
         log.truncate(min(log_bytes, log.tell()))
     return SummaryWriter(str(out), purge_step=step + 1)
@@ -587,25 +595,24 @@ def start_records(out: Path, cfg: Config, sources: dict[str, bytes], step: int, 
 def train(cfg: Config, device: torch.device) -> dict:
     deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
     if cfg.batch_size % (WORLD * cfg.grad_accum):
-        raise UserError(f"batch_size={cfg.batch_size} cannot be split over {WORLD} rank(s) x grad_accum={cfg.grad_accum}")
-    if max(cfg.betas) >= 1:
-        raise UserError(f"betas must be below 1, not {cfg.betas}")
+        raise UserError(f"batch_size={cfg.batch_size} does not split into {WORLD} ranks x {cfg.grad_accum} grad_accum")
     files = [Path(str(name)) for name in (__file__, models.__file__, data.__file__, configurator.__file__)]
     sources = {file.name: file.read_bytes() for file in files}
     out, state = open_run(cfg, sources)
-    if len(set(gather(lambda: state and state["step"]))) > 1:
+    if len(set(gather(lambda: state.get("step")))) > 1:
         raise UserError(f"{out}: the ranks see different checkpoints; out_dir must be on a shared file system")
     train_set, val_items, facts = load_data(cfg)
+    facts, history = state.get("facts", facts), state.get("history", [])
+    step, skipped, log_bytes = (state.get(key, 0) for key in ("step", "skipped", "log_bytes"))
 
     torch.manual_seed(cfg.seed)
-    model = build_model(cfg, facts, pretrained=not state and not cfg.init_from)
-    if state:
-        load_weights(model, state["model"], out / "last.pt")
-    elif cfg.init_from:
-        load_weights(model, read_checkpoint(Path(cfg.init_from))["model"], cfg.init_from, may_add=True)
+    initial = state or (cfg.init_from and read_checkpoint(Path(cfg.init_from)))
+    model = build_model(cfg, facts, pretrained=not initial)
+    if initial:
+        load_weights(model, initial["model"], out if state else cfg.init_from, may_add=not state)
     if device.type == "cuda" and WORLD > 1:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    objective: Any = Objective(model.train(), cfg).to(device)
+    objective: Any = Objective(model, cfg).to(device)
     if WORLD > 1:
         objective = nn.parallel.DistributedDataParallel(objective)
         if device.type == "cpu":
@@ -615,45 +622,42 @@ def train(cfg: Config, device: torch.device) -> dict:
     if cfg.dtype == "auto" and device.type == "cuda":
         dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     optimizer, scaler = build_optimizer(model, cfg), torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-    step, skipped, history, log_bytes = 0, 0, list[dict](), 0
     if state:
-        step, skipped, history, log_bytes = (state[key] for key in ("step", "skipped", "history", "log_bytes"))
         optimizer.load_state_dict(state["optimizer"])
         scaler.load_state_dict(state["scaler"] or scaler.state_dict())
     say(f"{out}: {sum(p.numel() for p in model.parameters()):,} parameters, {WORLD} rank(s), {device.type}, {dtype}")
 
-    def best() -> dict | None:
-        return (max if HIGHER_IS_BETTER else min)(history, key=lambda row: row[BEST_METRIC], default=None)
+    def best() -> dict:
+        return (max if HIGHER_IS_BETTER else min)(history, key=lambda row: row[BEST_METRIC], default={})
 
     def save(*names: str) -> None:
         checkpoint = {"format": 1, "task": TASK, "step": step, "config": asdict(cfg), "facts": facts}
         checkpoint |= {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "scaler": scaler.state_dict()}
-        checkpoint |= {"best": (best() or {}).get(BEST_METRIC), "history": history, "skipped": skipped}
-        checkpoint |= {"log_bytes": log_bytes, "torch": str(torch.__version__)}
-        gather(lambda: [write_checkpoint(out / name, checkpoint) for name in names if RANK == 0])
+        checkpoint |= {"best": best().get(BEST_METRIC), "history": history, "skipped": skipped, "log_bytes": log_bytes}
+        gather(lambda: write_checkpoint(checkpoint, [out / name for name in names]) if RANK == 0 else None)
 
-    def log(group: str, values: dict, preview: np.ndarray | None = None) -> None:
+    def log(split: str, values: dict, preview: np.ndarray | None = None) -> None:
         nonlocal log_bytes
-        if RANK == 0:
+        if writer:
             with (out / "metrics.jsonl").open("a") as file:
-                print(json.dumps({"step": step, "split": group} | values), file=file)
+                print(json.dumps({"step": step, "split": split} | values), file=file)
                 log_bytes = file.tell()
             for key, value in values.items():
-                if isinstance(value, (int, float)):
-                    writer.add_scalar(f"{group}/{key}", value, step)
+                if not isinstance(value, dict):
+                    writer.add_scalar(f"{split}/{key}", value, step)
             if preview is not None:
                 writer.add_image("preview", preview, step, dataformats="HWC")
                 data.write_image(out / "preview.png", preview)
+            writer.flush()
 
     def due(every: int) -> bool:
         return step == cfg.max_steps or (step > 0 and every > 0 and step % every == 0)
 
-    def train_step() -> tuple[dict[str, float], bool, float]:
-        """The step's figures, whether any rank wants to stop, and the seconds it took without loading."""
+    def train_step(micro_batches: list[dict]) -> tuple[dict[str, float], bool]:
+        """The step's figures, and whether any rank wants to stop."""
         torch.manual_seed(hash((cfg.seed, step, RANK)) % 2**32)  # so that dropout, too, resumes exactly
         optimizer.param_groups[0].update(schedule(step, cfg, history))
-        micro_batches, totals = [next(batches) for _ in range(cfg.grad_accum)], dict[str, Any]()
-        began = time.monotonic()
+        totals: dict[str, Any] = {}
         for batch in micro_batches:
             with objective.no_sync() if WORLD > 1 and batch is not micro_batches[-1] else contextlib.nullcontext():
                 with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
@@ -669,17 +673,20 @@ def train(cfg: Config, device: torch.device) -> dict:
         stopping, *values = report.tolist()  # the step's one wait for the device
         if math.isfinite(sum(values)):
             optimizer.step()
+        else:
+            for buffer in model.buffers():
+                buffer.nan_to_num_(0, 0, 0)  # BatchNorm's statistics would never recover
         scaler.update()
         optimizer.zero_grad()
-        return dict(zip(totals, values)), stopping > 0, time.monotonic() - began
+        return dict(zip(totals, values)), stopping > 0
 
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: STOP.set())
     if not state:
         save("last.pt")
     writer = start_records(out, cfg, sources, step, log_bytes) if RANK == 0 else None
-    batches, stopping, skipped_in_a_row = load_batches(train_set, cfg, step, device), False, 0
-    bar = tqdm(total=cfg.max_steps, initial=step, unit="step", disable=RANK > 0, mininterval=1 if sys.stderr.isatty() else 30)
+    batches, stopping, last_sound_step = load_batches(train_set, cfg, step, device), False, step
+    bar = tqdm(total=cfg.max_steps, initial=step, disable=RANK > 0, mininterval=0.5 if sys.stderr.isatty() else 30)
     recent, busy, since = [], 0.0, time.monotonic()
     with contextlib.closing(batches), bar, writer or contextlib.nullcontext(), contextlib.suppress(KeyboardInterrupt):
         while not stopping:
@@ -690,24 +697,24 @@ def train(cfg: Config, device: torch.device) -> dict:
                 history.append({"step": step} | metrics)
                 log("val", metrics, preview)
                 save(*["best.pt"] * (best() is history[-1]), "last.pt")
-                say(f"step {step}: {BEST_METRIC} {metrics[BEST_METRIC]:.4g}, baseline {metrics['baseline_' + BEST_METRIC]:.4g}")
+                say(f"step {step}: {BEST_METRIC} {metrics[BEST_METRIC]:.4g}")
             if step == cfg.max_steps:
                 return history[-1]
-            figures, stopping, seconds = train_step()
-            step, busy = step + 1, busy + seconds
+
+            micro_batches, began = [next(batches) for _ in range(cfg.grad_accum)], time.monotonic()
+            figures, stopping = train_step(micro_batches)
+            step, busy = step + 1, busy + time.monotonic() - began
             bar.update()
             if math.isfinite(sum(figures.values())):
-                recent, skipped_in_a_row = [*recent, figures], 0
+                recent.append(figures)
+                last_sound_step = step
             else:
-                skipped, skipped_in_a_row = skipped + 1, skipped_in_a_row + 1
-                for buffer in model.buffers():
-                    buffer.nan_to_num_(0, 0, 0)  # BatchNorm's statistics would never recover
-                if skipped_in_a_row == 25:
-                    raise UserError(f"step {step}: the loss or gradient was not finite 25 times in a row; lower --lr")
+                skipped += 1
+                if step - last_sound_step == 25 or skipped == cfg.max_steps:
+                    raise UserError(f"no finite loss and gradient since step {last_sound_step}; try a lower --lr")
             if due(cfg.log_every) and recent:
-                means = {key: float(np.mean([row[key] for row in recent])) for key in figures}
-                elapsed = time.monotonic() - since
-                speed = {"samples_per_s": len(recent) * cfg.batch_size / elapsed, "idle_share": 1 - busy / elapsed}
+                means, seconds = {k: float(np.mean([r[k] for r in recent])) for k in figures}, time.monotonic() - since
+                speed = {"samples_per_s": len(recent) * cfg.batch_size / seconds, "idle_share": 1 - busy / seconds}
                 recent, busy, since = [], 0.0, time.monotonic()
                 log("train", means | speed | {"lr": optimizer.param_groups[0]["lr"], "skipped": skipped})
                 bar.set_postfix(loss=means["loss"], refresh=False)
@@ -718,25 +725,18 @@ def train(cfg: Config, device: torch.device) -> dict:
     return {"step": step, "stopped": True}
 
 
-def run(given: dict[str, Any], presets: bool) -> dict | None:
+def eval_or_predict(given: dict[str, Any], device: torch.device) -> dict | None:
     cfg = Config(**given)
-    device = set_up_device(cfg)
-    if cfg.mode == "train":
-        if device.type == "cuda" and not presets:
-            say(f"the defaults are sized for a laptop; config/{TASK}_gpu.py is made for GPUs")
-        with torch.autograd.set_detect_anomaly(cfg.debug):
-            return train(cfg, device)
-    runs = Path(cfg.out_dir).glob("best.pt") if cfg.out_dir else Path("out", Path(__file__).stem).glob("*/best.pt")
+    runs = Path(cfg.out_dir).glob("best.pt") if cfg.out_dir else RUNS.glob("*/best.pt")
     path = Path(cfg.ckpt) if cfg.ckpt else max(runs, key=os.path.getmtime, default=None)
     if path is None:
-        raise UserError(f"no best.pt in {cfg.out_dir or Path('out', Path(__file__).stem)}; train first, or give --ckpt")
+        raise UserError(f"no best.pt in {cfg.out_dir or RUNS}; train first, or give --ckpt")
     state = read_checkpoint(path)
     say(f"using {path}, step {state['step']}")
     inherited = set(IDENTITY) - {"debug", "val_data" if "data" in given else ""}
     cfg = Config(**{key: value for key, value in state["config"].items() if key in inherited} | given)
-    model = build_model(cfg, state["facts"], pretrained=False)
+    model = build_model(cfg, state["facts"], pretrained=False).to(device).eval()
     load_weights(model, state["model"], path)
-    model.to(device).eval()
     if cfg.mode == "eval":
         for name in filter(None, (cfg.data, cfg.val_data)):
             if cfg.output and Path(cfg.output).resolve().is_relative_to(Path(name).resolve()):
@@ -745,8 +745,7 @@ def run(given: dict[str, Any], presets: bool) -> dict | None:
     if not cfg.output:
         raise UserError("predict needs --output=FOLDER")
     if RANK == 0:
-        with torch.no_grad():
-            predict(model, cfg, state["facts"], device)
+        torch.no_grad()(predict)(model, cfg, state["facts"], device)
         say(f"wrote {cfg.output}")
     return None
 
@@ -757,17 +756,20 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, so that partial files are removed
     try:
         given = configurator.parse(Config, sys.argv[1:])
-        result = run(given, presets=any(word.endswith(".py") for word in sys.argv[1:]))
+        cfg = Config(**given)
+        device = set_up_device(cfg)
+        torch.set_anomaly_enabled(cfg.debug)
+        result = train(cfg, device) if cfg.mode == "train" else eval_or_predict(given, device)
         if result and RANK == 0:
             print(json.dumps(result))
     except KeyboardInterrupt:
         sys.exit("interrupted")
     except (UserError, OSError, RuntimeError) as error:
-        peer_died = isinstance(error, dist.DistError) or "gloo" in str(error)
+        peer_died = isinstance(error, RuntimeError) and WORLD > 1 and re.search("gloo|NCCL", str(error))
         if given.get("debug") or (isinstance(error, RuntimeError) and not peer_died):
             raise
         cause = str(error).strip().rpartition("UserError: ")[2].splitlines()[0]  # a worker's error comes wrapped
-        sys.exit(f"error: {'lost contact with another rank: ' * peer_died}{cause}")
+        sys.exit("error: lost contact with another rank" if peer_died else f"error: {cause}")
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()

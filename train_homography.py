@@ -23,7 +23,7 @@ import sys
 import threading
 import time
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -39,7 +39,7 @@ from tqdm import tqdm
 import configurator
 import data
 import models
-from configurator import Count, Share, UserError
+from configurator import Beta, Count, Share, UserError
 
 TASK = "homography"
 BEST_METRIC, HIGHER_IS_BETTER = "mace", False
@@ -55,7 +55,7 @@ class Config:
     weights: str = "timm/resnet18.a1_in1k"  # of that ResNet: a hub name or a .safetensors file; empty: random
     learn_mask: bool = False  # train Zhang's mask net; the published recipes fix the mask at 1
     loss: Loss = "l1"  # l1, mse, smooth_l1 read labels; photometric, perceptual, cosine, triplet, ihome, bihome do not
-    match_weight: float = 20.0  # of the matcher's loss on each cell; without labels, against its own last estimate
+    match_weight: float = 20.0  # with labels, of the matcher's loss on each of its cells
     normalize: bool = True  # standardise patches and features in the label-free losses; the published ones do not
     margin: float = 1.0  # of the triplet and ihome losses
     mu: float = 0.01  # weight of the two directions' disagreement, in the triplet and bihome losses
@@ -77,7 +77,7 @@ class Config:
     batch_size: Count = 8  # global: split over ranks and micro-steps
     grad_accum: Count = 1  # micro-steps in a step
     lr: float = 3e-3  # peak learning rate
-    betas: tuple[float, float] = (0.9, 0.99)  # of AdamW
+    betas: tuple[Beta, Beta] = (0.9, 0.99)  # of AdamW
     schedule: Literal["cosine", "step"] = "cosine"  # step: x0.1 after each third of the run
     warmup_steps: int = 30  # linear
     weight_decay: float = 0.01  # decoupled
@@ -133,7 +133,7 @@ def load_data(cfg: Config) -> tuple[Any, list, dict]:
         if has_real_pairs(cfg) and cfg.loss in SUPERVISED:
             raise UserError(f"real pairs have no labels for loss={cfg.loss}; use --loss=bihome")
         if pairs[0].second:
-            say(f"pairing two folders by stem, as {'aligned views (else: --aligned=false)' if cfg.aligned else 'real pairs'}")
+            say(f"pairing two folders by stem, with --aligned={cfg.aligned}")
         elif not cfg.aligned and not cfg.frame_gap:
             raise UserError(f"{cfg.data}: --aligned=false needs two subfolders with the same stems")
     if not val[0].matrix:  # real pairs have no truth, so they are scored on warps of their first image
@@ -151,12 +151,12 @@ def draw_distortion(rng: np.random.Generator, strength: float) -> np.ndarray:
 
 def draw_pair(pair: data.Pair, cfg: Config, rng: np.random.Generator, real: bool) -> dict[str, Any]:
     """Two windows of side size + 2 rho, and the random numbers from which `synthesize` makes patches of them."""
-    side, frames = cfg.size + 2 * cfg.rho, [0, 0]
+    side, frames = cfg.size + 2 * cfg.rho, np.zeros(2, int)
     height, width = max(side, cfg.size * 15 // 8), max(side, cfg.size * 5 // 2)  # 240x320 for a patch of 128
     if isinstance(pair.first, data.Clip):
         length = len(pair.first.frames)
-        first = rng.integers(length - 1)
-        frames = rng.permutation([first, min(first + rng.integers(1, cfg.frame_gap + 1), length - 1) if real else first])
+        first, gap = int(rng.integers(length - 1)), int(rng.integers(1, cfg.frame_gap + 1))
+        frames = np.minimum([first, first + gap * real], length - 1)
     photos = [data.read_covering(s, f, height, width) for s, f in zip((pair.first, pair.second or pair.first), frames)]
     top, left = rng.integers(height - side + 1), rng.integers(width - side + 1)
     windows = np.stack([photo[top : top + side, left : left + side] for photo in photos])
@@ -185,7 +185,9 @@ def distort(image: Tensor, distortion: Tensor, clip: bool) -> Tensor:
     image = (image + brightness) * (1 + contrast)
     high, (red, green, blue) = image.amax(1, keepdim=True), image.split(1, 1)
     chroma = high - image.amin(1, keepdim=True) + 1e-8
-    angle = torch.where(red == high, green - blue, torch.where(green == high, blue - red + 2 * chroma, red - green + 4 * chroma))
+    angle = torch.where(
+        red == high, green - blue, torch.where(green == high, blue - red + 2 * chroma, red - green + 4 * chroma)
+    )
     phase = (angle / chroma + hue + 5 - 2 * distortion[:, 4:, None, None]) % 6  # HSV to RGB, in the new channel order
     image = high - (1 + saturation) * chroma * torch.minimum(phase, 4 - phase).clamp(0, 1)
     return (image.clamp(0, 1) * 255).round() / 255 if clip else image
@@ -256,7 +258,7 @@ class Objective(nn.Module):
         # Raw features are all near those of a blur, so zooming in would lower the loss without aligning anything.
         return F.instance_norm(maps.float(), eps=0.01) if self.cfg.normalize else maps.float()
 
-    def without_labels(self, fixed: Tensor, window: Tensor) -> tuple[list[models.Estimate], dict[str, Tensor]]:
+    def without_labels(self, fixed: Tensor, window: Tensor) -> dict[str, Tensor]:
         cfg, moving, two_way = self.cfg, middle(window, self.cfg), self.cfg.loss in ("triplet", "bihome")
         if two_way:
             fixed, moving = torch.cat([fixed, moving]), torch.cat([moving, fixed])
@@ -265,35 +267,34 @@ class Objective(nn.Module):
         if cfg.normalize:
             fixed, moving, window = (F.instance_norm(grey, eps=0.01) for grey in (fixed, moving, window))
         if cfg.loss == "photometric":
-            return estimates, {cfg.loss: average(F.l1_loss(warp_window(window, e.H, cfg), fixed) for e in estimates)}
+            return {cfg.loss: average(F.l1_loss(warp_window(window, e.H, cfg), fixed) for e in estimates)}
         target, warps = self.features(fixed), [self.features(models.warp(moving, e.H, size)) for e in estimates]
         if cfg.loss == "perceptual":
-            return estimates, {cfg.loss: average(F.l1_loss(warped, target) for warped in warps)}
+            return {cfg.loss: average(F.l1_loss(warped, target) for warped in warps)}
         if cfg.loss == "cosine":
-            return estimates, {cfg.loss: 1 - average(F.cosine_similarity(warped, target).mean() for warped in warps)}
+            return {cfg.loss: 1 - average(F.cosine_similarity(warped, target).mean() for warped in warps)}
 
         content: Any = getattr(self.model, "content", None)
         fixed_mask, moving_mask = (content.mask(x) if content else torch.ones_like(x) for x in (fixed, moving))
-        pool = functools.partial(F.adaptive_avg_pool2d, output_size=target.shape[2:])
+        pool = functools.partial(F.adaptive_avg_pool2d, output_size=(target.shape[2], target.shape[3]))
         weights = [pool(fixed_mask) * pool(models.warp(moving_mask, e.H, size)) for e in estimates]
         before = target.roll(len(target) // 2, 0) if two_way else self.features(moving)
         margin = None if cfg.loss == "bihome" else cfg.margin
         loss = average(anchored_loss(warped, target, before, weight, margin) for warped, weight in zip(warps, weights))
         if not two_way:
-            return estimates, {cfg.loss: loss}
-        return estimates, {cfg.loss: 2 * loss, "consistency": cfg.mu * average(inconsistency(e.H) for e in estimates)}
+            return {cfg.loss: loss}
+        return {cfg.loss: 2 * loss, "consistency": cfg.mu * average(inconsistency(e.H) for e in estimates)}
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         fixed, window, H = synthesize(batch, self.cfg)
         if self.cfg.loss in SUPERVISED:
             estimates = self.model(fixed, middle(window, self.cfg))
             errors = [SUPERVISED[self.cfg.loss](e.moved.double(), models.project(H, e.points)) for e in estimates]
-            terms = {self.cfg.loss: average(errors)}
+            terms: dict[str, Tensor] = {self.cfg.loss: average(errors)}
+            if self.cfg.model == "matcher":
+                terms["match"] = self.cfg.match_weight * average(match_loss(e.matches, H) for e in estimates)
         else:
-            estimates, terms = self.without_labels(fixed, window)
-            H = estimates[-1].H.detach()  # the truth goes no further
-        if matches := [match_loss(e.matches, H) for e in estimates if e.matches]:
-            terms["match"] = self.cfg.match_weight * average(matches)
+            terms = self.without_labels(fixed, window)
         return {"loss": torch.stack(list(terms.values())).sum(), **terms}
 
 
@@ -327,7 +328,10 @@ def score(model: nn.Module, pair: Any, index: int, cfg: Config, device: torch.de
     """The scores of one validation item, and its row of the preview."""
     if pair.matrix:
         first, second = data.read_image(pair.first), data.read_image(pair.second)
-        truth, (H, _) = torch.tensor(data.read_matrix(pair.matrix), device=device)[None], align(model, first, second, cfg, device)
+        truth, (H, _) = (
+            torch.tensor(data.read_matrix(pair.matrix), device=device)[None],
+            align(model, first, second, cfg, device),
+        )
         corners = models.corners_of(torch.empty(1, 0, len(first) - 1, first.shape[1] - 1, device=device))
     else:
         sample = draw_pair(pair, cfg, np.random.default_rng(index), real=False)  # the same pairs in every run
@@ -350,101 +354,34 @@ def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
 
 # ---- Predict
 
-HOPELESS, OK, SURE = 0.15, 0.3, 0.6  # confidence: below the first the identity is returned; the last skips the search
+HOPELESS, OK = 0.15, 0.3  # of the confidence; below the first, the identity is returned
 
 
-def stretch(source: Any, target: Any, device: torch.device) -> Tensor:
-    """[1, 3, 3] from the pixels of a `source` (height, width) to those of a `target` that shows the same."""
-    x, y = target[1] / source[1], target[0] / source[0]
-    return torch.tensor([[[x, 0, (x - 1) / 2], [0, y, (y - 1) / 2], [0, 0, 1]]], dtype=torch.float64, device=device)
-
-
-class Pyramid:
-    """An image that can be looked at through any homography, blurred to suit the scale."""
-
-    def __init__(self, image: np.ndarray, device: torch.device) -> None:
-        self.image, self.size, self.device, self.levels = image, image.shape[:2], device, dict[int, Tensor]()
-
-    def look(self, matrices: Tensor, size: tuple[int, int]) -> Tensor:
-        views, middle = [], models.constant([[[0, 0], [1, 0], [0, 1]]], matrices) + models.constant(size[::-1], matrices) / 2
-        for H in matrices.split(1):
-            area = models.project(H, middle)[0].diff(dim=0).det().abs().nan_to_num(1).clamp(1, 1e8).item()
-            level = int(math.log2(area))  # each level has half the pixels of the one before
-            if level not in self.levels:
-                height, width = (math.ceil(side / 2 ** (level / 2)) for side in self.size)
-                self.levels[level] = models.to_tensor(data.resize(self.image, height, width), self.device)
-            image = self.levels[level]
-            views.append(models.warp(image, stretch(self.size, image.shape[2:], self.device) @ H, size, "border"))
-        return torch.cat(views)
-
-
-def refine(model: Any, near: Pyramid, far: Pyramid, H: Tensor, side: int, strides: tuple) -> tuple[Tensor, float]:
-    """Improve each guess H [N, 3, 3] from near to far on a side x side view. Returns the best, and its confidence."""
-    view = stretch((side, side), near.size, H.device)
-    fixed = near.look(view, (side, side)).expand(len(H), -1, -1, -1)
-    last = model.iterate(fixed, lambda guess: far.look(guess, (side, side)), far.size, H @ view, strides)[-1]
-    logits, inside = last.matches.logits, last.matches.inside
-    centred = logits.argmax(2) == logits.shape[2] // 2  # cells whose best match is the one that H gives them
-    confidence, best = ((centred * inside).sum(1) / inside.sum(1).clamp(min=inside.shape[1] / 2)).max(0)
-    return last.H[best][None] @ view.inverse(), confidence.item()
-
-
-def search(model: Any, near: Pyramid, far: Pyramid, keep: int = 6) -> Tensor:
-    """Guesses of where the middle of `near` lies in `far`, by correlation over 16 turns and zooms of 1 to 4."""
-
-    def features(views: Tensor) -> Tensor:
-        maps = model.encode(views, 8)[8]
-        return F.normalize(maps - maps.mean((2, 3), keepdim=True), dim=1)
-
-    turns = min(near.size) / 96 * np.exp(2j * np.pi * np.arange(16) / 16)
-    origins = (near.size[1] - 1 + 1j * (near.size[0] - 1)) / 2 - turns * (47.5 + 47.5j)
-    rows = [[[t.real, -t.imag, o.real], [t.imag, t.real, o.imag], [0, 0, 1]] for t, o in zip(turns, origins)]
-    to_near, guesses = torch.tensor(rows, dtype=torch.float64, device=near.device), []
-    templates = features(near.look(to_near, (96, 96)))[..., 2:10, 2:10]
-    for zoom in 2 ** np.arange(0, 2.1, 0.5):
-        height, width = (min(8 * round(12 * zoom * side / min(far.size)), 1024) for side in far.size)
-        to_far = stretch((height, width), far.size, far.device)
-        heat = F.conv2d(features(far.look(to_far, (height, width))), templates, padding=2)[0]
-        for turn, (peak, place) in enumerate(zip(*heat.flatten(1).max(1))):
-            y, x = (8 * (cell - 4) for cell in divmod(int(place), heat.shape[2]))
-            shift = models.constant([[1, 0, x], [0, 1, y], [0, 0, 1]], to_far)
-            guesses.append((float(peak), to_far @ shift @ to_near[turn].inverse()))
-    return torch.cat([H for _, H in sorted(guesses, key=lambda guess: -guess[0])[:keep]])
-
-
-def match_photos(model: Any, first: Pyramid, second: Pyramid, size: int) -> tuple[Tensor, float]:
-    """Start from the whole frames; if that is doubtful, search both ways round; then refine on larger views."""
-    strides, near, far = (8, 8, 8, 8, 4, 4, 8), first, second
-    H, confidence = refine(model, near, far, stretch(near.size, far.size, near.device), size, strides)
-    for a, b in ((first, second), (second, first)) if confidence < SURE else ():
-        guesses = torch.cat([stretch(a.size, b.size, a.device), search(model, a, b)])
-        found, agreement = refine(model, a, b, guesses, size, strides)
-        if agreement > confidence:
-            H, confidence, near, far = found, agreement, a, b
-    for side in (size, 2 * size, 4 * size):
-        if side == size or side <= max(near.size):
-            H, _ = refine(model, near, far, H, side, (4, 4) if side == size else (8, 4, 4))
-    return H if near is first else torch.linalg.inv_ex(H)[0], confidence
-
-
-def align(model: nn.Module, first: np.ndarray, second: np.ndarray, cfg: Config, device: torch.device) -> tuple[Tensor, float]:
+def align(
+    model: nn.Module, first: np.ndarray, second: np.ndarray, cfg: Config, device: torch.device
+) -> tuple[Tensor, float]:
     """H [1, 3, 3] from the pixels of `first` to those of `second`, at their own sizes, and a confidence in 0..1."""
-    size, pyramids = (cfg.size, cfg.size), (Pyramid(first, device), Pyramid(second, device))
-    views = [stretch(size, pyramid.size, device) for pyramid in pyramids]
+    size, pyramids = (cfg.size, cfg.size), (models.Pyramid(first, device), models.Pyramid(second, device))
+    views = [models.stretch(size, pyramid.size, device) for pyramid in pyramids]
     fixed, moving = (pyramid.look(view, size) for pyramid, view in zip(pyramids, views))
     if min(view.std((2, 3)).max().item() for view in (fixed, moving)) < 0.5 / 255:  # blank
         H, confidence = views[0], 0.0
     elif isinstance(model, models.Matcher):
-        H, confidence = match_photos(model, *pyramids, cfg.size)
+        H, confidence = models.match_photos(model, *pyramids, cfg.size)
     else:  # a regressor sees one view of each, and is judged by how well their details then agree
         H = model(fixed, moving)[-1].H
         greys = models.standard_grey(torch.cat([fixed, models.warp(moving, H, size, "border")]))
         details = (greys - F.avg_pool2d(greys, 15, 1, 7, count_include_pad=False)).flatten(1)
-        H, confidence = views[1] @ H @ views[0].inverse(), max(F.cosine_similarity(*details, dim=0).item(), 0)
+        H, confidence = (
+            views[1] @ H @ views[0].inverse(),
+            max(F.cosine_similarity(details[0], details[1], dim=0).item(), 0),
+        )
     depths = (F.pad(models.corners_of(fixed), (0, 1), value=1) @ (H @ views[0]).mT)[..., 2]
     H = H / H[0, 2, 2]
     if not (confidence >= HOPELESS and H.isfinite().all() and (depths * depths[0, 0] > 0).any() and H.det() != 0):
-        return torch.eye(3, dtype=torch.float64, device=device)[None], min(confidence, HOPELESS) if confidence > 0 else 0.0
+        return torch.eye(3, dtype=torch.float64, device=device)[None], min(
+            confidence, HOPELESS
+        ) if confidence > 0 else 0.0
     return H, confidence
 
 
@@ -464,7 +401,7 @@ def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) ->
 # ---- Train: from here on, the five scripts are the same
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-SETTINGS = list(asdict(Config()))
+RUNS, SETTINGS = Path("out", Path(__file__).stem), list(asdict(Config()))
 IDENTITY = SETTINGS[: SETTINGS.index("mode")]  # the settings that make a run what it is
 STOP_SIGNALS, STOP = (signal.SIGINT, signal.SIGTERM), threading.Event()
 
@@ -496,6 +433,8 @@ def set_up_device(cfg: Config) -> torch.device:
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")  # TF32
         torch.backends.cudnn.benchmark = cfg.mode == "train"
+        if cfg.mode == "train" and not any(word.endswith(".py") for word in sys.argv[1:]):
+            say(f"the defaults are sized for a laptop; config/{TASK}_gpu.py is made for GPUs")
     elif cfg.device == "cuda":
         raise UserError(f"--device=cuda needs a GPU for each of {ranks} rank(s), and this machine has {gpus}")
     elif cfg.device == "auto":
@@ -600,11 +539,11 @@ def read_checkpoint(path: Path) -> dict:
     return state
 
 
-def write_checkpoint(path: Path, state: dict) -> None:
+def write_checkpoint(state: dict, paths: list[Path]) -> None:
     content = io.BytesIO()  # torch.save would report a full disk obscurely
     torch.save(state, content)
-    with data.replacing(path) as partial:
-        partial.write_bytes(content.getbuffer())
+    for path in paths:
+        data.write_bytes(path, content.getvalue())
 
 
 def load_weights(model: nn.Module, weights: dict, path: Any, may_add: bool = False) -> None:
@@ -618,18 +557,18 @@ def load_weights(model: nn.Module, weights: dict, path: Any, may_add: bool = Fal
         say(f"{len(added)} tensors are not in {path} and start fresh: {added[0]}, ...")
 
 
-def open_run(cfg: Config, sources: dict[str, bytes]) -> tuple[Path, dict | None]:
+def open_run(cfg: Config, sources: dict[str, bytes]) -> tuple[Path, dict]:
     """The run's folder, and its last checkpoint if it has one."""
     settings, defaults = {key: getattr(cfg, key) for key in IDENTITY}, asdict(Config())
     changed = ",".join(f"{k}={Path(str(v)).name}" for k, v in settings.items() if v != defaults[k]) or "defaults"
     digest = hashlib.sha256(repr((settings, list(sources.values()))).encode()).hexdigest()[:8]
-    out = Path("out", Path(__file__).stem, re.sub(r"[^\w=,.-]", "", changed, flags=re.ASCII)[:80] + f"-{digest}")
+    out = RUNS / (re.sub(r"[^\w=,.-]", "", changed, flags=re.ASCII)[:80] + f"-{digest}")
     if cfg.out_dir:
         out = Path(cfg.out_dir, "debug" if cfg.debug else "")
     if not (out / "last.pt").exists():
         if any((out / name).exists() for name in ("best.pt", "config.py", "metrics.jsonl", "source")):
             raise UserError(f"{out}: holds a run's files but no last.pt; choose another --out_dir")
-        return out, None
+        return out, {}
     state = read_checkpoint(out / "last.pt")
     saved = defaults | state["config"]
     if differing := [f"{k}={saved[k]!r}" for k in IDENTITY if k != "max_steps" and saved[k] != settings[k]]:
@@ -651,8 +590,7 @@ def start_records(out: Path, cfg: Config, sources: dict[str, bytes], step: int, 
         folder = out / f"source-from-step-{step}"
         say(f"the source has changed since this run began; the new one is kept in {folder}")
     for name, text in sources.items():
-        with data.replacing(folder / name) as partial:
-            partial.write_bytes(text)
+        data.write_bytes(folder / name, text)
     with (out / "metrics.jsonl").open("ab") as log:
         log.truncate(min(log_bytes, log.tell()))
     return SummaryWriter(str(out), purge_step=step + 1)
@@ -661,25 +599,24 @@ def start_records(out: Path, cfg: Config, sources: dict[str, bytes], step: int, 
 def train(cfg: Config, device: torch.device) -> dict:
     deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
     if cfg.batch_size % (WORLD * cfg.grad_accum):
-        raise UserError(f"batch_size={cfg.batch_size} cannot be split over {WORLD} rank(s) x grad_accum={cfg.grad_accum}")
-    if max(cfg.betas) >= 1:
-        raise UserError(f"betas must be below 1, not {cfg.betas}")
+        raise UserError(f"batch_size={cfg.batch_size} does not split into {WORLD} ranks x {cfg.grad_accum} grad_accum")
     files = [Path(str(name)) for name in (__file__, models.__file__, data.__file__, configurator.__file__)]
     sources = {file.name: file.read_bytes() for file in files}
     out, state = open_run(cfg, sources)
-    if len(set(gather(lambda: state and state["step"]))) > 1:
+    if len(set(gather(lambda: state.get("step")))) > 1:
         raise UserError(f"{out}: the ranks see different checkpoints; out_dir must be on a shared file system")
     train_set, val_items, facts = load_data(cfg)
+    facts, history = state.get("facts", facts), state.get("history", [])
+    step, skipped, log_bytes = (state.get(key, 0) for key in ("step", "skipped", "log_bytes"))
 
     torch.manual_seed(cfg.seed)
-    model = build_model(cfg, facts, pretrained=not state and not cfg.init_from)
-    if state:
-        load_weights(model, state["model"], out / "last.pt")
-    elif cfg.init_from:
-        load_weights(model, read_checkpoint(Path(cfg.init_from))["model"], cfg.init_from, may_add=True)
+    initial = state or (cfg.init_from and read_checkpoint(Path(cfg.init_from)))
+    model = build_model(cfg, facts, pretrained=not initial)
+    if initial:
+        load_weights(model, initial["model"], out if state else cfg.init_from, may_add=not state)
     if device.type == "cuda" and WORLD > 1:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    objective: Any = Objective(model.train(), cfg).to(device)
+    objective: Any = Objective(model, cfg).to(device)
     if WORLD > 1:
         objective = nn.parallel.DistributedDataParallel(objective)
         if device.type == "cpu":
@@ -689,45 +626,42 @@ def train(cfg: Config, device: torch.device) -> dict:
     if cfg.dtype == "auto" and device.type == "cuda":
         dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     optimizer, scaler = build_optimizer(model, cfg), torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-    step, skipped, history, log_bytes = 0, 0, list[dict](), 0
     if state:
-        step, skipped, history, log_bytes = (state[key] for key in ("step", "skipped", "history", "log_bytes"))
         optimizer.load_state_dict(state["optimizer"])
         scaler.load_state_dict(state["scaler"] or scaler.state_dict())
     say(f"{out}: {sum(p.numel() for p in model.parameters()):,} parameters, {WORLD} rank(s), {device.type}, {dtype}")
 
-    def best() -> dict | None:
-        return (max if HIGHER_IS_BETTER else min)(history, key=lambda row: row[BEST_METRIC], default=None)
+    def best() -> dict:
+        return (max if HIGHER_IS_BETTER else min)(history, key=lambda row: row[BEST_METRIC], default={})
 
     def save(*names: str) -> None:
         checkpoint = {"format": 1, "task": TASK, "step": step, "config": asdict(cfg), "facts": facts}
         checkpoint |= {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "scaler": scaler.state_dict()}
-        checkpoint |= {"best": (best() or {}).get(BEST_METRIC), "history": history, "skipped": skipped}
-        checkpoint |= {"log_bytes": log_bytes, "torch": str(torch.__version__)}
-        gather(lambda: [write_checkpoint(out / name, checkpoint) for name in names if RANK == 0])
+        checkpoint |= {"best": best().get(BEST_METRIC), "history": history, "skipped": skipped, "log_bytes": log_bytes}
+        gather(lambda: write_checkpoint(checkpoint, [out / name for name in names]) if RANK == 0 else None)
 
-    def log(group: str, values: dict, preview: np.ndarray | None = None) -> None:
+    def log(split: str, values: dict, preview: np.ndarray | None = None) -> None:
         nonlocal log_bytes
-        if RANK == 0:
+        if writer:
             with (out / "metrics.jsonl").open("a") as file:
-                print(json.dumps({"step": step, "split": group} | values), file=file)
+                print(json.dumps({"step": step, "split": split} | values), file=file)
                 log_bytes = file.tell()
             for key, value in values.items():
-                if isinstance(value, (int, float)):
-                    writer.add_scalar(f"{group}/{key}", value, step)
+                if not isinstance(value, dict):
+                    writer.add_scalar(f"{split}/{key}", value, step)
             if preview is not None:
                 writer.add_image("preview", preview, step, dataformats="HWC")
                 data.write_image(out / "preview.png", preview)
+            writer.flush()
 
     def due(every: int) -> bool:
         return step == cfg.max_steps or (step > 0 and every > 0 and step % every == 0)
 
-    def train_step() -> tuple[dict[str, float], bool, float]:
-        """The step's figures, whether any rank wants to stop, and the seconds it took without loading."""
+    def train_step(micro_batches: list[dict]) -> tuple[dict[str, float], bool]:
+        """The step's figures, and whether any rank wants to stop."""
         torch.manual_seed(hash((cfg.seed, step, RANK)) % 2**32)  # so that dropout, too, resumes exactly
         optimizer.param_groups[0].update(schedule(step, cfg, history))
-        micro_batches, totals = [next(batches) for _ in range(cfg.grad_accum)], dict[str, Any]()
-        began = time.monotonic()
+        totals: dict[str, Any] = {}
         for batch in micro_batches:
             with objective.no_sync() if WORLD > 1 and batch is not micro_batches[-1] else contextlib.nullcontext():
                 with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
@@ -743,17 +677,20 @@ def train(cfg: Config, device: torch.device) -> dict:
         stopping, *values = report.tolist()  # the step's one wait for the device
         if math.isfinite(sum(values)):
             optimizer.step()
+        else:
+            for buffer in model.buffers():
+                buffer.nan_to_num_(0, 0, 0)  # BatchNorm's statistics would never recover
         scaler.update()
         optimizer.zero_grad()
-        return dict(zip(totals, values)), stopping > 0, time.monotonic() - began
+        return dict(zip(totals, values)), stopping > 0
 
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: STOP.set())
     if not state:
         save("last.pt")
     writer = start_records(out, cfg, sources, step, log_bytes) if RANK == 0 else None
-    batches, stopping, skipped_in_a_row = load_batches(train_set, cfg, step, device), False, 0
-    bar = tqdm(total=cfg.max_steps, initial=step, unit="step", disable=RANK > 0, mininterval=1 if sys.stderr.isatty() else 30)
+    batches, stopping, last_sound_step = load_batches(train_set, cfg, step, device), False, step
+    bar = tqdm(total=cfg.max_steps, initial=step, disable=RANK > 0, mininterval=0.5 if sys.stderr.isatty() else 30)
     recent, busy, since = [], 0.0, time.monotonic()
     with contextlib.closing(batches), bar, writer or contextlib.nullcontext(), contextlib.suppress(KeyboardInterrupt):
         while not stopping:
@@ -764,24 +701,24 @@ def train(cfg: Config, device: torch.device) -> dict:
                 history.append({"step": step} | metrics)
                 log("val", metrics, preview)
                 save(*["best.pt"] * (best() is history[-1]), "last.pt")
-                say(f"step {step}: {BEST_METRIC} {metrics[BEST_METRIC]:.4g}, baseline {metrics['baseline_' + BEST_METRIC]:.4g}")
+                say(f"step {step}: {BEST_METRIC} {metrics[BEST_METRIC]:.4g}")
             if step == cfg.max_steps:
                 return history[-1]
-            figures, stopping, seconds = train_step()
-            step, busy = step + 1, busy + seconds
+
+            micro_batches, began = [next(batches) for _ in range(cfg.grad_accum)], time.monotonic()
+            figures, stopping = train_step(micro_batches)
+            step, busy = step + 1, busy + time.monotonic() - began
             bar.update()
             if math.isfinite(sum(figures.values())):
-                recent, skipped_in_a_row = [*recent, figures], 0
+                recent.append(figures)
+                last_sound_step = step
             else:
-                skipped, skipped_in_a_row = skipped + 1, skipped_in_a_row + 1
-                for buffer in model.buffers():
-                    buffer.nan_to_num_(0, 0, 0)  # BatchNorm's statistics would never recover
-                if skipped_in_a_row == 25:
-                    raise UserError(f"step {step}: the loss or gradient was not finite 25 times in a row; lower --lr")
+                skipped += 1
+                if step - last_sound_step == 25 or skipped == cfg.max_steps:
+                    raise UserError(f"no finite loss and gradient since step {last_sound_step}; try a lower --lr")
             if due(cfg.log_every) and recent:
-                means = {key: float(np.mean([row[key] for row in recent])) for key in figures}
-                elapsed = time.monotonic() - since
-                speed = {"samples_per_s": len(recent) * cfg.batch_size / elapsed, "idle_share": 1 - busy / elapsed}
+                means, seconds = {k: float(np.mean([r[k] for r in recent])) for k in figures}, time.monotonic() - since
+                speed = {"samples_per_s": len(recent) * cfg.batch_size / seconds, "idle_share": 1 - busy / seconds}
                 recent, busy, since = [], 0.0, time.monotonic()
                 log("train", means | speed | {"lr": optimizer.param_groups[0]["lr"], "skipped": skipped})
                 bar.set_postfix(loss=means["loss"], refresh=False)
@@ -792,25 +729,18 @@ def train(cfg: Config, device: torch.device) -> dict:
     return {"step": step, "stopped": True}
 
 
-def run(given: dict[str, Any], presets: bool) -> dict | None:
+def eval_or_predict(given: dict[str, Any], device: torch.device) -> dict | None:
     cfg = Config(**given)
-    device = set_up_device(cfg)
-    if cfg.mode == "train":
-        if device.type == "cuda" and not presets:
-            say(f"the defaults are sized for a laptop; config/{TASK}_gpu.py is made for GPUs")
-        with torch.autograd.set_detect_anomaly(cfg.debug):
-            return train(cfg, device)
-    runs = Path(cfg.out_dir).glob("best.pt") if cfg.out_dir else Path("out", Path(__file__).stem).glob("*/best.pt")
+    runs = Path(cfg.out_dir).glob("best.pt") if cfg.out_dir else RUNS.glob("*/best.pt")
     path = Path(cfg.ckpt) if cfg.ckpt else max(runs, key=os.path.getmtime, default=None)
     if path is None:
-        raise UserError(f"no best.pt in {cfg.out_dir or Path('out', Path(__file__).stem)}; train first, or give --ckpt")
+        raise UserError(f"no best.pt in {cfg.out_dir or RUNS}; train first, or give --ckpt")
     state = read_checkpoint(path)
     say(f"using {path}, step {state['step']}")
     inherited = set(IDENTITY) - {"debug", "val_data" if "data" in given else ""}
     cfg = Config(**{key: value for key, value in state["config"].items() if key in inherited} | given)
-    model = build_model(cfg, state["facts"], pretrained=False)
+    model = build_model(cfg, state["facts"], pretrained=False).to(device).eval()
     load_weights(model, state["model"], path)
-    model.to(device).eval()
     if cfg.mode == "eval":
         for name in filter(None, (cfg.data, cfg.val_data)):
             if cfg.output and Path(cfg.output).resolve().is_relative_to(Path(name).resolve()):
@@ -819,8 +749,7 @@ def run(given: dict[str, Any], presets: bool) -> dict | None:
     if not cfg.output:
         raise UserError("predict needs --output=FOLDER")
     if RANK == 0:
-        with torch.no_grad():
-            predict(model, cfg, state["facts"], device)
+        torch.no_grad()(predict)(model, cfg, state["facts"], device)
         say(f"wrote {cfg.output}")
     return None
 
@@ -831,17 +760,20 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, so that partial files are removed
     try:
         given = configurator.parse(Config, sys.argv[1:])
-        result = run(given, presets=any(word.endswith(".py") for word in sys.argv[1:]))
+        cfg = Config(**given)
+        device = set_up_device(cfg)
+        torch.set_anomaly_enabled(cfg.debug)
+        result = train(cfg, device) if cfg.mode == "train" else eval_or_predict(given, device)
         if result and RANK == 0:
             print(json.dumps(result))
     except KeyboardInterrupt:
         sys.exit("interrupted")
     except (UserError, OSError, RuntimeError) as error:
-        peer_died = isinstance(error, dist.DistError) or "gloo" in str(error)
+        peer_died = isinstance(error, RuntimeError) and WORLD > 1 and re.search("gloo|NCCL", str(error))
         if given.get("debug") or (isinstance(error, RuntimeError) and not peer_died):
             raise
         cause = str(error).strip().rpartition("UserError: ")[2].splitlines()[0]  # a worker's error comes wrapped
-        sys.exit(f"error: {'lost contact with another rank: ' * peer_died}{cause}")
+        sys.exit("error: lost contact with another rank" if peer_died else f"error: {cause}")
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()

@@ -13,7 +13,6 @@ import ctypes
 import functools
 import hashlib
 import io
-import itertools
 import json
 import math
 import os
@@ -41,7 +40,7 @@ from tqdm import tqdm
 import configurator
 import data
 import models
-from configurator import Count, Share, UserError
+from configurator import Beta, Count, Share, UserError
 
 TASK = "interp"
 BEST_METRIC, HIGHER_IS_BETTER = "psnr", True
@@ -56,6 +55,7 @@ class Config:
     taps: Count = 51  # of sepconv's kernels
     loss: str = "log_mse"  # a weighted sum of l1, charbonnier, mse, log_mse and ssim, such as 1*l1+0.1*ssim
     size: Count = 128  # of a training crop
+    whole_frames: bool = False  # the loader estimates motion on whole frames and caches it; else it is done on crops
     any_t_share: Share = 0.15  # of samples: a gap of 3 or 4 frames with the target anywhere in it
     optimizer: Literal["adamw", "adamax", "sgd"] = "adamw"  # of the outer loop
     inner_steps: int = 0  # of adaptation to each scene; 0: plain training and prediction
@@ -77,7 +77,7 @@ class Config:
     batch_size: Count = 8  # global: split over ranks and micro-steps
     grad_accum: Count = 1  # micro-steps in a step
     lr: float = 2e-3  # peak learning rate
-    betas: tuple[float, float] = (0.9, 0.99)  # of the outer optimiser
+    betas: tuple[Beta, Beta] = (0.9, 0.99)  # of the outer optimiser
     schedule: Literal["cosine", "plateau"] = "cosine"  # plateau: x0.2 after six evaluations without a lower loss
     warmup_steps: int = 20  # linear
     weight_decay: float = 0.0  # decoupled
@@ -117,7 +117,9 @@ def ssim(first: Tensor, second: Tensor) -> Tensor:
     for shape in ((taps, 1), (1, taps)):
         moments = F.conv2d(moments, window.view(shape).repeat(15, 1, 1, 1), groups=15)
     a, b, aa, bb, ab = moments.chunk(5, 1)
-    return ((2 * a * b + 1e-4) / (a * a + b * b + 1e-4) * (2 * (ab - a * b) + 9e-4) / (aa + bb - a * a - b * b + 9e-4)).mean()
+    return (
+        (2 * a * b + 1e-4) / (a * a + b * b + 1e-4) * (2 * (ab - a * b) + 9e-4) / (aa + bb - a * a - b * b + 9e-4)
+    ).mean()
 
 
 LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -130,7 +132,9 @@ LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def loss_weights(text: str) -> dict[str, float]:
-    parts = [re.fullmatch(r"(?:(\d*\.?\d+(?:e-\d+)?)\*)?(\w+)", part) for part in text.lower().replace(" ", "").split("+")]
+    parts = [
+        re.fullmatch(r"(?:(\d*\.?\d+(?:e-\d+)?)\*)?(\w+)", part) for part in text.lower().replace(" ", "").split("+")
+    ]
     weights = {part[2]: float(part[1] or 1) for part in parts if part and part[2] in LOSSES}
     if len(weights) < len(parts):
         raise UserError(f"loss={text!r}: expected a sum such as 1*l1+0.1*ssim, of {', '.join(LOSSES)}")
@@ -149,7 +153,7 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
         raise UserError("learned rates and attenuation need --inner_steps=1 or more")
     if cfg.mode == "train" and cfg.inner_steps and cfg.compile:
         raise UserError("torch.compile cannot differentiate an inner loop; use --compile=false")
-    backbone = {
+    backbones: dict[str, Any] = {
         "motion": models.MotionNet,
         "voxelflow": models.VoxelFlow,
         "superslomo": models.SuperSloMo,
@@ -157,8 +161,8 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
         "sepconv": functools.partial(models.SepConv, taps=cfg.taps),
         "dain": models.DAIN,
         "cain": models.CAIN,
-    }[cfg.model](cfg.width)
-    return models.Adaptable(backbone, cfg.rates, facts["trained_inner_steps"], cfg.attenuate)
+    }
+    return models.Adaptable(backbones[cfg.model](cfg.width), cfg.rates, facts["trained_inner_steps"], cfg.attenuate)
 
 
 def middle_only(cfg: Config) -> bool:
@@ -178,35 +182,53 @@ def load_data(cfg: Config) -> tuple[Any, list, dict]:
     return clips, windows, {"trained_inner_steps": cfg.inner_steps}
 
 
-def window_around(first: int, gap: int, length: int) -> list[int]:
-    """Four evenly spaced frames, `first` the second of them. Past an end of the clip, the neighbour repeats."""
-    return [first - gap * (first >= gap), first, first + gap, first + gap + gap * (first + 2 * gap < length)]
+def whole_motion(clip: data.Clip, indices: tuple, t: float) -> np.ndarray:
+    frames = stack_frames(data.read_frames(clip, indices), torch.device("cpu"))
+    return models.estimate_motion(frames, torch.full((1, 1, 1, 1), t))[0].half().numpy()
+
+
+cached_motion = data.cached(whole_motion)
 
 
 def make_sample(train_set: Any, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict[str, Any]:
     clip = train_set[rng.integers(len(train_set))]
     length, any_t = len(clip.frames), rng.random() < cfg.any_t_share and not middle_only(cfg)
     gap = min(int(rng.integers(3, 5)) if any_t else 2, (length - 1) // 3 if cfg.inner_steps else length - 1)
-    margin = gap if cfg.inner_steps or (length > 3 * gap and rng.random() < 0.5) else 0
+    margin = gap * bool(cfg.inner_steps)
     first, offset = int(rng.integers(margin, length - gap - margin)), int(rng.integers(1, gap))
-    indices = window_around(first, gap, length)
-    if not cfg.inner_steps and rng.random() < 0.15:  # as in a clip of two frames
-        indices = [first, first, first + gap, first + gap]
+    indices, t = data.window_around(first, gap, length), offset / gap
     frames = data.read_frames(clip, [*indices, first + offset])
-    if min(frames[0].shape[:2]) < cfg.size:
+    if not cfg.inner_steps and rng.random() < 0.2:  # as in a clip of two frames
+        frames[0], frames[3] = frames[1], frames[2]
+    if too_small := min(frames[0].shape[:2]) < cfg.size:
         frames = [data.cover(frame, cfg.size, cfg.size) for frame in frames]
-    top, left = (rng.integers(side - cfg.size + 1) for side in frames[0].shape[:2])
-    crops, t = np.stack([frame[top : top + cfg.size, left : left + cfg.size] for frame in frames]), offset / gap
-    if rng.random() < 0.5:
-        crops, t = crops[[3, 2, 1, 0, 4]], 1 - t
-    fade = max(1 - step / cfg.multi_step, 0.03) if step < cfg.multi_step else 0
-    return {"frames": crops, "flips": rng.random(2) < 0.5, "t": np.float32(t), "early_weight": np.float32(fade)}
+    top, left = (2 * rng.integers((side - cfg.size) // 2 + 1) for side in frames[0].shape[:2])
+    crops, (turn, across, down) = (
+        np.stack([f[top:, left:][: cfg.size, : cfg.size] for f in frames]),
+        rng.choice([1, -1], 3),
+    )
+    sample = {
+        "frames": crops[[0, 1, 2, 3, 4] if turn > 0 else [3, 2, 1, 0, 4], ::down, ::across].copy(),
+        "t": np.float32(t if turn > 0 else 1 - t),
+        "early_weight": np.float32(max(1 - step / cfg.multi_step, 0.03) if step < cfg.multi_step else 0),
+    }
+    if cfg.whole_frames and cfg.model == "motion":
+        if too_small or cfg.size % 2:
+            raise UserError(f"{clip.name}: whole_frames needs an even size, and frames of at least that side")
+        motion = (cached_motion if gap == 2 else whole_motion)(clip, tuple(indices), t)
+        motion = motion[..., top // 2 :, left // 2 :][..., : cfg.size // 2, : cfg.size // 2]
+        sample["motion"] = (
+            motion[::turn, :, ::down, ::across] * (turn * np.array([across, down])).astype(np.float32)[:, None, None]
+        )
+    return sample
 
 
-def interpolate(model: Any, weights: dict[str, Tensor], frames: Tensor, t: Tensor | float = 0.5) -> Tensor:
+def interpolate(
+    model: Any, weights: dict[str, Tensor], frames: Tensor, t: Tensor | float = 0.5, *motion: Tensor
+) -> Tensor:
     """The backbone's answer with `weights` in place of its own."""
     t = t if isinstance(t, Tensor) else frames.new_full([len(frames)], t)
-    return torch.func.functional_call(model.backbone, weights, (frames, t.view(-1, 1, 1, 1)))
+    return torch.func.functional_call(model.backbone, weights, (frames, t.view(-1, 1, 1, 1), *motion))
 
 
 def support_loss(model: Any, weights: dict[str, Tensor], frames: Tensor, cfg: Config) -> Tensor:
@@ -246,7 +268,7 @@ def adapt(model: Any, frames: Tensor, cfg: Config) -> list[dict[str, Tensor]]:
                 else:
                     size = scale = torch.maximum(0.99 * size, direction.abs() + 1e-8)
                 moments[name], direction = (mean, size), mean / (1 - 0.9 ** (k + 1)) / scale
-            rate = 1 if cfg.rates == "fixed" else model.rates[i]
+            rate: Any = 1 if cfg.rates == "fixed" else model.rates[i]
             rate = rate[min(k, len(rate) - 1)] if cfg.rates == "per_tensor" else rate
             weights = weights | {name: weights[name] - cfg.inner_lr * rate * direction}
         steps.append(weights)
@@ -260,25 +282,29 @@ class Objective(nn.Module):
         super().__init__()
         self.model, self.cfg = model, cfg
 
-    def task_terms(self, frames: Tensor, t: Tensor, early_weight: Tensor) -> dict[str, Tensor]:
-        steps = adapt(self.model, frames[:4], self.cfg)[0 if self.cfg.multi_step else -1 :]
-        *early, last = (loss_terms(interpolate(self.model, w, frames[None, :4], t), frames[4:], self.cfg) for w in steps)
-        return last | {"loss": last["loss"] + sum(early_weight / len(steps) * (e["loss"] - last["loss"]) for e in early)}
+    def task_terms(self, frames: Tensor, early_weight: Tensor, *query: Tensor) -> dict[str, Tensor]:
+        steps = adapt(self.model, frames[0, :4], self.cfg)[0 if self.cfg.multi_step else -1 :]
+        *early, last = (
+            loss_terms(interpolate(self.model, w, frames[:, :4], *query), frames[:, 4], self.cfg) for w in steps
+        )
+        return last | {
+            "loss": last["loss"] + sum(early_weight[0] / len(steps) * (e["loss"] - last["loss"]) for e in early)
+        }
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        frames = batch["frames"].movedim(-1, 2).contiguous()
-        for flip, dimension in zip(batch["flips"].T, (3, 4)):
-            frames = torch.where(flip.view(-1, 1, 1, 1, 1), frames.flip(dimension), frames)
-        frames = frames.to(batch["t"].dtype) / 255
+        frames, query = (
+            models.to_float(batch["frames"]).to(batch["t"].dtype),
+            [batch[k] for k in ("t", "motion") if k in batch],
+        )
         if not self.cfg.inner_steps:
-            return loss_terms(interpolate(self.model, {}, frames[:, :4], batch["t"]), frames[:, 4], self.cfg)
-        tasks = [self.task_terms(*task) for task in zip(frames, batch["t"], batch["early_weight"])]
+            return loss_terms(interpolate(self.model, {}, frames[:, :4], *query), frames[:, 4], self.cfg)
+        tasks = [self.task_terms(*task) for task in zip(*(x.split(1) for x in (frames, batch["early_weight"], *query)))]
         return {key: torch.stack([terms[key] for terms in tasks]).mean() for key in tasks[0]}
 
 
 def build_optimizer(model: Any, cfg: Config) -> torch.optim.Optimizer:
     weights = [parameter for name, parameter in model.named_parameters() if not name.startswith("rates.")]
-    groups = [{"params": weights}, {"params": list(model.rates), "lr": cfg.rates_lr, "weight_decay": 0}]
+    groups: list[dict] = [{"params": weights}, {"params": list(model.rates), "lr": cfg.rates_lr, "weight_decay": 0}]
     if cfg.optimizer == "sgd":
         return torch.optim.SGD(groups, cfg.lr, momentum=cfg.betas[0], weight_decay=cfg.weight_decay)
     kind = torch.optim.AdamW if cfg.optimizer == "adamw" else torch.optim.Adamax
@@ -307,26 +333,15 @@ def scene_weights(model: nn.Module, frames: Tensor, cfg: Config) -> dict[str, Te
     return {name: weight.detach() for name, weight in adapt(model, frames[0], cfg)[-1].items()}
 
 
-def render(model: nn.Module, weights: dict[str, Tensor], frames: Tensor, t: float, cfg: Config, depth: int = 4) -> Tensor:
-    """The frame at t, of any size: tiles overlap by a quarter and fade into each other."""
+def render(
+    model: nn.Module, weights: dict[str, Tensor], frames: Tensor, t: float, cfg: Config, depth: int = 4
+) -> Tensor:
+    """The frame at t, for any t and any size."""
     if middle_only(cfg) and t != 0.5 and depth:  # close in on t by halving
         half = render(model, weights, frames, 0.5, cfg).clamp(0, 1)
         a, b, t = (frames[:, 1], half, 2 * t) if t < 0.5 else (half, frames[:, 2], 2 * t - 1)
         return render(model, weights, torch.stack([a, a, b, b], 1), t, cfg, depth - 1)
-    if max(frames.shape[3:]) <= cfg.tile:
-        return interpolate(model, weights, frames, t)
-
-    def spans(length: int) -> Iterator[tuple[slice, Tensor]]:
-        side = min(cfg.tile, length)
-        ramp = torch.arange(1, side + 1, device=frames.device) / side
-        for start in np.linspace(0, length - side, math.ceil((length - side) / (0.75 * side)) + 1).astype(int):
-            yield slice(start, start + side), torch.minimum(ramp, ramp.flip(0)) ** 2
-
-    total, coverage = torch.zeros_like(frames[:, 1]), torch.zeros_like(frames[:, 1, :1])
-    for (rows, down), (columns, across) in itertools.product(*map(spans, frames.shape[3:])):
-        total[..., rows, columns] += interpolate(model, weights, frames[..., rows, columns], t) * down[:, None] * across
-        coverage[..., rows, columns] += down[:, None] * across
-    return total / coverage
+    return models.in_tiles(lambda tile: interpolate(model, weights, tile, t), frames, cfg.tile)
 
 
 def stack_frames(images: list[np.ndarray], device: torch.device) -> Tensor:
@@ -335,7 +350,7 @@ def stack_frames(images: list[np.ndarray], device: torch.device) -> Tensor:
 
 def score(model: nn.Module, clip: data.Clip, index: int, cfg: Config, device: torch.device) -> tuple[dict, list]:
     """The scores of one validation item, and its row of the preview."""
-    *inputs, truth = data.read_frames(clip, [*window_around(clip.target - 1, 2, len(clip.frames)), clip.target])
+    *inputs, truth = data.read_frames(clip, [*data.window_around(clip.target - 1, 2, len(clip.frames)), clip.target])
     frames, target = stack_frames(inputs, device), models.to_tensor(truth, device)
     weights, unadapted = scene_weights(model, frames, cfg), render(model, {}, frames, 0.5, cfg)
     results = render(model, weights, frames, 0.5, cfg) if weights else unadapted, unadapted, frames[:, 1:3].mean(1)
@@ -356,24 +371,9 @@ def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
 # ---- Predict
 
 
-def drop_repeats(frames: Iterator[tuple[Any, np.ndarray]]) -> Iterator[tuple[Any, np.ndarray]]:
-    """Leave out a frame that repeats the one before while the picture moves, so that its time is interpolated."""
-
-    def change(a: np.ndarray, b: np.ndarray) -> float:
-        blocks = (data.resize(image, 36, 48).astype(int) for image in (a, b))
-        return np.abs(np.subtract(*blocks)).max()
-
-    kept, current = next(frames), None
-    yield kept
-    for following in frames:
-        if current and not change(kept[1], current[1]) < min(4, change(current[1], following[1]) / 8):
-            yield (kept := current)
-        current = following
-    if current:
-        yield current
-
-
-def retime(model: nn.Module, frames: Iterator, rate: Fraction, hold: Any, cfg: Config, device: torch.device) -> Iterator:
+def retime(
+    model: nn.Module, frames: Iterator, rate: Fraction, hold: Any, cfg: Config, device: torch.device
+) -> Iterator:
     """(time, image) pairs at a new rate, from a window of four. The last frame lasts `hold` seconds."""
 
     def with_cuts() -> Iterator[tuple | None]:
@@ -412,11 +412,11 @@ def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) ->
     new_rate = Fraction(cfg.fps).limit_denominator(1001) or rate * cfg.factor
     if not video and len(paths) < 2:
         raise UserError(f"{cfg.input}: interpolation needs a video, or a folder of at least two frames")
-    data.protect([Path(cfg.input).expanduser(), *paths], [out, *out.glob("*.png")])
+    data.protect([Path(cfg.input), *paths], [out, *out.glob("*.png")])
     frames = data.read_video(video) if video else data.read_folder(paths, rate)
     if data.is_video(out):
         slow = new_rate / rate if cfg.slow_motion else 1
-        results = retime(model, drop_repeats(frames), new_rate, 1 / rate, cfg, device)
+        results = retime(model, data.drop_repeats(frames), new_rate, 1 / rate, cfg, device)
         timed = ((time_ * slow, image) for time_, image in tqdm(results, unit="frame", disable=None))
         data.write_video(out, timed, new_rate / slow, like=video, audio=not cfg.slow_motion)
     else:
@@ -428,7 +428,7 @@ def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) ->
 # ---- Train: from here on, the five scripts are the same
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-SETTINGS = list(asdict(Config()))
+RUNS, SETTINGS = Path("out", Path(__file__).stem), list(asdict(Config()))
 IDENTITY = SETTINGS[: SETTINGS.index("mode")]  # the settings that make a run what it is
 STOP_SIGNALS, STOP = (signal.SIGINT, signal.SIGTERM), threading.Event()
 
@@ -460,6 +460,8 @@ def set_up_device(cfg: Config) -> torch.device:
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")  # TF32
         torch.backends.cudnn.benchmark = cfg.mode == "train"
+        if cfg.mode == "train" and not any(word.endswith(".py") for word in sys.argv[1:]):
+            say(f"the defaults are sized for a laptop; config/{TASK}_gpu.py is made for GPUs")
     elif cfg.device == "cuda":
         raise UserError(f"--device=cuda needs a GPU for each of {ranks} rank(s), and this machine has {gpus}")
     elif cfg.device == "auto":
@@ -564,11 +566,11 @@ def read_checkpoint(path: Path) -> dict:
     return state
 
 
-def write_checkpoint(path: Path, state: dict) -> None:
+def write_checkpoint(state: dict, paths: list[Path]) -> None:
     content = io.BytesIO()  # torch.save would report a full disk obscurely
     torch.save(state, content)
-    with data.replacing(path) as partial:
-        partial.write_bytes(content.getbuffer())
+    for path in paths:
+        data.write_bytes(path, content.getvalue())
 
 
 def load_weights(model: nn.Module, weights: dict, path: Any, may_add: bool = False) -> None:
@@ -582,18 +584,18 @@ def load_weights(model: nn.Module, weights: dict, path: Any, may_add: bool = Fal
         say(f"{len(added)} tensors are not in {path} and start fresh: {added[0]}, ...")
 
 
-def open_run(cfg: Config, sources: dict[str, bytes]) -> tuple[Path, dict | None]:
+def open_run(cfg: Config, sources: dict[str, bytes]) -> tuple[Path, dict]:
     """The run's folder, and its last checkpoint if it has one."""
     settings, defaults = {key: getattr(cfg, key) for key in IDENTITY}, asdict(Config())
     changed = ",".join(f"{k}={Path(str(v)).name}" for k, v in settings.items() if v != defaults[k]) or "defaults"
     digest = hashlib.sha256(repr((settings, list(sources.values()))).encode()).hexdigest()[:8]
-    out = Path("out", Path(__file__).stem, re.sub(r"[^\w=,.-]", "", changed, flags=re.ASCII)[:80] + f"-{digest}")
+    out = RUNS / (re.sub(r"[^\w=,.-]", "", changed, flags=re.ASCII)[:80] + f"-{digest}")
     if cfg.out_dir:
         out = Path(cfg.out_dir, "debug" if cfg.debug else "")
     if not (out / "last.pt").exists():
         if any((out / name).exists() for name in ("best.pt", "config.py", "metrics.jsonl", "source")):
             raise UserError(f"{out}: holds a run's files but no last.pt; choose another --out_dir")
-        return out, None
+        return out, {}
     state = read_checkpoint(out / "last.pt")
     saved = defaults | state["config"]
     if differing := [f"{k}={saved[k]!r}" for k in IDENTITY if k != "max_steps" and saved[k] != settings[k]]:
@@ -615,8 +617,7 @@ def start_records(out: Path, cfg: Config, sources: dict[str, bytes], step: int, 
         folder = out / f"source-from-step-{step}"
         say(f"the source has changed since this run began; the new one is kept in {folder}")
     for name, text in sources.items():
-        with data.replacing(folder / name) as partial:
-            partial.write_bytes(text)
+        data.write_bytes(folder / name, text)
     with (out / "metrics.jsonl").open("ab") as log:
         log.truncate(min(log_bytes, log.tell()))
     return SummaryWriter(str(out), purge_step=step + 1)
@@ -625,25 +626,24 @@ def start_records(out: Path, cfg: Config, sources: dict[str, bytes], step: int, 
 def train(cfg: Config, device: torch.device) -> dict:
     deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
     if cfg.batch_size % (WORLD * cfg.grad_accum):
-        raise UserError(f"batch_size={cfg.batch_size} cannot be split over {WORLD} rank(s) x grad_accum={cfg.grad_accum}")
-    if max(cfg.betas) >= 1:
-        raise UserError(f"betas must be below 1, not {cfg.betas}")
+        raise UserError(f"batch_size={cfg.batch_size} does not split into {WORLD} ranks x {cfg.grad_accum} grad_accum")
     files = [Path(str(name)) for name in (__file__, models.__file__, data.__file__, configurator.__file__)]
     sources = {file.name: file.read_bytes() for file in files}
     out, state = open_run(cfg, sources)
-    if len(set(gather(lambda: state and state["step"]))) > 1:
+    if len(set(gather(lambda: state.get("step")))) > 1:
         raise UserError(f"{out}: the ranks see different checkpoints; out_dir must be on a shared file system")
     train_set, val_items, facts = load_data(cfg)
+    facts, history = state.get("facts", facts), state.get("history", [])
+    step, skipped, log_bytes = (state.get(key, 0) for key in ("step", "skipped", "log_bytes"))
 
     torch.manual_seed(cfg.seed)
-    model = build_model(cfg, facts, pretrained=not state and not cfg.init_from)
-    if state:
-        load_weights(model, state["model"], out / "last.pt")
-    elif cfg.init_from:
-        load_weights(model, read_checkpoint(Path(cfg.init_from))["model"], cfg.init_from, may_add=True)
+    initial = state or (cfg.init_from and read_checkpoint(Path(cfg.init_from)))
+    model = build_model(cfg, facts, pretrained=not initial)
+    if initial:
+        load_weights(model, initial["model"], out if state else cfg.init_from, may_add=not state)
     if device.type == "cuda" and WORLD > 1:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    objective: Any = Objective(model.train(), cfg).to(device)
+    objective: Any = Objective(model, cfg).to(device)
     if WORLD > 1:
         objective = nn.parallel.DistributedDataParallel(objective)
         if device.type == "cpu":
@@ -653,45 +653,42 @@ def train(cfg: Config, device: torch.device) -> dict:
     if cfg.dtype == "auto" and device.type == "cuda":
         dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     optimizer, scaler = build_optimizer(model, cfg), torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-    step, skipped, history, log_bytes = 0, 0, list[dict](), 0
     if state:
-        step, skipped, history, log_bytes = (state[key] for key in ("step", "skipped", "history", "log_bytes"))
         optimizer.load_state_dict(state["optimizer"])
         scaler.load_state_dict(state["scaler"] or scaler.state_dict())
     say(f"{out}: {sum(p.numel() for p in model.parameters()):,} parameters, {WORLD} rank(s), {device.type}, {dtype}")
 
-    def best() -> dict | None:
-        return (max if HIGHER_IS_BETTER else min)(history, key=lambda row: row[BEST_METRIC], default=None)
+    def best() -> dict:
+        return (max if HIGHER_IS_BETTER else min)(history, key=lambda row: row[BEST_METRIC], default={})
 
     def save(*names: str) -> None:
         checkpoint = {"format": 1, "task": TASK, "step": step, "config": asdict(cfg), "facts": facts}
         checkpoint |= {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "scaler": scaler.state_dict()}
-        checkpoint |= {"best": (best() or {}).get(BEST_METRIC), "history": history, "skipped": skipped}
-        checkpoint |= {"log_bytes": log_bytes, "torch": str(torch.__version__)}
-        gather(lambda: [write_checkpoint(out / name, checkpoint) for name in names if RANK == 0])
+        checkpoint |= {"best": best().get(BEST_METRIC), "history": history, "skipped": skipped, "log_bytes": log_bytes}
+        gather(lambda: write_checkpoint(checkpoint, [out / name for name in names]) if RANK == 0 else None)
 
-    def log(group: str, values: dict, preview: np.ndarray | None = None) -> None:
+    def log(split: str, values: dict, preview: np.ndarray | None = None) -> None:
         nonlocal log_bytes
-        if RANK == 0:
+        if writer:
             with (out / "metrics.jsonl").open("a") as file:
-                print(json.dumps({"step": step, "split": group} | values), file=file)
+                print(json.dumps({"step": step, "split": split} | values), file=file)
                 log_bytes = file.tell()
             for key, value in values.items():
-                if isinstance(value, (int, float)):
-                    writer.add_scalar(f"{group}/{key}", value, step)
+                if not isinstance(value, dict):
+                    writer.add_scalar(f"{split}/{key}", value, step)
             if preview is not None:
                 writer.add_image("preview", preview, step, dataformats="HWC")
                 data.write_image(out / "preview.png", preview)
+            writer.flush()
 
     def due(every: int) -> bool:
         return step == cfg.max_steps or (step > 0 and every > 0 and step % every == 0)
 
-    def train_step() -> tuple[dict[str, float], bool, float]:
-        """The step's figures, whether any rank wants to stop, and the seconds it took without loading."""
+    def train_step(micro_batches: list[dict]) -> tuple[dict[str, float], bool]:
+        """The step's figures, and whether any rank wants to stop."""
         torch.manual_seed(hash((cfg.seed, step, RANK)) % 2**32)  # so that dropout, too, resumes exactly
         optimizer.param_groups[0].update(schedule(step, cfg, history))
-        micro_batches, totals = [next(batches) for _ in range(cfg.grad_accum)], dict[str, Any]()
-        began = time.monotonic()
+        totals: dict[str, Any] = {}
         for batch in micro_batches:
             with objective.no_sync() if WORLD > 1 and batch is not micro_batches[-1] else contextlib.nullcontext():
                 with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
@@ -707,17 +704,20 @@ def train(cfg: Config, device: torch.device) -> dict:
         stopping, *values = report.tolist()  # the step's one wait for the device
         if math.isfinite(sum(values)):
             optimizer.step()
+        else:
+            for buffer in model.buffers():
+                buffer.nan_to_num_(0, 0, 0)  # BatchNorm's statistics would never recover
         scaler.update()
         optimizer.zero_grad()
-        return dict(zip(totals, values)), stopping > 0, time.monotonic() - began
+        return dict(zip(totals, values)), stopping > 0
 
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: STOP.set())
     if not state:
         save("last.pt")
     writer = start_records(out, cfg, sources, step, log_bytes) if RANK == 0 else None
-    batches, stopping, skipped_in_a_row = load_batches(train_set, cfg, step, device), False, 0
-    bar = tqdm(total=cfg.max_steps, initial=step, unit="step", disable=RANK > 0, mininterval=1 if sys.stderr.isatty() else 30)
+    batches, stopping, last_sound_step = load_batches(train_set, cfg, step, device), False, step
+    bar = tqdm(total=cfg.max_steps, initial=step, disable=RANK > 0, mininterval=0.5 if sys.stderr.isatty() else 30)
     recent, busy, since = [], 0.0, time.monotonic()
     with contextlib.closing(batches), bar, writer or contextlib.nullcontext(), contextlib.suppress(KeyboardInterrupt):
         while not stopping:
@@ -728,24 +728,24 @@ def train(cfg: Config, device: torch.device) -> dict:
                 history.append({"step": step} | metrics)
                 log("val", metrics, preview)
                 save(*["best.pt"] * (best() is history[-1]), "last.pt")
-                say(f"step {step}: {BEST_METRIC} {metrics[BEST_METRIC]:.4g}, baseline {metrics['baseline_' + BEST_METRIC]:.4g}")
+                say(f"step {step}: {BEST_METRIC} {metrics[BEST_METRIC]:.4g}")
             if step == cfg.max_steps:
                 return history[-1]
-            figures, stopping, seconds = train_step()
-            step, busy = step + 1, busy + seconds
+
+            micro_batches, began = [next(batches) for _ in range(cfg.grad_accum)], time.monotonic()
+            figures, stopping = train_step(micro_batches)
+            step, busy = step + 1, busy + time.monotonic() - began
             bar.update()
             if math.isfinite(sum(figures.values())):
-                recent, skipped_in_a_row = [*recent, figures], 0
+                recent.append(figures)
+                last_sound_step = step
             else:
-                skipped, skipped_in_a_row = skipped + 1, skipped_in_a_row + 1
-                for buffer in model.buffers():
-                    buffer.nan_to_num_(0, 0, 0)  # BatchNorm's statistics would never recover
-                if skipped_in_a_row == 25:
-                    raise UserError(f"step {step}: the loss or gradient was not finite 25 times in a row; lower --lr")
+                skipped += 1
+                if step - last_sound_step == 25 or skipped == cfg.max_steps:
+                    raise UserError(f"no finite loss and gradient since step {last_sound_step}; try a lower --lr")
             if due(cfg.log_every) and recent:
-                means = {key: float(np.mean([row[key] for row in recent])) for key in figures}
-                elapsed = time.monotonic() - since
-                speed = {"samples_per_s": len(recent) * cfg.batch_size / elapsed, "idle_share": 1 - busy / elapsed}
+                means, seconds = {k: float(np.mean([r[k] for r in recent])) for k in figures}, time.monotonic() - since
+                speed = {"samples_per_s": len(recent) * cfg.batch_size / seconds, "idle_share": 1 - busy / seconds}
                 recent, busy, since = [], 0.0, time.monotonic()
                 log("train", means | speed | {"lr": optimizer.param_groups[0]["lr"], "skipped": skipped})
                 bar.set_postfix(loss=means["loss"], refresh=False)
@@ -756,25 +756,18 @@ def train(cfg: Config, device: torch.device) -> dict:
     return {"step": step, "stopped": True}
 
 
-def run(given: dict[str, Any], presets: bool) -> dict | None:
+def eval_or_predict(given: dict[str, Any], device: torch.device) -> dict | None:
     cfg = Config(**given)
-    device = set_up_device(cfg)
-    if cfg.mode == "train":
-        if device.type == "cuda" and not presets:
-            say(f"the defaults are sized for a laptop; config/{TASK}_gpu.py is made for GPUs")
-        with torch.autograd.set_detect_anomaly(cfg.debug):
-            return train(cfg, device)
-    runs = Path(cfg.out_dir).glob("best.pt") if cfg.out_dir else Path("out", Path(__file__).stem).glob("*/best.pt")
+    runs = Path(cfg.out_dir).glob("best.pt") if cfg.out_dir else RUNS.glob("*/best.pt")
     path = Path(cfg.ckpt) if cfg.ckpt else max(runs, key=os.path.getmtime, default=None)
     if path is None:
-        raise UserError(f"no best.pt in {cfg.out_dir or Path('out', Path(__file__).stem)}; train first, or give --ckpt")
+        raise UserError(f"no best.pt in {cfg.out_dir or RUNS}; train first, or give --ckpt")
     state = read_checkpoint(path)
     say(f"using {path}, step {state['step']}")
     inherited = set(IDENTITY) - {"debug", "val_data" if "data" in given else ""}
     cfg = Config(**{key: value for key, value in state["config"].items() if key in inherited} | given)
-    model = build_model(cfg, state["facts"], pretrained=False)
+    model = build_model(cfg, state["facts"], pretrained=False).to(device).eval()
     load_weights(model, state["model"], path)
-    model.to(device).eval()
     if cfg.mode == "eval":
         for name in filter(None, (cfg.data, cfg.val_data)):
             if cfg.output and Path(cfg.output).resolve().is_relative_to(Path(name).resolve()):
@@ -783,8 +776,7 @@ def run(given: dict[str, Any], presets: bool) -> dict | None:
     if not cfg.output:
         raise UserError("predict needs --output=FOLDER")
     if RANK == 0:
-        with torch.no_grad():
-            predict(model, cfg, state["facts"], device)
+        torch.no_grad()(predict)(model, cfg, state["facts"], device)
         say(f"wrote {cfg.output}")
     return None
 
@@ -795,17 +787,20 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, so that partial files are removed
     try:
         given = configurator.parse(Config, sys.argv[1:])
-        result = run(given, presets=any(word.endswith(".py") for word in sys.argv[1:]))
+        cfg = Config(**given)
+        device = set_up_device(cfg)
+        torch.set_anomaly_enabled(cfg.debug)
+        result = train(cfg, device) if cfg.mode == "train" else eval_or_predict(given, device)
         if result and RANK == 0:
             print(json.dumps(result))
     except KeyboardInterrupt:
         sys.exit("interrupted")
     except (UserError, OSError, RuntimeError) as error:
-        peer_died = isinstance(error, dist.DistError) or "gloo" in str(error)
+        peer_died = isinstance(error, RuntimeError) and WORLD > 1 and re.search("gloo|NCCL", str(error))
         if given.get("debug") or (isinstance(error, RuntimeError) and not peer_died):
             raise
         cause = str(error).strip().rpartition("UserError: ")[2].splitlines()[0]  # a worker's error comes wrapped
-        sys.exit(f"error: {'lost contact with another rank: ' * peer_died}{cause}")
+        sys.exit("error: lost contact with another rank" if peer_died else f"error: {cause}")
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()

@@ -13,7 +13,6 @@ import ctypes
 import functools
 import hashlib
 import io
-import itertools
 import json
 import math
 import os
@@ -24,7 +23,7 @@ import sys
 import threading
 import time
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -40,7 +39,7 @@ from tqdm import tqdm
 import configurator
 import data
 import models
-from configurator import Count, Share, UserError
+from configurator import Beta, Count, Share, UserError
 
 TASK = "panoptic"
 BEST_METRIC, HIGHER_IS_BETTER = "pq", True
@@ -89,7 +88,7 @@ class Config:
     batch_size: Count = 8  # global: split over ranks and micro-steps
     grad_accum: Count = 1  # micro-steps in a step
     lr: float = 3e-3  # peak learning rate
-    betas: tuple[float, float] = (0.9, 0.99)  # of AdamW
+    betas: tuple[Beta, Beta] = (0.9, 0.99)  # of AdamW
     schedule: Literal["cosine", "step", "poly"] = "cosine"  # step: x0.1 after 5/6 of the run; poly: power 0.9
     warmup_steps: int = 20  # linear
     weight_decay: float = 0.05  # decoupled
@@ -130,24 +129,13 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
         raise UserError("stage 1 needs a DINOv2 backbone (small, base or tiny) and at least one scale")
     for prefix in cfg.freeze:
         if not [p.requires_grad_(False) for name, p in model.named_parameters() if name.startswith(prefix)]:
-            raise UserError(f"freeze: no parameter starts with {prefix!r}; the parts are {', '.join(dict(model.named_children()))}")
+            raise UserError(
+                f"freeze: no parameter starts with {prefix!r}; the parts are {', '.join(dict(model.named_children()))}"
+            )
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("freeze: nothing is left to train")
     model.categories = [data.Category(*category) for category in facts["categories"]]
     return model
-
-
-def choose_shots(scenes: list[data.Scene], shots: str) -> list[data.Scene]:
-    labelled = [scene for scene in scenes if scene.label is not None]
-    if shots == "all" or shots.isdecimal():
-        return data.stable_order(labelled, lambda scene: scene.name)[: None if shots == "all" else int(shots)]
-    by_name, chosen = {scene.name: scene for scene in labelled}, {}
-    for line in data.read_list(Path(shots)):
-        scene = by_name.get(data.stem_of(Path(line + ".x"))) or by_name.get(data.stem_of(Path(line)))
-        if scene is None:
-            raise UserError(f"{shots}: {line!r} is not a labelled training image")
-        chosen[scene.name] = scene
-    return list(chosen.values())
 
 
 def load_data(cfg: Config) -> tuple[Any, list, dict]:
@@ -160,7 +148,11 @@ def load_data(cfg: Config) -> tuple[Any, list, dict]:
         raise UserError(f"{cfg.data}: no labelled image is left to validate on; label one more, or give --val_data")
     if cfg.mode != "train":
         return None, val, {}
-    categories, shots, pool = tuple(data.read_categories(data.find_folder(cfg.data) if cfg.data else None)), choose_shots(scenes, cfg.shots), []
+    categories, shots, pool = (
+        tuple(data.read_categories(data.find_folder(cfg.data) if cfg.data else None)),
+        data.choose_shots(scenes, cfg.shots),
+        [],
+    )
     if not shots:
         raise UserError(f"{cfg.data}: --shots={cfg.shots} gives no labelled training image")
     if cfg.stage == 2 and cfg.pseudo_labels:
@@ -170,39 +162,14 @@ def load_data(cfg: Config) -> tuple[Any, list, dict]:
     return (shots, pool, categories), val, {"categories": [list(category) for category in categories]}
 
 
-@data.cached
-def read_scaled(scene: data.Scene, categories: tuple, view: tuple, min_zoom: float) -> tuple[np.ndarray, ...]:
-    """An image, its ids, classes and crowd flags, no larger than training can use."""
-    image, label = data.read_scene(scene, categories)
-    scale = min(max(view[0] / image.shape[0], view[1] / image.shape[1]) / max(min_zoom, 0.1), 1)
-    height, width = (math.ceil(side * scale) for side in image.shape[:2])
-    return data.resize(image, height, width), data.resize(label.ids, height, width, nearest=True), *label[1:]
-
-
-@data.cached
-def cached_view(scene: data.Scene, categories: tuple, seed: tuple, *settings: Any) -> tuple[np.ndarray, ...]:
-    return draw_view(scene, categories, np.random.default_rng(seed), *settings)
-
-
-def draw_view(scene: data.Scene, categories: tuple, rng: np.random.Generator, view: tuple, min_zoom: float, turns: bool) -> tuple:
-    """A flipped and zoomed view: its pixels, its classes (-1 on void) and its instances (0 on stuff, -1 if unknown)."""
-    image, ids, classes, crowd = read_scaled(scene, categories, view, min_zoom)
-    is_thing = np.array([category.isthing for category in categories] + [0], bool)[classes]
-    instances = np.where(crowd | (classes < 0), -1, np.arange(len(classes)) * is_thing)
-    for chance, turn in ((0.5, np.fliplr), (turns / 2, np.flipud), (turns / 2, lambda x: x.swapaxes(0, 1))):
-        if rng.random() < chance:
-            image, ids = turn(image), turn(ids)
-    zoom = min(len(ids) / view[0], ids.shape[1] / view[1]) * rng.uniform(max(min_zoom, 0.01), 1) * 0.9999
-    top, left = (rng.uniform(0, side - zoom * shown) for side, shown in zip(ids.shape, view))
-    box = (left, top, left + zoom * view[1], top + zoom * view[0])
-    ids = data.resize(ids, view[0], view[1], box, nearest=True)
-    return data.resize(image, view[0], view[1], box), classes.astype(np.int16)[ids], instances.astype(np.int32)[ids]
-
-
-def teacher_targets(classes: np.ndarray, instances: np.ndarray, ys: np.ndarray, xs: np.ndarray, rim: int) -> dict:
+def teacher_targets(classes: np.ndarray, instances: np.ndarray, points: np.ndarray, rim: int) -> dict:
     """At the chosen pixels. Boundaries count only on things and beside them, and most between two instances."""
+    ys, xs = points.T
     steps, own = np.array([-rim, 0, rim]), instances[ys, xs]
-    rows, columns = (ys + steps[:, None, None]).clip(0, len(classes) - 1), (xs + steps[:, None]).clip(0, classes.shape[1] - 1)
+    rows, columns = (
+        (ys + steps[:, None, None]).clip(0, len(classes) - 1),
+        (xs + steps[:, None]).clip(0, classes.shape[1] - 1),
+    )
     around = instances[rows, columns].reshape(9, -1)
     touching = ((around > 0) & (around != own)).any(0)
     weight = np.where(own > 0, 1 + 4 * touching, touching & (own == 0)).astype(np.float32)
@@ -217,7 +184,9 @@ def student_targets(classes: np.ndarray, instances: np.ndarray, crop: tuple, sig
     numbers, places = numbers[crop], places[:, crop[0], crop[1]]
     heat = np.zeros(numbers.shape, np.float32)
     for y, x in centres[:, np.setdiff1d(numbers, [0])].round().T:
-        down, across = (np.exp(-((axis - at) ** 2) / (2 * sigma**2)) for axis, at in ((places[0, :, :1], y), (places[1, :1], x)))
+        down, across = (
+            np.exp(-((axis - at) ** 2) / (2 * sigma**2)) for axis, at in ((places[0, :, :1], y), (places[1, :1], x))
+        )
         np.maximum(heat, down.astype(np.float32) * across.astype(np.float32), out=heat)
     offsets = ((centres[:, numbers] - places) / sigma).astype(np.float32)
     return {"classes": classes[crop].copy(), "instances": instances[crop].copy(), "centre": heat, "offset": offsets}
@@ -226,19 +195,23 @@ def student_targets(classes: np.ndarray, instances: np.ndarray, crop: tuple, sig
 def make_sample(train_set: Any, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict[str, Any]:
     shots, pool, categories = train_set
     scenes = pool if pool and position >= math.ceil(cfg.labelled_share * cfg.batch_size) else shots
-    number, variant, settings = int(rng.integers(len(scenes))), int(rng.integers(cfg.views)), (cfg.view, cfg.min_zoom, cfg.turns)
+    number, variant, settings = (
+        int(rng.integers(len(scenes))),
+        int(rng.integers(cfg.views)),
+        (cfg.view, cfg.min_zoom, cfg.turns),
+    )
     if cfg.stage == 1:
-        image, classes, instances = cached_view(scenes[number], categories, (cfg.seed, number, variant), *settings)
+        image, classes, instances = data.cached_view(scenes[number], categories, (cfg.seed, number, variant), *settings)
     else:
-        image, classes, instances = draw_view(scenes[number], categories, rng, *settings)
-    size = np.minimum(cfg.crop or cfg.view, cfg.view)
-    corner = rng.integers(cfg.view - size + 1)
+        image, classes, instances = data.draw_view(scenes[number], categories, rng, *settings)
+    size: Any = np.minimum(cfg.crop or cfg.view, cfg.view)
+    corner: Any = rng.integers(cfg.view - size + 1)
     crop = np.s_[corner[0] : corner[0] + size[0], corner[1] : corner[1] + size[1]]
     jitter = (cfg.jitter * rng.uniform(-1, 1, 4) * [1, 1, 1, 0.25]).astype(np.float32)
     if cfg.stage == 2:
         return {"pixels": image[crop].copy(), "jitter": jitter} | student_targets(classes, instances, crop, cfg.sigma)
     points = rng.integers(size, size=(cfg.points, 2))
-    return teacher_targets(classes, instances, *(corner + points).T, cfg.rim) | {
+    return teacher_targets(classes, instances, corner + points, cfg.rim) | {
         "key": f"{number} {variant}",
         "view": image,
         "pixels": image[crop].copy(),
@@ -264,7 +237,11 @@ class Objective(nn.Module):
     def __init__(self, model: Any, cfg: Config) -> None:
         super().__init__()
         self.model, self.cfg, self.cache = model, cfg, dict[str, Tensor]()
-        frozen = (m for m in model.modules() if isinstance(m, (nn.BatchNorm2d, nn.SyncBatchNorm)) and not m.weight.requires_grad)
+        frozen = (
+            m
+            for m in model.modules()
+            if isinstance(m, (nn.BatchNorm2d, nn.SyncBatchNorm)) and not m.weight.requires_grad
+        )
         self.frozen_norms = list(frozen)
 
     def features(self, key: str, view: Tensor) -> Tensor:
@@ -305,28 +282,15 @@ def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
 def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, Any]:
     """The optimiser's settings at a step. `history` holds the evaluations so far."""
     progress = step / cfg.max_steps
-    decays = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "step": 0.1 ** (progress >= 5 / 6), "poly": (1 - progress) ** 0.9}
+    decays = {
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+        "step": 0.1 ** (progress >= 5 / 6),
+        "poly": (1 - progress) ** 0.9,
+    }
     return {"lr": cfg.lr * decays[cfg.schedule] * min((step + 1) / (cfg.warmup_steps + 1), 1)}
 
 
 # ---- Evaluate
-
-
-def teacher_maps(model: Any, image: np.ndarray, view: list[int], size: list[int], cfg: Config, device: torch.device) -> Tensor:
-    """Probabilities [classes + 1, *size] of class and of interior, averaged over the scales."""
-    total = torch.zeros(len(model.categories) + 1, *size, device=device)
-    for n in cfg.scales:
-        ys, xs = ([round(i * side / n) for i in range(n + 1)] for side in size)
-        for (top, bottom), (left, right) in itertools.product(itertools.pairwise(ys), itertools.pairwise(xs)):
-            if top < bottom and left < right:
-                box = np.array([left, top, right, bottom]) * np.tile(image.shape[1::-1], 2) / np.tile(size[::-1], 2)
-                tile = models.to_tensor(data.resize(image, view[0], view[1], tuple(box)), device)
-                places = models.pixel_grid(bottom - top, right - left, tile).view(1, -1, 2) + 0.5
-                places = places / models.constant([right - left, bottom - top], places)
-                out = model(model.backbone(tile), tile, places, places)[0]
-                out = torch.cat([out[:, :-1].softmax(1), out[:, -1:].sigmoid()], 1)
-                total[:, top:bottom, left:right] += out.T.unflatten(1, (bottom - top, -1)) / len(cfg.scales)
-    return total
 
 
 def segment(model: Any, image: np.ndarray, cfg: Config, device: torch.device) -> tuple[data.Panoptic, Tensor]:
@@ -336,7 +300,7 @@ def segment(model: Any, image: np.ndarray, cfg: Config, device: torch.device) ->
     view = [max(round(side * scale), 1) for side in (height, width)]
     if cfg.stage == 1:
         size = [min(side, shown * max(cfg.scales)) for side, shown in zip((height, width), view)]
-        maps = teacher_maps(model, image, view, size, cfg, device)
+        maps = model.probabilities(image, view, size, cfg.scales, device)
         probabilities, interior = maps[:-1], (maps[-1] > cfg.interior).cpu().numpy()
     else:
         logits, centre, offset = model(models.to_tensor(data.resize(image, view[0], view[1]), device))
@@ -359,7 +323,9 @@ def segment(model: Any, image: np.ndarray, cfg: Config, device: torch.device) ->
 def count_matches(guess: data.Panoptic, truth: data.Panoptic) -> dict[int, list[float]]:
     """For each class: the summed IoU of its matches, TP, FP, FN, and its pixels' intersection and union."""
     shape = len(truth.classes), len(guess.classes)
-    overlap = np.bincount((truth.ids.astype(np.int64) * shape[1] + guess.ids).ravel(), minlength=math.prod(shape)).reshape(shape)
+    overlap = np.bincount(
+        (truth.ids.astype(np.int64) * shape[1] + guess.ids).ravel(), minlength=math.prod(shape)
+    ).reshape(shape)
     true_area, guessed_area, same = overlap.sum(1), overlap.sum(0), truth.classes[:, None] == guess.classes
     iou = overlap / (true_area[:, None] + guessed_area - overlap - overlap[0]).clip(min=1)
     matched, counts = same & (iou > 0.5) & ~truth.crowd[:, None], {}
@@ -379,11 +345,19 @@ def score(model: Any, scene: data.Scene, index: int, cfg: Config, device: torch.
     guess, probabilities = segment(model, image, cfg, device)
     if cfg.mode == "eval" and cfg.output:
         data.write_panoptic(Path(cfg.output), scene.name, image, guess, model.categories)
-    classes = data.resize(truth.classes.astype(np.int32)[truth.ids], *probabilities.shape[1:], nearest=True)
-    loss = hardest_pixel_loss((probabilities + 1e-9).log()[None], torch.tensor(classes, device=device)[None], cfg.hardest)
-    commonest = np.bincount(classes.ravel() + 1, minlength=2)[1:].argmax()  # doing nothing: one segment of this class
-    blank = data.Panoptic(np.ones_like(truth.ids), np.array([-1, commonest]), np.zeros(2, bool))
-    row = {"counts": count_matches(guess, truth), "baseline_counts": count_matches(blank, truth), "val_loss": loss.item()}
+    classes = data.resize(
+        truth.classes.astype(np.int32)[truth.ids], probabilities.shape[1], probabilities.shape[2], nearest=True
+    )
+    loss = hardest_pixel_loss(
+        (probabilities + 1e-9).log()[None], torch.tensor(classes, device=device)[None], cfg.hardest
+    )
+    stuff = next((i for i, category in enumerate(model.categories) if not category.isthing), 0)
+    blank = data.Panoptic(np.ones_like(truth.ids), np.array([-1, stuff]), np.zeros(2, bool))  # all is the first stuff
+    row = {
+        "counts": count_matches(guess, truth),
+        "baseline_counts": count_matches(blank, truth),
+        "val_loss": loss.item(),
+    }
     return row, [image, data.paint_segments(image, guess), data.paint_segments(image, truth)]
 
 
@@ -395,9 +369,13 @@ def quality(counts: list[dict], categories: list) -> dict[str, Any]:
     cases, is_thing = hits + false / 2 + missed / 2, np.array([category[2] for category in categories], bool)
     scores = {"pq": iou / cases.clip(min=0.5), "sq": iou / hits.clip(min=1), "rq": hits / cases.clip(min=0.5)}
     scores = {key: 100 * values for key, values in (scores | {"iou": both / union.clip(min=1)}).items()}
-    groups = {key: values[cases > 0] for key, values in scores.items() if key != "iou"} | {"miou": scores["iou"][union > 0]}
+    groups = {key: values[cases > 0] for key, values in scores.items() if key != "iou"} | {
+        "miou": scores["iou"][union > 0]
+    }
     groups |= {"pq_things": scores["pq"][(cases > 0) & is_thing], "pq_stuff": scores["pq"][(cases > 0) & ~is_thing]}
-    per_class = {categories[i][1]: {key: float(v[i]) for key, v in scores.items()} for i in np.flatnonzero(cases + union)}
+    per_class = {
+        categories[i][1]: {key: float(v[i]) for key, v in scores.items()} for i in np.flatnonzero(cases + union)
+    }
     return {key: float(values.sum() / max(len(values), 1)) for key, values in groups.items()} | {"per_class": per_class}
 
 
@@ -413,11 +391,17 @@ def summarize(rows: list[dict], facts: dict) -> dict[str, Any]:
 
 def predict(model: Any, cfg: Config, facts: dict, device: torch.device) -> None:
     inputs, out, images, annotations = data.list_scene_inputs(cfg.input), Path(cfg.output), [], []
-    data.protect(inputs.values(), (out / name for stem in inputs for name in (f"panoptic/{stem}.png", f"overlay/{stem}.jpg")))
+    data.protect(
+        inputs.values(), (out / name for stem in inputs for name in (f"panoptic/{stem}.png", f"overlay/{stem}.jpg"))
+    )
     for stem, path in tqdm(inputs.items(), unit="image", disable=None):
         image = data.read_image(path)
-        annotations.append(data.write_panoptic(out, stem, image, segment(model, image, cfg, device)[0], model.categories))
-        images.append({"id": annotations[-1]["image_id"], "file_name": path.name, "height": len(image), "width": image.shape[1]})
+        annotations.append(
+            data.write_panoptic(out, stem, image, segment(model, image, cfg, device)[0], model.categories)
+        )
+        images.append(
+            {"id": annotations[-1]["image_id"], "file_name": path.name, "height": len(image), "width": image.shape[1]}
+        )
     categories = [category._asdict() for category in model.categories]
     data.write_json(out / "panoptic.json", {"images": images, "annotations": annotations, "categories": categories})
 
@@ -425,7 +409,7 @@ def predict(model: Any, cfg: Config, facts: dict, device: torch.device) -> None:
 # ---- Train: from here on, the five scripts are the same
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-SETTINGS = list(asdict(Config()))
+RUNS, SETTINGS = Path("out", Path(__file__).stem), list(asdict(Config()))
 IDENTITY = SETTINGS[: SETTINGS.index("mode")]  # the settings that make a run what it is
 STOP_SIGNALS, STOP = (signal.SIGINT, signal.SIGTERM), threading.Event()
 
@@ -457,6 +441,8 @@ def set_up_device(cfg: Config) -> torch.device:
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")  # TF32
         torch.backends.cudnn.benchmark = cfg.mode == "train"
+        if cfg.mode == "train" and not any(word.endswith(".py") for word in sys.argv[1:]):
+            say(f"the defaults are sized for a laptop; config/{TASK}_gpu.py is made for GPUs")
     elif cfg.device == "cuda":
         raise UserError(f"--device=cuda needs a GPU for each of {ranks} rank(s), and this machine has {gpus}")
     elif cfg.device == "auto":
@@ -561,11 +547,11 @@ def read_checkpoint(path: Path) -> dict:
     return state
 
 
-def write_checkpoint(path: Path, state: dict) -> None:
+def write_checkpoint(state: dict, paths: list[Path]) -> None:
     content = io.BytesIO()  # torch.save would report a full disk obscurely
     torch.save(state, content)
-    with data.replacing(path) as partial:
-        partial.write_bytes(content.getbuffer())
+    for path in paths:
+        data.write_bytes(path, content.getvalue())
 
 
 def load_weights(model: nn.Module, weights: dict, path: Any, may_add: bool = False) -> None:
@@ -579,18 +565,18 @@ def load_weights(model: nn.Module, weights: dict, path: Any, may_add: bool = Fal
         say(f"{len(added)} tensors are not in {path} and start fresh: {added[0]}, ...")
 
 
-def open_run(cfg: Config, sources: dict[str, bytes]) -> tuple[Path, dict | None]:
+def open_run(cfg: Config, sources: dict[str, bytes]) -> tuple[Path, dict]:
     """The run's folder, and its last checkpoint if it has one."""
     settings, defaults = {key: getattr(cfg, key) for key in IDENTITY}, asdict(Config())
     changed = ",".join(f"{k}={Path(str(v)).name}" for k, v in settings.items() if v != defaults[k]) or "defaults"
     digest = hashlib.sha256(repr((settings, list(sources.values()))).encode()).hexdigest()[:8]
-    out = Path("out", Path(__file__).stem, re.sub(r"[^\w=,.-]", "", changed, flags=re.ASCII)[:80] + f"-{digest}")
+    out = RUNS / (re.sub(r"[^\w=,.-]", "", changed, flags=re.ASCII)[:80] + f"-{digest}")
     if cfg.out_dir:
         out = Path(cfg.out_dir, "debug" if cfg.debug else "")
     if not (out / "last.pt").exists():
         if any((out / name).exists() for name in ("best.pt", "config.py", "metrics.jsonl", "source")):
             raise UserError(f"{out}: holds a run's files but no last.pt; choose another --out_dir")
-        return out, None
+        return out, {}
     state = read_checkpoint(out / "last.pt")
     saved = defaults | state["config"]
     if differing := [f"{k}={saved[k]!r}" for k in IDENTITY if k != "max_steps" and saved[k] != settings[k]]:
@@ -612,8 +598,7 @@ def start_records(out: Path, cfg: Config, sources: dict[str, bytes], step: int, 
         folder = out / f"source-from-step-{step}"
         say(f"the source has changed since this run began; the new one is kept in {folder}")
     for name, text in sources.items():
-        with data.replacing(folder / name) as partial:
-            partial.write_bytes(text)
+        data.write_bytes(folder / name, text)
     with (out / "metrics.jsonl").open("ab") as log:
         log.truncate(min(log_bytes, log.tell()))
     return SummaryWriter(str(out), purge_step=step + 1)
@@ -622,25 +607,24 @@ def start_records(out: Path, cfg: Config, sources: dict[str, bytes], step: int, 
 def train(cfg: Config, device: torch.device) -> dict:
     deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
     if cfg.batch_size % (WORLD * cfg.grad_accum):
-        raise UserError(f"batch_size={cfg.batch_size} cannot be split over {WORLD} rank(s) x grad_accum={cfg.grad_accum}")
-    if max(cfg.betas) >= 1:
-        raise UserError(f"betas must be below 1, not {cfg.betas}")
+        raise UserError(f"batch_size={cfg.batch_size} does not split into {WORLD} ranks x {cfg.grad_accum} grad_accum")
     files = [Path(str(name)) for name in (__file__, models.__file__, data.__file__, configurator.__file__)]
     sources = {file.name: file.read_bytes() for file in files}
     out, state = open_run(cfg, sources)
-    if len(set(gather(lambda: state and state["step"]))) > 1:
+    if len(set(gather(lambda: state.get("step")))) > 1:
         raise UserError(f"{out}: the ranks see different checkpoints; out_dir must be on a shared file system")
     train_set, val_items, facts = load_data(cfg)
+    facts, history = state.get("facts", facts), state.get("history", [])
+    step, skipped, log_bytes = (state.get(key, 0) for key in ("step", "skipped", "log_bytes"))
 
     torch.manual_seed(cfg.seed)
-    model = build_model(cfg, facts, pretrained=not state and not cfg.init_from)
-    if state:
-        load_weights(model, state["model"], out / "last.pt")
-    elif cfg.init_from:
-        load_weights(model, read_checkpoint(Path(cfg.init_from))["model"], cfg.init_from, may_add=True)
+    initial = state or (cfg.init_from and read_checkpoint(Path(cfg.init_from)))
+    model = build_model(cfg, facts, pretrained=not initial)
+    if initial:
+        load_weights(model, initial["model"], out if state else cfg.init_from, may_add=not state)
     if device.type == "cuda" and WORLD > 1:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    objective: Any = Objective(model.train(), cfg).to(device)
+    objective: Any = Objective(model, cfg).to(device)
     if WORLD > 1:
         objective = nn.parallel.DistributedDataParallel(objective)
         if device.type == "cpu":
@@ -650,45 +634,42 @@ def train(cfg: Config, device: torch.device) -> dict:
     if cfg.dtype == "auto" and device.type == "cuda":
         dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     optimizer, scaler = build_optimizer(model, cfg), torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-    step, skipped, history, log_bytes = 0, 0, list[dict](), 0
     if state:
-        step, skipped, history, log_bytes = (state[key] for key in ("step", "skipped", "history", "log_bytes"))
         optimizer.load_state_dict(state["optimizer"])
         scaler.load_state_dict(state["scaler"] or scaler.state_dict())
     say(f"{out}: {sum(p.numel() for p in model.parameters()):,} parameters, {WORLD} rank(s), {device.type}, {dtype}")
 
-    def best() -> dict | None:
-        return (max if HIGHER_IS_BETTER else min)(history, key=lambda row: row[BEST_METRIC], default=None)
+    def best() -> dict:
+        return (max if HIGHER_IS_BETTER else min)(history, key=lambda row: row[BEST_METRIC], default={})
 
     def save(*names: str) -> None:
         checkpoint = {"format": 1, "task": TASK, "step": step, "config": asdict(cfg), "facts": facts}
         checkpoint |= {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "scaler": scaler.state_dict()}
-        checkpoint |= {"best": (best() or {}).get(BEST_METRIC), "history": history, "skipped": skipped}
-        checkpoint |= {"log_bytes": log_bytes, "torch": str(torch.__version__)}
-        gather(lambda: [write_checkpoint(out / name, checkpoint) for name in names if RANK == 0])
+        checkpoint |= {"best": best().get(BEST_METRIC), "history": history, "skipped": skipped, "log_bytes": log_bytes}
+        gather(lambda: write_checkpoint(checkpoint, [out / name for name in names]) if RANK == 0 else None)
 
-    def log(group: str, values: dict, preview: np.ndarray | None = None) -> None:
+    def log(split: str, values: dict, preview: np.ndarray | None = None) -> None:
         nonlocal log_bytes
-        if RANK == 0:
+        if writer:
             with (out / "metrics.jsonl").open("a") as file:
-                print(json.dumps({"step": step, "split": group} | values), file=file)
+                print(json.dumps({"step": step, "split": split} | values), file=file)
                 log_bytes = file.tell()
             for key, value in values.items():
-                if isinstance(value, (int, float)):
-                    writer.add_scalar(f"{group}/{key}", value, step)
+                if not isinstance(value, dict):
+                    writer.add_scalar(f"{split}/{key}", value, step)
             if preview is not None:
                 writer.add_image("preview", preview, step, dataformats="HWC")
                 data.write_image(out / "preview.png", preview)
+            writer.flush()
 
     def due(every: int) -> bool:
         return step == cfg.max_steps or (step > 0 and every > 0 and step % every == 0)
 
-    def train_step() -> tuple[dict[str, float], bool, float]:
-        """The step's figures, whether any rank wants to stop, and the seconds it took without loading."""
+    def train_step(micro_batches: list[dict]) -> tuple[dict[str, float], bool]:
+        """The step's figures, and whether any rank wants to stop."""
         torch.manual_seed(hash((cfg.seed, step, RANK)) % 2**32)  # so that dropout, too, resumes exactly
         optimizer.param_groups[0].update(schedule(step, cfg, history))
-        micro_batches, totals = [next(batches) for _ in range(cfg.grad_accum)], dict[str, Any]()
-        began = time.monotonic()
+        totals: dict[str, Any] = {}
         for batch in micro_batches:
             with objective.no_sync() if WORLD > 1 and batch is not micro_batches[-1] else contextlib.nullcontext():
                 with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
@@ -704,17 +685,20 @@ def train(cfg: Config, device: torch.device) -> dict:
         stopping, *values = report.tolist()  # the step's one wait for the device
         if math.isfinite(sum(values)):
             optimizer.step()
+        else:
+            for buffer in model.buffers():
+                buffer.nan_to_num_(0, 0, 0)  # BatchNorm's statistics would never recover
         scaler.update()
         optimizer.zero_grad()
-        return dict(zip(totals, values)), stopping > 0, time.monotonic() - began
+        return dict(zip(totals, values)), stopping > 0
 
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: STOP.set())
     if not state:
         save("last.pt")
     writer = start_records(out, cfg, sources, step, log_bytes) if RANK == 0 else None
-    batches, stopping, skipped_in_a_row = load_batches(train_set, cfg, step, device), False, 0
-    bar = tqdm(total=cfg.max_steps, initial=step, unit="step", disable=RANK > 0, mininterval=1 if sys.stderr.isatty() else 30)
+    batches, stopping, last_sound_step = load_batches(train_set, cfg, step, device), False, step
+    bar = tqdm(total=cfg.max_steps, initial=step, disable=RANK > 0, mininterval=0.5 if sys.stderr.isatty() else 30)
     recent, busy, since = [], 0.0, time.monotonic()
     with contextlib.closing(batches), bar, writer or contextlib.nullcontext(), contextlib.suppress(KeyboardInterrupt):
         while not stopping:
@@ -725,24 +709,24 @@ def train(cfg: Config, device: torch.device) -> dict:
                 history.append({"step": step} | metrics)
                 log("val", metrics, preview)
                 save(*["best.pt"] * (best() is history[-1]), "last.pt")
-                say(f"step {step}: {BEST_METRIC} {metrics[BEST_METRIC]:.4g}, baseline {metrics['baseline_' + BEST_METRIC]:.4g}")
+                say(f"step {step}: {BEST_METRIC} {metrics[BEST_METRIC]:.4g}")
             if step == cfg.max_steps:
                 return history[-1]
-            figures, stopping, seconds = train_step()
-            step, busy = step + 1, busy + seconds
+
+            micro_batches, began = [next(batches) for _ in range(cfg.grad_accum)], time.monotonic()
+            figures, stopping = train_step(micro_batches)
+            step, busy = step + 1, busy + time.monotonic() - began
             bar.update()
             if math.isfinite(sum(figures.values())):
-                recent, skipped_in_a_row = [*recent, figures], 0
+                recent.append(figures)
+                last_sound_step = step
             else:
-                skipped, skipped_in_a_row = skipped + 1, skipped_in_a_row + 1
-                for buffer in model.buffers():
-                    buffer.nan_to_num_(0, 0, 0)  # BatchNorm's statistics would never recover
-                if skipped_in_a_row == 25:
-                    raise UserError(f"step {step}: the loss or gradient was not finite 25 times in a row; lower --lr")
+                skipped += 1
+                if step - last_sound_step == 25 or skipped == cfg.max_steps:
+                    raise UserError(f"no finite loss and gradient since step {last_sound_step}; try a lower --lr")
             if due(cfg.log_every) and recent:
-                means = {key: float(np.mean([row[key] for row in recent])) for key in figures}
-                elapsed = time.monotonic() - since
-                speed = {"samples_per_s": len(recent) * cfg.batch_size / elapsed, "idle_share": 1 - busy / elapsed}
+                means, seconds = {k: float(np.mean([r[k] for r in recent])) for k in figures}, time.monotonic() - since
+                speed = {"samples_per_s": len(recent) * cfg.batch_size / seconds, "idle_share": 1 - busy / seconds}
                 recent, busy, since = [], 0.0, time.monotonic()
                 log("train", means | speed | {"lr": optimizer.param_groups[0]["lr"], "skipped": skipped})
                 bar.set_postfix(loss=means["loss"], refresh=False)
@@ -753,25 +737,18 @@ def train(cfg: Config, device: torch.device) -> dict:
     return {"step": step, "stopped": True}
 
 
-def run(given: dict[str, Any], presets: bool) -> dict | None:
+def eval_or_predict(given: dict[str, Any], device: torch.device) -> dict | None:
     cfg = Config(**given)
-    device = set_up_device(cfg)
-    if cfg.mode == "train":
-        if device.type == "cuda" and not presets:
-            say(f"the defaults are sized for a laptop; config/{TASK}_gpu.py is made for GPUs")
-        with torch.autograd.set_detect_anomaly(cfg.debug):
-            return train(cfg, device)
-    runs = Path(cfg.out_dir).glob("best.pt") if cfg.out_dir else Path("out", Path(__file__).stem).glob("*/best.pt")
+    runs = Path(cfg.out_dir).glob("best.pt") if cfg.out_dir else RUNS.glob("*/best.pt")
     path = Path(cfg.ckpt) if cfg.ckpt else max(runs, key=os.path.getmtime, default=None)
     if path is None:
-        raise UserError(f"no best.pt in {cfg.out_dir or Path('out', Path(__file__).stem)}; train first, or give --ckpt")
+        raise UserError(f"no best.pt in {cfg.out_dir or RUNS}; train first, or give --ckpt")
     state = read_checkpoint(path)
     say(f"using {path}, step {state['step']}")
     inherited = set(IDENTITY) - {"debug", "val_data" if "data" in given else ""}
     cfg = Config(**{key: value for key, value in state["config"].items() if key in inherited} | given)
-    model = build_model(cfg, state["facts"], pretrained=False)
+    model = build_model(cfg, state["facts"], pretrained=False).to(device).eval()
     load_weights(model, state["model"], path)
-    model.to(device).eval()
     if cfg.mode == "eval":
         for name in filter(None, (cfg.data, cfg.val_data)):
             if cfg.output and Path(cfg.output).resolve().is_relative_to(Path(name).resolve()):
@@ -780,8 +757,7 @@ def run(given: dict[str, Any], presets: bool) -> dict | None:
     if not cfg.output:
         raise UserError("predict needs --output=FOLDER")
     if RANK == 0:
-        with torch.no_grad():
-            predict(model, cfg, state["facts"], device)
+        torch.no_grad()(predict)(model, cfg, state["facts"], device)
         say(f"wrote {cfg.output}")
     return None
 
@@ -792,17 +768,20 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, so that partial files are removed
     try:
         given = configurator.parse(Config, sys.argv[1:])
-        result = run(given, presets=any(word.endswith(".py") for word in sys.argv[1:]))
+        cfg = Config(**given)
+        device = set_up_device(cfg)
+        torch.set_anomaly_enabled(cfg.debug)
+        result = train(cfg, device) if cfg.mode == "train" else eval_or_predict(given, device)
         if result and RANK == 0:
             print(json.dumps(result))
     except KeyboardInterrupt:
         sys.exit("interrupted")
     except (UserError, OSError, RuntimeError) as error:
-        peer_died = isinstance(error, dist.DistError) or "gloo" in str(error)
+        peer_died = isinstance(error, RuntimeError) and WORLD > 1 and re.search("gloo|NCCL", str(error))
         if given.get("debug") or (isinstance(error, RuntimeError) and not peer_died):
             raise
         cause = str(error).strip().rpartition("UserError: ")[2].splitlines()[0]  # a worker's error comes wrapped
-        sys.exit(f"error: {'lost contact with another rank: ' * peer_died}{cause}")
+        sys.exit("error: lost contact with another rank" if peer_died else f"error: {cause}")
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()

@@ -1,0 +1,3 @@
+# After interp_savfi.py: the published recipe for cain.
+model = "cain"
+loss = "l1"

@@ -1,0 +1,3 @@
+# The default model, trained for longer. Add --model=voting for the published method at a small size.
+max_steps = 9000
+eval_every = 3000

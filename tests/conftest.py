@@ -1,0 +1,36 @@
+import os
+
+import pytest
+import torch
+from helpers import SCRIPTS, Script
+from tiny_data import write_tiny_data
+
+os.environ["OMP_NUM_THREADS"] = "1"  # sums depend on the number of threads
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def fresh_start(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A script by its file stem, with tiny settings and a tiny data set on disk."""
+    made = {}
+
+    def get(stem):
+        if stem not in made:
+            made[stem] = Script(stem, tmp_path_factory.mktemp(stem))
+            write_tiny_data(made[stem].task, made[stem].data)
+        return made[stem]
+
+    return get
+
+
+@pytest.fixture(params=SCRIPTS)
+def script(request, tiny):
+    """Every train_*.py in turn, a user's copy included."""
+    return tiny(request.param)

@@ -1,0 +1,139 @@
+"""Running the scripts, in a process of their own or, where start-up time would dominate, through main()."""
+
+import contextlib
+import functools
+import importlib
+import io
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+SCRIPTS = sorted(path.stem for path in ROOT.glob("train_*.py"))
+TASKS = ["harmonizer", "homography", "interp", "panoptic", "shape"]
+CPU = torch.device("cpu")
+TINY = {
+    "harmonizer": "--size=32 --width=8 --eval_size=32 --loss_stride=2",
+    "homography": "--size=32 --rho=4 --width=4 --val_pairs=2",
+    "interp": "--size=16 --width=2",
+    "panoptic": "--backbone=tiny --view=28,28 --crop=0 --views=2 --hidden=8 --detail=2 --points=64 --dropout=0",
+    "shape": "--size=16 --width=2",
+}
+
+
+def shared(name):
+    if not os.environ.get("NANOVISION_SHARED"):
+        pytest.skip("needs real data: NANOVISION_SHARED is not set")
+    return Path(os.environ["NANOVISION_SHARED"], name)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(ranks, *options, port=None):
+    address = ["--master_addr=127.0.0.1", f"--master_port={port or free_port()}"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}", *address, *options]
+
+
+def start(command, pythonpath=ROOT, **options):
+    environment = os.environ | {"PYTHONPATH": str(pythonpath), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    return subprocess.Popen(list(map(str, command)), env=environment, **pipes, **options)
+
+
+def finish(process, ok=True):
+    """Its stdout and stderr. The time limit only turns a hang into a failure."""
+    try:
+        out, err = process.communicate(timeout=600)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        raise
+    assert (process.returncode == 0) == ok, err
+    return out, err
+
+
+def last_json(out):
+    return json.loads(out.splitlines()[-1]) if out.strip() else None
+
+
+def call(module, *args):
+    """main() in this process. Returns the JSON line; an error raises SystemExit with its message."""
+    handlers, out = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM)}, io.StringIO()
+    try:
+        with (
+            mock.patch.object(sys, "argv", ["script", *map(str, args)]),
+            mock.patch.object(threading, "excepthook"),
+            contextlib.redirect_stdout(out),
+        ):
+            module.main()
+    finally:
+        torch.set_anomaly_enabled(False)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    return last_json(out.getvalue())
+
+
+def refusal(function, *args):
+    with pytest.raises(SystemExit) as caught:
+        function(*args)
+    message = caught.value.code
+    assert message.startswith("error: ") and "\n" not in message
+    return message
+
+
+def rows(folder, split="train"):
+    logged = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    return [row for row in logged if row["split"] == split]
+
+
+def assert_same_run(first, second):
+    a, b = (torch.load(Path(folder, "last.pt"), weights_only=True) for folder in (first, second))
+    assert (a["step"], a["history"], a["skipped"]) == (b["step"], b["history"], b["skipped"])
+    torch.testing.assert_close(a["model"], b["model"], rtol=0, atol=0)
+    torch.testing.assert_close(a["optimizer"]["state"], b["optimizer"]["state"], rtol=0, atol=0)
+    assert [row["step"] for row in rows(first)] == [row["step"] for row in rows(second)]
+
+
+class Script:
+    def __init__(self, stem, home):
+        self.path, self.module, self.home = ROOT / f"{stem}.py", importlib.import_module(stem), home
+        self.task, self.data = self.module.TASK, home / "data"
+        if self.task not in TINY:
+            pytest.skip(f"add {self.task!r} to TINY in tests/helpers.py and to tests/tiny_data.py")
+        self.flags = [*TINY[self.task].split(), f"--data={self.data}", "--batch_size=6", "--max_steps=4"]
+        self.flags += ["--log_every=1", "--warmup_steps=0"]
+
+    def train(self, *args):
+        return call(self.module, *self.flags, *args)
+
+    @functools.cached_property
+    def checkpoint(self):
+        self.train(f"--out_dir={self.home / 'run'}")
+        return self.home / "run/last.pt"
+
+    def eval(self, *args):
+        return call(self.module, "--mode=eval", f"--ckpt={self.checkpoint}", *args)
+
+    def predict(self, images, *args):
+        """On a folder of images, which also serve as their own masks or targets."""
+        second = {"harmonizer": [f"--mask={images}"], "homography": [f"--target={images}"]}.get(self.task, [])
+        flags = [f"--ckpt={self.checkpoint}", f"--input={images}", "--output=result", *second, *args]
+        return call(self.module, "--mode=predict", *flags)
+
+    def edited(self, code, name="train_copy.py"):
+        """A copy of the script with `code` added before its guard."""
+        guard = 'if __name__ == "__main__":'
+        Path(name).write_text(self.path.read_text().replace(guard, f"{code}\n\n{guard}"))
+        return name

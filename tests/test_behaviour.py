@@ -1,0 +1,161 @@
+"""What every script promises in ordinary use."""
+
+import ast
+import dataclasses
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, TASKS, assert_same_run, call, finish, last_json, refusal, rows, start
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.distributed.run import get_args_parser
+
+import configurator
+
+LEARNS = {
+    "harmonizer": "--size=32 --eval_size=32 --loss_stride=2 --max_steps=150 --batch_size=16 --max_samples=100",
+    "homography": "--size=48 --rho=10 --width=8 --max_steps=60 --val_pairs=16 --max_samples=12",
+    "interp": "--size=48 --width=4 --max_steps=40 --max_samples=8",
+    "panoptic": "--backbone=tiny --view=56,56 --crop=0 --hidden=16 --detail=4 --points=256 --rim=1 --max_steps=80",
+    "shape": "--size=32 --width=4 --max_steps=120 --batch_size=16 --max_samples=300 --warmup_steps=10",
+}
+
+
+def test_it_learns_from_the_built_in_data(script):
+    flags, key = LEARNS[script.task].split(), script.module.BEST_METRIC
+    out, err = finish(start([sys.executable, script.path, *flags]))
+    trained, untrained = last_json(out), call(script.module, *flags, "--max_steps=1", "--lr=0", "--out_dir=untrained")
+    assert len(out.splitlines()) == 1 and "using the CPU" in err
+    for other in (trained[f"baseline_{key}"], untrained[key]):
+        assert trained[key] > other + 0.02 if script.module.HIGHER_IS_BETTER else trained[key] < 0.9 * other
+    assert call(script.module, "--mode=eval")[key] == pytest.approx(
+        trained[key]
+    )  # the newest best.pt, and its settings
+
+
+def test_what_a_run_leaves(script):
+    result = script.train("--out_dir=run", "--keep_every=2", "--eval_every=2")
+    names = {"last.pt", "best.pt", "config.py", "metrics.jsonl", "preview.png", "step_0000002.pt", "step_0000004.pt"}
+    assert names < {path.name for path in Path("run").iterdir()}
+    assert Path("run/source", script.path.name).read_bytes() == script.path.read_bytes()
+    last, best = (torch.load(f"run/{name}.pt", weights_only=True) for name in ("last", "best"))
+    scores = {row["step"]: row[script.module.BEST_METRIC] for row in rows("run", "val")}
+    assert (last["format"], last["task"], last["step"], result["step"], list(scores)) == (1, script.task, 4, 4, [2, 4])
+    assert scores[best["step"]] == last["best"] == (max if script.module.HIGHER_IS_BETTER else min)(scores.values())
+    events = EventAccumulator("run").Reload()
+    wanted = {"train/loss", "train/lr", "train/grad_norm", "train/samples_per_s", "val/val_loss"}
+    assert wanted < set(events.Tags()["scalars"]) and events.Tags()["images"] == ["preview"]
+
+    call(script.module, "run/config.py", "--out_dir=again")
+    assert_same_run("run", "again")
+
+
+def test_eval_saves_predictions_and_scores(script):
+    result = script.eval("--output=scores")
+    saved = [json.loads(line) for line in Path("scores/scores.jsonl").read_text().splitlines()]
+    assert result["val_loss"] == pytest.approx(sum(row["val_loss"] for row in saved) / len(saved))
+    assert all(list(Path("scores").rglob(f"{row['name']}*")) for row in saved)
+    assert "inside the data" in refusal(script.eval, f"--output={script.data}")
+
+
+def test_run_folders_follow_the_settings_and_the_source(script, capsys):
+    def folders():
+        return len(list(Path("out").glob("*/*")))
+
+    first = script.train()
+    assert (script.train("--log_every=2", "--max_minutes=5"), folders()) == (first, 1)
+    assert "resuming from step 4" in capsys.readouterr().err
+    script.train("--lr=1e-5")
+    script.train("--debug")
+    assert folders() == 3
+    finish(start([sys.executable, script.edited("# my idea", script.path.name), *script.flags]))
+    assert folders() == 4
+
+
+def test_an_out_dir_is_never_taken_over(script):
+    script.train("--out_dir=run")
+    before = Path("run/last.pt").read_bytes()
+    assert "seed=0" in refusal(script.train, "--out_dir=run", "--seed=1")
+    assert "past --max_steps" in refusal(script.train, "--out_dir=run", "--max_steps=2")
+    script.train("--out_dir=run", "--debug")
+    assert Path("run/last.pt").read_bytes() == before
+    assert script.train("--out_dir=run", "--max_steps=6")["step"] == 6
+    Path("run/last.pt").unlink()
+    assert "no last.pt" in refusal(script.train, "--out_dir=run")
+
+
+def test_init_from_starts_afresh_and_a_resume_comes_first(script, capsys):
+    shutil.copy(script.checkpoint, "start.pt")
+    flags = "--init_from=start.pt", "--lr=0", "--out_dir=run"
+    script.train(*flags, "--max_steps=1")
+    old, new = (torch.load(path, weights_only=True) for path in ("start.pt", "run/last.pt"))
+    assert new["step"] == 1 and all(state["step"] == 1 for state in new["optimizer"]["state"].values())
+    assert all(torch.equal(old["model"][key], new["model"][key]) for key in old["model"] if key.endswith("weight"))
+    Path("start.pt").unlink()
+    script.train(*flags)
+    assert "not from init_from" in capsys.readouterr().err
+    other = "--hidden=6" if script.task == "panoptic" else "--width=12"
+    assert "does not fit" in refusal(script.train, f"--init_from={script.checkpoint}", other)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_mixed_precision_tracks_float32(script, dtype):
+    for name in ("float32", dtype):
+        script.train(f"--dtype={name}", f"--out_dir={name}", "--lr=0", "--max_steps=20", "--batch_size=2")
+    exact, rounded = ({row["step"]: row["loss"] for row in rows(name)} for name in ("float32", dtype))
+    assert rounded[20] == pytest.approx(exact[20], rel=0.1)  # by then the scaler has found its range
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--max_stepz=3", "did you mean 'max_steps'"),
+        ("--lr=fast", "'fast'"),
+        ("--batch_size=0", "batch_size must be"),
+        ("--grad_accum=4", "does not split"),
+        ("--data=nowhere", "nowhere: no such folder"),
+        ("--data=.", "no data"),
+        ("--init_from=none.pt", "none.pt"),
+        ("--device=cuda", "needs a GPU"),
+        ("--mode=eval", "train first"),
+        ("config/none.py", "no such preset"),
+    ],
+)
+def test_bad_flags_and_paths_are_named(script, flag, words):
+    assert words in refusal(script.train, flag)
+
+
+def test_help_lists_every_setting_and_torchrun_passes_them_all(script, capsys):
+    with pytest.raises(SystemExit):
+        configurator.parse(script.module.Config, ["--help"])
+    lines = capsys.readouterr().out.splitlines()
+    for field in dataclasses.fields(script.module.Config):
+        assert any(line.startswith(f"    --{field.name}=") and "#" in line for line in lines), field.name
+        for flags in ([f"--{field.name}=1"], [f"--{field.name}", "1"]):
+            assert get_args_parser().parse_args(["script.py", *flags]).training_script_args == flags
+    assert script.module.Config().batch_size % 8 == 0
+
+
+def test_a_script_imports_three_project_files_and_few_libraries(script):
+    nodes = list(ast.walk(ast.parse(script.path.read_text())))
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    outside = {name.split(".")[0] for name in names} - sys.stdlib_module_names
+    assert outside == {"configurator", "data", "models", "numpy", "torch", "tqdm"}
+
+
+def test_the_five_skeletons_are_the_same_text():
+    assert len({(ROOT / f"train_{task}.py").read_text().split("# ---- Train")[1] for task in TASKS}) == 1
+
+
+@pytest.mark.parametrize("preset", sorted((ROOT / "config").glob("*.py")), ids=lambda path: path.stem)
+def test_every_preset_takes_a_step(preset, tiny):
+    script, parts = tiny(f"train_{preset.stem.split('_')[0]}"), preset.stem.split("_")
+    bases = {"savfi": "interp_savfi", "spino": "panoptic_cityscapes"}
+    base = bases.get(parts[1], "homography_scoco" if "After homography" in preset.read_text() else preset.stem)
+    small = {"interp": ["--taps=3"], "panoptic": ["--width=2"], "shape": ["--size=48", "--patch=1"]}
+    flags = ["--max_steps=1", "--batch_size=2", "--num_workers=0", *small.get(script.task, ["--weights="])]
+    assert call(script.module, ROOT / f"config/{base}.py", preset, *script.flags, *flags)["step"] == 1

@@ -1,0 +1,167 @@
+"""Several ranks, signals, full disks and bad files: nothing is lost, nothing hangs, and a resume is exact."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, assert_same_run, finish, free_port, last_json, refusal, rows, start, torchrun
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tiny_data import item_image
+
+FAULTS = """
+class Objective(Objective):
+    def forward(self, batch):
+        terms = super().forward(batch)
+        if RANK == 1 and current_step == 1:
+            terms["loss"] = terms["loss"] * math.nan
+        if RANK == 2 and current_step == 3 and os.path.exists("die"):
+            os.remove("die")
+            os._exit(9)
+        return terms
+
+def schedule(step, cfg, history, original=schedule):
+    global current_step
+    current_step = step
+    return original(step, cfg, history)
+"""
+
+
+def damaged_copy(script, validation=False):
+    shutil.copytree(script.data, "damaged")
+    path = item_image(script.task, Path("damaged"), validation)
+    path.write_bytes(path.read_bytes()[:200])
+    return path
+
+
+def test_two_ranks_agree_with_one(script):
+    """Two micro-steps on one rank see the same samples as one on each of two ranks, even with BatchNorm."""
+    out, _ = finish(start([*torchrun(2), script.path, *script.flags, "--out_dir=two", "--lr=1e-4"]))
+    result = script.train("--out_dir=split", "--grad_accum=2", "--lr=1e-4")
+    script.train("--out_dir=one", "--lr=1e-4")
+    has_batch_norm = any("running_mean" in key for key in torch.load("one/last.pt")["model"])
+    for other in ["split"] if has_batch_norm else ["split", "one"]:
+        for ours, theirs in zip(rows("two"), rows(other), strict=True):
+            assert (ours["loss"], ours["grad_norm"]) == pytest.approx((theirs["loss"], theirs["grad_norm"]), rel=1e-2)
+    assert len(out.splitlines()) == 1
+    assert script.eval("--ckpt=two/last.pt") == last_json(out) and result.keys() == last_json(out).keys()
+
+
+def test_three_ranks_resume_exactly_after_one_dies(script):
+    """With a NaN on one rank, an unreadable training file, and fewer validation items than ranks."""
+    path = damaged_copy(script)
+    flags = [script.edited(FAULTS), *script.flags, "--data=damaged", "--max_steps=6", "--save_every=2"]
+    _, err = finish(start([*torchrun(3), *flags, "--out_dir=steady"]))
+    assert f"left out: {path}" in err and "Traceback" not in err
+    Path("die").touch()
+    _, err = finish(start([*torchrun(3, "--max-restarts=1"), *flags, "--out_dir=restarted"]))
+    assert "resuming from step 2" in err
+    assert_same_run("steady", "restarted")
+    assert torch.load("steady/last.pt")["skipped"] == 1
+
+
+def test_signals_at_random_moments_lose_nothing(script):
+    flags, rng = ["--max_steps=60", "--save_every=1", "--eval_every=7"], random.Random(0)
+    command = [sys.executable, script.path, *script.flags, *flags, "--out_dir=shaken", "--num_workers=1"]
+    log = Path("shaken/metrics.jsonl")
+    for number in (signal.SIGTERM, signal.SIGKILL, signal.SIGINT):
+        lines = (log.read_text().count("\n") if log.exists() else 0) + rng.randint(2, 6)
+        process = start(command)
+        while process.poll() is None and not (log.exists() and log.read_text().count("\n") >= lines):
+            time.sleep(0.002)
+        time.sleep(rng.uniform(0, 0.02))
+        os.killpg(process.pid, number)  # the loader's workers get it too, as they do from a terminal
+        out, err = finish(process, ok=number != signal.SIGKILL)
+        if number != signal.SIGKILL:
+            assert last_json(out) == {"step": torch.load("shaken/last.pt")["step"], "stopped": True}
+            assert "Traceback" not in err
+    assert script.train(*flags, "--out_dir=shaken", "--max_minutes=1e-9")["stopped"]
+    assert script.train(*flags, "--out_dir=shaken") == script.train(*flags, "--out_dir=steady")
+    assert_same_run("steady", "shaken")
+    assert [event.step for event in EventAccumulator("shaken").Reload().Scalars("train/loss")] == list(range(1, 61))
+
+
+def test_a_kill_in_the_middle_of_a_save_and_spawned_workers(script):
+    code = """
+torch.multiprocessing.set_start_method("spawn", force=True)
+
+def write_checkpoint(state, paths, original=write_checkpoint):
+    if state["step"] == 3:
+        os.fsync = lambda file: (os.ftruncate(file, 99), os.killpg(0, signal.SIGKILL))
+    original(state, paths)
+"""
+    flags = ["--out_dir=run", "--save_every=1", "--num_workers=1"]
+    finish(start([sys.executable, script.edited(code), *script.flags, *flags]), ok=False)
+    assert torch.load("run/last.pt")["step"] == 2
+    script.train("--out_dir=run")
+    assert_same_run("run", script.checkpoint.parent)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(script):
+    script.train("--out_dir=run", "--max_minutes=1e-9")
+    before = Path("run/last.pt").read_bytes()
+    limit = "def start_records(*args, original=start_records):\n    writer = original(*args)\n"
+    limit += f"    __import__('resource').setrlimit({resource.RLIMIT_FSIZE}, (5000, 5000))\n    return writer"
+    command = [sys.executable, script.edited(limit), *script.flags, "--out_dir=run", "--save_every=1"]
+    _, err = finish(start([*command, "--num_workers=0"]), ok=False)
+    assert "run/last.pt: cannot be written" in err.splitlines()[-1] and "Traceback" not in err
+    assert Path("run/last.pt").read_bytes() == before and not list(Path("run").glob(".partial*"))
+    script.train("--out_dir=run")
+    assert_same_run("run", script.checkpoint.parent)
+
+
+@pytest.mark.parametrize("damage", ["torn", "flipped", "other task", "newer format"])
+def test_a_bad_checkpoint_is_named_and_left_alone(script, damage):
+    shutil.copytree(script.checkpoint.parent, "run")
+    path, content = Path("run/last.pt"), bytearray(script.checkpoint.read_bytes())
+    if damage == "flipped":
+        content[content.index(b"format") + 1] ^= 1
+    path.write_bytes(content[: len(content) // 2] if damage == "torn" else content)
+    if change := {"other task": {"task": "other"}, "newer format": {"format": 2}}.get(damage):
+        torch.save(torch.load(path) | change, path)
+    before = path.read_bytes()
+    assert str(path) in refusal(script.train, "--out_dir=run") and str(path) in refusal(script.eval, f"--ckpt={path}")
+    assert path.read_bytes() == before
+
+
+def test_endless_nan_stops_the_run(script, monkeypatch):
+    forward = script.module.Objective.forward
+    monkeypatch.setattr(script.module.Objective, "forward", lambda *args: {"loss": forward(*args)["loss"] * torch.nan})
+    assert "no finite loss" in refusal(script.train, "--out_dir=run", "--max_steps=40", "--batch_size=2")
+
+
+def test_a_bad_validation_file_is_an_error_that_loses_no_training(script):
+    path = damaged_copy(script, validation=True)
+    assert str(path) in refusal(script.train, "--out_dir=run", "--data=damaged")
+    assert torch.load("run/last.pt")["step"] == 4
+
+
+def test_one_ranks_bad_validation_file_stops_every_rank(tiny):
+    script = tiny("train_harmonizer")
+    path = damaged_copy(script, validation=True)
+    _, err = finish(start([*torchrun(2), script.path, *script.flags, "--data=damaged"]), ok=False)
+    assert f"error: {path}" in err and "[rank" not in err  # torch marks each rank's traceback so
+
+
+def test_an_error_in_a_loader_worker_is_one_line(tiny):
+    script = tiny("train_harmonizer")
+    shutil.copytree(script.data, "damaged")
+    for path in Path("damaged/train").iterdir():
+        path.write_text("no image")
+    _, err = finish(start([sys.executable, script.path, *script.flags, "--data=damaged", "--num_workers=1"]), ok=False)
+    assert err.splitlines()[-1] == "error: damaged: hardly any training file can be read" and "Traceback" not in err
+
+
+def test_two_nodes_on_loopback_train_together(tiny):
+    script, port = tiny("train_homography"), free_port()
+    nodes = [torchrun(1, "--nnodes=2", f"--node_rank={rank}", port=port) for rank in range(2)]
+    processes = [start([*node, ROOT / script.path, *script.flags, "--out_dir=run"]) for node in nodes]
+    (out, err), (other_out, _) = map(finish, processes)
+    assert "2 rank(s)" in err and last_json(out)["step"] == 4 and not other_out
+    assert rows("run")[0]["loss"] == pytest.approx(rows(script.checkpoint.parent)[0]["loss"], rel=1e-3)

@@ -1,0 +1,178 @@
+import json
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from helpers import CPU, ROOT, call, refusal, rows, shared
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny_data import save, scene, write_video
+from torch.utils.data import default_collate
+
+import data
+import models
+import train_homography as homography
+
+CORNERS = np.float32([[0, 0], [128, 0], [128, 128], [0, 128]])
+LABEL_FREE = ["photometric", "perceptual", "cosine", "triplet", "ihome", "bihome"]
+offsets = st.lists(st.floats(-30, 30, width=32), min_size=8, max_size=8).map(lambda d: np.float32(d).reshape(4, 2))
+
+
+@pytest.fixture
+def script(tiny):
+    return tiny("train_homography")
+
+
+def objective_and_batch(**settings):
+    cfg = homography.Config(**{"size": 32, "rho": 4, "width": 4, "weights": ""} | settings)
+    samples = homography.Samples([data.Pair("a", "a", 0), data.Pair("b", "b", 1)], cfg)
+    return homography.Objective(homography.build_model(cfg, {}, True), cfg), default_collate(
+        [samples[i] for i in range(3)]
+    )
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=40)
+@given(offsets)
+def test_solves_and_warps_agree_with_opencv(d):
+    H = models.fit_homography(torch.tensor(CORNERS[None]), torch.tensor((CORNERS + d)[None]), 128)
+    expected = cv2.getPerspectiveTransform(CORNERS, CORNERS + d)
+    inner = np.float64([[[10, 20], [100, 64], [64, 120]]])
+    assert models.project(H, torch.tensor(inner)).numpy() == pytest.approx(
+        cv2.perspectiveTransform(inner, expected), abs=1e-3
+    )
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    theirs = cv2.warpPerspective(scene(0, 128)[:100], expected, (120, 90), flags=flags)
+    ours = models.to_image(models.warp(models.to_tensor(scene(0, 128)[:100], CPU), H, (90, 120)))
+    assert np.abs(ours.astype(int) - theirs).mean() < 0.3
+
+
+def test_weights_leave_outliers_out_and_degenerate_corners_stay_finite():
+    points = torch.rand(1, 50, 2) * 128
+    moved, weight = points * 1.1 + 3, torch.ones(1, 50)
+    moved[:, :10], weight[:, :10] = 0, 0
+    assert models.project(models.fit_homography(points, moved, 128, weight), points) == pytest.approx(
+        points * 1.1 + 3, abs=1e-3
+    )
+    for flat in (torch.zeros(1, 4, 2), torch.arange(4.0)[None, :, None].repeat(1, 1, 2)):
+        H = models.fit_homography(torch.tensor(CORNERS[None]), flat.requires_grad_(), 128)
+        models.warp(torch.rand(1, 1, 8, 8), H, (8, 8)).sum().backward()
+        assert H.isfinite().all() and flat.grad.isfinite().all()
+
+
+def test_correlation_is_the_dot_product_at_each_shift():
+    fixed, moving = torch.randn(2, 2, 5, 11, 9)
+    padded = torch.nn.functional.pad(moving, (2,) * 4)
+    expected = [(fixed * padded[..., y : y + 11, x : x + 9]).sum(1) for y in range(5) for x in range(5)]
+    torch.testing.assert_close(models.correlate(fixed, moving, 2), torch.stack(expected, -1))
+
+
+def test_the_distortion_agrees_with_opencvs_hsv():
+    image = np.random.default_rng(0).random((8, 8, 3), np.float32)
+    hsv = cv2.cvtColor((image + np.float32(0.1)) * np.float32(0.8), cv2.COLOR_RGB2HSV) * np.float32(
+        [1, 0.7, 1]
+    ) + np.float32([15, 0, 0])
+    hsv[..., 0] %= 360
+    ours = homography.distort(
+        torch.tensor(image).permute(2, 0, 1)[None], torch.tensor([[0.1, -0.2, -0.3, 0.25, 2, 0, 1]]), False
+    )
+    assert ours[0].permute(1, 2, 0).numpy() == pytest.approx(
+        cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB)[..., [2, 0, 1]], abs=1e-4
+    )
+
+
+def test_the_true_h_maps_the_fixed_patch_onto_the_moving_one():
+    objective, batch = objective_and_batch(distortion=0, clip=False)
+    fixed, window, H = homography.synthesize(batch, objective.cfg)
+    warped = models.warp(homography.middle(window, objective.cfg), H, (32, 32))
+    torch.testing.assert_close(warped[..., 6:-6, 6:-6], fixed[..., 6:-6, 6:-6], atol=1e-4, rtol=0)
+    assert objective_and_batch(porosity=0.25)[1]["blobs"].float().mean() == pytest.approx(0.25, abs=0.01)
+
+
+@pytest.mark.parametrize("loss", ["l1", *LABEL_FREE])
+def test_label_free_losses_never_see_the_truth(loss, monkeypatch):
+    objective, batch = objective_and_batch(loss=loss)
+    honest, (fixed, window, H) = objective(batch)["loss"], homography.synthesize(batch, objective.cfg)
+    monkeypatch.setattr(homography, "synthesize", lambda *_: (fixed, window, H * torch.nan))
+    assert torch.equal(objective({})["loss"], honest) == (loss != "l1")
+
+
+@pytest.mark.parametrize("loss", LABEL_FREE)
+def test_a_loss_is_a_mean_and_its_network_stays_frozen(loss):
+    objective, batch = objective_and_batch(loss=loss)
+    frozen = {key: value.clone() for key, value in objective.state_dict().items() if key.startswith("loss_net")}
+    once, twice = objective.train()(batch)["loss"], objective({k: torch.cat([v, v]) for k, v in batch.items()})["loss"]
+    once.backward()
+    assert once.item() == pytest.approx(twice.item(), rel=1e-3, abs=1e-4)
+    assert all(torch.equal(value, objective.state_dict()[key]) for key, value in frozen.items())
+    assert all((p.grad is None) == name.startswith("loss_net") for name, p in objective.named_parameters())
+
+
+@pytest.mark.parametrize(("model", "count"), [("detone", 21_285_640), ("zeng", 10_574_178), ("zhang", 21_292_556)])
+def test_published_estimators_have_the_published_size_and_fit_a_batch(model, count):
+    built = homography.build_model(homography.Config(model=model, depth=34, learn_mask=True), {}, False)
+    assert sum(parameter.numel() for parameter in built.parameters()) == count
+    objective, batch = objective_and_batch(model=model)
+    optimizer, losses = torch.optim.Adam(objective.parameters(), 1e-3), []
+    for _ in range(12):
+        optimizer.zero_grad()
+        losses.append(objective(batch)["loss"])
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < 0.8 * losses[0]
+
+
+def test_real_pairs_from_two_folders_and_from_clips(script):
+    for i in range(4):
+        save(f"twins/a/{i}.png", scene(i))
+        save(f"twins/b/{i}.jpg", scene(i, 48, 1))
+    Path("clips").mkdir()
+    write_video("clips/a.mp4", [scene(0, 48, time) for time in range(40)])
+    assert "no labels" in refusal(script.train, "--data=twins", "--aligned=false")
+    for i, flags in enumerate(
+        (["--data=twins"], ["--data=twins", "--aligned=false"], ["--data=clips", "--frame_gap=3"])
+    ):
+        script.train(*flags, "--loss=photometric", f"--out_dir={i}")
+    assert len({rows(str(i))[0]["loss"] for i in range(3)}) == 3
+    assert [len(split) for split in data.find_pairs(Path("twins"))] == [4, 0]
+
+
+def test_shared_layouts():
+    count = lambda name: tuple(map(len, data.find_pairs(shared(f"data/{name}"))))  # noqa: E731
+    assert (count("coco"), count("planar"), count("roadscene")) == ((388, 194), (0, 35), (74, 0))
+
+
+def stored(*flags):
+    return call(homography, f"--ckpt={ROOT / 'tests/checkpoints/homography.pt'}", *flags)
+
+
+def test_rotation_zoom_and_different_sizes():
+    first = scene(3, 400)[:300]
+    H = np.vstack([cv2.getRotationMatrix2D((200, 150), 115, 0.6) + [[0, 0, -40], [0, 0, 20]], [0, 0, 1]])
+    save("set/a/1.png", first)
+    save("set/a/2.png", cv2.warpPerspective(cv2.GaussianBlur(first, (0, 0), 0.6), H, (330, 350), borderValue=(90,) * 3))
+    np.savetxt("set/a/H_1_2", H)
+    stored("--mode=predict", "--input=set/a/1.png", "--target=set/a/2.png", "--output=result")
+    answer, corners = (
+        json.loads(Path("result/1.json").read_text()),
+        np.float64([[[0, 0], [399, 0], [399, 299], [0, 299]]]),
+    )
+    error = np.linalg.norm(
+        cv2.perspectiveTransform(corners, np.array(answer["H"])) - cv2.perspectiveTransform(corners, H), axis=2
+    )
+    assert answer["ok"] and error.mean() < 1.5
+    assert stored("--mode=eval", "--data=set")["mace"] == pytest.approx(error.mean())
+
+
+def test_unrelated_and_blank_images_are_not_ok():
+    noise = np.random.default_rng(0).integers(256, size=(2, 128, 128, 3), dtype=np.uint8)
+    blank = np.full((90, 70, 3), 128, np.uint8)
+    for i, (first, second) in enumerate(
+        [(scene(1, 200), scene(2, 200)), noise, (blank, blank), (scene(1, 200), blank)]
+    ):
+        save(f"a/{i}.png", first)
+        save(f"b/{i}.png", second)
+    stored("--mode=predict", "--input=a", "--target=b", "--output=result")
+    answers = [json.loads(Path(f"result/{i}.json").read_text()) for i in range(4)]
+    assert not any(answer["ok"] for answer in answers) and answers[2]["H"] == np.eye(3).tolist()

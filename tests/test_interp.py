@@ -1,0 +1,247 @@
+import dataclasses
+import itertools
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import CPU, assert_same_run, finish, refusal, rows, shared, start, torchrun
+from skimage.metrics import structural_similarity
+from tiny_data import probe, save, scene, write_video
+from torch.utils.data import default_collate
+
+import data
+import models
+import train_interp as interp
+
+CLIP = data.Clip("a", "a", 0, range(9))
+
+
+@pytest.fixture
+def script(tiny):
+    return tiny("train_interp")
+
+
+def objective_and_batch(**settings):
+    cfg = interp.Config(**{"size": 24, "width": 4, "taps": 5, "any_t_share": 0, "lr": 5e-4} | settings)
+    model = interp.build_model(cfg, {"trained_inner_steps": cfg.inner_steps}, False)
+    return interp.Objective(model, cfg), default_collate([interp.Samples([CLIP], cfg)[i] for i in range(2)])
+
+
+def sliding(*shifts):
+    """Views of one picture, moved right by whole pixels."""
+    return [scene(0, 160)[40:104, 40 - shift : 136 - shift].copy() for shift in shifts]
+
+
+def error(a, b):
+    return np.abs(np.asarray(a, float) - b)[16:-16, 24:-24].mean()
+
+
+def test_backwarp_has_no_half_pixel_offset():
+    image, flow = torch.rand(1, 3, 7, 9), torch.zeros(1, 2, 7, 9)
+    torch.testing.assert_close(models.backwarp(image, flow), image)
+    torch.testing.assert_close(
+        models.backwarp(image, flow + torch.tensor([2, 1])[:, None, None])[..., :-1, :-2], image[..., 1:, 2:]
+    )
+
+
+@pytest.mark.parametrize(("shifts", "t", "truth"), [((0, 8, 16, 24), 0.25, 10), ((-12, -8, 4, 24), 0.5, -3)])
+def test_untrained_motion_follows_velocity_and_acceleration(shifts, t, truth):
+    frames = interp.stack_frames(sliding(*shifts), CPU)
+    result = models.to_image(models.MotionNet(2)(frames, torch.full((1, 1, 1, 1), t)))
+    at, before, after = (error(result, image) for image in sliding(truth, truth - 1, truth + 1))
+    assert at < 0.5 * min(before, after)
+
+
+def test_cached_motion_is_flipped_and_reversed_with_its_frames():
+    cfg = interp.Config(size=128, whole_frames=True)
+    batch = default_collate([interp.Samples([CLIP], cfg)[i] for i in range(8)])
+    fresh = models.estimate_motion(models.to_float(batch["frames"])[:, :4], batch["t"].view(-1, 1, 1, 1))
+    assert ((fresh - batch["motion"])[:, 1].abs().mean((1, 2, 3)) < 0.1 * fresh[:, 1].abs().mean((1, 2, 3))).all()
+
+
+def test_ssim_agrees_with_scikit_image_and_losses_add_up():
+    a, b = scene(0, 64), scene(0, 64, 1)
+    expected = structural_similarity(
+        a, b, channel_axis=2, data_range=255, gaussian_weights=True, use_sample_covariance=False
+    )
+    terms = interp.loss_terms(
+        models.to_tensor(a, CPU), models.to_tensor(b, CPU), interp.Config(loss="2*L1 + 1e-1*SSIM")
+    )
+    assert terms["loss"].item() == pytest.approx(2 * np.abs(a / 255 - b / 255).mean() + 0.05 * (1 - expected), abs=1e-5)
+    with pytest.raises(interp.UserError, match="vgg"):
+        interp.loss_weights("1*l1+vgg")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"inner_rule": "sgd", "rates": "meta_sgd", "inner_lr": 0.5},
+        {"inner_rule": "adam", "rates": "per_tensor", "multi_step": 10},
+        {"inner_rule": "adamax", "support": "cycle"},
+    ],
+)
+def test_second_order_meta_gradients_match_finite_differences(settings):
+    objective, batch = objective_and_batch(
+        **{"model": "voxelflow", "loss": "mse", "inner_steps": 2, "inner_lr": 1e-3} | settings
+    )
+    objective, batch = objective.double(), batch | {"t": batch["t"].double()}
+    torch.nn.init.normal_(objective.model.backbone.net.last.weight, std=0.3)
+    parameters = list(objective.parameters())
+    direction, origin = [torch.randn_like(p) for p in parameters], [p.detach().clone() for p in parameters]
+
+    def loss(distance=0.0, second_order=False):
+        objective.cfg = dataclasses.replace(objective.cfg, second_order=second_order)
+        for parameter, value, step in zip(parameters, origin, direction):
+            parameter.data = value + distance * step
+        return objective(batch)["loss"]
+
+    numeric = (loss(1e-9) - loss(-1e-9)).item() / 2e-9
+    first, second = (
+        sum((g * d).sum() for g, d in zip(torch.autograd.grad(loss(0, order), parameters), direction)).item()
+        for order in (False, True)
+    )
+    assert second == pytest.approx(numeric, rel=1e-3) and abs(second - numeric) < abs(first - numeric) / 10
+
+
+def test_an_inner_step_is_the_optimisers_step():
+    for rule, kind in (("sgd", torch.optim.SGD), ("adam", torch.optim.Adam), ("adamax", torch.optim.Adamax)):
+        objective, batch = objective_and_batch(model="voxelflow", inner_steps=3, inner_rule=rule)
+        model, frames = objective.model.double(), models.to_float(batch["frames"])[0, :4].double()
+        torch.nn.init.normal_(model.backbone.net.last.weight, std=0.3)
+        ours = {key: value.detach() for key, value in interp.adapt(model, frames, objective.cfg)[-1].items()}
+        optimizer = kind(model.parameters(), 1e-4, **{} if rule == "sgd" else {"betas": (0.9, 0.99)})
+        for _ in range(3):
+            optimizer.zero_grad()
+            interp.support_loss(model, {}, frames, objective.cfg).backward()
+            optimizer.step()
+        torch.testing.assert_close(ours["net.last.weight"], model.backbone.net.last.weight, atol=2e-6, rtol=0)
+
+
+BACKBONES = [{"model": name} for name in interp.Backbone.__args__]
+INNER = [
+    {"inner_rule": "sgd"},
+    {"inner_rule": "adamax", "rates": "per_tensor"},
+    {"rates": "meta_sgd", "second_order": True},
+]
+INNER += [{"attenuate": True}, {"inner_steps": 2, "multi_step": 5}, {"support": "cycle"}]
+
+
+@pytest.mark.parametrize("settings", BACKBONES + [{"inner_steps": 1} | option for option in INNER], ids=str)
+def test_every_backbone_and_inner_loop_option_fits_a_batch(settings):
+    objective, batch = objective_and_batch(**settings)
+    optimizer, losses = interp.build_optimizer(objective.model, objective.cfg), []
+    for _ in range(10):
+        optimizer.zero_grad()
+        losses.append(objective(batch)["loss"])
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0] - 0.005  # log MSE
+    assert all(parameter.grad is not None for parameter in objective.parameters())  # or DDP would wait for it
+
+
+def test_meta_training_under_torchrun_and_adaptation_by_default(script):
+    flags = [f"--init_from={script.checkpoint}", "--inner_steps=1", "--rates=meta_sgd", "--attenuate", "--batch_size=2"]
+    finish(start([*torchrun(2), script.path, *script.flags, *flags, "--out_dir=two"]))
+    script.train(*flags, "--out_dir=one")
+    assert [row["loss"] for row in rows("two")] == pytest.approx([row["loss"] for row in rows("one")], abs=0.01)
+    adapted, plain = (
+        script.eval("--ckpt=two/last.pt", "--inner_lr=0.01"),
+        script.eval("--ckpt=two/last.pt", "--inner_steps=0"),
+    )
+    assert adapted["psnr"] != adapted["psnr_unadapted"] == plain["psnr"]
+
+
+def test_the_plateau_schedule_survives_a_resume(script):
+    flags = ["--schedule=plateau", "--eval_every=1", "--lr=1e-30", "--max_steps=9", "--batch_size=1"]
+    script.train(*flags, "--out_dir=steady")
+    script.train(*flags, "--out_dir=resumed", "--max_steps=4")
+    script.train(*flags, "--out_dir=resumed")
+    assert_same_run("steady", "resumed")
+    assert [row["lr"] * 1e30 for row in rows("resumed")] == pytest.approx([1] * 7 + [0.2] * 2)
+
+
+def test_frames_keep_their_originals_and_order(script):
+    for number, image in zip((1, 2, 10), sliding(0, 6, 12)):
+        save(f"in/f{number}.png", image)
+    script.predict("in", "--factor=3")
+    frames = [data.read_image(path) for path in sorted(Path("result").iterdir())]
+    assert len(frames) == 7 and np.array_equal(frames[::3], sliding(0, 6, 12))
+    assert max(map(error, frames, sliding(*range(0, 13, 2)))) < 1.5
+    assert "longer result" in refusal(script.predict, "in", "--factor=2")
+
+
+def test_nothing_is_blended_across_a_cut(script):
+    for i, image in enumerate([*sliding(0, 4), scene(5, 160)[40:104, 40:136]]):
+        save(f"in/{i}.png", image)
+    script.predict("in")
+    frames = [data.read_image(path) for path in sorted(Path("result").iterdir())]
+    assert np.array_equal(frames[3], frames[2]) and error(frames[1], sliding(2)[0]) < 1.5
+
+
+@pytest.mark.parametrize(
+    ("flags", "count", "rate"), [("--factor=2", 16, 48), ("--fps=60", 20, 60), ("--slow_motion", 16, 24)]
+)
+def test_a_video_keeps_its_duration_and_audio(script, flags, count, rate):
+    source = write_video("in.mp4", [image[:63, :95] for image in sliding(*range(0, 16, 2))], 24, audio=True)
+    script.predict(source, "--output=out.mp4", flags)
+    frames, new_rate, seconds, sound = probe("out.mp4")
+    assert (len(frames), frames[0].shape, new_rate, seconds) == (count, (63, 95, 3), rate, pytest.approx(count / rate))
+    assert sound == (b"" if "slow" in flags else probe(source)[3])
+
+
+def test_a_repeated_frame_is_replaced_by_motion(script):
+    script.predict(write_video("in.mp4", sliding(0, 4, 4, 12, 16)), "--output=out.mp4")
+    frames = probe("out.mp4")[0]
+    assert [np.argmin([error(frame, view) for view in sliding(*range(17))]) for frame in frames] == [*range(0, 17, 2), 16]
+
+
+def test_retiming_streams():
+    model, read = interp.build_model(interp.Config(width=2), {"trained_inner_steps": 0}, False), []
+    endless = ((Fraction(i), read.append(i) or scene(0, 32, i)) for i in itertools.count())
+    assert len(list(itertools.islice(interp.retime(model, endless, Fraction(2), 1, interp.Config(), CPU), 10))) == 10
+    assert len(read) == 7
+
+
+def test_tiles_leave_no_seams():
+    frames = torch.rand(1, 4, 3, 50, 77)
+    torch.testing.assert_close(models.in_tiles(lambda tile: tile[:, 1], frames, 32), frames[:, 1])
+    counter = itertools.count()
+    levels = models.in_tiles(
+        lambda tile: torch.full_like(tile[:, 1], next(counter) % 2), torch.zeros(1, 4, 1, 8, 400), 128
+    )
+    assert levels.diff().abs().max() < 0.07 and levels.max() == 1
+
+
+def test_layouts():
+    for name in ("vimeo/sequences/00001/0001", "vimeo/sequences/00002/0001"):
+        for i in range(7):
+            save(f"{name}/im{i + 1}.png", scene(0, 32, i))
+    for kind, count in (("tri", 3), ("sep", 7)):
+        Path(f"vimeo/{kind}_trainlist.txt").write_text("00001/0001\n\n")
+        Path(f"vimeo/{kind}_testlist.txt").write_text("00002/0001\n")
+        (clip,), (window,), _ = interp.load_data(interp.Config(data="vimeo"))
+        assert (len(clip.frames), window.name, window.target) == (count, f"00002_0001_{count // 2}", count // 2)
+    paths = [save(f"snu/test/GOPRO_test/scene/{i:06}.png", scene(0, 32, i)) for i in range(7)]
+    Path("snu/test-easy.txt").write_text(" ".join(f"data/SNU-FILM/{path.relative_to('snu')}" for path in paths[2:5]))
+    (clip,) = data.find_clips(Path("snu"))[1]
+    assert np.array_equal(data.read_frames(clip, [0, 2, 3, 4, 6]), [scene(0, 32, i) for i in (0, 2, 3, 4, 6)])
+    for name, i in itertools.product(("bear", "camel"), range(3)):
+        save(f"davis/JPEGImages/480p/{name}/{i:05}.jpg", scene())
+        save(f"davis/Annotations/480p/{name}/{i:05}.png", scene())
+    assert [clip.name for clip in data.find_clips(Path("davis"))[0]] == ["bear", "camel"]
+    write_video("a.mp4", [scene(0, 32, i) for i in range(40)])
+    assert np.array_equal(data.video_piece(Path("a.mp4").resolve(), range(16, 32)), probe("a.mp4")[0][16:32])
+
+
+def test_shared_layouts_and_the_cut():
+    counts = [
+        len(interp.load_data(interp.Config(data=str(shared(f"data/{n}")), mode="eval"))[1])
+        for n in ("clips", "middlebury")
+    ]
+    frames = [
+        models.to_tensor(data.resize(image, 72, 96), CPU)
+        for _, image in data.read_video(shared("data/clips/files/with_cut.mp4"))
+    ]
+    assert counts == [120, 12] and [i for i in range(47) if models.is_cut(*frames[i : i + 2])] == [23]

@@ -1,0 +1,215 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same_run, refusal, rows, shared
+from scipy import ndimage
+from skimage.measure import label as peer_components
+from tiny_data import save, scene
+
+import data
+import models
+import train_panoptic as panoptic
+from configurator import UserError
+
+CATEGORIES = [data.Category(1, "backdrop", 0), data.Category(7, "object", 1)]
+IS_THING = np.array([False, True])
+
+
+@pytest.fixture
+def script(tiny):
+    return tiny("train_panoptic")
+
+
+def same_partition(a, b):
+    return len(np.unique(a)) == len(np.unique(b)) == len(np.unique(a.astype(np.int64) << 32 | b))
+
+
+def test_dinov2_matches_its_reference_values():
+    try:
+        dino = models.Dino("small", "facebook/dinov2-small")
+    except UserError:
+        pytest.skip("DINOv2's weights cannot be downloaded")
+    tokens = dino.tokens((0.01 * torch.arange(3 * 56 * 84.0)).sin().view(1, 3, 56, 84))[0, [0, -1], :3]
+    assert tokens.flatten().tolist() == pytest.approx([0.8485, 1.2109, 1.1987, -1.1930, 1.2684, 1.9537], abs=2e-3)
+
+
+def test_weights_load_from_a_file_and_a_missing_one_says_what_to_do(script):
+    from safetensors.torch import save_file
+
+    save_file((first := models.Dino("tiny")).state_dict(), "w.safetensors")
+    torch.testing.assert_close(models.Dino("tiny", "w.safetensors").state_dict(), first.state_dict())
+    assert "give its path as --weights" in refusal(script.train, "--weights=none.safetensors")
+    assert "do not fit" in refusal(script.train, "--weights=w.safetensors", "--backbone=small")
+
+
+@pytest.mark.parametrize("name", ["pred_same", "pred_shifted", "pred_mixed"])
+def test_quality_equals_the_official_evaluator(name):
+    root = shared("data/panopticapi_sample")
+    categories = [
+        data.Category(c["id"], c["name"], c["isthing"]) for c in data.read_json(root / "panoptic_coco_categories.json")
+    ]
+    guesses, truths = (
+        [
+            data.read_panoptic(data.Scene(s, s, 0, **fields), categories)
+            for s, fields in sorted(data.coco_labels(root / f"{n}.json", root / n).items())
+        ]
+        for n in (name, "gt")
+    )
+    ours, expected = (
+        panoptic.quality(list(map(panoptic.count_matches, guesses, truths)), categories),
+        data.read_json(root / "expected.json")[name],
+    )
+    wanted = [*(expected["All"][key] for key in ("pq", "sq", "rq")), expected["Things"]["pq"], expected["Stuff"]["pq"]]
+    assert [ours[key] / 100 for key in ("pq", "sq", "rq", "pq_things", "pq_stuff")] == pytest.approx(wanted, abs=1e-6)
+
+
+def test_quality_in_closed_form_and_with_nothing_to_count():
+    def scores(guess, truth):
+        labels = (
+            data.from_maps(np.sign(np.array([ids])), np.array([ids]).clip(min=0), IS_THING) for ids in (guess, truth)
+        )
+        return panoptic.quality([panoptic.count_matches(*labels)], CATEGORIES)
+
+    result = scores([1, 1, 1, 0, 0, 0, 0, 0, 3, 3], [1, 1, 1, 1, 2, 0, 0, 0, -1, -1])  # a match, a miss, one on void
+    assert (result["pq_things"], result["pq_stuff"], result["miou"]) == pytest.approx((50, 60, 60))
+    assert [scores(ids, ids)[key] for ids in ([0, 0], [1, 2]) for key in ("pq_things", "pq_stuff")] == [0, 100, 100, 0]
+    assert scores([0, 1], [-1, -1])["pq"] == scores([0, 1], [-1, -1])["miou"] == 0
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_components_agree_with_scikit_image(seed):
+    values = np.random.default_rng(seed).integers(3, size=(40, 50))
+    assert same_partition(models.components(values), peer_components(values + 1, connectivity=1))
+
+
+def test_fusion_gives_each_pixel_the_nearest_core():
+    classes, interior = np.zeros((30, 60), int), np.zeros((30, 60), bool)
+    classes[2:28, 2:40] = classes[5:9, 50:55] = 1
+    interior[5:12, 5:10] = interior[15:25, 25:36] = interior[20, 5] = True
+    instances = models.fuse(classes, interior, IS_THING, 4)
+    first = ndimage.distance_transform_edt(~np.pad(np.ones((7, 5), bool), ((5, 18), (5, 50))))
+    second = ndimage.distance_transform_edt(~np.pad(np.ones((10, 11), bool), ((15, 5), (25, 24))))
+    expected = np.where(np.arange(60) > 45, 3, 1 + (second < first)) * classes
+    assert same_partition(instances[first != second], expected[first != second])
+
+
+def test_more_than_255_instances_survive_targets_grouping_and_files():
+    instances = np.pad(np.arange(1, 301).reshape(15, 20).repeat(8, 0).repeat(8, 1), 3)
+    classes = np.sign(instances)
+    targets = panoptic.student_targets(classes, instances, np.s_[:, :], 2)
+    found = models.group(
+        classes, torch.tensor(targets["centre"])[None], 2 * torch.tensor(targets["offset"]), IS_THING, 2000
+    )
+    entry = data.write_panoptic(
+        Path("out"), "a", np.zeros((*classes.shape, 3), np.uint8), data.from_maps(classes, found, IS_THING), CATEGORIES
+    )
+    assert same_partition(data.read_ids(Path("out/panoptic/a.png")), instances)
+    assert [s["category_id"] for s in entry["segments_info"]] == [1] + [7] * 300 and entry["segments_info"][1]["bbox"][
+        2:
+    ] == [8, 8]
+
+
+def test_the_hardest_pixel_loss_is_per_image_and_safe_on_void():
+    logits, classes = torch.randn(2, 3, 10) * torch.tensor([1, 9])[:, None, None], torch.randint(3, (2, 10))
+    each = [
+        torch.nn.functional.cross_entropy(x.T, y, reduction="none").sort().values[-2:].mean()
+        for x, y in zip(logits, classes)
+    ]
+    assert panoptic.hardest_pixel_loss(logits, classes, 0.2) == pytest.approx(sum(each) / 2)
+    assert panoptic.hardest_pixel_loss(logits, torch.full((2, 10), -1), 0.2) == 0
+
+
+def test_the_chain_never_reads_labels_outside_the_shots(script, monkeypatch):
+    Path("shots.txt").write_text("0.png\n3\n")
+    validation = {
+        scene.name for scene in panoptic.load_data(panoptic.Config(data=str(script.data), shots="shots.txt"))[1]
+    }
+    shutil.copytree(script.data, "set")
+    for path in [*Path("set").glob("classes/*"), *Path("set").glob("instances/*")]:
+        if path.stem not in {"0", "3"} | validation:
+            path.write_text("must not be read")
+    monkeypatch.setattr(data, "warn_once", pytest.fail)
+    flags = [f"--data={Path('set').resolve()}", "--shots=shots.txt"]
+    script.train(*flags, "--out_dir=teacher")
+    script.predict("set", "--ckpt=teacher/last.pt", "--output=pseudo")
+    assert len(json.loads(Path("pseudo/panoptic.json").read_text())["annotations"]) == 7
+
+    drawn, draw = [], data.draw_view
+    monkeypatch.setattr(data, "draw_view", lambda scene, *rest: drawn.append(scene.name in "03") or draw(scene, *rest))
+    script.train(*flags, "--stage=2", "--pseudo_labels=pseudo", "--width=2", "--labelled_share=0.33")
+    assert drawn == [True, True, False, False, False, False] * 4
+
+
+@pytest.mark.parametrize("backbone", ["none", "tiny"])
+def test_the_student_learns(script, backbone):
+    script.train(
+        "--stage=2",
+        f"--backbone={backbone}",
+        "--width=4",
+        "--depth=2",
+        "--max_steps=60",
+        "--log_every=20",
+        "--out_dir=run",
+    )
+    assert all(rows("run")[-1][term] < rows("run")[0][term] for term in ("semantic", "centre", "offset"))
+
+
+def test_the_feature_cache_changes_nothing(script):
+    script.train("--cache_gb=0", "--out_dir=run")
+    assert_same_run("run", script.checkpoint.parent)
+
+
+def test_freezing_holds_weights_and_statistics(script):
+    script.train("--stage=2", "--width=2", "--freeze=unet.down", "--out_dir=run", "--keep_every=1")
+    first, last = (torch.load(f"run/step_000000{step}.pt")["model"] for step in (1, 4))
+    assert all(
+        torch.equal(first[key], last[key]) == key.startswith(("unet.down", "backbone"))
+        for key in first
+        if key.endswith(("weight", "mean"))
+    )
+    assert "'unit'" in refusal(script.train, "--freeze=unit")
+
+
+def test_an_unknown_label_id_names_its_file(script):
+    shutil.copytree(script.data, "set")
+    save("set/classes/3.png", np.full((48, 48), 9, np.uint8))
+    assert "set/classes/3.png: unknown label id 9" in refusal(script.train, "--data=set")
+
+
+STREETS = {
+    "cityscapes": (
+        "leftImg8bit/{0}/ulm/ulm_00000{1}_000019_leftImg8bit.png",
+        "gtFine/{0}/ulm/ulm_00000{1}_000019_gtFine_instanceIds.png",
+    ),
+    "kitti": (
+        "data_2d_raw/2013_05_28_drive_00{1}0_sync/image_00/data_rect/0000000250.png",
+        "data_2d_semantics/train/2013_05_28_drive_00{1}0_sync/image_00/instance/0000000250.png",
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("layout", "values", "expected"),
+    [
+        ("cityscapes", [1, 7, 26, 26000, 26001, 33000], [None, "road", "crowd of car", "car", "car", "bicycle"]),
+        (
+            "kitti",
+            [0, 11001, 34002, 32001, 33001, 26000],
+            [None, "building", "building", "two-wheeler", "two-wheeler", "crowd of car"],
+        ),
+    ],
+)
+def test_street_layouts(script, layout, values, expected):
+    for number, split in enumerate(("train", "val")):
+        for pattern, content in zip(STREETS[layout], (scene()[:6, :6], np.uint16([values] * 6))):
+            save(Path(layout, pattern.format(split, number)), content)
+    (_,), (item,) = data.find_scenes(Path(layout))
+    categories = data.read_categories(Path(layout))
+    ids, classes, crowd = data.read_panoptic(item, categories)
+    assert [("crowd of " * bool(crowd[i]) + categories[classes[i]].name) if i else None for i in ids[0]] == expected
+    assert len(categories) == {"cityscapes": 19, "kitti": 14}[layout] and ids[0, 3] != ids[0, 4]
+    assert (ids[0, 1] == ids[0, 2]) == (layout == "kitti") and script.train(f"--data={layout}")["step"] == 4
