@@ -187,7 +187,7 @@ def load_splits(
             raise UserError(f"{name}: no data in a layout that this script reads; see its page under docs/")
         return train, val
 
-    train, val = read(cfg.data)
+    train, val = read(cfg.data) if cfg.mode == "train" or not cfg.val_data else ([], [])
     if cfg.val_data:
         other_train, other_val = read(cfg.val_data)
         val = other_val or other_train
@@ -232,7 +232,7 @@ def read_image(path: Path) -> np.ndarray:
 
 
 def read_mask(path: Path) -> np.ndarray:
-    """uint8 [H, W], 255 on the foreground. Alpha counts if it varies; else grey levels, 0/1 values or indices."""
+    """uint8 [H, W], 255 on the foreground. Alpha counts if it varies; else labels, or the brightest channel."""
     image = open_image(path)
     if image.has_transparency_data:
         alpha = np.array(image.convert("RGBA").getchannel("A"))
@@ -243,8 +243,10 @@ def read_mask(path: Path) -> np.ndarray:
         colours = np.reshape(image.getpalette(), (-1, 3))[np.unique(indices)]
         if np.ptp(colours, axis=1).any() or colours.max() < 128:  # a palette of labels, not of grey levels
             return (indices > 0).astype(np.uint8) * 255
-    values = np.array(image if image.mode[0] in "IF" else image.convert("L"))
+    values = np.array(image) if image.mode[0] in "IFL" and image.mode != "LA" else np.array(image.convert("RGB")).max(2)
     top = values.max()
+    if image.mode != "F" and top < 16:  # labels: 0/1, or 0/1/2...
+        return (values > 0).astype(np.uint8) * 255
     return (values * np.float32(255 if top <= 1 else 1 if top <= 255 else 1 / 257)).round().astype(np.uint8)
 
 
@@ -334,7 +336,9 @@ def read_video(path: Path) -> Iterator[tuple[Fraction, np.ndarray]]:
                 if packet.is_corrupt or frame.is_corrupt:
                     raise BadFile(f"{path}: frame {count} of the video is damaged")
                 stamp = count / rate if frame.pts is None else (frame.pts - (stream.start_time or 0)) * stream.time_base
-                time = max(count / rate if abs(stamp * rate - count) < 0.5 else stamp, time + stream.time_base)
+                place = round(stamp * rate)
+                on_time = place == count or abs(stamp * rate - place) < 0.1
+                time = max(place / rate if on_time else stamp, time + stream.time_base)
                 count += 1
                 yield time, upright(frame)
         missing_seconds = (container.duration or 0) / 1e6 - end
@@ -541,6 +545,8 @@ def find_photos(root: Path | None) -> tuple[list[Photo], list[Photo]]:
         return find_photos(train_folder)[0], find_photos(val_folder)[0]
     if mask_folder := child(root, "masks"):
         masks, images = by_stem(list_files(mask_folder)), by_stem(list_files(child(root, "images", "photos") or root))
+        if not masks.keys() & images.keys():
+            raise UserError(f"{mask_folder}: no mask has the same stem as a photo")
         return [Photo(stem, stem, path, masks.get(stem)) for stem, path in images.items()], []
     names = {path: path.relative_to(root).as_posix() for path in list_files(root, deep=True)}
     return [Photo(name.replace("/", "_"), name, path) for path, name in names.items()], []
@@ -594,6 +600,7 @@ class Clip(NamedTuple):
     source: tuple[Path, ...] | Path | int  # frames, a video file, or a built-in scene
     frames: range  # which of the source's frames
     target: int = 0  # in a validation item, the place of the frame to predict
+    stamp: int = 0  # of a video's piece, the timestamp at which it starts
 
 
 def folder_clip(folder: Path, root: Path) -> Clip:
@@ -607,11 +614,14 @@ def clips_below(folder: Path, root: Path) -> list[Clip]:
     for path in list_files(folder, VIDEO_SUFFIXES):
         try:
             with open_video(path) as container:
-                count = sum(packet.size > 0 and not packet.is_discard for packet in container.demux(video=0))
+                stamps = sorted(
+                    p.dts if p.pts is None else p.pts for p in container.demux(video=0) if p.size and not p.is_discard
+                )
         except BadFile:
-            count = 16  # named when it is read, like any other bad file
+            stamps = [0] * 16  # named when it is read, like any other bad file
         name = path.relative_to(root).as_posix().replace("/", "_")
-        clips += [Clip(f"{name}_{i}", name, path, range(i, min(i + 16, count))) for i in range(0, count, 16)]
+        for i in range(0, len(stamps), 16):
+            clips.append(Clip(f"{name}_{i}", name, path, range(len(stamps[i : i + 16])), stamp=stamps[i]))
     return [clip for clip in clips if len(clip.frames) > 1] + [
         c for f in subfolders(folder) for c in clips_below(f, root)
     ]
@@ -670,17 +680,14 @@ def find_clips(root: Path | None) -> tuple[list[Clip], list[Clip]]:
 
 
 @cached
-def video_piece(path: Path, frames: range) -> np.ndarray:
-    rate, images = video_rate(path), []
+def video_piece(path: Path, stamp: int, count: int) -> np.ndarray:
     with open_video(path) as container:
-        stream = container.streams.video[0]
-        first = (stream.start_time or 0) + round((frames.start - 0.5) / rate / stream.time_base)
-        container.seek(max(first, 0), stream=stream)
-        wanted = (frame for frame in container.decode(stream) if frame.pts is None or frame.pts >= first)
-        images = [upright(frame) for frame in itertools.islice(wanted, len(frames))]
-    if not images:
-        raise BadFile(f"{path}: has no frame {frames.start}")
-    return np.stack(images + images[-1:] * (len(frames) - len(images)))
+        container.seek(stamp, stream=container.streams.video[0])
+        wanted = (frame for frame in container.decode(video=0) if frame.pts is None or frame.pts >= stamp)
+        images = [upright(frame) for frame in itertools.islice(wanted, count)]
+    if len(images) < count:
+        raise BadFile(f"{path}: some of its frames cannot be decoded")
+    return np.stack(images)
 
 
 @cached
@@ -700,8 +707,9 @@ def read_frames(clip: Clip, indices: Iterable[int]) -> list[np.ndarray]:
         for image, path in zip(images, paths):
             check_sizes(images[0], paths[0], image, path)
         return images
-    piece = (scene_clip if isinstance(clip.source, int) else video_piece)(clip.source, clip.frames)
-    return [piece[i] for i in indices]
+    if isinstance(clip.source, int):
+        return list(scene_clip(clip.source, clip.frames)[list(indices)])
+    return list(video_piece(clip.source, clip.stamp, len(clip.frames))[list(indices)])
 
 
 def window_around(first: int, gap: int, length: int) -> list[int]:
@@ -769,7 +777,10 @@ def find_pairs(root: Path | None) -> tuple[list[Pair], list[Pair]]:
             first, second = (images.get(stem, scene / f"{stem}.ppm") for stem in ("1", other))
             pairs.append(Pair(f"{scene.name}_{other}", scene.name, first, second, matrix))
         return [], pairs
-    train_folder, val_folder = child(root, "train2014", "train2017", "train"), child(root, "val2014", "val2017", "val")
+    train_folder, val_folder = (
+        child(root, "train2014", "train2017", "train"),
+        child(root, "val2014", "val2017", "val", "test"),
+    )
     if train_folder and val_folder:
         return find_pairs(train_folder)[0], find_pairs(val_folder)[0]
     if len(folders := subfolders(root)) == 2:
@@ -1148,9 +1159,12 @@ def read_panoptic(scene: Scene, categories: Sequence[Category]) -> Panoptic:
     if scene.layout == "plain":
         if values.max() > 65535 and not (values % 0x10101).any():  # grey, saved as RGB
             values //= 0x10101
+        classes = look_up(values, {0: -1, 255: -1} | index, scene.label)
+        if not scene.segments and np.append(is_thing, False)[classes].any():
+            raise UserError(f"{scene.label}: holds things, but instances/ has no image of the same stem")
         instances = read_ids(scene.segments) if scene.segments else np.zeros_like(values)
         check_sizes(values, scene.label, instances, scene.segments)
-        return from_maps(look_up(values, {0: -1, 255: -1} | index, scene.label), instances, is_thing)
+        return from_maps(classes, instances, is_thing)
     known = dict.fromkeys(range(-1, 45 if scene.layout == KITTI_360 else 34), -1)
     known |= {i: index.get(ids[0], -1) for _, ids in street_classes(scene.layout) for i in ids}
     classes = look_up(np.where(values < 1000, values, values // 1000), known, scene.label)

@@ -522,10 +522,7 @@ class Pyramid:
         self.image, self.size, self.device, self.levels = image, image.shape[:2], device, dict[int, Tensor]()
 
     def look(self, matrices: Tensor, size: tuple[int, int]) -> Tensor:
-        views, middle = (
-            [],
-            constant([[[0, 0], [1, 0], [0, 1]]], matrices) + constant(size[::-1], matrices) / 2,
-        )
+        views, middle = [], constant([[[0, 0], [1, 0], [0, 1]]], matrices) + constant(size[::-1], matrices) / 2
         for H in matrices.split(1):
             area = project(H, middle)[0].diff(dim=0).det().abs().nan_to_num(1).clamp(1, 1e8).item()
             level = int(math.log2(area))  # each level has half the pixels of the one before
@@ -687,13 +684,15 @@ def neighbours(x: Tensor, *distances: int) -> list[Tensor]:
 
 def mismatch(a: Tensor, b: Tensor, flows: list[Tensor], t: Tensor | float) -> Tensor:
     """[B, len(flows), H, W]: how much the two frames differ along each flow."""
-    differences = (backwarp(a, -t * flow) - backwarp(b, (1 - t) * flow) for flow in flows)
-    return torch.cat([difference.abs().mean(1, keepdim=True) for difference in differences], 1)
+    stacked, count = torch.stack(flows), len(flows)  # as one batch, which is what grid_sample runs in parallel
+    paths = torch.cat([-t * stacked, (1 - t) * stacked]).flatten(0, 1)
+    first, second = backwarp(torch.cat([a] * count + [b] * count), paths).chunk(2)
+    return (first - second).abs().mean(1).unflatten(0, (count, -1)).transpose(0, 1)
 
 
 def lucas_kanade(a: Tensor, b: Tensor, flow: Tensor, t: Tensor | float) -> Tensor:
     """Refit the flow in each window, linearising every pixel about its own flow so that noise does not build up."""
-    first, second = backwarp(a, -t * flow), backwarp(b, (1 - t) * flow)
+    first, second = backwarp(torch.cat([a, b]), torch.cat([-t * flow, (1 - t) * flow])).chunk(2)
     _, right, left, below, above = neighbours(first + second, 1)
     dx, dy, error = (right - left) / 4, (below - above) / 4, first - second
     trust = 1 / (1 + error.square().mean(1, keepdim=True) / 0.01)
@@ -796,6 +795,9 @@ class MotionNet(nn.Module):
         return torch.cat(cues, 1), costs, torch.stack([wide_mean, near_mean - wide_mean, steady * wide_mean], 1), paths
 
     def forward(self, frames: Tensor, t: Tensor, motion: Tensor | None = None) -> Tensor:
+        if motion is None and not self.training and torch.equal(frames[:, ::3], frames[:, 1:3]):
+            # A clip of two frames: the time saved on outer frames buys a finer level of flow.
+            motion = (halve(estimate_flow(frames[:, 1], frames[:, 2], t)) / 2)[:, None].expand(-1, 3, -1, -1, -1)
         motion = estimate_motion(frames, t) if motion is None else motion
         frames = frames if frames.shape[1] == 4 else frames.repeat_interleave(2, 1)
         (cues, costs, accelerations, paths), a, b = self.inspect(frames, t, motion), frames[:, 1], frames[:, 2]
@@ -1202,16 +1204,16 @@ class PointHead(nn.Module):
 class Teacher(nn.Module):
     """Stage 1: semantic and boundary heads on frozen DINOv2. A small U-Net adds what is finer than a patch."""
 
-    def __init__(self, backbone: Dino, classes: int, hidden: int, detail: int, dropout: float) -> None:
+    def __init__(self, backbone: Dino, classes: int, hidden: int, detail: int) -> None:
         super().__init__()
-        self.backbone, self.classes, self.dropout = backbone, classes, nn.Dropout2d(dropout)
+        self.backbone, self.classes = backbone, classes
         self.detail = UNet(3, 2 * detail, 3, detail) if detail else None
         self.semantic, self.boundary = (PointHead(backbone.width, 2 * detail, hidden, n) for n in (classes, 1))
 
     def forward(self, features: Tensor, pixels: Tensor, places: Tensor, pixel_places: Tensor) -> Tensor:
         """Logits [B, N, classes + 1] of class and of interior. Places [B, N, 2] are in 0..1, in features and pixels."""
         heads, details, chunks = (self.semantic, self.boundary), None, []
-        firsts = [head.first(self.dropout(features)).contiguous() for head in heads]
+        firsts = [head.first(features).contiguous() for head in heads]
         if self.detail:
             maps = 8 * self.detail(F.instance_norm(pixels.flatten(1)[:, None], eps=1e-3).view_as(pixels))
         for here, there in zip(places.split(8192, 1), pixel_places.split(8192, 1)):

@@ -59,6 +59,7 @@ class Config:
     real_share: Share = 0.125  # of each batch: the data's own composites, if it has any
     transfer_share: Share = 0.8  # of synthetic composites: another object's colours; the rest: the filters
     invented_share: Share = 0.25  # of synthetic composites: an invented mask, even if the photo has one
+    pasted_share: Share = 0.35  # of samples: the background is shifted, so that nothing continues across the edge
     jitter: Share = 0.2  # strength of the colour change to a whole training pair
     eval_size: int = 256  # score at this size; 0: at full size
     # Data and training
@@ -66,7 +67,7 @@ class Config:
     val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
     max_samples: int = 0  # train on a stable subset of this size; 0: all
     init_from: str = ""  # start from this checkpoint's weights, with a fresh optimiser
-    max_steps: Count = 2000  # length of the schedule
+    max_steps: Count = 1200  # length of the schedule
     batch_size: Count = 32  # global: split over ranks and micro-steps
     grad_accum: Count = 1  # micro-steps in a step
     lr: float = 3e-3  # peak learning rate
@@ -94,7 +95,7 @@ class Config:
     output: str = ""  # the folder that predict, or eval, writes to
     mask: str = ""  # predict: a file, or a folder matched by stem; a video takes one image or a mask video
     arguments: str = ""  # predict: apply this edited JSON (or a folder of them) in place of the model's answer
-    cube: bool = False  # predict: also write a 33x33x33 look-up table
+    cube: bool = False  # predict: for an image, also write a 33x33x33 look-up table
     smoothing: float = 1.0  # predict: seconds over which a video's arguments are smoothed; 0: none
 
 
@@ -140,7 +141,7 @@ def draw_change(rng: np.random.Generator, cfg: Config) -> dict[str, Any]:
         "arguments": arguments.astype(np.float32),
         "transfer": rng.random() < cfg.transfer_share,
         "in_ycbcr": rng.random() < 0.4,
-        "limit": np.float32(rng.uniform(0.1, 0.25)),  # on the root mean square change that a transfer makes
+        "limit": np.float32(rng.uniform(0.03, 0.25)),  # on the root mean square change that a transfer makes
     }
 
 
@@ -162,6 +163,7 @@ def make_sample(train_set: Any, cfg: Config, step: int, position: int, rng: np.r
         "is_real": is_real,
         "donor": donor[::stride, ::stride],
         "donor_mask": (mask if donor_mask is None else donor_mask)[::stride, ::stride, None],
+        "pasted": not is_real and rng.random() < cfg.pasted_share,
         "flips": rng.random(3) < 0.5,
         "gain": np.exp(cfg.jitter * (rng.normal(0, 1) + rng.normal(0, 0.25, 3))).astype(np.float32),
     }
@@ -223,7 +225,10 @@ class Objective(nn.Module):
         layers = torch.cat([batch[key].permute(0, 3, 1, 2) for key in ("real", "composite", "mask")], 1).contiguous()
         for flip, dimension in zip(batch["flips"].T, (2, 3, None)):
             layers = torch.where(flip[:, None, None, None], layers.flip(dimension) if dimension else layers.mT, layers)
+        shifted = layers.roll((self.cfg.size // 2, self.cfg.size // 2), (2, 3))
+        behind = batch["pasted"][:, None, None, None] & (shifted[:, 6:] == 0)  # no second copy of the object
         real, given, mask = (layers / 255).split(3, 1)
+        real = real.lerp(shifted[:, :3] / 255, behind * (1 - mask))
         real, given = ((x * batch["gain"][..., None, None]).clamp(max=1) for x in (real, given))
         synthetic, targets = synthesize(real, mask, batch)
         composite = torch.where(batch["is_real"][:, None, None, None], given, synthetic)
@@ -306,13 +311,11 @@ def score(model: nn.Module, photo: data.Photo, index: int, cfg: Config, device: 
         data.write_image(Path(cfg.output, f"{photo.name}.png"), result)
     row = compare(result, real, mask, device)
     row |= {f"baseline_{key}": value for key, value in compare(composite, real, mask, device).items()}
-    before, alpha = (data.resize(x, 128, 128) for x in (composite, mask))
-    alpha_tensor, stages = (
-        models.to_tensor(alpha[..., None], device),
-        models.filter_stages(models.to_tensor(before, device), arguments),
-    )
-    pictures = [models.to_image(alpha_tensor), *(models.to_image(stages[0].lerp(s, alpha_tensor)) for s in stages)]
-    return row | {"val_loss": 100 * row["fmse"] / 255**2}, [*pictures, data.resize(real, 128, 128)]
+    before, after, alpha = (data.resize(x, 128, 128) for x in (composite, real, mask))
+    stages = models.filter_stages(models.to_tensor(before, device), arguments)
+    weight = models.to_tensor(alpha[..., None], device)
+    pictures = [models.to_image(x) for x in (weight, *(stages[0].lerp(stage, weight) for stage in stages))]
+    return row | {"val_loss": 100 * row["fmse"] / 255**2}, [*pictures, after]
 
 
 def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
@@ -741,7 +744,9 @@ def eval_or_predict(given: dict[str, Any], device: torch.device) -> dict | None:
         for name in filter(None, (cfg.data, cfg.val_data)):
             if cfg.output and Path(cfg.output).resolve().is_relative_to(Path(name).resolve()):
                 raise UserError(f"{cfg.output}: lies inside the data; choose another --output")
-        return {"step": state["step"]} | evaluate(model, load_data(cfg)[1], cfg, state["facts"], device)[0]
+        items = load_data(cfg)[1]
+        say(f"scoring {len(items)} validation items" + ("" if cfg.val_data else "; --val_data scores a whole folder"))
+        return {"step": state["step"]} | evaluate(model, items, cfg, state["facts"], device)[0]
     if not cfg.output:
         raise UserError("predict needs --output=FOLDER")
     if RANK == 0:
@@ -769,10 +774,9 @@ def main() -> None:
         if given.get("debug") or (isinstance(error, RuntimeError) and not peer_died):
             raise
         cause = str(error).strip().rpartition("UserError: ")[2].splitlines()[0]  # a worker's error comes wrapped
-        sys.exit("error: lost contact with another rank" if peer_died else f"error: {cause}")
-    finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
+        sys.exit(f"error: lost contact with another rank ({cause})" if peer_died else f"error: {cause}")
+    if WORLD > 1:
+        dist.destroy_process_group()  # not after an error: NCCL would wait for the other ranks
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ class Config:
     width: Count = 32  # of the matcher
     depth: Literal[18, 34] = 18  # of the ResNet in the published estimators and in the loss network
     weights: str = "timm/resnet18.a1_in1k"  # of that ResNet: a hub name or a .safetensors file; empty: random
-    learn_mask: bool = False  # train Zhang's mask net; the published recipes fix the mask at 1
+    learn_mask: bool = False  # for zhang and triplet: train the mask net; the published recipes fix it at 1
     loss: Loss = "l1"  # l1, mse, smooth_l1 read labels; photometric, perceptual, cosine, triplet, ihome, bihome do not
     match_weight: float = 20.0  # with labels, of the matcher's loss on each of its cells
     normalize: bool = True  # standardise patches and features in the label-free losses; the published ones do not
@@ -137,8 +137,9 @@ def load_data(cfg: Config) -> tuple[Any, list, dict]:
         elif not cfg.aligned and not cfg.frame_gap:
             raise UserError(f"{cfg.data}: --aligned=false needs two subfolders with the same stems")
     if not val[0].matrix:  # real pairs have no truth, so they are scored on warps of their first image
+        val = [val[i % len(val)] for i in range(cfg.val_pairs)]
         val = [pair._replace(second=None) if has_real_pairs(cfg) else pair for pair in val]
-        val = [pair._replace(name=f"{i}_{pair.name}") for i, pair in zip(range(cfg.val_pairs), val * cfg.val_pairs)]
+        val = [pair._replace(name=f"{i}_{pair.name}") for i, pair in enumerate(val)]
     return pairs, val, {}
 
 
@@ -328,10 +329,8 @@ def score(model: nn.Module, pair: Any, index: int, cfg: Config, device: torch.de
     """The scores of one validation item, and its row of the preview."""
     if pair.matrix:
         first, second = data.read_image(pair.first), data.read_image(pair.second)
-        truth, (H, _) = (
-            torch.tensor(data.read_matrix(pair.matrix), device=device)[None],
-            align(model, first, second, cfg, device),
-        )
+        truth = torch.tensor(data.read_matrix(pair.matrix), device=device)[None]
+        H, _ = align(model, first, second, cfg, device)
         corners = models.corners_of(torch.empty(1, 0, len(first) - 1, first.shape[1] - 1, device=device))
     else:
         sample = draw_pair(pair, cfg, np.random.default_rng(index), real=False)  # the same pairs in every run
@@ -378,7 +377,8 @@ def align(
         )
     depths = (F.pad(models.corners_of(fixed), (0, 1), value=1) @ (H @ views[0]).mT)[..., 2]
     H = H / H[0, 2, 2]
-    if not (confidence >= HOPELESS and H.isfinite().all() and (depths * depths[0, 0] > 0).any() and H.det() != 0):
+    # Depths of mixed sign would put the horizon across the image.
+    if not (confidence >= HOPELESS and H.isfinite().all() and (depths * depths[0, 0] > 0).all() and H.det() != 0):
         return torch.eye(3, dtype=torch.float64, device=device)[None], min(
             confidence, HOPELESS
         ) if confidence > 0 else 0.0
@@ -745,7 +745,9 @@ def eval_or_predict(given: dict[str, Any], device: torch.device) -> dict | None:
         for name in filter(None, (cfg.data, cfg.val_data)):
             if cfg.output and Path(cfg.output).resolve().is_relative_to(Path(name).resolve()):
                 raise UserError(f"{cfg.output}: lies inside the data; choose another --output")
-        return {"step": state["step"]} | evaluate(model, load_data(cfg)[1], cfg, state["facts"], device)[0]
+        items = load_data(cfg)[1]
+        say(f"scoring {len(items)} validation items" + ("" if cfg.val_data else "; --val_data scores a whole folder"))
+        return {"step": state["step"]} | evaluate(model, items, cfg, state["facts"], device)[0]
     if not cfg.output:
         raise UserError("predict needs --output=FOLDER")
     if RANK == 0:
@@ -773,10 +775,9 @@ def main() -> None:
         if given.get("debug") or (isinstance(error, RuntimeError) and not peer_died):
             raise
         cause = str(error).strip().rpartition("UserError: ")[2].splitlines()[0]  # a worker's error comes wrapped
-        sys.exit("error: lost contact with another rank" if peer_died else f"error: {cause}")
-    finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
+        sys.exit(f"error: lost contact with another rank ({cause})" if peer_died else f"error: {cause}")
+    if WORLD > 1:
+        dist.destroy_process_group()  # not after an error: NCCL would wait for the other ranks
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ class Config:
     inner_lr: float = 1e-4  # the adam and adamax rules move every weight by about this much
     inner_rule: Literal["sgd", "adam", "adamax"] = "adam"  # the direction of an inner step
     rates: Literal["fixed", "per_tensor", "meta_sgd"] = "fixed"  # learned per tensor and step, or per weight
-    rates_lr: float = 0.03  # of the learned rates, relative to inner_lr
+    rates_lr: float = 0.03  # of the learned rates, relative to inner_lr; it follows no schedule
     second_order: bool = False  # differentiate through the inner gradients
     attenuate: bool = False  # L2F: scale each tensor down by what the scene's gradient says
     multi_step: int = 0  # steps over which the loss moves from every inner step to the last one
@@ -203,10 +203,8 @@ def make_sample(train_set: Any, cfg: Config, step: int, position: int, rng: np.r
     if too_small := min(frames[0].shape[:2]) < cfg.size:
         frames = [data.cover(frame, cfg.size, cfg.size) for frame in frames]
     top, left = (2 * rng.integers((side - cfg.size) // 2 + 1) for side in frames[0].shape[:2])
-    crops, (turn, across, down) = (
-        np.stack([f[top:, left:][: cfg.size, : cfg.size] for f in frames]),
-        rng.choice([1, -1], 3),
-    )
+    crops = np.stack([frame[top : top + cfg.size, left : left + cfg.size] for frame in frames])
+    turn, across, down = rng.choice([1, -1], 3)
     sample = {
         "frames": crops[[0, 1, 2, 3, 4] if turn > 0 else [3, 2, 1, 0, 4], ::down, ::across].copy(),
         "t": np.float32(t if turn > 0 else 1 - t),
@@ -292,10 +290,8 @@ class Objective(nn.Module):
         }
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        frames, query = (
-            models.to_float(batch["frames"]).to(batch["t"].dtype),
-            [batch[k] for k in ("t", "motion") if k in batch],
-        )
+        frames = models.to_float(batch["frames"]).to(batch["t"].dtype)
+        query = [batch[key] for key in ("t", "motion") if key in batch]
         if not self.cfg.inner_steps:
             return loss_terms(interpolate(self.model, {}, frames[:, :4], *query), frames[:, 4], self.cfg)
         tasks = [self.task_terms(*task) for task in zip(*(x.split(1) for x in (frames, batch["early_weight"], *query)))]
@@ -390,8 +386,8 @@ def retime(
         if len(window) < 4:
             continue
         before, (start, a, cut_before), (end, b, cut), after = window
-        first = before[1] if before and start - before[0] == end - start and not cut_before else a
-        last = after[1] if after and after[0] - end == end - start and not after[2] else b
+        first = before[1] if before and abs((start - before[0]) / (end - start) - 1) < 0.1 and not cut_before else a
+        last = after[1] if after and abs((after[0] - end) / (end - start) - 1) < 0.1 and not after[2] else b
         inputs, weights = stack_frames([first, a, b, last], device), None
         while count / rate < end:
             t, image = float((count / rate - start) / (end - start)), a
@@ -772,7 +768,9 @@ def eval_or_predict(given: dict[str, Any], device: torch.device) -> dict | None:
         for name in filter(None, (cfg.data, cfg.val_data)):
             if cfg.output and Path(cfg.output).resolve().is_relative_to(Path(name).resolve()):
                 raise UserError(f"{cfg.output}: lies inside the data; choose another --output")
-        return {"step": state["step"]} | evaluate(model, load_data(cfg)[1], cfg, state["facts"], device)[0]
+        items = load_data(cfg)[1]
+        say(f"scoring {len(items)} validation items" + ("" if cfg.val_data else "; --val_data scores a whole folder"))
+        return {"step": state["step"]} | evaluate(model, items, cfg, state["facts"], device)[0]
     if not cfg.output:
         raise UserError("predict needs --output=FOLDER")
     if RANK == 0:
@@ -800,10 +798,9 @@ def main() -> None:
         if given.get("debug") or (isinstance(error, RuntimeError) and not peer_died):
             raise
         cause = str(error).strip().rpartition("UserError: ")[2].splitlines()[0]  # a worker's error comes wrapped
-        sys.exit("error: lost contact with another rank" if peer_died else f"error: {cause}")
-    finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
+        sys.exit(f"error: lost contact with another rank ({cause})" if peer_died else f"error: {cause}")
+    if WORLD > 1:
+        dist.destroy_process_group()  # not after an error: NCCL would wait for the other ranks
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ import threading
 import time
 import zipfile
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -72,6 +72,7 @@ class Config:
     rim: Count = 2  # pixels of a view: nearer than this to another instance is boundary
     interior: Share = 0.5  # probability above which a pixel may belong to a core
     scales: tuple[Count, ...] = (1,)  # at scale n an image is n x n tiles, each enlarged to the view
+    mirror: bool = False  # average with the answer for the mirrored image
     # Stage 2
     pseudo_labels: str = ""  # the folder that predict wrote for the unlabelled images
     labelled_share: Share = 0.25  # of each batch comes from the shots
@@ -124,7 +125,7 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
         resnet = models.ResNet(18, stages=3, weights=weights) if cfg.backbone == "resnet18" else None
         model: Any = models.Student(dino or resnet, classes, cfg.width, cfg.depth)
     elif dino and cfg.scales:
-        model = models.Teacher(dino, classes, cfg.hidden, cfg.detail, cfg.dropout)
+        model = models.Teacher(dino, classes, cfg.hidden, cfg.detail)
     else:
         raise UserError("stage 1 needs a DINOv2 backbone (small, base or tiny) and at least one scale")
     for prefix in cfg.freeze:
@@ -140,24 +141,26 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
 
 def load_data(cfg: Config) -> tuple[Any, list, dict]:
     """The training set, the validation items, and facts about the data that the model needs."""
-    listed = [] if cfg.shots == "all" or cfg.shots.isdecimal() else data.read_list(Path(cfg.shots))
+    listed = [] if cfg.shots == "all" or cfg.shots.isdecimal() or cfg.val_data else data.read_list(Path(cfg.shots))
     kept = {data.stem_of(Path(name)) for line in listed for name in (line, line + ".x")}
-    scenes, val = data.load_splits(data.find_scenes, cfg, lambda scene: scene.label and scene.name not in kept)
+    scenes, val = data.load_splits(
+        data.find_scenes, replace(cfg, max_samples=0), lambda s: s.label and s.name not in kept
+    )
     val = [scene for scene in val if scene.label is not None]
     if not val:
         raise UserError(f"{cfg.data}: no labelled image is left to validate on; label one more, or give --val_data")
     if cfg.mode != "train":
         return None, val, {}
-    categories, shots, pool = (
-        tuple(data.read_categories(data.find_folder(cfg.data) if cfg.data else None)),
-        data.choose_shots(scenes, cfg.shots),
-        [],
-    )
+    categories = tuple(data.read_categories(Path(cfg.data) if cfg.data else None))
+    shots, pool = data.choose_shots(scenes, cfg.shots)[: cfg.max_samples or None], []
     if not shots:
         raise UserError(f"{cfg.data}: --shots={cfg.shots} gives no labelled training image")
-    if cfg.stage == 2 and cfg.pseudo_labels:
-        folder, names = data.find_folder(cfg.pseudo_labels), {scene.name for scene in shots}
-        pool = data.pseudo_labelled([scene for scene in scenes if scene.name not in names], folder)
+    if cfg.pseudo_labels:
+        if cfg.stage == 1:
+            raise UserError("pseudo-labels are for the student; add --stage=2")
+        names = {scene.name for scene in shots}
+        others = data.stable_order((scene for scene in scenes if scene.name not in names), lambda scene: scene.name)
+        pool = data.pseudo_labelled(others, data.find_folder(cfg.pseudo_labels))[: cfg.max_samples or None]
     say(f"{len(shots)} labelled and {len(pool)} pseudo-labelled images, {len(categories)} classes")
     return (shots, pool, categories), val, {"categories": [list(category) for category in categories]}
 
@@ -195,11 +198,8 @@ def student_targets(classes: np.ndarray, instances: np.ndarray, crop: tuple, sig
 def make_sample(train_set: Any, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict[str, Any]:
     shots, pool, categories = train_set
     scenes = pool if pool and position >= math.ceil(cfg.labelled_share * cfg.batch_size) else shots
-    number, variant, settings = (
-        int(rng.integers(len(scenes))),
-        int(rng.integers(cfg.views)),
-        (cfg.view, cfg.min_zoom, cfg.turns),
-    )
+    number, variant = int(rng.integers(len(scenes))), int(rng.integers(cfg.views))
+    settings = cfg.view, cfg.min_zoom, cfg.turns
     if cfg.stage == 1:
         image, classes, instances = data.cached_view(scenes[number], categories, (cfg.seed, number, variant), *settings)
     else:
@@ -214,6 +214,7 @@ def make_sample(train_set: Any, cfg: Config, step: int, position: int, rng: np.r
     return teacher_targets(classes, instances, corner + points, cfg.rim) | {
         "key": f"{number} {variant}",
         "view": image,
+        "kept": rng.random((models.Dino.SIZES[cfg.backbone][0], 1, 1)) >= cfg.dropout,  # drawn here, so ranks agree
         "pixels": image[crop].copy(),
         "jitter": jitter,
         "places": ((corner + points + 0.5) / cfg.view)[:, ::-1].astype(np.float32),
@@ -261,6 +262,7 @@ class Objective(nn.Module):
             pixels = models.jitter_colours(pixels, batch["jitter"])
         if self.cfg.stage == 1:
             features = torch.cat([self.features(key, view) for key, view in zip(batch["key"], batch["view"])]).float()
+            features = features * batch["kept"] / max(1 - self.cfg.dropout, 1e-3)
             out = self.model(features, pixels, batch["places"], batch["pixel_places"]).float()
             boundary = F.binary_cross_entropy_with_logits(out[..., -1], batch["interior"], reduction="none")
             logits, terms = out[..., :-1].mT, {"boundary": (boundary * batch["weight"]).mean() * 4}
@@ -301,6 +303,8 @@ def segment(model: Any, image: np.ndarray, cfg: Config, device: torch.device) ->
     if cfg.stage == 1:
         size = [min(side, shown * max(cfg.scales)) for side, shown in zip((height, width), view)]
         maps = model.probabilities(image, view, size, cfg.scales, device)
+        if cfg.mirror:
+            maps = (maps + model.probabilities(image[:, ::-1], view, size, cfg.scales, device).flip(2)) / 2
         probabilities, interior = maps[:-1], (maps[-1] > cfg.interior).cpu().numpy()
     else:
         logits, centre, offset = model(models.to_tensor(data.resize(image, view[0], view[1]), device))
@@ -343,8 +347,6 @@ def score(model: Any, scene: data.Scene, index: int, cfg: Config, device: torch.
     """The scores of one validation item, and its row of the preview."""
     image, truth = data.read_scene(scene, model.categories)
     guess, probabilities = segment(model, image, cfg, device)
-    if cfg.mode == "eval" and cfg.output:
-        data.write_panoptic(Path(cfg.output), scene.name, image, guess, model.categories)
     classes = data.resize(
         truth.classes.astype(np.int32)[truth.ids], probabilities.shape[1], probabilities.shape[2], nearest=True
     )
@@ -358,6 +360,8 @@ def score(model: Any, scene: data.Scene, index: int, cfg: Config, device: torch.
         "baseline_counts": count_matches(blank, truth),
         "val_loss": loss.item(),
     }
+    if cfg.mode == "eval" and cfg.output:
+        row |= data.write_panoptic(Path(cfg.output), scene.name, image, guess, model.categories)
     return row, [image, data.paint_segments(image, guess), data.paint_segments(image, truth)]
 
 
@@ -753,7 +757,9 @@ def eval_or_predict(given: dict[str, Any], device: torch.device) -> dict | None:
         for name in filter(None, (cfg.data, cfg.val_data)):
             if cfg.output and Path(cfg.output).resolve().is_relative_to(Path(name).resolve()):
                 raise UserError(f"{cfg.output}: lies inside the data; choose another --output")
-        return {"step": state["step"]} | evaluate(model, load_data(cfg)[1], cfg, state["facts"], device)[0]
+        items = load_data(cfg)[1]
+        say(f"scoring {len(items)} validation items" + ("" if cfg.val_data else "; --val_data scores a whole folder"))
+        return {"step": state["step"]} | evaluate(model, items, cfg, state["facts"], device)[0]
     if not cfg.output:
         raise UserError("predict needs --output=FOLDER")
     if RANK == 0:
@@ -781,10 +787,9 @@ def main() -> None:
         if given.get("debug") or (isinstance(error, RuntimeError) and not peer_died):
             raise
         cause = str(error).strip().rpartition("UserError: ")[2].splitlines()[0]  # a worker's error comes wrapped
-        sys.exit("error: lost contact with another rank" if peer_died else f"error: {cause}")
-    finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
+        sys.exit(f"error: lost contact with another rank ({cause})" if peer_died else f"error: {cause}")
+    if WORLD > 1:
+        dist.destroy_process_group()  # not after an error: NCCL would wait for the other ranks
 
 
 if __name__ == "__main__":

@@ -103,7 +103,7 @@ class ShapeModel(nn.Module):
     def __init__(self, net: nn.Module, mean_curve: list) -> None:
         super().__init__()
         self.net, self.length = net, data.curve_length(mean_curve)
-        self.mean_curve = nn.Buffer(torch.tensor(mean_curve, dtype=torch.float64))
+        self.mean_curve = nn.Buffer(torch.tensor(mean_curve, dtype=torch.float64), persistent=False)
 
     def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
         coefficients, votes = self.net(image)
@@ -599,7 +599,9 @@ def eval_or_predict(given: dict[str, Any], device: torch.device) -> dict | None:
         for name in filter(None, (cfg.data, cfg.val_data)):
             if cfg.output and Path(cfg.output).resolve().is_relative_to(Path(name).resolve()):
                 raise UserError(f"{cfg.output}: lies inside the data; choose another --output")
-        return {"step": state["step"]} | evaluate(model, load_data(cfg)[1], cfg, state["facts"], device)[0]
+        items = load_data(cfg)[1]
+        say(f"scoring {len(items)} validation items" + ("" if cfg.val_data else "; --val_data scores a whole folder"))
+        return {"step": state["step"]} | evaluate(model, items, cfg, state["facts"], device)[0]
     if not cfg.output:
         raise UserError("predict needs --output=FOLDER")
     if RANK == 0:
@@ -627,10 +629,9 @@ def main() -> None:
         if given.get("debug") or (isinstance(error, RuntimeError) and not peer_died):
             raise
         cause = str(error).strip().rpartition("UserError: ")[2].splitlines()[0]  # a worker's error comes wrapped
-        sys.exit("error: lost contact with another rank" if peer_died else f"error: {cause}")
-    finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
+        sys.exit(f"error: lost contact with another rank ({cause})" if peer_died else f"error: {cause}")
+    if WORLD > 1:
+        dist.destroy_process_group()  # not after an error: NCCL would wait for the other ranks
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ loss_stride = 1
 real_share = 0.5
 transfer_share = 0
 invented_share = 0
+pasted_share = 0
 jitter = 0.05
 batch_size = 16
 lr = 3e-4

@@ -5,6 +5,6 @@ view = (256, 256)
 crop = 80
 min_zoom = 0.85
 turns = True
-min_area = 0.0001
+min_area = 0.0002
 lr = 4e-3
 max_steps = 1500

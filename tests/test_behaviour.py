@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -109,6 +110,16 @@ def test_mixed_precision_tracks_float32(script, dtype):
     assert rounded[20] == pytest.approx(exact[20], rel=0.1)  # by then the scaler has found its range
 
 
+def test_a_training_step_stays_on_its_device_and_never_waits_for_it(script):
+    """On the meta device, mixing in a CPU tensor or reading a value raises, as it would fail or stall on CUDA."""
+    module = script.module
+    cfg = module.Config(**configurator.parse(module.Config, script.flags))
+    train_set, _, facts = module.load_data(cfg)
+    objective = module.Objective(module.build_model(cfg, facts, False), cfg).to("meta")
+    objective(next(module.load_batches(train_set, cfg, 0, torch.device("meta"))))["loss"].backward()
+    assert all(parameter.grad is not None for parameter in objective.parameters() if parameter.requires_grad)
+
+
 @pytest.mark.parametrize(
     ("flag", "words"),
     [
@@ -137,6 +148,7 @@ def test_help_lists_every_setting_and_torchrun_passes_them_all(script, capsys):
         for flags in ([f"--{field.name}=1"], [f"--{field.name}", "1"]):
             assert get_args_parser().parse_args(["script.py", *flags]).training_script_args == flags
     assert script.module.Config().batch_size % 8 == 0
+    assert all((ROOT / name).exists() for name in re.findall(r"(?:config|docs)/\w+\.\w+", script.module.__doc__))
 
 
 def test_a_script_imports_three_project_files_and_few_libraries(script):

@@ -23,7 +23,7 @@ class Config:
 
 def test_values_convert_by_the_fields_type():
     Path("a.py").write_text("import math\n_half = 1 / 2\nlr = _half\nmax_steps = 1e3\n")
-    flags = "--lr=7 --compile a.py --out_dir=2024 --depth 34 --betas=0.5,0.75 --freeze=a.b,c".split()
+    flags = ["--lr=7", "--compile", "a.py", "--out_dir=2024", "--depth", "34", "--betas=0.5,0.75", "--freeze=a.b,c"]
     expected = dict(
         lr=0.5, max_steps=1000, compile=True, out_dir="2024", depth=34, betas=(0.5, 0.75), freeze=("a.b", "c")
     )
@@ -34,7 +34,18 @@ def test_values_convert_by_the_fields_type():
 
 
 @pytest.mark.parametrize(
-    "flag", "--lr=nan --lr=-1 --lr --max_steps=1.5 --max_steps=0 --share=2 --compile=maybe --depth=50 --betas=1".split()
+    "flag",
+    [
+        "--lr=nan",
+        "--lr=-1",
+        "--lr",
+        "--max_steps=1.5",
+        "--max_steps=0",
+        "--share=2",
+        "--compile=maybe",
+        "--depth=50",
+        "--betas=1",
+    ],
 )
 def test_a_bad_value_names_its_flag(flag):
     with pytest.raises(UserError, match=flag):

@@ -110,7 +110,7 @@ def test_an_oversized_image_is_refused_from_its_header():
 
 
 def test_masks_in_every_mode():
-    inside = GREY > np.median(GREY)
+    inside = np.median(GREY) < GREY
     palette = Image.fromarray(inside.astype(np.uint8) * 2)
     palette.putpalette([0, 0, 0, 0, 128, 0, 128, 0, 0])
     full = inside.astype(np.uint8) * 255
@@ -121,6 +121,7 @@ def test_masks_in_every_mode():
         inside.astype(np.uint16) * 65535,
         np.dstack([full] * 3 + [full | 255]),
     ]
+    forms += [np.dstack([full, 0 * full, 0 * full]), (inside * (1 + GREY % 2)).astype(np.uint8)]
     for i, form in enumerate(forms):
         assert np.array_equal(data.read_mask(save(f"{i}.png", form)), full), i
     assert np.array_equal(data.read_mask(save("soft.png", GREY)), GREY)

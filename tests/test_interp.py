@@ -194,7 +194,10 @@ def test_a_video_keeps_its_duration_and_audio(script, flags, count, rate):
 def test_a_repeated_frame_is_replaced_by_motion(script):
     script.predict(write_video("in.mp4", sliding(0, 4, 4, 12, 16)), "--output=out.mp4")
     frames = probe("out.mp4")[0]
-    assert [np.argmin([error(frame, view) for view in sliding(*range(17))]) for frame in frames] == [*range(0, 17, 2), 16]
+    assert [np.argmin([error(frame, view) for view in sliding(*range(17))]) for frame in frames] == [
+        *range(0, 17, 2),
+        16,
+    ]
 
 
 def test_retiming_streams():
@@ -231,8 +234,16 @@ def test_layouts():
         save(f"davis/JPEGImages/480p/{name}/{i:05}.jpg", scene())
         save(f"davis/Annotations/480p/{name}/{i:05}.png", scene())
     assert [clip.name for clip in data.find_clips(Path("davis"))[0]] == ["bear", "camel"]
-    write_video("a.mp4", [scene(0, 32, i) for i in range(40)])
-    assert np.array_equal(data.video_piece(Path("a.mp4").resolve(), range(16, 32)), probe("a.mp4")[0][16:32])
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+def test_a_video_with_dropped_frames_keeps_its_pieces_and_its_times(name):
+    places = [*range(3), *range(11, 48)]
+    data.write_video(Path(name), ((Fraction(i, 30), scene(0, 32, i)) for i in places), Fraction(30), like=None)
+    times, frames = zip(*data.read_video(Path(name)))
+    pieces = [data.read_frames(clip, range(len(clip.frames))) for clip in data.find_clips(Path.cwd())[0]]
+    assert np.array_equal(np.concatenate(pieces), frames)
+    assert [float(30 * time) for time in times] == pytest.approx(places, abs=0.7)
 
 
 def test_shared_layouts_and_the_cut():

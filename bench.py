@@ -1,0 +1,210 @@
+"""Speed and memory of the five scripts, on generated data, with OpenCV timed beside them. About 15 minutes.
+
+    python bench.py [task ...]
+
+It trains each default once, in a temporary folder. Nothing else should be running. Figures: docs/speed.md.
+"""
+
+import dataclasses
+import importlib
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+import data
+import models
+
+CPU, ROOT = torch.device("cpu"), Path(__file__).resolve().parent
+# A child inherits its parent's peak memory, so a small process in between does the measuring.
+PEAK = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == 'darwin' else 1024))"
+)
+
+
+def seconds(work: Callable[[], Any], repeats: int = 5) -> float:
+    """The median, after one run to warm up."""
+    times = []
+    for _ in range(repeats + 1):
+        began = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times[1:])
+
+
+def run(task: str, *flags: str, ranks: int = 0) -> tuple[float, dict]:
+    """Peak memory in GB, and the script's JSON line. With `ranks`, under torchrun at one thread each."""
+    torchrun = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", "--master_addr=127.0.0.1"]
+    command = [sys.executable, *torchrun * bool(ranks), str(ROOT / f"train_{task}.py"), "--device=cpu", *flags]
+    environment = os.environ | ({"OMP_NUM_THREADS": "1"} if ranks else {})
+    done = subprocess.run([sys.executable, "-c", PEAK, *command], env=environment, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    *printed, peak = done.stdout.splitlines()
+    return int(peak) / 1e9, json.loads(printed[-1]) if printed else {}
+
+
+def train_rows(folder: str) -> list[dict]:
+    rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    return [row for row in rows if row["split"] == "train"]
+
+
+def predict_peak(task: str, *flags: str) -> str:
+    return f"{run(task, '--mode=predict', f'--out_dir={task}', f'--output={task}-result', *flags)[0]:.2f} GB"
+
+
+def picture(height: int, width: int, time: float = 0) -> np.ndarray:
+    side = min(max(height, width), 1000)
+    return data.cover(data.draw_scene(data.make_scene(1, side), side, time)[0], height, width)
+
+
+def harmonizer(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
+    frame, everywhere = picture(2160, 3840), np.full((2160, 3840), 255, np.uint8)
+    image, mask, arguments = picture(256, 256), everywhere[:256, :256], torch.full((1, 6), 0.2)
+    data.write_image(Path("large.jpg"), picture(2832, 4256))
+    data.write_image(Path("large_mask.png"), np.full((2832, 4256), 255, np.uint8))
+    return seconds(lambda: models.harmonize(image, mask, script.image_arguments(model, image, mask, cfg, CPU))), {
+        "filters on a whole 4K frame": seconds(lambda: models.harmonize(frame, everywhere, arguments)),
+        "predicting 12 megapixels": predict_peak("harmonizer", "--input=large.jpg", "--mask=large_mask.png"),
+    }
+
+
+def sift(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """SIFT, a ratio test of 0.8, and MAGSAC at 3 px. The identity if that fails."""
+    (here, ours), (there, theirs) = (cv2.SIFT.create().detectAndCompute(x, None) for x in (first, second))
+    pairs = cv2.BFMatcher().knnMatch(ours, theirs, k=2) if len(here) and len(there) > 1 else []
+    good = np.array([(here[a.queryIdx].pt, there[a.trainIdx].pt) for a, b in pairs if a.distance < 0.8 * b.distance])
+    H = cv2.findHomography(good[:, 0], good[:, 1], cv2.USAC_MAGSAC, 3.0)[0] if len(good) >= 4 else None
+    return np.eye(3) if H is None else H
+
+
+def homography(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
+    first, patch = picture(700, 1000), picture(128, 128)
+    turned = cv2.warpAffine(first, cv2.getRotationMatrix2D((500, 350), 70, 1.5), (1000, 700))
+    return seconds(lambda: script.align(model, patch, patch, cfg, CPU)), {
+        "a 1000x700 pair, turned by 70 degrees": seconds(lambda: script.align(model, first, turned, cfg, CPU)),
+        "the same with SIFT + MAGSAC": seconds(lambda: sift(first, turned)),
+    }
+
+
+def interp(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
+    images, flow = [picture(256, 448, time) for time in range(4)], cv2.DISOpticalFlow.create(2)  # the medium preset
+    frames, adapting = script.stack_frames(images, CPU), dataclasses.replace(cfg, inner_steps=1)
+
+    def frame(cfg: Any) -> torch.Tensor:
+        return script.render(model, script.scene_weights(model, frames, cfg), frames, 0.5, cfg)
+
+    def dis() -> None:
+        a, b = (cv2.cvtColor(image, cv2.COLOR_RGB2GRAY) for image in images[1:3])
+        grid = models.pixel_grid(256, 448, frames).numpy()
+        for image, start, end in ((images[1], b, a), (images[2], a, b)):
+            cv2.remap(image, grid + flow.calc(start, end, None) / 2, None, cv2.INTER_LINEAR)  # type: ignore[call-overload]
+
+    for i in range(2):
+        data.write_image(Path(f"4k/{i}.jpg"), picture(2160, 3840, i))
+    for count in (15, 150):
+        timed = ((Fraction(i, 24), np.roll(images[0], 3 * i, 1)) for i in range(count))
+        data.write_video(Path(f"{count}.mp4"), timed, Fraction(24), like=None)
+    return seconds(lambda: frame(cfg)), {
+        "a 448x256 frame, adapted": seconds(lambda: frame(adapting)),
+        "the same frame with DIS": seconds(dis),
+        "a 4K pair": predict_peak("interp", "--input=4k"),
+        "a 448x256 video of 15 frames": predict_peak("interp", "--input=15.mp4", "--output=a.mp4"),
+        "the same of 150 frames": predict_peak("interp", "--input=150.mp4", "--output=b.mp4"),
+    }
+
+
+def panoptic(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
+    def head_step(**settings: Any) -> float:
+        wide = dataclasses.replace(cfg, view=(448, 896), crop=0, **settings)
+        train_set, _, facts = script.load_data(wide)
+        objective = script.Objective(script.build_model(wide, facts, False), wide)
+        optimizer = script.build_optimizer(objective.model, wide)
+        batch = default_collate([script.Samples(train_set, wide)[0]])
+        return seconds(torch.enable_grad()(lambda: (objective(batch)["loss"].backward(), optimizer.step())))
+
+    classes, interior = np.zeros((1024, 2048), np.uint8), np.ones((1024, 2048), np.uint8)
+    for x, y, radius in np.random.default_rng(0).integers([0, 400, 30], [2048, 800, 90], (30, 3)).tolist():
+        cv2.circle(classes, (x, y), radius, (1,), -1)
+        cv2.circle(interior, (x, y), radius, (1,), -1)
+        cv2.circle(interior, (x, y), radius, (0,), 6)
+    image, small = picture(256, 256), dataclasses.replace(cfg, stage=2, backbone="none", view=(256, 256))
+    student = script.build_model(small, {"categories": model.categories}, False).eval()
+    return seconds(lambda: script.segment(model, image, cfg, CPU)), {
+        "the same image with an (untrained) student": seconds(lambda: script.segment(student, image, small, CPU)),
+        "a step on a cached 448x896 view, default heads": head_step(),
+        "the same with the published heads": head_step(detail=0, hidden=300, points=8192),
+        "fusion of 30 instances at 1024x2048": seconds(
+            lambda: models.fuse(classes, interior > 0, np.arange(2) > 0, 500)
+        ),
+    }
+
+
+def shape(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
+    frame = picture(720, 1280)
+    each = seconds(lambda: script.sense(model, script.model_view(frame, "", (), True, cfg.size), CPU), 200)
+    return each, {"1280x720 frames at batch 1": f"{1 / each:.0f} a second"}
+
+
+def measure(task: str) -> tuple[list[str], dict]:
+    """A row of the table, and the task's own figures."""
+    script, began = importlib.import_module(f"train_{task}"), time.perf_counter()
+    peak, result = run(task, f"--out_dir={task}")
+    minutes, rows, key = (time.perf_counter() - began) / 60, train_rows(task), script.BEST_METRIC
+    spent = [1 / row["samples_per_s"] for row in rows]
+    idle = np.average([row["idle_share"] for row in rows], weights=spent)
+    rates = []
+    for ranks in (1, 2):  # on a few items, so that filling the caches does not count
+        few = ["--max_samples=4", "--views=1"] if task == "panoptic" else ["--max_samples=4"]
+        run(task, *few, "--max_minutes=0.25", "--log_every=5", f"--out_dir={task}{ranks}", ranks=ranks)
+        rates.append(statistics.median(row["samples_per_s"] for row in train_rows(f"{task}{ranks}")))
+
+    state = script.read_checkpoint(Path(task, "last.pt"))
+    cfg = script.Config(**state["config"])
+    model = script.build_model(cfg, state["facts"], False).eval()
+    model.load_state_dict(state["model"])
+    script.set_up_device(cfg)
+    with torch.no_grad():
+        each, extras = TASKS[task](script, model, cfg)
+    cells = [task, f"{key} {result[key]:.3g} ({result['baseline_' + key]:.3g})", f"{minutes:.1f}"]
+    cells += [f"{1 / np.mean(spent):.0f}", f"{100 * idle:.0f} %", f"{rates[1] / rates[0]:.2f}"]
+    return [*cells, f"{1000 * each:.0f}", f"{peak:.2f}"], extras
+
+
+TASKS = {task.__name__: task for task in (harmonizer, homography, interp, panoptic, shape)}
+
+
+def main() -> None:
+    if unknown := set(sys.argv[1:]) - set(TASKS):
+        sys.exit(f"{__doc__}\nunknown task {unknown.pop()!r}; the tasks are {', '.join(TASKS)}")
+    matrix, extras = torch.randn(2048, 2048), []
+    rate = 2 * 2048**3 / seconds(lambda: matrix @ matrix) / 1e9
+    print(f"{platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}, {rate:.0f} GFLOP/s\n")
+    print("| task | score (baseline) | minutes | samples/s | idle | 2 ranks / 1 | predict, ms | peak GB |")
+    print("|---" * 8 + "|")
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        for task in sys.argv[1:] or TASKS:
+            cells, own = measure(task)
+            print("|", " | ".join(cells), "|", flush=True)
+            extras += [f"| {task} | {k} | {v if isinstance(v, str) else f'{v:.3f} s'} |" for k, v in own.items()]
+        os.chdir(ROOT)
+    print("\n| task | what | measured |\n|---|---|---|", *extras, sep="\n")
+
+
+if __name__ == "__main__":
+    main()
