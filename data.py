@@ -323,7 +323,8 @@ def upright(frame: Any) -> np.ndarray:
 
 def read_video(path: Path) -> Iterator[tuple[Fraction, np.ndarray]]:
     """Upright frames with their times in seconds. Jitter in the timestamps is removed; real gaps are kept."""
-    rate, count, packets, end, time = video_rate(path), 0, 0, 0, Fraction(-1)
+    rate, count, packets, end = video_rate(path), 0, 0, 0
+    time = last_stamp = -1 / rate
     with open_video(path) as container:
         stream = container.streams.video[0]
         for packet in container.demux():
@@ -336,9 +337,10 @@ def read_video(path: Path) -> Iterator[tuple[Fraction, np.ndarray]]:
                 if packet.is_corrupt or frame.is_corrupt:
                     raise BadFile(f"{path}: frame {count} of the video is damaged")
                 stamp = count / rate if frame.pts is None else (frame.pts - (stream.start_time or 0)) * stream.time_base
-                place = round(stamp * rate)
-                on_time = place == count or abs(stamp * rate - place) < 0.1
-                time = max(place / rate if on_time else stamp, time + stream.time_base)
+                gap, last_stamp = (stamp - last_stamp) * rate, stamp  # in frames
+                even = time + round(gap) / rate
+                is_even = abs(gap - round(gap)) < 0.15 and abs(even - stamp) * rate < 1
+                time = max(even if is_even else stamp, time + 1 / rate / 8)
                 count += 1
                 yield time, upright(frame)
         missing_seconds = (container.duration or 0) / 1e6 - end
@@ -735,7 +737,7 @@ def drop_repeats(frames: Iterator[tuple[Any, np.ndarray]]) -> Iterator[tuple[Any
     kept, current = next(frames), None
     yield kept
     for following in frames:
-        if current and not change(kept[1], current[1]) < min(4, change(current[1], following[1]) / 8):
+        if current and not change(kept[1], current[1]) < min(8, change(current[1], following[1]) / 8):
             yield (kept := current)
         current = following
     if current:
