@@ -100,7 +100,7 @@ def read_json(path: Path) -> Any:
 def read_list(path: Path) -> list[str]:
     """One name a line. Blank lines, # comments and a spreadsheet's quotes and empty cells are dropped."""
     lines = (line.strip().rstrip(",;\t ").strip('"').strip() for line in read_text(path).split("\n"))
-    return [line.replace("\\", "/") for line in lines if line and not line.startswith("#")]
+    return [line.replace("\\", "/") for line in lines if line and not line.startswith("# ")]
 
 
 def stem_of(path: Path) -> str:
@@ -929,7 +929,7 @@ def read_fibre_record(path: Path, text: str) -> np.ndarray:
 def read_points(path: Path, text: str) -> np.ndarray:
     """A table's columns named x, y and z, or else its first three."""
     lines = [
-        (i, line) for i, line in enumerate(text.split("\n"), 1) if line.strip(',;\t "') and line.lstrip()[0] != "#"
+        (i, line) for i, line in enumerate(text.split("\n"), 1) if line.strip(',;\t "') and not line.startswith("# ")
     ]
     typical = lines[len(lines) // 2][1].strip() if lines else ""
     delimiter = next((mark for mark in ";\t," if mark in typical), " ")
@@ -1132,7 +1132,7 @@ def read_categories(root: Path | None) -> list[Category]:
         found = re.fullmatch(r'(\d+)[",;\s]+(.+?)[",;\s]+(thing|stuff)', line, re.IGNORECASE)
         if found and all(int(found[1]) != category.id for category in categories):
             categories.append(Category(int(found[1]), found[2], int(found[3].lower() == "thing")))
-        elif categories or line[0].isdigit():  # else a header
+        elif categories or re.search(r"^\d|(thing|stuff)$", line.lower()):  # else a header
             raise UserError(f"{path}: expected a new id, a name, and thing or stuff, not {line!r}")
     if not categories:
         raise UserError(f"{path}: names no class; write lines such as: 1, nucleus, thing")

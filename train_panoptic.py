@@ -261,7 +261,7 @@ class Objective(nn.Module):
         if self.cfg.stage == 2 or self.cfg.detail:
             pixels = models.jitter_colours(pixels, batch["jitter"])
         if self.cfg.stage == 1:
-            features = torch.cat([self.features(key, view) for key, view in zip(batch["key"], batch["view"])]).float()
+            features = torch.cat([self.features(key, view).float() for key, view in zip(batch["key"], batch["view"])])
             features = features * batch["kept"] / max(1 - self.cfg.dropout, 1e-3)
             out = self.model(features, pixels, batch["places"], batch["pixel_places"]).float()
             boundary = F.binary_cross_entropy_with_logits(out[..., -1], batch["interior"], reduction="none")

@@ -13,5 +13,6 @@ min_area = 0.002
 interior = 0.2
 min_stuff_area = 0.02
 min_confidence = 0.6
+mirror = True
 lr = 2e-3
 max_steps = 800

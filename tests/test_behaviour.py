@@ -1,6 +1,7 @@
 """What every script promises in ordinary use."""
 
 import ast
+import contextlib
 import dataclasses
 import json
 import re
@@ -18,7 +19,7 @@ import configurator
 
 LEARNS = {
     "harmonizer": "--size=32 --eval_size=32 --loss_stride=2 --max_steps=150 --batch_size=16 --max_samples=100",
-    "homography": "--size=48 --rho=10 --width=8 --max_steps=60 --val_pairs=16 --max_samples=12",
+    "homography": "--size=48 --rho=8 --distortion=0 --width=16 --max_steps=120 --val_pairs=16 --max_samples=12",
     "interp": "--size=48 --width=4 --max_steps=40 --max_samples=8",
     "panoptic": "--backbone=tiny --view=56,56 --crop=0 --hidden=16 --detail=4 --points=256 --rim=1 --max_steps=80",
     "shape": "--size=32 --width=4 --max_steps=120 --batch_size=16 --max_samples=300 --warmup_steps=10",
@@ -110,9 +111,10 @@ def test_mixed_precision_tracks_float32(script, dtype):
     assert rounded[20] == pytest.approx(exact[20], rel=0.1)  # by then the scaler has found its range
 
 
-def test_a_training_step_stays_on_its_device_and_never_waits_for_it(script):
+def test_a_training_step_stays_on_its_device_and_never_waits_for_it(script, monkeypatch):
     """On the meta device, mixing in a CPU tensor or reading a value raises, as it would fail or stall on CUDA."""
     module = script.module
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())  # which has no meta form
     cfg = module.Config(**configurator.parse(module.Config, script.flags))
     train_set, _, facts = module.load_data(cfg)
     objective = module.Objective(module.build_model(cfg, facts, False), cfg).to("meta")

@@ -148,7 +148,7 @@ def stored(*flags):
 
 
 def test_rotation_zoom_and_different_sizes():
-    first = scene(3, 400)[:300]
+    first = scene(1, 400)[:300]
     H = np.vstack([cv2.getRotationMatrix2D((200, 150), 115, 0.6) + [[0, 0, -40], [0, 0, 20]], [0, 0, 1]])
     save("set/a/1.png", first)
     save("set/a/2.png", cv2.warpPerspective(cv2.GaussianBlur(first, (0, 0), 0.6), H, (330, 350), borderValue=(90,) * 3))

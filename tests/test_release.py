@@ -64,6 +64,7 @@ def run_page(page):
     """Every python, torchrun and cp line of a page's shell blocks, shortened. Its diff block is applied to the copy."""
     for path in ROOT.glob("*.py"):
         shutil.copy(path, ".")
+    shutil.copytree(ROOT / "config", "config")
     results, copy = [], None
     for language, block in re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
         if language == "diff":

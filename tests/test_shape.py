@@ -95,6 +95,11 @@ def test_a_malformed_label_is_named_with_its_line(line):
         label(f"x,y,z\n0,0,0\n{line}\n4,4,4\n5,5,5\n")
 
 
+def test_a_spreadsheet_error_is_no_comment():
+    with pytest.raises(data.BadFile, match="a.csv, line 2"):
+        label("# made by a script\n#DIV/0!,0,0\n4,4,4\n5,5,5\n")
+
+
 def test_a_missing_label_is_named_and_units_are_recognised():
     frame = data.RobotFrame("a", "a", Path("a.png"), Path("a.csv").resolve())
     with pytest.raises(data.BadFile, match="a.csv: the label of a.png is missing"):
