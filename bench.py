@@ -170,7 +170,7 @@ def measure(task: str) -> tuple[list[str], dict]:
     rates = []
     for ranks in (1, 2):  # on a few items, so that filling the caches does not count
         few = ["--max_samples=4", "--views=1"] if task == "panoptic" else ["--max_samples=4"]
-        run(task, *few, "--max_minutes=0.25", "--log_every=5", f"--out_dir={task}{ranks}", ranks=ranks)
+        run(task, *few, "--max_minutes=0.15", "--log_every=3", f"--out_dir={task}{ranks}", ranks=ranks)
         rates.append(statistics.median(row["samples_per_s"] for row in train_rows(f"{task}{ranks}")))
 
     state = script.read_checkpoint(Path(task, "last.pt"))

@@ -301,7 +301,8 @@ def segment(model: Any, image: np.ndarray, cfg: Config, device: torch.device) ->
     scale = min(max(cfg.view[0] / height, cfg.view[1] / width), 4 * max(cfg.view) / max(height, width))
     view = [max(round(side * scale), 1) for side in (height, width)]
     if cfg.stage == 1:
-        size = [min(side, shown * max(cfg.scales)) for side, shown in zip((height, width), view)]
+        fineness = max(cfg.scales) / (1 if cfg.detail else 2)  # patch features alone hold no finer detail
+        size = [min(side, math.ceil(shown * fineness)) for side, shown in zip((height, width), view)]
         maps = model.probabilities(image, view, size, cfg.scales, device)
         if cfg.mirror:
             maps = (maps + model.probabilities(image[:, ::-1], view, size, cfg.scales, device).flip(2)) / 2
