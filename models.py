@@ -331,15 +331,19 @@ class CascadeNet(nn.Module):
         super().__init__()
         self.encoder = ResNet(18, weights=weights)
         self.shared, self.first = nn.Linear(3 * 512, width), nn.Linear(3 * 512, width)
+        self.colours = mlp(24, width, width)  # ImageNet taught the encoder to ignore the very casts that matter here
         self.links = nn.ModuleList(nn.Linear(2 * width, width) for _ in range(outputs))
         self.heads = nn.ModuleList(zeroed(nn.Linear(width, 1)) for _ in range(outputs))
 
     def forward(self, image: Tensor, mask: Tensor) -> Tensor:
-        features = self.encoder(imagenet_normalize(image))
+        features, near = self.encoder(imagenet_normalize(image)), F.avg_pool2d(mask, 3, 1, 1, count_include_pad=False)
+        regions = mask, 1 - mask, mask * (1 - near), (1 - mask) * near  # inside, outside, and both sides of the edge
+        pixels = (SeamNet.opponent(sample(image, pick_pixels(region, 256))[..., 0]) for region in regions)
+        colours = self.colours(2 * torch.cat([moment for x in pixels for moment in torch.std_mean(x, 1)], 1))
         mask = F.adaptive_avg_pool2d(mask, features.shape[2:])
         inside, outside = ((features * m).sum((2, 3)) / (m.sum((2, 3)) + 1e-3) for m in (mask, 1 - mask))
         pooled = torch.cat([inside, outside, inside - outside], 1)
-        shared, state, arguments = self.shared(pooled), self.first(pooled), []
+        shared, state, arguments = self.shared(pooled / 4) + 4 * colours, self.first(pooled / 4), []
         for link, head in zip(self.links, self.heads):
             state = F.silu(link(torch.cat([shared, state], 1)))  # without an activation the cascade is one matrix
             arguments.append(head(state))

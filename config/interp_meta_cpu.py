@@ -2,8 +2,9 @@
 whole_frames = True
 any_t_share = 0
 inner_steps = 1
-inner_rule = "sgd"
-inner_lr = 0.005
+inner_rule = "adam"
+inner_lr = 1.5e-3
 rates = "meta_sgd"
-lr = 5e-4
-max_steps = 300
+support_size = 512
+lr = 2e-4
+max_steps = 150
