@@ -471,9 +471,8 @@ def draw_scene(layers: list[Layer], size: int, time: float = 0) -> tuple[np.ndar
         x, y, angle = [1, time, time**2 / 2] @ layer.path
         cos, sin, half = math.cos(angle), math.sin(angle), len(layer.picture) / 2
         back = (cos, sin, half - cos * x - sin * y, -sin, cos, half + sin * x - cos * y)
-        moved = Image.fromarray(layer.picture).transform(
-            image.size, Image.Transform.AFFINE, back, Image.Resampling.BILINEAR
-        )
+        picture = Image.fromarray(layer.picture)
+        moved = picture.transform(image.size, Image.Transform.AFFINE, back, Image.Resampling.BILINEAR)
         image.paste(moved, mask=moved)
         owner[np.asarray(moved.getchannel("A")) > 127] = index
     return np.array(image), owner
@@ -587,6 +586,34 @@ def read_photo(photo: Photo) -> tuple[np.ndarray, np.ndarray | None, np.ndarray 
     return real, mask, composite
 
 
+def mask_frames(path: Path, image_path: Path) -> Iterator[np.ndarray]:
+    """The mask of each frame: one image for all, or the frames of a mask video."""
+    if is_video(path):
+        yield from (frame.max(2) * (frame.max(2) > 8) for _, frame in read_video(path))  # codecs leave noise
+        raise UserError(f"{path}: has fewer frames than {image_path}")
+    yield from itertools.repeat(read_mask(path))
+
+
+def read_masked(path: Path, mask_path: Path | None) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
+    """(time, image, mask) for an image, or for each frame of a video. Without a mask, all is foreground."""
+    masks = mask_frames(mask_path, path) if mask_path else None
+    for time, image in read_video(path) if is_video(path) else [(0, read_image(path))]:
+        mask = next(masks) if masks else np.full(image.shape[:2], 255, np.uint8)
+        check_sizes(image, path, mask, mask_path)
+        yield time, image, mask
+
+
+def read_arguments(path: Path, names: Sequence[str]) -> list[float]:
+    """The filters' arguments from a JSON object. One that is left out is 0."""
+    given = read_json(path)
+    if not isinstance(given, dict) or set(given) - set(names):
+        raise UserError(f"{path}: expected one object whose keys are among {', '.join(names)}")
+    for name, value in given.items():
+        if type(value) not in (int, float) or not -1 <= value <= 1:
+            raise UserError(f"{path}: {name} must be a number from -1 to 1, not {value!r}")
+    return [float(given.get(name, 0)) for name in names]
+
+
 def write_cube(path: Path, colours: np.ndarray) -> None:
     """A 3D look-up table from colours [N, N, N, 3], indexed blue, green, red."""
     rows = "".join(f"{r:.6f} {g:.6f} {b:.6f}\n" for r, g, b in colours.reshape(-1, 3))
@@ -616,17 +643,16 @@ def clips_below(folder: Path, root: Path) -> list[Clip]:
     for path in list_files(folder, VIDEO_SUFFIXES):
         try:
             with open_video(path) as container:
-                stamps = sorted(
-                    p.dts if p.pts is None else p.pts for p in container.demux(video=0) if p.size and not p.is_discard
-                )
+                packets = (packet for packet in container.demux(video=0) if packet.size and not packet.is_discard)
+                stamps = sorted(packet.dts if packet.pts is None else packet.pts for packet in packets)
         except BadFile:
             stamps = [0] * 16  # named when it is read, like any other bad file
         name = path.relative_to(root).as_posix().replace("/", "_")
         for i in range(0, len(stamps), 16):
             clips.append(Clip(f"{name}_{i}", name, path, range(len(stamps[i : i + 16])), stamp=stamps[i]))
-    return [clip for clip in clips if len(clip.frames) > 1] + [
-        c for f in subfolders(folder) for c in clips_below(f, root)
-    ]
+    for subfolder in subfolders(folder):
+        clips += clips_below(subfolder, root)
+    return [clip for clip in clips if len(clip.frames) > 1]
 
 
 def listed_clip(root: Path, listing: Path, line: str) -> Clip:
@@ -744,6 +770,33 @@ def drop_repeats(frames: Iterator[tuple[Any, np.ndarray]]) -> Iterator[tuple[Any
         yield current
 
 
+def gaps(frames: Iterator[tuple[Any, np.ndarray]], hold: Any, is_cut: Callable) -> Iterator[tuple[Any, Any, list]]:
+    """The start and end of each gap between frames, and the four images around it.
+
+    An outer image that is missing, unevenly spaced or beyond a cut is replaced by its neighbour. Before a cut, and for
+    `hold` seconds at the end, all four are the frame to hold.
+    """
+
+    def pairs() -> Iterator[tuple]:
+        start, a = next(frames)
+        for end, b in frames:
+            yield start, end, a, a if is_cut(a, b) else b
+            start, a = end, b
+        yield start, start + hold, a, a
+
+    def continues(other: tuple | None, length: Any) -> bool:
+        return other is not None and abs((other[1] - other[0]) / length - 1) < 0.1
+
+    padded: Iterator[Any] = itertools.chain(pairs(), [None])
+    before: Any = None
+    for this, after in itertools.pairwise(padded):
+        start, end, a, b = this
+        first = before[2] if continues(before, end - start) and before[3] is a else a
+        last = after[3] if continues(after, end - start) and after[2] is b else b
+        yield start, end, [a] * 4 if a is b else [first, a, b, last]
+        before = this
+
+
 def write_frames(folder: Path, images: Iterable[np.ndarray]) -> None:
     """000000.png and so on. They appear together, once the last is written."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -779,10 +832,8 @@ def find_pairs(root: Path | None) -> tuple[list[Pair], list[Pair]]:
             first, second = (images.get(stem, scene / f"{stem}.ppm") for stem in ("1", other))
             pairs.append(Pair(f"{scene.name}_{other}", scene.name, first, second, matrix))
         return [], pairs
-    train_folder, val_folder = (
-        child(root, "train2014", "train2017", "train"),
-        child(root, "val2014", "val2017", "val", "test"),
-    )
+    train_folder = child(root, "train2014", "train2017", "train")
+    val_folder = child(root, "val2014", "val2017", "val", "test")
     if train_folder and val_folder:
         return find_pairs(train_folder)[0], find_pairs(val_folder)[0]
     if len(folders := subfolders(root)) == 2:
@@ -863,34 +914,38 @@ def random_robot(seed: int, points: int = CURVE_POINTS) -> np.ndarray:
     return robot_curve([first_bend, second_bend], directions, points)
 
 
+@functools.cache
+def robot_backdrop(size: int) -> np.ndarray:
+    return np.linspace((234, 239, 247), (178, 191, 206), size).astype(np.uint8)[:, None].repeat(size, 1)
+
+
 def render_robot(curve: np.ndarray, size: int) -> np.ndarray:
     """The MoSS camera's crop of a ringed tube of radius 10 mm, traced as spheres along the curve."""
     from PIL import Image, ImageDraw
 
     radius, focal = 0.01, MOSS_FOCAL * size / 512
     centres, origin = curve @ MOSS_ROTATION.T + MOSS_SHIFT, (MOSS_CENTRE - MOSS_CROP[:2] + 0.5) * size / 512 - 0.5
-    near, reach = Image.new("1", (size, size)), 1.1 * radius * focal / centres[:, 2].min() + 2
+    spots, reach = centres[:, :2] / centres[:, 2:] * focal + origin + 0.5, 1.1 * radius * focal / centres[:, 2:] + 1.5
+    near = Image.new("L", (size, size))
     pen = ImageDraw.Draw(near)
-    for x, y in centres[::2, :2] / centres[::2, 2:] * focal + origin:  # trace only the pixels near the tube
-        pen.ellipse((x - reach, y - reach, x + reach, y + reach), fill=1)
-    ys, xs = np.divmod(np.flatnonzero(np.asarray(near)), size)
-    rays = np.stack([xs - origin[0], ys - origin[1], np.full(len(xs), focal)], 1)
-    rays /= np.linalg.norm(rays, axis=1, keepdims=True)
-    ahead = (rays @ centres.T).astype(np.float32)  # [pixels, spheres]
-    inside = ahead * ahead - ((centres**2).sum(1) - radius**2).astype(np.float32)  # squared half chord
-    nearest = (ahead - np.sqrt(inside.clip(min=0)) - 1e4 * inside.clip(max=0)).argmin(1)
-    rows = np.arange(len(xs))
-    depth, chord = ahead[rows, nearest], np.sqrt(inside[rows, nearest].clip(min=0))
+    for box in np.hstack([spots - reach, spots + reach]).tolist():  # trace only the pixels near the tube
+        pen.ellipse(box, fill=1)
+    pixels = np.flatnonzero(np.asarray(near).view(bool))
+    rays = np.stack([pixels % size - origin[0], pixels // size - origin[1], np.full(len(pixels), focal)])
+    rays /= np.linalg.norm(rays, axis=0)
+    ahead = centres.astype(np.float32) @ rays.astype(np.float32)  # [spheres, pixels]
+    inside = ahead * ahead - ((centres**2).sum(1, keepdims=True) - radius**2).astype(np.float32)  # half chord, squared
+    entries = ahead - np.sqrt(np.abs(inside)) * np.where(inside > 0, np.float32(1), np.float32(-1e4))
+    nearest, columns = entries.argmin(0), np.arange(len(pixels))
+    depth, chord = ahead[nearest, columns], np.sqrt(np.maximum(inside[nearest, columns], 0))
     tangents = np.gradient(centres, axis=0) * (len(curve) - 1) / 0.25
-    s = (
-        nearest / (len(curve) - 1)
-        + ((rays * (depth - chord)[:, None] - centres[nearest]) * tangents[nearest]).sum(1) / 0.25
-    )
+    beyond = ((rays * (depth - chord) - centres.T.take(nearest, 1)) * tangents.T.take(nearest, 1)).sum(0)
+    s = (nearest / (len(curve) - 1) + beyond / 0.25).astype(np.float32)
     grey = (57 + 116 * chord / radius) * (0.8 + 0.2 * np.cos(20 * np.pi * s))
-    coverage = (0.5 + (radius - np.sqrt((radius**2 - inside.max(1)).clip(min=0))) * focal / depth).clip(0, 1)[:, None]
-    image = np.linspace((234, 239, 247), (178, 191, 206), size).astype(np.uint8)[:, None].repeat(size, 1)
-    image[ys, xs] = (image[ys, xs] * (1 - coverage) + grey[:, None] * coverage).round()
-    return image
+    coverage = (0.5 + (radius - np.sqrt(np.maximum(radius**2 - inside.max(0), 0))) * focal / depth).clip(0, 1)
+    image = robot_backdrop(size).reshape(-1, 3).copy()
+    image[pixels] = (image.take(pixels, 0).T * (1 - coverage) + grey * coverage).T.round()
+    return image.reshape(size, size, 3)
 
 
 def robot_frames_in(folder: Path) -> list[RobotFrame]:
@@ -926,43 +981,41 @@ def read_fibre_record(path: Path, text: str) -> np.ndarray:
         raise BadFile(f"{path}, line 1: a damaged fibre sensor record ({error})") from error
 
 
+def table_rows(text: str) -> tuple[list[tuple[int, list[str]]], str]:
+    """Each line's number and its cells, in lower case and with decimal points; and the delimiter."""
+    lines = {i: line for i, line in enumerate(text.split("\n"), 1) if line.strip(',;\t "') and line[:2] != "# "}
+    typical = list(lines.values())[len(lines) // 2].strip() if lines else ""
+    delimiter, rows = next((mark for mark in ";\t," if mark in typical), " "), []
+    for number, line in lines.items():
+        reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+        cells = line.split() if delimiter == " " else next(reader)
+        rows.append((number, [cell.strip().lower().replace("\u2212", "-").replace(",", ".") for cell in cells]))
+    return rows, delimiter
+
+
 def read_points(path: Path, text: str) -> np.ndarray:
     """A table's columns named x, y and z, or else its first three."""
-    lines = [
-        (i, line) for i, line in enumerate(text.split("\n"), 1) if line.strip(',;\t "') and not line.startswith("# ")
-    ]
-    typical = lines[len(lines) // 2][1].strip() if lines else ""
-    delimiter = next((mark for mark in ";\t," if mark in typical), " ")
-    points, columns, filled = list[list[float]](), [0, 1, 2], 0
-    for number, line in lines:
-        cells = (
-            line.split() if delimiter == " " else next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        )
-        cells = [cell.strip().lower().replace("\u2212", "-").replace(",", ".") for cell in cells]
-        names = [re.split(r"[^a-z]", cell)[0] for cell in cells]
+    rows, delimiter = table_rows(text)
+    points, columns, width = list[list[float]](), [0, 1, 2], 0
+    for number, cells in rows:
+        names, place = [re.split(r"[^a-z]", cell)[0] for cell in cells], f"{path}, line {number}"
         if not points and {"x", "y", "z"} <= set(names):
-            columns, filled = [names.index(axis) for axis in "xyz"], len(cells)
-        elif points or sum(bool(re.match(r"[-+.\d]", cell)) for cell in cells) > 1:  # else a title or another header
-            try:
-                points.append([float(cells[column]) for column in columns])
-                filled = filled or len(cells)  # more cells than before would be decimal commas
-                if (
-                    not all(map(math.isfinite, points[-1]))
-                    or any(cells[max(filled, max(columns) + 1) :])
-                    and delimiter == ","
-                ):
-                    raise ValueError
-            except (ValueError, IndexError) as error:
-                raise BadFile(f"{path}, line {number}: expected numbers x, y, z, not {line.strip()[:60]!r}") from error
-            if (
-                columns == [0, 1, 2]
-                and len(points) == 2
-                and len(cells) > 3
-                and points[1][0] == points[0][0] + 1 in (1, 2)
-            ):
-                raise BadFile(
-                    f"{path}, line {number}: the first column looks like a row number; add a header naming x, y, z"
-                )
+            columns, width = [names.index(axis) for axis in "xyz"], len(cells)
+            continue
+        if not points and sum(bool(re.match(r"[-+.\d]", cell)) for cell in cells) < 2:
+            continue  # a title or another header
+        width = width or len(cells)
+        try:
+            points.append([float(cells[column]) for column in columns])
+            split_at_decimal_commas = delimiter == "," and any(cells[width:])
+            if split_at_decimal_commas or not np.isfinite(points[-1]).all():
+                raise ValueError
+        except (ValueError, IndexError) as error:
+            line = text.split("\n")[number - 1].strip()
+            raise BadFile(f"{place}: expected numbers x, y, z, not {line[:60]!r}") from error
+        counts_rows = len(points) == 2 and (points[0][0], points[1][0]) in ((0, 1), (1, 2))
+        if counts_rows and columns == [0, 1, 2] and len(cells) > 3:
+            raise BadFile(f"{place}: the first column looks like a row number; add a header naming x, y, z")
     return np.array(points)
 
 
@@ -979,6 +1032,29 @@ def read_curve(frame: RobotFrame) -> np.ndarray:
     steps = np.ones(len(points) - 1) if frame.is_moss else np.linalg.norm(np.diff(points, axis=0), axis=1)
     lengths = np.concatenate([[0], np.cumsum(steps)])
     return np.stack([np.interp(np.linspace(0, lengths[-1], CURVE_POINTS), lengths, axis) for axis in points.T], 1)
+
+
+def robot_view(image: np.ndarray, name: Any, crop: tuple, is_moss: bool, size: int) -> np.ndarray:
+    height, width = image.shape[:2]
+    box = crop or (MOSS_CROP if is_moss and (height, width) == MOSS_FRAME else (0, 0, width, height))
+    if not (len(box) == 4 and box[0] < box[2] <= width and box[1] < box[3] <= height):
+        raise UserError(f"{name}: crop={box} is no left, top, right, bottom within its {width}x{height} pixels")
+    return resize(image, size, size, box)
+
+
+@cached
+def read_label(frame: RobotFrame, unit: str) -> np.ndarray:
+    curve = read_curve(frame)
+    if unit == "auto" or frame.is_moss or not frame.label:
+        unit = "m" if curve_length(curve) < 5 else "mm"
+    return curve / {"m": 1, "cm": 100, "mm": 1000}[unit]
+
+
+@cached
+def read_view(frame: RobotFrame, crop: tuple, size: int) -> np.ndarray:
+    if isinstance(frame.image, int):
+        return resize(render_robot(read_label(frame, "auto"), 2 * size), size, size)
+    return robot_view(read_image(frame.image), frame.image, crop, frame.is_moss, size)
 
 
 def plot_curves(curves: Sequence[np.ndarray], size: int = 256) -> np.ndarray:
@@ -1104,10 +1180,8 @@ def find_scenes(root: Path | None) -> tuple[list[Scene], list[Scene]]:
         label = root / f"data_2d_semantics/train/{drive}/image_00/instance/{image.name}"
         add("_0010_" in drive, f"{drive}_{image.stem}", image, label, KITTI_360)
     if (image_folder := child(root, "images")) and (class_folder := child(root, "classes")):
-        classes, instances = (
-            by_stem(list_files(class_folder)),
-            by_stem(list_files(child(root, "instances") or class_folder)),
-        )
+        classes = by_stem(list_files(class_folder))
+        instances = by_stem(list_files(child(root, "instances") or class_folder))
         for stem, image in by_stem(list_files(image_folder)).items():
             label = classes.get(stem, class_folder / f"{stem}.png")
             add(False, stem, image, label, "plain", instances.get(stem) if child(root, "instances") else None)
@@ -1175,9 +1249,8 @@ def read_panoptic(scene: Scene, categories: Sequence[Category]) -> Panoptic:
 
 
 def read_scene(scene: Scene, categories: Sequence[Category]) -> tuple[np.ndarray, Panoptic]:
-    image = (
-        read_image(scene.image) if isinstance(scene.image, Path) else draw_scene(make_scene(scene.image, 224), 224)[0]
-    )
+    source = scene.image
+    image = draw_scene(make_scene(source, 224), 224)[0] if isinstance(source, int) else read_image(source)
     label = read_panoptic(scene, categories)
     check_sizes(image, scene.image, label.ids, scene.label)
     return image, label
@@ -1238,9 +1311,8 @@ def paint_segments(image: np.ndarray, label: Panoptic) -> np.ndarray:
 def write_panoptic(folder: Path, stem: str, image: np.ndarray, label: Panoptic, categories: Sequence[Category]) -> dict:
     """Write the id PNG and the overlay. Returns the image's entry for the COCO panoptic JSON."""
     ids, segments = label.ids, []
-    write_image(
-        folder / "panoptic" / f"{stem}.png", np.dstack([(ids >> shift).astype(np.uint8) for shift in (0, 8, 16)])
-    )
+    as_colours = np.dstack([(ids >> shift).astype(np.uint8) for shift in (0, 8, 16)])
+    write_image(folder / "panoptic" / f"{stem}.png", as_colours)
     write_image(folder / "overlay" / f"{stem}.jpg", paint_segments(image, label))
     in_rows, in_columns = (np.zeros((len(label.classes), side), bool) for side in ids.shape)
     in_rows[ids, np.arange(len(ids))[:, None]] = in_columns[ids, np.arange(ids.shape[1])] = True

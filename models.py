@@ -51,7 +51,7 @@ def full_precision(function: Callable[..., T]) -> Callable[..., T]:
 
 def constant(values: Any, like: Tensor) -> Tensor:
     """Numbers as a tensor beside `like`, without waiting for its device."""
-    return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)
+    return torch.as_tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)
 
 
 def resize(x: Tensor, size: Any) -> Tensor:
@@ -245,6 +245,14 @@ def colour_map(image: np.ndarray, arguments: Tensor) -> Callable[[Tensor], Tenso
     return apply
 
 
+def colour_cube(image: np.ndarray, arguments: Tensor, side: int = 33) -> np.ndarray:
+    """That map on a lattice: [side, side, side, 3], indexed blue, green, red."""
+    axis = torch.linspace(0, 1, side, device=arguments.device)
+    lattice = torch.stack(torch.meshgrid(axis, axis, axis, indexing="ij")[::-1])
+    colours = colour_map(image, arguments)(lattice.view(1, 3, side, -1)).view_as(lattice)
+    return colours.permute(1, 2, 3, 0).cpu().numpy()
+
+
 def harmonize(image: np.ndarray, mask: np.ndarray, arguments: Tensor) -> np.ndarray:
     """Filter an image of any size under its mask, in strips that fit the processor's cache."""
     apply, result = colour_map(image, arguments), image.copy()
@@ -310,9 +318,8 @@ class SeamNet(nn.Module):
         moments = torch.cat([*torch.std_mean(inside, 1), *torch.std_mean(outside, 1)], 1)
 
         padded = F.pad(mask, (1, 1, 1, 1), mode="replicate")
-        slope = torch.cat(
-            [padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2], padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]], 1
-        )
+        across, down = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2], padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
+        slope = torch.cat([across, down], 1)
         edge = pick_pixels(slope.square().sum(1, keepdim=True), self.points)
         around = edge + constant([[0, 0], [1, 0], [-1, 0], [0, 1], [0, -1]], edge)
         normal = F.normalize(sample(slope, around).sum(3), dim=1).mT[:, :, None]
@@ -379,9 +386,8 @@ def fit_homography(points: Tensor, moved: Tensor, size: float, weight: Tensor | 
     one, zero = torch.ones_like(x), torch.zeros_like(x)
     for_u, for_v = [x, y, one, zero, zero, zero, -u * x, -u * y], [zero, zero, zero, x, y, one, -v * x, -v * y]
     rows = torch.cat([torch.stack(for_u, 1), torch.stack(for_v, 1)], 2)  # [B, 8, 2N]
-    weighted = (
-        rows if weight is None else rows * (weight / (weight.mean(1, keepdim=True) + 1e-12)).repeat(1, 2)[:, None]
-    )
+    weight = one if weight is None else weight / (weight.mean(1, keepdim=True) + 1e-12)
+    weighted = rows * weight.repeat(1, 2)[:, None]
     ridge = 1e-9 * torch.eye(8, dtype=x.dtype, device=x.device)  # solved for H - I, so it pulls towards the identity
     change = torch.linalg.solve_ex(weighted @ rows.mT + ridge, weighted @ torch.cat([u - x, v - y], 1)[..., None])[0]
     to_unit = constant([[2 / size, 0, -1], [0, 2 / size, -1], [0, 0, 1]], x)
@@ -495,9 +501,8 @@ class Matcher(nn.Module):
             weight = (found.inside + 1e-3) / variance
             for _ in range(2):  # Cauchy reweighting
                 with torch.no_grad():
-                    miss = (
-                        (project(fit_homography(found.cells, moved, size, weight), found.cells) - moved).square().sum(2)
-                    )
+                    fitted = project(fit_homography(found.cells, moved, size, weight), found.cells)
+                    miss = (fitted - moved).square().sum(2)
                 weight = (found.inside + 1e-3) / (variance + miss / 2)
             change = fit_homography(found.cells, moved, size, weight)
             tame = (project(change, corners) - corners).abs().amax((1, 2)) < size  # a wild fit is worse than none
@@ -508,9 +513,8 @@ class Matcher(nn.Module):
     def forward(self, fixed: Tensor, moving: Tensor) -> list[Estimate]:
         identity = torch.eye(3, dtype=torch.float64, device=fixed.device).expand(len(fixed), 3, 3)
         strides = (8, 8, 4) if self.training else (8, 8, 8, 8, 4, 4, 4, 4)
-        return self.iterate(
-            fixed, lambda H: warp(moving, H, fixed.shape[2:], "border"), moving.shape[2:], identity, strides
-        )
+        look = functools.partial(warp, moving, size=fixed.shape[2:], padding="border")
+        return self.iterate(fixed, look, moving.shape[2:], identity, strides)
 
 
 def stretch(source: Any, target: Any, device: torch.device) -> Tensor:
@@ -808,9 +812,8 @@ class MotionNet(nn.Module):
         logits, nudges, gains, sharpness, notes = self.planner(cues).to(a.dtype).contiguous().split([18, 4, 3, 1, 8], 1)
         bend = t * (1 - t) * (accelerations[:, 0] + (gains[:, :, None] * accelerations).sum(1) / 4)  # in pixels
         moves = double(double(torch.cat([bend + nudge / 4 for nudge in nudges.chunk(2, 1)]), costs), a)
-        weights = (
-            double(logits, costs) - (100 * double(sharpness / 4, costs).exp() * costs).repeat(1, 2, 1, 1)
-        ).softmax(1)
+        penalties = 100 * double(sharpness / 4, costs).exp() * costs
+        weights = (double(logits, costs) - penalties.repeat(1, 2, 1, 1)).softmax(1)
 
         # Both frames go through as one batch of twice the size. They are enlarged because a bilinear warp blurs.
         both, reach = F.interpolate(torch.cat([a, b]), scale_factor=2, mode="bicubic"), torch.cat([-t, 1 - t])
@@ -869,9 +872,8 @@ class VoxelFlow(PairNet):
 
     def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
         flow, mask = self.read(self.net, a - 0.5, b - 0.5).split(2, 1)
-        return blend_visible(
-            warp_both(a, b, torch.cat([-t * flow, (1 - t) * flow], 1)), mask.sigmoid(), (-mask).sigmoid(), t
-        )
+        warped = warp_both(a, b, torch.cat([-t * flow, (1 - t) * flow], 1))
+        return blend_visible(warped, mask.sigmoid(), (-mask).sigmoid(), t)
 
 
 class SuperSloMo(PairNet):
@@ -931,14 +933,8 @@ class DAIN(PairNet):
     def project(flow: Tensor, log_depth: Tensor) -> Tensor:
         """Carry each pixel's flow to where it lands, and turn it round. Near things win; holes keep their own."""
         height, width = flow.shape[2:]
-        x, y = (
-            (pixel_grid(height, width, flow) + flow.permute(0, 2, 3, 1))
-            .nan_to_num()
-            .floor()
-            .long()
-            .flatten(1, 2)
-            .unbind(2)
-        )
+        landing = pixel_grid(height, width, flow) + flow.permute(0, 2, 3, 1)
+        x, y = landing.nan_to_num().floor().long().flatten(1, 2).unbind(2)
         votes = (torch.cat([-flow, torch.ones_like(log_depth)], 1) * (-log_depth.clamp(-8, 8)).exp()).flatten(2)
         sums = 1e-6 * votes
         for u, v in ((x, y), (x + 1, y), (x, y + 1), (x + 1, y + 1)):
@@ -1021,12 +1017,8 @@ class Adaptable(nn.Module):
     def __init__(self, backbone: nn.Module, rates: str, steps: int, attenuate: bool) -> None:
         super().__init__()
         self.backbone, tensors = backbone, list(backbone.parameters())
-        shapes: dict = {
-            "fixed": [],
-            "per_tensor": [(max(steps, 1),)] * len(tensors),
-            "meta_sgd": [t.shape for t in tensors],
-        }
-        self.rates = nn.ParameterList(torch.ones(shape) for shape in shapes[rates])  # in units of inner_lr
+        shapes = [tensor.shape if rates == "meta_sgd" else [max(steps, 1)] for tensor in tensors if rates != "fixed"]
+        self.rates = nn.ParameterList(torch.ones(shape) for shape in shapes)  # in units of inner_lr
         if attenuate:
             self.attenuator, self.attenuation = mlp(*[len(tensors)] * 3), nn.Parameter(torch.zeros(()))
 
@@ -1067,9 +1059,8 @@ class CurveRegressor(nn.Module):
             conv = nn.Conv2d(inputs, times * width, 3, stride, 1, bias=False)
             self.encoder.extend([conv, nn.BatchNorm2d(times * width), nn.SiLU()])
             inputs, size = times * width, -(-size // stride)
-        self.head = nn.Sequential(
-            nn.Linear(inputs * size * size, 16 * width), nn.SiLU(), zeroed(nn.Linear(16 * width, 3 * (degree + 1)))
-        )
+        hidden = nn.Linear(inputs * size * size, 16 * width)
+        self.head = nn.Sequential(hidden, nn.SiLU(), zeroed(nn.Linear(16 * width, 3 * (degree + 1))))
 
     def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
         features = self.encoder(with_coordinates(image)).flatten(1)
@@ -1136,6 +1127,20 @@ class CurveVoter(nn.Module):
         return coefficients, [weight, s, strays]
 
 
+class ShapeModel(nn.Module):
+    """An image to 51 points in metres. The network gives their offset from the mean curve, in robot lengths."""
+
+    def __init__(self, net: nn.Module, mean_curve: list) -> None:
+        super().__init__()
+        self.net, self.length = net, data.curve_length(mean_curve)
+        self.mean_curve = nn.Buffer(torch.tensor(mean_curve, dtype=torch.float64), persistent=False)
+
+    def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
+        coefficients, votes = self.net(image)
+        s = torch.linspace(0, 1, data.CURVE_POINTS, dtype=torch.float64, device=image.device)
+        return self.mean_curve + self.length * curve_basis(s, coefficients.shape[1] - 1) @ coefficients, votes
+
+
 # ---- Panoptic segmentation
 
 
@@ -1172,17 +1177,15 @@ class Dino(nn.Module):
 
     @staticmethod
     def rename(key: str) -> str:
-        return re.sub(
-            r"^embeddings\.|patch_embeddings\.|encoder\.|attention\.|output\.|mlp\.|layer_|\.lambda1", "", key
-        )
+        unused = r"^embeddings\.|patch_embeddings\.|encoder\.|attention\.|output\.|mlp\.|layer_|\.lambda1"
+        return re.sub(unused, "", key)
 
     def tokens(self, x: Tensor) -> Tensor:
         """The class token and then the patches, after the last LayerNorm. x is normalised, in multiples of 14."""
         patches, positions = self.projection(x), self.position_embeddings[:, 1:].mT.unflatten(2, (37, 37))
         if patches.shape[2:] != (37, 37):
-            positions = F.interpolate(
-                positions, scale_factor=[(n + 0.1) / 37 for n in patches.shape[2:]], mode="bicubic"
-            )
+            scale = [(n + 0.1) / 37 for n in patches.shape[2:]]
+            positions = F.interpolate(positions, scale_factor=scale, mode="bicubic")
         first = (self.cls_token + self.position_embeddings[:, :1]).expand(len(x), -1, -1)
         return self.layernorm(self.layer(torch.cat([first, (patches + positions).flatten(2).mT], 1)))
 
@@ -1290,9 +1293,8 @@ def fuse(classes: np.ndarray, interior: np.ndarray, is_thing: np.ndarray, min_co
     cores = components(inner)
     cores = (cores + 1) * ((np.bincount(cores.ravel()) >= min_core)[cores] & (inner > 0))
     around = np.pad(cores, 1)
-    rim = np.flatnonzero(
-        (cores > 0) & ((around[:-2, 1:-1] & around[2:, 1:-1] & around[1:-1, :-2] & around[1:-1, 2:]) != cores)
-    )
+    enclosed = (around[:-2, 1:-1] & around[2:, 1:-1] & around[1:-1, :-2] & around[1:-1, 2:]) == cores
+    rim = np.flatnonzero((cores > 0) & ~enclosed)
     loose = np.flatnonzero(things & (cores == 0))  # the nearest core pixel is always on a rim
     rim_blobs, loose_blobs = blobs.flat[rim], blobs.flat[loose]
     cores.flat[loose] = cores.max() + loose_blobs  # a blob without a core is one instance

@@ -241,11 +241,9 @@ class Objective(nn.Module):
         stage_losses = torch.stack([criterion(error, mask) for error in errors])
         staged = ~(batch["is_real"] | batch["transfer"])  # the other composites have a last target only
         fmse = masked_mean(errors[-1] ** 2, mask).mean((1, 2, 3))
-        loss = (
-            100 * fmse
-            if self.cfg.loss == "fmse"
-            else torch.where(staged, dynamic_loss(stage_losses), 10 * stage_losses[-1])
-        )
+        loss = 100 * fmse
+        if self.cfg.loss == "dynamic":
+            loss = torch.where(staged, dynamic_loss(stage_losses), 10 * stage_losses[-1])
         terms = {name: (value * staged).sum() / staged.sum().clamp(min=1) for name, value in zip(FILTERS, stage_losses)}
         return {"loss": loss.mean(), "fmse": 255**2 * fmse.mean(), **terms}
 
@@ -325,43 +323,28 @@ def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
 # ---- Predict
 
 
-def read_arguments(path: Path, device: torch.device) -> Tensor:
-    given = data.read_json(path)
-    if not isinstance(given, dict) or set(given) - set(FILTERS):
-        raise UserError(f"{path}: expected one object whose keys are among {', '.join(FILTERS)}")
-    for name, value in given.items():
-        if type(value) not in (int, float) or not -1 <= value <= 1:
-            raise UserError(f"{path}: {name} must be a number from -1 to 1, not {value!r}")
-    return torch.tensor([[float(given.get(name, 0)) for name in FILTERS]], device=device)
-
-
-def mask_frames(path: Path | None, image_path: Path) -> Iterator[np.ndarray | None]:
-    """The mask of each frame: none, one image for all, or the frames of a mask video."""
-    if path and data.is_video(path):
-        yield from (frame.max(2) * (frame.max(2) > 8) for _, frame in data.read_video(path))  # codecs leave noise
-        raise UserError(f"{path}: has fewer frames than {image_path}")
-    mask = data.read_mask(path) if path else None
-    while True:
-        yield mask
-
-
-def harmonize_frames(
-    model: nn.Module, frames: Any, paths: tuple, cfg: Config, device: torch.device, record: Callable
-) -> Iterator[tuple[Any, np.ndarray]]:
-    """(time, image) pairs, harmonized with smoothed arguments. `record` is given each image and its arguments."""
-    path, mask_path, arguments_path = paths
-    fixed = read_arguments(arguments_path, device) if arguments_path else None
-    arguments, then = fixed, -math.inf
-    for (now, image), mask in zip(frames, mask_frames(mask_path, path)):
-        mask = np.full(image.shape[:2], 255, np.uint8) if mask is None else mask
-        data.check_sizes(image, path, mask, mask_path)
-        if fixed is None and mask.any():
-            latest = image_arguments(model, image, mask, cfg, device)
+def with_arguments(model: nn.Module, frames: Iterator, edited: Path | None, cfg: Config, device: torch.device) -> Any:
+    """Each (time, image, mask) with its arguments: the edited file's, or the model's, smoothed over time."""
+    arguments = torch.tensor([data.read_arguments(edited, FILTERS) if edited else [0.0] * 6], device=device)
+    then = -math.inf
+    for now, image, mask in frames:
+        if not edited and mask.any():
             memory = math.exp((then - now) / cfg.smoothing) if cfg.smoothing else 0
-            arguments, then = latest if arguments is None else latest.lerp(arguments, memory), now
-        applied = torch.zeros(1, 6, device=device) if arguments is None else arguments
-        record(image, applied)
-        yield now, models.harmonize(image, mask, applied)
+            arguments, then = image_arguments(model, image, mask, cfg, device).lerp(arguments, memory), now
+        yield now, image, mask, arguments
+
+
+def harmonize_video(path: Path, result: Path, frames: Iterator) -> list[Tensor]:
+    """Returns the arguments of every frame."""
+    applied = []
+
+    def harmonized() -> Iterator[tuple[Any, np.ndarray]]:
+        for now, image, mask, arguments in frames:
+            applied.append(arguments)
+            yield now, models.harmonize(image, mask, arguments)
+
+    data.write_video(result, harmonized(), data.video_rate(path), like=path)
+    return applied
 
 
 def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) -> None:
@@ -371,30 +354,18 @@ def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) ->
     edited = data.match_inputs(inputs, cfg.arguments, "arguments", {".json"}) if cfg.arguments else {}
     results = {stem: out / (stem + (path.suffix if data.is_video(path) else ".png")) for stem, path in inputs.items()}
     data.protect([*inputs.values(), *masks.values()], results.values())
-
-    def predict_one(stem: str, path: Path) -> None:
-        lines, paths = [], (path, masks.get(stem), edited.get(stem))
-
-        def record(image: np.ndarray, arguments: Tensor) -> None:
-            lines.append(json.dumps(dict(zip(FILTERS, arguments[0].tolist()))) + "\n")
-            if cfg.cube and not data.is_video(path):
-                axis = torch.linspace(0, 1, 33, device=device)
-                lattice = torch.stack(torch.meshgrid(axis, axis, axis, indexing="ij")[::-1]).view(1, 3, 33, -1)
-                colours = models.colour_map(image, arguments)(lattice).view(3, 33, 33, 33).permute(1, 2, 3, 0)
-                data.write_cube(out / f"{stem}.cube", colours.cpu().numpy())
-
-        if data.is_video(path):
-            frames = harmonize_frames(model, data.read_video(path), paths, cfg, device, record)
-            data.write_video(results[stem], frames, data.video_rate(path), like=path)
-        else:
-            ((_, result),) = harmonize_frames(model, [(0, data.read_image(path))], paths, cfg, device, record)
-            data.write_image(results[stem], result)
-        log = out / (stem + (".jsonl" if data.is_video(path) else ".json"))
-        if not (stem in edited and log.exists() and log.samefile(edited[stem])):  # the user's edit is an input
-            data.write_text(log, "".join(lines))
-
     for stem, path in tqdm(inputs.items(), unit="file", disable=None):
-        predict_one(stem, path)
+        frames = with_arguments(model, data.read_masked(path, masks.get(stem)), edited.get(stem), cfg, device)
+        if data.is_video(path):
+            applied, log = harmonize_video(path, results[stem], frames), out / f"{stem}.jsonl"
+        else:
+            _, image, mask, arguments = next(frames)
+            applied, log = [arguments], out / f"{stem}.json"
+            data.write_image(results[stem], models.harmonize(image, mask, arguments))
+            if cfg.cube:
+                data.write_cube(out / f"{stem}.cube", models.colour_cube(image, arguments))
+        if not (stem in edited and log.exists() and log.samefile(edited[stem])):  # the user's edit is an input
+            data.write_text(log, "".join(json.dumps(dict(zip(FILTERS, x[0].tolist()))) + "\n" for x in applied))
 
 
 # ---- Train: from here on, the five scripts are the same

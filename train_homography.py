@@ -186,9 +186,8 @@ def distort(image: Tensor, distortion: Tensor, clip: bool) -> Tensor:
     image = (image + brightness) * (1 + contrast)
     high, (red, green, blue) = image.amax(1, keepdim=True), image.split(1, 1)
     chroma = high - image.amin(1, keepdim=True) + 1e-8
-    angle = torch.where(
-        red == high, green - blue, torch.where(green == high, blue - red + 2 * chroma, red - green + 4 * chroma)
-    )
+    angle = torch.where(green == high, blue - red + 2 * chroma, red - green + 4 * chroma)
+    angle = torch.where(red == high, green - blue, angle)
     phase = (angle / chroma + hue + 5 - 2 * distortion[:, 4:, None, None]) % 6  # HSV to RGB, in the new channel order
     image = high - (1 + saturation) * chroma * torch.minimum(phase, 4 - phase).clamp(0, 1)
     return (image.clamp(0, 1) * 255).round() / 255 if clip else image
@@ -371,18 +370,13 @@ def align(
         H = model(fixed, moving)[-1].H
         greys = models.standard_grey(torch.cat([fixed, models.warp(moving, H, size, "border")]))
         details = (greys - F.avg_pool2d(greys, 15, 1, 7, count_include_pad=False)).flatten(1)
-        H, confidence = (
-            views[1] @ H @ views[0].inverse(),
-            max(F.cosine_similarity(details[0], details[1], dim=0).item(), 0),
-        )
+        H, confidence = views[1] @ H @ views[0].inverse(), F.cosine_similarity(details[0], details[1], dim=0).item()
     depths = (F.pad(models.corners_of(fixed), (0, 1), value=1) @ (H @ views[0]).mT)[..., 2]
-    H = H / H[0, 2, 2]
-    # Depths of mixed sign would put the horizon across the image.
-    if not (confidence >= HOPELESS and H.isfinite().all() and (depths * depths[0, 0] > 0).all() and H.det() != 0):
-        return torch.eye(3, dtype=torch.float64, device=device)[None], min(
-            confidence, HOPELESS
-        ) if confidence > 0 else 0.0
-    return H, confidence
+    H, in_front = H / H[0, 2, 2], (depths * depths[0, 0] > 0).all()  # else the horizon would cross the image
+    if confidence >= HOPELESS and H.isfinite().all() and in_front and H.det() != 0:
+        return H, confidence
+    identity = torch.eye(3, dtype=torch.float64, device=device)[None]
+    return identity, min(confidence, HOPELESS) if confidence > 0 else 0.0
 
 
 def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) -> None:

@@ -117,9 +117,8 @@ def ssim(first: Tensor, second: Tensor) -> Tensor:
     for shape in ((taps, 1), (1, taps)):
         moments = F.conv2d(moments, window.view(shape).repeat(15, 1, 1, 1), groups=15)
     a, b, aa, bb, ab = moments.chunk(5, 1)
-    return (
-        (2 * a * b + 1e-4) / (a * a + b * b + 1e-4) * (2 * (ab - a * b) + 9e-4) / (aa + bb - a * a - b * b + 9e-4)
-    ).mean()
+    structure = (2 * (ab - a * b) + 9e-4) / (aa + bb - a * a - b * b + 9e-4)
+    return ((2 * a * b + 1e-4) / (a * a + b * b + 1e-4) * structure).mean()
 
 
 LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -132,9 +131,8 @@ LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def loss_weights(text: str) -> dict[str, float]:
-    parts = [
-        re.fullmatch(r"(?:(\d*\.?\d+(?:e-\d+)?)\*)?(\w+)", part) for part in text.lower().replace(" ", "").split("+")
-    ]
+    term = re.compile(r"(?:(\d*\.?\d+(?:e-\d+)?)\*)?(\w+)")
+    parts = [term.fullmatch(part) for part in text.lower().replace(" ", "").split("+")]
     weights = {part[2]: float(part[1] or 1) for part in parts if part and part[2] in LOSSES}
     if len(weights) < len(parts):
         raise UserError(f"loss={text!r}: expected a sum such as 1*l1+0.1*ssim, of {', '.join(LOSSES)}")
@@ -215,9 +213,8 @@ def make_sample(train_set: Any, cfg: Config, step: int, position: int, rng: np.r
             raise UserError(f"{clip.name}: whole_frames needs an even size, and frames of at least that side")
         motion = (cached_motion if gap == 2 else whole_motion)(clip, tuple(indices), t)
         motion = motion[..., top // 2 :, left // 2 :][..., : cfg.size // 2, : cfg.size // 2]
-        sample["motion"] = (
-            motion[::turn, :, ::down, ::across] * (turn * np.array([across, down])).astype(np.float32)[:, None, None]
-        )
+        signs = turn * np.array([across, down])[:, None, None]
+        sample["motion"] = (motion[::turn, :, ::down, ::across] * signs).astype(np.float32)
     return sample
 
 
@@ -280,20 +277,20 @@ class Objective(nn.Module):
         super().__init__()
         self.model, self.cfg = model, cfg
 
+    def query_terms(self, weights: dict[str, Tensor], frames: Tensor, *query: Tensor) -> dict[str, Tensor]:
+        return loss_terms(interpolate(self.model, weights, frames[:, :4], *query), frames[:, 4], self.cfg)
+
     def task_terms(self, frames: Tensor, early_weight: Tensor, *query: Tensor) -> dict[str, Tensor]:
         steps = adapt(self.model, frames[0, :4], self.cfg)[0 if self.cfg.multi_step else -1 :]
-        *early, last = (
-            loss_terms(interpolate(self.model, w, frames[:, :4], *query), frames[:, 4], self.cfg) for w in steps
-        )
-        return last | {
-            "loss": last["loss"] + sum(early_weight[0] / len(steps) * (e["loss"] - last["loss"]) for e in early)
-        }
+        *early, last = (self.query_terms(weights, frames, *query) for weights in steps)
+        towards_early = sum(terms["loss"] - last["loss"] for terms in early) * early_weight[0] / len(steps)
+        return last | {"loss": last["loss"] + towards_early}
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         frames = models.to_float(batch["frames"]).to(batch["t"].dtype)
         query = [batch[key] for key in ("t", "motion") if key in batch]
         if not self.cfg.inner_steps:
-            return loss_terms(interpolate(self.model, {}, frames[:, :4], *query), frames[:, 4], self.cfg)
+            return self.query_terms({}, frames, *query)
         tasks = [self.task_terms(*task) for task in zip(*(x.split(1) for x in (frames, batch["early_weight"], *query)))]
         return {key: torch.stack([terms[key] for terms in tasks]).mean() for key in tasks[0]}
 
@@ -370,35 +367,21 @@ def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
 def retime(
     model: nn.Module, frames: Iterator, rate: Fraction, hold: Any, cfg: Config, device: torch.device
 ) -> Iterator:
-    """(time, image) pairs at a new rate, from a window of four. The last frame lasts `hold` seconds."""
+    """(time, image) pairs at a new rate. The last frame lasts `hold` seconds."""
 
-    def with_cuts() -> Iterator[tuple | None]:
-        previous = None
-        for time_, image in frames:
-            small = models.to_tensor(data.resize(image, 72, 96), device)
-            yield time_, image, previous is not None and models.is_cut(previous, small)
-            previous = small
-        yield None
+    def is_cut(*images: np.ndarray) -> bool:
+        return models.is_cut(*(models.to_tensor(data.resize(image, 72, 96), device) for image in images))
 
-    count, window = 0, list[Any]([None])
-    for latest in with_cuts():
-        window = [*window[-3:], latest]
-        if len(window) < 4:
-            continue
-        before, (start, a, cut_before), (end, b, cut), after = window
-        first = before[1] if before and abs((start - before[0]) / (end - start) - 1) < 0.1 and not cut_before else a
-        last = after[1] if after and abs((after[0] - end) / (end - start) - 1) < 0.1 and not after[2] else b
-        inputs, weights = stack_frames([first, a, b, last], device), None
+    count = 0
+    for start, end, images in data.gaps(frames, hold, is_cut):
+        inputs, weights = stack_frames(images, device), None
         while count / rate < end:
-            t, image = float((count / rate - start) / (end - start)), a
-            if t > 0 and not cut and not np.array_equal(a, b):
+            t, image = float((count / rate - start) / (end - start)), images[1]
+            if t > 0 and not np.array_equal(images[1], images[2]):
                 weights = scene_weights(model, inputs, cfg) if weights is None else weights
                 image = models.to_image(render(model, weights, inputs, t, cfg))
             yield count / rate, image
             count += 1
-    end, image, _ = window[-2]
-    for index in range(count, math.ceil((end + hold) * rate) if hold else math.floor(end * rate) + 1):
-        yield index / rate, image
 
 
 def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) -> None:
@@ -417,7 +400,7 @@ def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) ->
         data.write_video(out, timed, new_rate / slow, like=video, audio=not cfg.slow_motion)
     else:
         numbered = ((i / rate, image) for i, (_, image) in enumerate(frames))
-        results = retime(model, numbered, new_rate, 0, cfg, device)
+        results = retime(model, numbered, new_rate, Fraction(1, 10**9), cfg, device)  # it ends at the last frame
         data.write_frames(out, (image for _, image in tqdm(results, unit="frame", disable=None)))
 
 

@@ -130,9 +130,8 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
         raise UserError("stage 1 needs a DINOv2 backbone (small, base or tiny) and at least one scale")
     for prefix in cfg.freeze:
         if not [p.requires_grad_(False) for name, p in model.named_parameters() if name.startswith(prefix)]:
-            raise UserError(
-                f"freeze: no parameter starts with {prefix!r}; the parts are {', '.join(dict(model.named_children()))}"
-            )
+            parts = ", ".join(dict(model.named_children()))
+            raise UserError(f"freeze: no parameter starts with {prefix!r}; the parts are {parts}")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("freeze: nothing is left to train")
     model.categories = [data.Category(*category) for category in facts["categories"]]
@@ -143,9 +142,8 @@ def load_data(cfg: Config) -> tuple[Any, list, dict]:
     """The training set, the validation items, and facts about the data that the model needs."""
     listed = [] if cfg.shots == "all" or cfg.shots.isdecimal() or cfg.val_data else data.read_list(Path(cfg.shots))
     kept = {data.stem_of(Path(name)) for line in listed for name in (line, line + ".x")}
-    scenes, val = data.load_splits(
-        data.find_scenes, replace(cfg, max_samples=0), lambda s: s.label and s.name not in kept
-    )
+    whole = replace(cfg, max_samples=0)  # the shots are chosen first
+    scenes, val = data.load_splits(data.find_scenes, whole, lambda scene: scene.label and scene.name not in kept)
     val = [scene for scene in val if scene.label is not None]
     if not val:
         raise UserError(f"{cfg.data}: no labelled image is left to validate on; label one more, or give --val_data")
@@ -169,10 +167,8 @@ def teacher_targets(classes: np.ndarray, instances: np.ndarray, points: np.ndarr
     """At the chosen pixels. Boundaries count only on things and beside them, and most between two instances."""
     ys, xs = points.T
     steps, own = np.array([-rim, 0, rim]), instances[ys, xs]
-    rows, columns = (
-        (ys + steps[:, None, None]).clip(0, len(classes) - 1),
-        (xs + steps[:, None]).clip(0, classes.shape[1] - 1),
-    )
+    rows = (ys + steps[:, None, None]).clip(0, len(classes) - 1)
+    columns = (xs + steps[:, None]).clip(0, classes.shape[1] - 1)
     around = instances[rows, columns].reshape(9, -1)
     touching = ((around > 0) & (around != own)).any(0)
     weight = np.where(own > 0, 1 + 4 * touching, touching & (own == 0)).astype(np.float32)
@@ -187,10 +183,9 @@ def student_targets(classes: np.ndarray, instances: np.ndarray, crop: tuple, sig
     numbers, places = numbers[crop], places[:, crop[0], crop[1]]
     heat = np.zeros(numbers.shape, np.float32)
     for y, x in centres[:, np.setdiff1d(numbers, [0])].round().T:
-        down, across = (
-            np.exp(-((axis - at) ** 2) / (2 * sigma**2)) for axis, at in ((places[0, :, :1], y), (places[1, :1], x))
-        )
-        np.maximum(heat, down.astype(np.float32) * across.astype(np.float32), out=heat)
+        down = np.exp(-((places[0, :, :1] - y) ** 2) / (2 * sigma**2), dtype=np.float32)
+        across = np.exp(-((places[1, :1] - x) ** 2) / (2 * sigma**2), dtype=np.float32)
+        np.maximum(heat, down * across, out=heat)
     offsets = ((centres[:, numbers] - places) / sigma).astype(np.float32)
     return {"classes": classes[crop].copy(), "instances": instances[crop].copy(), "centre": heat, "offset": offsets}
 
@@ -238,21 +233,19 @@ class Objective(nn.Module):
     def __init__(self, model: Any, cfg: Config) -> None:
         super().__init__()
         self.model, self.cfg, self.cache = model, cfg, dict[str, Tensor]()
-        frozen = (
-            m
-            for m in model.modules()
-            if isinstance(m, (nn.BatchNorm2d, nn.SyncBatchNorm)) and not m.weight.requires_grad
-        )
-        self.frozen_norms = list(frozen)
+        norms = [module for module in model.modules() if isinstance(module, (nn.BatchNorm2d, nn.SyncBatchNorm))]
+        self.frozen_norms = [norm for norm in norms if not norm.weight.requires_grad]
+        self.features = torch.compiler.disable(self.cached_features)  # or each new key would compile the step again
 
-    def features(self, key: str, view: Tensor) -> Tensor:
+    def cached_features(self, batch: dict[str, Any]) -> Tensor:
         """One view at a time, and always rounded, so that a hit and a miss give the same bits."""
-        if key in self.cache:
-            return self.cache[key]
-        features = self.model.backbone(models.to_float(view[None])).half()
-        if (len(self.cache) + 1) * 2 * features.numel() <= self.cfg.cache_gb * 1e9:
-            self.cache[key] = features
-        return features
+        maps = []
+        for key, view in zip(batch["key"], batch["view"]):
+            known = self.cache.get(key)
+            maps.append(self.model.backbone(models.to_float(view[None])).half() if known is None else known)
+            if (len(self.cache) + 1) * maps[-1].nbytes <= self.cfg.cache_gb * 1e9:
+                self.cache[key] = maps[-1]
+        return torch.cat(maps).float()
 
     def forward(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         for norm in self.frozen_norms:
@@ -261,8 +254,7 @@ class Objective(nn.Module):
         if self.cfg.stage == 2 or self.cfg.detail:
             pixels = models.jitter_colours(pixels, batch["jitter"])
         if self.cfg.stage == 1:
-            features = torch.cat([self.features(key, view).float() for key, view in zip(batch["key"], batch["view"])])
-            features = features * batch["kept"] / max(1 - self.cfg.dropout, 1e-3)
+            features = self.features(batch) * batch["kept"] / max(1 - self.cfg.dropout, 1e-3)
             out = self.model(features, pixels, batch["places"], batch["pixel_places"]).float()
             boundary = F.binary_cross_entropy_with_logits(out[..., -1], batch["interior"], reduction="none")
             logits, terms = out[..., :-1].mT, {"boundary": (boundary * batch["weight"]).mean() * 4}
@@ -284,12 +276,10 @@ def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
 def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, Any]:
     """The optimiser's settings at a step. `history` holds the evaluations so far."""
     progress = step / cfg.max_steps
-    decays = {
-        "cosine": (1 + math.cos(math.pi * progress)) / 2,
-        "step": 0.1 ** (progress >= 5 / 6),
-        "poly": (1 - progress) ** 0.9,
-    }
-    return {"lr": cfg.lr * decays[cfg.schedule] * min((step + 1) / (cfg.warmup_steps + 1), 1)}
+    decay = (1 + math.cos(math.pi * progress)) / 2
+    if cfg.schedule != "cosine":
+        decay = 0.1 ** (progress >= 5 / 6) if cfg.schedule == "step" else (1 - progress) ** 0.9
+    return {"lr": cfg.lr * decay * min((step + 1) / (cfg.warmup_steps + 1), 1)}
 
 
 # ---- Evaluate
@@ -328,9 +318,8 @@ def segment(model: Any, image: np.ndarray, cfg: Config, device: torch.device) ->
 def count_matches(guess: data.Panoptic, truth: data.Panoptic) -> dict[int, list[float]]:
     """For each class: the summed IoU of its matches, TP, FP, FN, and its pixels' intersection and union."""
     shape = len(truth.classes), len(guess.classes)
-    overlap = np.bincount(
-        (truth.ids.astype(np.int64) * shape[1] + guess.ids).ravel(), minlength=math.prod(shape)
-    ).reshape(shape)
+    pairs = truth.ids.astype(np.int64) * shape[1] + guess.ids
+    overlap = np.bincount(pairs.ravel(), minlength=math.prod(shape)).reshape(shape)
     true_area, guessed_area, same = overlap.sum(1), overlap.sum(0), truth.classes[:, None] == guess.classes
     iou = overlap / (true_area[:, None] + guessed_area - overlap - overlap[0]).clip(min=1)
     matched, counts = same & (iou > 0.5) & ~truth.crowd[:, None], {}
@@ -348,19 +337,12 @@ def score(model: Any, scene: data.Scene, index: int, cfg: Config, device: torch.
     """The scores of one validation item, and its row of the preview."""
     image, truth = data.read_scene(scene, model.categories)
     guess, probabilities = segment(model, image, cfg, device)
-    classes = data.resize(
-        truth.classes.astype(np.int32)[truth.ids], probabilities.shape[1], probabilities.shape[2], nearest=True
-    )
-    loss = hardest_pixel_loss(
-        (probabilities + 1e-9).log()[None], torch.tensor(classes, device=device)[None], cfg.hardest
-    )
+    logits, (height, width) = (probabilities + 1e-9).log(), probabilities.shape[1:]
+    classes = data.resize(truth.classes.astype(np.int32)[truth.ids], height, width, nearest=True)
+    loss = hardest_pixel_loss(logits[None], torch.tensor(classes, device=device)[None], cfg.hardest).item()
     stuff = next((i for i, category in enumerate(model.categories) if not category.isthing), 0)
     blank = data.Panoptic(np.ones_like(truth.ids), np.array([-1, stuff]), np.zeros(2, bool))  # all is the first stuff
-    row = {
-        "counts": count_matches(guess, truth),
-        "baseline_counts": count_matches(blank, truth),
-        "val_loss": loss.item(),
-    }
+    row = {"counts": count_matches(guess, truth), "baseline_counts": count_matches(blank, truth), "val_loss": loss}
     if cfg.mode == "eval" and cfg.output:
         row |= data.write_panoptic(Path(cfg.output), scene.name, image, guess, model.categories)
     return row, [image, data.paint_segments(image, guess), data.paint_segments(image, truth)]
@@ -373,15 +355,13 @@ def quality(counts: list[dict], categories: list) -> dict[str, Any]:
     iou, hits, false, missed, both, union = totals.T
     cases, is_thing = hits + false / 2 + missed / 2, np.array([category[2] for category in categories], bool)
     scores = {"pq": iou / cases.clip(min=0.5), "sq": iou / hits.clip(min=1), "rq": hits / cases.clip(min=0.5)}
-    scores = {key: 100 * values for key, values in (scores | {"iou": both / union.clip(min=1)}).items()}
-    groups = {key: values[cases > 0] for key, values in scores.items() if key != "iou"} | {
-        "miou": scores["iou"][union > 0]
-    }
-    groups |= {"pq_things": scores["pq"][(cases > 0) & is_thing], "pq_stuff": scores["pq"][(cases > 0) & ~is_thing]}
-    per_class = {
-        categories[i][1]: {key: float(v[i]) for key, v in scores.items()} for i in np.flatnonzero(cases + union)
-    }
-    return {key: float(values.sum() / max(len(values), 1)) for key, values in groups.items()} | {"per_class": per_class}
+    groups = {key: values[cases > 0] for key, values in scores.items()}
+    scores["iou"] = both / union.clip(min=1)
+    groups["miou"] = scores["iou"][union > 0]
+    groups["pq_things"], groups["pq_stuff"] = (scores["pq"][(cases > 0) & kind] for kind in (is_thing, ~is_thing))
+    means = {key: float(100 * values.sum() / max(len(values), 1)) for key, values in groups.items()}
+    seen = np.flatnonzero(cases + union)
+    return means | {"per_class": {categories[i][1]: {k: float(100 * v[i]) for k, v in scores.items()} for i in seen}}
 
 
 def summarize(rows: list[dict], facts: dict) -> dict[str, Any]:
@@ -396,17 +376,13 @@ def summarize(rows: list[dict], facts: dict) -> dict[str, Any]:
 
 def predict(model: Any, cfg: Config, facts: dict, device: torch.device) -> None:
     inputs, out, images, annotations = data.list_scene_inputs(cfg.input), Path(cfg.output), [], []
-    data.protect(
-        inputs.values(), (out / name for stem in inputs for name in (f"panoptic/{stem}.png", f"overlay/{stem}.jpg"))
-    )
+    pictures = [out / name for stem in inputs for name in (f"panoptic/{stem}.png", f"overlay/{stem}.jpg")]
+    data.protect(inputs.values(), pictures)
     for stem, path in tqdm(inputs.items(), unit="image", disable=None):
         image = data.read_image(path)
-        annotations.append(
-            data.write_panoptic(out, stem, image, segment(model, image, cfg, device)[0], model.categories)
-        )
-        images.append(
-            {"id": annotations[-1]["image_id"], "file_name": path.name, "height": len(image), "width": image.shape[1]}
-        )
+        segments, (height, width) = segment(model, image, cfg, device)[0], image.shape[:2]
+        annotations.append(data.write_panoptic(out, stem, image, segments, model.categories))
+        images.append({"id": annotations[-1]["image_id"], "file_name": path.name, "height": height, "width": width})
     categories = [category._asdict() for category in model.categories]
     data.write_json(out / "panoptic.json", {"images": images, "annotations": annotations, "categories": categories})
 

@@ -97,51 +97,14 @@ class Config:
 KEY_POINTS = np.s_[:, 5::5]  # of the 51: s = 0.1, 0.2, ..., 1
 
 
-class ShapeModel(nn.Module):
-    """An image to 51 points in metres. The network gives their offset from the mean curve, in robot lengths."""
-
-    def __init__(self, net: nn.Module, mean_curve: list) -> None:
-        super().__init__()
-        self.net, self.length = net, data.curve_length(mean_curve)
-        self.mean_curve = nn.Buffer(torch.tensor(mean_curve, dtype=torch.float64), persistent=False)
-
-    def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
-        coefficients, votes = self.net(image)
-        s = torch.linspace(0, 1, data.CURVE_POINTS, dtype=torch.float64, device=image.device)
-        return self.mean_curve + self.length * models.curve_basis(s, coefficients.shape[1] - 1) @ coefficients, votes
-
-
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
     if cfg.model == "direct":
-        return ShapeModel(models.CurveRegressor(cfg.width, cfg.degree, cfg.size), facts["mean_curve"])
-    if cfg.size % (16 * cfg.patch) or cfg.width % 2:
+        net: nn.Module = models.CurveRegressor(cfg.width, cfg.degree, cfg.size)
+    elif cfg.size % (16 * cfg.patch) or cfg.width % 2:
         raise UserError(f"the voting model needs an even width, and a size that is a multiple of {16 * cfg.patch}")
-    return ShapeModel(
-        models.CurveVoter(cfg.width, cfg.degree, cfg.decoders, cfg.patch, cfg.vote_stride), facts["mean_curve"]
-    )
-
-
-def model_view(image: np.ndarray, name: Any, crop: tuple, is_moss: bool, size: int) -> np.ndarray:
-    height, width = image.shape[:2]
-    box = crop or (data.MOSS_CROP if is_moss and (height, width) == data.MOSS_FRAME else (0, 0, width, height))
-    if not (len(box) == 4 and box[0] < box[2] <= width and box[1] < box[3] <= height):
-        raise UserError(f"{name}: crop={box} is no left, top, right, bottom within its {width}x{height} pixels")
-    return data.resize(image, size, size, box)
-
-
-@data.cached
-def read_label(frame: data.RobotFrame, unit: str) -> np.ndarray:
-    curve = data.read_curve(frame)
-    if unit == "auto" or frame.is_moss or not frame.label:
-        unit = "m" if data.curve_length(curve) < 5 else "mm"
-    return curve / {"m": 1, "cm": 100, "mm": 1000}[unit]
-
-
-@data.cached
-def read_view(frame: data.RobotFrame, crop: tuple, size: int) -> np.ndarray:
-    if isinstance(frame.image, int):
-        return data.resize(data.render_robot(data.random_robot(frame.image), 2 * size), size, size)
-    return model_view(data.read_image(frame.image), frame.image, crop, frame.is_moss, size)
+    else:
+        net = models.CurveVoter(cfg.width, cfg.degree, cfg.decoders, cfg.patch, cfg.vote_stride)
+    return models.ShapeModel(net, facts["mean_curve"])
 
 
 def load_data(cfg: Config) -> tuple[Any, list, dict]:
@@ -152,7 +115,7 @@ def load_data(cfg: Config) -> tuple[Any, list, dict]:
     curves, problems = [], []
     for frame in frames[:: math.ceil(len(frames) / 256)]:
         try:
-            curves.append(read_label(frame, cfg.unit))
+            curves.append(data.read_label(frame, cfg.unit))
         except data.BadFile as error:
             problems.append(error)  # named when training meets it
     if not curves:
@@ -163,7 +126,7 @@ def load_data(cfg: Config) -> tuple[Any, list, dict]:
 
 def make_sample(train_set: Any, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict[str, Any]:
     frame = train_set[rng.integers(len(train_set))]
-    sample = {"curve": read_label(frame, cfg.unit), "image": read_view(frame, cfg.crop, cfg.size)}
+    sample = {"curve": data.read_label(frame, cfg.unit), "image": data.read_view(frame, cfg.crop, cfg.size)}
     return sample | {"jitter": rng.uniform(-cfg.jitter, cfg.jitter, 4).astype(np.float32)} if cfg.jitter else sample
 
 
@@ -216,7 +179,7 @@ def sense(model: nn.Module, view: np.ndarray, device: torch.device) -> tuple[np.
 
 def score(model: Any, frame: data.RobotFrame, index: int, cfg: Config, device: torch.device) -> tuple[dict, list]:
     """The scores of one validation item, and its row of the preview."""
-    truth, view = read_label(frame, cfg.unit), read_view(frame, cfg.crop, cfg.size)
+    truth, view = data.read_label(frame, cfg.unit), data.read_view(frame, cfg.crop, cfg.size)
     curve, votes = sense(model, view, device)
     if cfg.mode == "eval" and cfg.output:
         data.write_json(Path(cfg.output, f"{frame.name}.json"), {"points_mm": (1000 * curve).tolist()})
@@ -237,7 +200,7 @@ def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) ->
     data.protect(inputs.values(), (out / f"{stem}.png" for stem in inputs))
 
     def curve_of(image: np.ndarray, path: Path) -> tuple[np.ndarray, np.ndarray]:
-        view = model_view(image, path, cfg.crop, facts["is_moss"], cfg.size)
+        view = data.robot_view(image, path, cfg.crop, facts["is_moss"], cfg.size)
         return sense(model, view, device)[0], view
 
     for stem, path in tqdm(inputs.items(), unit="file", disable=None):

@@ -4,6 +4,7 @@ import json
 import shutil
 import struct
 import sys
+import tracemalloc
 import zlib
 from pathlib import Path
 
@@ -82,13 +83,22 @@ def test_predict_never_overwrites_its_inputs(script):
     assert [path.read_bytes() for path in paths] == before
 
 
-def test_start_up_opens_no_more_images_for_ten_times_the_data(script, monkeypatch):
+def test_ten_times_the_data_costs_only_its_listing(script, monkeypatch):
+    def peak_and_files(folder):
+        tracemalloc.start()
+        assert script.module.load_data(script.module.Config(data=str(folder)))[1]
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return np.array([peak, len(list(Path(folder).rglob("*.*")))])
+
     shutil.copytree(script.data, "large")
     for path in [*Path("large").glob("train/*"), *Path("large").glob("*s/*.png")]:
         for i in range(10):
             (shutil.copytree if path.is_dir() else shutil.copy)(path, path.with_stem(f"{path.stem}x{i}"))
     monkeypatch.setattr(data, "open_image", lambda path: pytest.fail(f"{path} was opened"))
-    assert script.module.load_data(script.module.Config(data="large"))[1]
+    small = peak_and_files(script.data)
+    more_bytes, more_files = peak_and_files("large") - small
+    assert more_files >= 60 and more_bytes / more_files < 2500  # a decoded tiny image has 3,072 bytes or more
 
 
 def test_the_cache_is_bounded(monkeypatch):

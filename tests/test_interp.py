@@ -191,6 +191,14 @@ def test_a_video_keeps_its_duration_and_audio(script, flags, count, rate):
     assert sound == (b"" if "slow" in flags else probe(source)[3])
 
 
+def test_a_folder_becomes_a_video_at_its_stated_rate(script):
+    for i, image in enumerate(sliding(0, 2, 4)):
+        save(f"in/{i}.png", image)
+    script.predict("in", "--output=out.mp4", "--input_fps=10")
+    frames, rate, seconds, _ = probe("out.mp4")
+    assert (len(frames), rate, seconds) == (6, 20, pytest.approx(0.3))
+
+
 def test_a_repeated_frame_is_replaced_by_motion(script):
     script.predict(write_video("in.mp4", sliding(0, 4, 4, 12, 16)), "--output=out.mp4")
     frames = probe("out.mp4")[0]

@@ -106,14 +106,14 @@ def test_a_missing_label_is_named_and_units_are_recognised():
         data.read_curve(frame)
     for name, tip, unit in (("m", 0.25, "auto"), ("mm", 250, "auto"), ("cm", 25, "cm")):
         Path(name).write_text(f"0,0,0\n0,0,{tip}\n")
-        assert shape.read_label(frame._replace(label=Path(name).resolve()), unit)[-1, 2] == 0.25
+        assert data.read_label(frame._replace(label=Path(name).resolve()), unit)[-1, 2] == 0.25
 
 
 def test_both_moss_sets_come_into_one_frame():
     (sim,), (real,) = (data.find_robot_frames(shared(f"data/moss/MoSS-{name}"))[1] for name in ("Sim", "Real"))
     assert data.read_curve(sim)[[0, -1]] == pytest.approx(np.array([[0, 0, 0], [0.0167158, -0.122299, 0.200497]]))
     assert data.read_curve(real)[-1] == pytest.approx([-0.0039, 0.0134, 0.2494])
-    assert np.array_equal(shape.read_view(sim, (), 512), data.read_image(sim.image)[68:580, 397:909])
+    assert np.array_equal(data.read_view(sim, (), 512), data.read_image(sim.image)[68:580, 397:909])
 
 
 def test_predict_on_an_image_and_a_video(script):
