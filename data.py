@@ -532,7 +532,7 @@ def coco_photos(annotations: Path) -> list[Photo]:
 
 def find_photos(root: Path | None) -> tuple[list[Photo], list[Photo]]:
     if root is None:
-        train, val = range(TRAIN_SEED, TRAIN_SEED + 600), range(VAL_SEED, VAL_SEED + 64)
+        train, val = range(TRAIN_SEED, TRAIN_SEED + 150), range(VAL_SEED, VAL_SEED + 64)
         return [Photo(str(i), str(i), i) for i in train], [Photo(str(i), str(i), i) for i in val]
     subsets = [iharmony_photos(f) for f in [root, *subfolders(root)] if child(f, "real_images")]
     if subsets:

@@ -67,7 +67,7 @@ class Config:
     val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
     max_samples: int = 0  # train on a stable subset of this size; 0: all
     init_from: str = ""  # start from this checkpoint's weights, with a fresh optimiser
-    max_steps: Count = 1200  # length of the schedule
+    max_steps: Count = 1500  # length of the schedule
     batch_size: Count = 32  # global: split over ranks and micro-steps
     grad_accum: Count = 1  # micro-steps in a step
     lr: float = 3e-3  # peak learning rate
@@ -588,8 +588,9 @@ def train(cfg: Config, device: torch.device) -> dict:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     objective: Any = Objective(model, cfg).to(device)
     if WORLD > 1:
-        objective = nn.parallel.DistributedDataParallel(objective)
-        if device.type == "cpu":
+        objective = nn.parallel.DistributedDataParallel(objective, gradient_as_bucket_view=True)
+        objective.broadcast_buffers = False  # only evaluation reads BatchNorm's statistics, and it sends them itself
+        if device.type == "cpu" and WORLD > 2:  # a sum of two has no order
             objective.register_comm_hook(None, mean_in_rank_order)
     forward = torch.compile(objective) if cfg.compile else objective
     dtype = torch.float32 if cfg.dtype == "auto" else getattr(torch, cfg.dtype)

@@ -612,8 +612,9 @@ def train(cfg: Config, device: torch.device) -> dict:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     objective: Any = Objective(model, cfg).to(device)
     if WORLD > 1:
-        objective = nn.parallel.DistributedDataParallel(objective)
-        if device.type == "cpu":
+        objective = nn.parallel.DistributedDataParallel(objective, gradient_as_bucket_view=True)
+        objective.broadcast_buffers = False  # only evaluation reads BatchNorm's statistics, and it sends them itself
+        if device.type == "cpu" and WORLD > 2:  # a sum of two has no order
             objective.register_comm_hook(None, mean_in_rank_order)
     forward = torch.compile(objective) if cfg.compile else objective
     dtype = torch.float32 if cfg.dtype == "auto" else getattr(torch, cfg.dtype)

@@ -103,7 +103,7 @@ class Config:
     fps: float = 0.0  # predict: the frame rate to reach, in place of factor
     input_fps: float = 24.0  # predict: the frame rate of a folder of frames
     slow_motion: bool = False  # predict: play the new frames at the input's rate, without audio
-    tile: Count = 1280  # larger frames are made of overlapping tiles of this side
+    tile: Count = 1280  # larger frames are made of overlapping tiles of at most this side
 
 
 # ---- Method
@@ -624,8 +624,9 @@ def train(cfg: Config, device: torch.device) -> dict:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     objective: Any = Objective(model, cfg).to(device)
     if WORLD > 1:
-        objective = nn.parallel.DistributedDataParallel(objective)
-        if device.type == "cpu":
+        objective = nn.parallel.DistributedDataParallel(objective, gradient_as_bucket_view=True)
+        objective.broadcast_buffers = False  # only evaluation reads BatchNorm's statistics, and it sends them itself
+        if device.type == "cpu" and WORLD > 2:  # a sum of two has no order
             objective.register_comm_hook(None, mean_in_rank_order)
     forward = torch.compile(objective) if cfg.compile else objective
     dtype = torch.float32 if cfg.dtype == "auto" else getattr(torch, cfg.dtype)

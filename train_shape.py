@@ -64,8 +64,8 @@ class Config:
     val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
     max_samples: int = 0  # train on a stable subset of this size; 0: all
     init_from: str = ""  # start from this checkpoint's weights, with a fresh optimiser
-    max_steps: Count = 2500  # length of the schedule
-    batch_size: Count = 32  # global: split over ranks and micro-steps
+    max_steps: Count = 1700  # length of the schedule
+    batch_size: Count = 64  # global: split over ranks and micro-steps
     grad_accum: Count = 1  # micro-steps in a step
     lr: float = 3e-3  # peak learning rate
     betas: tuple[Beta, Beta] = (0.9, 0.99)  # of AdamW
@@ -112,6 +112,8 @@ def load_data(cfg: Config) -> tuple[Any, list, dict]:
     frames, val = data.load_splits(data.find_robot_frames, cfg)
     if cfg.mode != "train":
         return frames, val, {}
+    if not cfg.data:  # rendering a shape costs more than learning from it, so a short run takes fewer
+        frames = frames[: max(cfg.max_steps * cfg.batch_size // 32, 256)]
     curves, problems = [], []
     for frame in frames[:: math.ceil(len(frames) / 256)]:
         try:
@@ -435,8 +437,9 @@ def train(cfg: Config, device: torch.device) -> dict:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     objective: Any = Objective(model, cfg).to(device)
     if WORLD > 1:
-        objective = nn.parallel.DistributedDataParallel(objective)
-        if device.type == "cpu":
+        objective = nn.parallel.DistributedDataParallel(objective, gradient_as_bucket_view=True)
+        objective.broadcast_buffers = False  # only evaluation reads BatchNorm's statistics, and it sends them itself
+        if device.type == "cpu" and WORLD > 2:  # a sum of two has no order
             objective.register_comm_hook(None, mean_in_rank_order)
     forward = torch.compile(objective) if cfg.compile else objective
     dtype = torch.float32 if cfg.dtype == "auto" else getattr(torch, cfg.dtype)
