@@ -33,7 +33,8 @@ def to_float(images: Tensor) -> Tensor:
 
 def to_image(image: Tensor) -> np.ndarray:
     """Float [1, 3 or 1, H, W] to uint8 [H, W, 3]."""
-    return (image[0].detach().clamp(0, 1) * 255).round().byte().expand(3, -1, -1).permute(1, 2, 0).cpu().numpy()
+    planes = (image[0].detach().clamp(0, 1) * 255).round().byte().expand(3, -1, -1)
+    return np.stack(list(planes.cpu().numpy()), 2)  # plane by plane: a permuted copy is several times slower
 
 
 def full_precision(function: Callable[..., T]) -> Callable[..., T]:
@@ -152,6 +153,9 @@ class ResNet(nn.Module):
 
 
 def halve(x: Tensor) -> Tensor:
+    if x.shape[2] % 2 == x.shape[3] % 2 == 0 and not x.requires_grad:  # on a CPU, many times faster than pooling
+        x = x[..., ::2, :] + x[..., 1::2, :]
+        return (x[..., ::2] + x[..., 1::2]) / 4
     return F.avg_pool2d(x, 2, ceil_mode=True) if min(x.shape[2:]) > 1 else resize(x, [-(-n // 2) for n in x.shape[2:]])
 
 
@@ -682,6 +686,19 @@ def blur(x: Tensor, times: int = 1) -> Tensor:
     return x
 
 
+def enlarge(x: Tensor) -> Tensor:
+    """To twice the size, as F.interpolate's bicubic mode does it, in a fifth of its time on a CPU."""
+
+    def cubic(centre: Tensor, near: Tensor, far: Tensor, behind: Tensor) -> Tensor:
+        return (centre * (225 / 256)).add_(near, alpha=67 / 256).sub_(far, alpha=9 / 256).sub_(behind, alpha=27 / 256)
+
+    x = F.pad(x, (2, 2, 2, 2), mode="replicate")
+    for axis in (3, 2):
+        a, b, c, d, e = (x.narrow(axis, start, x.shape[axis] - 4) for start in range(5))
+        x = torch.stack([cubic(c, b, a, d), cubic(c, d, e, b)], axis + 1).flatten(axis, axis + 1)
+    return x
+
+
 def neighbours(x: Tensor, *distances: int) -> list[Tensor]:
     """x, and x as seen from each distance to the left, right, above and below."""
     far, (height, width) = max(distances), x.shape[2:]
@@ -816,7 +833,7 @@ class MotionNet(nn.Module):
         weights = (double(logits, costs) - penalties.repeat(1, 2, 1, 1)).softmax(1)
 
         # Both frames go through as one batch of twice the size. They are enlarged because a bilinear warp blurs.
-        both, reach = F.interpolate(torch.cat([a, b]), scale_factor=2, mode="bicubic"), torch.cat([-t, 1 - t])
+        both, reach = enlarge(torch.cat([a, b])), torch.cat([-t, 1 - t])
         flows = neighbours(2 * double(motion[:, 1], a).repeat(2, 1, 1, 1), 4, 12)
         shares, sums = torch.cat(weights.chunk(2, 1)), torch.zeros_like(a).repeat(2, 1, 1, 1)
         for k, (flow, share) in enumerate(zip(flows, double(shares, a).split(1, 1))):
@@ -999,9 +1016,10 @@ def in_tiles(network: Callable[[Tensor], Tensor], frames: Tensor, tile: int) -> 
         return network(frames)
 
     def spans(length: int) -> Iterator[tuple[slice, Tensor]]:
-        side = min(tile, length)
+        count = math.ceil(max(length - tile, 0) / (0.75 * tile)) + 1
+        side = math.ceil(length / (0.75 * count + 0.25))  # no larger than needed, to spare time and memory
         ramp = torch.arange(1, side + 1, device=frames.device) / side
-        for start in np.linspace(0, length - side, math.ceil((length - side) / (0.75 * side)) + 1).astype(int):
+        for start in np.linspace(0, length - side, count).astype(int):
             yield slice(start, start + side), torch.minimum(ramp, ramp.flip(0)) ** 2
 
     total, coverage = torch.zeros_like(frames[:, 1]), torch.zeros_like(frames[:, 1, :1])

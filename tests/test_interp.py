@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import CPU, assert_same_run, finish, refusal, rows, shared, start, torchrun
 from skimage.metrics import structural_similarity
 from tiny_data import probe, save, scene, write_video
@@ -44,6 +45,12 @@ def test_backwarp_has_no_half_pixel_offset():
     torch.testing.assert_close(
         models.backwarp(image, flow + torch.tensor([2, 1])[:, None, None])[..., :-1, :-2], image[..., 1:, 2:]
     )
+
+
+def test_enlarge_and_halve_agree_with_torch():
+    image = torch.rand(2, 3, 6, 10)
+    torch.testing.assert_close(models.enlarge(image), F.interpolate(image, scale_factor=2, mode="bicubic"))
+    torch.testing.assert_close(models.halve(image), F.avg_pool2d(image, 2))
 
 
 @pytest.mark.parametrize(("shifts", "t", "truth"), [((0, 8, 16, 24), 0.25, 10), ((-12, -8, 4, 24), 0.5, -3)])
