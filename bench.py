@@ -1,12 +1,14 @@
-"""Speed and memory of the five scripts, on generated data, with OpenCV timed beside them. About 15 minutes.
+"""Speed and memory of the five scripts, on generated data, with OpenCV timed beside them. About 25 minutes.
 
     python bench.py [task ...]
 
 It trains each default once, in a temporary folder. Nothing else should be running. Figures: docs/speed.md.
 """
 
+import contextlib
 import dataclasses
 import importlib
+import io
 import json
 import os
 import platform
@@ -15,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import tracemalloc
 from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
@@ -63,6 +66,14 @@ def train_rows(folder: str) -> list[dict]:
     return [row for row in rows if row["split"] == "train"]
 
 
+def rank_rate(task: str, ranks: int) -> float:
+    """Samples/s on a few items, so that filling the caches does not count."""
+    few = ["--max_samples=4", "--views=1"] if task == "panoptic" else ["--max_samples=4"]
+    with tempfile.TemporaryDirectory() as folder:
+        run(task, *few, "--max_minutes=0.25", "--log_every=5", f"--out_dir={folder}", ranks=ranks)
+        return statistics.median(row["samples_per_s"] for row in train_rows(folder))
+
+
 def predict_peak(task: str, *flags: str) -> str:
     return f"{run(task, '--mode=predict', f'--out_dir={task}', f'--output={task}-result', *flags)[0]:.2f} GB"
 
@@ -103,7 +114,7 @@ def homography(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
 
 def interp(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
     images, flow = [picture(256, 448, time) for time in range(4)], cv2.DISOpticalFlow.create(2)  # the medium preset
-    frames, adapting = script.stack_frames(images, CPU), dataclasses.replace(cfg, inner_steps=1)
+    frames, adapting = script.stack_frames(images, CPU), dataclasses.replace(cfg, inner_steps=1, support_size=512)
 
     def frame(cfg: Any) -> torch.Tensor:
         return script.render(model, script.scene_weights(model, frames, cfg), frames, 0.5, cfg)
@@ -156,8 +167,30 @@ def panoptic(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
 
 def shape(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
     frame = picture(720, 1280)
-    each = seconds(lambda: script.sense(model, script.model_view(frame, "", (), True, cfg.size), CPU), 200)
+    each = seconds(lambda: script.sense(model, data.robot_view(frame, "", (), True, cfg.size), CPU), 200)
     return each, {"1280x720 frames at batch 1": f"{1 / each:.0f} a second"}
+
+
+def start_up(script: Any, count: int) -> str:
+    """Time and memory to list a data set of `count` images, laid out so that every task can read it."""
+    root = Path(f"many{count}")
+    if not root.exists():
+        for i in range(count):
+            if i % 1000 == 0:  # a file's number of links is limited
+                data.write_image(Path("seed.png"), np.zeros((32, 32), np.uint8))
+                data.write_text(Path("seed.csv"), "0,0,0\n0,0,250\n")
+                data.write_text(root / "classes.txt", "0, ground, stuff\n")
+            for name in (f"images/{i}.png", f"images/{i}.csv", f"classes/{i}.png"):
+                (root / name).parent.mkdir(exist_ok=True)
+                (root / name).hardlink_to(Path(name).with_stem("seed").name)
+    cfg = script.Config(data=str(root if script.TASK == "panoptic" else root / "images"))
+    with contextlib.redirect_stderr(io.StringIO()):
+        took = seconds(lambda: script.load_data(cfg), 1)
+        tracemalloc.start()
+        script.load_data(cfg)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return f"{took:.2f} s, {peak / 1e6:.0f} MB"
 
 
 def measure(task: str) -> tuple[list[str], dict]:
@@ -167,11 +200,7 @@ def measure(task: str) -> tuple[list[str], dict]:
     minutes, rows, key = (time.perf_counter() - began) / 60, train_rows(task), script.BEST_METRIC
     spent = [1 / row["samples_per_s"] for row in rows]
     idle = np.average([row["idle_share"] for row in rows], weights=spent)
-    rates = []
-    for ranks in (1, 2):  # on a few items, so that filling the caches does not count
-        few = ["--max_samples=4", "--views=1"] if task == "panoptic" else ["--max_samples=4"]
-        run(task, *few, "--max_minutes=0.15", "--log_every=3", f"--out_dir={task}{ranks}", ranks=ranks)
-        rates.append(statistics.median(row["samples_per_s"] for row in train_rows(f"{task}{ranks}")))
+    one, two = np.mean([[rank_rate(task, ranks) for ranks in (1, 2)] for _ in range(2)], 0)  # in turn: speeds drift
 
     state = script.read_checkpoint(Path(task, "last.pt"))
     cfg = script.Config(**state["config"])
@@ -180,8 +209,9 @@ def measure(task: str) -> tuple[list[str], dict]:
     script.set_up_device(cfg)
     with torch.no_grad():
         each, extras = TASKS[task](script, model, cfg)
+    extras["listing 3,000 images; and 30,000"] = "; ".join(start_up(script, count) for count in (3000, 30000))
     cells = [task, f"{key} {result[key]:.3g} ({result['baseline_' + key]:.3g})", f"{minutes:.1f}"]
-    cells += [f"{1 / np.mean(spent):.0f}", f"{100 * idle:.0f} %", f"{rates[1] / rates[0]:.2f}"]
+    cells += [f"{1 / np.mean(spent):.0f}", f"{100 * idle:.0f} %", f"{two / one:.2f}"]
     return [*cells, f"{1000 * each:.0f}", f"{peak:.2f}"], extras
 
 
