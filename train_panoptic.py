@@ -245,7 +245,7 @@ class Objective(nn.Module):
             maps.append(self.model.backbone(models.to_float(view[None])).half() if known is None else known)
             if (len(self.cache) + 1) * maps[-1].nbytes <= self.cfg.cache_gb * 1e9:
                 self.cache[key] = maps[-1]
-        return torch.cat(maps).float()
+        return torch.cat([features.float() for features in maps])
 
     def forward(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         for norm in self.frozen_norms:
