@@ -130,7 +130,7 @@ def interp(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
     for count in (15, 150):
         timed = ((Fraction(i, 24), np.roll(images[0], 3 * i, 1)) for i in range(count))
         data.write_video(Path(f"{count}.mp4"), timed, Fraction(24), like=None)
-    return seconds(lambda: frame(cfg)), {
+    return seconds(lambda: frame(cfg), 50), {
         "a 448x256 frame, adapted": seconds(lambda: frame(adapting)),
         "the same frame with DIS": seconds(dis),
         "a 4K pair": predict_peak("interp", "--input=4k"),
