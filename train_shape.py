@@ -588,6 +588,8 @@ def main() -> None:
         result = train(cfg, device) if cfg.mode == "train" else eval_or_predict(given, device)
         if result and RANK == 0:
             print(json.dumps(result))
+        if result and WORLD > 1:
+            dist.barrier()  # gloo's threads abort the process if they still hold tensors when Python exits
     except KeyboardInterrupt:
         sys.exit("interrupted")
     except (UserError, OSError, RuntimeError) as error:
