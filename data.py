@@ -1,5 +1,7 @@
 """Reading and writing images, videos and data set layouts, and the built-in data. Images are uint8 RGB [H, W, 3]."""
 
+from __future__ import annotations
+
 import contextlib
 import csv
 import functools
@@ -23,12 +25,13 @@ import numpy as np
 from configurator import UserError, read_text
 
 T = TypeVar("T")
+
+
+# ---- Files
+
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
 VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".mkv", ".avi", ".webm"}
 MAX_PIXELS = 120_000_000
-CACHE_BYTES = 1 << 30  # per process, for all cached functions together
-
-# ---- Files
 
 
 class BadFile(UserError):
@@ -38,27 +41,6 @@ class BadFile(UserError):
 @functools.cache
 def warn_once(text: str) -> None:
     print(text, file=sys.stderr)
-
-
-cached_bytes = 0
-
-
-def cached(function: Callable[..., T]) -> Callable[..., T]:
-    """Remember arrays until CACHE_BYTES are held. Samples are drawn uniformly, so evicting would gain nothing."""
-    memory: dict[tuple, T] = {}
-
-    @functools.wraps(function)
-    def remembered(*key: Any) -> T:
-        global cached_bytes
-        if key in memory:
-            return memory[key]
-        value = function(*key)
-        if cached_bytes < CACHE_BYTES:
-            cached_bytes += sum(getattr(part, "nbytes", 0) for part in (value if isinstance(value, tuple) else [value]))
-            memory[key] = value
-        return value
-
-    return remembered
 
 
 @contextlib.contextmanager
@@ -398,6 +380,36 @@ def write_video(
             raise UserError(f"{path}: cannot be written ({error}); .mkv takes any audio") from error
 
 
+# ---- Caches
+
+CACHE_BYTES = 1 << 30  # per process, for all cached functions together
+cached_bytes = 0
+
+
+def cached(function: Callable[..., T]) -> Callable[..., T]:
+    """Remember arrays until CACHE_BYTES are held. Samples are drawn uniformly, so evicting would gain nothing."""
+    memory: dict[tuple, T] = {}
+
+    @functools.wraps(function)
+    def remembered(*key: Any) -> T:
+        global cached_bytes
+        if key in memory:
+            return memory[key]
+        value = function(*key)
+        if cached_bytes < CACHE_BYTES:
+            cached_bytes += sum(getattr(part, "nbytes", 0) for part in (value if isinstance(value, tuple) else [value]))
+            memory[key] = value
+        return value
+
+    return remembered
+
+
+# ---- Runs
+
+OPERATIONAL = {"mode", "out_dir", "ckpt", "max_minutes", "device", "compile", "num_workers", "input", "output"}
+OPERATIONAL |= {"log_every", "eval_every", "save_every", "keep_every"}
+
+
 # ---- Built-in scenes: textured things in front of sky and ground, under one light, in accelerating motion
 
 SCENE_CLASSES = ["sky", "ground", "ball", "box", "star"]
@@ -620,6 +632,70 @@ def write_cube(path: Path, colours: np.ndarray) -> None:
     write_text(path, f"LUT_3D_SIZE {len(colours)}\n{rows}")
 
 
+# ---- Homography
+
+
+class Pair(NamedTuple):
+    name: str
+    group: str
+    first: Path | Clip | int  # a number is a built-in scene
+    second: Path | None = None  # the same view in another folder, or another view with its `matrix`
+    matrix: Path | None = None
+
+
+def find_pairs(root: Path | None) -> tuple[list[Pair], list[Pair]]:
+    if root is None:
+        train, val = range(TRAIN_SEED, TRAIN_SEED + 150), range(VAL_SEED, VAL_SEED + 32)
+        return [Pair(str(i), str(i), i) for i in train], [Pair(str(i), str(i), i) for i in val]
+    if matrices := sorted(root.glob("*/H_1_*")):  # HPatches
+        pairs = []
+        for matrix in matrices:
+            scene, other, images = matrix.parent, matrix.stem[4:], by_stem(list_files(matrix.parent))
+            first, second = (images.get(stem, scene / f"{stem}.ppm") for stem in ("1", other))
+            pairs.append(Pair(f"{scene.name}_{other}", scene.name, first, second, matrix))
+        return [], pairs
+    train_folder = child(root, "train2014", "train2017", "train")
+    val_folder = child(root, "val2014", "val2017", "val", "test")
+    if train_folder and val_folder:
+        return find_pairs(train_folder)[0], find_pairs(val_folder)[0]
+    if len(folders := subfolders(root)) == 2:
+        firsts, seconds = (by_stem(list_files(folder)) for folder in folders)
+        twins = [Pair(stem, stem, path, seconds[stem]) for stem, path in firsts.items() if stem in seconds]
+        if 2 * len(twins) > max(len(firsts), len(seconds)):
+            return twins, []
+    names = {path: path.relative_to(root).as_posix() for path in list_files(root, deep=True)}
+    return [Pair(name.replace("/", "_"), name, path) for path, name in names.items()], []
+
+
+def find_clip_pairs(root: Path | None) -> tuple[list[Pair], list[Pair]]:
+    train, val = ([Pair(clip.name, clip.group, clip) for clip in clips] for clips in find_clips(root))
+    return train, val
+
+
+def cover(image: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Resized to just cover height x width, and cropped to it about the centre."""
+    scale = min(image.shape[0] / height, image.shape[1] / width)
+    top, left = max(image.shape[0] - scale * height, 0) / 2, max(image.shape[1] - scale * width, 0) / 2
+    return resize(image, height, width, (left, top, image.shape[1] - left, image.shape[0] - top))
+
+
+@cached
+def read_covering(source: Path | Clip | int, frame: int, height: int, width: int) -> np.ndarray:
+    if isinstance(source, int):
+        return cover(draw_scene(make_scene(source, 256), 256)[0], height, width)
+    return cover(read_image(source) if isinstance(source, Path) else read_frames(source, [frame])[0], height, width)
+
+
+def read_matrix(path: Path) -> np.ndarray:
+    try:
+        matrix = np.array([float(x) for x in re.split(r"[\s,;]+", " ".join(read_list(path)))]).reshape(3, 3)
+        if np.isfinite(matrix).all():
+            return matrix
+    except ValueError:
+        pass
+    raise BadFile(f"{path}: expected a 3x3 matrix of numbers")
+
+
 # ---- Interpolation
 
 
@@ -808,269 +884,6 @@ def write_frames(folder: Path, images: Iterable[np.ndarray]) -> None:
             raise UserError(f"{leftover}: frames of a longer result lie here; choose another --output")
         for path in list(Path(partial).iterdir()):
             path.replace(folder / path.name)
-
-
-# ---- Homography
-
-
-class Pair(NamedTuple):
-    name: str
-    group: str
-    first: Path | Clip | int  # a number is a built-in scene
-    second: Path | None = None  # the same view in another folder, or another view with its `matrix`
-    matrix: Path | None = None
-
-
-def find_pairs(root: Path | None) -> tuple[list[Pair], list[Pair]]:
-    if root is None:
-        train, val = range(TRAIN_SEED, TRAIN_SEED + 150), range(VAL_SEED, VAL_SEED + 32)
-        return [Pair(str(i), str(i), i) for i in train], [Pair(str(i), str(i), i) for i in val]
-    if matrices := sorted(root.glob("*/H_1_*")):  # HPatches
-        pairs = []
-        for matrix in matrices:
-            scene, other, images = matrix.parent, matrix.stem[4:], by_stem(list_files(matrix.parent))
-            first, second = (images.get(stem, scene / f"{stem}.ppm") for stem in ("1", other))
-            pairs.append(Pair(f"{scene.name}_{other}", scene.name, first, second, matrix))
-        return [], pairs
-    train_folder = child(root, "train2014", "train2017", "train")
-    val_folder = child(root, "val2014", "val2017", "val", "test")
-    if train_folder and val_folder:
-        return find_pairs(train_folder)[0], find_pairs(val_folder)[0]
-    if len(folders := subfolders(root)) == 2:
-        firsts, seconds = (by_stem(list_files(folder)) for folder in folders)
-        twins = [Pair(stem, stem, path, seconds[stem]) for stem, path in firsts.items() if stem in seconds]
-        if 2 * len(twins) > max(len(firsts), len(seconds)):
-            return twins, []
-    names = {path: path.relative_to(root).as_posix() for path in list_files(root, deep=True)}
-    return [Pair(name.replace("/", "_"), name, path) for path, name in names.items()], []
-
-
-def find_clip_pairs(root: Path | None) -> tuple[list[Pair], list[Pair]]:
-    train, val = ([Pair(clip.name, clip.group, clip) for clip in clips] for clips in find_clips(root))
-    return train, val
-
-
-def cover(image: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Resized to just cover height x width, and cropped to it about the centre."""
-    scale = min(image.shape[0] / height, image.shape[1] / width)
-    top, left = max(image.shape[0] - scale * height, 0) / 2, max(image.shape[1] - scale * width, 0) / 2
-    return resize(image, height, width, (left, top, image.shape[1] - left, image.shape[0] - top))
-
-
-@cached
-def read_covering(source: Path | Clip | int, frame: int, height: int, width: int) -> np.ndarray:
-    if isinstance(source, int):
-        return cover(draw_scene(make_scene(source, 256), 256)[0], height, width)
-    return cover(read_image(source) if isinstance(source, Path) else read_frames(source, [frame])[0], height, width)
-
-
-def read_matrix(path: Path) -> np.ndarray:
-    try:
-        matrix = np.array([float(x) for x in re.split(r"[\s,;]+", " ".join(read_list(path)))]).reshape(3, 3)
-        if np.isfinite(matrix).all():
-            return matrix
-    except ValueError:
-        pass
-    raise BadFile(f"{path}: expected a 3x3 matrix of numbers")
-
-
-# ---- Shape
-
-CURVE_POINTS = 51
-MOSS_FRAME, MOSS_CROP = (720, 1280), (397, 68, 909, 580)  # the published crop: left, top, right, bottom
-MOSS_ROTATION = np.array(
-    [[-0.050404, 0.223569, -0.973384], [0.949343, 0.313411, 0.022826], [0.310173, -0.922925, -0.228041]]
-)
-MOSS_SHIFT, MOSS_FOCAL, MOSS_CENTRE = np.array([0.156329, -0.042987, 0.598890]), 885.82, np.array([635.25, 356.62])
-
-
-class RobotFrame(NamedTuple):
-    name: str
-    group: str
-    image: Path | int  # a number is a simulated shape
-    label: Path | None = None
-    is_moss: bool = False  # in metres, and with the published crop
-
-
-def curve_length(curve: Any) -> float:
-    return float(np.linalg.norm(np.diff(curve, axis=0), axis=1).sum())
-
-
-def robot_curve(bends: Sequence[float], directions: Sequence[float], points: int = CURVE_POINTS) -> np.ndarray:
-    """[points, 3] in metres: two segments of 125 mm and constant curvature. Straight, the robot lies along +z."""
-    along, curve, frame = np.linspace(0, 1, points // 2 + 1)[1:], np.zeros((1, 3)), np.eye(3)
-    for bend, direction in zip(bends, directions):
-        cos, sin, angle = math.cos(direction), math.sin(direction), bend * along
-        sideways = along * angle / 2 * np.sinc(angle / 2 / np.pi) ** 2  # (1 - cos(angle)) / bend, safe at 0
-        local = 0.125 * np.stack([sideways * cos, sideways * sin, along * np.sinc(angle / np.pi)], 1)
-        curve = np.vstack([curve, curve[-1] + local @ frame.T])
-        cross = np.array([[0, 0, cos], [0, 0, sin], [-cos, -sin, 0]])
-        frame = frame @ (np.eye(3) + math.sin(bend) * cross + (1 - math.cos(bend)) * cross @ cross)
-    return curve
-
-
-def random_robot(seed: int, points: int = CURVE_POINTS) -> np.ndarray:
-    first_bend, second_bend, *directions = np.random.default_rng(seed).random(4) * np.radians([60, 60, 360, 360])
-    return robot_curve([first_bend, second_bend], directions, points)
-
-
-@functools.cache
-def robot_backdrop(size: int) -> np.ndarray:
-    return np.linspace((234, 239, 247), (178, 191, 206), size).astype(np.uint8)[:, None].repeat(size, 1)
-
-
-def render_robot(curve: np.ndarray, size: int) -> np.ndarray:
-    """The MoSS camera's crop of a ringed tube of radius 10 mm, traced as spheres along the curve."""
-    from PIL import Image, ImageDraw
-
-    radius, focal = 0.01, MOSS_FOCAL * size / 512
-    centres, origin = curve @ MOSS_ROTATION.T + MOSS_SHIFT, (MOSS_CENTRE - MOSS_CROP[:2] + 0.5) * size / 512 - 0.5
-    spots, reach = centres[:, :2] / centres[:, 2:] * focal + origin + 0.5, 1.1 * radius * focal / centres[:, 2:] + 1.5
-    near = Image.new("L", (size, size))
-    pen = ImageDraw.Draw(near)
-    for box in np.hstack([spots - reach, spots + reach]).tolist():  # trace only the pixels near the tube
-        pen.ellipse(box, fill=1)
-    pixels = np.flatnonzero(np.asarray(near).view(bool))
-    rays = np.stack([pixels % size - origin[0], pixels // size - origin[1], np.full(len(pixels), focal)])
-    rays /= np.linalg.norm(rays, axis=0)
-    ahead = centres.astype(np.float32) @ rays.astype(np.float32)  # [spheres, pixels]
-    inside = ahead * ahead - ((centres**2).sum(1, keepdims=True) - radius**2).astype(np.float32)  # half chord, squared
-    entries = ahead - np.sqrt(np.abs(inside)) * np.where(inside > 0, np.float32(1), np.float32(-1e4))
-    nearest, columns = entries.argmin(0), np.arange(len(pixels))
-    depth, chord = ahead[nearest, columns], np.sqrt(np.maximum(inside[nearest, columns], 0))
-    tangents = np.gradient(centres, axis=0) * (len(curve) - 1) / 0.25
-    beyond = ((rays * (depth - chord) - centres.T.take(nearest, 1)) * tangents.T.take(nearest, 1)).sum(0)
-    s = (nearest / (len(curve) - 1) + beyond / 0.25).astype(np.float32)
-    grey = (57 + 116 * chord / radius) * (0.8 + 0.2 * np.cos(20 * np.pi * s))
-    coverage = (0.5 + (radius - np.sqrt(np.maximum(radius**2 - inside.max(0), 0))) * focal / depth).clip(0, 1)
-    image = robot_backdrop(size).reshape(-1, 3).copy()
-    image[pixels] = (image.take(pixels, 0).T * (1 - coverage) + grey * coverage).T.round()
-    return image.reshape(size, size, 3)
-
-
-def robot_frames_in(folder: Path) -> list[RobotFrame]:
-    images, labels = child(folder, "img", "images") or folder, child(folder, "state", "labels") or folder
-    known, is_moss, frames = by_stem(list_files(labels, {".csv", ".txt"})), labels.name == "state", []
-    for stem, path in by_stem(list_files(images)).items():
-        number, _, view = stem.partition("_")
-        if is_moss and view and stem not in known:  # MoSS-Sim: img/<id>_<camera>.png, and only camera 0 counts
-            if view != "0":
-                continue
-            stem = number
-        frames.append(RobotFrame(stem, stem, path, known.get(stem, labels / f"{stem}.csv"), is_moss))
-    return frames
-
-
-def find_robot_frames(root: Path | None) -> tuple[list[RobotFrame], list[RobotFrame]]:
-    if root is None:
-        train, val = range(TRAIN_SEED, TRAIN_SEED + 8000), range(VAL_SEED, VAL_SEED + 500)
-        return [RobotFrame(str(i), str(i), i) for i in train], [RobotFrame(str(i), str(i), i) for i in val]
-    train_folder, val_folder = child(root, "train"), child(root, "eval", "val", "test")
-    if train_folder or val_folder:
-        return robot_frames_in(train_folder) if train_folder else [], robot_frames_in(val_folder) if val_folder else []
-    return robot_frames_in(root), []
-
-
-def read_fibre_record(path: Path, text: str) -> np.ndarray:
-    """MoSS-Real's sensor line, in metres in MoSS-Sim's frame."""
-    fields = [field.strip() for field in text.split("\t")]
-    try:
-        starts = [fields.index(f"Shape {axis} [cm]") + 2 for axis in "yzx"]
-        return np.array([[float(fields[i + k]) for k in range(int(fields[i - 1]))] for i in starts]).T / 100
-    except (ValueError, IndexError) as error:
-        raise BadFile(f"{path}, line 1: a damaged fibre sensor record ({error})") from error
-
-
-def table_rows(text: str) -> tuple[list[tuple[int, list[str]]], str]:
-    """Each line's number and its cells, in lower case and with decimal points; and the delimiter."""
-    lines = {i: line for i, line in enumerate(text.split("\n"), 1) if line.strip(',;\t "') and line[:2] != "# "}
-    typical = list(lines.values())[len(lines) // 2].strip() if lines else ""
-    delimiter, rows = next((mark for mark in ";\t," if mark in typical), " "), []
-    for number, line in lines.items():
-        reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
-        cells = line.split() if delimiter == " " else next(reader)
-        rows.append((number, [cell.strip().lower().replace("\u2212", "-").replace(",", ".") for cell in cells]))
-    return rows, delimiter
-
-
-def read_points(path: Path, text: str) -> np.ndarray:
-    """A table's columns named x, y and z, or else its first three."""
-    rows, delimiter = table_rows(text)
-    points, columns, width = list[list[float]](), [0, 1, 2], 0
-    for number, cells in rows:
-        names, place = [re.split(r"[^a-z]", cell)[0] for cell in cells], f"{path}, line {number}"
-        if not points and {"x", "y", "z"} <= set(names):
-            columns, width = [names.index(axis) for axis in "xyz"], len(cells)
-            continue
-        if not points and sum(bool(re.match(r"[-+.\d]", cell)) for cell in cells) < 2:
-            continue  # a title or another header
-        width = width or len(cells)
-        try:
-            points.append([float(cells[column]) for column in columns])
-            split_at_decimal_commas = delimiter == "," and any(cells[width:])
-            if split_at_decimal_commas or not np.isfinite(points[-1]).all():
-                raise ValueError
-        except (ValueError, IndexError) as error:
-            line = text.split("\n")[number - 1].strip()
-            raise BadFile(f"{place}: expected numbers x, y, z, not {line[:60]!r}") from error
-        counts_rows = len(points) == 2 and (points[0][0], points[1][0]) in ((0, 1), (1, 2))
-        if counts_rows and columns == [0, 1, 2] and len(cells) > 3:
-            raise BadFile(f"{place}: the first column looks like a row number; add a header naming x, y, z")
-    return np.array(points)
-
-
-def read_curve(frame: RobotFrame) -> np.ndarray:
-    """[CURVE_POINTS, 3], evenly spaced from base to tip. In metres, or in a CSV's own unit."""
-    if isinstance(frame.image, int):
-        return random_robot(frame.image)
-    if frame.label is None or not frame.label.is_file():
-        raise BadFile(f"{frame.label}: the label of {frame.image} is missing")
-    text = read_text(frame.label)
-    points = (read_fibre_record if "Shape x [cm]" in text else read_points)(frame.label, text)
-    if len(points) < 2 or not np.ptp(points, axis=0).max() > 0:
-        raise BadFile(f"{frame.label}, line 1: a curve needs at least two different points")
-    steps = np.ones(len(points) - 1) if frame.is_moss else np.linalg.norm(np.diff(points, axis=0), axis=1)
-    lengths = np.concatenate([[0], np.cumsum(steps)])
-    return np.stack([np.interp(np.linspace(0, lengths[-1], CURVE_POINTS), lengths, axis) for axis in points.T], 1)
-
-
-def robot_view(image: np.ndarray, name: Any, crop: tuple, is_moss: bool, size: int) -> np.ndarray:
-    height, width = image.shape[:2]
-    box = crop or (MOSS_CROP if is_moss and (height, width) == MOSS_FRAME else (0, 0, width, height))
-    if not (len(box) == 4 and box[0] < box[2] <= width and box[1] < box[3] <= height):
-        raise UserError(f"{name}: crop={box} is no left, top, right, bottom within its {width}x{height} pixels")
-    return resize(image, size, size, box)
-
-
-@cached
-def read_label(frame: RobotFrame, unit: str) -> np.ndarray:
-    curve = read_curve(frame)
-    if unit == "auto" or frame.is_moss or not frame.label:
-        unit = "m" if curve_length(curve) < 5 else "mm"
-    return curve / {"m": 1, "cm": 100, "mm": 1000}[unit]
-
-
-@cached
-def read_view(frame: RobotFrame, crop: tuple, size: int) -> np.ndarray:
-    if isinstance(frame.image, int):
-        return resize(render_robot(read_label(frame, "auto"), 2 * size), size, size)
-    return robot_view(read_image(frame.image), frame.image, crop, frame.is_moss, size)
-
-
-def plot_curves(curves: Sequence[np.ndarray], size: int = 256) -> np.ndarray:
-    """Two views side by side, x and then y against z. The first curve is red, the second green."""
-    from PIL import Image, ImageDraw
-
-    picture, points = Image.new("RGB", (2 * size, size), "white"), np.vstack(curves)
-    pen, middle = ImageDraw.Draw(picture), (points.max(0) + points.min(0)) / 2
-    scale = 0.85 * size / max(np.ptp(points, axis=0).max(), 1e-9)
-    for axis in (0, 1):
-        pen.text((axis * size + 6, 4), f"{'xy'[axis]} right, z up; {1000 * size / scale:.0f} mm across", "grey")
-        for curve, colour, width in reversed(list(zip(curves, ("red", "green"), (2, 6)))):
-            line = (curve - middle)[:, [axis, 2]] * [scale, -scale] + [(axis + 0.5) * size, size / 2]
-            pen.line(line.ravel().tolist(), colour, width)
-            pen.ellipse([*(line[0] - 4), *(line[0] + 4)], "black")
-    return np.array(picture)
 
 
 # ---- Panoptic segmentation
@@ -1324,3 +1137,202 @@ def write_panoptic(folder: Path, stem: str, image: np.ndarray, label: Panoptic, 
                 {"id": i, "category_id": categories[label.classes[i]].id, "iscrowd": 0, "area": area, "bbox": box}
             )
     return {"image_id": int(stem) if stem.isdecimal() else stem, "file_name": f"{stem}.png", "segments_info": segments}
+
+
+# ---- Shape
+
+CURVE_POINTS = 51
+MOSS_FRAME, MOSS_CROP = (720, 1280), (397, 68, 909, 580)  # the published crop: left, top, right, bottom
+MOSS_ROTATION = np.array(
+    [[-0.050404, 0.223569, -0.973384], [0.949343, 0.313411, 0.022826], [0.310173, -0.922925, -0.228041]]
+)
+MOSS_SHIFT, MOSS_FOCAL, MOSS_CENTRE = np.array([0.156329, -0.042987, 0.598890]), 885.82, np.array([635.25, 356.62])
+
+
+class RobotFrame(NamedTuple):
+    name: str
+    group: str
+    image: Path | int  # a number is a simulated shape
+    label: Path | None = None
+    is_moss: bool = False  # in metres, and with the published crop
+
+
+def curve_length(curve: Any) -> float:
+    return float(np.linalg.norm(np.diff(curve, axis=0), axis=1).sum())
+
+
+def robot_curve(bends: Sequence[float], directions: Sequence[float], points: int = CURVE_POINTS) -> np.ndarray:
+    """[points, 3] in metres: two segments of 125 mm and constant curvature. Straight, the robot lies along +z."""
+    along, curve, frame = np.linspace(0, 1, points // 2 + 1)[1:], np.zeros((1, 3)), np.eye(3)
+    for bend, direction in zip(bends, directions):
+        cos, sin, angle = math.cos(direction), math.sin(direction), bend * along
+        sideways = along * angle / 2 * np.sinc(angle / 2 / np.pi) ** 2  # (1 - cos(angle)) / bend, safe at 0
+        local = 0.125 * np.stack([sideways * cos, sideways * sin, along * np.sinc(angle / np.pi)], 1)
+        curve = np.vstack([curve, curve[-1] + local @ frame.T])
+        cross = np.array([[0, 0, cos], [0, 0, sin], [-cos, -sin, 0]])
+        frame = frame @ (np.eye(3) + math.sin(bend) * cross + (1 - math.cos(bend)) * cross @ cross)
+    return curve
+
+
+def random_robot(seed: int, points: int = CURVE_POINTS) -> np.ndarray:
+    first_bend, second_bend, *directions = np.random.default_rng(seed).random(4) * np.radians([60, 60, 360, 360])
+    return robot_curve([first_bend, second_bend], directions, points)
+
+
+@functools.cache
+def robot_backdrop(size: int) -> np.ndarray:
+    return np.linspace((234, 239, 247), (178, 191, 206), size).astype(np.uint8)[:, None].repeat(size, 1)
+
+
+def render_robot(curve: np.ndarray, size: int) -> np.ndarray:
+    """The MoSS camera's crop of a ringed tube of radius 10 mm, traced as spheres along the curve."""
+    from PIL import Image, ImageDraw
+
+    radius, focal = 0.01, MOSS_FOCAL * size / 512
+    centres, origin = curve @ MOSS_ROTATION.T + MOSS_SHIFT, (MOSS_CENTRE - MOSS_CROP[:2] + 0.5) * size / 512 - 0.5
+    spots, reach = centres[:, :2] / centres[:, 2:] * focal + origin + 0.5, 1.1 * radius * focal / centres[:, 2:] + 1.5
+    near = Image.new("L", (size, size))
+    pen = ImageDraw.Draw(near)
+    for box in np.hstack([spots - reach, spots + reach]).tolist():  # trace only the pixels near the tube
+        pen.ellipse(box, fill=1)
+    pixels = np.flatnonzero(np.asarray(near).view(bool))
+    rays = np.stack([pixels % size - origin[0], pixels // size - origin[1], np.full(len(pixels), focal)])
+    rays /= np.linalg.norm(rays, axis=0)
+    ahead = centres.astype(np.float32) @ rays.astype(np.float32)  # [spheres, pixels]
+    inside = ahead * ahead - ((centres**2).sum(1, keepdims=True) - radius**2).astype(np.float32)  # half chord, squared
+    entries = ahead - np.sqrt(np.abs(inside)) * np.where(inside > 0, np.float32(1), np.float32(-1e4))
+    nearest, columns = entries.argmin(0), np.arange(len(pixels))
+    depth, chord = ahead[nearest, columns], np.sqrt(np.maximum(inside[nearest, columns], 0))
+    tangents = np.gradient(centres, axis=0) * (len(curve) - 1) / 0.25
+    beyond = ((rays * (depth - chord) - centres.T.take(nearest, 1)) * tangents.T.take(nearest, 1)).sum(0)
+    s = (nearest / (len(curve) - 1) + beyond / 0.25).astype(np.float32)
+    grey = (57 + 116 * chord / radius) * (0.8 + 0.2 * np.cos(20 * np.pi * s))
+    coverage = (0.5 + (radius - np.sqrt(np.maximum(radius**2 - inside.max(0), 0))) * focal / depth).clip(0, 1)
+    image = robot_backdrop(size).reshape(-1, 3).copy()
+    image[pixels] = (image.take(pixels, 0).T * (1 - coverage) + grey * coverage).T.round()
+    return image.reshape(size, size, 3)
+
+
+def robot_frames_in(folder: Path) -> list[RobotFrame]:
+    images, labels = child(folder, "img", "images") or folder, child(folder, "state", "labels") or folder
+    known, is_moss, frames = by_stem(list_files(labels, {".csv", ".txt"})), labels.name == "state", []
+    for stem, path in by_stem(list_files(images)).items():
+        number, _, view = stem.partition("_")
+        if is_moss and view and stem not in known:  # MoSS-Sim: img/<id>_<camera>.png, and only camera 0 counts
+            if view != "0":
+                continue
+            stem = number
+        frames.append(RobotFrame(stem, stem, path, known.get(stem, labels / f"{stem}.csv"), is_moss))
+    return frames
+
+
+def find_robot_frames(root: Path | None) -> tuple[list[RobotFrame], list[RobotFrame]]:
+    if root is None:
+        train, val = range(TRAIN_SEED, TRAIN_SEED + 8000), range(VAL_SEED, VAL_SEED + 500)
+        return [RobotFrame(str(i), str(i), i) for i in train], [RobotFrame(str(i), str(i), i) for i in val]
+    train_folder, val_folder = child(root, "train"), child(root, "eval", "val", "test")
+    if train_folder or val_folder:
+        return robot_frames_in(train_folder) if train_folder else [], robot_frames_in(val_folder) if val_folder else []
+    return robot_frames_in(root), []
+
+
+def read_fibre_record(path: Path, text: str) -> np.ndarray:
+    """MoSS-Real's sensor line, in metres in MoSS-Sim's frame."""
+    fields = [field.strip() for field in text.split("\t")]
+    try:
+        starts = [fields.index(f"Shape {axis} [cm]") + 2 for axis in "yzx"]
+        return np.array([[float(fields[i + k]) for k in range(int(fields[i - 1]))] for i in starts]).T / 100
+    except (ValueError, IndexError) as error:
+        raise BadFile(f"{path}, line 1: a damaged fibre sensor record ({error})") from error
+
+
+def table_rows(text: str) -> tuple[list[tuple[int, list[str]]], str]:
+    """Each line's number and its cells, in lower case and with decimal points; and the delimiter."""
+    lines = {i: line for i, line in enumerate(text.split("\n"), 1) if line.strip(',;\t "') and line[:2] != "# "}
+    typical = list(lines.values())[len(lines) // 2].strip() if lines else ""
+    delimiter, rows = next((mark for mark in ";\t," if mark in typical), " "), []
+    for number, line in lines.items():
+        reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+        cells = line.split() if delimiter == " " else next(reader)
+        rows.append((number, [cell.strip().lower().replace("\u2212", "-").replace(",", ".") for cell in cells]))
+    return rows, delimiter
+
+
+def read_points(path: Path, text: str) -> np.ndarray:
+    """A table's columns named x, y and z, or else its first three."""
+    rows, delimiter = table_rows(text)
+    points, columns, width = list[list[float]](), [0, 1, 2], 0
+    for number, cells in rows:
+        names, place = [re.split(r"[^a-z]", cell)[0] for cell in cells], f"{path}, line {number}"
+        if not points and {"x", "y", "z"} <= set(names):
+            columns, width = [names.index(axis) for axis in "xyz"], len(cells)
+            continue
+        if not points and sum(bool(re.match(r"[-+.\d]", cell)) for cell in cells) < 2:
+            continue  # a title or another header
+        width = width or len(cells)
+        try:
+            points.append([float(cells[column]) for column in columns])
+            split_at_decimal_commas = delimiter == "," and any(cells[width:])
+            if split_at_decimal_commas or not np.isfinite(points[-1]).all():
+                raise ValueError
+        except (ValueError, IndexError) as error:
+            line = text.split("\n")[number - 1].strip()
+            raise BadFile(f"{place}: expected numbers x, y, z, not {line[:60]!r}") from error
+        counts_rows = len(points) == 2 and (points[0][0], points[1][0]) in ((0, 1), (1, 2))
+        if counts_rows and columns == [0, 1, 2] and len(cells) > 3:
+            raise BadFile(f"{place}: the first column looks like a row number; add a header naming x, y, z")
+    return np.array(points)
+
+
+def read_curve(frame: RobotFrame) -> np.ndarray:
+    """[CURVE_POINTS, 3], evenly spaced from base to tip. In metres, or in a CSV's own unit."""
+    if isinstance(frame.image, int):
+        return random_robot(frame.image)
+    if frame.label is None or not frame.label.is_file():
+        raise BadFile(f"{frame.label}: the label of {frame.image} is missing")
+    text = read_text(frame.label)
+    points = (read_fibre_record if "Shape x [cm]" in text else read_points)(frame.label, text)
+    if len(points) < 2 or not np.ptp(points, axis=0).max() > 0:
+        raise BadFile(f"{frame.label}, line 1: a curve needs at least two different points")
+    steps = np.ones(len(points) - 1) if frame.is_moss else np.linalg.norm(np.diff(points, axis=0), axis=1)
+    lengths = np.concatenate([[0], np.cumsum(steps)])
+    return np.stack([np.interp(np.linspace(0, lengths[-1], CURVE_POINTS), lengths, axis) for axis in points.T], 1)
+
+
+def robot_view(image: np.ndarray, name: Any, crop: tuple, is_moss: bool, size: int) -> np.ndarray:
+    height, width = image.shape[:2]
+    box = crop or (MOSS_CROP if is_moss and (height, width) == MOSS_FRAME else (0, 0, width, height))
+    if not (len(box) == 4 and box[0] < box[2] <= width and box[1] < box[3] <= height):
+        raise UserError(f"{name}: crop={box} is no left, top, right, bottom within its {width}x{height} pixels")
+    return resize(image, size, size, box)
+
+
+@cached
+def read_label(frame: RobotFrame, unit: str) -> np.ndarray:
+    curve = read_curve(frame)
+    if unit == "auto" or frame.is_moss or not frame.label:
+        unit = "m" if curve_length(curve) < 5 else "mm"
+    return curve / {"m": 1, "cm": 100, "mm": 1000}[unit]
+
+
+@cached
+def read_view(frame: RobotFrame, crop: tuple, size: int) -> np.ndarray:
+    if isinstance(frame.image, int):
+        return resize(render_robot(read_label(frame, "auto"), 2 * size), size, size)
+    return robot_view(read_image(frame.image), frame.image, crop, frame.is_moss, size)
+
+
+def plot_curves(curves: Sequence[np.ndarray], size: int = 256) -> np.ndarray:
+    """Two views side by side, x and then y against z. The first curve is red, the second green."""
+    from PIL import Image, ImageDraw
+
+    picture, points = Image.new("RGB", (2 * size, size), "white"), np.vstack(curves)
+    pen, middle = ImageDraw.Draw(picture), (points.max(0) + points.min(0)) / 2
+    scale = 0.85 * size / max(np.ptp(points, axis=0).max(), 1e-9)
+    for axis in (0, 1):
+        pen.text((axis * size + 6, 4), f"{'xy'[axis]} right, z up; {1000 * size / scale:.0f} mm across", "grey")
+        for curve, colour, width in reversed(list(zip(curves, ("red", "green"), (2, 6)))):
+            line = (curve - middle)[:, [axis, 2]] * [scale, -scale] + [(axis + 0.5) * size, size / 2]
+            pen.line(line.ravel().tolist(), colour, width)
+            pen.ellipse([*(line[0] - 4), *(line[0] + 4)], "black")
+    return np.array(picture)

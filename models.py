@@ -18,6 +18,7 @@ from configurator import UserError
 
 T = TypeVar("T")
 
+
 # ---- Shared blocks
 
 
@@ -193,6 +194,57 @@ class UNet(nn.Module):
         for skip, narrow, block in reversed(list(zip(skips, self.narrow, self.up))):
             x = block(torch.cat([narrow(double(x, skip)), skip], 1))
         return self.last(x)
+
+
+class DinoBlock(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm1, self.norm2 = nn.LayerNorm(width, 1e-6), nn.LayerNorm(width, 1e-6)
+        self.query, self.key, self.value, self.dense = (nn.Linear(width, width) for _ in range(4))
+        self.fc1, self.fc2 = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.scale1, self.scale2 = nn.Parameter(torch.ones(width)), nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = self.norm1(x)
+        q, k, v = (layer(normed).unflatten(2, (-1, 64)).transpose(1, 2) for layer in (self.query, self.key, self.value))
+        x = x + self.scale1 * self.dense(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        return x + self.scale2 * self.fc2(F.gelu(self.fc1(self.norm2(x))))
+
+
+class Dino(nn.Module):
+    """DINOv2, frozen. `tiny` is random, for tests and for trying things without a download."""
+
+    SIZES = {"tiny": (64, 1), "small": (384, 12), "base": (768, 12)}  # width, blocks
+
+    def __init__(self, size: str, weights: str = "") -> None:
+        super().__init__()
+        self.width, depth = self.SIZES[size]
+        self.projection, self.layernorm = nn.Conv2d(3, self.width, 14, 14), nn.LayerNorm(self.width, 1e-6)
+        self.cls_token = nn.Parameter(torch.zeros(1, 1, self.width))
+        self.position_embeddings = nn.Parameter(torch.zeros(1, 1 + 37 * 37, self.width))
+        self.layer = nn.Sequential(*(DinoBlock(self.width) for _ in range(depth)))
+        self.requires_grad_(False)
+        if weights:
+            load_pretrained(self, weights, self.rename)
+
+    @staticmethod
+    def rename(key: str) -> str:
+        unused = r"^embeddings\.|patch_embeddings\.|encoder\.|attention\.|output\.|mlp\.|layer_|\.lambda1"
+        return re.sub(unused, "", key)
+
+    def tokens(self, x: Tensor) -> Tensor:
+        """The class token and then the patches, after the last LayerNorm. x is normalised, in multiples of 14."""
+        patches, positions = self.projection(x), self.position_embeddings[:, 1:].mT.unflatten(2, (37, 37))
+        if patches.shape[2:] != (37, 37):
+            scale = [(n + 0.1) / 37 for n in patches.shape[2:]]
+            positions = F.interpolate(positions, scale_factor=scale, mode="bicubic")
+        first = (self.cls_token + self.position_embeddings[:, :1]).expand(len(x), -1, -1)
+        return self.layernorm(self.layer(torch.cat([first, (patches + positions).flatten(2).mT], 1)))
+
+    def forward(self, image: Tensor) -> Tensor:
+        rows, columns = (max(round(side / 14), 1) for side in image.shape[2:])
+        tokens = self.tokens(imagenet_normalize(resize(image, (14 * rows, 14 * columns))))
+        return tokens[:, 1:].mT.unflatten(2, (rows, columns))
 
 
 # ---- Harmonization: six white-box filters, and networks that read their arguments off a composite
@@ -1041,176 +1093,7 @@ class Adaptable(nn.Module):
             self.attenuator, self.attenuation = mlp(*[len(tensors)] * 3), nn.Parameter(torch.zeros(()))
 
 
-# ---- Shape. A model maps an image to a curve: a polynomial in arc length s, in metres in the robot's base frame
-
-
-def curve_basis(s: Tensor, degree: int) -> Tensor:
-    """Legendre polynomials of 2s - 1, in a last dimension. They span the powers of s but are well conditioned."""
-    x, terms = 2 * s - 1, [torch.ones_like(s), 2 * s - 1]
-    for n in range(1, degree):
-        terms.append(((2 * n + 1) * x * terms[n] - n * terms[n - 1]) / (n + 1))
-    return torch.stack(terms, -1)
-
-
-def fit_curve(points: Tensor, s: Tensor, weight: Tensor, degree: int, ridge: float = 1e-8) -> Tensor:
-    """Weighted least squares in float64: points [B, N, 3] at s [B, N] to coefficients [B, degree + 1, 3]."""
-    basis, weight = curve_basis(s.double(), degree), weight.double() + 1e-12
-    weighted = (basis * (weight / weight.sum(1, keepdim=True))[..., None]).mT
-    gram = weighted @ basis + ridge * torch.eye(degree + 1, dtype=basis.dtype, device=basis.device)
-    return torch.linalg.solve_ex(gram, weighted @ points.double())[0]
-
-
-def with_coordinates(image: Tensor) -> Tensor:
-    """u to the right and v up, in -1..1, before the colours."""
-    u, v = (torch.linspace(-1, 1, n, device=image.device) for n in image.shape[:1:-1])
-    planes = torch.stack(torch.meshgrid(u, -v, indexing="xy")).expand(len(image), -1, -1, -1)
-    return torch.cat([planes, image], 1).contiguous(memory_format=torch.channels_last)
-
-
-class CurveRegressor(nn.Module):
-    """Regresses the polynomial's coefficients directly."""
-
-    def __init__(self, width: int, degree: int, size: int) -> None:
-        super().__init__()
-        self.encoder, inputs = nn.Sequential(), 5
-        for times, stride in ((1, 2), (2, 2), (4, 2), (4, 1), (6, 2), (6, 1), (8, 2)):
-            conv = nn.Conv2d(inputs, times * width, 3, stride, 1, bias=False)
-            self.encoder.extend([conv, nn.BatchNorm2d(times * width), nn.SiLU()])
-            inputs, size = times * width, -(-size // stride)
-        hidden = nn.Linear(inputs * size * size, 16 * width)
-        self.head = nn.Sequential(hidden, nn.SiLU(), zeroed(nn.Linear(16 * width, 3 * (degree + 1))))
-
-    def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
-        features = self.encoder(with_coordinates(image)).flatten(1)
-        coefficients = full_precision(self.head)(features).view(len(image), -1, 3)  # bf16 would round off 0.2 mm
-        return coefficients.double() / 2 ** torch.arange(coefficients.shape[1], device=image.device)[:, None] / 4, []
-
-
-class LeakyBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.main = nn.Sequential(
-            nn.Conv2d(inputs, outputs, 3, 1, 1),
-            nn.BatchNorm2d(outputs),
-            nn.LeakyReLU(inplace=True),
-            nn.Conv2d(outputs, outputs, 3, 1, 1),
-            nn.BatchNorm2d(outputs),
-        )
-        self.skip = nn.Sequential(*[nn.Conv2d(inputs, outputs, 1), nn.BatchNorm2d(outputs)] * (inputs != outputs))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.leaky_relu(self.main(x) + self.skip(x))
-
-
-class VoteDecoder(nn.Module):
-    def __init__(self, widths: list[int], levels: int, outputs: int) -> None:
-        super().__init__()
-        pairs = list(zip(widths[:0:-1], widths[-2::-1]))[:levels]
-        self.blocks = nn.ModuleList(LeakyBlock(below // 4 + width, width) for below, width in pairs)
-        self.last = nn.Conv2d(pairs[-1][1], outputs, 1)
-
-    def forward(self, maps: list[Tensor]) -> Tensor:
-        x = maps[-1]
-        for block, skip in zip(self.blocks, maps[-2::-1]):
-            x = block(torch.cat([F.pixel_shuffle(x, 2), skip], 1))
-        return full_precision(self.last)(x)
-
-
-class CurveVoter(nn.Module):
-    """MoSSNet: every pixel votes for a 3D point at an arc length, with a weight, and a curve is fitted to the votes.
-
-    The published network has width 64, three decoders, no patches and a vote at every pixel.
-    """
-
-    def __init__(self, width: int, degree: int, decoders: int, patch: int, vote_stride: int) -> None:
-        super().__init__()
-        widths = [width, 2 * width, 4 * width, 4 * width, 4 * width]
-        self.degree, self.entry = degree, nn.Sequential(nn.Conv2d(5, width, patch, patch), nn.LeakyReLU())
-        self.stem = Residual()
-        for dilation in (1, 2):
-            self.stem.extend([nn.Conv2d(width, width, 3, 1, dilation, dilation), nn.LeakyReLU(), nn.BatchNorm2d(width)])
-        self.blocks = nn.ModuleList(LeakyBlock(i, o) for i, o in zip(widths, widths[1:]))
-        levels = 5 - vote_stride.bit_length()
-        self.decoders = nn.ModuleList(VoteDecoder(widths, levels, n) for n in ([5] if decoders == 1 else [3, 1, 1]))
-
-    def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
-        maps = [self.stem(self.entry(with_coordinates(image)))]
-        for block in self.blocks:
-            maps.append(block(F.max_pool2d(maps[-1], 2)))
-        points, s, weight = torch.cat([decoder(maps) for decoder in self.decoders], 1).split([3, 1, 1], 1)
-        s, weight = (4 * s).sigmoid(), weight.sigmoid()  # votes that start spread along the curve make a sound fit
-        points = points.flatten(2).mT / 8
-        coefficients = fit_curve(points, s.flatten(1), weight.flatten(1), self.degree, 1e-6)
-        strays = (curve_basis(s.flatten(1).double(), self.degree) @ coefficients - points).norm(dim=2)
-        return coefficients, [weight, s, strays]
-
-
-class ShapeModel(nn.Module):
-    """An image to 51 points in metres. The network gives their offset from the mean curve, in robot lengths."""
-
-    def __init__(self, net: nn.Module, mean_curve: list) -> None:
-        super().__init__()
-        self.net, self.length = net, data.curve_length(mean_curve)
-        self.mean_curve = nn.Buffer(torch.tensor(mean_curve, dtype=torch.float64), persistent=False)
-
-    def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
-        coefficients, votes = self.net(image)
-        s = torch.linspace(0, 1, data.CURVE_POINTS, dtype=torch.float64, device=image.device)
-        return self.mean_curve + self.length * curve_basis(s, coefficients.shape[1] - 1) @ coefficients, votes
-
-
 # ---- Panoptic segmentation
-
-
-class DinoBlock(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.norm1, self.norm2 = nn.LayerNorm(width, 1e-6), nn.LayerNorm(width, 1e-6)
-        self.query, self.key, self.value, self.dense = (nn.Linear(width, width) for _ in range(4))
-        self.fc1, self.fc2 = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
-        self.scale1, self.scale2 = nn.Parameter(torch.ones(width)), nn.Parameter(torch.ones(width))
-
-    def forward(self, x: Tensor) -> Tensor:
-        normed = self.norm1(x)
-        q, k, v = (layer(normed).unflatten(2, (-1, 64)).transpose(1, 2) for layer in (self.query, self.key, self.value))
-        x = x + self.scale1 * self.dense(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
-        return x + self.scale2 * self.fc2(F.gelu(self.fc1(self.norm2(x))))
-
-
-class Dino(nn.Module):
-    """DINOv2, frozen. `tiny` is random, for tests and for trying things without a download."""
-
-    SIZES = {"tiny": (64, 1), "small": (384, 12), "base": (768, 12)}  # width, blocks
-
-    def __init__(self, size: str, weights: str = "") -> None:
-        super().__init__()
-        self.width, depth = self.SIZES[size]
-        self.projection, self.layernorm = nn.Conv2d(3, self.width, 14, 14), nn.LayerNorm(self.width, 1e-6)
-        self.cls_token = nn.Parameter(torch.zeros(1, 1, self.width))
-        self.position_embeddings = nn.Parameter(torch.zeros(1, 1 + 37 * 37, self.width))
-        self.layer = nn.Sequential(*(DinoBlock(self.width) for _ in range(depth)))
-        self.requires_grad_(False)
-        if weights:
-            load_pretrained(self, weights, self.rename)
-
-    @staticmethod
-    def rename(key: str) -> str:
-        unused = r"^embeddings\.|patch_embeddings\.|encoder\.|attention\.|output\.|mlp\.|layer_|\.lambda1"
-        return re.sub(unused, "", key)
-
-    def tokens(self, x: Tensor) -> Tensor:
-        """The class token and then the patches, after the last LayerNorm. x is normalised, in multiples of 14."""
-        patches, positions = self.projection(x), self.position_embeddings[:, 1:].mT.unflatten(2, (37, 37))
-        if patches.shape[2:] != (37, 37):
-            scale = [(n + 0.1) / 37 for n in patches.shape[2:]]
-            positions = F.interpolate(positions, scale_factor=scale, mode="bicubic")
-        first = (self.cls_token + self.position_embeddings[:, :1]).expand(len(x), -1, -1)
-        return self.layernorm(self.layer(torch.cat([first, (patches + positions).flatten(2).mT], 1)))
-
-    def forward(self, image: Tensor) -> Tensor:
-        rows, columns = (max(round(side / 14), 1) for side in image.shape[2:])
-        tokens = self.tokens(imagenet_normalize(resize(image, (14 * rows, 14 * columns))))
-        return tokens[:, 1:].mT.unflatten(2, (rows, columns))
 
 
 class PointHead(nn.Module):
@@ -1334,3 +1217,121 @@ def group(classes: np.ndarray, centre: Tensor, offset: Tensor, is_thing: np.ndar
     if len(sites) and len(ys):
         instances[ys, xs] = 1 + nearest(np.stack([ys, xs], 1) + offset.cpu().numpy()[:, ys, xs].T, sites)
     return instances
+
+
+# ---- Shape. A model maps an image to a curve: a polynomial in arc length s, in metres in the robot's base frame
+
+
+def curve_basis(s: Tensor, degree: int) -> Tensor:
+    """Legendre polynomials of 2s - 1, in a last dimension. They span the powers of s but are well conditioned."""
+    x, terms = 2 * s - 1, [torch.ones_like(s), 2 * s - 1]
+    for n in range(1, degree):
+        terms.append(((2 * n + 1) * x * terms[n] - n * terms[n - 1]) / (n + 1))
+    return torch.stack(terms, -1)
+
+
+def fit_curve(points: Tensor, s: Tensor, weight: Tensor, degree: int, ridge: float = 1e-8) -> Tensor:
+    """Weighted least squares in float64: points [B, N, 3] at s [B, N] to coefficients [B, degree + 1, 3]."""
+    basis, weight = curve_basis(s.double(), degree), weight.double() + 1e-12
+    weighted = (basis * (weight / weight.sum(1, keepdim=True))[..., None]).mT
+    gram = weighted @ basis + ridge * torch.eye(degree + 1, dtype=basis.dtype, device=basis.device)
+    return torch.linalg.solve_ex(gram, weighted @ points.double())[0]
+
+
+def with_coordinates(image: Tensor) -> Tensor:
+    """u to the right and v up, in -1..1, before the colours."""
+    u, v = (torch.linspace(-1, 1, n, device=image.device) for n in image.shape[:1:-1])
+    planes = torch.stack(torch.meshgrid(u, -v, indexing="xy")).expand(len(image), -1, -1, -1)
+    return torch.cat([planes, image], 1).contiguous(memory_format=torch.channels_last)
+
+
+class CurveRegressor(nn.Module):
+    """Regresses the polynomial's coefficients directly."""
+
+    def __init__(self, width: int, degree: int, size: int) -> None:
+        super().__init__()
+        self.encoder, inputs = nn.Sequential(), 5
+        for times, stride in ((1, 2), (2, 2), (4, 2), (4, 1), (6, 2), (6, 1), (8, 2)):
+            conv = nn.Conv2d(inputs, times * width, 3, stride, 1, bias=False)
+            self.encoder.extend([conv, nn.BatchNorm2d(times * width), nn.SiLU()])
+            inputs, size = times * width, -(-size // stride)
+        hidden = nn.Linear(inputs * size * size, 16 * width)
+        self.head = nn.Sequential(hidden, nn.SiLU(), zeroed(nn.Linear(16 * width, 3 * (degree + 1))))
+
+    def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
+        features = self.encoder(with_coordinates(image)).flatten(1)
+        coefficients = full_precision(self.head)(features).view(len(image), -1, 3)  # bf16 would round off 0.2 mm
+        return coefficients.double() / 2 ** torch.arange(coefficients.shape[1], device=image.device)[:, None] / 4, []
+
+
+class LeakyBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.main = nn.Sequential(
+            nn.Conv2d(inputs, outputs, 3, 1, 1),
+            nn.BatchNorm2d(outputs),
+            nn.LeakyReLU(inplace=True),
+            nn.Conv2d(outputs, outputs, 3, 1, 1),
+            nn.BatchNorm2d(outputs),
+        )
+        self.skip = nn.Sequential(*[nn.Conv2d(inputs, outputs, 1), nn.BatchNorm2d(outputs)] * (inputs != outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.leaky_relu(self.main(x) + self.skip(x))
+
+
+class VoteDecoder(nn.Module):
+    def __init__(self, widths: list[int], levels: int, outputs: int) -> None:
+        super().__init__()
+        pairs = list(zip(widths[:0:-1], widths[-2::-1]))[:levels]
+        self.blocks = nn.ModuleList(LeakyBlock(below // 4 + width, width) for below, width in pairs)
+        self.last = nn.Conv2d(pairs[-1][1], outputs, 1)
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        x = maps[-1]
+        for block, skip in zip(self.blocks, maps[-2::-1]):
+            x = block(torch.cat([F.pixel_shuffle(x, 2), skip], 1))
+        return full_precision(self.last)(x)
+
+
+class CurveVoter(nn.Module):
+    """MoSSNet: every pixel votes for a 3D point at an arc length, with a weight, and a curve is fitted to the votes.
+
+    The published network has width 64, three decoders, no patches and a vote at every pixel.
+    """
+
+    def __init__(self, width: int, degree: int, decoders: int, patch: int, vote_stride: int) -> None:
+        super().__init__()
+        widths = [width, 2 * width, 4 * width, 4 * width, 4 * width]
+        self.degree, self.entry = degree, nn.Sequential(nn.Conv2d(5, width, patch, patch), nn.LeakyReLU())
+        self.stem = Residual()
+        for dilation in (1, 2):
+            self.stem.extend([nn.Conv2d(width, width, 3, 1, dilation, dilation), nn.LeakyReLU(), nn.BatchNorm2d(width)])
+        self.blocks = nn.ModuleList(LeakyBlock(i, o) for i, o in zip(widths, widths[1:]))
+        levels = 5 - vote_stride.bit_length()
+        self.decoders = nn.ModuleList(VoteDecoder(widths, levels, n) for n in ([5] if decoders == 1 else [3, 1, 1]))
+
+    def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
+        maps = [self.stem(self.entry(with_coordinates(image)))]
+        for block in self.blocks:
+            maps.append(block(F.max_pool2d(maps[-1], 2)))
+        points, s, weight = torch.cat([decoder(maps) for decoder in self.decoders], 1).split([3, 1, 1], 1)
+        s, weight = (4 * s).sigmoid(), weight.sigmoid()  # votes that start spread along the curve make a sound fit
+        points = points.flatten(2).mT / 8
+        coefficients = fit_curve(points, s.flatten(1), weight.flatten(1), self.degree, 1e-6)
+        strays = (curve_basis(s.flatten(1).double(), self.degree) @ coefficients - points).norm(dim=2)
+        return coefficients, [weight, s, strays]
+
+
+class ShapeModel(nn.Module):
+    """An image to 51 points in metres. The network gives their offset from the mean curve, in robot lengths."""
+
+    def __init__(self, net: nn.Module, mean_curve: list) -> None:
+        super().__init__()
+        self.net, self.length = net, data.curve_length(mean_curve)
+        self.mean_curve = nn.Buffer(torch.tensor(mean_curve, dtype=torch.float64), persistent=False)
+
+    def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
+        coefficients, votes = self.net(image)
+        s = torch.linspace(0, 1, data.CURVE_POINTS, dtype=torch.float64, device=image.device)
+        return self.mean_curve + self.length * curve_basis(s, coefficients.shape[1] - 1) @ coefficients, votes

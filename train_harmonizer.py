@@ -43,7 +43,8 @@ from configurator import Beta, Count, Share, UserError
 from models import FILTERS
 
 TASK = "harmonizer"
-BEST_METRIC, HIGHER_IS_BETTER = "fmse", False
+BEST_METRIC = "fmse"  # chooses best.pt
+HIGHER_IS_BETTER = False
 
 
 @dataclass
@@ -79,7 +80,7 @@ class Config:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # auto: half precision on CUDA only
     seed: int = 0  # of the first weights and of every sample
     debug: bool = False  # anomaly detection, tracebacks and a short evaluation, in a run folder of its own
-    # Operational: from here on, settings are no part of a run's name and may change when it resumes
+    # Operational
     mode: Literal["train", "eval", "predict"] = "train"  # eval and predict start from a checkpoint's settings
     out_dir: str = ""  # empty: out/<script>/<changed settings>-<hash of settings and source>
     ckpt: str = ""  # for eval and predict; empty: the newest best.pt
@@ -98,6 +99,9 @@ class Config:
     cube: bool = False  # predict: for an image, also write a 33x33x33 look-up table
     smoothing: float = 1.0  # predict: seconds over which a video's arguments are smoothed; 0: none
 
+
+# These settings may change when a run resumes. Every other one is part of the run's name.
+OPERATIONAL = {*data.OPERATIONAL, "mask", "arguments", "cube", "smoothing"}
 
 # ---- Method
 

@@ -43,7 +43,8 @@ import models
 from configurator import Beta, Count, Share, UserError
 
 TASK = "interp"
-BEST_METRIC, HIGHER_IS_BETTER = "psnr", True
+BEST_METRIC = "psnr"  # chooses best.pt
+HIGHER_IS_BETTER = True
 Backbone = Literal["motion", "voxelflow", "superslomo", "rrin", "sepconv", "dain", "cain"]
 
 
@@ -85,7 +86,7 @@ class Config:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # auto: half precision on CUDA only
     seed: int = 0  # of the first weights and of every sample
     debug: bool = False  # anomaly detection, tracebacks and a short evaluation, in a run folder of its own
-    # Operational: from here on, settings are no part of a run's name and may change when it resumes
+    # Operational
     mode: Literal["train", "eval", "predict"] = "train"  # eval and predict start from a checkpoint's settings
     out_dir: str = ""  # empty: out/<script>/<changed settings>-<hash of settings and source>
     ckpt: str = ""  # for eval and predict; empty: the newest best.pt
@@ -105,6 +106,9 @@ class Config:
     slow_motion: bool = False  # predict: play the new frames at the input's rate, without audio
     tile: Count = 1280  # larger frames are made of overlapping tiles of at most this side
 
+
+# These settings may change when a run resumes. Every other one is part of the run's name.
+OPERATIONAL = {*data.OPERATIONAL, "factor", "fps", "input_fps", "slow_motion", "tile"}
 
 # ---- Method
 

@@ -41,7 +41,8 @@ import models
 from configurator import Beta, Count, Share, UserError
 
 TASK = "shape"
-BEST_METRIC, HIGHER_IS_BETTER = "mers_mm", False
+BEST_METRIC = "mers_mm"  # chooses best.pt
+HIGHER_IS_BETTER = False
 
 
 @dataclass
@@ -76,7 +77,7 @@ class Config:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # auto: half precision on CUDA only
     seed: int = 0  # of the first weights and of every sample
     debug: bool = False  # anomaly detection, tracebacks and a short evaluation, in a run folder of its own
-    # Operational: from here on, settings are no part of a run's name and may change when it resumes
+    # Operational
     mode: Literal["train", "eval", "predict"] = "train"  # eval and predict start from a checkpoint's settings
     out_dir: str = ""  # empty: out/<script>/<changed settings>-<hash of settings and source>
     ckpt: str = ""  # for eval and predict; empty: the newest best.pt
@@ -91,6 +92,9 @@ class Config:
     input: str = ""  # predict: an image, a video, or a folder of them
     output: str = ""  # the folder that predict, or eval, writes to
 
+
+# These settings may change when a run resumes. Every other one is part of the run's name.
+OPERATIONAL = {*data.OPERATIONAL}
 
 # ---- Method
 
