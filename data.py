@@ -18,20 +18,29 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from configurator import UserError, read_text
 
 T = TypeVar("T")
 
 
+if TYPE_CHECKING:  # at run time, these libraries are imported only when needed
+    from av import Packet, VideoFrame, VideoStream
+    from av.container import InputContainer, OutputContainer
+    from av.stream import Stream
+    from PIL import Image
+
 # ---- Files
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
 VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".mkv", ".avi", ".webm"}
 MAX_PIXELS = 120_000_000
+HOLD_OUT_ONE_IN = 10  # of the groups, where a data set has no validation split
 
 
 class BadFile(UserError):
@@ -47,7 +56,7 @@ def warn_once(text: str) -> None:
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary name to write to. `path` appears whole and synced, or stays as it was."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{path.name}")
+    partial = path.with_name(f".partial-{path.name}")  # the suffix stays, as it tells writers the format
     try:
         yield partial
         with partial.open("rb+") as file:
@@ -68,7 +77,7 @@ def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=1) + "\n")
 
 
@@ -80,9 +89,14 @@ def read_json(path: Path) -> Any:
 
 
 def read_list(path: Path) -> list[str]:
-    """One name a line. Blank lines, # comments and a spreadsheet's quotes and empty cells are dropped."""
-    lines = (line.strip().rstrip(",;\t ").strip('"').strip() for line in read_text(path).split("\n"))
-    return [line.replace("\\", "/") for line in lines if line and not line.startswith("# ")]
+    """One name a line. Blank lines and # comments are dropped."""
+    names = []
+    for line in read_text(path).split("\n"):
+        name = line.strip().rstrip(",;\t ")  # a spreadsheet's empty cells
+        name = name.strip('"').strip()  # and its quotes
+        if name and not name.startswith("# "):
+            names.append(name.replace("\\", "/"))  # Windows paths
+    return names
 
 
 def stem_of(path: Path) -> str:
@@ -90,7 +104,9 @@ def stem_of(path: Path) -> str:
 
 
 def natural_order(path: Path) -> list:
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", str(path)))]
+    """A sort key that puts frame2 before frame10."""
+    parts = re.split(r"([0-9]+)", str(path))  # text, digits, text, ...
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)]
 
 
 def find_folder(name: str | Path) -> Path:
@@ -100,56 +116,80 @@ def find_folder(name: str | Path) -> Path:
     return path
 
 
+def visible_entries(folder: Path) -> list[Path]:
+    """A folder's files and subfolders in natural order, without hidden ones such as macOS's ._photo.jpg."""
+    entries = [path for path in folder.iterdir() if not path.name.startswith(".")]
+    return sorted(entries, key=natural_order)
+
+
 def subfolders(folder: Path) -> list[Path]:
-    return sorted((path for path in folder.iterdir() if path.is_dir() and path.name[0] != "."), key=natural_order)
+    return [path for path in visible_entries(folder) if path.is_dir()]
 
 
 def child(folder: Path, *names: str) -> Path | None:
     """The first of these subfolders that exists."""
-    return next((folder / name for name in names if (folder / name).is_dir()), None)
+    for name in names:
+        if (folder / name).is_dir():
+            return folder / name
+    return None
 
 
 def list_files(folder: Path, suffixes: set[str] = IMAGE_SUFFIXES, deep: bool = False) -> list[Path]:
-    files = (path for path in folder.iterdir() if path.suffix.lower() in suffixes and path.name[0] != ".")
-    below = [path for sub in subfolders(folder) for path in list_files(sub, suffixes, deep)] if deep else []
-    return sorted(files, key=natural_order) + below
+    """The folder's files with one of these suffixes; if `deep`, then those of the folders below it too."""
+    files = [path for path in visible_entries(folder) if path.suffix.lower() in suffixes]
+    if deep:
+        for subfolder in subfolders(folder):
+            files += list_files(subfolder, suffixes, deep)
+    return files
 
 
 def by_stem(paths: Iterable[Path]) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for path in paths:
-        if found.setdefault(stem_of(path), path) != path:
-            raise UserError(f"{found[stem_of(path)]} and {path} have the same stem; rename one")
+        stem = stem_of(path)
+        if stem in found and found[stem] != path:
+            raise UserError(f"{found[stem]} and {path} have the same stem; rename one")
+        found[stem] = path
     return found
 
 
 def list_inputs(name: str, flag: str, suffixes: set[str] = IMAGE_SUFFIXES) -> dict[str, Path]:
     """What a predict flag names, by stem: one file, or a folder's files."""
+    if not name:
+        raise UserError(f"predict needs --{flag}=FILE_OR_FOLDER")
     path = Path(name)
-    if not name or not path.exists():
-        raise UserError(f"{name}: no such file or folder" if name else f"predict needs --{flag}=FILE_OR_FOLDER")
-    found = by_stem(list_files(path, suffixes) if path.is_dir() else [path])
-    if not found:
+    if not path.exists():
+        raise UserError(f"{name}: no such file or folder")
+    if not path.is_dir():
+        return by_stem([path])
+    files = list_files(path, suffixes)
+    if not files:
         raise UserError(f"{name}: no images in this folder")
-    return found
+    return by_stem(files)
 
 
 def match_inputs(inputs: dict[str, Path], name: str, flag: str, suffixes: set[str] = IMAGE_SUFFIXES) -> dict[str, Path]:
     """The second input of each input: one file serves them all, and a folder matches by stem."""
-    others = list_inputs(name, flag, suffixes)
     if Path(name).is_file():
-        return dict.fromkeys(inputs, *others.values())
+        return dict.fromkeys(inputs, Path(name))
+    others = list_inputs(name, flag, suffixes)
     for stem, path in inputs.items():
         if stem not in others:
             raise UserError(f"{path}: no {flag} of the same stem in {name}")
     return others
 
 
+def identity_of(path: Path) -> tuple[int, int]:
+    """Device and inode: the same for every name of a file or folder, links included."""
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
 def protect(inputs: Iterable[Path], outputs: Iterable[Path]) -> None:
     """Refuse to start if an output is one of the inputs, under any name."""
-    taken = {(status.st_dev, status.st_ino) for status in map(os.stat, inputs)}
+    taken = {identity_of(Path(path)) for path in inputs}
     for path in outputs:
-        if path.exists() and (path.stat().st_dev, path.stat().st_ino) in taken:
+        if path.exists() and identity_of(path) in taken:
             raise UserError(f"{path}: this input would be overwritten; choose another --output")
 
 
@@ -158,36 +198,62 @@ def stable_order(items: Iterable[T], key: Callable[[T], str]) -> list[T]:
     return sorted(items, key=lambda item: hashlib.sha256(key(item).encode(errors="replace")).digest())
 
 
-def load_splits(
-    find: Callable[[Path | None], tuple[list, list]], cfg: Any, may_hold_out: Callable[[Any], bool] = bool
-) -> tuple[list, list]:
-    """Training and validation items. `find` reads a layout; items with one `group` stay on one side of a split."""
+class SplitSettings(Protocol):
+    """What `load_splits` reads of a script's Config."""
 
-    def read(name: str) -> tuple[list[Any], list[Any]]:
-        train, val = find(find_folder(name) if name else None)
-        if not train and not val:
-            raise UserError(f"{name}: no data in a layout that this script reads; see its page under docs/")
-        return train, val
+    data: str
+    val_data: str
+    max_samples: int
 
-    train, val = read(cfg.data) if cfg.mode == "train" or not cfg.val_data else ([], [])
+    @property
+    def mode(self) -> str: ...
+
+
+Finder = Callable[[Path | None], tuple[list, list]]  # a folder's training and validation items; None: built-in data
+
+
+def find_splits(find: Finder, name: str) -> tuple[list, list]:
+    train, val = find(find_folder(name) if name else None)
+    if not train and not val:
+        raise UserError(f"{name}: no data in a layout that this script reads; see its page under docs/")
+    return train, val
+
+
+def hold_out(items: list, may_hold_out: Callable[[Any], bool]) -> tuple[list, list]:
+    """Training and validation items. Those with one `group`, such as a photo or a clip, stay on one side."""
+    groups = stable_order({item.group for item in items if may_hold_out(item)}, key=str)
+    held_out = set(groups[: math.ceil(len(groups) / HOLD_OUT_ONE_IN)])
+    train = [item for item in items if item.group not in held_out]
+    val = [item for item in items if item.group in held_out]
+    return train, val
+
+
+def load_splits(find: Finder, cfg: SplitSettings, may_hold_out: Callable[[Any], bool] = bool) -> tuple[list, list]:
+    """The training and validation items that the settings ask for. `find` reads a folder's layout."""
+    train: list = []
+    val: list = []
+    if cfg.mode == "train" or not cfg.val_data:
+        train, val = find_splits(find, cfg.data)
     if cfg.val_data:
-        other_train, other_val = read(cfg.val_data)
+        other_train, other_val = find_splits(find, cfg.val_data)
         val = other_val or other_train
     if not val:
-        groups = stable_order({item.group for item in train if may_hold_out(item)}, str)
-        held_out = set(groups[: math.ceil(len(groups) / 10)])
-        train, val = ([item for item in train if (item.group in held_out) == held] for held in (False, True))
+        train, val = hold_out(train, may_hold_out)
     if cfg.mode == "train" and not train:
         raise UserError(
             f"{cfg.data}: nothing is left to train on beside the validation set; add data or give --val_data"
         )
-    return stable_order(train, lambda item: item.name)[: cfg.max_samples] if cfg.max_samples else train, val
+    if cfg.max_samples:
+        train = stable_order(train, key=lambda item: item.name)[: cfg.max_samples]
+    return train, val
 
 
 # ---- Images
 
+LABELS_BELOW = 16  # a mask whose values all lie below this holds labels, such as 0/1 or 0/1/2
 
-def open_image(path: Path) -> Any:
+
+def open_image(path: Path) -> Image.Image:
     """Decoded, upright, and otherwise as stored."""
     from PIL import Image, ImageOps
 
@@ -200,17 +266,41 @@ def open_image(path: Path) -> Any:
             ImageOps.exif_transpose(image, in_place=True)
             return image
     except Exception as error:  # decoders raise many kinds
-        raise BadFile(f"{path}: cannot be read as an image ({getattr(error, 'strerror', None) or error})") from error
+        reason = getattr(error, "strerror", None) or error
+        raise BadFile(f"{path}: cannot be read as an image ({reason})") from error
+
+
+def is_deep(image: Image.Image) -> bool:
+    """Whether it is 16-bit, 32-bit or float grey, which Pillow's own conversion would clip at 255."""
+    return image.mode.startswith(("I", "F"))
 
 
 def read_image(path: Path) -> np.ndarray:
+    """uint8 RGB [H, W, 3]."""
     image = open_image(path)
-    if image.mode[0] in "IF":  # 16-bit or float grey, which Pillow would clip
+    if is_deep(image):
         grey: np.ndarray = np.nan_to_num(np.asarray(image, np.float32))
-        grey = grey / 257 if image.mode[0] == "I" else grey * (255 if grey.max() <= 1 else 1)
-        return grey.clip(0, 255).round().astype(np.uint8)[..., None].repeat(3, 2)
-    image.info.pop("transparency", None)
+        if image.mode != "F":
+            grey = grey / 257  # 65535 becomes 255
+        elif grey.max() <= 1:
+            grey = grey * 255
+        grey = grey.clip(0, 255).round().astype(np.uint8)
+        return np.dstack([grey, grey, grey])
+    image.info.pop("transparency", None)  # or Pillow warns that RGB cannot hold it
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def hard_mask(inside: np.ndarray) -> np.ndarray:
+    return inside.astype(np.uint8) * 255
+
+
+def has_label_palette(image: Image.Image) -> bool:
+    """Whether its palette stands for labels, being coloured or all dark, and not for grey levels."""
+    if image.mode != "P":
+        return False
+    palette = np.reshape(image.getpalette() or [], (-1, 3))
+    used = palette[np.unique(np.asarray(image))]  # [colours, 3]
+    return bool(np.ptp(used, axis=1).any() or used.max() < 128)
 
 
 def read_mask(path: Path) -> np.ndarray:
@@ -220,37 +310,39 @@ def read_mask(path: Path) -> np.ndarray:
         alpha = np.array(image.convert("RGBA").getchannel("A"))
         if alpha.min() < alpha.max():
             return alpha
-    if image.mode == "P":
-        indices = np.asarray(image)
-        colours = np.reshape(image.getpalette(), (-1, 3))[np.unique(indices)]
-        if np.ptp(colours, axis=1).any() or colours.max() < 128:  # a palette of labels, not of grey levels
-            return (indices > 0).astype(np.uint8) * 255
-    values = np.array(image) if image.mode[0] in "IFL" and image.mode != "LA" else np.array(image.convert("RGB")).max(2)
+    if has_label_palette(image):
+        return hard_mask(np.asarray(image) > 0)
+    is_grey = is_deep(image) or image.mode == "L"
+    values = np.array(image) if is_grey else np.array(image.convert("RGB")).max(axis=2)
     top = values.max()
-    if image.mode != "F" and top < 16:  # labels: 0/1, or 0/1/2...
-        return (values > 0).astype(np.uint8) * 255
-    return (values * np.float32(255 if top <= 1 else 1 if top <= 255 else 1 / 257)).round().astype(np.uint8)
+    if image.mode != "F" and top < LABELS_BELOW:
+        return hard_mask(values > 0)
+    white = 1 if top <= 1 else 255 if top <= 255 else 65535
+    return (values * np.float32(255 / white)).round().astype(np.uint8)
 
 
 def read_ids(path: Path) -> np.ndarray:
     """int32 [H, W]: grey values or palette indices as stored, or R + 256 G + 65536 B."""
     ids = np.asarray(open_image(path)).astype(np.int32)
-    if ids.ndim == 3:
-        return ids[..., 0] if ids.shape[2] < 3 else ids[..., 0] + 256 * ids[..., 1] + 65536 * ids[..., 2]
-    return ids
+    if ids.ndim == 2:
+        return ids
+    if ids.shape[2] < 3:  # grey and alpha
+        return ids[..., 0]
+    return ids[..., 0] + 256 * ids[..., 1] + 65536 * ids[..., 2]
 
 
-def check_sizes(first: np.ndarray, first_name: Any, second: np.ndarray, second_name: Any) -> None:
-    (h, w), (other_h, other_w) = first.shape[:2], second.shape[:2]
-    if (h, w) != (other_h, other_w):
-        raise BadFile(f"{first_name} is {w}x{h} but {second_name} is {other_w}x{other_h}")
+def check_sizes(first: np.ndarray, first_name: object, second: np.ndarray, second_name: object) -> None:
+    height, width = first.shape[:2]
+    other_height, other_width = second.shape[:2]
+    if (height, width) != (other_height, other_width):
+        raise BadFile(f"{first_name} is {width}x{height} but {second_name} is {other_width}x{other_height}")
 
 
 def write_image(path: Path, image: np.ndarray) -> None:
     from PIL import Image
 
     with replacing(path) as partial:
-        Image.fromarray(image).save(partial, compress_level=1, quality=92)
+        Image.fromarray(image).save(partial, compress_level=1, quality=92)  # the first for PNG, the second for JPEG
 
 
 def resize(image: np.ndarray, height: int, width: int, box: tuple | None = None, nearest: bool = False) -> np.ndarray:
@@ -264,27 +356,48 @@ def resize(image: np.ndarray, height: int, width: int, box: tuple | None = None,
 
 
 def picture_row(pictures: Sequence[np.ndarray], height: int = 160) -> np.ndarray:
-    return np.hstack([resize(p, height, np.clip(height * p.shape[1] // p.shape[0], 1, 4 * height)) for p in pictures])
+    """The pictures side by side at one height. A panorama is squeezed to four times that."""
+    resized = []
+    for picture in pictures:
+        width = height * picture.shape[1] // picture.shape[0]
+        resized.append(resize(picture, height, np.clip(width, 1, 4 * height)))
+    return np.hstack(resized)
 
 
 def stack_rows(rows: Sequence[np.ndarray]) -> np.ndarray:
+    """The rows one below another, each with a black line under it and black to its right."""
     widest = max(row.shape[1] for row in rows)
-    return np.vstack([np.pad(row, ((0, 2), (0, widest - row.shape[1]), (0, 0))) for row in rows])
+    padded = [np.pad(row, ((0, 2), (0, widest - row.shape[1]), (0, 0))) for row in rows]
+    return np.vstack(padded)
 
 
 # ---- Videos
+
+BT709 = 1  # FFmpeg's numbers for the matrix between RGB and YUV
+UNSPECIFIED = 2
+BT601_PAL = 5
+BT601_NTSC = 6  # the same matrix as PAL's
+BT2020 = 9
+LIMITED_RANGE = 1  # black is 16 and white is 235
+TICKS_PER_FRAME = 8  # the finest step between timestamps that we write
+JITTER = 0.15  # in frames: a timestamp this close to an even beat is put on it
 
 
 def is_video(path: Path) -> bool:
     return path.suffix.lower() in VIDEO_SUFFIXES
 
 
-@contextlib.contextmanager
-def open_video(path: Path) -> Iterator[Any]:
+def import_av(path: Path) -> ModuleType:
     try:
         import av
     except ImportError as error:
         raise UserError(f"{path}: video files need PyAV; run: pip install av") from error
+    return av
+
+
+@contextlib.contextmanager
+def open_video(path: Path) -> Iterator[InputContainer]:
+    av = import_av(path)
     try:
         with av.open(str(path.absolute())) as container:  # absolute, so that a colon is no protocol
             if not container.streams.video:
@@ -295,87 +408,146 @@ def open_video(path: Path) -> Iterator[Any]:
 
 
 def video_rate(path: Path) -> Fraction:
+    """Frames a second."""
     with open_video(path) as container:
-        return Fraction(container.streams.video[0].average_rate or container.streams.video[0].guessed_rate or 25)
+        stream = container.streams.video[0]
+        return Fraction(stream.average_rate or stream.guessed_rate or 25)
 
 
-def upright(frame: Any) -> np.ndarray:
-    return np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)))
+def seconds_of(ticks: int | None, time_base: Fraction | None) -> Fraction:
+    """A timestamp or a duration in seconds; 0 where the file gives none."""
+    return Fraction((ticks or 0) * (time_base or 0))
+
+
+def upright(frame: VideoFrame) -> np.ndarray:
+    """uint8 RGB [H, W, 3], turned as a player shows it."""
+    image = frame.to_ndarray(format="rgb24")
+    quarter_turns = round(frame.rotation / 90)
+    return np.ascontiguousarray(np.rot90(image, quarter_turns))
+
+
+def decode_whole(path: Path, rate: Fraction) -> Iterator[tuple[Fraction, VideoFrame]]:
+    """Every frame with its timestamp in seconds. A damaged or torn file is an error, not a shorter video."""
+    count = 0
+    packets = 0
+    end = Fraction(0)  # seconds, of whichever track ends last
+    with open_video(path) as container:
+        stream = container.streams.video[0]
+        start = seconds_of(stream.start_time, stream.time_base)
+        for packet in container.demux():
+            if packet.pts is not None:
+                end = max(end, seconds_of(packet.pts + (packet.duration or 0), packet.time_base))
+            if packet.stream is not stream:
+                continue
+            if packet.size:
+                packets += 1
+            for frame in stream.decode(packet):
+                if packet.is_corrupt or frame.is_corrupt:
+                    raise BadFile(f"{path}: frame {count} of the video is damaged")
+                stamp = count / rate if frame.pts is None else seconds_of(frame.pts, stream.time_base) - start
+                yield stamp, frame
+                count += 1
+        missing = (container.duration or 0) / 1e6 - end  # seconds
+        slack = 0 if packets < stream.frames else 0.25  # a header's duration is rough, but its frame count is not
+        if count == 0 or missing > 2 / rate + slack:
+            raise BadFile(f"{path}: the video is cut short after {count} frames")
 
 
 def read_video(path: Path) -> Iterator[tuple[Fraction, np.ndarray]]:
     """Upright frames with their times in seconds. Jitter in the timestamps is removed; real gaps are kept."""
-    rate, count, packets, end = video_rate(path), 0, 0, 0
-    time = last_stamp = -1 / rate
-    with open_video(path) as container:
-        stream = container.streams.video[0]
-        for packet in container.demux():
-            if packet.pts is not None:
-                end = max(end, (packet.pts + (packet.duration or 0)) * packet.time_base)
-            if packet.stream is not stream:
-                continue
-            packets += packet.size > 0
-            for frame in packet.decode():
-                if packet.is_corrupt or frame.is_corrupt:
-                    raise BadFile(f"{path}: frame {count} of the video is damaged")
-                stamp = count / rate if frame.pts is None else (frame.pts - (stream.start_time or 0)) * stream.time_base
-                gap, last_stamp = (stamp - last_stamp) * rate, stamp  # in frames
-                even = time + round(gap) / rate
-                is_even = abs(gap - round(gap)) < 0.15 and abs(even - stamp) * rate < 1
-                time = max(even if is_even else stamp, time + 1 / rate / 8)
-                count += 1
-                yield time, upright(frame)
-        missing_seconds = (container.duration or 0) / 1e6 - end
-        if not count or missing_seconds > 2 / rate + (0 if packets < stream.frames else 0.25):
-            raise BadFile(f"{path}: the video is cut short after {count} frames")
+    rate = video_rate(path)
+    time = -1 / rate  # of the frame before
+    last_stamp = time
+    for stamp, frame in decode_whole(path, rate):
+        gap = (stamp - last_stamp) * rate  # frames
+        on_beat = time + round(gap) / rate
+        drift = abs(on_beat - stamp) * rate  # frames
+        is_jitter = abs(gap - round(gap)) < JITTER and drift < 1
+        earliest = time + 1 / rate / TICKS_PER_FRAME  # an encoder needs times that rise
+        time = max(on_beat if is_jitter else stamp, earliest)
+        last_stamp = stamp
+        yield time, upright(frame)
+
+
+def add_video_track(container: OutputContainer, suffix: str, rate: Fraction, image: np.ndarray) -> VideoStream:
+    """An encoder for frames the size of `image`: H.264, or VP9 in WebM, at a quality that hides its losses."""
+    rate = rate.limit_denominator(65535)
+    codec = "libvpx-vp9" if suffix == ".webm" else "libx264"
+    video: Any = container.add_stream(codec, rate, {"crf": "16", "preset": "fast"})
+    video.height, video.width = image.shape[:2]
+    video.pix_fmt = "yuv444p" if video.width % 2 or video.height % 2 else "yuv420p"  # 4:2:0 needs even sizes
+    ticks_per_frame = 1 if suffix == ".avi" else TICKS_PER_FRAME  # AVI stores a frame for every tick
+    video.codec_context.time_base = 1 / rate / ticks_per_frame
+    video.codec_context.colorspace = BT601_NTSC
+    video.codec_context.color_range = LIMITED_RANGE
+    return video
+
+
+def copy_colour_description(original: VideoStream, video: VideoStream) -> None:
+    decoder = original.codec_context
+    encoder = video.codec_context
+    encoder.color_primaries = decoder.color_primaries
+    encoder.color_trc = decoder.color_trc
+    if decoder.colorspace in (BT709, UNSPECIFIED, BT601_PAL, BT2020):
+        encoder.colorspace = decoder.colorspace
+
+
+def encode_frame(video: VideoStream, image: np.ndarray, time: Fraction) -> list[Packet]:
+    import av
+
+    encoder = video.codec_context
+    matrix = encoder.colorspace if encoder.colorspace in (BT709, BT2020) else BT601_PAL
+    frame = av.VideoFrame.from_ndarray(image, "rgb24")
+    frame = frame.reformat(format=video.pix_fmt, dst_colorspace=matrix, dst_color_range=LIMITED_RANGE)
+    frame.time_base = encoder.time_base
+    frame.pts = round(time / encoder.time_base)
+    return video.encode(frame)
+
+
+def copied_packets(source: InputContainer, copies: dict[int, Stream]) -> Iterator[Packet]:
+    """The packets of the source's tracks with these indices, each addressed to its track's copy."""
+    if not copies:
+        return
+    for packet in source.demux(*copies):
+        if packet.dts is not None:  # each track ends with an empty packet
+            packet.stream = copies[packet.stream.index]
+            yield packet
+
+
+def mux_until(container: OutputContainer, packets: Iterator[Packet], until: Fraction | float) -> None:
+    """Keep the copied tracks level with the video, so that neither piles up in memory."""
+    for packet in packets:
+        time = seconds_of(packet.dts, packet.time_base)
+        container.mux(packet)
+        if time > until:
+            break
 
 
 def write_video(
     path: Path, frames: Iterator[tuple[Fraction, np.ndarray]], rate: Fraction, like: Path | None, audio: bool = True
 ) -> None:
-    """Encode (time, image) pairs, with the colour description and the audio of the video `like`."""
-    try:
-        import av
-    except ImportError as error:
-        raise UserError(f"{path}: video files need PyAV; run: pip install av") from error
+    """Encode (seconds, image) pairs, with the colour description and the audio of the video `like`."""
+    av = import_av(path)
     first = next(frames)
-    height, width = first[1].shape[:2]
-    with contextlib.ExitStack() as stack:
-        source = stack.enter_context(open_video(like)) if like else None
-        partial = stack.enter_context(replacing(path))
+    with open_video(like) if like else contextlib.nullcontext() as source, replacing(path) as partial:
         try:
             with av.open(str(partial.absolute()), "w") as container:
-                codec = "libvpx-vp9" if path.suffix.lower() == ".webm" else "libx264"
-                video: Any = container.add_stream(codec, rate.limit_denominator(65535), {"crf": "16", "preset": "fast"})
-                video.width, video.height, encoder = width, height, video.codec_context
-                video.pix_fmt = "yuv444p" if width % 2 or height % 2 else "yuv420p"  # 4:2:0 needs even sizes
-                encoder.time_base = 1 / rate.limit_denominator(65535) / (1 if path.suffix.lower() == ".avi" else 8)
-                encoder.colorspace, encoder.color_range, start = 6, 1, 0  # BT.601 in the limited range
+                video = add_video_track(container, path.suffix.lower(), rate, first[1])
+                start = Fraction(0)  # seconds; the source's audio keeps its times, so the picture must too
+                packets: Iterator[Packet] = iter([])
                 if source:
                     original = source.streams.video[0]
-                    start, decoder = (original.start_time or 0) * original.time_base, original.codec_context
-                    encoder.color_primaries, encoder.color_trc = decoder.color_primaries, decoder.color_trc
-                    encoder.colorspace = decoder.colorspace if decoder.colorspace in (1, 2, 5, 9) else 6
-                tracks = source.streams.audio if source and audio else ()
-                copies = {track.index: container.add_stream_from_template(track) for track in tracks}
-                sound: Any = (p for p in source.demux(*tracks) if p.dts is not None) if source and tracks else iter(())
-
-                def copy_audio(until: float | Fraction) -> None:
-                    for packet in sound:
-                        time, packet.stream = packet.dts * packet.time_base, copies[packet.stream.index]
-                        container.mux(packet)
-                        if time > until:
-                            break
+                    start = seconds_of(original.start_time, original.time_base)
+                    copy_colour_description(original, video)
+                    tracks = source.streams.audio if audio else ()
+                    copies = {track.index: container.add_stream_from_template(track) for track in tracks}
+                    packets = copied_packets(source, copies)
 
                 for time, image in itertools.chain([first], frames):
-                    frame = av.VideoFrame.from_ndarray(image, "rgb24")
-                    matrix = {1: 1, 9: 9}.get(encoder.colorspace, 5)
-                    frame = frame.reformat(format=video.pix_fmt, dst_colorspace=matrix, dst_color_range=1)
-                    frame.pts, frame.time_base = round((start + time) / encoder.time_base), encoder.time_base
-                    container.mux(video.encode(frame))
-                    copy_audio(start + time)
-                container.mux(video.encode())
-                copy_audio(math.inf)
+                    container.mux(encode_frame(video, image, start + time))
+                    mux_until(container, packets, start + time)
+                container.mux(video.encode())  # the frames that the encoder still holds
+                mux_until(container, packets, math.inf)
         except (av.FFmpegError, ValueError) as error:
             raise UserError(f"{path}: cannot be written ({error}); .mkv takes any audio") from error
 
@@ -413,26 +585,11 @@ OPERATIONAL |= {"log_every", "eval_every", "save_every", "keep_every"}
 # ---- Built-in scenes: textured things in front of sky and ground, under one light, in accelerating motion
 
 SCENE_CLASSES = ["sky", "ground", "ball", "box", "star"]
-TRAIN_SEED, VAL_SEED = 0, 1_000_000  # scene numbers start here, so that the splits never meet
-
-
-def texture(rng: np.random.Generator, size: int, colour: Any, roughness: float) -> np.ndarray:
-    """Noise at every scale around a colour, with some sharp-edged patches. float32 [size, size, 3]."""
-    noise = np.zeros((2, 2), np.float32)
-    for cells in (size // 16 + 2, size // 6 + 2, size // 2, size):
-        noise = resize(noise, cells, cells) + rng.standard_normal((cells, cells), np.float32) * (6 / cells) ** 0.5
-    patches = np.tanh(6 * (noise - np.float32(rng.uniform(-1, 1))))
-    shade = np.exp(roughness * (noise + 0.7 * patches))[..., None]
-    return shade * (np.float32(colour) + patches[..., None] * rng.normal(0, 0.03, 3).astype(np.float32))
-
-
-def outline(rng: np.random.Generator, kind: str) -> np.ndarray:
-    """Corners [N, 2] of a thing that fits the unit circle."""
-    corners = {"ball": 32, "box": 4, "star": 10}[kind]
-    turns = np.exp(2j * np.pi * (np.arange(corners) + 0.5) / corners)
-    points = turns * (np.resize([1, 0.55], corners) if kind == "star" else 1)
-    points = (points.real + 1j * points.imag * rng.uniform(0.7, 1)) * np.exp(1j * rng.uniform(0, np.pi))
-    return np.stack([points.real, points.imag], 1)
+TRAIN_SEED = 0  # scene numbers start here
+VAL_SEED = 1_000_000  # and here, so that the splits never meet
+SKY_COLOUR = (0.5, 0.6, 0.72)  # RGB from 0 to 1, under white light
+GROUND_COLOUR = (0.33, 0.35, 0.22)
+THING_CORNERS = {"ball": 32, "box": 4, "star": 10}
 
 
 class Layer(NamedTuple):
@@ -441,36 +598,89 @@ class Layer(NamedTuple):
     path: np.ndarray  # [3, 3]: (x, y, angle) of the centre at time 0, its velocity and its acceleration
 
 
-def make_scene(seed: int, size: int) -> list[Layer]:
-    """The layers of a scene `size` pixels across, back to front."""
+class SceneLight(NamedTuple):
+    gain: np.ndarray  # [3]: of red, green and blue
+    haze: float  # added to every channel
+    slope: np.ndarray  # [2]: how much brighter a layer is at its right edge and at its bottom edge
+
+
+def texture(rng: np.random.Generator, size: int, colour: ArrayLike, roughness: float) -> np.ndarray:
+    """Noise at every scale around a colour, with some sharp-edged patches. float32 [size, size, 3]."""
+    noise = np.zeros((2, 2), np.float32)
+    for cells in (size // 16 + 2, size // 6 + 2, size // 2, size):  # coarse to fine
+        strength = (6 / cells) ** 0.5  # finer is fainter, as in photos
+        noise = resize(noise, cells, cells) + rng.standard_normal((cells, cells), np.float32) * strength
+    threshold = np.float32(rng.uniform(-1, 1))
+    patches = np.tanh(6 * (noise - threshold))  # nearly -1 or 1
+    shade = np.exp(roughness * (noise + 0.7 * patches))
+    tint = rng.normal(0, 0.03, 3).astype(np.float32)
+    colours = np.asarray(colour, np.float32) + patches[..., None] * tint
+    return shade[..., None] * colours
+
+
+def outline(rng: np.random.Generator, kind: str) -> np.ndarray:
+    """Corners [N, 2] of a thing that fits the unit circle."""
+    corners = THING_CORNERS[kind]
+    points = np.exp(2j * np.pi * (np.arange(corners) + 0.5) / corners)  # x + iy, evenly around the circle
+    if kind == "star":
+        points[1::2] *= 0.55
+    squash = rng.uniform(0.7, 1)
+    angle = rng.uniform(0, np.pi)
+    points = (points.real + 1j * points.imag * squash) * np.exp(1j * angle)
+    return np.stack([points.real, points.imag], axis=1)
+
+
+def draw_light(rng: np.random.Generator) -> SceneLight:
+    exposure = rng.normal(-0.1, 0.25)
+    warmth = rng.normal(0, 0.12)  # more red and less blue
+    gain = np.exp(exposure + warmth * np.array([1, 0, -1])).astype(np.float32)
+    return SceneLight(gain, haze=rng.uniform(0, 0.12), slope=rng.normal(0, 0.25, 2))
+
+
+def lit_cutout(surface: np.ndarray, corners: np.ndarray, light: SceneLight) -> np.ndarray:
+    """A square texture under the light, cut to a polygon whose corners run from -1 to 1. uint8 RGBA."""
     from PIL import Image, ImageDraw
 
+    side = len(surface)
+    ramp = np.linspace(-1, 1, side, dtype=np.float32)
+    shading = 1 + float(light.slope[0]) * ramp[None, :, None] + float(light.slope[1]) * ramp[:, None, None]
+    rgb = (surface * shading * light.gain + light.haze).clip(0, 1) * 255
+    canvas = Image.new("L", (2 * side, 2 * side))  # drawn at twice the size, for smooth edges
+    ImageDraw.Draw(canvas).polygon(((corners + 1) * side).ravel().tolist(), fill=255)
+    alpha = np.asarray(canvas.reduce(2))
+    return np.dstack([rgb.astype(np.uint8), alpha])
+
+
+def make_scene(seed: int, size: int) -> list[Layer]:
+    """The layers of a scene `size` pixels across, back to front."""
     rng = np.random.default_rng(seed)
-    light = np.exp(rng.normal(-0.1, 0.25) + rng.normal(0, 0.12) * np.array([1, 0, -1])).astype(np.float32)
-    haze, sun = rng.uniform(0, 0.12), rng.normal(0, 0.25, 2)
-    speed = np.array([[size / 60, size / 60, 0.01], [size / 500, size / 500, 0.001]])
-    camera = rng.normal(0, speed) * [0.6, 0.6, 0.3]
+    light = draw_light(rng)
+    typical_velocity = [size / 60, size / 60, 0.01]  # pixels, pixels and radians a frame
+    typical_acceleration = [size / 500, size / 500, 0.001]
+    typical_motion = np.array([typical_velocity, typical_acceleration])
+    camera_motion = rng.normal(0, typical_motion) * [0.6, 0.6, 0.3]  # [2, 3]
 
-    def layer(label: int, side: int, colour: Any, roughness: float, corners: np.ndarray, path: np.ndarray) -> Layer:
-        ramp = np.linspace(-1, 1, side, dtype=np.float32)
-        shading = 1 + float(sun[0]) * ramp[None, :, None] + float(sun[1]) * ramp[:, None, None]
-        rgb = (texture(rng, side, colour, roughness) * shading * light + haze).clip(0, 1) * 255
-        alpha = Image.new("L", (2 * side, 2 * side))
-        ImageDraw.Draw(alpha).polygon(((corners + 1) * side).ravel().tolist(), fill=255)
-        return Layer(np.dstack([rgb.astype(np.uint8), np.asarray(alpha.reduce(2))]), label, path)
+    # Sky and ground move with the camera, and are wider than the picture so that their edges stay outside it.
+    side = size * 3 // 2
+    path = np.vstack([[size / 2, size / 2, 0], camera_motion])
+    square = np.array([[1, 1], [-1, 1], [-1, -1], [1, -1]])  # the bottom corners first
+    horizon = rng.uniform(-0.4, 0.1) + rng.normal(0, 0.05, 9)
+    hills = np.stack([np.linspace(-1, 1, 9), horizon], axis=1)
+    sky = lit_cutout(texture(rng, side, SKY_COLOUR, roughness=0.08), square, light)
+    ground = lit_cutout(texture(rng, side, GROUND_COLOUR, roughness=0.25), np.vstack([hills, square[:2]]), light)
+    layers = [Layer(sky, SCENE_CLASSES.index("sky"), path), Layer(ground, SCENE_CLASSES.index("ground"), path)]
 
-    backdrop, wide = np.vstack([[size / 2, size / 2, 0], camera]), size * 3 // 2
-    hills = np.stack([np.linspace(-1, 1, 9), rng.uniform(-0.4, 0.1) + rng.normal(0, 0.05, 9)], 1)
-    frame = np.array([[1, 1], [-1, 1], [-1, -1], [1, -1]])
-    layers = [
-        layer(0, wide, [0.5, 0.6, 0.72], 0.08, frame, backdrop),
-        layer(1, wide, [0.33, 0.35, 0.22], 0.25, np.vstack([hills, frame[:2]]), backdrop),
-    ]
-    for radius in np.sort(rng.uniform(0.12, 0.3, rng.integers(2, 6)))[::-1]:  # large first, so none is hidden
-        label = int(rng.integers(2, 5))
-        path = np.vstack([[*rng.uniform(0.15, 0.85, 2) * size, 0], camera + rng.normal(0, speed)])
-        colour = 0.42 + rng.normal(0, 0.04) + rng.normal(0, 0.06, 3)
-        layers.append(layer(label, round(2 * radius * size), colour, 0.25, outline(rng, SCENE_CLASSES[label]), path))
+    count = rng.integers(2, 6)
+    radii = rng.uniform(0.12, 0.3, count)  # as shares of the size
+    for radius in sorted(radii, reverse=True):  # large first, so none is hidden
+        label = int(rng.integers(2, len(SCENE_CLASSES)))
+        x, y = rng.uniform(0.15, 0.85, 2) * size
+        motion = camera_motion + rng.normal(0, typical_motion)
+        path = np.vstack([[x, y, 0], motion])
+        colour = 0.42 + rng.normal(0, 0.04) + rng.normal(0, 0.06, 3)  # near grey, so that the light shows on it
+        corners = outline(rng, SCENE_CLASSES[label])
+        surface = texture(rng, round(2 * radius * size), colour, roughness=0.25)
+        layers.append(Layer(lit_cutout(surface, corners, light), label, path))
     return layers
 
 
@@ -478,13 +688,19 @@ def draw_scene(layers: list[Layer], size: int, time: float = 0) -> tuple[np.ndar
     """The image at `time` (in frames), and the index of the layer that each pixel shows."""
     from PIL import Image
 
-    image, owner = Image.new("RGB", (size, size)), np.zeros((size, size), np.int32)
+    image = Image.new("RGB", (size, size))
+    owner = np.zeros((size, size), np.int32)
     for index, layer in enumerate(layers):
-        x, y, angle = [1, time, time**2 / 2] @ layer.path
-        cos, sin, half = math.cos(angle), math.sin(angle), len(layer.picture) / 2
-        back = (cos, sin, half - cos * x - sin * y, -sin, cos, half + sin * x - cos * y)
+        x, y, angle = np.array([1, time, time**2 / 2]) @ layer.path
+        cos = math.cos(angle)
+        sin = math.sin(angle)
+        half = len(layer.picture) / 2
+        to_layer_x = (cos, sin, half - cos * x - sin * y)  # from the image's (x, y, 1)
+        to_layer_y = (-sin, cos, half + sin * x - cos * y)
         picture = Image.fromarray(layer.picture)
-        moved = picture.transform(image.size, Image.Transform.AFFINE, back, Image.Resampling.BILINEAR)
+        moved = picture.transform(
+            image.size, Image.Transform.AFFINE, to_layer_x + to_layer_y, Image.Resampling.BILINEAR
+        )
         image.paste(moved, mask=moved)
         owner[np.asarray(moved.getchannel("A")) > 127] = index
     return np.array(image), owner

@@ -1,0 +1,91 @@
+"""Images and masks as people have them."""
+
+import struct
+import sys
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import finish, start
+from PIL import Image
+from tiny_data import save, scene
+
+import data
+
+PHOTO = scene()[:37, :45]
+GREY = PHOTO[..., 1]
+
+
+def sideways():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return {"exif": exif}
+
+
+FORMS = {
+    "EXIF.png": (np.rot90(PHOTO), sideways(), PHOTO),
+    "EXIF.tiff": (np.rot90(PHOTO), sideways(), PHOTO),
+    "rgba.png": (np.dstack([PHOTO, np.full_like(GREY, 255)]), {}, PHOTO),
+    "16 bit.png": (GREY.astype(np.uint16) * 257, {}, np.dstack([GREY] * 3)),
+    "float.tif": (GREY.astype(np.float32) / 255, {}, np.dstack([GREY] * 3)),
+    "cmyk.tif": (Image.fromarray(PHOTO).convert("CMYK"), {}, PHOTO),
+    "été [1].v2.WEBP": (PHOTO, {"lossless": True}, PHOTO),
+}
+
+
+def outputs(folder):
+    return [path.read_bytes() for path in sorted(Path(folder).rglob("*.png"))]
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_an_ordinary_file_gives_the_same_result_as_a_clean_one(script, name):
+    stored, options, clean = FORMS[name]
+    for i in range(2):
+        save(f"odd/{i} {name}", stored, **options)
+        save(f"clean/{i}.png", clean)
+    Path("odd/._resource.png").write_bytes(b"\0\5\x16\7")
+    mask = [f"--mask={save('mask.png', GREY)}"] if script.task == "harmonizer" else []
+    script.predict("odd", "--output=from odd", *mask)
+    script.predict("clean", "--output=from clean", *mask)
+    assert outputs("from odd") == outputs("from clean") != []
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 7), (3, 200), (131, 5)])
+def test_tiny_and_odd_sizes(script, size):
+    for i in range(2):
+        save(f"in/{i}.png", data.resize(scene(0, 48, i), *size))
+    script.predict("in")
+    pictures = [Image.open(path).size[::-1] for path in Path("result").rglob("*.png")]
+    assert pictures and (script.task == "shape" or set(pictures) == {size})
+
+
+def test_an_oversized_image_is_refused_from_its_header():
+    header = b"IHDR" + struct.pack(">IIBBBBB", 40000, 40000, 8, 2, 0, 0, 0)
+    small = save("huge.png", PHOTO).read_bytes()
+    Path("huge.png").write_bytes(small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:])
+    code = (
+        "import data, resource; resource.setrlimit(resource.RLIMIT_DATA, (1 << 30,) * 2); data.read_image('huge.png')"
+    )
+    _, err = finish(start([sys.executable, "-c", code]), ok=False)
+    assert "huge.png" in err.splitlines()[-1] and "40000x40000 is over the limit" in err.splitlines()[-1]
+
+
+def test_masks_in_every_mode():
+    inside = np.median(GREY) < GREY
+    palette = Image.fromarray(inside.astype(np.uint8) * 2)
+    palette.putpalette([0, 0, 0, 0, 128, 0, 128, 0, 0])
+    full = inside.astype(np.uint8) * 255
+    forms = [inside, inside.astype(np.uint8), np.dstack([full] * 3), np.dstack([PHOTO, full]), np.dstack([GREY, full])]
+    forms += [
+        palette,
+        Image.fromarray(full).convert("P"),
+        inside.astype(np.uint16) * 65535,
+        np.dstack([full] * 3 + [full | 255]),
+    ]
+    forms += [np.dstack([full, 0 * full, 0 * full]), (inside * (1 + GREY % 2)).astype(np.uint8)]
+    for i, form in enumerate(forms):
+        assert np.array_equal(data.read_mask(save(f"{i}.png", form)), full), i
+    assert np.array_equal(data.read_mask(save("soft.png", GREY)), GREY)
+    assert np.array_equal(data.read_ids(save("palette.png", palette)), 2 * inside)
+    assert data.read_ids(save("wide.png", inside.astype(np.uint16) * 26001)).max() == 26001

@@ -1,0 +1,35 @@
+"""Memory does not grow with the data set."""
+
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import data
+
+
+def test_ten_times_the_data_costs_only_its_listing(script, monkeypatch):
+    def peak_and_files(folder):
+        tracemalloc.start()
+        assert script.module.load_data(script.module.Config(data=str(folder)))[1]
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return np.array([peak, len(list(Path(folder).rglob("*.*")))])
+
+    shutil.copytree(script.data, "large")
+    for path in [*Path("large").glob("train/*"), *Path("large").glob("*s/*.png")]:
+        for i in range(10):
+            (shutil.copytree if path.is_dir() else shutil.copy)(path, path.with_stem(f"{path.stem}x{i}"))
+    monkeypatch.setattr(data, "open_image", lambda path: pytest.fail(f"{path} was opened"))
+    small = peak_and_files(script.data)
+    more_bytes, more_files = peak_and_files("large") - small
+    assert more_files >= 60 and more_bytes / more_files < 2500  # a decoded tiny image has 3,072 bytes or more
+
+
+def test_the_cache_is_bounded(monkeypatch):
+    monkeypatch.setattr(data, "cached_bytes", 0)
+    monkeypatch.setattr(data, "CACHE_BYTES", 3000)
+    make = data.cached(lambda i: np.zeros(1000, np.uint8))
+    assert [make(i) is make(i) for i in range(5)] == [True, True, True, False, False]
