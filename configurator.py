@@ -30,35 +30,58 @@ def read_text(path: Path) -> str:
     return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
 
 
-def convert(value: Any, kind: Any) -> Any:
+def convert(value: object, kind: Any) -> Any:
     """A flag's text or a preset's value, as the field's type. ValueError says what was expected."""
-    options = get_args(kind)
     if get_origin(kind) is tuple:
-        if not isinstance(value, (tuple, list)):
-            value = [part.strip() for part in str(value).strip("()[]").split(",") if part.strip()]
-        if options[-1] is not ... and len(value) != len(options):
-            raise ValueError(f"{len(options)} values with commas between")
-        return tuple(convert(part, options[0]) for part in value)
-    if kind is bool or get_origin(kind) is Literal:
-        choices = BOOLEANS if kind is bool else {str(option): option for option in options}
-        if str(value).lower() not in choices:
-            raise ValueError("one of " + ", ".join(choices))
-        return choices[str(value).lower()]
+        return to_tuple(value, get_args(kind))
+    if get_origin(kind) is Literal:
+        return to_choice(value, {str(option): option for option in get_args(kind)})
+    if kind is bool:
+        return to_choice(value, BOOLEANS)
     if kind is str:
         text = "" if value is None else str(value)
         return os.path.expanduser(text) if text.startswith("~/") else text  # shells leave --data=~/x alone
-    kind, low, high = options or (kind, 0, math.inf)
+    if get_origin(kind) is Annotated:
+        return to_number(value, *get_args(kind))
+    return to_number(value, kind, 0, math.inf)
+
+
+def to_tuple(value: object, kinds: tuple) -> tuple:
+    if not isinstance(value, (tuple, list)):
+        parts = str(value).strip("()[]").split(",")
+        value = [part.strip() for part in parts if part.strip()]
+    if kinds[-1] is not ... and len(value) != len(kinds):
+        raise ValueError(f"{len(kinds)} values with commas between")
+    return tuple(convert(part, kinds[0]) for part in value)
+
+
+def to_choice(value: object, choices: dict) -> object:
+    """The exact spelling comes first; failing that, case does not matter."""
+    if str(value) in choices:
+        return choices[str(value)]
+    for name, choice in choices.items():
+        if name.lower() == str(value).lower():
+            return choice
+    raise ValueError("one of " + ", ".join(choices))
+
+
+def to_number(value: object, kind: type, low: float, high: float) -> float:
+    text = str(value)
     try:
-        number = float(str(value))
+        number = float(text)  # so that 1e3 is a whole number too
     except ValueError:
         number = math.nan
     if not (math.isfinite(number) and low <= number <= high and number == kind(number)):
-        raise ValueError(f"a {'whole ' * (kind is int)}number from {low} {'up' if high == math.inf else f'to {high}'}")
-    return kind(value) if str(value).isdecimal() else kind(number)
+        noun = "a whole number" if kind is int else "a number"
+        limit = "up" if high == math.inf else f"to {high}"
+        raise ValueError(f"{noun} from {low} {limit}")
+    return kind(text) if text.isdecimal() else kind(number)  # a float would round a long integer
 
 
 def read_preset(name: str) -> dict[str, Any]:
-    path = Path(name) if Path(name).exists() else Path(__file__).parent / name  # installed presets lie beside us
+    path = Path(name)
+    if not path.exists():
+        path = Path(__file__).parent / name  # installed presets lie beside us
     if not path.is_file():
         raise UserError(f"{name}: no such preset (settings are written --key=value)")
     values: dict[str, Any] = {}
@@ -69,26 +92,39 @@ def read_preset(name: str) -> dict[str, Any]:
     return {key: value for key, value in values.items() if not key.startswith("_") and not inspect.ismodule(value)}
 
 
+def read_flag(flag: str, rest: list[str], kinds: dict) -> dict[str, str]:
+    """--key=value, a bare --switch, or --key value, which takes its value off the front of `rest`."""
+    key, equals, text = flag.removeprefix("--").partition("=")
+    key = key.replace("-", "_")
+    if equals or key not in kinds:
+        return {key: text}
+    following = rest[0] if rest else "--"
+    if kinds[key] is bool and following.lower() not in BOOLEANS:
+        return {key: "true"}
+    if following.startswith("--"):
+        raise UserError(f"{flag} needs a value")
+    return {key: rest.pop(0)}
+
+
+def show_help(config: type) -> None:
+    """The script's docstring, and the fields of its dataclass written as flags."""
+    _decorator, _heading, fields = inspect.getsource(config).split("\n", 2)
+    print(sys.modules[config.__module__].__doc__)
+    print(re.sub(r"(?m)^    (\w+): .*? = ", r"    --\1=", fields))
+
+
 def parse(config: type, argv: list[str]) -> dict[str, Any]:
     """The settings that `argv` gives, converted by the field types of the dataclass `config`."""
     if "--help" in argv or "-h" in argv:
-        fields = re.sub(r"(?m)^    (\w+): .*? = ", r"    --\1=", inspect.getsource(config).split("\n", 2)[2])
-        print(sys.modules[config.__module__].__doc__, fields, sep="\n")
+        show_help(config)
         sys.exit()
-    kinds, settings = get_type_hints(config, include_extras=True), {}
+    kinds = get_type_hints(config, include_extras=True)
     words = [word for word in argv if word != "--"]
+    settings = {}
     while words:
         word = words.pop(0)
-        if word.startswith("--"):
-            key, equals, text = word[2:].partition("=")
-            key, following = key.replace("-", "_"), words[0] if words else "--"
-            if not equals and kinds.get(key) is bool:
-                text = words.pop(0) if following.lower() in BOOLEANS else "true"
-            elif not equals and key in kinds:
-                if following.startswith("--"):
-                    raise UserError(f"{word} needs a value")
-                text = words.pop(0)
-        for name, value in ({key: text} if word.startswith("--") else read_preset(word)).items():
+        values = read_flag(word, words, kinds) if word.startswith("--") else read_preset(word)
+        for name, value in values.items():
             if name not in kinds:
                 nearest = difflib.get_close_matches(name, kinds, n=1, cutoff=0)[0]
                 raise UserError(f"{word}: unknown setting '{name}'; did you mean '{nearest}'?")

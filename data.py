@@ -1,28 +1,52 @@
-"""Reading and writing images, videos and data set layouts, and the built-in data. Images are uint8 RGB [H, W, 3]."""
+"""Everything on disk: images, videos, data set layouts and a run's records; and the built-in data.
+
+Images are uint8 RGB [H, W, 3]. Contents, each under a `# ----` banner:
+
+    Files                    listing, safe writing, splits
+    Images, Videos           reading, writing and resizing
+    Caches                   decoded samples, kept for the next draw
+    Runs                     a run's folder, records and messages
+    Predict's files          jobs, and what becomes of a bad one
+    Built-in scenes          generated pictures with exact labels
+    Harmonization            then one section for each task: its layouts, labels and outputs
+    Homography
+    Interpolation
+    Panoptic segmentation
+    Shape
+"""
 
 from __future__ import annotations
 
 import contextlib
 import csv
+import ctypes
 import functools
 import hashlib
 import itertools
 import json
 import math
 import os
+import platform
 import re
+import signal
 import sys
 import tempfile
+import threading
+import types
 import unicodedata
 import warnings
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
 from fractions import Fraction
 from pathlib import Path
+from time import monotonic
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
+from tqdm import tqdm
 
 from configurator import UserError, read_text
 
@@ -563,23 +587,296 @@ def cached(function: Callable[..., T]) -> Callable[..., T]:
     memory: dict[tuple, T] = {}
 
     @functools.wraps(function)
-    def remembered(*key: Any) -> T:
+    def remembered(*key: object) -> T:
         global cached_bytes
         if key in memory:
             return memory[key]
         value = function(*key)
         if cached_bytes < CACHE_BYTES:
-            cached_bytes += sum(getattr(part, "nbytes", 0) for part in (value if isinstance(value, tuple) else [value]))
+            parts = value if isinstance(value, tuple) else [value]
+            cached_bytes += sum(getattr(part, "nbytes", 0) for part in parts)
             memory[key] = value
         return value
 
     return remembered
 
 
-# ---- Runs
+# ---- Runs: their folders, records and messages. `cfg` is a script's Config. Nothing here trains or touches a device
 
+# Settings of every script that do not change what a run computes.
 OPERATIONAL = {"mode", "out_dir", "ckpt", "max_minutes", "device", "compile", "num_workers", "input", "output"}
 OPERATIONAL |= {"log_every", "eval_every", "save_every", "keep_every"}
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(text: str) -> None:
+    """A message for the user, once however many ranks there are."""
+    if is_first_rank():
+        tqdm.write(text, file=sys.stderr)
+
+
+def progress(items: Iterable | None = None, **options: Any) -> tqdm:
+    """A bar with the time left, on the first rank. In a log file it stays out of short work and is seldom redrawn."""
+    if not sys.stderr.isatty():
+        options = {"mininterval": 30, "maxinterval": 30, "delay": 5} | options
+    return tqdm(items, disable=not is_first_rank(), **options)
+
+
+def interleave(shares: list[list[T]]) -> list[T]:
+    """Undo items[rank::world]."""
+    items = list(itertools.chain(*shares))
+    for rank, share in enumerate(shares):
+        items[rank :: len(shares)] = share
+    return items
+
+
+def plain(value: Any) -> Any:
+    """Python's own numbers and lists in place of NumPy's and torch's, which would make a checkpoint unloadable."""
+    if isinstance(value, dict):
+        return {plain(key): plain(part) for key, part in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [plain(part) for part in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def read_sources(*names: str) -> dict[str, bytes]:
+    return {Path(name).name: Path(name).read_bytes() for name in names}
+
+
+def run_folder(runs: Path, cfg: Any, identity: list[str], sources: dict[str, bytes]) -> Path:
+    """cfg.out_dir, or else <changed settings>-<hash of settings and source> under `runs`."""
+    if cfg.out_dir:
+        out = Path(cfg.out_dir, "debug" if cfg.debug else "")
+    else:
+        settings = {key: getattr(cfg, key) for key in identity}
+        defaults = asdict(type(cfg)())
+        changed = [f"{key}={Path(str(value)).name}" for key, value in settings.items() if value != defaults[key]]
+        label = re.sub(r"[^\w=,.-]", "", ",".join(changed) or "defaults", flags=re.ASCII)
+        digest = hashlib.sha256(repr((settings, list(sources.values()))).encode()).hexdigest()
+        out = runs / f"{label[:80]}-{digest[:8]}"
+    used = any((out / name).exists() for name in ("best.pt", "config.py", "metrics.jsonl", "source"))
+    if used and not (out / "last.pt").exists():
+        raise UserError(f"{out}: holds a run's files but no last.pt; choose another --out_dir")
+    return out
+
+
+def check_same_run(out: Path, cfg: Any, identity: list[str], state: dict) -> None:
+    """Refuse to resume the checkpoint `state` with settings other than its own. Only max_steps may change."""
+    saved = asdict(type(cfg)()) | state["config"]
+    differing = [key for key in identity if key != "max_steps" and saved[key] != getattr(cfg, key)]
+    if differing:
+        named = ", ".join(f"{key}={saved[key]!r}" for key in differing)
+        raise UserError(f"{out}: holds a run with other settings ({named}); choose another --out_dir")
+    if state["step"] > cfg.max_steps:
+        raise UserError(f"{out}: is at step {state['step']}, past --max_steps={cfg.max_steps}")
+
+
+def choose_checkpoint(runs: Path, cfg: Any) -> Path:
+    """cfg.ckpt, or else the newest best.pt."""
+    if cfg.ckpt:
+        return Path(cfg.ckpt)
+    found = list(Path(cfg.out_dir).glob("best.pt") if cfg.out_dir else runs.glob("*/best.pt"))
+    if not found:
+        raise UserError(f"no best.pt in {cfg.out_dir or runs}; train first, or give --ckpt")
+    return max(found, key=os.path.getmtime)
+
+
+def inherit_settings(saved: dict, given: dict, identity: list[str]) -> dict:
+    """For eval and predict: a checkpoint's settings, under those that the user gave."""
+    inherited = set(identity) - {"debug"}
+    if "data" in given:
+        inherited.discard("val_data")  # new data does not keep the old validation set
+    return {key: value for key, value in saved.items() if key in inherited} | given
+
+
+def check_zip(path: Path) -> None:
+    with zipfile.ZipFile(path) as archive:
+        if archive.testzip():
+            raise ValueError("damaged")
+
+
+def protect_folders(folders: list[str], output: str) -> None:
+    for folder in folders:
+        if folder and output and Path(output).resolve().is_relative_to(Path(folder).resolve()):
+            raise UserError(f"{output}: lies inside the data; choose another --output")
+
+
+def write_scores(folder: Path, items: list, rows: list[dict]) -> None:
+    lines = [json.dumps({"name": item.name} | plain(row)) + "\n" for item, row in zip(items, rows)]
+    write_text(folder / "scores.jsonl", "".join(lines))
+
+
+def log_length(out: Path) -> int:
+    path = out / "metrics.jsonl"
+    return path.stat().st_size if path.exists() else 0
+
+
+def start_records(out: Path, cfg: Any, sources: dict[str, bytes], step: int, log_bytes: int) -> Any:
+    """Write down what runs, and drop what was logged after the checkpoint. Returns the TensorBoard writer."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    settings = asdict(cfg)
+    del settings["out_dir"], settings["max_minutes"]  # a repeat gets a folder of its own, and runs to its end
+    write_text(out / "config.py", "".join(f"{key} = {value!r}\n" for key, value in settings.items()))
+
+    folder = out / "source"
+    if any((folder / name).exists() and (folder / name).read_bytes() != text for name, text in sources.items()):
+        folder = out / f"source-from-step-{step}"
+        say(f"the source has changed since this run began; the new one is kept in {folder}")
+    for name, text in sources.items():
+        write_bytes(folder / name, text)
+
+    with (out / "metrics.jsonl").open("ab") as log:
+        log.truncate(min(log_bytes, log.tell()))
+    return SummaryWriter(str(out), purge_step=step + 1)
+
+
+class RunLog:
+    """Averages the steps' figures, and writes metrics.jsonl, events and preview.png. Silent without a writer."""
+
+    def __init__(self, out: Path, writer: Any, batch_size: int) -> None:
+        self.out = out
+        self.writer = writer
+        self.batch_size = batch_size
+        self.restart()
+
+    def restart(self) -> None:
+        self.recent: list[dict[str, float]] = []  # the figures of each finite step
+        self.busy = 0.0  # seconds spent in steps
+        self.since = monotonic()
+
+    def add(self, figures: dict[str, float], began: float) -> None:
+        """A step that `began` at that time has just ended."""
+        self.busy += monotonic() - began
+        if math.isfinite(sum(figures.values())):
+            self.recent.append(figures)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Time spent in here does not count against the speed of training."""
+        began = monotonic()
+        yield
+        self.since += monotonic() - began
+
+    def means(self) -> dict[str, float]:
+        """Since the last call. Empty if no step was finite."""
+        if not self.recent:
+            return {}
+        seconds = monotonic() - self.since
+        means = {key: float(np.mean([row[key] for row in self.recent])) for key in self.recent[-1]}
+        means["samples_per_s"] = len(self.recent) * self.batch_size / seconds
+        means["idle_share"] = 1 - self.busy / seconds
+        self.restart()
+        return means
+
+    def write(self, split: str, step: int, values: dict, preview: np.ndarray | None = None) -> None:
+        if not self.writer:
+            return
+        with (self.out / "metrics.jsonl").open("a") as file:
+            print(json.dumps({"step": step, "split": split} | values), file=file)
+        for key, value in values.items():
+            if isinstance(value, (int, float)):
+                self.writer.add_scalar(f"{split}/{key}", value, step)
+        if preview is not None:
+            self.writer.add_image("preview", preview, step, dataformats="HWC")
+            write_image(self.out / "preview.png", preview)
+        self.writer.flush()
+
+    def close(self) -> None:
+        if self.writer:
+            self.writer.close()
+
+
+def ignore_signals(worker: int) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def keep_freed_memory() -> None:
+    """Tell the C library not to hand memory back after each step: the page faults cost a quarter of a CPU step."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-3, 1 << 25)  # M_MMAP_THRESHOLD
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[types.SimpleNamespace]:
+    """Exit with one line for what the user can mend, unless `debug` is set on the value."""
+    options = types.SimpleNamespace(debug=False)
+    threading.excepthook = lambda _: None  # TensorBoard's thread hands its error to ours; once is enough
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, so that partial files are removed
+    try:
+        yield options
+    except KeyboardInterrupt:
+        sys.exit("interrupted")
+    except Exception as error:
+        line = one_line(error)
+        if options.debug or not line:
+            raise
+        sys.exit(f"error: {line}")
+
+
+def one_line(error: Exception) -> str:
+    """The cause of an error in the user's terms. Empty for a bug, which keeps its traceback."""
+    text = str(error).strip().rpartition("UserError: ")[2]  # a loader worker's error comes wrapped in its traceback
+    first_line = text.partition("\n")[0]
+    if isinstance(error, (UserError, OSError)):
+        return first_line
+    if isinstance(error, RuntimeError) and re.search("gloo|NCCL", text):
+        return f"lost contact with another rank ({first_line})"
+    return ""
+
+
+# ---- Predict's files
+
+
+class Job(NamedTuple):
+    """One piece of predict's work. The keys say what each path is for, such as "image" or "mask"."""
+
+    name: str
+    inputs: dict[str, Path]
+    outputs: dict[str, Path]
+
+
+def prepare_outputs(jobs: list[Job], summaries: Sequence[Path]) -> None:
+    """Before any work: refuse to overwrite an input, and say what will be replaced."""
+    if not is_first_rank():
+        return
+    inputs = [path for job in jobs for path in job.inputs.values()]
+    outputs = [path for job in jobs for path in job.outputs.values()] + list(summaries)
+    protect(inputs, outputs)
+    earlier = [path for path in outputs if path.is_file()]
+    if earlier:
+        say(f"replacing {len(earlier)} earlier file(s), such as {earlier[0]}")
+    for path in summaries:
+        path.unlink(missing_ok=True)  # if this run fails, it must not seem to describe the new pictures
+
+
+def attempt_each(jobs: list, work: Callable[[Any], T]) -> list[T | BadFile]:
+    """Each job's result, or the bad file that it met."""
+    outcomes: list[T | BadFile] = []
+    for job in progress(jobs, unit="file") if len(jobs) > 1 else jobs:
+        try:
+            outcomes.append(work(job))
+        except BadFile as error:
+            outcomes.append(BadFile(str(error)))  # without its traceback, which holds the job's pictures
+    return outcomes
+
+
+def report_bad_files(outcomes: list) -> None:
+    """Name every bad file among the outcomes, and then fail."""
+    causes = [str(outcome) for outcome in outcomes if isinstance(outcome, BadFile)]
+    if not causes:
+        return
+    first, *others = dict.fromkeys(causes)
+    for cause in others:
+        say(cause)
+    count = f" ({len(causes)} of {len(outcomes)} failed)" if len(outcomes) > 1 else ""
+    raise BadFile(first + count)
 
 
 # ---- Built-in scenes: textured things in front of sky and ground, under one light, in accelerating motion

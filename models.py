@@ -1,10 +1,20 @@
-"""Every network, and the loading of pretrained weights. Images are float RGB [B, 3, H, W] in 0..1."""
+"""Every network, what runs it on a picture of any size, and the loading of pretrained weights.
+
+Images are float RGB [B, 3, H, W] in 0..1. Contents, each under a `# ----` banner:
+
+    Shared blocks            conversions, resampling, pretrained weights, ResNet, U-Net, DINOv2
+    Harmonization            the colour filters, and the networks that give their arguments
+    Homography               geometry, the matcher and its search, the published estimators
+    Interpolation            warps and optical flow, the backbones, tiling
+    Panoptic segmentation    teacher, student, and the step from their maps to instances
+    Shape                    curves, and the networks that regress them or vote for them
+"""
 
 import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,6 +27,7 @@ import data
 from configurator import UserError
 
 T = TypeVar("T")
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 
 # ---- Shared blocks
@@ -24,7 +35,8 @@ T = TypeVar("T")
 
 def to_tensor(image: np.ndarray, device: torch.device) -> Tensor:
     """uint8 [H, W, C] to float [1, C, H, W]."""
-    return to_float(torch.tensor(np.ascontiguousarray(image), device=device)[None])
+    pixels = torch.tensor(np.ascontiguousarray(image), device=device)
+    return to_float(pixels[None])
 
 
 def to_float(images: Tensor) -> Tensor:
@@ -34,194 +46,308 @@ def to_float(images: Tensor) -> Tensor:
 
 def to_image(image: Tensor) -> np.ndarray:
     """Float [1, 3 or 1, H, W] to uint8 [H, W, 3]."""
-    planes = (image[0].detach().clamp(0, 1) * 255).round().byte().expand(3, -1, -1)
-    return np.stack(list(planes.cpu().numpy()), 2)  # plane by plane: a permuted copy is several times slower
+    levels = (image[0].detach().clamp(0, 1) * 255).round().byte()
+    planes = levels.expand(3, -1, -1).cpu().numpy()
+    return np.stack(list(planes), 2)  # plane by plane: a permuted copy is several times slower
+
+
+def widen(value: object) -> object:
+    """A half-precision tensor as float32. Anything else passes through."""
+    if isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16):
+        return value.float()
+    return value
 
 
 def full_precision(function: Callable[..., T]) -> Callable[..., T]:
     """Keep geometry and colour arithmetic out of autocast: half precision costs pixels there, or gives NaN."""
 
     @functools.wraps(function)
-    def wrapped(*args: Any, **options: Any) -> T:
+    def wrapped(*args: object, **options: object) -> T:
         device = next(arg.device for arg in args if isinstance(arg, Tensor))
-        widened = [a.float() if isinstance(a, Tensor) and a.dtype in (torch.half, torch.bfloat16) else a for a in args]
+        widened = [widen(arg) for arg in args]
         with torch.autocast(device.type, enabled=False):
             return function(*widened, **options)
 
     return wrapped
 
 
-def constant(values: Any, like: Tensor) -> Tensor:
+def constant(values: float | Sequence | np.ndarray | Tensor, like: Tensor) -> Tensor:
     """Numbers as a tensor beside `like`, without waiting for its device."""
     return torch.as_tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)
 
 
-def resize(x: Tensor, size: Any) -> Tensor:
-    return x if x.shape[-2:] == size else F.interpolate(x, size, mode="bilinear")
+def resize(x: Tensor, size: Sequence[int]) -> Tensor:
+    """[B, C, H, W] to `size` (height, width), bilinearly and without antialiasing."""
+    if x.shape[-2:] == size:
+        return x
+    return F.interpolate(x, size, mode="bilinear")
+
+
+def halve(x: Tensor) -> Tensor:
+    """The mean of each 2x2 block. An odd side is rounded up."""
+    height, width = x.shape[2:]
+    if height % 2 == 0 and width % 2 == 0 and not x.requires_grad:  # on a CPU, many times faster than pooling
+        rows = x[..., ::2, :] + x[..., 1::2, :]
+        return (rows[..., ::2] + rows[..., 1::2]) / 4
+    if min(height, width) == 1:  # too thin to pool
+        return resize(x, [math.ceil(height / 2), math.ceil(width / 2)])
+    return F.avg_pool2d(x, 2, ceil_mode=True)
+
+
+def double(x: Tensor, like: Tensor) -> Tensor:
+    """The way back from `halve`, to the size of `like`."""
+    height, width = like.shape[2:]
+    return F.interpolate(x, scale_factor=2, mode="bilinear")[..., :height, :width]
 
 
 @full_precision
 def sample(image: Tensor, points: Tensor, padding: str = "border", mode: str = "bilinear") -> Tensor:
     """image [B, C, H, W] at points [B, h, w, 2], given as (x, y) with pixel centres on the integers."""
-    grid = (2 * points.to(image.dtype) + 1) / constant(image.shape[:1:-1], image) - 1
+    height, width = image.shape[2:]
+    grid = (2 * points.to(image.dtype) + 1) / constant([width, height], image) - 1  # -1..1 from edge to edge
     return F.grid_sample(image, grid.nan_to_num(), mode, padding, align_corners=False)
 
 
 def jitter_colours(image: Tensor, amounts: Tensor) -> Tensor:
     """amounts [B, 4]: relative changes of brightness, contrast and saturation, and a turn of the hue."""
-    brightness, contrast, saturation, hue = amounts.T[..., None, None, None]
-    grey, angle = image.mean(1, keepdim=True), 2 * math.pi * hue
-    turned = angle.cos() * (image - grey) + angle.sin() * (image.roll(1, 1) - image.roll(-1, 1)) / math.sqrt(3)
+    brightness, contrast, saturation, hue = amounts.T[..., None, None, None]  # each [B, 1, 1, 1]
+    grey = image.mean(1, keepdim=True)
     level = grey.mean((2, 3), keepdim=True)
-    return ((1 + brightness) * (level + (1 + contrast) * (grey - level + (1 + saturation) * turned))).clamp(0, 1)
+
+    # The hue is a rotation of the colour about the grey axis.
+    angle = 2 * math.pi * hue
+    across = image.roll(1, 1) - image.roll(-1, 1)  # the cross product with (1, 1, 1)
+    colour = angle.cos() * (image - grey) + angle.sin() * across / math.sqrt(3)
+
+    deviation = grey - level + (1 + saturation) * colour
+    image = level + (1 + contrast) * deviation
+    return ((1 + brightness) * image).clamp(0, 1)
+
+
+def imagenet_normalize(image: Tensor) -> Tensor:
+    mean = constant([0.485, 0.456, 0.406], image).view(3, 1, 1)
+    deviation = constant([0.229, 0.224, 0.225], image).view(3, 1, 1)
+    return (image - mean) / deviation
 
 
 def mlp(*widths: int) -> nn.Sequential:
-    layers = [layer for pair in zip(widths, widths[1:]) for layer in (nn.Linear(*pair), nn.ReLU(inplace=True))]
+    """Linear layers through these widths, with ReLUs between them."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise(widths):
+        layers.append(nn.Linear(inputs, outputs))
+        layers.append(nn.ReLU(inplace=True))
     return nn.Sequential(*layers[:-1])
 
 
-def zeroed(layer: Any) -> Any:
+def zeroed(layer: AnyModule) -> AnyModule:
     """A last layer that starts as no correction."""
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
     return layer
 
 
-def imagenet_normalize(image: Tensor) -> Tensor:
-    mean, deviation = constant([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], image)[..., None, None]
-    return (image - mean) / deviation
+def refuse_stray_parameters(objective: nn.Module, model: nn.Module) -> None:
+    """Only the model is optimised and saved, so a trainable parameter elsewhere in the objective would be lost."""
+    owned = set(model.parameters())
+    for name, parameter in objective.named_parameters():
+        if parameter.requires_grad and parameter not in owned:
+            raise UserError(f"Objective.{name} would not be trained or saved; add it to the model, or freeze it")
 
 
-def load_pretrained(module: nn.Module, name: str, rename: Callable[[str], str] = str, skip: tuple = ()) -> None:
-    """Fill all of `module` but `skip` from a Hugging Face model, or a local .safetensors file or its folder."""
+def read_pretrained(name: str) -> dict[str, Tensor]:
+    """The tensors of a Hugging Face model, or of a local .safetensors file or its folder."""
     from safetensors.torch import load_file
 
     path = Path(name)
     try:
-        if not path.exists() and path.suffix != ".safetensors":
+        if path.is_dir():
+            path = path / "model.safetensors"
+        elif not path.exists() and path.suffix != ".safetensors":
             from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-            known = try_to_load_from_cache(name, "model.safetensors")
+            known = try_to_load_from_cache(name, "model.safetensors")  # asks no server
             path = Path(known if isinstance(known, str) else hf_hub_download(name, "model.safetensors"))
-        weights = load_file(path / "model.safetensors" if path.is_dir() else path)
+        return load_file(path)
     except Exception as error:  # the hub client and the file reader raise many kinds
         raise UserError(
             f"{name}: cannot load these weights ({type(error).__name__}); without a network, copy the model's "
             "model.safetensors from huggingface.co and give its path as --weights"
         ) from error
-    weights = {rename(key): value for key, value in weights.items()}
+
+
+def load_pretrained(module: nn.Module, name: str, rename: Callable[[str], str] = str, skip: tuple = ()) -> None:
+    """Fill all of `module` but `skip` with pretrained weights. `rename` turns their keys into ours."""
+    weights = {rename(key): value for key, value in read_pretrained(name).items()}
     for key, value in module.state_dict().items():
-        if key not in skip:
-            if key not in weights or weights[key].shape != value.shape:
-                raise UserError(f"{name}: these weights do not fit the model, at {key}")
-            value.copy_(weights[key])
+        if key in skip:
+            continue
+        if key not in weights or weights[key].shape != value.shape:
+            raise UserError(f"{name}: these weights do not fit the model, at {key}")
+        value.copy_(weights[key])
 
 
 class BasicBlock(nn.Module):
+    """ResNet's block: two convolutions, added to their input."""
+
     def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
         super().__init__()
-        self.conv1, self.bn1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)
-        self.conv2, self.bn2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
-        self.downsample = nn.Sequential()
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False)
+        self.bn2 = nn.BatchNorm2d(outputs)
+        self.downsample = nn.Sequential()  # empty, it is the identity
         if stride > 1 or inputs != outputs:
-            self.downsample.extend([nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)])
+            self.downsample.append(nn.Conv2d(inputs, outputs, 1, stride, bias=False))
+            self.downsample.append(nn.BatchNorm2d(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.relu(self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x))))) + self.downsample(x))
+        change = F.relu(self.bn1(self.conv1(x)))
+        change = self.bn2(self.conv2(change))
+        return F.relu(change + self.downsample(x))
 
 
 class ResNet(nn.Module):
-    """ResNet-18 or -34 through its first `stages`. With other than 3 input channels the stem starts random."""
+    """ResNet-18 or -34 through its first `stages`: [B, inputs, H, W] to [B, width, H / s, W / s], s = 2^(stages + 1).
+
+    With other than 3 input channels, the stem stays random when the weights are loaded.
+    """
+
+    BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3)}  # in each stage
 
     def __init__(self, depth: int = 18, inputs: int = 3, stages: int = 4, weights: str = "") -> None:
         super().__init__()
-        self.conv1, self.bn1 = nn.Conv2d(inputs, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
-        self.layers, self.width = nn.Sequential(), 64
-        for stage, blocks in enumerate({18: (2, 2, 2, 2), 34: (3, 4, 6, 3)}[depth][:stages]):
-            first, self.width = BasicBlock(self.width, 64 << stage, 2 if stage else 1), 64 << stage
-            self.layers.append(nn.Sequential(first, *(BasicBlock(self.width, self.width) for _ in range(blocks - 1))))
+        self.width = 64  # of the output
+        self.conv1 = nn.Conv2d(inputs, self.width, 7, stride=2, padding=3, bias=False)
+        self.bn1 = nn.BatchNorm2d(self.width)
+        self.layers = nn.Sequential()
+        for stage, count in enumerate(self.BLOCKS[depth][:stages]):
+            width = 64 * 2**stage
+            blocks = nn.Sequential(BasicBlock(self.width, width, stride=2 if stage else 1))
+            for _ in range(count - 1):
+                blocks.append(BasicBlock(width, width))
+            self.layers.append(blocks)
+            self.width = width
         if weights:
             load_pretrained(self, weights, self.rename, skip=() if inputs == 3 else ("conv1.weight",))
 
     @staticmethod
     def rename(key: str) -> str:
-        return f"layers.{int(key[5]) - 1}{key[6:]}" if key.startswith("layer") else key
+        """timm's layer1.0.conv1.weight is our layers.0.0.conv1.weight."""
+        part, _, rest = key.partition(".")
+        if not part.startswith("layer"):
+            return key
+        stage = int(part.removeprefix("layer")) - 1
+        return f"layers.{stage}.{rest}"
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.contiguous(memory_format=torch.channels_last)
-        return self.layers(F.max_pool2d(F.relu(self.bn1(self.conv1(x))), 3, 2, 1))
+        x = F.relu(self.bn1(self.conv1(x)))
+        x = F.max_pool2d(x, 3, stride=2, padding=1)
+        return self.layers(x)
 
 
-def halve(x: Tensor) -> Tensor:
-    if x.shape[2] % 2 == x.shape[3] % 2 == 0 and not x.requires_grad:  # on a CPU, many times faster than pooling
-        x = x[..., ::2, :] + x[..., 1::2, :]
-        return (x[..., ::2] + x[..., 1::2]) / 4
-    return F.avg_pool2d(x, 2, ceil_mode=True) if min(x.shape[2:]) > 1 else resize(x, [-(-n // 2) for n in x.shape[2:]])
-
-
-def double(x: Tensor, like: Tensor) -> Tensor:
-    """The way back from `halve`, to the size of `like`."""
-    return F.interpolate(x, scale_factor=2, mode="bilinear")[..., : like.shape[2], : like.shape[3]]
+def convolutions(*widths: int, norm: bool) -> nn.Sequential:
+    """3x3 convolutions through these widths, each followed by a leaky ReLU."""
+    layers = nn.Sequential()
+    for inputs, outputs in itertools.pairwise(widths):
+        layers.append(nn.Conv2d(inputs, outputs, 3, padding=1))
+        if norm:
+            layers.append(nn.BatchNorm2d(outputs))
+        layers.append(nn.LeakyReLU(0.1, inplace=True))
+    return layers
 
 
 class UNet(nn.Module):
-    """RRIN's U-Net, for any size. `context` channels from another network may join at the bottom."""
+    """RRIN's U-Net: [B, inputs, H, W] to [B, outputs, H, W], for any size.
+
+    Each of `depth` levels has half the size and twice the width of the one above. On the way back up, each joins
+    its own features again. `context` channels from another network may join at the bottom.
+    """
 
     def __init__(self, inputs: int, outputs: int, depth: int, width: int, norm: bool = False, context: int = 0) -> None:
         super().__init__()
-
-        def convs(*widths: int) -> nn.Sequential:
-            layers: list[nn.Module] = []
-            for i, o in zip(widths, widths[1:]):
-                layers += [nn.Conv2d(i, o, 3, 1, 1), *[nn.BatchNorm2d(o)] * norm, nn.LeakyReLU(0.1, inplace=True)]
-            return nn.Sequential(*layers)
-
-        widths = [min(width << level, 512) for level in range(depth)]
-        self.down = nn.ModuleList(convs(i, o, o) for i, o in zip([inputs, *widths], widths))
-        self.bottom = convs(widths[-1] + context, widths[-1])
-        self.narrow = nn.ModuleList(nn.Conv2d(i, o, 3, 1, 1) for o, i in zip(widths, widths[1:]))
-        self.up = nn.ModuleList(convs(2 * w, w, w) for w in widths[:-1])
-        self.last = nn.Conv2d(width, outputs, 3, 1, 1)
+        widths = [min(width * 2**level, 512) for level in range(depth)]
+        self.down = nn.ModuleList()
+        for above, level in itertools.pairwise([inputs, *widths]):
+            self.down.append(convolutions(above, level, level, norm=norm))
+        self.bottom = convolutions(widths[-1] + context, widths[-1], norm=norm)
+        self.narrow = nn.ModuleList()
+        for level, below in itertools.pairwise(widths):
+            self.narrow.append(nn.Conv2d(below, level, 3, padding=1))
+        self.up = nn.ModuleList()
+        for level in widths[:-1]:
+            self.up.append(convolutions(2 * level, level, level, norm=norm))
+        self.last = nn.Conv2d(width, outputs, 3, padding=1)
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
-        skips: list[Tensor] = []
         x = x.contiguous(memory_format=torch.channels_last)
-        for block in self.down:
-            x = block(halve(x) if skips else x)
+        skips = []
+        for level, block in enumerate(self.down):
+            x = block(halve(x) if level else x)
             skips.append(x)
-        x = self.bottom(x if context is None else torch.cat([x, resize(context, x.shape[2:])], 1))
-        for skip, narrow, block in reversed(list(zip(skips, self.narrow, self.up))):
-            x = block(torch.cat([narrow(double(x, skip)), skip], 1))
+        if context is not None:
+            x = torch.cat([x, resize(context, x.shape[2:])], 1)
+        x = self.bottom(x)
+        for level in reversed(range(len(self.up))):
+            x = self.narrow[level](double(x, skips[level]))
+            x = self.up[level](torch.cat([x, skips[level]], 1))
         return self.last(x)
 
 
 class DinoBlock(nn.Module):
+    """A transformer block with a learned scale on each branch. Tokens [B, N, width] in and out."""
+
+    HEAD_WIDTH = 64
+
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm1, self.norm2 = nn.LayerNorm(width, 1e-6), nn.LayerNorm(width, 1e-6)
-        self.query, self.key, self.value, self.dense = (nn.Linear(width, width) for _ in range(4))
-        self.fc1, self.fc2 = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
-        self.scale1, self.scale2 = nn.Parameter(torch.ones(width)), nn.Parameter(torch.ones(width))
+        # attention
+        self.norm1 = nn.LayerNorm(width, eps=1e-6)
+        self.norm2 = nn.LayerNorm(width, eps=1e-6)
+        self.query = nn.Linear(width, width)
+        self.key = nn.Linear(width, width)
+        self.value = nn.Linear(width, width)
+        self.dense = nn.Linear(width, width)
+        # MLP
+        self.fc1 = nn.Linear(width, 4 * width)
+        self.fc2 = nn.Linear(4 * width, width)
+        # how much of each branch is added
+        self.scale1 = nn.Parameter(torch.ones(width))
+        self.scale2 = nn.Parameter(torch.ones(width))
+
+    def split_heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(2, (-1, self.HEAD_WIDTH)).transpose(1, 2)  # [B, heads, N, HEAD_WIDTH]
 
     def forward(self, x: Tensor) -> Tensor:
         normed = self.norm1(x)
-        q, k, v = (layer(normed).unflatten(2, (-1, 64)).transpose(1, 2) for layer in (self.query, self.key, self.value))
-        x = x + self.scale1 * self.dense(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
-        return x + self.scale2 * self.fc2(F.gelu(self.fc1(self.norm2(x))))
+        query = self.split_heads(self.query(normed))
+        key = self.split_heads(self.key(normed))
+        value = self.split_heads(self.value(normed))
+        attended = F.scaled_dot_product_attention(query, key, value)
+        attended = attended.transpose(1, 2).flatten(2)  # [B, N, width]
+        x = x + self.scale1 * self.dense(attended)
+
+        hidden = F.gelu(self.fc1(self.norm2(x)))
+        return x + self.scale2 * self.fc2(hidden)
 
 
 class Dino(nn.Module):
-    """DINOv2, frozen. `tiny` is random, for tests and for trying things without a download."""
+    """DINOv2, frozen: an image [B, 3, H, W] to what each of its patches shows, [B, width, H / 14, W / 14].
+
+    `tiny` is random, for tests and for trying things without a download.
+    """
 
     SIZES = {"tiny": (64, 1), "small": (384, 12), "base": (768, 12)}  # width, blocks
+    PATCH = 14  # pixels
+    GRID = 37  # patches along a side of the learned position embeddings
 
     def __init__(self, size: str, weights: str = "") -> None:
         super().__init__()
         self.width, depth = self.SIZES[size]
-        self.projection, self.layernorm = nn.Conv2d(3, self.width, 14, 14), nn.LayerNorm(self.width, 1e-6)
+        self.projection = nn.Conv2d(3, self.width, self.PATCH, stride=self.PATCH)
+        self.layernorm = nn.LayerNorm(self.width, eps=1e-6)
         self.cls_token = nn.Parameter(torch.zeros(1, 1, self.width))
-        self.position_embeddings = nn.Parameter(torch.zeros(1, 1 + 37 * 37, self.width))
+        self.position_embeddings = nn.Parameter(torch.zeros(1, 1 + self.GRID**2, self.width))
         self.layer = nn.Sequential(*(DinoBlock(self.width) for _ in range(depth)))
         self.requires_grad_(False)
         if weights:
@@ -229,21 +355,28 @@ class Dino(nn.Module):
 
     @staticmethod
     def rename(key: str) -> str:
-        unused = r"^embeddings\.|patch_embeddings\.|encoder\.|attention\.|output\.|mlp\.|layer_|\.lambda1"
-        return re.sub(unused, "", key)
+        """Our keys are Hugging Face's without their wrappers."""
+        wrappers = r"^embeddings\.|patch_embeddings\.|encoder\.|attention\.|output\.|mlp\.|layer_|\.lambda1"
+        return re.sub(wrappers, "", key)
 
-    def tokens(self, x: Tensor) -> Tensor:
-        """The class token and then the patches, after the last LayerNorm. x is normalised, in multiples of 14."""
-        patches, positions = self.projection(x), self.position_embeddings[:, 1:].mT.unflatten(2, (37, 37))
-        if patches.shape[2:] != (37, 37):
-            scale = [(n + 0.1) / 37 for n in patches.shape[2:]]
+    def tokens(self, x: Tensor, normed: bool = True) -> Tensor:
+        """[B, 1 + patches, width], the class token first. x is normalised, and its sides are multiples of 14."""
+        patches = self.projection(x)  # [B, width, rows, columns]
+        positions = self.position_embeddings[:, 1:].mT.unflatten(2, (self.GRID, self.GRID))
+        if patches.shape[2:] != positions.shape[2:]:
+            scale = [(side + 0.1) / self.GRID for side in patches.shape[2:]]  # the 0.1 is DINOv2's own
             positions = F.interpolate(positions, scale_factor=scale, mode="bicubic")
-        first = (self.cls_token + self.position_embeddings[:, :1]).expand(len(x), -1, -1)
-        return self.layernorm(self.layer(torch.cat([first, (patches + positions).flatten(2).mT], 1)))
+        first = self.cls_token + self.position_embeddings[:, :1]
+        rest = (patches + positions).flatten(2).mT  # [B, patches, width]
+        tokens = self.layer(torch.cat([first.expand(len(x), -1, -1), rest], 1))
+        return self.layernorm(tokens) if normed else tokens
 
-    def forward(self, image: Tensor) -> Tensor:
-        rows, columns = (max(round(side / 14), 1) for side in image.shape[2:])
-        tokens = self.tokens(imagenet_normalize(resize(image, (14 * rows, 14 * columns))))
+    def forward(self, image: Tensor, normed: bool = True) -> Tensor:
+        """With normed=False, the features are taken before the last LayerNorm."""
+        rows = max(round(image.shape[2] / self.PATCH), 1)
+        columns = max(round(image.shape[3] / self.PATCH), 1)
+        image = resize(image, (self.PATCH * rows, self.PATCH * columns))
+        tokens = self.tokens(imagenet_normalize(image), normed)
         return tokens[:, 1:].mT.unflatten(2, (rows, columns))
 
 

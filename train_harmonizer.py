@@ -9,24 +9,19 @@ After Ke et al., "Harmonizer" (ECCV 2022). Data layouts and figures: docs/harmon
 """
 
 import contextlib
-import ctypes
 import functools
-import hashlib
 import io
 import json
 import math
 import os
-import platform
-import re
 import signal
 import sys
 import threading
 import time
-import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -40,6 +35,7 @@ import configurator
 import data
 import models
 from configurator import Beta, Count, Share, UserError
+from data import STOP_SIGNALS, ignore_signals, say, start_records
 from models import FILTERS
 
 TASK = "harmonizer"
@@ -374,34 +370,236 @@ def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) ->
 
 # ---- Train: from here on, the five scripts are the same
 
-RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-RUNS, SETTINGS = Path("out", Path(__file__).stem), list(asdict(Config()))
-IDENTITY = SETTINGS[: SETTINGS.index("mode")]  # the settings that make a run what it is
-STOP_SIGNALS, STOP = (signal.SIGINT, signal.SIGTERM), threading.Event()
+RANK = int(os.environ.get("RANK", 0))  # torchrun sets these two
+WORLD = int(os.environ.get("WORLD_SIZE", 1))
+RUNS = Path("out", Path(__file__).stem)
+SETTINGS = list(asdict(Config()))
+IDENTITY = [name for name in SETTINGS if name not in OPERATIONAL]  # the settings that make a run what it is
+STOP = threading.Event()  # set by a signal: finish the step, save and leave
+PATIENCE = 25  # steps in a row without a finite loss and gradient, before the run gives up
+T = TypeVar("T")
 
 
-def say(text: str) -> None:
-    if RANK == 0:
-        tqdm.write(text, file=sys.stderr)
+def train(cfg: Config, device: torch.device) -> dict:
+    """Train to cfg.max_steps, or until told to stop. Returns the last scores."""
+    deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
+    if cfg.batch_size % (WORLD * cfg.grad_accum):
+        raise UserError(f"batch_size={cfg.batch_size} does not split into {WORLD} ranks x {cfg.grad_accum} grad_accum")
 
+    # The run's folder. `state` is its last checkpoint, or empty if the run is new.
+    sources = data.read_sources(__file__, models.__file__, data.__file__, configurator.__file__)
+    out, state = open_run(cfg, sources)
+    step = state.get("step", 0)
+    skipped = state.get("skipped", 0)
+    history = state.get("history", [])  # one row for each evaluation
 
-def gather(work: Callable[[], Any]) -> list:
-    """What `work` returns on each rank. One rank's failure is raised on all, so that none is left waiting."""
-    try:
-        outcome = work()
-    except (UserError, OSError, KeyboardInterrupt) as error:
-        outcome = error
-    outcomes = [outcome] * WORLD
+    # Data and model.
+    train_set, val_items, facts = load_data(cfg)
+    facts = state.get("facts", data.plain(facts))
+    torch.manual_seed(cfg.seed)
+    model = build_model(cfg, facts, pretrained=not (state or cfg.init_from))
+    if state:
+        load_weights(model, state["model"], out)
+    elif cfg.init_from:
+        load_weights(model, read_checkpoint(Path(cfg.init_from))["model"], cfg.init_from, may_add=True)
+
+    # DDP and compile wrap the objective, so `model` stays the bare network that is scored and saved.
+    if device.type == "cuda" and WORLD > 1:
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    objective: nn.Module = Objective(model, cfg).to(device)
+    models.refuse_stray_parameters(objective, model)
     if WORLD > 1:
-        dist.all_gather_object(outcomes, outcome)
-    for outcome in outcomes:
-        if isinstance(outcome, BaseException):
-            raise outcome
-    return outcomes
+        objective = distribute(objective, device)
+    forward = torch.compile(objective) if cfg.compile else objective
+
+    # Precision. Only float16 needs the scaler; otherwise it does nothing.
+    dtype = choose_dtype(cfg, device)
+    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+
+    # Optimiser. Each group follows the schedule at its own multiple of cfg.lr, unless it has "fixed_lr".
+    optimizer = build_optimizer(model, cfg)
+    multiples = {}
+    for i, group in enumerate(optimizer.param_groups):
+        if not group.get("fixed_lr"):
+            multiples[i] = group["lr"] / (cfg.lr or 1)
+    if state:
+        optimizer.load_state_dict(state["optimizer"])
+        scaler.load_state_dict(state["scaler"] or scaler.state_dict())
+    size = sum(parameter.numel() for parameter in model.parameters())
+    say(f"{out}: {size:,} parameters, {WORLD} rank(s), {device.type}, {dtype}")
+
+    def save(name: str) -> None:
+        if RANK > 0:
+            return
+        checkpoint = {
+            "format": 1,
+            "task": TASK,
+            "step": step,
+            "config": asdict(cfg),
+            "facts": facts,
+            "model": model.state_dict(),
+            "optimizer": optimizer.state_dict(),
+            "scaler": scaler.state_dict(),
+            "best": best_row(history).get(BEST_METRIC),
+            "history": history,
+            "skipped": skipped,
+            "log_bytes": data.log_length(out),
+        }
+        write_checkpoint(checkpoint, [out / name])
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: STOP.set())
+    if not state:
+        gather(save, "last.pt")  # claims the folder
+    writer = start_records(out, cfg, sources, step, state.get("log_bytes", 0)) if RANK == 0 else None
+    log = data.RunLog(out, writer, cfg.batch_size)
+    batches = load_batches(train_set, cfg, step, device)
+    bar = data.progress(total=cfg.max_steps, initial=step)
+    last_finite_step = step
+    stopping = False
+
+    with contextlib.closing(batches), contextlib.closing(log), bar, contextlib.suppress(KeyboardInterrupt):
+        while not stopping:
+            # Evaluate, unless the checkpoint that we resumed from already has this step's scores.
+            scored = history and history[-1]["step"] == step
+            if due(step, cfg.eval_every, cfg) and not scored:
+                with log.paused():
+                    metrics, preview = evaluate(model, val_items, cfg, facts, device)
+                history.append({"step": step} | metrics)
+                log.write("val", step, metrics, preview)
+                if best_row(history) is history[-1]:
+                    gather(save, "best.pt")
+                gather(save, "last.pt")
+                say(f"step {step}: {BEST_METRIC} {metrics[BEST_METRIC]:.4g}")
+            if step == cfg.max_steps:
+                return history[-1]
+
+            # This step's data, seed and learning rate. All three follow from `step`, so a resume is exact.
+            micro_batches = [next(batches) for _ in range(cfg.grad_accum)]
+            began = time.monotonic()
+            torch.manual_seed(hash((cfg.seed, step, RANK)) % 2**32)  # for dropout
+            settings = schedule(step, cfg, history)
+            for i, multiple in multiples.items():
+                optimizer.param_groups[i].update(settings, lr=settings["lr"] * multiple)
+
+            # Forward and backward.
+            totals: dict[str, Tensor] = {}
+            for batch in micro_batches:
+                if isinstance(objective, nn.parallel.DistributedDataParallel):
+                    objective.require_backward_grad_sync = batch is micro_batches[-1]  # average once a step
+                with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                    terms = forward(batch)
+                scaler.scale(terms["loss"] / cfg.grad_accum).backward()
+                for name, term in terms.items():
+                    totals[name] = totals.get(name, 0) + term.detach().float() / cfg.grad_accum
+            scaler.unscale_(optimizer)
+            totals["grad_norm"] = nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
+
+            # The ranks agree on the figures and on whether to stop. This is the step's one wait for the device.
+            wants_to_stop = STOP.is_set() or time.monotonic() > deadline
+            totals["stop"] = torch.full((), float(wants_to_stop), device=device)
+            figures = mean_over_ranks(totals)
+            stopping = figures.pop("stop") > 0
+
+            # Update the weights, or skip the step on every rank if any of them met a NaN.
+            step += 1
+            if math.isfinite(sum(figures.values())):
+                optimizer.step()
+                last_finite_step = step
+            else:
+                for buffer in model.buffers():
+                    buffer.nan_to_num_(0, 0, 0)  # BatchNorm's statistics would never recover
+                skipped += 1
+                if step - last_finite_step == PATIENCE or skipped == cfg.max_steps:
+                    raise UserError(f"no finite loss and gradient since step {last_finite_step}; try a lower --lr")
+            scaler.update()
+            optimizer.zero_grad()
+
+            # Log.
+            bar.update()
+            log.add(figures, began)
+            if due(step, cfg.log_every, cfg) and (means := log.means()):
+                log.write("train", step, means | {"lr": optimizer.param_groups[0]["lr"], "skipped": skipped})
+                bar.set_postfix(loss=means["loss"], refresh=False)
+
+            # Save. An evaluation may fail, so a save also comes before each.
+            keep = cfg.keep_every and step % cfg.keep_every == 0
+            if keep:
+                gather(save, f"step_{step:07}.pt")
+            if keep or stopping or due(step, cfg.save_every, cfg) or due(step, cfg.eval_every, cfg):
+                gather(save, "last.pt")
+    say(f"stopped at step {step}; the same command resumes")
+    return {"step": step, "stopped": True}
+
+
+def due(step: int, every: int, cfg: Config) -> bool:
+    """True every so many steps (0: never), and at the last one."""
+    return step == cfg.max_steps or (step > 0 and every > 0 and step % every == 0)
+
+
+def best_row(history: list[dict]) -> dict:
+    choose = max if HIGHER_IS_BETTER else min
+    return choose(history, key=lambda row: row[BEST_METRIC], default={})
+
+
+# ---- Evaluation and prediction, shared out among the ranks
+
+
+def evaluate(model: nn.Module, items: list, cfg: Config, facts: dict, device: torch.device) -> tuple[dict, np.ndarray]:
+    """The metrics of the validation items, and a preview."""
+    if cfg.debug:
+        items = items[:8]
+    if WORLD > 1:
+        for buffer in model.buffers():
+            dist.broadcast(buffer, 0)  # score the BatchNorm statistics that are saved
+    model.eval()
+    shares = gather(score_share, model, items, cfg, device)
+    model.train()
+
+    scored = data.interleave(shares)  # back in the order of the items
+    rows = [row for row, _ in scored]
+    pictures = [picture for _, picture in scored if picture is not None]
+    if cfg.mode == "eval" and cfg.output and RANK == 0:
+        data.write_scores(Path(cfg.output), items, rows)
+    return data.plain(summarize(rows, facts)), data.stack_rows(pictures)
+
+
+@torch.no_grad()
+def score_share(model: nn.Module, items: list, cfg: Config, device: torch.device) -> list[tuple]:
+    """Scores and preview rows of every WORLD-th item. Nothing is padded, so each item counts once."""
+    preview_every = math.ceil(len(items) / 6)  # the preview has six rows
+    share = []
+    for i in data.progress(range(RANK, len(items), WORLD), desc="eval", leave=False):
+        if STOP.is_set():
+            raise KeyboardInterrupt
+        row, pictures = score(model, items[i], i, cfg, device)
+        share.append((row, data.picture_row(pictures) if i % preview_every == 0 else None))
+    return share
+
+
+def predict_all(
+    jobs: list[data.Job],
+    work: Callable[[data.Job], T],
+    finish: Callable[[list[T]], None] | None = None,
+    summaries: Sequence[Path] = (),
+) -> None:
+    """Do each job on one of the ranks. `finish` then gets the results, and writes the `summaries`."""
+    gather(data.prepare_outputs, jobs, summaries)
+    outcomes = data.interleave(gather(data.attempt_each, jobs[RANK::WORLD], work))
+    results = [outcome for outcome in outcomes if not isinstance(outcome, data.BadFile)]
+    if finish and results and RANK == 0:
+        finish(results)
+    data.report_bad_files(outcomes)
+
+
+# ---- Devices and ranks
 
 
 def set_up_device(cfg: Config) -> torch.device:
-    gpus, ranks, device = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.device("cpu")
+    """Choose this rank's device, and join the other ranks."""
+    gpus = torch.cuda.device_count()
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # on this machine
+    device = torch.device("cpu")
     if cfg.device != "cpu" and gpus >= ranks and torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
@@ -413,9 +611,7 @@ def set_up_device(cfg: Config) -> torch.device:
         raise UserError(f"--device=cuda needs a GPU for each of {ranks} rank(s), and this machine has {gpus}")
     elif cfg.device == "auto":
         say(f"using the CPU: {gpus} GPU(s) for {ranks} rank(s)")
-    if platform.libc_ver()[0] == "glibc":  # keep freed memory: page faults cost a quarter of a CPU step
-        ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
-        ctypes.CDLL(None).mallopt(-3, 1 << 25)  # M_MMAP_THRESHOLD
+    data.keep_freed_memory()
     if WORLD > 1:
         store, _, _ = next(dist.rendezvous("env://"))
         store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)  # no stale addresses
@@ -423,7 +619,24 @@ def set_up_device(cfg: Config) -> torch.device:
     return device
 
 
-def mean_in_rank_order(_: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def choose_dtype(cfg: Config, device: torch.device) -> torch.dtype:
+    if cfg.dtype != "auto":
+        return getattr(torch, cfg.dtype)
+    if device.type == "cpu":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def distribute(objective: nn.Module, device: torch.device) -> nn.Module:
+    """Wrap the objective so that its backward pass averages the gradients over the ranks."""
+    wrapped = nn.parallel.DistributedDataParallel(objective, gradient_as_bucket_view=True)
+    wrapped.broadcast_buffers = False  # only evaluation reads BatchNorm's statistics, and it sends them itself
+    if device.type == "cpu" and WORLD > 2:  # a sum of two has no order
+        wrapped.register_comm_hook(None, mean_in_rank_order)
+    return wrapped
+
+
+def mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """DDP regroups its buckets after a start, which reorders an all-reduce's sums. This keeps a resume exact."""
     parts = [torch.empty_like(bucket.buffer()) for _ in range(WORLD)]
     dist.all_gather(parts, bucket.buffer())
@@ -432,80 +645,97 @@ def mean_in_rank_order(_: Any, bucket: dist.GradBucket) -> torch.futures.Future[
     return result
 
 
+def mean_over_ranks(scalars: dict[str, Tensor]) -> dict[str, float]:
+    means = torch.stack(list(scalars.values())) / WORLD
+    if WORLD > 1:
+        dist.all_reduce(means)
+    return dict(zip(scalars, means.tolist()))
+
+
+def gather(work: Callable[..., T], *args: object) -> list[T]:
+    """What work(*args) returns on each rank. One rank's failure is raised on all, so that none is left waiting."""
+    outcomes: list = [None] * WORLD
+    try:
+        outcomes[RANK] = work(*args)
+    except (UserError, OSError, KeyboardInterrupt) as error:
+        outcomes[RANK] = error
+    if WORLD > 1:
+        dist.all_gather_object(outcomes, outcomes[RANK])
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return outcomes
+
+
+# ---- Batches
+
+
 class Samples(Dataset):
     """Sample i of a run is a function of the seed and i alone, whatever the ranks, workers and restarts."""
 
     def __init__(self, train_set: Any, cfg: Config) -> None:
-        self.train_set, self.cfg = train_set, cfg
+        self.train_set = train_set
+        self.cfg = cfg
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> dict:
         rng = np.random.default_rng([self.cfg.seed, index])
-        for _ in range(200):
+        step, position = divmod(index, self.cfg.batch_size)
+        for _ in range(200):  # after an unreadable file, draw again
             try:
-                return make_sample(self.train_set, self.cfg, *divmod(index, self.cfg.batch_size), rng)
+                return make_sample(self.train_set, self.cfg, step, position, rng)
             except data.BadFile as error:
                 data.warn_once(f"left out: {error}")
         raise UserError(f"{self.cfg.data}: hardly any training file can be read")
 
 
-def ignore_signals(worker: int) -> None:
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)  # the rank must outlive a signal to save, and so must its loader
-
-
-def load_batches(train_set: Any, cfg: Config, first_step: int, device: torch.device) -> Any:
+def load_batches(train_set: Any, cfg: Config, first_step: int, device: torch.device) -> Generator[dict]:
+    """This rank's micro-batches from `first_step` on: of every WORLD in a row, it takes the RANK-th."""
     size = cfg.batch_size // (WORLD * cfg.grad_accum)
-    starts = range(first_step * cfg.batch_size + RANK * size, cfg.max_steps * cfg.batch_size, WORLD * size)
+    first_sample = first_step * cfg.batch_size + RANK * size
+    starts = range(first_sample, cfg.max_steps * cfg.batch_size, WORLD * size)
     loader = DataLoader(
         Samples(train_set, cfg),
         batch_sampler=(list(range(start, start + size)) for start in starts),
         num_workers=cfg.num_workers,
         pin_memory=device.type == "cuda",
-        worker_init_fn=ignore_signals,
+        worker_init_fn=ignore_signals,  # the rank must outlive a signal to save, and so must its loader
     )
-    batches: Any = iter(loader)
+    batches = iter(loader)
     try:
         for batch in batches:
-            yield {k: v.to(device, non_blocking=True) if isinstance(v, Tensor) else v for k, v in batch.items()}
+            for key, value in batch.items():
+                if isinstance(value, Tensor):
+                    batch[key] = value.to(device, non_blocking=True)
+            yield batch
     finally:
-        if cfg.num_workers:
+        if hasattr(batches, "_shutdown_workers"):
             batches._shutdown_workers()  # they ignore SIGTERM, so an exit would wait for them for ever
 
 
-@torch.no_grad()
-def evaluate(model: nn.Module, items: list, cfg: Config, facts: dict, device: torch.device) -> tuple[dict, np.ndarray]:
-    """Metrics and a preview. Ranks take every WORLD-th item, without padding, so each counts once."""
-    items = items[:8] if cfg.debug else items
+# ---- Checkpoints
 
-    def score_share() -> dict[int, tuple]:
-        scored = {}
-        for i in tqdm(range(RANK, len(items), WORLD), "eval", leave=False, disable=RANK > 0 or None):
-            if STOP.is_set():
-                raise KeyboardInterrupt
-            row, pictures = score(model, items[i], i, cfg, device)
-            scored[i] = row, data.picture_row(pictures) if i % math.ceil(len(items) / 6) == 0 else None
-        return scored
 
-    for buffer in model.buffers() if WORLD > 1 else ():
-        dist.broadcast(buffer, 0)  # score the BatchNorm statistics that are saved
-    model.eval()
-    scored = {i: result for share in gather(score_share) for i, result in share.items()}
-    model.train()
-    rows, pictures = zip(*(scored[i] for i in range(len(items))))
-    if cfg.mode == "eval" and cfg.output and RANK == 0:
-        lines = (json.dumps({"name": item.name} | row) + "\n" for item, row in zip(items, rows))
-        data.write_text(Path(cfg.output, "scores.jsonl"), "".join(lines))
-    return summarize(list(rows), facts), data.stack_rows([row for row in pictures if row is not None])
+def open_run(cfg: Config, sources: dict[str, bytes]) -> tuple[Path, dict]:
+    """The run's folder, and its last checkpoint if it has one."""
+    out = data.run_folder(RUNS, cfg, IDENTITY, sources)
+    state = {}
+    if (out / "last.pt").exists():
+        state = read_checkpoint(out / "last.pt")
+        data.check_same_run(out, cfg, IDENTITY, state)
+        say(f"resuming from step {state['step']}" + (", not from init_from" if cfg.init_from else ""))
+    steps_seen = gather(state.get, "step")
+    if len(set(steps_seen)) > 1:
+        raise UserError(f"{out}: the ranks see different checkpoints; out_dir must be on a shared file system")
+    return out, state
 
 
 def read_checkpoint(path: Path) -> dict:
     try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch.load does not look at the checksums
-                raise ValueError("damaged")
+        data.check_zip(path)  # torch.load does not look at the checksums
         state = torch.load(path, map_location="cpu", weights_only=True)
-        task, version = state["task"], state["format"]
-    except Exception as error:
+        task = state["task"]
+        version = state["format"]
+    except Exception as error:  # unpickling raises many kinds
         cause = getattr(error, "strerror", None) or "it is damaged, or no checkpoint"
         raise UserError(f"{path}: cannot be loaded ({cause})") from error
     if (task, version) != (TASK, 1):
@@ -517,10 +747,11 @@ def write_checkpoint(state: dict, paths: list[Path]) -> None:
     content = io.BytesIO()  # torch.save would report a full disk obscurely
     torch.save(state, content)
     for path in paths:
-        data.write_bytes(path, content.getvalue())
+        data.write_bytes(path, content.getvalue())  # under a temporary name, synced, then renamed
 
 
-def load_weights(model: nn.Module, weights: dict, path: Any, may_add: bool = False) -> None:
+def load_weights(model: nn.Module, weights: dict, path: Path | str, may_add: bool = False) -> None:
+    """With `may_add`, tensors that the checkpoint lacks keep their first values."""
     own = model.state_dict()
     misfits = [key for key in weights if key not in own or own[key].shape != weights[key].shape]
     added = [key for key in own if key not in weights]
@@ -531,228 +762,44 @@ def load_weights(model: nn.Module, weights: dict, path: Any, may_add: bool = Fal
         say(f"{len(added)} tensors are not in {path} and start fresh: {added[0]}, ...")
 
 
-def open_run(cfg: Config, sources: dict[str, bytes]) -> tuple[Path, dict]:
-    """The run's folder, and its last checkpoint if it has one."""
-    settings, defaults = {key: getattr(cfg, key) for key in IDENTITY}, asdict(Config())
-    changed = ",".join(f"{k}={Path(str(v)).name}" for k, v in settings.items() if v != defaults[k]) or "defaults"
-    digest = hashlib.sha256(repr((settings, list(sources.values()))).encode()).hexdigest()[:8]
-    out = RUNS / (re.sub(r"[^\w=,.-]", "", changed, flags=re.ASCII)[:80] + f"-{digest}")
-    if cfg.out_dir:
-        out = Path(cfg.out_dir, "debug" if cfg.debug else "")
-    if not (out / "last.pt").exists():
-        if any((out / name).exists() for name in ("best.pt", "config.py", "metrics.jsonl", "source")):
-            raise UserError(f"{out}: holds a run's files but no last.pt; choose another --out_dir")
-        return out, {}
-    state = read_checkpoint(out / "last.pt")
-    saved = defaults | state["config"]
-    if differing := [f"{k}={saved[k]!r}" for k in IDENTITY if k != "max_steps" and saved[k] != settings[k]]:
-        raise UserError(f"{out}: holds a run with other settings ({', '.join(differing)}); choose another --out_dir")
-    if state["step"] > cfg.max_steps:
-        raise UserError(f"{out}: is at step {state['step']}, past --max_steps={cfg.max_steps}")
-    say(f"resuming from step {state['step']}" + (", not from init_from" if cfg.init_from else ""))
-    return out, state
+# ---- Command line
 
 
-def start_records(out: Path, cfg: Config, sources: dict[str, bytes], step: int, log_bytes: int) -> Any:
-    """Write down what runs, and drop what was logged after the checkpoint. Returns the TensorBoard writer."""
-    from torch.utils.tensorboard import SummaryWriter
-
-    settings = (f"{k} = {v!r}\n" for k, v in asdict(cfg).items() if k not in ("out_dir", "max_minutes"))
-    data.write_text(out / "config.py", "".join(settings))
-    folder = out / "source"
-    if any((folder / name).exists() and (folder / name).read_bytes() != text for name, text in sources.items()):
-        folder = out / f"source-from-step-{step}"
-        say(f"the source has changed since this run began; the new one is kept in {folder}")
-    for name, text in sources.items():
-        data.write_bytes(folder / name, text)
-    with (out / "metrics.jsonl").open("ab") as log:
-        log.truncate(min(log_bytes, log.tell()))
-    return SummaryWriter(str(out), purge_step=step + 1)
-
-
-def train(cfg: Config, device: torch.device) -> dict:
-    deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
-    if cfg.batch_size % (WORLD * cfg.grad_accum):
-        raise UserError(f"batch_size={cfg.batch_size} does not split into {WORLD} ranks x {cfg.grad_accum} grad_accum")
-    files = [Path(str(name)) for name in (__file__, models.__file__, data.__file__, configurator.__file__)]
-    sources = {file.name: file.read_bytes() for file in files}
-    out, state = open_run(cfg, sources)
-    if len(set(gather(lambda: state.get("step")))) > 1:
-        raise UserError(f"{out}: the ranks see different checkpoints; out_dir must be on a shared file system")
-    train_set, val_items, facts = load_data(cfg)
-    facts, history = state.get("facts", facts), state.get("history", [])
-    step, skipped, log_bytes = (state.get(key, 0) for key in ("step", "skipped", "log_bytes"))
-
-    torch.manual_seed(cfg.seed)
-    initial = state or (cfg.init_from and read_checkpoint(Path(cfg.init_from)))
-    model = build_model(cfg, facts, pretrained=not initial)
-    if initial:
-        load_weights(model, initial["model"], out if state else cfg.init_from, may_add=not state)
-    if device.type == "cuda" and WORLD > 1:
-        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    objective: Any = Objective(model, cfg).to(device)
-    if WORLD > 1:
-        objective = nn.parallel.DistributedDataParallel(objective, gradient_as_bucket_view=True)
-        objective.broadcast_buffers = False  # only evaluation reads BatchNorm's statistics, and it sends them itself
-        if device.type == "cpu" and WORLD > 2:  # a sum of two has no order
-            objective.register_comm_hook(None, mean_in_rank_order)
-    forward = torch.compile(objective) if cfg.compile else objective
-    dtype = torch.float32 if cfg.dtype == "auto" else getattr(torch, cfg.dtype)
-    if cfg.dtype == "auto" and device.type == "cuda":
-        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    optimizer, scaler = build_optimizer(model, cfg), torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-    if state:
-        optimizer.load_state_dict(state["optimizer"])
-        scaler.load_state_dict(state["scaler"] or scaler.state_dict())
-    say(f"{out}: {sum(p.numel() for p in model.parameters()):,} parameters, {WORLD} rank(s), {device.type}, {dtype}")
-
-    def best() -> dict:
-        return (max if HIGHER_IS_BETTER else min)(history, key=lambda row: row[BEST_METRIC], default={})
-
-    def save(*names: str) -> None:
-        checkpoint = {"format": 1, "task": TASK, "step": step, "config": asdict(cfg), "facts": facts}
-        checkpoint |= {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "scaler": scaler.state_dict()}
-        checkpoint |= {"best": best().get(BEST_METRIC), "history": history, "skipped": skipped, "log_bytes": log_bytes}
-        gather(lambda: write_checkpoint(checkpoint, [out / name for name in names]) if RANK == 0 else None)
-
-    def log(split: str, values: dict, preview: np.ndarray | None = None) -> None:
-        nonlocal log_bytes
-        if writer:
-            with (out / "metrics.jsonl").open("a") as file:
-                print(json.dumps({"step": step, "split": split} | values), file=file)
-                log_bytes = file.tell()
-            for key, value in values.items():
-                if not isinstance(value, dict):
-                    writer.add_scalar(f"{split}/{key}", value, step)
-            if preview is not None:
-                writer.add_image("preview", preview, step, dataformats="HWC")
-                data.write_image(out / "preview.png", preview)
-            writer.flush()
-
-    def due(every: int) -> bool:
-        return step == cfg.max_steps or (step > 0 and every > 0 and step % every == 0)
-
-    def train_step(micro_batches: list[dict]) -> tuple[dict[str, float], bool]:
-        """The step's figures, and whether any rank wants to stop."""
-        torch.manual_seed(hash((cfg.seed, step, RANK)) % 2**32)  # so that dropout, too, resumes exactly
-        optimizer.param_groups[0].update(schedule(step, cfg, history))
-        totals: dict[str, Any] = {}
-        for batch in micro_batches:
-            with objective.no_sync() if WORLD > 1 and batch is not micro_batches[-1] else contextlib.nullcontext():
-                with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                    terms = forward(batch)
-                scaler.scale(terms["loss"] / cfg.grad_accum).backward()
-            totals = {key: totals.get(key, 0) + term.detach().float() / cfg.grad_accum for key, term in terms.items()}
-        scaler.unscale_(optimizer)
-        totals["grad_norm"] = nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
-        stop = torch.full((), float(STOP.is_set() or time.monotonic() > deadline), device=device)
-        report = torch.stack([stop, *totals.values()]) / WORLD
-        if WORLD > 1:
-            dist.all_reduce(report)
-        stopping, *values = report.tolist()  # the step's one wait for the device
-        if math.isfinite(sum(values)):
-            optimizer.step()
-        else:
-            for buffer in model.buffers():
-                buffer.nan_to_num_(0, 0, 0)  # BatchNorm's statistics would never recover
-        scaler.update()
-        optimizer.zero_grad()
-        return dict(zip(totals, values)), stopping > 0
-
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: STOP.set())
-    if not state:
-        save("last.pt")
-    writer = start_records(out, cfg, sources, step, log_bytes) if RANK == 0 else None
-    batches, stopping, last_sound_step = load_batches(train_set, cfg, step, device), False, step
-    bar = tqdm(total=cfg.max_steps, initial=step, disable=RANK > 0, mininterval=0.5 if sys.stderr.isatty() else 30)
-    recent, busy, since = [], 0.0, time.monotonic()
-    with contextlib.closing(batches), bar, writer or contextlib.nullcontext(), contextlib.suppress(KeyboardInterrupt):
-        while not stopping:
-            if due(cfg.eval_every) and not (history and history[-1]["step"] == step):
-                began = time.monotonic()
-                metrics, preview = evaluate(model, val_items, cfg, facts, device)
-                since += time.monotonic() - began
-                history.append({"step": step} | metrics)
-                log("val", metrics, preview)
-                save(*["best.pt"] * (best() is history[-1]), "last.pt")
-                say(f"step {step}: {BEST_METRIC} {metrics[BEST_METRIC]:.4g}")
-            if step == cfg.max_steps:
-                return history[-1]
-
-            micro_batches, began = [next(batches) for _ in range(cfg.grad_accum)], time.monotonic()
-            figures, stopping = train_step(micro_batches)
-            step, busy = step + 1, busy + time.monotonic() - began
-            bar.update()
-            if math.isfinite(sum(figures.values())):
-                recent.append(figures)
-                last_sound_step = step
-            else:
-                skipped += 1
-                if step - last_sound_step == 25 or skipped == cfg.max_steps:
-                    raise UserError(f"no finite loss and gradient since step {last_sound_step}; try a lower --lr")
-            if due(cfg.log_every) and recent:
-                means, seconds = {k: float(np.mean([r[k] for r in recent])) for k in figures}, time.monotonic() - since
-                speed = {"samples_per_s": len(recent) * cfg.batch_size / seconds, "idle_share": 1 - busy / seconds}
-                recent, busy, since = [], 0.0, time.monotonic()
-                log("train", means | speed | {"lr": optimizer.param_groups[0]["lr"], "skipped": skipped})
-                bar.set_postfix(loss=means["loss"], refresh=False)
-            keep = cfg.keep_every and step % cfg.keep_every == 0
-            if stopping or keep or due(cfg.save_every) or due(cfg.eval_every):  # an evaluation may fail, so save first
-                save(*[f"step_{step:07}.pt"] * keep, "last.pt")
-    say(f"stopped at step {step}; the same command resumes")
-    return {"step": step, "stopped": True}
-
-
-def eval_or_predict(given: dict[str, Any], device: torch.device) -> dict | None:
-    cfg = Config(**given)
-    runs = Path(cfg.out_dir).glob("best.pt") if cfg.out_dir else RUNS.glob("*/best.pt")
-    path = Path(cfg.ckpt) if cfg.ckpt else max(runs, key=os.path.getmtime, default=None)
-    if path is None:
-        raise UserError(f"no best.pt in {cfg.out_dir or RUNS}; train first, or give --ckpt")
+def eval_or_predict(given: dict, device: torch.device) -> dict | None:
+    path = data.choose_checkpoint(RUNS, Config(**given))
     state = read_checkpoint(path)
     say(f"using {path}, step {state['step']}")
-    inherited = set(IDENTITY) - {"debug", "val_data" if "data" in given else ""}
-    cfg = Config(**{key: value for key, value in state["config"].items() if key in inherited} | given)
+    cfg = Config(**data.inherit_settings(state["config"], given, IDENTITY))
     model = build_model(cfg, state["facts"], pretrained=False).to(device).eval()
     load_weights(model, state["model"], path)
+
     if cfg.mode == "eval":
-        for name in filter(None, (cfg.data, cfg.val_data)):
-            if cfg.output and Path(cfg.output).resolve().is_relative_to(Path(name).resolve()):
-                raise UserError(f"{cfg.output}: lies inside the data; choose another --output")
-        items = load_data(cfg)[1]
+        data.protect_folders([cfg.data, cfg.val_data], cfg.output)
+        _, items, _ = load_data(cfg)
         say(f"scoring {len(items)} validation items" + ("" if cfg.val_data else "; --val_data scores a whole folder"))
-        return {"step": state["step"]} | evaluate(model, items, cfg, state["facts"], device)[0]
+        metrics, _ = evaluate(model, items, cfg, state["facts"], device)
+        return {"step": state["step"]} | metrics
+
     if not cfg.output:
         raise UserError("predict needs --output=FOLDER")
-    if RANK == 0:
-        torch.no_grad()(predict)(model, cfg, state["facts"], device)
-        say(f"wrote {cfg.output}")
+    with torch.no_grad():
+        predict(model, cfg, state["facts"], device)
+    say(f"wrote {cfg.output}")
     return None
 
 
 def main() -> None:
-    given: dict[str, Any] = {}
-    threading.excepthook = lambda _: None  # TensorBoard's thread hands its error to ours; once is enough
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, so that partial files are removed
-    try:
+    with data.plain_errors() as errors:  # Ctrl-C, a bad file or a lost rank: one line and no traceback
         given = configurator.parse(Config, sys.argv[1:])
         cfg = Config(**given)
+        errors.debug = cfg.debug
         device = set_up_device(cfg)
         torch.set_anomaly_enabled(cfg.debug)
         result = train(cfg, device) if cfg.mode == "train" else eval_or_predict(given, device)
         if result and RANK == 0:
             print(json.dumps(result))
-        if result and WORLD > 1:
+        if WORLD > 1:
             dist.barrier()  # gloo's threads abort the process if they still hold tensors when Python exits
-    except KeyboardInterrupt:
-        sys.exit("interrupted")
-    except (UserError, OSError, RuntimeError) as error:
-        peer_died = isinstance(error, RuntimeError) and WORLD > 1 and re.search("gloo|NCCL", str(error))
-        if given.get("debug") or (isinstance(error, RuntimeError) and not peer_died):
-            raise
-        cause = str(error).strip().rpartition("UserError: ")[2].splitlines()[0]  # a worker's error comes wrapped
-        sys.exit(f"error: lost contact with another rank ({cause})" if peer_died else f"error: {cause}")
     if WORLD > 1:
         dist.destroy_process_group()  # not after an error: NCCL would wait for the other ranks
 
