@@ -167,7 +167,12 @@ def panoptic(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
 
 def shape(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
     frame = picture(720, 1280)
-    each = seconds(lambda: script.sense(model, data.robot_view(frame, "", (), True, cfg.size), CPU), 200)
+
+    def read_frame() -> None:
+        view = data.robot_view(frame, "", (), True, cfg.size)
+        script.sense(model, view, CPU)
+
+    each = seconds(read_frame, 200)
     return each, {"1280x720 frames at batch 1": f"{1 / each:.0f} a second"}
 
 

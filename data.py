@@ -1652,14 +1652,26 @@ def write_panoptic(folder: Path, stem: str, image: np.ndarray, label: Panoptic, 
     return {"image_id": int(stem) if stem.isdecimal() else stem, "file_name": f"{stem}.png", "segments_info": segments}
 
 
-# ---- Shape
+# ---- Shape. A curve is [points, 3] from base to tip, in metres in the frame of the robot's base
 
 CURVE_POINTS = 51
-MOSS_FRAME, MOSS_CROP = (720, 1280), (397, 68, 909, 580)  # the published crop: left, top, right, bottom
+UNITS_PER_METRE = {"m": 1, "cm": 100, "mm": 1000}
+
+# The camera of the MoSS data sets. It sees a point p of the base's frame at MOSS_ROTATION @ p + MOSS_SHIFT.
+MOSS_FRAME = (720, 1280)  # height, width
+MOSS_CROP = (397, 68, 909, 580)  # the published crop: left, top, right, bottom
 MOSS_ROTATION = np.array(
-    [[-0.050404, 0.223569, -0.973384], [0.949343, 0.313411, 0.022826], [0.310173, -0.922925, -0.228041]]
+    [
+        [-0.050404, 0.223569, -0.973384],
+        [0.949343, 0.313411, 0.022826],
+        [0.310173, -0.922925, -0.228041],
+    ]
 )
-MOSS_SHIFT, MOSS_FOCAL, MOSS_CENTRE = np.array([0.156329, -0.042987, 0.598890]), 885.82, np.array([635.25, 356.62])
+MOSS_SHIFT = np.array([0.156329, -0.042987, 0.598890])  # metres
+MOSS_FOCAL = 885.82  # pixels
+MOSS_CENTRE = np.array([635.25, 356.62])  # the principal point: x, y
+MOSS_LENGTH = 0.25  # of the robot, in metres
+MOSS_RADIUS = 0.01
 
 
 class RobotFrame(NamedTuple):
@@ -1670,115 +1682,188 @@ class RobotFrame(NamedTuple):
     is_moss: bool = False  # in metres, and with the published crop
 
 
-def curve_length(curve: Any) -> float:
-    return float(np.linalg.norm(np.diff(curve, axis=0), axis=1).sum())
+def curve_length(curve: np.ndarray | list) -> float:
+    steps = np.diff(curve, axis=0)
+    return float(np.linalg.norm(steps, axis=1).sum())
+
+
+# The plain simulator: one look, and constant curvature
 
 
 def robot_curve(bends: Sequence[float], directions: Sequence[float], points: int = CURVE_POINTS) -> np.ndarray:
     """[points, 3] in metres: two segments of 125 mm and constant curvature. Straight, the robot lies along +z."""
-    along, curve, frame = np.linspace(0, 1, points // 2 + 1)[1:], np.zeros((1, 3)), np.eye(3)
+    along = np.linspace(0, 1, points // 2 + 1)[1:]  # share of a segment
+    curve = np.zeros((1, 3))
+    frame = np.eye(3)  # the axes at the end of the curve so far
     for bend, direction in zip(bends, directions):
-        cos, sin, angle = math.cos(direction), math.sin(direction), bend * along
+        cos = math.cos(direction)
+        sin = math.sin(direction)
+        angle = bend * along
         sideways = along * angle / 2 * np.sinc(angle / 2 / np.pi) ** 2  # (1 - cos(angle)) / bend, safe at 0
-        local = 0.125 * np.stack([sideways * cos, sideways * sin, along * np.sinc(angle / np.pi)], 1)
-        curve = np.vstack([curve, curve[-1] + local @ frame.T])
-        cross = np.array([[0, 0, cos], [0, 0, sin], [-cos, -sin, 0]])
-        frame = frame @ (np.eye(3) + math.sin(bend) * cross + (1 - math.cos(bend)) * cross @ cross)
+        forwards = along * np.sinc(angle / np.pi)  # sin(angle) / bend
+        arc = MOSS_LENGTH / 2 * np.stack([sideways * cos, sideways * sin, forwards], 1)
+        curve = np.vstack([curve, curve[-1] + arc @ frame.T])
+        cross = np.array([[0, 0, cos], [0, 0, sin], [-cos, -sin, 0]])  # the cross product with the bend's axis
+        turn = np.eye(3) + math.sin(bend) * cross + (1 - math.cos(bend)) * cross @ cross  # Rodrigues' formula
+        frame = frame @ turn
     return curve
 
 
 def random_robot(seed: int, points: int = CURVE_POINTS) -> np.ndarray:
-    first_bend, second_bend, *directions = np.random.default_rng(seed).random(4) * np.radians([60, 60, 360, 360])
-    return robot_curve([first_bend, second_bend], directions, points)
+    """Each segment bends by up to 60 degrees, in any direction."""
+    angles = np.random.default_rng(seed).random(4) * np.radians([60, 60, 360, 360])
+    return robot_curve(list(angles[:2]), list(angles[2:]), points)
 
 
 @functools.cache
 def robot_backdrop(size: int) -> np.ndarray:
-    return np.linspace((234, 239, 247), (178, 191, 206), size).astype(np.uint8)[:, None].repeat(size, 1)
+    """[size, size, 3]: MoSS-Sim's ramp, from pale at the top to blue-grey."""
+    column = np.linspace((234, 239, 247), (178, 191, 206), size).astype(np.uint8)
+    return column[:, None].repeat(size, 1)
+
+
+def pixels_near(spots: np.ndarray, reach: np.ndarray, size: int) -> np.ndarray:
+    """Flat indices of a square image's pixels within reach [N, 1] of any of the spots [N, 2]."""
+    from PIL import Image, ImageDraw
+
+    near = Image.new("L", (size, size))
+    pen = ImageDraw.Draw(near)
+    for box in np.hstack([spots - reach, spots + reach]).tolist():
+        pen.ellipse(box, fill=1)
+    return np.flatnonzero(np.asarray(near).view(bool))
 
 
 def render_robot(curve: np.ndarray, size: int) -> np.ndarray:
     """The MoSS camera's crop of a ringed tube of radius 10 mm, traced as spheres along the curve."""
-    from PIL import Image, ImageDraw
+    radius = MOSS_RADIUS
+    crop_side = MOSS_CROP[2] - MOSS_CROP[0]
+    focal = MOSS_FOCAL * size / crop_side
+    origin = (MOSS_CENTRE - MOSS_CROP[:2] + 0.5) * size / crop_side - 0.5  # the principal point in this image
+    centres = curve @ MOSS_ROTATION.T + MOSS_SHIFT  # [spheres, 3], as the camera sees them
 
-    radius, focal = 0.01, MOSS_FOCAL * size / 512
-    centres, origin = curve @ MOSS_ROTATION.T + MOSS_SHIFT, (MOSS_CENTRE - MOSS_CROP[:2] + 0.5) * size / 512 - 0.5
-    spots, reach = centres[:, :2] / centres[:, 2:] * focal + origin + 0.5, 1.1 * radius * focal / centres[:, 2:] + 1.5
-    near = Image.new("L", (size, size))
-    pen = ImageDraw.Draw(near)
-    for box in np.hstack([spots - reach, spots + reach]).tolist():  # trace only the pixels near the tube
-        pen.ellipse(box, fill=1)
-    pixels = np.flatnonzero(np.asarray(near).view(bool))
-    rays = np.stack([pixels % size - origin[0], pixels // size - origin[1], np.full(len(pixels), focal)])
+    # Trace only the pixels near the tube.
+    spots = centres[:, :2] / centres[:, 2:] * focal + origin + 0.5
+    reach = 1.1 * radius * focal / centres[:, 2:] + 1.5  # a sphere's radius in pixels, with a margin
+    pixels = pixels_near(spots, reach, size)
+    x = pixels % size - origin[0]
+    y = pixels // size - origin[1]
+    rays = np.stack([x, y, np.full(len(pixels), focal)])  # [3, pixels]
     rays /= np.linalg.norm(rays, axis=0)
-    ahead = centres.astype(np.float32) @ rays.astype(np.float32)  # [spheres, pixels]
-    inside = ahead * ahead - ((centres**2).sum(1, keepdims=True) - radius**2).astype(np.float32)  # half chord, squared
-    entries = ahead - np.sqrt(np.abs(inside)) * np.where(inside > 0, np.float32(1), np.float32(-1e4))
-    nearest, columns = entries.argmin(0), np.arange(len(pixels))
-    depth, chord = ahead[nearest, columns], np.sqrt(np.maximum(inside[nearest, columns], 0))
-    tangents = np.gradient(centres, axis=0) * (len(curve) - 1) / 0.25
-    beyond = ((rays * (depth - chord) - centres.T.take(nearest, 1)) * tangents.T.take(nearest, 1)).sum(0)
-    s = (nearest / (len(curve) - 1) + beyond / 0.25).astype(np.float32)
-    grey = (57 + 116 * chord / radius) * (0.8 + 0.2 * np.cos(20 * np.pi * s))
-    coverage = (0.5 + (radius - np.sqrt(np.maximum(radius**2 - inside.max(0), 0))) * focal / depth).clip(0, 1)
+
+    # Find the sphere that each ray enters first, or else the one that it misses by least.
+    ahead = centres.astype(np.float32) @ rays.astype(np.float32)  # [spheres, pixels]: how far along the ray
+    outside = ((centres**2).sum(1, keepdims=True) - radius**2).astype(np.float32)
+    inside = ahead * ahead - outside  # half the ray's chord through the sphere, squared; negative for a miss
+    miss_penalty = np.where(inside > 0, np.float32(1), np.float32(-1e4))  # puts every miss behind every hit
+    entries = ahead - np.sqrt(np.abs(inside)) * miss_penalty
+    nearest = entries.argmin(0)  # [pixels]
+    columns = np.arange(len(pixels))
+    depth = ahead[nearest, columns]
+    half_chord = np.sqrt(np.maximum(inside[nearest, columns], 0))
+
+    # The arc length of each hit: its sphere's, plus how far the hit lies along the tube from that sphere's centre.
+    last = len(curve) - 1
+    tangents = np.gradient(centres, axis=0) * last / MOSS_LENGTH  # unit vectors
+    hits = rays * (depth - half_chord)
+    beyond = ((hits - centres.T.take(nearest, 1)) * tangents.T.take(nearest, 1)).sum(0)
+    s = (nearest / last + beyond / MOSS_LENGTH).astype(np.float32)
+
+    # Lit from the camera, with ten rings and an edge that fades over one pixel.
+    lit = 57 + 116 * half_chord / radius  # grey level: 57 at the rim, 173 facing the camera
+    rings = 0.8 + 0.2 * np.cos(20 * np.pi * s)
+    grey = lit * rings
+    off_axis = np.sqrt(np.maximum(radius**2 - inside.max(0), 0))  # metres between the ray and the curve
+    coverage = (0.5 + (radius - off_axis) * focal / depth).clip(0, 1)
     image = robot_backdrop(size).reshape(-1, 3).copy()
-    image[pixels] = (image.take(pixels, 0).T * (1 - coverage) + grey * coverage).T.round()
+    behind = image.take(pixels, 0).T  # [3, pixels]
+    image[pixels] = (behind * (1 - coverage) + grey * coverage).T.round()
     return image.reshape(size, size, 3)
 
 
+# Labelled frames
+
+
 def robot_frames_in(folder: Path) -> list[RobotFrame]:
-    images, labels = child(folder, "img", "images") or folder, child(folder, "state", "labels") or folder
-    known, is_moss, frames = by_stem(list_files(labels, {".csv", ".txt"})), labels.name == "state", []
+    images = child(folder, "img", "images") or folder
+    labels = child(folder, "state", "labels") or folder
+    is_moss = labels.name == "state"
+    label_of = by_stem(list_files(labels, {".csv", ".txt"}))
+    frames = []
     for stem, path in by_stem(list_files(images)).items():
-        number, _, view = stem.partition("_")
-        if is_moss and view and stem not in known:  # MoSS-Sim: img/<id>_<camera>.png, and only camera 0 counts
-            if view != "0":
+        number, _, camera = stem.partition("_")
+        if is_moss and camera and stem not in label_of:  # MoSS-Sim: img/<id>_<camera>.png, and only camera 0 counts
+            if camera != "0":
                 continue
             stem = number
-        frames.append(RobotFrame(stem, stem, path, known.get(stem, labels / f"{stem}.csv"), is_moss))
+        label = label_of.get(stem, labels / f"{stem}.csv")  # a missing one is named when it is read
+        frames.append(RobotFrame(stem, stem, path, label, is_moss))
     return frames
 
 
+def simulated_frames(first_seed: int, count: int) -> list[RobotFrame]:
+    return [RobotFrame(str(seed), str(seed), seed) for seed in range(first_seed, first_seed + count)]
+
+
 def find_robot_frames(root: Path | None) -> tuple[list[RobotFrame], list[RobotFrame]]:
+    """Training and validation frames; with no folder, the simulator's."""
     if root is None:
-        train, val = range(TRAIN_SEED, TRAIN_SEED + 8000), range(VAL_SEED, VAL_SEED + 500)
-        return [RobotFrame(str(i), str(i), i) for i in train], [RobotFrame(str(i), str(i), i) for i in val]
-    train_folder, val_folder = child(root, "train"), child(root, "eval", "val", "test")
-    if train_folder or val_folder:
-        return robot_frames_in(train_folder) if train_folder else [], robot_frames_in(val_folder) if val_folder else []
-    return robot_frames_in(root), []
+        return simulated_frames(TRAIN_SEED, 8000), simulated_frames(VAL_SEED, 500)
+    train_folder = child(root, "train")
+    val_folder = child(root, "eval", "val", "test")
+    if not train_folder and not val_folder:
+        return robot_frames_in(root), []
+    train = robot_frames_in(train_folder) if train_folder else []
+    val = robot_frames_in(val_folder) if val_folder else []
+    return train, val
 
 
 def read_fibre_record(path: Path, text: str) -> np.ndarray:
     """MoSS-Real's sensor line, in metres in MoSS-Sim's frame."""
     fields = [field.strip() for field in text.split("\t")]
+    axes = []
     try:
-        starts = [fields.index(f"Shape {axis} [cm]") + 2 for axis in "yzx"]
-        return np.array([[float(fields[i + k]) for k in range(int(fields[i - 1]))] for i in starts]).T / 100
+        for axis in "yzx":  # MoSS-Sim's x, y and z
+            heading = fields.index(f"Shape {axis} [cm]")  # a count follows, and then that many values
+            count = int(fields[heading + 1])
+            axes.append([float(fields[heading + 2 + k]) for k in range(count)])
+        return np.array(axes).T / UNITS_PER_METRE["cm"]
     except (ValueError, IndexError) as error:
         raise BadFile(f"{path}, line 1: a damaged fibre sensor record ({error})") from error
 
 
 def table_rows(text: str) -> tuple[list[tuple[int, list[str]]], str]:
     """Each line's number and its cells, in lower case and with decimal points; and the delimiter."""
-    lines = {i: line for i, line in enumerate(text.split("\n"), 1) if line.strip(',;\t "') and line[:2] != "# "}
-    typical = list(lines.values())[len(lines) // 2].strip() if lines else ""
-    delimiter, rows = next((mark for mark in ";\t," if mark in typical), " "), []
+    lines = {}
+    for number, line in enumerate(text.split("\n"), 1):
+        is_blank = not line.strip(',;\t "')
+        if not is_blank and not line.startswith("# "):
+            lines[number] = line
+    typical = list(lines.values())[len(lines) // 2].strip() if lines else ""  # a title may have other marks
+    delimiter = next((mark for mark in ";\t," if mark in typical), " ")
+    rows = []
     for number, line in lines.items():
-        reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
-        cells = line.split() if delimiter == " " else next(reader)
-        rows.append((number, [cell.strip().lower().replace("\u2212", "-").replace(",", ".") for cell in cells]))
+        if delimiter == " ":
+            cells = line.split()
+        else:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        cells = [cell.strip().lower() for cell in cells]
+        cells = [cell.replace("\N{MINUS SIGN}", "-").replace(",", ".") for cell in cells]
+        rows.append((number, cells))
     return rows, delimiter
 
 
 def read_points(path: Path, text: str) -> np.ndarray:
     """A table's columns named x, y and z, or else its first three."""
     rows, delimiter = table_rows(text)
-    points, columns, width = list[list[float]](), [0, 1, 2], 0
+    points: list[list[float]] = []
+    columns = [0, 1, 2]
+    width = 0  # cells in the header, or else in the first row
     for number, cells in rows:
-        names, place = [re.split(r"[^a-z]", cell)[0] for cell in cells], f"{path}, line {number}"
+        place = f"{path}, line {number}"
+        names = [re.split(r"[^a-z]", cell)[0] for cell in cells]
         if not points and {"x", "y", "z"} <= set(names):
-            columns, width = [names.index(axis) for axis in "xyz"], len(cells)
+            columns = [names.index(axis) for axis in "xyz"]
+            width = len(cells)
             continue
         if not points and sum(bool(re.match(r"[-+.\d]", cell)) for cell in cells) < 2:
             continue  # a title or another header
@@ -1804,48 +1889,82 @@ def read_curve(frame: RobotFrame) -> np.ndarray:
     if frame.label is None or not frame.label.is_file():
         raise BadFile(f"{frame.label}: the label of {frame.image} is missing")
     text = read_text(frame.label)
-    points = (read_fibre_record if "Shape x [cm]" in text else read_points)(frame.label, text)
+    if "Shape x [cm]" in text:
+        points = read_fibre_record(frame.label, text)
+    else:
+        points = read_points(frame.label, text)
     if len(points) < 2 or not np.ptp(points, axis=0).max() > 0:
         raise BadFile(f"{frame.label}, line 1: a curve needs at least two different points")
-    steps = np.ones(len(points) - 1) if frame.is_moss else np.linalg.norm(np.diff(points, axis=0), axis=1)
+    if frame.is_moss:
+        steps = np.ones(len(points) - 1)  # evenly spaced already; measuring would add the sensor's rounding
+    else:
+        steps = np.linalg.norm(np.diff(points, axis=0), axis=1)
     lengths = np.concatenate([[0], np.cumsum(steps)])
-    return np.stack([np.interp(np.linspace(0, lengths[-1], CURVE_POINTS), lengths, axis) for axis in points.T], 1)
+    even = np.linspace(0, lengths[-1], CURVE_POINTS)
+    return np.stack([np.interp(even, lengths, axis) for axis in points.T], 1)
 
 
-def robot_view(image: np.ndarray, name: Any, crop: tuple, is_moss: bool, size: int) -> np.ndarray:
+@cached
+def read_label(frame: RobotFrame, unit: str) -> np.ndarray:
+    """The frame's curve [CURVE_POINTS, 3] in metres."""
+    curve = read_curve(frame)
+    if unit == "auto" or frame.is_moss or not frame.label:
+        unit = "m" if curve_length(curve) < 5 else "mm"
+    return curve / UNITS_PER_METRE[unit]
+
+
+def robot_view(image: np.ndarray, name: Path | str, crop: tuple, is_moss: bool, size: int) -> np.ndarray:
+    """What the model sees of a frame: [size, size, 3]."""
     height, width = image.shape[:2]
-    box = crop or (MOSS_CROP if is_moss and (height, width) == MOSS_FRAME else (0, 0, width, height))
+    if crop:
+        box = crop
+    elif is_moss and (height, width) == MOSS_FRAME:
+        box = MOSS_CROP
+    else:
+        box = (0, 0, width, height)
     if not (len(box) == 4 and box[0] < box[2] <= width and box[1] < box[3] <= height):
         raise UserError(f"{name}: crop={box} is no left, top, right, bottom within its {width}x{height} pixels")
     return resize(image, size, size, box)
 
 
 @cached
-def read_label(frame: RobotFrame, unit: str) -> np.ndarray:
-    curve = read_curve(frame)
-    if unit == "auto" or frame.is_moss or not frame.label:
-        unit = "m" if curve_length(curve) < 5 else "mm"
-    return curve / {"m": 1, "cm": 100, "mm": 1000}[unit]
-
-
-@cached
 def read_view(frame: RobotFrame, crop: tuple, size: int) -> np.ndarray:
     if isinstance(frame.image, int):
-        return resize(render_robot(read_label(frame, "auto"), 2 * size), size, size)
+        rendering = render_robot(read_label(frame, "auto"), 2 * size)  # twice as large, for smooth edges
+        return resize(rendering, size, size)
     return robot_view(read_image(frame.image), frame.image, crop, frame.is_moss, size)
+
+
+# What predict writes
 
 
 def plot_curves(curves: Sequence[np.ndarray], size: int = 256) -> np.ndarray:
     """Two views side by side, x and then y against z. The first curve is red, the second green."""
     from PIL import Image, ImageDraw
 
-    picture, points = Image.new("RGB", (2 * size, size), "white"), np.vstack(curves)
-    pen, middle = ImageDraw.Draw(picture), (points.max(0) + points.min(0)) / 2
-    scale = 0.85 * size / max(np.ptp(points, axis=0).max(), 1e-9)
-    for axis in (0, 1):
-        pen.text((axis * size + 6, 4), f"{'xy'[axis]} right, z up; {1000 * size / scale:.0f} mm across", "grey")
-        for curve, colour, width in reversed(list(zip(curves, ("red", "green"), (2, 6)))):
-            line = (curve - middle)[:, [axis, 2]] * [scale, -scale] + [(axis + 0.5) * size, size / 2]
+    picture = Image.new("RGB", (2 * size, size), "white")
+    pen = ImageDraw.Draw(picture)
+    points = np.vstack(curves)
+    middle = (points.max(0) + points.min(0)) / 2
+    scale = 0.85 * size / max(np.ptp(points, axis=0).max(), 1e-9)  # pixels a metre
+    strokes = list(zip(curves, ("red", "green"), (2, 6)))
+    for axis, name in enumerate("xy"):
+        pen.text((axis * size + 6, 4), f"{name} right, z up; {1000 * size / scale:.0f} mm across", "grey")
+        panel_centre = [(axis + 0.5) * size, size / 2]
+        for curve, colour, width in reversed(strokes):  # the thin line on top
+            line = (curve - middle)[:, [axis, 2]] * [scale, -scale] + panel_centre
             pen.line(line.ravel().tolist(), colour, width)
-            pen.ellipse([*(line[0] - 4), *(line[0] + 4)], "black")
+            pen.ellipse([*(line[0] - 4), *(line[0] + 4)], "black")  # the base
     return np.array(picture)
+
+
+def shape_jobs(name: str, output: str) -> list[Job]:
+    """An image gives its points and a picture; a video gives one line of points for each frame."""
+    jobs = []
+    for stem, path in list_inputs(name, "input", IMAGE_SUFFIXES | VIDEO_SUFFIXES).items():
+        if is_video(path):
+            jobs.append(Job(stem, {"video": path}, {"lines": Path(output, f"{stem}.jsonl")}))
+        else:
+            outputs = {"points": Path(output, f"{stem}.json"), "picture": Path(output, f"{stem}.png")}
+            jobs.append(Job(stem, {"image": path}, outputs))
+    return jobs

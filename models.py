@@ -1357,114 +1357,171 @@ def group(classes: np.ndarray, centre: Tensor, offset: Tensor, is_thing: np.ndar
 
 def curve_basis(s: Tensor, degree: int) -> Tensor:
     """Legendre polynomials of 2s - 1, in a last dimension. They span the powers of s but are well conditioned."""
-    x, terms = 2 * s - 1, [torch.ones_like(s), 2 * s - 1]
-    for n in range(1, degree):
+    x = 2 * s - 1
+    terms = [torch.ones_like(s), 2 * s - 1]
+    for n in range(1, degree):  # Bonnet's recursion
         terms.append(((2 * n + 1) * x * terms[n] - n * terms[n - 1]) / (n + 1))
     return torch.stack(terms, -1)
 
 
 def fit_curve(points: Tensor, s: Tensor, weight: Tensor, degree: int, ridge: float = 1e-8) -> Tensor:
     """Weighted least squares in float64: points [B, N, 3] at s [B, N] to coefficients [B, degree + 1, 3]."""
-    basis, weight = curve_basis(s.double(), degree), weight.double() + 1e-12
-    weighted = (basis * (weight / weight.sum(1, keepdim=True))[..., None]).mT
-    gram = weighted @ basis + ridge * torch.eye(degree + 1, dtype=basis.dtype, device=basis.device)
-    return torch.linalg.solve_ex(gram, weighted @ points.double())[0]
+    basis = curve_basis(s.double(), degree)  # [B, N, degree + 1]
+    weight = weight.double() + 1e-12  # all weights may be zero
+    weight = weight / weight.sum(1, keepdim=True)  # so that the ridge means the same for any N
+    weighted = (basis * weight[..., None]).mT  # [B, degree + 1, N]
+    identity = torch.eye(degree + 1, dtype=basis.dtype, device=basis.device)
+    gram = weighted @ basis + ridge * identity
+    coefficients, _ = torch.linalg.solve_ex(gram, weighted @ points.double())  # solve() would wait for the device
+    return coefficients
 
 
 def with_coordinates(image: Tensor) -> Tensor:
-    """u to the right and v up, in -1..1, before the colours."""
-    u, v = (torch.linspace(-1, 1, n, device=image.device) for n in image.shape[:1:-1])
-    planes = torch.stack(torch.meshgrid(u, -v, indexing="xy")).expand(len(image), -1, -1, -1)
-    return torch.cat([planes, image], 1).contiguous(memory_format=torch.channels_last)
+    """[B, 3, H, W] to [B, 5, H, W]: u to the right and v up, in -1..1, before the colours."""
+    batch, _, height, width = image.shape
+    u = torch.linspace(-1, 1, width, device=image.device)
+    v = -torch.linspace(-1, 1, height, device=image.device)
+    planes = torch.stack(torch.meshgrid(u, v, indexing="xy"))  # [2, H, W]
+    stacked = torch.cat([planes.expand(batch, -1, -1, -1), image], 1)
+    return stacked.contiguous(memory_format=torch.channels_last)
 
 
 class CurveRegressor(nn.Module):
-    """Regresses the polynomial's coefficients directly."""
+    """An image [B, 3, size, size] to the polynomial's coefficients [B, degree + 1, 3], and no votes.
+
+    Strided convolutions shrink the image 32 times, and an MLP reads the whole of the last map.
+    """
+
+    LAYERS = ((1, 2), (2, 2), (4, 2), (4, 1), (6, 2), (6, 1), (8, 2))  # channels in units of width, and stride
 
     def __init__(self, width: int, degree: int, size: int) -> None:
         super().__init__()
-        self.encoder, inputs = nn.Sequential(), 5
-        for times, stride in ((1, 2), (2, 2), (4, 2), (4, 1), (6, 2), (6, 1), (8, 2)):
-            conv = nn.Conv2d(inputs, times * width, 3, stride, 1, bias=False)
-            self.encoder.extend([conv, nn.BatchNorm2d(times * width), nn.SiLU()])
-            inputs, size = times * width, -(-size // stride)
-        hidden = nn.Linear(inputs * size * size, 16 * width)
-        self.head = nn.Sequential(hidden, nn.SiLU(), zeroed(nn.Linear(16 * width, 3 * (degree + 1))))
+        self.encoder = nn.Sequential()
+        channels = 5  # u, v and the colours
+        for times, stride in self.LAYERS:
+            self.encoder.append(nn.Conv2d(channels, times * width, 3, stride, padding=1, bias=False))
+            self.encoder.append(nn.BatchNorm2d(times * width))
+            self.encoder.append(nn.SiLU())
+            channels = times * width
+            size = math.ceil(size / stride)
+        self.head = nn.Sequential(
+            nn.Linear(channels * size * size, 16 * width),
+            nn.SiLU(),
+            zeroed(nn.Linear(16 * width, 3 * (degree + 1))),  # starts at the mean curve
+        )
 
     def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
         features = self.encoder(with_coordinates(image)).flatten(1)
-        coefficients = full_precision(self.head)(features).view(len(image), -1, 3)  # bf16 would round off 0.2 mm
-        return coefficients.double() / 2 ** torch.arange(coefficients.shape[1], device=image.device)[:, None] / 4, []
+        outputs = full_precision(self.head)(features)  # bf16 would round off 0.2 mm
+        outputs = outputs.view(len(image), -1, 3).double()  # [B, degree + 1, 3]
+        order = torch.arange(outputs.shape[1], device=image.device)[:, None]
+        return outputs / 2**order / 4, []  # a smooth curve's terms shrink with their order
 
 
 class LeakyBlock(nn.Module):
+    """MoSSNet's residual block: [B, inputs, H, W] to [B, outputs, H, W]."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.main = nn.Sequential(
-            nn.Conv2d(inputs, outputs, 3, 1, 1),
+            nn.Conv2d(inputs, outputs, 3, padding=1),
             nn.BatchNorm2d(outputs),
             nn.LeakyReLU(inplace=True),
-            nn.Conv2d(outputs, outputs, 3, 1, 1),
+            nn.Conv2d(outputs, outputs, 3, padding=1),
             nn.BatchNorm2d(outputs),
         )
-        self.skip = nn.Sequential(*[nn.Conv2d(inputs, outputs, 1), nn.BatchNorm2d(outputs)] * (inputs != outputs))
+        projection = nn.Sequential(  # made even where unused, so that a seed's later layers start the same
+            nn.Conv2d(inputs, outputs, 1),
+            nn.BatchNorm2d(outputs),
+        )
+        self.skip = projection if inputs != outputs else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
         return F.leaky_relu(self.main(x) + self.skip(x))
 
 
 class VoteDecoder(nn.Module):
+    """The encoder's maps, finest first, to [B, outputs, h, w]. Each level doubles the side and joins a finer map."""
+
     def __init__(self, widths: list[int], levels: int, outputs: int) -> None:
         super().__init__()
-        pairs = list(zip(widths[:0:-1], widths[-2::-1]))[:levels]
-        self.blocks = nn.ModuleList(LeakyBlock(below // 4 + width, width) for below, width in pairs)
-        self.last = nn.Conv2d(pairs[-1][1], outputs, 1)
+        coarse_first = widths[::-1]
+        self.blocks = nn.ModuleList()
+        for level in range(levels):
+            shuffled = coarse_first[level] // 4  # a pixel shuffle trades four channels for four pixels
+            width = coarse_first[level + 1]
+            self.blocks.append(LeakyBlock(shuffled + width, width))
+        self.last = nn.Conv2d(coarse_first[levels], outputs, 1)
 
     def forward(self, maps: list[Tensor]) -> Tensor:
-        x = maps[-1]
-        for block, skip in zip(self.blocks, maps[-2::-1]):
-            x = block(torch.cat([F.pixel_shuffle(x, 2), skip], 1))
+        *finer_maps, x = maps
+        for block, finer in zip(self.blocks, reversed(finer_maps)):
+            x = F.pixel_shuffle(x, 2)
+            x = block(torch.cat([x, finer], 1))
         return full_precision(self.last)(x)
 
 
 class CurveVoter(nn.Module):
     """MoSSNet: every pixel votes for a 3D point at an arc length, with a weight, and a curve is fitted to the votes.
 
+    An image [B, 3, H, W] to coefficients [B, degree + 1, 3] and the votes: their weights and arc lengths, each
+    [B, 1, h, w], and their distances from the fitted curve [B, h * w].
     The published network has width 64, three decoders, no patches and a vote at every pixel.
     """
 
     def __init__(self, width: int, degree: int, decoders: int, patch: int, vote_stride: int) -> None:
         super().__init__()
-        widths = [width, 2 * width, 4 * width, 4 * width, 4 * width]
-        self.degree, self.entry = degree, nn.Sequential(nn.Conv2d(5, width, patch, patch), nn.LeakyReLU())
-        self.stem = Residual()
-        for dilation in (1, 2):
-            self.stem.extend([nn.Conv2d(width, width, 3, 1, dilation, dilation), nn.LeakyReLU(), nn.BatchNorm2d(width)])
-        self.blocks = nn.ModuleList(LeakyBlock(i, o) for i, o in zip(widths, widths[1:]))
-        levels = 5 - vote_stride.bit_length()
-        self.decoders = nn.ModuleList(VoteDecoder(widths, levels, n) for n in ([5] if decoders == 1 else [3, 1, 1]))
+        self.degree = degree
+        self.entry = nn.Sequential(
+            nn.Conv2d(5, width, patch, stride=patch),
+            nn.LeakyReLU(),
+        )
+        self.stem = Residual(
+            nn.Conv2d(width, width, 3, padding=1),
+            nn.LeakyReLU(),
+            nn.BatchNorm2d(width),
+            nn.Conv2d(width, width, 3, padding=2, dilation=2),
+            nn.LeakyReLU(),
+            nn.BatchNorm2d(width),
+        )
+        widths = [width, 2 * width, 4 * width, 4 * width, 4 * width]  # at 1, 2, 4, 8 and 16 patches a cell
+        self.blocks = nn.ModuleList(LeakyBlock(inputs, outputs) for inputs, outputs in itertools.pairwise(widths))
+        levels = int(math.log2(16 / vote_stride))
+        channels = [5] if decoders == 1 else [3, 1, 1]  # point, arc length and weight
+        self.decoders = nn.ModuleList(VoteDecoder(widths, levels, outputs) for outputs in channels)
 
     def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
         maps = [self.stem(self.entry(with_coordinates(image)))]
         for block in self.blocks:
             maps.append(block(F.max_pool2d(maps[-1], 2)))
-        points, s, weight = torch.cat([decoder(maps) for decoder in self.decoders], 1).split([3, 1, 1], 1)
-        s, weight = (4 * s).sigmoid(), weight.sigmoid()  # votes that start spread along the curve make a sound fit
-        points = points.flatten(2).mT / 8
-        coefficients = fit_curve(points, s.flatten(1), weight.flatten(1), self.degree, 1e-6)
-        strays = (curve_basis(s.flatten(1).double(), self.degree) @ coefficients - points).norm(dim=2)
+        votes = torch.cat([decoder(maps) for decoder in self.decoders], 1)  # [B, 5, h, w]
+        points, s, weight = votes.split([3, 1, 1], 1)
+        s = (4 * s).sigmoid()  # votes that start spread along the curve make a sound fit
+        weight = weight.sigmoid()
+        points = points.flatten(2).mT / 8  # [B, h * w, 3], in robot lengths
+        coefficients = fit_curve(points, s.flatten(1), weight.flatten(1), self.degree, ridge=1e-6)
+        fitted = curve_basis(s.flatten(1).double(), self.degree) @ coefficients
+        strays = (fitted - points).norm(dim=2)
         return coefficients, [weight, s, strays]
 
 
 class ShapeModel(nn.Module):
-    """An image to 51 points in metres. The network gives their offset from the mean curve, in robot lengths."""
+    """An image [B, 3, H, W] to a curve [B, 51, 3] in metres, and the network's votes.
+
+    `net` is any module that maps the image to coefficients [B, terms, 3], alone or with a list of votes. They are
+    those of `curve_basis`, for the curve's offset from the mean curve, in robot lengths.
+    """
 
     def __init__(self, net: nn.Module, mean_curve: list) -> None:
         super().__init__()
-        self.net, self.length = net, data.curve_length(mean_curve)
-        self.mean_curve = nn.Buffer(torch.tensor(mean_curve, dtype=torch.float64), persistent=False)
+        self.net = net
+        self.length = data.curve_length(mean_curve)  # metres
+        self.mean_curve = nn.Buffer(torch.tensor(mean_curve, dtype=torch.float64), persistent=False)  # [51, 3]
 
     def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
-        coefficients, votes = self.net(image)
+        output = self.net(image)
+        coefficients, votes = output if isinstance(output, tuple) else (output, [])
         s = torch.linspace(0, 1, data.CURVE_POINTS, dtype=torch.float64, device=image.device)
-        return self.mean_curve + self.length * curve_basis(s, coefficients.shape[1] - 1) @ coefficients, votes
+        basis = curve_basis(s, degree=coefficients.shape[1] - 1)  # [51, terms]
+        offset = self.length * basis @ coefficients.double()
+        return self.mean_curve + offset, votes

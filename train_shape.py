@@ -28,7 +28,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
-from tqdm import tqdm
 
 import configurator
 import data
@@ -94,28 +93,35 @@ OPERATIONAL = {*data.OPERATIONAL}
 
 # ---- Method
 
-KEY_POINTS = np.s_[:, 5::5]  # of the 51: s = 0.1, 0.2, ..., 1
+KEY_POINTS = np.s_[:, 5::5]  # of a batch of curves, the ten that the paper scores: s = 0.1, 0.2, ..., 1
+LOSS_SCALE = 100  # as published; a distance then reads in centimetres
+MEAN_OF = 256  # training labels that make the mean curve
 
 
-def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
+def build_network(cfg: Config) -> nn.Module:
+    """Any module that maps images [B, 3, size, size] to a polynomial's coefficients [B, terms, 3] can stand here."""
     if cfg.model == "direct":
-        net: nn.Module = models.CurveRegressor(cfg.width, cfg.degree, cfg.size)
-    elif cfg.size % (16 * cfg.patch) or cfg.width % 2:
+        return models.CurveRegressor(cfg.width, cfg.degree, cfg.size)
+    if cfg.size % (16 * cfg.patch) or cfg.width % 2:
         raise UserError(f"the voting model needs an even width, and a size that is a multiple of {16 * cfg.patch}")
-    else:
-        net = models.CurveVoter(cfg.width, cfg.degree, cfg.decoders, cfg.patch, cfg.vote_stride)
-    return models.ShapeModel(net, facts["mean_curve"])
+    return models.CurveVoter(cfg.width, cfg.degree, cfg.decoders, cfg.patch, cfg.vote_stride)
 
 
-def load_data(cfg: Config) -> tuple[Any, list, dict]:
+def build_model(cfg: Config, facts: dict, pretrained: bool) -> models.ShapeModel:
+    """The network, inside the wrapper that turns its coefficients into points in metres."""
+    return models.ShapeModel(build_network(cfg), facts["mean_curve"])
+
+
+def load_data(cfg: Config) -> tuple[list[data.RobotFrame], list[data.RobotFrame], dict]:
     """The training set, the validation items, and facts about the data that the model needs."""
     frames, val = data.load_splits(data.find_robot_frames, cfg)
     if cfg.mode != "train":
         return frames, val, {}
     if not cfg.data:  # rendering a shape costs more than learning from it, so a short run takes fewer
         frames = frames[: max(cfg.max_steps * cfg.batch_size // 32, 256)]
-    curves, problems = [], []
-    for frame in frames[:: math.ceil(len(frames) / 256)]:
+    curves = []
+    problems = []
+    for frame in frames[:: math.ceil(len(frames) / MEAN_OF)]:
         try:
             curves.append(data.read_label(frame, cfg.unit))
         except data.BadFile as error:
@@ -123,13 +129,21 @@ def load_data(cfg: Config) -> tuple[Any, list, dict]:
     if not curves:
         raise problems[0]
     say(f"the robot is {1000 * data.curve_length(curves[0]):.0f} mm long (if not, set --unit)")
-    return frames, val, {"mean_curve": np.mean(curves, 0).tolist(), "is_moss": frames[0].is_moss or not cfg.data}
+    facts = {"mean_curve": np.mean(curves, 0).tolist(), "is_moss": frames[0].is_moss or not cfg.data}
+    return frames, val, facts
 
 
-def make_sample(train_set: Any, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict[str, Any]:
+def make_sample(
+    train_set: list[data.RobotFrame], cfg: Config, step: int, position: int, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
     frame = train_set[rng.integers(len(train_set))]
-    sample = {"curve": data.read_label(frame, cfg.unit), "image": data.read_view(frame, cfg.crop, cfg.size)}
-    return sample | {"jitter": rng.uniform(-cfg.jitter, cfg.jitter, 4).astype(np.float32)} if cfg.jitter else sample
+    sample = {
+        "curve": data.read_label(frame, cfg.unit),  # [51, 3], metres
+        "image": data.read_view(frame, cfg.crop, cfg.size),  # uint8 [size, size, 3]
+    }
+    if cfg.jitter:
+        sample["jitter"] = rng.uniform(-cfg.jitter, cfg.jitter, 4).astype(np.float32)
+    return sample
 
 
 class Objective(nn.Module):
@@ -137,16 +151,32 @@ class Objective(nn.Module):
 
     def __init__(self, model: nn.Module, cfg: Config) -> None:
         super().__init__()
-        self.model, self.cfg = model, cfg
+        if not isinstance(model, models.ShapeModel):
+            raise UserError(
+                "build_model must return a models.ShapeModel, which holds the mean curve for evaluation; "
+                f"return your {type(model).__name__} from build_network instead"
+            )
+        self.model = model
+        self.cfg = cfg
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         image = models.to_float(batch["image"])
-        curve, votes = self.model(models.jitter_colours(image, batch["jitter"]) if self.cfg.jitter else image)
-        miss = curve - batch["curve"]
-        errors = 100 * miss.square().mean(2) if self.cfg.loss == "mse" else 100 * miss.norm(dim=2)
-        terms = {"key_points": errors[KEY_POINTS].mean(), "tip": errors[:, -1].mean(), "dense": errors.mean()}
+        if self.cfg.jitter:
+            image = models.jitter_colours(image, batch["jitter"])
+        curve, votes = self.model(image)
+        miss = curve - batch["curve"]  # [B, 51, 3], metres
+        if self.cfg.loss == "mse":
+            errors = LOSS_SCALE * miss.square().mean(2)
+        else:
+            errors = LOSS_SCALE * miss.norm(dim=2)
+        terms = {
+            "key_points": errors[KEY_POINTS].mean(),
+            "tip": errors[:, -1].mean(),
+            "dense": errors.mean(),
+        }
         if votes and self.cfg.vote_weight:
-            terms["votes"] = self.cfg.vote_weight * votes[2].mean().double()
+            strays = votes[2]
+            terms["votes"] = self.cfg.vote_weight * strays.mean().double()
         return {"loss": torch.stack(list(terms.values())).sum(), **terms}
 
 
@@ -155,39 +185,59 @@ def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
     return torch.optim.AdamW(trainable, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
 
 
-def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, Any]:
+def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float | tuple[float, float]]:
     """The optimiser's settings at a step. `history` holds the evaluations so far."""
     if cfg.schedule == "cosine":
         decay = (1 + math.cos(math.pi * step / cfg.max_steps)) / 2
-        return {"lr": cfg.lr * decay * min((step + 1) / (cfg.warmup_steps + 1), 1)}
+        warmup = min((step + 1) / (cfg.warmup_steps + 1), 1)
+        return {"lr": cfg.lr * decay * warmup}
+
+    # One cycle, with the constants of torch's OneCycleLR.
     peak = 0.3 * cfg.max_steps - 1
-    phase = 1 - step / peak if step < peak else (step - peak) / (cfg.max_steps - 1 - peak)
-    height, floor = (1 + math.cos(math.pi * phase)) / 2, 1 / 25 if step < peak else 1 / 25e4
-    return {"lr": cfg.lr * (floor + (1 - floor) * height), "betas": (0.95 - 0.1 * height, cfg.betas[1])}
+    if step < peak:
+        from_peak = 1 - step / peak
+        floor = 1 / 25
+    else:
+        from_peak = (step - peak) / (cfg.max_steps - 1 - peak)
+        floor = 1 / 25e4
+    height = (1 + math.cos(math.pi * from_peak)) / 2  # 1 at the peak, 0 at both ends
+    lr = cfg.lr * (floor + (1 - floor) * height)
+    beta1 = 0.95 - 0.1 * height
+    return {"lr": lr, "betas": (beta1, cfg.betas[1])}
 
 
 # ---- Evaluate
 
 
 def errors_mm(curve: np.ndarray, truth: np.ndarray) -> dict[str, float]:
-    distances = 1000 * np.linalg.norm(curve - truth, axis=1)[KEY_POINTS[1]]
-    return {"mers_mm": float(distances.mean()), "mert_mm": float(distances[-1])}
+    """The paper's mean errors of the robot's shape (MERS) and of its tip (MERT)."""
+    distances = 1000 * np.linalg.norm(curve - truth, axis=1)  # [51]
+    at_key_points = distances[KEY_POINTS[1]]
+    return {"mers_mm": float(at_key_points.mean()), "mert_mm": float(distances[-1])}
 
 
 def sense(model: nn.Module, view: np.ndarray, device: torch.device) -> tuple[np.ndarray, list[Tensor]]:
+    """One view, uint8 [size, size, 3], to its curve [51, 3] in metres, and the votes."""
     curve, votes = model(models.to_tensor(view, device))
     return curve[0].cpu().numpy(), votes
 
 
-def score(model: Any, frame: data.RobotFrame, index: int, cfg: Config, device: torch.device) -> tuple[dict, list]:
+def score(
+    model: models.ShapeModel, frame: data.RobotFrame, index: int, cfg: Config, device: torch.device
+) -> tuple[dict[str, float], list[np.ndarray]]:
     """The scores of one validation item, and its row of the preview."""
-    truth, view = data.read_label(frame, cfg.unit), data.read_view(frame, cfg.crop, cfg.size)
+    truth = data.read_label(frame, cfg.unit)
+    view = data.read_view(frame, cfg.crop, cfg.size)
     curve, votes = sense(model, view, device)
     if cfg.mode == "eval" and cfg.output:
         data.write_json(Path(cfg.output, f"{frame.name}.json"), {"points_mm": (1000 * curve).tolist()})
-    row = errors_mm(curve, truth) | {"val_loss": float(100 * np.linalg.norm(curve - truth, axis=1).mean())}
-    row |= {f"baseline_{key}": value for key, value in errors_mm(model.mean_curve.cpu().numpy(), truth).items()}
-    return row, [view, *(models.to_image(plane) for plane in votes[:2]), data.plot_curves([curve, truth], 160)]
+
+    row = errors_mm(curve, truth)
+    row["val_loss"] = float(LOSS_SCALE * np.linalg.norm(curve - truth, axis=1).mean())
+    for key, value in errors_mm(model.mean_curve.cpu().numpy(), truth).items():
+        row[f"baseline_{key}"] = value
+    vote_maps = [models.to_image(plane) for plane in votes[:2]]  # weight and arc length
+    return row, [view, *vote_maps, data.plot_curves([curve, truth], 160)]
 
 
 def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
@@ -197,24 +247,25 @@ def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
 # ---- Predict
 
 
+def predict_file(model: nn.Module, cfg: Config, facts: dict, device: torch.device, job: data.Job) -> None:
+    if "video" in job.inputs:
+        path = job.inputs["video"]
+        with data.replacing(job.outputs["lines"]) as partial, partial.open("w") as file:
+            for seconds, image in data.read_video(path):
+                view = data.robot_view(image, path, cfg.crop, facts["is_moss"], cfg.size)
+                curve, _ = sense(model, view, device)
+                print(json.dumps({"seconds": float(seconds), "points_mm": (1000 * curve).tolist()}), file=file)
+    else:
+        path = job.inputs["image"]
+        view = data.robot_view(data.read_image(path), path, cfg.crop, facts["is_moss"], cfg.size)
+        curve, _ = sense(model, view, device)
+        data.write_json(job.outputs["points"], {"points_mm": (1000 * curve).tolist()})
+        data.write_image(job.outputs["picture"], data.picture_row([view, data.plot_curves([curve])], 256))
+
+
 def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) -> None:
-    inputs, out = data.list_inputs(cfg.input, "input", data.IMAGE_SUFFIXES | data.VIDEO_SUFFIXES), Path(cfg.output)
-    data.protect(inputs.values(), (out / f"{stem}.png" for stem in inputs))
-
-    def curve_of(image: np.ndarray, path: Path) -> tuple[np.ndarray, np.ndarray]:
-        view = data.robot_view(image, path, cfg.crop, facts["is_moss"], cfg.size)
-        return sense(model, view, device)[0], view
-
-    for stem, path in tqdm(inputs.items(), unit="file", disable=None):
-        if data.is_video(path):
-            with data.replacing(out / f"{stem}.jsonl") as partial, partial.open("w") as file:
-                for seconds, image in data.read_video(path):
-                    points = (1000 * curve_of(image, path)[0]).tolist()
-                    print(json.dumps({"seconds": float(seconds), "points_mm": points}), file=file)
-        else:
-            curve, view = curve_of(data.read_image(path), path)
-            data.write_json(out / f"{stem}.json", {"points_mm": (1000 * curve).tolist()})
-            data.write_image(out / f"{stem}.png", data.picture_row([view, data.plot_curves([curve])], 256))
+    jobs = data.shape_jobs(cfg.input, cfg.output)
+    predict_all(jobs, functools.partial(predict_file, model, cfg, facts, device))
 
 
 # ---- Train: from here on, the five scripts are the same

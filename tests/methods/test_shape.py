@@ -1,12 +1,10 @@
-import json
 import math
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import refusal, rows, shared
-from tiny_data import save, write_video
+from helpers import refusal, rows
 
 import data
 import models
@@ -16,11 +14,6 @@ import train_shape as shape
 @pytest.fixture
 def script(tiny):
     return tiny("train_shape")
-
-
-def label(text, encoding="utf-8"):
-    Path("a.csv").write_bytes(text.encode(encoding))
-    return data.read_curve(data.RobotFrame("a", "a", Path("a.png"), Path("a.csv")))
 
 
 def test_kinematics_in_closed_form():
@@ -74,53 +67,15 @@ def test_the_voting_model_learns(script):
     assert rows("run")[-1]["loss"] < 0.7 * rows("run")[0]["loss"]
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("0,0,0\n0.3,0,0.4\n1.5,0,2\n", "utf-8"),
-        ("x,y,z\r\n0,0,0,\r\n\r\n1.5,0,2,\r\n,,\r\n", "utf-8-sig"),
-        ("Robot 1;;\r\nX (mm);Y (mm);Z (mm)\r\n0,0;0;0\r\n1,5;0,0;2\r\n", "cp1252"),
-        ("n\tz\ty\tx\n0\t0\t0\t0\n1\t2\t0\t1.5\n", "utf-16"),
-        ('"0","0","0"\n"1,5","0","2"', "utf-8"),
-        ("0 0 0\n1.5  0 2e0\n", "utf-8"),
-    ],
-)
-def test_a_csv_as_people_save_it(text, encoding):
-    assert label(text, encoding) == pytest.approx(np.linspace([0, 0, 0], [1.5, 0, 2], 51))
+def test_another_network_trains_and_is_scored(script, monkeypatch):
+    layers = [torch.nn.Flatten(), torch.nn.Linear(3 * 16 * 16, 12), torch.nn.Unflatten(1, (4, 3))]
+    monkeypatch.setattr(shape, "build_network", lambda cfg: torch.nn.Sequential(*layers))
+    result = script.train("--out_dir=run")
+    assert result["step"] == 4 and result["mers_mm"] != result["baseline_mers_mm"]
+    assert torch.load("run/last.pt")["model"]["net.1.weight"].shape == (12, 768)
 
 
-@pytest.mark.parametrize("line", ["1,2", "1,two,3", "1,nan,3", "1,,3", "1,5,0,0,2,5"])
-def test_a_malformed_label_is_named_with_its_line(line):
-    with pytest.raises(data.BadFile, match="a.csv, line 3"):
-        label(f"x,y,z\n0,0,0\n{line}\n4,4,4\n5,5,5\n")
-
-
-def test_a_spreadsheet_error_is_no_comment():
-    with pytest.raises(data.BadFile, match="a.csv, line 2"):
-        label("# made by a script\n#DIV/0!,0,0\n4,4,4\n5,5,5\n")
-
-
-def test_a_missing_label_is_named_and_units_are_recognised():
-    frame = data.RobotFrame("a", "a", Path("a.png"), Path("a.csv").resolve())
-    with pytest.raises(data.BadFile, match="a.csv: the label of a.png is missing"):
-        data.read_curve(frame)
-    for name, tip, unit in (("m", 0.25, "auto"), ("mm", 250, "auto"), ("cm", 25, "cm")):
-        Path(name).write_text(f"0,0,0\n0,0,{tip}\n")
-        assert data.read_label(frame._replace(label=Path(name).resolve()), unit)[-1, 2] == 0.25
-
-
-def test_both_moss_sets_come_into_one_frame():
-    (sim,), (real,) = (data.find_robot_frames(shared(f"data/moss/MoSS-{name}"))[1] for name in ("Sim", "Real"))
-    assert data.read_curve(sim)[[0, -1]] == pytest.approx(np.array([[0, 0, 0], [0.0167158, -0.122299, 0.200497]]))
-    assert data.read_curve(real)[-1] == pytest.approx([-0.0039, 0.0134, 0.2494])
-    assert np.array_equal(data.read_view(sim, (), 512), data.read_image(sim.image)[68:580, 397:909])
-
-
-def test_predict_on_an_image_and_a_video(script):
-    image = data.render_robot(data.random_robot(0), 32)
-    script.predict(save("a.png", image))
-    script.predict(write_video("b.mp4", [image] * 3))
-    points = np.array(json.loads(Path("result/a.json").read_text())["points_mm"])
-    lines = [json.loads(line) for line in Path("result/b.jsonl").read_text().splitlines()]
-    assert points.shape == (51, 3) and len(lines) == 3 and lines[2]["points_mm"] == pytest.approx(points, abs=1)
-    assert "a.png: crop" in refusal(script.predict, "a.png", "--crop=0,0,99,99")
+def test_a_model_without_the_wrapper_is_refused_before_the_first_step(script, monkeypatch):
+    monkeypatch.setattr(shape, "build_model", lambda cfg, facts, pretrained: models.CurveRegressor(2, 3, 16))
+    assert "return your CurveRegressor from build_network" in refusal(script.train, "--out_dir=run")
+    assert not Path("run/last.pt").exists()

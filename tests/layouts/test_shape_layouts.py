@@ -1,0 +1,54 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import shared
+
+import data
+
+
+def label(text, encoding="utf-8"):
+    Path("a.csv").write_bytes(text.encode(encoding))
+    return data.read_curve(data.RobotFrame("a", "a", Path("a.png"), Path("a.csv")))
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("0,0,0\n0.3,0,0.4\n1.5,0,2\n", "utf-8"),
+        ("x,y,z\r\n0,0,0,\r\n\r\n1.5,0,2,\r\n,,\r\n", "utf-8-sig"),
+        ("Robot 1;;\r\nX (mm);Y (mm);Z (mm)\r\n0,0;0;0\r\n1,5;0,0;2\r\n", "cp1252"),
+        ("n\tz\ty\tx\n0\t0\t0\t0\n1\t2\t0\t1.5\n", "utf-16"),
+        ('"0","0","0"\n"1,5","0","2"', "utf-8"),
+        ("0 0 0\n1.5  0 2e0\n", "utf-8"),
+    ],
+)
+def test_a_csv_as_people_save_it(text, encoding):
+    assert label(text, encoding) == pytest.approx(np.linspace([0, 0, 0], [1.5, 0, 2], 51))
+
+
+@pytest.mark.parametrize("line", ["1,2", "1,two,3", "1,nan,3", "1,,3", "1,5,0,0,2,5"])
+def test_a_malformed_label_is_named_with_its_line(line):
+    with pytest.raises(data.BadFile, match="a.csv, line 3"):
+        label(f"x,y,z\n0,0,0\n{line}\n4,4,4\n5,5,5\n")
+
+
+def test_a_spreadsheet_error_is_no_comment():
+    with pytest.raises(data.BadFile, match="a.csv, line 2"):
+        label("# made by a script\n#DIV/0!,0,0\n4,4,4\n5,5,5\n")
+
+
+def test_a_missing_label_is_named_and_units_are_recognised():
+    frame = data.RobotFrame("a", "a", Path("a.png"), Path("a.csv").resolve())
+    with pytest.raises(data.BadFile, match="a.csv: the label of a.png is missing"):
+        data.read_curve(frame)
+    for name, tip, unit in (("m", 0.25, "auto"), ("mm", 250, "auto"), ("cm", 25, "cm")):
+        Path(name).write_text(f"0,0,0\n0,0,{tip}\n")
+        assert data.read_label(frame._replace(label=Path(name).resolve()), unit)[-1, 2] == 0.25
+
+
+def test_both_moss_sets_come_into_one_frame():
+    (sim,), (real,) = (data.find_robot_frames(shared(f"data/moss/MoSS-{name}"))[1] for name in ("Sim", "Real"))
+    assert data.read_curve(sim)[[0, -1]] == pytest.approx(np.array([[0, 0, 0], [0.0167158, -0.122299, 0.200497]]))
+    assert data.read_curve(real)[-1] == pytest.approx([-0.0039, 0.0134, 0.2494])
+    assert np.array_equal(data.read_view(sim, (), 512), data.read_image(sim.image)[68:580, 397:909])
