@@ -165,10 +165,8 @@ class Objective(nn.Module):
             image = models.jitter_colours(image, batch["jitter"])
         curve, votes = self.model(image)
         miss = curve - batch["curve"]  # [B, 51, 3], metres
-        if self.cfg.loss == "mse":
-            errors = LOSS_SCALE * miss.square().mean(2)
-        else:
-            errors = LOSS_SCALE * miss.norm(dim=2)
+        errors = miss.square().mean(2) if self.cfg.loss == "mse" else miss.norm(dim=2)
+        errors = LOSS_SCALE * errors  # [B, 51]
         terms = {
             "key_points": errors[KEY_POINTS].mean(),
             "tip": errors[:, -1].mean(),
