@@ -7,6 +7,7 @@ It trains each default once, in a temporary folder. Nothing else should be runni
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import io
 import json
@@ -112,19 +113,25 @@ def homography(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
     }
 
 
+def dis_middle(flow: Any, a: np.ndarray, b: np.ndarray) -> None:
+    """The peer's work for one frame: OpenCV's DIS flow both ways, and two warps."""
+    grey_a = cv2.cvtColor(a, cv2.COLOR_RGB2GRAY)
+    grey_b = cv2.cvtColor(b, cv2.COLOR_RGB2GRAY)
+    grid = models.pixel_grid(*a.shape[:2], torch.zeros(0)).numpy()
+    for image, start, end in ((a, grey_b, grey_a), (b, grey_a, grey_b)):
+        places = grid + flow.calc(start, end, None) / 2
+        cv2.remap(image, places, None, cv2.INTER_LINEAR)  # type: ignore[call-overload]
+
+
+def middle_frame(script: Any, model: Any, frames: torch.Tensor, cfg: Any) -> torch.Tensor:
+    return script.render(model, script.scene_weights(model, frames, cfg), frames, 0.5, cfg)
+
+
 def interp(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
-    images, flow = [picture(256, 448, time) for time in range(4)], cv2.DISOpticalFlow.create(2)  # the medium preset
-    frames, adapting = script.stack_frames(images, CPU), dataclasses.replace(cfg, inner_steps=1, support_size=512)
-
-    def frame(cfg: Any) -> torch.Tensor:
-        return script.render(model, script.scene_weights(model, frames, cfg), frames, 0.5, cfg)
-
-    def dis() -> None:
-        a, b = (cv2.cvtColor(image, cv2.COLOR_RGB2GRAY) for image in images[1:3])
-        grid = models.pixel_grid(256, 448, frames).numpy()
-        for image, start, end in ((images[1], b, a), (images[2], a, b)):
-            cv2.remap(image, grid + flow.calc(start, end, None) / 2, None, cv2.INTER_LINEAR)  # type: ignore[call-overload]
-
+    images = [picture(256, 448, time) for time in range(4)]
+    frame = functools.partial(middle_frame, script, model, script.stack_frames(images, CPU))
+    adapting = dataclasses.replace(cfg, inner_steps=1, support_size=512)
+    flow = cv2.DISOpticalFlow.create(2)  # the medium preset
     for i in range(2):
         data.write_image(Path(f"4k/{i}.jpg"), picture(2160, 3840, i))
     for count in (15, 150):
@@ -132,7 +139,7 @@ def interp(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
         data.write_video(Path(f"{count}.mp4"), timed, Fraction(24), like=None)
     return seconds(lambda: frame(cfg), 50), {
         "a 448x256 frame, adapted": seconds(lambda: frame(adapting)),
-        "the same frame with DIS": seconds(dis),
+        "the same frame with DIS": seconds(lambda: dis_middle(flow, images[1], images[2])),
         "a 4K pair": predict_peak("interp", "--input=4k"),
         "a 448x256 video of 15 frames": predict_peak("interp", "--input=15.mp4", "--output=a.mp4"),
         "the same of 150 frames": predict_peak("interp", "--input=150.mp4", "--output=b.mp4"),

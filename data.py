@@ -1211,10 +1211,14 @@ def read_matrix(path: Path) -> np.ndarray:
 
 # ---- Interpolation
 
+PIECE = 16  # frames: a video is cut into pieces this long, which are quick to decode
+SNU_FILM_LEVELS = ("easy", "medium", "hard", "extreme")
+Timed = tuple[Fraction, np.ndarray]  # a frame, after its time in seconds
+
 
 class Clip(NamedTuple):
     name: str
-    group: str
+    group: str  # clips of one group stay on one side of a split
     source: tuple[Path, ...] | Path | int  # frames, a video file, or a built-in scene
     frames: range  # which of the source's frames
     target: int = 0  # in a validation item, the place of the frame to predict
@@ -1222,77 +1226,116 @@ class Clip(NamedTuple):
 
 
 def folder_clip(folder: Path, root: Path) -> Clip:
-    name, frames = folder.relative_to(root).as_posix().replace("/", "_").lstrip(".") or "clip", list_files(folder)
+    name = folder.relative_to(root).as_posix().replace("/", "_").lstrip(".") or "clip"
+    frames = list_files(folder)
     return Clip(name, name, tuple(frames), range(len(frames)))
 
 
+def video_clips(path: Path, root: Path) -> list[Clip]:
+    """A video's pieces, found without decoding it."""
+    try:
+        with open_video(path) as container:
+            packets = (packet for packet in container.demux(video=0) if packet.size and not packet.is_discard)
+            stamps = sorted(packet.dts if packet.pts is None else packet.pts for packet in packets)
+    except BadFile:
+        stamps = [0] * PIECE  # named when it is read, like any other bad file
+    name = path.relative_to(root).as_posix().replace("/", "_")
+    clips = []
+    for start in range(0, len(stamps), PIECE):
+        length = min(PIECE, len(stamps) - start)
+        clips.append(Clip(f"{name}_{start}", name, path, range(length), stamp=stamps[start]))
+    return clips
+
+
 def clips_below(folder: Path, root: Path) -> list[Clip]:
-    """Every folder of frames and every video. A video is cut into pieces that are quick to decode."""
+    """Every folder of frames and every video."""
     clips = [folder_clip(folder, root)]
     for path in list_files(folder, VIDEO_SUFFIXES):
-        try:
-            with open_video(path) as container:
-                packets = (packet for packet in container.demux(video=0) if packet.size and not packet.is_discard)
-                stamps = sorted(packet.dts if packet.pts is None else packet.pts for packet in packets)
-        except BadFile:
-            stamps = [0] * 16  # named when it is read, like any other bad file
-        name = path.relative_to(root).as_posix().replace("/", "_")
-        for i in range(0, len(stamps), 16):
-            clips.append(Clip(f"{name}_{i}", name, path, range(len(stamps[i : i + 16])), stamp=stamps[i]))
+        clips += video_clips(path, root)
     for subfolder in subfolders(folder):
         clips += clips_below(subfolder, root)
     return [clip for clip in clips if len(clip.frames) > 1]
 
 
+def widen_triplet(paths: list[Path]) -> list[Path]:
+    """Three evenly numbered frames with one more gap on each side, to adapt on, if those frames exist."""
+    if len(paths) != 3 or not all(path.stem.isdecimal() for path in paths):
+        return paths
+    middle = int(paths[1].stem)
+    half_gap = middle - int(paths[0].stem)
+    digits = len(paths[1].stem)
+    wider = [paths[1].with_stem(f"{middle + k * half_gap:0{digits}}") for k in range(-3, 4)]
+    if wider[2:5] == paths and wider[0].exists() and wider[6].exists():
+        return wider
+    return paths
+
+
 def listed_clip(root: Path, listing: Path, line: str) -> Clip:
     """A line of a Vimeo list, or the three paths of a SNU-FILM line."""
     if listing.name.startswith("test-"):
-        paths = [root / "test" / f"/{part}".split("/test/", 1)[-1] for part in line.split()]
-        if len(paths) == 3 and all(path.stem.isdecimal() for path in paths):  # one more gap on each side, to adapt on
-            middle, half = int(paths[1].stem), int(paths[1].stem) - int(paths[0].stem)
-            wider = [paths[1].with_stem(f"{middle + k * half:0{len(paths[1].stem)}}") for k in range(-3, 4)]
-            paths = wider if wider[2:5] == paths and wider[0].exists() and wider[6].exists() else paths
-        name = f"{listing.stem}_{paths[0].parent.name}_{Path(line.split()[0]).stem}"
+        paths = [root / "test" / f"/{part}".split("/test/", 1)[-1] for part in line.split()]  # whatever their prefix
+        name = f"{listing.stem}_{paths[0].parent.name}_{paths[0].stem}"
+        paths = widen_triplet(paths)
         return Clip(name, name, tuple(paths), range(len(paths)))
     count = 7 if listing.name.startswith("sep") else 3
     frames = tuple(root / "sequences" / line / f"im{i + 1}.png" for i in range(count))
-    return Clip(line.replace("/", "_"), line.split("/")[0], frames, range(count))
+    video = line.split("/")[0]
+    return Clip(line.replace("/", "_"), video, frames, range(count))
+
+
+def listed_clips(root: Path, *names: str) -> list[Clip]:
+    """The clips of the first of these lists that exists."""
+    for name in names:
+        if (root / name).exists():
+            return [listed_clip(root, root / name, line) for line in read_list(root / name)]
+    return []
 
 
 def middlebury_clip(root: Path, truth: Path) -> Clip:
     """Frames 10 and 11 around their true middle; with 09 and 12 too where the eight-frame set has them."""
     scene = find_folder(child(root, f"other-data-all/{truth.name}") or root / "other-data" / truth.name)
     frames = [scene / "frame10.png", truth / "frame10i11.png", scene / "frame11.png"]
-    if (scene / "frame09.png").exists() and (scene / "frame12.png").exists():
-        frames = [scene / "frame09.png"] * 2 + frames + [scene / "frame12.png"] * 2  # the odd places are never read
+    before = scene / "frame09.png"
+    after = scene / "frame12.png"
+    if before.exists() and after.exists():
+        frames = [before, before, *frames, after, after]  # the odd places are never read
     return Clip(truth.name, truth.name, tuple(frames), range(len(frames)))
 
 
+def stretches(clips: list[Clip]) -> list[Clip]:
+    """The clips in pieces, each a group of its own."""
+    pieces = []
+    for clip in clips:
+        for start in range(0, len(clip.frames) - 1, PIECE):
+            name = f"{clip.name}_{start}"
+            pieces.append(clip._replace(name=name, group=name, frames=clip.frames[start : start + PIECE]))
+    return pieces
+
+
 def find_clips(root: Path | None) -> tuple[list[Clip], list[Clip]]:
+    """The training and the validation clips of a folder, or the built-in ones."""
     if root is None:
-        train, val = range(TRAIN_SEED, TRAIN_SEED + 100), range(VAL_SEED, VAL_SEED + 16)
-        return [Clip(str(i), str(i), i, range(9)) for i in train], [Clip(str(i), str(i), i, range(7)) for i in val]
-
-    def listed(*patterns: str) -> list[Clip]:
-        listing = next((path for pattern in patterns for path in root.glob(pattern)), None)
-        return [listed_clip(root, listing, line) for line in read_list(listing)] if listing else []
-
-    if child(root, "sequences"):
-        return listed("sep_trainlist.txt", "tri_trainlist.txt"), listed("sep_testlist.txt", "tri_testlist.txt")
-    if snu_film := [clip for level in ("easy", "medium", "hard", "extreme") for clip in listed(f"test-{level}.txt")]:
+        train = [Clip(str(seed), str(seed), seed, range(9)) for seed in range(TRAIN_SEED, TRAIN_SEED + 100)]
+        val = [Clip(str(seed), str(seed), seed, range(7)) for seed in range(VAL_SEED, VAL_SEED + 16)]
+        return train, val
+    if child(root, "sequences"):  # Vimeo-90K
+        train = listed_clips(root, "sep_trainlist.txt", "tri_trainlist.txt")
+        val = listed_clips(root, "sep_testlist.txt", "tri_testlist.txt")
+        return train, val
+    snu_film = [clip for level in SNU_FILM_LEVELS for clip in listed_clips(root, f"test-{level}.txt")]
+    if snu_film:
         return [], snu_film
-    if truths := child(root, "other-gt-interp"):
+    truths = child(root, "other-gt-interp")  # Middlebury
+    if truths:
         return [], [middlebury_clip(root, truth) for truth in subfolders(truths)]
-    if (train_folder := child(root, "train")) and (val_folder := child(root, "val", "test")):
+    train_folder = child(root, "train")
+    val_folder = child(root, "val", "test")
+    if train_folder and val_folder:
         return clips_below(train_folder, train_folder), clips_below(val_folder, val_folder)
-    top = child(root, "JPEGImages/480p", "JPEGImages") or root  # DAVIS
+    top = child(root, "JPEGImages/480p", "JPEGImages") or root  # DAVIS, or any folder
     clips = clips_below(top, top)
     if len({clip.group for clip in clips}) == 1:  # one clip: only a stretch of it can be held out
-        clips = [
-            clip._replace(name=f"{clip.name}_{i}", group=f"{clip.name}_{i}", frames=clip.frames[i : i + 16])
-            for clip in clips
-            for i in range(0, len(clip.frames) - 1, 16)
-        ]
+        return stretches(clips), []
     return clips, []
 
 
@@ -1331,10 +1374,27 @@ def read_frames(clip: Clip, indices: Iterable[int]) -> list[np.ndarray]:
 
 def window_around(first: int, gap: int, length: int) -> list[int]:
     """Four evenly spaced frames, `first` the second of them. Past an end of the clip, the neighbour repeats."""
-    return [first - gap * (first >= gap), first, first + gap, first + gap + gap * (first + 2 * gap < length)]
+    second = first + gap
+    before = first - gap if first >= gap else first
+    after = second + gap if second + gap < length else second
+    return [before, first, second, after]
 
 
-def read_folder(paths: list[Path], rate: Fraction) -> Iterator[tuple[Fraction, np.ndarray]]:
+def interp_jobs(source: str, output: str) -> list[Job]:
+    """One job: a video or a folder's frames, to a video or a folder of frames."""
+    paths = list(list_inputs(source, "input").values())
+    if is_video(paths[0]):
+        inputs = {"video": paths[0]}
+    elif len(paths) > 1:
+        inputs = {f"frame {i}": path for i, path in enumerate(paths)}
+    else:
+        raise UserError(f"{source}: interpolation needs a video, or a folder of at least two frames")
+    out = Path(output)
+    protect([Path(source), *paths], [out, *out.glob("*.png")])
+    return [Job(source, inputs, {"video" if is_video(out) else "frames": out})]
+
+
+def read_folder(paths: list[Path], rate: Fraction) -> Iterator[Timed]:
     first = read_image(paths[0])
     for i, path in enumerate(paths):
         image = read_image(path) if i else first
@@ -1342,48 +1402,71 @@ def read_folder(paths: list[Path], rate: Fraction) -> Iterator[tuple[Fraction, n
         yield i / rate, image
 
 
-def drop_repeats(frames: Iterator[tuple[Any, np.ndarray]]) -> Iterator[tuple[Any, np.ndarray]]:
+def largest_change(a: np.ndarray, b: np.ndarray) -> int:
+    """In grey levels, between small copies of two frames, in which the noise of compression averages out."""
+    small_a = resize(a, 36, 48).astype(int)
+    small_b = resize(b, 36, 48).astype(int)
+    return np.abs(small_a - small_b).max()
+
+
+def drop_repeats(frames: Iterator[Timed]) -> Iterator[Timed]:
     """Leave out a frame that repeats the one before while the picture moves, so that its time is interpolated."""
-
-    def change(a: np.ndarray, b: np.ndarray) -> float:
-        blocks = (resize(image, 36, 48).astype(int) for image in (a, b))
-        return np.abs(np.subtract(*blocks)).max()
-
-    kept, current = next(frames), None
+    kept = next(frames)
     yield kept
+    current = None
     for following in frames:
-        if current and not change(kept[1], current[1]) < min(8, change(current[1], following[1]) / 8):
-            yield (kept := current)
+        if current:
+            limit = min(8, largest_change(current[1], following[1]) / 8)
+            if largest_change(kept[1], current[1]) >= limit:
+                kept = current
+                yield kept
         current = following
     if current:
         yield current
 
 
-def gaps(frames: Iterator[tuple[Any, np.ndarray]], hold: Any, is_cut: Callable) -> Iterator[tuple[Any, Any, list]]:
+class Gap(NamedTuple):
+    start: Fraction  # seconds
+    end: Fraction
+    a: np.ndarray  # the frame at its start
+    b: np.ndarray  # the frame at its end, or `a` itself if that is to be held
+
+
+def frame_pairs(frames: Iterator[Timed], hold: Fraction, is_cut: Callable[..., bool]) -> Iterator[Gap]:
+    start, a = next(frames)
+    for end, b in frames:
+        yield Gap(start, end, a, a if is_cut(a, b) else b)
+        start = end
+        a = b
+    yield Gap(start, start + hold, a, a)
+
+
+def same_length(gap: Gap, other: Gap) -> bool:
+    return abs((other.end - other.start) / (gap.end - gap.start) - 1) < 0.1
+
+
+def gaps(
+    frames: Iterator[Timed], hold: Fraction, is_cut: Callable[..., bool]
+) -> Iterator[tuple[Fraction, Fraction, list[np.ndarray]]]:
     """The start and end of each gap between frames, and the four images around it.
 
     An outer image that is missing, unevenly spaced or beyond a cut is replaced by its neighbour. Before a cut, and for
     `hold` seconds at the end, all four are the frame to hold.
     """
-
-    def pairs() -> Iterator[tuple]:
-        start, a = next(frames)
-        for end, b in frames:
-            yield start, end, a, a if is_cut(a, b) else b
-            start, a = end, b
-        yield start, start + hold, a, a
-
-    def continues(other: tuple | None, length: Any) -> bool:
-        return other is not None and abs((other[1] - other[0]) / length - 1) < 0.1
-
-    padded: Iterator[Any] = itertools.chain(pairs(), [None])
-    before: Any = None
-    for this, after in itertools.pairwise(padded):
-        start, end, a, b = this
-        first = before[2] if continues(before, end - start) and before[3] is a else a
-        last = after[3] if continues(after, end - start) and after[2] is b else b
-        yield start, end, [a] * 4 if a is b else [first, a, b, last]
-        before = this
+    pairs = frame_pairs(frames, hold, is_cut)
+    before = None
+    gap = next(pairs, None)
+    while gap:
+        after = next(pairs, None)
+        images = [gap.a, gap.a, gap.b, gap.b]
+        if gap.b is not gap.a:
+            if before and before.b is gap.a and same_length(gap, before):
+                images[0] = before.a
+            if after and same_length(gap, after):
+                images[3] = after.b
+        yield gap.start, gap.end, images
+        before = gap
+        gap = after
 
 
 def write_frames(folder: Path, images: Iterable[np.ndarray]) -> None:
@@ -1391,9 +1474,11 @@ def write_frames(folder: Path, images: Iterable[np.ndarray]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as partial:
         count = 0
-        for count, image in enumerate(images, 1):
-            write_image(Path(partial, f"{count - 1:06}.png"), image)
-        if (leftover := folder / f"{count:06}.png").exists():
+        for image in images:
+            write_image(Path(partial, f"{count:06}.png"), image)
+            count += 1
+        leftover = folder / f"{count:06}.png"
+        if leftover.exists():
             raise UserError(f"{leftover}: frames of a longer result lie here; choose another --output")
         for path in list(Path(partial).iterdir()):
             path.replace(folder / path.name)

@@ -850,16 +850,21 @@ class FieldRegressor(nn.Module):
         return [Estimate(fit_homography(points[:, ::7], moved[:, ::7], fixed.shape[3]), points, moved)]
 
 
-# ---- Interpolation. A backbone maps frames [B, 2 or 4, 3, H, W] and t [B, 1, 1, 1] to the frame between the middle two
+# ---- Interpolation
+# A backbone maps frames [B, 2 or 4, 3, H, W] and a time t [B, 1, 1, 1] in 0..1 to the frame [B, 3, H, W] that lies
+# between the middle two, which are called a and b. A flow is [B, 2, H, W], x first, in pixels of its own grid.
 
 
 @full_precision
 def backwarp(image: Tensor, flow: Tensor) -> Tensor:
-    """image(p + flow(p)), in pixels of the flow's own grid, x first. The image may be finer than that grid."""
+    """image(p + flow(p)) at every pixel p of the flow's grid. The image may be finer than that grid."""
     height, width = flow.shape[2:]
-    xs, ys = ((2 * torch.arange(n, device=flow.device, dtype=flow.dtype) + 1) / n - 1 for n in (width, height))
-    grid = torch.stack([xs.add(flow[:, 0], alpha=2 / width), ys[:, None].add(flow[:, 1], alpha=2 / height)], -1)
-    return F.grid_sample(image, grid.nan_to_num(), padding_mode="border", align_corners=False)
+    xs = (2 * torch.arange(width, device=flow.device, dtype=flow.dtype) + 1) / width - 1  # pixel centres in -1..1
+    ys = (2 * torch.arange(height, device=flow.device, dtype=flow.dtype) + 1) / height - 1
+    xs = xs.add(flow[:, 0], alpha=2 / width)  # [B, H, W]
+    ys = ys[:, None].add(flow[:, 1], alpha=2 / height)
+    grid = torch.stack([xs, ys], -1).nan_to_num()
+    return F.grid_sample(image, grid, padding_mode="border", align_corners=False)
 
 
 def blur(x: Tensor, times: int = 1) -> Tensor:
@@ -871,47 +876,73 @@ def blur(x: Tensor, times: int = 1) -> Tensor:
     return x
 
 
+def cubic_quarter(centre: Tensor, near: Tensor, far: Tensor, behind: Tensor) -> Tensor:
+    """The bicubic value a quarter of a pixel from `centre`, towards `near` and `far`."""
+    value = centre * (225 / 256)
+    value.add_(near, alpha=67 / 256)
+    value.sub_(far, alpha=9 / 256)
+    return value.sub_(behind, alpha=27 / 256)
+
+
 def enlarge(x: Tensor) -> Tensor:
     """To twice the size, as F.interpolate's bicubic mode does it, in a fifth of its time on a CPU."""
-
-    def cubic(centre: Tensor, near: Tensor, far: Tensor, behind: Tensor) -> Tensor:
-        return (centre * (225 / 256)).add_(near, alpha=67 / 256).sub_(far, alpha=9 / 256).sub_(behind, alpha=27 / 256)
-
     x = F.pad(x, (2, 2, 2, 2), mode="replicate")
     for axis in (3, 2):
-        a, b, c, d, e = (x.narrow(axis, start, x.shape[axis] - 4) for start in range(5))
-        x = torch.stack([cubic(c, b, a, d), cubic(c, d, e, b)], axis + 1).flatten(axis, axis + 1)
+        length = x.shape[axis] - 4
+        far_left, left, centre, right, far_right = (x.narrow(axis, start, length) for start in range(5))
+        even = cubic_quarter(centre, left, far_left, right)
+        odd = cubic_quarter(centre, right, far_right, left)
+        x = torch.stack([even, odd], axis + 1).flatten(axis, axis + 1)  # interleaved
     return x
 
 
 def neighbours(x: Tensor, *distances: int) -> list[Tensor]:
-    """x, and x as seen from each distance to the left, right, above and below."""
-    far, (height, width) = max(distances), x.shape[2:]
-    padded = F.pad(x, (far,) * 4, mode="replicate")
-    starts = [(far + dy, far + dx) for d in distances for dy, dx in ((0, d), (0, -d), (d, 0), (-d, 0))]
-    return [x] + [padded[..., top : top + height, left : left + width] for top, left in starts]
+    """x, and x as seen from each distance to the right, left, below and above."""
+    height, width = x.shape[2:]
+    margin = max(distances)
+    padded = F.pad(x, (margin, margin, margin, margin), mode="replicate")
+    views = [x]
+    for distance in distances:
+        for dy, dx in ((0, distance), (0, -distance), (distance, 0), (-distance, 0)):
+            top = margin + dy
+            left = margin + dx
+            views.append(padded[..., top : top + height, left : left + width])
+    return views
 
 
 def mismatch(a: Tensor, b: Tensor, flows: list[Tensor], t: Tensor | float) -> Tensor:
     """[B, len(flows), H, W]: how much the two frames differ along each flow."""
-    stacked, count = torch.stack(flows), len(flows)  # as one batch, which is what grid_sample runs in parallel
+    count = len(flows)
+    stacked = torch.stack(flows)  # [count, B, 2, H, W]
     paths = torch.cat([-t * stacked, (1 - t) * stacked]).flatten(0, 1)
-    first, second = backwarp(torch.cat([a] * count + [b] * count), paths).chunk(2)
-    return (first - second).abs().mean(1).unflatten(0, (count, -1)).transpose(0, 1)
+    frames = torch.cat([a] * count + [b] * count)  # as one batch, which is what grid_sample runs in parallel
+    from_a, from_b = backwarp(frames, paths).chunk(2)
+    errors = (from_a - from_b).abs().mean(1)  # [count * B, H, W]
+    return errors.unflatten(0, (count, -1)).transpose(0, 1)
 
 
 def lucas_kanade(a: Tensor, b: Tensor, flow: Tensor, t: Tensor | float) -> Tensor:
     """Refit the flow in each window, linearising every pixel about its own flow so that noise does not build up."""
-    first, second = backwarp(torch.cat([a, b]), torch.cat([-t * flow, (1 - t) * flow])).chunk(2)
-    _, right, left, below, above = neighbours(first + second, 1)
-    dx, dy, error = (right - left) / 4, (below - above) / 4, first - second
-    trust = 1 / (1 + error.square().mean(1, keepdim=True) / 0.01)
-    error = error + dx * flow[:, :1] + dy * flow[:, 1:]
-    products = torch.stack([(p * q).mean(1) for p, q in ((dx, dx), (dx, dy), (dy, dy), (dx, error), (dy, error))], 1)
-    xx, xy, yy, xe, ye = blur(products * trust, 5).unbind(1)
-    prior, smooth = 2e-5, blur(flow, 1)  # flat regions keep their neighbourhood's flow
-    xx, yy, xe, ye = xx + prior, yy + prior, xe + prior * smooth[:, 0], ye + prior * smooth[:, 1]
-    return torch.stack([yy * xe - xy * ye, xx * ye - xy * xe], 1) / (xx * yy - xy * xy)[:, None]
+    from_a, from_b = backwarp(torch.cat([a, b]), torch.cat([-t * flow, (1 - t) * flow])).chunk(2)
+    _, right, left, below, above = neighbours(from_a + from_b, 1)
+    dx = (right - left) / 4  # the slope of their mean
+    dy = (below - above) / 4
+    error = from_a - from_b
+    trust = 1 / (1 + error.square().mean(1, keepdim=True) / 0.01)  # occluded pixels count for little
+    error = error + dx * flow[:, :1] + dy * flow[:, 1:]  # what it would be with no flow
+
+    # Least squares in each window: [[xx, xy], [xy, yy]] @ flow = [xe, ye].
+    products = [dx * dx, dx * dy, dy * dy, dx * error, dy * error]
+    means = torch.stack([product.mean(1) for product in products], 1)  # over the colours: [B, 5, H, W]
+    xx, xy, yy, xe, ye = blur(means * trust, 5).unbind(1)
+    prior = 2e-5  # flat regions keep their neighbourhood's flow
+    smooth = blur(flow, 1)
+    xx = xx + prior
+    yy = yy + prior
+    xe = xe + prior * smooth[:, 0]
+    ye = ye + prior * smooth[:, 1]
+    determinant = xx * yy - xy * xy
+    return torch.stack([yy * xe - xy * ye, xx * ye - xy * xe], 1) / determinant[:, None]
 
 
 @torch.no_grad()
@@ -919,12 +950,14 @@ def lucas_kanade(a: Tensor, b: Tensor, flow: Tensor, t: Tensor | float) -> Tenso
 def estimate_flow(a: Tensor, b: Tensor, t: Tensor | float) -> Tensor:
     """The motion from a to b through each pixel at time t, coarse to fine. Nothing in it is learned."""
     if min(a.shape[2:]) > 10:
-        flow = 2 * double(estimate_flow(halve(blur(a)), halve(blur(b)), t), a)
+        coarse = estimate_flow(halve(blur(a)), halve(blur(b)), t)
+        flow = 2 * double(coarse, a)
     else:
         flow = torch.zeros_like(a[:, :1]).repeat(1, 2, 1, 1)
     for distance in (6, 2):  # let good flows spread across the edges that the coarser level blurred
         options = neighbours(flow, distance)
-        weights = (-300 * blur(mismatch(a, b, options, t), 2)).softmax(1)
+        costs = blur(mismatch(a, b, options, t), 2)  # [B, 5, H, W]
+        weights = (-300 * costs).softmax(1)
         flow = (torch.stack(options, 1) * weights[:, :, None]).sum(1)
         flow = lucas_kanade(a, b, flow, t)
     return flow
@@ -932,15 +965,20 @@ def estimate_flow(a: Tensor, b: Tensor, t: Tensor | float) -> Tensor:
 
 def is_cut(a: Tensor, b: Tensor) -> bool:
     """Do two frames [1, 3, H, W] still disagree in their structure once motion is allowed for?"""
-    a, b = (F.adaptive_avg_pool2d(x, (72, 96)) for x in (a, b))
+    a = F.adaptive_avg_pool2d(a, (72, 96))
+    b = F.adaptive_avg_pool2d(b, (72, 96))
     flow = blur(estimate_flow(a, b, 0.5), 8)  # stiff, or it would bend any picture into any other
-    first, second = backwarp(a, -flow / 2), backwarp(b, flow / 2)
-    likeness = F.cosine_similarity((first - blur(first, 16)).flatten(), (second - blur(second, 16)).flatten(), dim=0)
-    return bool(likeness < 0.45 and (first - second).abs().mean() > 0.05)
+    from_a = backwarp(a, -flow / 2)
+    from_b = backwarp(b, flow / 2)
+    detail_a = from_a - blur(from_a, 16)
+    detail_b = from_b - blur(from_b, 16)
+    likeness = F.cosine_similarity(detail_a.flatten(), detail_b.flatten(), dim=0)
+    difference = (from_a - from_b).abs().mean()
+    return bool(likeness < 0.45 and difference > 0.05)
 
 
 def magnitude(x: Tensor, floor: float) -> Tensor:
-    """The size of a difference, on a log scale that suits a network's input."""
+    """[B, 1, H, W]: the size of a difference, on a log scale that suits a network's input."""
     return (x.abs().mean(1, keepdim=True) / floor).log1p() / 2
 
 
@@ -949,7 +987,8 @@ def trunk(inputs: int, outputs: int, depth: int, width: int) -> UNet:
     net = UNet(inputs, outputs, depth, width)
     for layer in net.modules():
         if isinstance(layer, nn.Conv2d):
-            nn.init.kaiming_normal_(zeroed(layer).weight, 0.1)
+            zeroed(layer)  # for its bias
+            nn.init.kaiming_normal_(layer.weight, 0.1)
     zeroed(net.last)
     return net
 
@@ -959,89 +998,170 @@ def estimate_motion(frames: Tensor, t: Tensor) -> Tensor:
     """[B, 3, 2, H / 2, W / 2]: the flows of the three gaps between four frames, along each pixel's path."""
     small = [halve(frame) for frame in frames.unbind(1)]
     if len(small) == 2:
-        return estimate_flow(small[0], small[1], t)[:, None].expand(-1, 3, -1, -1, -1)
+        flow = estimate_flow(small[0], small[1], t)
+        return flow[:, None].expand(-1, 3, -1, -1, -1)
     flow = estimate_flow(small[1], small[2], t)
-    outer = estimate_flow(halve(torch.cat(small[0::2])), halve(torch.cat(small[1::2])), 0.5)
-    before, after = (2 * double(outer, flow)).chunk(2)
-    return torch.stack([backwarp(before, -(t + 0.5) * flow), flow, backwarp(after, (1.5 - t) * flow)], 1)
+    starts = halve(torch.cat([small[0], small[2]]))  # the two outer gaps as one batch, at a quarter of the size
+    ends = halve(torch.cat([small[1], small[3]]))
+    before, after = (2 * double(estimate_flow(starts, ends, 0.5), flow)).chunk(2)
+    before = backwarp(before, -(t + 0.5) * flow)  # read where the pixel is in the middle of that gap
+    after = backwarp(after, (1.5 - t) * flow)
+    return torch.stack([before, flow, after], 1)
 
 
 class MotionNet(nn.Module):
-    """Takes computed motion and acceleration, and learns how far to trust them.
+    """Four frames, or two, and t to the frame at t. Takes computed motion, and learns how far to trust it.
 
-    Each pixel blends the warps along its own flow and eight neighbours' flows. A U-Net at quarter size weighs
-    these and corrects the flows; a small net at half size then sharpens, blurs, or borrows from the outer frames.
+    Each pixel blends the warps along nine candidate flows: its own, and eight neighbours'. A U-Net at quarter size,
+    the planner, weighs these and bends their paths by the acceleration. A small net at half size, the finisher, then
+    sharpens, blurs, or borrows from the outer frames.
     """
+
+    # The planner's outputs: a logit for each frame and candidate, a shift in each frame, a gain for each estimate of
+    # acceleration, how much the candidates' costs count, and notes to the finisher.
+    PLAN = [2 * 9, 2 * 2, 3, 1, 8]
 
     def __init__(self, width: int = 24) -> None:
         super().__init__()
-        self.planner, self.finisher = trunk(48, 18 + 4 + 3 + 1 + 8, 3, width), trunk(16, 6, 1, 16)
-        nn.init.normal_(self.planner.last.weight[-8:], std=0.1)  # its notes to the finisher
+        self.planner = trunk(48, sum(self.PLAN), 3, width)
+        self.finisher = trunk(16, 6, 1, 16)
+        nn.init.normal_(self.planner.last.weight[-8:], std=0.1)  # the notes: zeros on both sides would never learn
+
+    @staticmethod
+    def accelerations(early: Tensor, late: Tensor, errors: Tensor, real: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """Three estimates of acceleration [B, 3, 2, H / 4, W / 4], and cues about them.
+
+        `early` and `late` are the changes of flow at a and at b. They are noisy, so they are averaged over a near
+        and a wide neighbourhood, where the frames agree.
+        """
+        trust = (-2 * blur(errors, 2).mean(1, keepdim=True)).exp()
+        pooled = halve(torch.cat([early * trust, late * trust, trust], 1))
+        near = blur(pooled, 2)
+        wide = double(blur(halve(pooled), 12), pooled)
+        near = near[:, :4] / near[:, 4:]  # early, then late: [B, 4, H / 4, W / 4]
+        wide = wide[:, :4] / wide[:, 4:]
+        agreement = 2 * (wide[:, :2] * wide[:, 2:]).sum(1, keepdim=True)
+        steady = agreement / (wide.square().sum(1, keepdim=True) + 0.01)  # 1 if early equals late; -1 in a shake
+        count = (real[0] + real[1]).clamp(min=1)
+        near_mean = (near[:, :2] + near[:, 2:]) / count
+        wide_mean = (wide[:, :2] + wide[:, 2:]) / count
+        cues = [
+            steady,
+            magnitude(near_mean, 0.1),
+            magnitude(wide_mean, 0.1),
+            magnitude(near - wide, 0.1),
+            magnitude(wide[:, :2] - wide[:, 2:], 0.1),
+            wide_mean.asinh(),
+            (near_mean - wide_mean).asinh(),
+            magnitude(near[:, :2] - near[:, 2:], 0.1),
+        ]
+        return torch.stack([wide_mean, near_mean - wide_mean, steady * wide_mean], 1), cues
 
     @staticmethod
     @torch.no_grad()
     def inspect(frames: Tensor, t: Tensor, motion: Tensor) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
-        """The planner's input, each candidate flow's cost, three estimates of acceleration, and four paths."""
-        small, (before, flow, after) = [halve(frame) for frame in frames.unbind(1)], motion.unbind(1)
-        real = [(small[i] != small[i + 1]).flatten(1).any(1).view(-1, 1, 1, 1).to(flow.dtype) for i in (0, 2)]
-        early, late = (flow - before) * real[0], (after - flow) * real[1]  # the ends of a clip come as repeats
+        """The planner's input, each candidate's cost, the accelerations, and each pixel's path to the four frames."""
+        small = [halve(frame) for frame in frames.unbind(1)]
+        before, flow, after = motion.unbind(1)
+        real = []  # 1 if that outer frame exists, 0 if it repeats its neighbour, as at the ends of a clip
+        for first, second in ((small[0], small[1]), (small[2], small[3])):
+            differs = (first != second).flatten(1).any(1)
+            real.append(differs.view(-1, 1, 1, 1).to(flow.dtype))
         paths = [-t * flow - before * real[0], -t * flow, (1 - t) * flow, (1 - t) * flow + after * real[1]]
-        seen, options = backwarp(torch.cat(small), torch.cat(paths)).chunk(4), neighbours(flow, 2, 6)
-        errors = torch.cat([magnitude(p - q, 0.01) for p, q in zip(seen, seen[1:])], 1)
-        costs = blur(mismatch(small[1], small[2], options, t), 2)
+        seen = backwarp(torch.cat(small), torch.cat(paths)).chunk(4)
+        errors = torch.cat([magnitude(first - second, 0.01) for first, second in itertools.pairwise(seen)], 1)
+        options = neighbours(flow, 2, 6)
+        costs = blur(mismatch(small[1], small[2], options, t), 2)  # [B, 9, H / 2, W / 2]
+        early = (flow - before) * real[0]
+        late = (after - flow) * real[1]
+        accelerations, acceleration_cues = MotionNet.accelerations(early, late, errors, real)
 
-        trust = (-2 * blur(errors, 2).mean(1, keepdim=True)).exp()
-        pooled = halve(torch.cat([early * trust, late * trust, trust], 1))
-        near, wide = (x[:, :4] / x[:, 4:] for x in (blur(pooled, 2), double(blur(halve(pooled), 12), pooled)))
-        steady = 2 * (wide[:, :2] * wide[:, 2:]).sum(1, keepdim=True) / (wide.square().sum(1, keepdim=True) + 0.01)
-        near_mean, wide_mean = ((x[:, :2] + x[:, 2:]) / (real[0] + real[1]).clamp(min=1) for x in (near, wide))
+        differences = [option - flow for option in options[1:]]
+        fine_cues = [
+            (costs / 0.01).log1p() - 1,
+            errors - 0.5,
+            torch.cat([flow / 4, *differences], 1).asinh(),
+            seen[1] + seen[2] - 1,  # colour
+            magnitude(seen[1] - blur(seen[1]), 0.01),  # texture
+            magnitude(flow, 0.5),  # speed
+        ]
+        constants = (torch.cat([*real, t], 1) - 0.5).expand(-1, -1, *accelerations.shape[3:])
+        cues = torch.cat([halve(torch.cat(fine_cues, 1)), *acceleration_cues, constants], 1)  # [B, 48, H / 4, W / 4]
+        return cues, costs, accelerations, paths
 
-        motions = torch.cat([flow / 4, *(option - flow for option in options[1:])], 1).asinh()
-        looks = [seen[1] + seen[2] - 1, magnitude(seen[1] - blur(seen[1]), 0.01), magnitude(flow, 0.5)]
-        cues = [halve(torch.cat([(costs / 0.01).log1p() - 1, errors - 0.5, motions, *looks], 1)), steady]
-        cues += [magnitude(x, 0.1) for x in (near_mean, wide_mean, near - wide, wide[:, :2] - wide[:, 2:])]
-        cues += [wide_mean.asinh(), (near_mean - wide_mean).asinh(), magnitude(near[:, :2] - near[:, 2:], 0.1)]
-        cues += [(torch.cat([*real, t], 1) - 0.5).expand(-1, -1, *steady.shape[2:])]
-        return torch.cat(cues, 1), costs, torch.stack([wide_mean, near_mean - wide_mean, steady * wide_mean], 1), paths
+    @staticmethod
+    def warp(a: Tensor, b: Tensor, t: Tensor, flow: Tensor, moves: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
+        """What a and what b add to the blend: each one's warps along the nine candidates, weighted and summed."""
+        both = enlarge(torch.cat([a, b]))  # one batch of 2B; enlarged, because a bilinear warp blurs
+        reach = torch.cat([-t, 1 - t])
+        candidates = neighbours(2 * double(flow, a).repeat(2, 1, 1, 1), 4, 12)
+        shares = double(torch.cat(weights.chunk(2, 1)), a).split(1, 1)  # nine of [2B, 1, H, W]
+        sums = torch.zeros_like(a).repeat(2, 1, 1, 1)
+        for candidate, share in zip(candidates, shares):
+            path = torch.addcmul(moves, candidate, reach)
+            sums = torch.addcmul(sums, backwarp(both, path), share)
+            moves = moves.detach()  # the first candidate's gradient will do
+        return sums.chunk(2)
+
+    def finish(self, blend: Tensor, changes: list[Tensor], hints: list[Tensor]) -> Tensor:
+        """Add as much of each change as the finisher asks for."""
+        sizes = [halve(magnitude(change.detach(), 0.005)) for change in changes]
+        amounts = self.finisher(torch.cat([*sizes, *hints], 1)).to(blend.dtype).contiguous() / 4
+        for change, amount in zip(changes, double(amounts, blend).split(1, 1)):
+            blend = torch.addcmul(blend, change.detach(), amount)
+        return blend
 
     def forward(self, frames: Tensor, t: Tensor, motion: Tensor | None = None) -> Tensor:
         if motion is None and not self.training and torch.equal(frames[:, ::3], frames[:, 1:3]):
             # A clip of two frames: the time saved on outer frames buys a finer level of flow.
-            motion = (halve(estimate_flow(frames[:, 1], frames[:, 2], t)) / 2)[:, None].expand(-1, 3, -1, -1, -1)
-        motion = estimate_motion(frames, t) if motion is None else motion
-        frames = frames if frames.shape[1] == 4 else frames.repeat_interleave(2, 1)
-        (cues, costs, accelerations, paths), a, b = self.inspect(frames, t, motion), frames[:, 1], frames[:, 2]
-        logits, nudges, gains, sharpness, notes = self.planner(cues).to(a.dtype).contiguous().split([18, 4, 3, 1, 8], 1)
-        bend = t * (1 - t) * (accelerations[:, 0] + (gains[:, :, None] * accelerations).sum(1) / 4)  # in pixels
-        moves = double(double(torch.cat([bend + nudge / 4 for nudge in nudges.chunk(2, 1)]), costs), a)
+            flow = halve(estimate_flow(frames[:, 1], frames[:, 2], t)) / 2
+            motion = flow[:, None].expand(-1, 3, -1, -1, -1)
+        if motion is None:
+            motion = estimate_motion(frames, t)
+        if frames.shape[1] == 2:
+            frames = frames.repeat_interleave(2, 1)
+        a = frames[:, 1]
+        b = frames[:, 2]
+
+        # Plan, at quarter size.
+        cues, costs, accelerations, paths = self.inspect(frames, t, motion)
+        plan = self.planner(cues).to(a.dtype).contiguous()
+        logits, nudges, gains, sharpness, notes = plan.split(self.PLAN, 1)
+        acceleration = accelerations[:, 0] + (gains[:, :, None] * accelerations).sum(1) / 4
+        bend = t * (1 - t) * acceleration  # in pixels of the whole frame
+        moves = torch.cat([bend + nudge / 4 for nudge in nudges.chunk(2, 1)])  # in a, then in b
+        moves = double(double(moves, costs), a)  # [2B, 2, H, W]
         penalties = 100 * double(sharpness / 4, costs).exp() * costs
-        weights = (double(logits, costs) - penalties.repeat(1, 2, 1, 1)).softmax(1)
+        weights = (double(logits, costs) - penalties.repeat(1, 2, 1, 1)).softmax(1)  # [B, 18, H / 2, W / 2]
 
-        # Both frames go through as one batch of twice the size. They are enlarged because a bilinear warp blurs.
-        both, reach = enlarge(torch.cat([a, b])), torch.cat([-t, 1 - t])
-        flows = neighbours(2 * double(motion[:, 1], a).repeat(2, 1, 1, 1), 4, 12)
-        shares, sums = torch.cat(weights.chunk(2, 1)), torch.zeros_like(a).repeat(2, 1, 1, 1)
-        for k, (flow, share) in enumerate(zip(flows, double(shares, a).split(1, 1))):
-            path = torch.addcmul(moves.detach() if k else moves, flow, reach)  # one gradient will do
-            sums = torch.addcmul(sums, backwarp(both, path), share)
-        from_a, from_b = sums.chunk(2)
-        blend, share_of_a = from_a + from_b, weights[:, :9].sum(1, keepdim=True)
+        # Blend, at full size.
+        from_a, from_b = self.warp(a, b, t, motion[:, 1], moves, weights)
+        blend = from_a + from_b
+        share_of_a = weights[:, :9].sum(1, keepdim=True)
 
-        outer = backwarp(torch.cat([frames[:, 0], frames[:, 3]]), 2 * double(torch.cat(paths[::3]), a) + moves.detach())
+        # Finish.
+        outer_frames = torch.cat([frames[:, 0], frames[:, 3]])
+        outer_paths = 2 * double(torch.cat([paths[0], paths[3]]), a) + moves.detach()
+        from_first, from_last = backwarp(outer_frames, outer_paths).chunk(2)
         soft = blur(blend)
-        changes = [soft - blend, double(blur(halve(blend)), a) - soft, from_a - double(share_of_a, a) * blend]
-        changes += [(other - blend) / 4 for other in (*outer.chunk(2), a.lerp(b, t))]
-        cues = torch.cat([halve(magnitude(change.detach(), 0.005)) for change in changes], 1)
-        cues = torch.cat([cues, (costs[:, :1] / 0.01).log1p() - 1, 4 * share_of_a - 2, double(notes, costs)], 1)
-        for change, amount in zip(changes, double(self.finisher(cues).to(a.dtype).contiguous() / 4, a).split(1, 1)):
-            blend = torch.addcmul(blend, change.detach(), amount)
-        return blend
+        changes = [
+            soft - blend,  # blur, or sharpen
+            double(blur(halve(blend)), a) - soft,  # the same, an octave lower
+            from_a - double(share_of_a, a) * blend,  # lean towards a
+            (from_first - blend) / 4,
+            (from_last - blend) / 4,
+            (a.lerp(b, t) - blend) / 4,  # stand still
+        ]
+        hints = [(costs[:, :1] / 0.01).log1p() - 1, 4 * share_of_a - 2, double(notes, costs)]
+        return self.finish(blend, changes, hints)
 
 
 def flows_to_t(both: Tensor, t: Tensor) -> Tensor:
-    """From (F_01, F_10) to (F_t0, F_t1), as Super SloMo approximates them."""
+    """From the flows (a to b, b to a) to the flows (t to a, t to b), as Super SloMo approximates them."""
     forward, backward = both.chunk(2, 1)
-    return torch.cat([t * t * backward - t * (1 - t) * forward, (1 - t) ** 2 * forward - t * (1 - t) * backward], 1)
+    to_a = t * t * backward - t * (1 - t) * forward
+    to_b = (1 - t) ** 2 * forward - t * (1 - t) * backward
+    return torch.cat([to_a, to_b], 1)
 
 
 def warp_both(a: Tensor, b: Tensor, flows: Tensor) -> list[Tensor]:
@@ -1049,7 +1169,10 @@ def warp_both(a: Tensor, b: Tensor, flows: Tensor) -> list[Tensor]:
 
 
 def blend_visible(warped: list[Tensor], first: Tensor, second: Tensor, t: Tensor) -> Tensor:
-    return ((1 - t) * first * warped[0] + t * second * warped[1]) / ((1 - t) * first + t * second + 1e-8)
+    """The two warped frames, weighted by nearness in time and by how visible a pixel is in the first and second."""
+    total = (1 - t) * first * warped[0] + t * second * warped[1]
+    weight = (1 - t) * first + t * second
+    return total / (weight + 1e-8)
 
 
 class PairNet(nn.Module):
@@ -1064,13 +1187,16 @@ class PairNet(nn.Module):
 
     @staticmethod
     def read(net: nn.Module, *inputs: Tensor) -> Tensor:
+        """A network's output for the stacked inputs, in their precision: half precision is too coarse for a flow."""
         return net(torch.cat(inputs, 1)).to(inputs[0].dtype)
 
 
 class VoxelFlow(PairNet):
+    """Two frames and t to the frame at t. One U-Net gives a straight path through each pixel, and a mask."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.net = trunk(6, 3, 4, width)
+        self.net = trunk(inputs=6, outputs=3, depth=4, width=width)
 
     def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
         flow, mask = self.read(self.net, a - 0.5, b - 0.5).split(2, 1)
@@ -1079,22 +1205,31 @@ class VoxelFlow(PairNet):
 
 
 class SuperSloMo(PairNet):
+    """Two frames and t to the frame at t. One U-Net gives both flows; a second fits them to t and gives a mask."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.flow, self.refine = trunk(6, 4, 6, width), trunk(20, 5, 6, width)
+        self.flow = trunk(inputs=6, outputs=4, depth=6, width=width)
+        self.refine = trunk(inputs=20, outputs=5, depth=6, width=width)
 
     def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
         both = self.read(self.flow, a - 0.5, b - 0.5)
         flows = flows_to_t(both, t)
-        change, mask = self.read(self.refine, a, b, both, flows, *warp_both(a, b, flows)).split(4, 1)
-        return blend_visible(warp_both(a, b, flows + change), mask.sigmoid(), (-mask).sigmoid(), t)
+        warped = warp_both(a, b, flows)
+        change, mask = self.read(self.refine, a, b, both, flows, *warped).split(4, 1)
+        warped = warp_both(a, b, flows + change)
+        return blend_visible(warped, mask.sigmoid(), (-mask).sigmoid(), t)
 
 
 class RRIN(PairNet):
+    """Two frames and t to the frame at t. Four U-Nets in a row: flows, their correction, masks, and a residual."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.flow, self.refine = trunk(6, 4, 5, width), trunk(10, 4, 4, width)
-        self.mask, self.residual = trunk(16, 2, 4, width), trunk(9, 3, 4, width)
+        self.flow = trunk(inputs=6, outputs=4, depth=5, width=width)
+        self.refine = trunk(inputs=10, outputs=4, depth=4, width=width)
+        self.mask = trunk(inputs=16, outputs=2, depth=4, width=width)
+        self.residual = trunk(inputs=9, outputs=3, depth=4, width=width)
 
     def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
         flows = flows_to_t(self.read(self.flow, a - 0.5, b - 0.5), t)
@@ -1106,111 +1241,154 @@ class RRIN(PairNet):
 
 
 class SepConv(PairNet):
-    """Gives the middle frame only."""
+    """Two frames to their middle frame, whatever t. Each pixel filters both with separable kernels of its own."""
 
     def __init__(self, width: int, taps: int) -> None:
         super().__init__()
-        self.radius, self.net = taps // 2, trunk(6, 4 * (taps // 2 * 2 + 1), 6, width)
+        self.radius = taps // 2
+        self.net = trunk(inputs=6, outputs=4 * (2 * self.radius + 1), depth=6, width=width)
 
     def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        (height, width), offsets = a.shape[2:], torch.arange(-self.radius, self.radius + 1, device=a.device)
-        logits = self.read(self.net, a - 0.5, b - 0.5).unflatten(1, (4, -1))
-        kernels, out = (logits - 3 * offsets.abs().log1p()[:, None, None]).softmax(2), torch.zeros_like(a)
+        height, width = a.shape[2:]
+        offsets = torch.arange(-self.radius, self.radius + 1, device=a.device)
+        prior = 3 * offsets.abs().log1p()[:, None, None]  # the kernels start narrow
+        logits = self.read(self.net, a - 0.5, b - 0.5).unflatten(1, (4, -1))  # [B, 4, taps, H, W]
+        kernels = (logits - prior).softmax(2)
+        out = torch.zeros_like(a)
         for frame, vertical, horizontal in ((a, kernels[:, 0], kernels[:, 1]), (b, kernels[:, 2], kernels[:, 3])):
             padded = F.pad(frame, (self.radius,) * 4, mode="replicate")
             for i in range(len(offsets)):  # row by row: the taps x taps tensor would not fit
                 windows = padded[:, :, i : i + height].unfold(3, width, 1).transpose(2, 3)  # [B, 3, taps, H, W]
-                out = out + vertical[:, i, None] * (windows * horizontal[:, None]).sum(2) / 2
+                row = (windows * horizontal[:, None]).sum(2)
+                out = out + vertical[:, i, None] * row / 2
         return out
 
 
 class DAIN(PairNet):
-    """DAIN's depth-aware projection and adaptive warp, with flow, depth and filters from one U-Net."""
+    """Two frames and t to the frame at t, by depth-aware projection of the flows and a warp with learned filters.
+
+    One U-Net gives each frame's flow, depth and filters; a second corrects the blend.
+    """
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.net, self.rectify = trunk(6, 2 * (2 + 1 + 16), 6, width), trunk(3 + 6 + 4, 3, 2, width)
+        self.net = trunk(inputs=6, outputs=2 * (2 + 1 + 16), depth=6, width=width)
+        self.rectify = trunk(inputs=3 + 6 + 4, outputs=3, depth=2, width=width)
 
     @staticmethod
     def project(flow: Tensor, log_depth: Tensor) -> Tensor:
         """Carry each pixel's flow to where it lands, and turn it round. Near things win; holes keep their own."""
         height, width = flow.shape[2:]
-        landing = pixel_grid(height, width, flow) + flow.permute(0, 2, 3, 1)
-        x, y = landing.nan_to_num().floor().long().flatten(1, 2).unbind(2)
-        votes = (torch.cat([-flow, torch.ones_like(log_depth)], 1) * (-log_depth.clamp(-8, 8)).exp()).flatten(2)
+        landing = pixel_grid(height, width, flow) + flow.permute(0, 2, 3, 1)  # [B, H, W, 2]
+        x, y = landing.nan_to_num().floor().long().flatten(1, 2).unbind(2)  # [B, HW] each
+        votes = torch.cat([-flow, torch.ones_like(log_depth)], 1)  # the ones sum the weights
+        nearness = (-log_depth.clamp(-8, 8)).exp()
+        votes = (votes * nearness).flatten(2)  # [B, 3, HW]
         sums = 1e-6 * votes
         for u, v in ((x, y), (x + 1, y), (x, y + 1), (x + 1, y + 1)):
             inside = ((u >= 0) & (u < width) & (v >= 0) & (v < height))[:, None]
-            sums = sums.scatter_add(2, ((v * width + u)[:, None] * inside).expand_as(votes), votes * inside)
+            places = torch.where(inside, (v * width + u)[:, None], 0)
+            sums = sums.scatter_add(2, places.expand_as(votes), votes * inside)
         return (sums[:, :2] / sums[:, 2:]).view_as(flow)
 
     @staticmethod
     def adaptive_warp(image: Tensor, flow: Tensor, filters: Tensor) -> Tensor:
         """4x4 taps, each weighted by its filter value and by the bilinear weight of its quadrant."""
-        base, out = flow.floor(), torch.zeros_like(image)
-        for k, (dy, dx) in enumerate((dy, dx) for dy in range(-1, 3) for dx in range(-1, 3)):
-            along_x, along_y = (part if d > 0 else 1 - part for part, d in zip((flow - base).chunk(2, 1), (dx, dy)))
+        base = flow.floor()
+        out = torch.zeros_like(image)
+        for k, (dy, dx) in enumerate(itertools.product(range(-1, 3), repeat=2)):
+            part_x, part_y = (flow - base).chunk(2, 1)
+            along_x = part_x if dx > 0 else 1 - part_x
+            along_y = part_y if dy > 0 else 1 - part_y
+            start = 1 if dx in (0, 1) and dy in (0, 1) else 0  # untrained, this is a bilinear warp
             tap = backwarp(image, base.detach() + constant([dx, dy], flow)[:, None, None])
-            out = out + tap * (along_x * along_y * (filters[:, k, None] / 20 + (dx in (0, 1) and dy in (0, 1))))
+            out = out + tap * (along_x * along_y * (filters[:, k, None] / 20 + start))
         return out
 
     def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        flows, warped = [], []
-        for frame, out, reach in zip((a, b), self.read(self.net, a - 0.5, b - 0.5).chunk(2, 1), (t, 1 - t)):
-            flows.append(self.project(reach * out[:, :2], out[:, 2:3]))
-            warped.append(self.adaptive_warp(frame, flows[-1], out[:, 3:]))
+        outputs = self.read(self.net, a - 0.5, b - 0.5).chunk(2, 1)  # for each frame: flow, log depth, filters
+        flows = []
+        warped = []
+        for frame, out, reach in zip((a, b), outputs, (t, 1 - t)):
+            flow = self.project(reach * out[:, :2], out[:, 2:3])
+            flows.append(flow)
+            warped.append(self.adaptive_warp(frame, flow, out[:, 3:]))
         blend = (warped[0] + warped[1]) / 2
         return blend + self.read(self.rectify, blend, *warped, *flows) / 10
 
 
 class Residual(nn.Sequential):
+    """Its layers, added to their input."""
+
     def forward(self, x: Tensor) -> Tensor:
         return x + super().forward(x)
 
 
 class ChannelGate(nn.Sequential):
+    """Scales each channel by what its layers make of all the channels' means."""
+
     def forward(self, x: Tensor) -> Tensor:
-        return x * super().forward(x.mean((2, 3))).sigmoid()[..., None, None]
+        gates = super().forward(x.mean((2, 3))).sigmoid()  # [B, C]
+        return x * gates[..., None, None]
+
+
+def attention_block(channels: int) -> Residual:
+    return Residual(
+        nn.Conv2d(channels, channels, 3, 1, 1),
+        nn.LeakyReLU(0.2),
+        nn.Conv2d(channels, channels, 3, 1, 1),
+        ChannelGate(mlp(channels, math.ceil(channels / 16), channels)),
+    )
 
 
 class CAIN(PairNet):
-    """No motion model: channel attention on 8x8 blocks of pixels. Gives the middle frame only."""
+    """Two frames to their middle frame, whatever t. No motion model: channel attention on 8x8 blocks of pixels."""
 
     def __init__(self, width: int, groups: int = 5, blocks: int = 12) -> None:
         super().__init__()
         channels = 6 * width
-
-        def conv() -> nn.Module:
-            return nn.Conv2d(channels, channels, 3, 1, 1)
-
-        def block() -> nn.Module:
-            return Residual(conv(), nn.LeakyReLU(0.2), conv(), ChannelGate(mlp(channels, -(-channels // 16), channels)))
-
-        body = Residual(*(Residual(*(block() for _ in range(blocks)), conv()) for _ in range(groups)))
-        self.net = nn.Sequential(nn.Conv2d(384, channels, 3, 1, 1), body, zeroed(nn.Conv2d(channels, 192, 3, 1, 1)))
+        body = Residual()
+        for _ in range(groups):
+            group = Residual(*(attention_block(channels) for _ in range(blocks)))
+            group.append(nn.Conv2d(channels, channels, 3, 1, 1))
+            body.append(group)
+        self.net = nn.Sequential(
+            nn.Conv2d(2 * 3 * 8 * 8, channels, 3, 1, 1),
+            body,
+            zeroed(nn.Conv2d(channels, 3 * 8 * 8, 3, 1, 1)),
+        )
 
     def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        (height, width), pair = a.shape[2:], torch.cat([a, b], 1)
-        pair = F.pad(pair - pair.mean((2, 3), keepdim=True), (0, -width % 8, 0, -height % 8), mode="replicate")
-        return (a + b) / 2 + F.pixel_shuffle(self.net(F.pixel_unshuffle(pair, 8)), 8)[..., :height, :width] / 10
+        height, width = a.shape[2:]
+        pair = torch.cat([a, b], 1)
+        pair = pair - pair.mean((2, 3), keepdim=True)
+        pair = F.pad(pair, (0, -width % 8, 0, -height % 8), mode="replicate")
+        average = (a + b) / 2
+        blocks = self.net(F.pixel_unshuffle(pair, 8))  # [B, 192, H / 8, W / 8]
+        return average + F.pixel_shuffle(blocks, 8)[..., :height, :width] / 10
+
+
+def tile_spans(length: int, tile: int, device: torch.device) -> Iterator[tuple[slice, Tensor]]:
+    """Along one axis: each tile's span, and the weight of each place in it. Tiles overlap by a quarter."""
+    count = math.ceil(max(length - tile, 0) / (0.75 * tile)) + 1
+    side = math.ceil(length / (0.75 * count + 0.25))  # no larger than needed, to spare time and memory
+    ramp = torch.arange(1, side + 1, device=device) / side
+    fade = torch.minimum(ramp, ramp.flip(0)) ** 2
+    for start in np.linspace(0, length - side, count).astype(int):
+        yield slice(start, start + side), fade
 
 
 def in_tiles(network: Callable[[Tensor], Tensor], frames: Tensor, tile: int) -> Tensor:
-    """A backbone on frames of any size. Tiles overlap by a quarter and fade into each other."""
-    if max(frames.shape[3:]) <= tile:
+    """A backbone on frames of any size, in tiles that fade into each other."""
+    height, width = frames.shape[3:]
+    if max(height, width) <= tile:
         return network(frames)
-
-    def spans(length: int) -> Iterator[tuple[slice, Tensor]]:
-        count = math.ceil(max(length - tile, 0) / (0.75 * tile)) + 1
-        side = math.ceil(length / (0.75 * count + 0.25))  # no larger than needed, to spare time and memory
-        ramp = torch.arange(1, side + 1, device=frames.device) / side
-        for start in np.linspace(0, length - side, count).astype(int):
-            yield slice(start, start + side), torch.minimum(ramp, ramp.flip(0)) ** 2
-
-    total, coverage = torch.zeros_like(frames[:, 1]), torch.zeros_like(frames[:, 1, :1])
-    for (rows, down), (columns, across) in itertools.product(*map(spans, frames.shape[3:])):
-        total[..., rows, columns] += network(frames[..., rows, columns]) * down[:, None] * across
-        coverage[..., rows, columns] += down[:, None] * across
+    total = torch.zeros_like(frames[:, 1])
+    coverage = torch.zeros_like(frames[:, 1, :1])
+    for rows, down in tile_spans(height, tile, frames.device):
+        for columns, across in tile_spans(width, tile, frames.device):
+            total[..., rows, columns] += network(frames[..., rows, columns]) * down[:, None] * across
+            coverage[..., rows, columns] += down[:, None] * across
     return total / coverage
 
 
@@ -1219,11 +1397,16 @@ class Adaptable(nn.Module):
 
     def __init__(self, backbone: nn.Module, rates: str, steps: int, attenuate: bool) -> None:
         super().__init__()
-        self.backbone, tensors = backbone, list(backbone.parameters())
-        shapes = [tensor.shape if rates == "meta_sgd" else [max(steps, 1)] for tensor in tensors if rates != "fixed"]
-        self.rates = nn.ParameterList(torch.ones(shape) for shape in shapes)  # in units of inner_lr
+        self.backbone = backbone
+        tensors = list(backbone.parameters())
+        self.rates = nn.ParameterList()  # one for each of those tensors, in units of inner_lr
+        if rates == "meta_sgd":
+            self.rates.extend(torch.ones(tensor.shape) for tensor in tensors)
+        elif rates == "per_tensor":
+            self.rates.extend(torch.ones(max(steps, 1)) for _ in tensors)
         if attenuate:
-            self.attenuator, self.attenuation = mlp(*[len(tensors)] * 3), nn.Parameter(torch.zeros(()))
+            self.attenuator = mlp(len(tensors), len(tensors), len(tensors))  # mean gradients to a logit for each
+            self.attenuation = nn.Parameter(torch.zeros(()))
 
 
 # ---- Panoptic segmentation

@@ -109,50 +109,74 @@ OPERATIONAL = {*data.OPERATIONAL, "factor", "fps", "input_fps", "slow_motion", "
 
 # ---- Method
 
+Weights = dict[str, Tensor]  # by name, in place of the backbone's own; empty: its own
+INNER_BETAS = (0.9, 0.99)  # of the inner adam and adamax rules
+INNER_LOSS_SCALE = 1024  # or fp16 would flush small gradients to zero
+PLATEAU_PATIENCE = 5  # evaluations without a lower loss
+
 
 def ssim(first: Tensor, second: Tensor) -> Tensor:
     """With an 11x11 Gaussian window and no padding, on images in 0..1."""
     taps = min(11, *first.shape[2:])
-    window = (-((torch.arange(taps, device=first.device, dtype=first.dtype) - (taps - 1) / 2) ** 2) / 4.5).softmax(0)
-    moments = torch.cat([first, second, first * first, second * second, first * second], 1)
+    offsets = torch.arange(taps, device=first.device, dtype=first.dtype) - (taps - 1) / 2
+    window = (-(offsets**2) / (2 * 1.5**2)).softmax(0)
+    moments = torch.cat([first, second, first * first, second * second, first * second], 1)  # [B, 15, H, W]
     for shape in ((taps, 1), (1, taps)):
         moments = F.conv2d(moments, window.view(shape).repeat(15, 1, 1, 1), groups=15)
     a, b, aa, bb, ab = moments.chunk(5, 1)
     structure = (2 * (ab - a * b) + 9e-4) / (aa + bb - a * a - b * b + 9e-4)
-    return ((2 * a * b + 1e-4) / (a * a + b * b + 1e-4) * structure).mean()
+    brightness = (2 * a * b + 1e-4) / (a * a + b * b + 1e-4)
+    return (brightness * structure).mean()
+
+
+def charbonnier(frame: Tensor, target: Tensor) -> Tensor:
+    return ((frame - target) ** 2 + 1e-6).sqrt().mean()
+
+
+def log_mse(frame: Tensor, target: Tensor) -> Tensor:
+    """Each sample's PSNR, in effect."""
+    errors = ((frame - target) ** 2).mean((1, 2, 3))
+    return (errors + 1e-4).log().mean()
+
+
+def ssim_loss(frame: Tensor, target: Tensor) -> Tensor:
+    return (1 - ssim(frame, target)) / 2
 
 
 LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "l1": F.l1_loss,
-    "charbonnier": lambda a, b: ((a - b) ** 2 + 1e-6).sqrt().mean(),
+    "charbonnier": charbonnier,
     "mse": F.mse_loss,
-    "log_mse": lambda a, b: (((a - b) ** 2).mean((1, 2, 3)) + 1e-4).log().mean(),  # each sample's PSNR, in effect
-    "ssim": lambda a, b: (1 - ssim(a, b)) / 2,
+    "log_mse": log_mse,
+    "ssim": ssim_loss,
 }
 
 
 def loss_weights(text: str) -> dict[str, float]:
-    term = re.compile(r"(?:(\d*\.?\d+(?:e-\d+)?)\*)?(\w+)")
-    parts = [term.fullmatch(part) for part in text.lower().replace(" ", "").split("+")]
-    weights = {part[2]: float(part[1] or 1) for part in parts if part and part[2] in LOSSES}
-    if len(weights) < len(parts):
-        raise UserError(f"loss={text!r}: expected a sum such as 1*l1+0.1*ssim, of {', '.join(LOSSES)}")
+    """From "1*l1+0.1*ssim" to {"l1": 1.0, "ssim": 0.1}."""
+    weights: dict[str, float] = {}
+    for part in text.lower().replace(" ", "").split("+"):
+        term = re.fullmatch(r"(?:(?P<weight>\d*\.?\d+(?:e-\d+)?)\*)?(?P<name>\w+)", part)
+        if not term or term["name"] not in LOSSES or term["name"] in weights:
+            raise UserError(f"loss={text!r}: expected a sum such as 1*l1+0.1*ssim, of {', '.join(LOSSES)}")
+        weights[term["name"]] = float(term["weight"] or 1)
     return weights
 
 
 @models.full_precision
 def loss_terms(frame: Tensor, target: Tensor, cfg: Config) -> dict[str, Tensor]:
     terms = {name: weight * LOSSES[name](frame, target) for name, weight in loss_weights(cfg.loss).items()}
-    return {"loss": torch.stack(list(terms.values())).sum(), **terms}
+    total = torch.stack(list(terms.values())).sum()
+    return {"loss": total, **terms}
 
 
-def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
-    loss_weights(cfg.loss)
+def build_model(cfg: Config, facts: dict, pretrained: bool) -> models.Adaptable:
+    loss_weights(cfg.loss)  # a mistake in it is reported now
     if cfg.mode == "train" and not cfg.inner_steps and (cfg.rates != "fixed" or cfg.attenuate):
         raise UserError("learned rates and attenuation need --inner_steps=1 or more")
     if cfg.mode == "train" and cfg.inner_steps and cfg.compile:
         raise UserError("torch.compile cannot differentiate an inner loop; use --compile=false")
-    backbones: dict[str, Any] = {
+    backbones: dict[str, Callable[[int], nn.Module]] = {
         "motion": models.MotionNet,
         "voxelflow": models.VoxelFlow,
         "superslomo": models.SuperSloMo,
@@ -161,19 +185,21 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
         "dain": models.DAIN,
         "cain": models.CAIN,
     }
-    return models.Adaptable(backbones[cfg.model](cfg.width), cfg.rates, facts["trained_inner_steps"], cfg.attenuate)
+    backbone = backbones[cfg.model](cfg.width)
+    return models.Adaptable(backbone, cfg.rates, facts["trained_inner_steps"], cfg.attenuate)
 
 
 def middle_only(cfg: Config) -> bool:
     return cfg.model in ("sepconv", "cain")
 
 
-def load_data(cfg: Config) -> tuple[Any, list, dict]:
+def load_data(cfg: Config) -> tuple[list[data.Clip], list[data.Clip], dict]:
     """The training set, the validation items, and facts about the data that the model needs."""
-    clips, val = data.load_splits(data.find_clips, cfg)
-    needed, windows = 7 if cfg.inner_steps else 3, []
+    clips, val_clips = data.load_splits(data.find_clips, cfg)
+    needed = 7 if cfg.inner_steps else 3  # frames
     clips = [clip for clip in clips if len(clip.frames) >= needed]
-    for clip in val:  # every odd frame is a target; of a septuplet, only the middle one
+    windows = []
+    for clip in val_clips:  # every odd frame is a target; of a septuplet, only the middle one
         targets = [3] if len(clip.frames) == 7 else range(1, len(clip.frames) - 1, 2)
         windows += [clip._replace(name=f"{clip.name}_{target}", target=target) for target in targets]
     if not windows or (cfg.mode == "train" and not clips):
@@ -182,6 +208,7 @@ def load_data(cfg: Config) -> tuple[Any, list, dict]:
 
 
 def whole_motion(clip: data.Clip, indices: tuple, t: float) -> np.ndarray:
+    """float16 [3, 2, H / 2, W / 2]: the motion between four whole frames."""
     frames = stack_frames(data.read_frames(clip, indices), torch.device("cpu"))
     return models.estimate_motion(frames, torch.full((1, 1, 1, 1), t))[0].half().numpy()
 
@@ -189,84 +216,134 @@ def whole_motion(clip: data.Clip, indices: tuple, t: float) -> np.ndarray:
 cached_motion = data.cached(whole_motion)
 
 
-def make_sample(train_set: Any, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict[str, Any]:
+def choose_frames(length: int, cfg: Config, rng: np.random.Generator) -> tuple[list[int], int, float]:
+    """In a clip of this length: the places of four inputs, the place of the target, and its time."""
+    any_t = rng.random() < cfg.any_t_share and not middle_only(cfg)
+    gap = int(rng.integers(3, 5)) if any_t else 2
+    if cfg.inner_steps:  # adaptation needs all four inputs
+        gap = min(gap, (length - 1) // 3)
+        first = int(rng.integers(gap, length - 2 * gap))
+    else:
+        gap = min(gap, length - 1)
+        first = int(rng.integers(0, length - gap))
+    offset = int(rng.integers(1, gap))
+    return data.window_around(first, gap, length), first + offset, offset / gap
+
+
+def make_sample(
+    train_set: list[data.Clip], cfg: Config, step: int, position: int, rng: np.random.Generator
+) -> dict[str, np.ndarray | np.float32]:
+    """Four inputs and then the target, uint8 [5, size, size, 3]: cropped, flipped, and perhaps played backwards."""
     clip = train_set[rng.integers(len(train_set))]
-    length, any_t = len(clip.frames), rng.random() < cfg.any_t_share and not middle_only(cfg)
-    gap = min(int(rng.integers(3, 5)) if any_t else 2, (length - 1) // 3 if cfg.inner_steps else length - 1)
-    margin = gap * bool(cfg.inner_steps)
-    first, offset = int(rng.integers(margin, length - gap - margin)), int(rng.integers(1, gap))
-    indices, t = data.window_around(first, gap, length), offset / gap
-    frames = data.read_frames(clip, [*indices, first + offset])
+    indices, target, t = choose_frames(len(clip.frames), cfg, rng)
+    frames = data.read_frames(clip, [*indices, target])
     if not cfg.inner_steps and rng.random() < 0.2:  # as in a clip of two frames
-        frames[0], frames[3] = frames[1], frames[2]
-    if too_small := min(frames[0].shape[:2]) < cfg.size:
+        frames[0] = frames[1]
+        frames[3] = frames[2]
+    too_small = min(frames[0].shape[:2]) < cfg.size
+    if too_small:
         frames = [data.cover(frame, cfg.size, cfg.size) for frame in frames]
-    top, left = (2 * rng.integers((side - cfg.size) // 2 + 1) for side in frames[0].shape[:2])
+    height, width = frames[0].shape[:2]
+    top = 2 * rng.integers((height - cfg.size) // 2 + 1)  # even, since the motion has half the size
+    left = 2 * rng.integers((width - cfg.size) // 2 + 1)
     crops = np.stack([frame[top : top + cfg.size, left : left + cfg.size] for frame in frames])
-    turn, across, down = rng.choice([1, -1], 3)
+    turn, across, down = rng.choice([1, -1], 3)  # -1 reverses time, x or y
+    order = [0, 1, 2, 3, 4] if turn > 0 else [3, 2, 1, 0, 4]
+    early_weight = max(1 - step / cfg.multi_step, 0.03) if step < cfg.multi_step else 0
     sample = {
-        "frames": crops[[0, 1, 2, 3, 4] if turn > 0 else [3, 2, 1, 0, 4], ::down, ::across].copy(),
+        "frames": crops[order, ::down, ::across].copy(),
         "t": np.float32(t if turn > 0 else 1 - t),
-        "early_weight": np.float32(max(1 - step / cfg.multi_step, 0.03) if step < cfg.multi_step else 0),
+        "early_weight": np.float32(early_weight),
     }
     if cfg.whole_frames and cfg.model == "motion":
         if too_small or cfg.size % 2:
             raise UserError(f"{clip.name}: whole_frames needs an even size, and frames of at least that side")
-        motion = (cached_motion if gap == 2 else whole_motion)(clip, tuple(indices), t)
-        motion = motion[..., top // 2 :, left // 2 :][..., : cfg.size // 2, : cfg.size // 2]
+        estimate = cached_motion if indices[2] - indices[1] == 2 else whole_motion  # other gaps seldom come again
+        motion = estimate(clip, tuple(indices), t)
+        motion = motion[..., top // 2 : (top + cfg.size) // 2, left // 2 : (left + cfg.size) // 2]
         signs = turn * np.array([across, down])[:, None, None]
         sample["motion"] = (motion[::turn, :, ::down, ::across] * signs).astype(np.float32)
     return sample
 
 
 def interpolate(
-    model: Any, weights: dict[str, Tensor], frames: Tensor, t: Tensor | float = 0.5, *motion: Tensor
+    model: models.Adaptable, weights: Weights, frames: Tensor, t: Tensor | float = 0.5, *motion: Tensor
 ) -> Tensor:
     """The backbone's answer with `weights` in place of its own."""
-    t = t if isinstance(t, Tensor) else frames.new_full([len(frames)], t)
+    if not isinstance(t, Tensor):
+        t = frames.new_full([len(frames)], t)
     return torch.func.functional_call(model.backbone, weights, (frames, t.view(-1, 1, 1, 1), *motion))
 
 
-def support_loss(model: Any, weights: dict[str, Tensor], frames: Tensor, cfg: Config) -> Tensor:
+def support_loss(model: models.Adaptable, weights: Weights, frames: Tensor, cfg: Config) -> Tensor:
     """How well the two middle frames of [4, 3, H, W] are predicted from the others."""
-    top, left = (max(side - cfg.support_size, 0) // 2 for side in frames.shape[2:])
+    height, width = frames.shape[2:]
+    top = max(height - cfg.support_size, 0) // 2
+    left = max(width - cfg.support_size, 0) // 2
     frames = frames[..., top : top + cfg.support_size, left : left + cfg.support_size]
     if cfg.support == "direct":
-        pairs = torch.stack([frames[:2], frames[2:]], 1)
+        pairs = torch.stack([frames[:2], frames[2:]], 1)  # frames 0 and 2; frames 1 and 3
     else:
-        between = interpolate(model, weights, torch.stack([frames[:3], frames[1:]], 1))
+        between = interpolate(model, weights, torch.stack([frames[:3], frames[1:]], 1))  # at 0.5, 1.5 and 2.5
         pairs = torch.stack([between[:2], between[1:]], 1)
-    return 2 * loss_terms(interpolate(model, weights, pairs), frames[1:3], cfg)["loss"]
+    mean_loss = loss_terms(interpolate(model, weights, pairs), frames[1:3], cfg)["loss"]
+    return 2 * mean_loss  # the paper sums the two
+
+
+def support_gradients(
+    model: models.Adaptable, weights: Weights, frames: Tensor, cfg: Config, create_graph: bool
+) -> list[Tensor]:
+    loss = support_loss(model, weights, frames, cfg) * INNER_LOSS_SCALE
+    gradients = torch.autograd.grad(loss, list(weights.values()), create_graph=create_graph)
+    return [gradient / INNER_LOSS_SCALE for gradient in gradients]
+
+
+def inner_direction(gradient: Tensor, moments: dict[str, Tensor], count: int, rule: str) -> Tensor:
+    """Where the inner optimiser goes on its step number `count`. `moments` is its state for this tensor."""
+    if rule == "sgd":
+        return gradient
+    beta1, beta2 = INNER_BETAS
+    size = moments.get("size", torch.zeros_like(gradient))
+    mean = beta1 * moments.get("mean", 0) + 0.1 * gradient
+    if rule == "adam":
+        size = beta2 * size + 0.01 * gradient**2
+        scale = (size / (1 - beta2**count) + 1e-16).sqrt()  # epsilon inside: a root has no slope at 0
+    else:
+        size = torch.maximum(beta2 * size, gradient.abs() + 1e-8)
+        scale = size
+    moments.update(mean=mean, size=size)
+    return mean / (1 - beta1**count) / scale
+
+
+def inner_rate(model: models.Adaptable, index: int, step: int, cfg: Config) -> Tensor | float:
+    """The rate of the backbone's tensor number `index` at an inner step."""
+    if cfg.rates == "fixed":
+        return cfg.inner_lr
+    rate = model.rates[index]
+    if cfg.rates == "per_tensor":
+        rate = rate[min(step, len(rate) - 1)]  # more steps than were trained go on at the last one's rate
+    return cfg.inner_lr * rate
 
 
 @torch.enable_grad()
-def adapt(model: Any, frames: Tensor, cfg: Config) -> list[dict[str, Tensor]]:
-    """The inner loop: the backbone's weights after each step on one scene's four frames."""
-    weights, second_order = dict(model.backbone.named_parameters()), cfg.second_order and model.training
-
-    def gradients(create_graph: bool) -> tuple[Tensor, ...]:
-        loss = support_loss(model, weights, frames, cfg) * 1024  # scaled, or fp16 would flush small gradients
-        return tuple(g / 1024 for g in torch.autograd.grad(loss, list(weights.values()), create_graph=create_graph))
-
-    if cfg.attenuate:
-        summary = torch.stack([gradient.mean() for gradient in gradients(False)])
+def adapt(model: models.Adaptable, frames: Tensor, cfg: Config) -> list[Weights]:
+    """The inner loop: the backbone's weights after each step on one scene's four frames [4, 3, H, W]."""
+    weights: Weights = dict(model.backbone.named_parameters())
+    if cfg.attenuate:  # L2F: forget part of each tensor, by what this scene's gradient says
+        gradients = support_gradients(model, weights, frames, cfg, create_graph=False)
+        summary = torch.stack([gradient.mean() for gradient in gradients])
         keep = (1 - model.attenuation * model.attenuator(summary).sigmoid()).clamp(0, 1)
         weights = {name: weight * share for (name, weight), share in zip(weights.items(), keep)}
-    steps, moments = [], dict[str, Any]()
-    for k in range(cfg.inner_steps):
-        for i, (name, direction) in enumerate(zip(list(weights), gradients(second_order))):
-            if cfg.inner_rule != "sgd":
-                mean, size = moments.get(name, (0, torch.zeros_like(direction)))
-                mean = 0.9 * mean + 0.1 * direction
-                if cfg.inner_rule == "adam":
-                    size = 0.99 * size + 0.01 * direction**2
-                    scale = (size / (1 - 0.99 ** (k + 1)) + 1e-16).sqrt()  # epsilon inside: a root has no slope at 0
-                else:
-                    size = scale = torch.maximum(0.99 * size, direction.abs() + 1e-8)
-                moments[name], direction = (mean, size), mean / (1 - 0.9 ** (k + 1)) / scale
-            rate: Any = 1 if cfg.rates == "fixed" else model.rates[i]
-            rate = rate[min(k, len(rate) - 1)] if cfg.rates == "per_tensor" else rate
-            weights = weights | {name: weights[name] - cfg.inner_lr * rate * direction}
+
+    moments: dict[str, dict[str, Tensor]] = {name: {} for name in weights}
+    steps = []
+    for step in range(cfg.inner_steps):
+        gradients = support_gradients(model, weights, frames, cfg, create_graph=cfg.second_order and model.training)
+        updated = {}
+        for index, (name, weight) in enumerate(weights.items()):
+            direction = inner_direction(gradients[index], moments[name], step + 1, cfg.inner_rule)
+            updated[name] = weight - inner_rate(model, index, step, cfg) * direction
+        weights = updated
         steps.append(weights)
     return steps
 
@@ -274,88 +351,125 @@ def adapt(model: Any, frames: Tensor, cfg: Config) -> list[dict[str, Tensor]]:
 class Objective(nn.Module):
     """A batch to its named loss terms. Every pass of a step is inside this one forward, as DDP needs."""
 
-    def __init__(self, model: nn.Module, cfg: Config) -> None:
+    def __init__(self, model: models.Adaptable, cfg: Config) -> None:
         super().__init__()
-        self.model, self.cfg = model, cfg
+        self.model = model
+        self.cfg = cfg
 
-    def query_terms(self, weights: dict[str, Tensor], frames: Tensor, *query: Tensor) -> dict[str, Tensor]:
-        return loss_terms(interpolate(self.model, weights, frames[:, :4], *query), frames[:, 4], self.cfg)
+    def query_terms(self, weights: Weights, frames: Tensor, *query: Tensor) -> dict[str, Tensor]:
+        """The loss of predicting the fifth frame from the first four. `query` is t, and the motion if it is known."""
+        frame = interpolate(self.model, weights, frames[:, :4], *query)
+        return loss_terms(frame, frames[:, 4], self.cfg)
 
     def task_terms(self, frames: Tensor, early_weight: Tensor, *query: Tensor) -> dict[str, Tensor]:
-        steps = adapt(self.model, frames[0, :4], self.cfg)[0 if self.cfg.multi_step else -1 :]
-        *early, last = (self.query_terms(weights, frames, *query) for weights in steps)
-        towards_early = sum(terms["loss"] - last["loss"] for terms in early) * early_weight[0] / len(steps)
+        """The loss of one sample, after adapting to it."""
+        steps = adapt(self.model, frames[0, :4], self.cfg)
+        if not self.cfg.multi_step:
+            steps = steps[-1:]
+        *early, last = [self.query_terms(weights, frames, *query) for weights in steps]
+        # MAML++: with an early_weight of 1 every step's loss counts alike; with 0, only the last one's.
+        excess = sum(terms["loss"] - last["loss"] for terms in early)
+        towards_early = excess * early_weight[0] / len(steps)
         return last | {"loss": last["loss"] + towards_early}
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        frames = models.to_float(batch["frames"]).to(batch["t"].dtype)
+        frames = models.to_float(batch["frames"]).to(batch["t"].dtype)  # [B, 5, 3, size, size]
         query = [batch[key] for key in ("t", "motion") if key in batch]
         if not self.cfg.inner_steps:
             return self.query_terms({}, frames, *query)
-        tasks = [self.task_terms(*task) for task in zip(*(x.split(1) for x in (frames, batch["early_weight"], *query)))]
+        tasks = []
+        for i in range(len(frames)):
+            own_query = [tensor[i : i + 1] for tensor in query]
+            tasks.append(self.task_terms(frames[i : i + 1], batch["early_weight"][i : i + 1], *own_query))
         return {key: torch.stack([terms[key] for terms in tasks]).mean() for key in tasks[0]}
 
 
-def build_optimizer(model: Any, cfg: Config) -> torch.optim.Optimizer:
+def build_optimizer(model: models.Adaptable, cfg: Config) -> torch.optim.Optimizer:
     weights = [parameter for name, parameter in model.named_parameters() if not name.startswith("rates.")]
-    groups: list[dict] = [{"params": weights}, {"params": list(model.rates), "lr": cfg.rates_lr, "weight_decay": 0}]
+    groups: list[dict] = [
+        {"params": weights},
+        {"params": list(model.rates), "lr": cfg.rates_lr, "weight_decay": 0, "fixed_lr": True},
+    ]
     if cfg.optimizer == "sgd":
         return torch.optim.SGD(groups, cfg.lr, momentum=cfg.betas[0], weight_decay=cfg.weight_decay)
     kind = torch.optim.AdamW if cfg.optimizer == "adamw" else torch.optim.Adamax
     return kind(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay)
 
 
-def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, Any]:
+def plateau_decay(history: list[dict]) -> float:
+    decay = 1.0
+    lowest = math.inf
+    waited = 0
+    for row in history:
+        waited = 0 if row["val_loss"] < lowest else waited + 1
+        lowest = min(lowest, row["val_loss"])
+        if waited > PLATEAU_PATIENCE:
+            decay *= 0.2
+            waited = 0
+    return decay
+
+
+def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
     """The optimiser's settings at a step. `history` holds the evaluations so far."""
-    decay = (1 + math.cos(math.pi * step / cfg.max_steps)) / 2
     if cfg.schedule == "plateau":
-        decay, lowest, waited = 1, math.inf, 0
-        for row in history:
-            lowest, waited = min(lowest, row["val_loss"]), 0 if row["val_loss"] < lowest else waited + 1
-            if waited > 5:
-                decay, waited = decay * 0.2, 0
-    return {"lr": cfg.lr * decay * min((step + 1) / (cfg.warmup_steps + 1), 1)}
+        decay = plateau_decay(history)
+    else:
+        decay = (1 + math.cos(math.pi * step / cfg.max_steps)) / 2
+    warmup = min((step + 1) / (cfg.warmup_steps + 1), 1)
+    return {"lr": cfg.lr * decay * warmup}
 
 
 # ---- Evaluate
 
 
-def scene_weights(model: nn.Module, frames: Tensor, cfg: Config) -> dict[str, Tensor]:
+def scene_weights(model: models.Adaptable, frames: Tensor, cfg: Config) -> Weights:
     """Weights adapted to [1, 4, 3, H, W]; none if it has fewer than four different frames."""
     if not cfg.inner_steps or any(torch.equal(frames[0, i], frames[0, i + 1]) for i in range(3)):
         return {}
-    return {name: weight.detach() for name, weight in adapt(model, frames[0], cfg)[-1].items()}
+    weights = adapt(model, frames[0], cfg)[-1]
+    return {name: weight.detach() for name, weight in weights.items()}
 
 
-def render(
-    model: nn.Module, weights: dict[str, Tensor], frames: Tensor, t: float, cfg: Config, depth: int = 4
-) -> Tensor:
+def render(model: models.Adaptable, weights: Weights, frames: Tensor, t: float, cfg: Config, depth: int = 4) -> Tensor:
     """The frame at t, for any t and any size."""
     if middle_only(cfg) and t != 0.5 and depth:  # close in on t by halving
         half = render(model, weights, frames, 0.5, cfg).clamp(0, 1)
-        a, b, t = (frames[:, 1], half, 2 * t) if t < 0.5 else (half, frames[:, 2], 2 * t - 1)
-        return render(model, weights, torch.stack([a, a, b, b], 1), t, cfg, depth - 1)
-    return models.in_tiles(lambda tile: interpolate(model, weights, tile, t), frames, cfg.tile)
+        a, b = (frames[:, 1], half) if t < 0.5 else (half, frames[:, 2])
+        return render(model, weights, torch.stack([a, a, b, b], 1), 2 * t % 1, cfg, depth - 1)
+    return models.in_tiles(functools.partial(interpolate, model, weights, t=t), frames, cfg.tile)
 
 
 def stack_frames(images: list[np.ndarray], device: torch.device) -> Tensor:
+    """N of uint8 [H, W, 3] to float [1, N, 3, H, W]."""
     return models.to_float(torch.tensor(np.stack(images), device=device))[None]
 
 
-def score(model: nn.Module, clip: data.Clip, index: int, cfg: Config, device: torch.device) -> tuple[dict, list]:
+def quality(frame: Tensor, target: Tensor) -> tuple[float, float]:
+    """PSNR and SSIM of a frame as it would be written, in 8 bits."""
+    rounded = (frame.clamp(0, 1) * 255).round() / 255
+    psnr = -10 * math.log10(F.mse_loss(rounded, target).item() + 1e-8)
+    return psnr, ssim(rounded, target).item()
+
+
+def score(model: models.Adaptable, clip: data.Clip, index: int, cfg: Config, device: torch.device) -> tuple[dict, list]:
     """The scores of one validation item, and its row of the preview."""
-    *inputs, truth = data.read_frames(clip, [*data.window_around(clip.target - 1, 2, len(clip.frames)), clip.target])
-    frames, target = stack_frames(inputs, device), models.to_tensor(truth, device)
-    weights, unadapted = scene_weights(model, frames, cfg), render(model, {}, frames, 0.5, cfg)
-    results = render(model, weights, frames, 0.5, cfg) if weights else unadapted, unadapted, frames[:, 1:3].mean(1)
-    row = {"val_loss": loss_terms(results[0], target, cfg)["loss"].item()}
-    for name, result in zip(("{}", "{}_unadapted", "baseline_{}"), results):
-        rounded = (result.clamp(0, 1) * 255).round() / 255
-        row[name.format("psnr")] = -10 * math.log10(F.mse_loss(rounded, target).item() + 1e-8)
-        row[name.format("ssim")] = ssim(rounded, target).item()
+    indices = data.window_around(clip.target - 1, 2, len(clip.frames))
+    *inputs, truth = data.read_frames(clip, [*indices, clip.target])
+    frames = stack_frames(inputs, device)
+    target = models.to_tensor(truth, device)
+    weights = scene_weights(model, frames, cfg)
+    unadapted = render(model, {}, frames, 0.5, cfg)
+    frame = render(model, weights, frames, 0.5, cfg) if weights else unadapted
+    average = frames[:, 1:3].mean(1)
+
+    row = {"val_loss": loss_terms(frame, target, cfg)["loss"].item()}
+    row["psnr"], row["ssim"] = quality(frame, target)
+    row["psnr_unadapted"], row["ssim_unadapted"] = quality(unadapted, target)
+    row["baseline_psnr"], row["baseline_ssim"] = quality(average, target)
     if cfg.mode == "eval" and cfg.output:
-        data.write_image(Path(cfg.output, f"{clip.name}.png"), models.to_image(results[0]))
-    return row, [models.to_image(x) for x in (results[2], results[0], target, 4 * (results[0] - target).abs())]
+        data.write_image(Path(cfg.output, f"{clip.name}.png"), models.to_image(frame))
+    error = 4 * (frame - target).abs()
+    return row, [models.to_image(picture) for picture in (average, frame, target, error)]
 
 
 def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
@@ -365,44 +479,61 @@ def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
 # ---- Predict
 
 
+def cut_between(device: torch.device, a: np.ndarray, b: np.ndarray) -> bool:
+    thumbnails = [models.to_tensor(data.resize(image, 72, 96), device) for image in (a, b)]
+    return models.is_cut(*thumbnails)
+
+
 def retime(
-    model: nn.Module, frames: Iterator, rate: Fraction, hold: Any, cfg: Config, device: torch.device
-) -> Iterator:
+    model: models.Adaptable,
+    frames: Iterator[data.Timed],
+    rate: Fraction,
+    hold: Fraction,
+    cfg: Config,
+    device: torch.device,
+) -> Iterator[data.Timed]:
     """(time, image) pairs at a new rate. The last frame lasts `hold` seconds."""
-
-    def is_cut(*images: np.ndarray) -> bool:
-        return models.is_cut(*(models.to_tensor(data.resize(image, 72, 96), device) for image in images))
-
     count = 0
-    for start, end, images in data.gaps(frames, hold, is_cut):
-        inputs, weights = stack_frames(images, device), None
+    for start, end, images in data.gaps(frames, hold, functools.partial(cut_between, device)):
+        inputs = stack_frames(images, device)
+        weights = None  # adapted once a gap, and only if it needs a new frame
         while count / rate < end:
-            t, image = float((count / rate - start) / (end - start)), images[1]
+            t = float((count / rate - start) / (end - start))
+            image = images[1]
             if t > 0 and not np.array_equal(images[1], images[2]):
-                weights = scene_weights(model, inputs, cfg) if weights is None else weights
+                if weights is None:
+                    weights = scene_weights(model, inputs, cfg)
                 image = models.to_image(render(model, weights, inputs, t, cfg))
             yield count / rate, image
             count += 1
 
 
-def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) -> None:
-    paths, out = list(data.list_inputs(cfg.input, "input").values()), Path(cfg.output)
-    video = paths[0] if data.is_video(paths[0]) else None
-    rate = data.video_rate(video) if video else Fraction(cfg.input_fps or 24).limit_denominator(1001)
+def predict_clip(model: models.Adaptable, cfg: Config, device: torch.device, job: data.Job) -> None:
+    """Retime one video, or one folder of frames."""
+    video = job.inputs.get("video")
+    if video:
+        rate = data.video_rate(video)
+        frames = data.read_video(video)
+    else:
+        rate = Fraction(cfg.input_fps or 24).limit_denominator(1001)
+        frames = data.read_folder(list(job.inputs.values()), rate)
     new_rate = Fraction(cfg.fps).limit_denominator(1001) or rate * cfg.factor
-    if not video and len(paths) < 2:
-        raise UserError(f"{cfg.input}: interpolation needs a video, or a folder of at least two frames")
-    data.protect([Path(cfg.input), *paths], [out, *out.glob("*.png")])
-    frames = data.read_video(video) if video else data.read_folder(paths, rate)
-    if data.is_video(out):
-        slow = new_rate / rate if cfg.slow_motion else 1
+
+    if "video" in job.outputs:
+        stretch = new_rate / rate if cfg.slow_motion else 1
         results = retime(model, data.drop_repeats(frames), new_rate, 1 / rate, cfg, device)
-        timed = ((time_ * slow, image) for time_, image in tqdm(results, unit="frame", disable=None))
-        data.write_video(out, timed, new_rate / slow, like=video, audio=not cfg.slow_motion)
+        timed = ((seconds * stretch, image) for seconds, image in tqdm(results, unit="frame", disable=None))
+        data.write_video(job.outputs["video"], timed, new_rate / stretch, like=video, audio=not cfg.slow_motion)
     else:
         numbered = ((i / rate, image) for i, (_, image) in enumerate(frames))
-        results = retime(model, numbered, new_rate, Fraction(1, 10**9), cfg, device)  # it ends at the last frame
-        data.write_frames(out, (image for _, image in tqdm(results, unit="frame", disable=None)))
+        instant = Fraction(1, 10**9)  # so that the result ends at the last frame
+        results = retime(model, numbered, new_rate, instant, cfg, device)
+        data.write_frames(job.outputs["frames"], (image for _, image in tqdm(results, unit="frame", disable=None)))
+
+
+def predict(model: models.Adaptable, cfg: Config, facts: dict, device: torch.device) -> None:
+    jobs = data.interp_jobs(cfg.input, cfg.output)
+    predict_all(jobs, functools.partial(predict_clip, model, cfg, device))
 
 
 # ---- Train: from here on, the five scripts are the same
