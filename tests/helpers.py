@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import importlib.util
 import io
 import json
 import os
@@ -21,13 +22,14 @@ ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = sorted(path.stem for path in ROOT.glob("train_*.py"))
 TASKS = ["harmonizer", "homography", "interp", "panoptic", "shape"]
 CPU = torch.device("cpu")
-TINY = {
+RELEASED_TINY = {  # only settings that release 0.1 has
     "harmonizer": "--size=32 --width=8 --eval_size=32 --loss_stride=2",
     "homography": "--size=32 --rho=4 --width=4 --val_pairs=2",
     "interp": "--size=16 --width=2",
     "panoptic": "--backbone=tiny --view=28,28 --crop=0 --views=2 --hidden=8 --detail=2 --points=64",
     "shape": "--size=16 --width=2",
 }
+TINY = RELEASED_TINY | {}
 
 
 def shared(name):
@@ -85,6 +87,13 @@ def call(module, *args):
     return last_json(out.getvalue())
 
 
+def import_file(path, name):
+    spec = importlib.util.spec_from_file_location(name, path)
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
 def refusal(function, *args):
     with pytest.raises(SystemExit) as caught:
         function(*args)
@@ -112,8 +121,9 @@ class Script:
         self.task, self.data = self.module.TASK, home / "data"
         if self.task not in TINY:
             pytest.skip(f"add {self.task!r} to TINY in tests/helpers.py and to tests/tiny_data.py")
-        self.flags = [*TINY[self.task].split(), f"--data={self.data}", "--batch_size=6", "--max_steps=4"]
-        self.flags += ["--log_every=1", "--warmup_steps=0"]
+        short = [f"--data={self.data}", "--batch_size=6", "--max_steps=4", "--log_every=1", "--warmup_steps=0"]
+        self.flags = [*TINY[self.task].split(), *short]
+        self.released_flags = [*RELEASED_TINY.get(self.task, "").split(), *short]
 
     def train(self, *args):
         return call(self.module, *self.flags, *args)
@@ -126,11 +136,13 @@ class Script:
     def eval(self, *args):
         return call(self.module, "--mode=eval", f"--ckpt={self.checkpoint}", *args)
 
-    def predict(self, images, *args):
-        """On a folder of images, which also serve as their own masks or targets."""
+    def predict_flags(self, images):
+        """For a folder of images, which also serve as their own masks or targets."""
         second = {"harmonizer": [f"--mask={images}"], "homography": [f"--target={images}"]}.get(self.task, [])
-        flags = [f"--ckpt={self.checkpoint}", f"--input={images}", "--output=result", *second, *args]
-        return call(self.module, "--mode=predict", *flags)
+        return [f"--input={images}", "--output=result", *second]
+
+    def predict(self, images, *args):
+        return call(self.module, "--mode=predict", f"--ckpt={self.checkpoint}", *self.predict_flags(images), *args)
 
     def edited(self, code, name="train_copy.py"):
         """A copy of the script with `code` added before its guard."""

@@ -13,9 +13,11 @@ import pytest
 import torch
 from helpers import ROOT, TASKS, assert_same_run, call, finish, last_json, refusal, rows, start
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tiny_data import item_image, save
 from torch.distributed.run import get_args_parser
 
 import configurator
+import data
 
 LEARNS = {
     "harmonizer": "--size=32 --eval_size=32 --loss_stride=2 --max_steps=150 --batch_size=16 --max_samples=100",
@@ -61,6 +63,16 @@ def test_eval_saves_predictions_and_scores(script):
     assert result["val_loss"] == pytest.approx(sum(row["val_loss"] for row in saved) / len(saved))
     assert all(list(Path("scores").rglob(f"{row['name']}*")) for row in saved)
     assert "inside the data" in refusal(script.eval, f"--output={script.data}")
+
+
+def test_val_data_is_what_training_and_eval_score(script):
+    shutil.copytree(script.data, "other")
+    picture = item_image(script.task, Path("other"), validation=True)
+    save(picture, 255 - data.read_image(picture))
+    trained = script.train("--out_dir=run", "--val_data=other")
+    assert trained == script.eval("--ckpt=run/last.pt")  # the checkpoint remembers it
+    assert trained == script.eval("--ckpt=run/last.pt", "--data=nowhere", "--val_data=other")
+    assert trained["val_loss"] != script.eval("--ckpt=run/last.pt", f"--val_data={script.data}")["val_loss"]
 
 
 def test_run_folders_follow_the_settings_and_the_source(script, capsys):
