@@ -22,6 +22,7 @@ import tracemalloc
 from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import cv2
@@ -97,18 +98,28 @@ def harmonizer(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
 
 def sift(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """SIFT, a ratio test of 0.8, and MAGSAC at 3 px. The identity if that fails."""
-    (here, ours), (there, theirs) = (cv2.SIFT.create().detectAndCompute(x, None) for x in (first, second))
-    pairs = cv2.BFMatcher().knnMatch(ours, theirs, k=2) if len(here) and len(there) > 1 else []
-    good = np.array([(here[a.queryIdx].pt, there[a.trainIdx].pt) for a, b in pairs if a.distance < 0.8 * b.distance])
-    H = cv2.findHomography(good[:, 0], good[:, 1], cv2.USAC_MAGSAC, 3.0)[0] if len(good) >= 4 else None
+    here, ours = cv2.SIFT.create().detectAndCompute(first, None)
+    there, theirs = cv2.SIFT.create().detectAndCompute(second, None)
+    if len(here) == 0 or len(there) < 2:
+        return np.eye(3)
+    matches = []
+    for best, runner_up in cv2.BFMatcher().knnMatch(ours, theirs, k=2):
+        if best.distance < 0.8 * runner_up.distance:
+            matches.append((here[best.queryIdx].pt, there[best.trainIdx].pt))
+    if len(matches) < 4:
+        return np.eye(3)
+    points = np.array(matches)  # [N, 2 images, 2]
+    H, _ = cv2.findHomography(points[:, 0], points[:, 1], cv2.USAC_MAGSAC, 3.0)
     return np.eye(3) if H is None else H
 
 
-def homography(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
-    first, patch = picture(700, 1000), picture(128, 128)
+def homography(script: ModuleType, model: torch.nn.Module, cfg: Any) -> tuple[float, dict]:
+    align = functools.partial(script.align, model, cfg=cfg, device=CPU)
+    patch = picture(128, 128)
+    first = picture(700, 1000)
     turned = cv2.warpAffine(first, cv2.getRotationMatrix2D((500, 350), 70, 1.5), (1000, 700))
-    return seconds(lambda: script.align(model, patch, patch, cfg, CPU)), {
-        "a 1000x700 pair, turned by 70 degrees": seconds(lambda: script.align(model, first, turned, cfg, CPU)),
+    return seconds(lambda: align(patch, patch)), {
+        "a 1000x700 pair, turned by 70 degrees": seconds(lambda: align(first, turned)),
         "the same with SIFT + MAGSAC": seconds(lambda: sift(first, turned)),
     }
 

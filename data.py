@@ -1150,63 +1150,109 @@ def write_cube(path: Path, colours: np.ndarray) -> None:
 
 class Pair(NamedTuple):
     name: str
-    group: str
+    group: str  # pairs of one group stay on one side of a split
     first: Path | Clip | int  # a number is a built-in scene
     second: Path | None = None  # the same view in another folder, or another view with its `matrix`
     matrix: Path | None = None
 
 
+def built_in_pairs(first_seed: int, count: int) -> list[Pair]:
+    return [Pair(str(seed), str(seed), seed) for seed in range(first_seed, first_seed + count)]
+
+
+def hpatches_pair(matrix: Path) -> Pair:
+    """The pair of a file <scene>/H_1_<k>."""
+    scene = matrix.parent
+    other = matrix.stem.removeprefix("H_1_")
+    images = by_stem(list_files(scene))
+    first = images.get("1", scene / "1.ppm")  # a missing file is named when it is read
+    second = images.get(other, scene / f"{other}.ppm")
+    return Pair(f"{scene.name}_{other}", scene.name, first, second, matrix)
+
+
+def twin_pairs(root: Path) -> list[Pair]:
+    """Images with one stem in exactly two subfolders, if most of them have such a twin."""
+    folders = subfolders(root)
+    if len(folders) != 2:
+        return []
+    firsts = by_stem(list_files(folders[0]))
+    seconds = by_stem(list_files(folders[1]))
+    twins = [Pair(stem, stem, path, seconds[stem]) for stem, path in firsts.items() if stem in seconds]
+    return twins if 2 * len(twins) > max(len(firsts), len(seconds)) else []
+
+
 def find_pairs(root: Path | None) -> tuple[list[Pair], list[Pair]]:
+    """Training and validation items: built in, HPatches, split folders, twin folders, or any photos."""
     if root is None:
-        train, val = range(TRAIN_SEED, TRAIN_SEED + 150), range(VAL_SEED, VAL_SEED + 32)
-        return [Pair(str(i), str(i), i) for i in train], [Pair(str(i), str(i), i) for i in val]
-    if matrices := sorted(root.glob("*/H_1_*")):  # HPatches
-        pairs = []
-        for matrix in matrices:
-            scene, other, images = matrix.parent, matrix.stem[4:], by_stem(list_files(matrix.parent))
-            first, second = (images.get(stem, scene / f"{stem}.ppm") for stem in ("1", other))
-            pairs.append(Pair(f"{scene.name}_{other}", scene.name, first, second, matrix))
-        return [], pairs
+        return built_in_pairs(TRAIN_SEED, 150), built_in_pairs(VAL_SEED, 32)
+    if matrices := sorted(root.glob("*/H_1_*")):
+        return [], [hpatches_pair(matrix) for matrix in matrices]
     train_folder = child(root, "train2014", "train2017", "train")
     val_folder = child(root, "val2014", "val2017", "val", "test")
     if train_folder and val_folder:
         return find_pairs(train_folder)[0], find_pairs(val_folder)[0]
-    if len(folders := subfolders(root)) == 2:
-        firsts, seconds = (by_stem(list_files(folder)) for folder in folders)
-        twins = [Pair(stem, stem, path, seconds[stem]) for stem, path in firsts.items() if stem in seconds]
-        if 2 * len(twins) > max(len(firsts), len(seconds)):
-            return twins, []
-    names = {path: path.relative_to(root).as_posix() for path in list_files(root, deep=True)}
-    return [Pair(name.replace("/", "_"), name, path) for path, name in names.items()], []
+    if twins := twin_pairs(root):
+        return twins, []
+    photos = []
+    for path in list_files(root, deep=True):
+        name = path.relative_to(root).as_posix()
+        photos.append(Pair(name.replace("/", "_"), name, path))
+    return photos, []
 
 
 def find_clip_pairs(root: Path | None) -> tuple[list[Pair], list[Pair]]:
-    train, val = ([Pair(clip.name, clip.group, clip) for clip in clips] for clips in find_clips(root))
+    train_clips, val_clips = find_clips(root)
+    train = [Pair(clip.name, clip.group, clip) for clip in train_clips]
+    val = [Pair(clip.name, clip.group, clip) for clip in val_clips]
     return train, val
 
 
 def cover(image: np.ndarray, height: int, width: int) -> np.ndarray:
     """Resized to just cover height x width, and cropped to it about the centre."""
-    scale = min(image.shape[0] / height, image.shape[1] / width)
-    top, left = max(image.shape[0] - scale * height, 0) / 2, max(image.shape[1] - scale * width, 0) / 2
-    return resize(image, height, width, (left, top, image.shape[1] - left, image.shape[0] - top))
+    own_height, own_width = image.shape[:2]
+    scale = min(own_height / height, own_width / width)
+    top = max(own_height - scale * height, 0) / 2
+    left = max(own_width - scale * width, 0) / 2
+    return resize(image, height, width, (left, top, own_width - left, own_height - top))
 
 
 @cached
 def read_covering(source: Path | Clip | int, frame: int, height: int, width: int) -> np.ndarray:
+    """A built-in scene, a photo or a frame of a clip, as uint8 [height, width, 3]."""
     if isinstance(source, int):
-        return cover(draw_scene(make_scene(source, 256), 256)[0], height, width)
-    return cover(read_image(source) if isinstance(source, Path) else read_frames(source, [frame])[0], height, width)
+        image = draw_scene(make_scene(source, 256), 256)[0]
+    elif isinstance(source, Path):
+        image = read_image(source)
+    else:
+        image = read_frames(source, [frame])[0]
+    return cover(image, height, width)
 
 
 def read_matrix(path: Path) -> np.ndarray:
+    """Nine numbers, parted by spaces, commas or semicolons, as float64 [3, 3]."""
     try:
-        matrix = np.array([float(x) for x in re.split(r"[\s,;]+", " ".join(read_list(path)))]).reshape(3, 3)
+        words = re.split(r"[\s,;]+", " ".join(read_list(path)))
+        matrix = np.array([float(word) for word in words]).reshape(3, 3)
         if np.isfinite(matrix).all():
             return matrix
     except ValueError:
         pass
     raise BadFile(f"{path}: expected a 3x3 matrix of numbers")
+
+
+def homography_jobs(source: str, target: str, output: str) -> list[Job]:
+    """One job for each input image, with the target of the same stem or the one target."""
+    inputs = list_inputs(source, "input")
+    targets = match_inputs(inputs, target, "target")
+    jobs = []
+    for stem, path in inputs.items():
+        outputs = {
+            "answer": Path(output, f"{stem}.json"),
+            "warped": Path(output, f"{stem}_warped.png"),
+            "overlay": Path(output, f"{stem}_overlay.png"),
+        }
+        jobs.append(Job(stem, {"image": path, "target": targets[stem]}, outputs))
+    return jobs
 
 
 # ---- Interpolation

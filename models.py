@@ -16,7 +16,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -547,11 +547,13 @@ class CascadeNet(nn.Module):
 
 
 # ---- Homography. Every estimator maps (fixed, moving) to estimates of H, such that fixed(x) = moving(H x)
+# Points are (x, y) with pixel centres on the integers. Sizes are (height, width). Matrices are [B, 3, 3] float64.
 
 
 def pixel_grid(height: int, width: int, like: Tensor) -> Tensor:
     """[height, width, 2]: each pixel's (x, y)."""
-    xs, ys = (torch.arange(n, device=like.device, dtype=like.dtype) for n in (width, height))
+    xs = torch.arange(width, device=like.device, dtype=like.dtype)
+    ys = torch.arange(height, device=like.device, dtype=like.dtype)
     return torch.stack(torch.meshgrid(xs, ys, indexing="xy"), -1)
 
 
@@ -559,46 +561,61 @@ def corners_of(image: Tensor) -> Tensor:
     """[B, 4, 2], clockwise from the top left, at the width and height themselves as the papers have them."""
     height, width = image.shape[2:]
     corners = [[0, 0], [width, 0], [width, height], [0, height]]
-    return constant(corners, image.new_empty(0, dtype=torch.float64)).expand(len(image), 4, 2)
+    like = image.new_empty(0, dtype=torch.float64)
+    return constant(corners, like).expand(len(image), 4, 2)
 
 
 def project(H: Tensor, points: Tensor) -> Tensor:
     """H [B, 3, 3] applied to points [B or 1, N, 2]. In float64, which autocast and TF32 leave alone."""
-    mapped = points.double() @ H[:, :, :2].mT + H[:, None, :, 2]
+    mapped = points.double() @ H[:, :, :2].mT + H[:, None, :, 2]  # [B, N, 3]
     depth = mapped[..., 2:]
     return mapped[..., :2] / torch.where(depth.abs() < 1e-8, 1e-8, depth)
 
 
 def fit_homography(points: Tensor, moved: Tensor, size: float, weight: Tensor | None = None) -> Tensor:
     """Weighted least squares from points to moved, [B, N, 2] within about 0..size. Degenerate input stays finite."""
-    (x, y), (u, v) = ((2 * p.double() / size - 1).unbind(-1) for p in torch.broadcast_tensors(points, moved))
-    one, zero = torch.ones_like(x), torch.zeros_like(x)
-    for_u, for_v = [x, y, one, zero, zero, zero, -u * x, -u * y], [zero, zero, zero, x, y, one, -v * x, -v * y]
+    points, moved = torch.broadcast_tensors(points, moved)
+    x, y = (2 * points.double() / size - 1).unbind(-1)  # in -1..1, where the equations are well conditioned
+    u, v = (2 * moved.double() / size - 1).unbind(-1)
+
+    # Each point gives two linear equations in the eight unknowns of H - I.
+    one = torch.ones_like(x)
+    zero = torch.zeros_like(x)
+    for_u = [x, y, one, zero, zero, zero, -u * x, -u * y]
+    for_v = [zero, zero, zero, x, y, one, -v * x, -v * y]
     rows = torch.cat([torch.stack(for_u, 1), torch.stack(for_v, 1)], 2)  # [B, 8, 2N]
     weight = one if weight is None else weight / (weight.mean(1, keepdim=True) + 1e-12)
     weighted = rows * weight.repeat(1, 2)[:, None]
-    ridge = 1e-9 * torch.eye(8, dtype=x.dtype, device=x.device)  # solved for H - I, so it pulls towards the identity
-    change = torch.linalg.solve_ex(weighted @ rows.mT + ridge, weighted @ torch.cat([u - x, v - y], 1)[..., None])[0]
+    ridge = 1e-9 * torch.eye(8, dtype=x.dtype, device=x.device)  # pulls towards the identity
+    normal_matrix = weighted @ rows.mT + ridge  # [B, 8, 8]
+    shifts = torch.cat([u - x, v - y], 1)[..., None]  # [B, 2N, 1]
+    solution, _ = torch.linalg.solve_ex(normal_matrix, weighted @ shifts)  # _ex: no wait for the device
+
     to_unit = constant([[2 / size, 0, -1], [0, 2 / size, -1], [0, 0, 1]], x)
     to_pixels = constant([[size / 2, 0, size / 2], [0, size / 2, size / 2], [0, 0, 1]], x)
-    return to_pixels @ (F.pad(change[..., 0], (0, 1)).view(-1, 3, 3) @ to_unit + to_unit)
+    change = F.pad(solution[..., 0], (0, 1)).view(-1, 3, 3)
+    return to_pixels @ (change @ to_unit + to_unit)
 
 
-def warp(image: Tensor, H: Tensor, size: Any, padding: str = "zeros") -> Tensor:
+def warp(image: Tensor, H: Tensor, size: Sequence[int], padding: str = "zeros") -> Tensor:
     """The image of the given size whose pixel x shows image(H x)."""
-    points = project(H, pixel_grid(size[0], size[1], H).view(1, -1, 2))
-    return sample(image.expand(len(H), -1, -1, -1), points.view(-1, *size, 2), padding)
+    height, width = size
+    pixels = pixel_grid(height, width, H).view(1, -1, 2)
+    points = project(H, pixels).view(-1, height, width, 2)
+    return sample(image.expand(len(H), -1, -1, -1), points, padding)
 
 
 def standard_grey(image: Tensor) -> Tensor:
-    return (0.299 * image[:, :1] + 0.587 * image[:, 1:2] + 0.114 * image[:, 2:] - 0.443) / 0.129
+    """RGB [B, 3, H, W] to grey [B, 1, H, W], standardised by the mean and deviation that biHomE uses."""
+    grey = 0.299 * image[:, :1] + 0.587 * image[:, 1:2] + 0.114 * image[:, 2:]
+    return (grey - 0.443) / 0.129
 
 
 class Matches(NamedTuple):
     """One round of the matcher, in the frame of the fixed image, after the moving one was warped by `start`."""
 
-    start: Tensor
-    stride: int
+    start: Tensor  # [B, 3, 3]
+    stride: int  # pixels between cells
     cells: Tensor  # [1, N, 2] centres
     offsets: Tensor  # [B, N, 2] pixels
     log_scales: Tensor  # [B, N]: the offsets' expected error
@@ -613,89 +630,158 @@ class Estimate(NamedTuple):
     matches: Matches | None = None
 
 
+BLOCK = 8  # cells on a side of the blocks that `correlate` multiplies at once
+
+
+def cut_blocks(maps: Tensor, side: int) -> Tensor:
+    """[B, C, H, W] to [B * blocks, side * side, C]: squares of that side, one every BLOCK cells."""
+    squares = maps.unfold(2, side, BLOCK).unfold(3, side, BLOCK)  # [B, C, rows, columns, side, side]
+    return squares.permute(0, 2, 3, 4, 5, 1).reshape(-1, side * side, maps.shape[1])
+
+
+def square_indices(side: int, row_length: int, device: torch.device) -> Tensor:
+    """[side * side]: the flat indices of the top left square of a wider array."""
+    steps = torch.arange(side, device=device)
+    return (steps[:, None] * row_length + steps).flatten()
+
+
 @full_precision
 def correlate(fixed: Tensor, moving: Tensor, radius: int) -> Tensor:
-    """[B, H, W, window * window] dot products with each shift of `moving`, y outer. A matrix product per 8x8 block."""
-    (batch, channels, height, width), reach = fixed.shape, 8 + 2 * radius
-    right, bottom = -width % 8, -height % 8
+    """[B, H, W, window * window] dot products with each shift of `moving`, y outer. A matrix product per block."""
+    batch, _, height, width = fixed.shape
+    right = -width % BLOCK  # padding to whole blocks
+    bottom = -height % BLOCK
+    reach = BLOCK + 2 * radius  # side of what a block's cells can see
+    around = cut_blocks(F.pad(moving, (radius, radius + right, radius, radius + bottom)), reach)
+    blocks = cut_blocks(F.pad(fixed, (0, right, 0, bottom)), BLOCK)
+    products = blocks @ around.mT  # [B * blocks, BLOCK * BLOCK, reach * reach]
 
-    def blocks(x: Tensor, side: int) -> Tensor:
-        return x.unfold(2, side, 8).unfold(3, side, 8).permute(0, 2, 3, 4, 5, 1).reshape(-1, side * side, channels)
+    # Of all that its block sees, each cell keeps its own window.
+    origins = square_indices(BLOCK, reach, fixed.device)
+    window = square_indices(2 * radius + 1, reach, fixed.device)
+    windows = products.gather(2, (origins[:, None] + window).expand(len(products), -1, -1))
+    windows = windows.view(batch, (height + bottom) // BLOCK, (width + right) // BLOCK, BLOCK, BLOCK, -1)
+    windows = windows.transpose(2, 3).reshape(batch, height + bottom, width + right, -1)
+    return windows[:, :height, :width]
 
-    def square(side: int) -> Tensor:
-        steps = torch.arange(side, device=fixed.device)
-        return (steps[:, None] * reach + steps).flatten()
 
-    around = blocks(F.pad(moving, (radius, radius + right, radius, radius + bottom)), reach)
-    products = blocks(F.pad(fixed, (0, right, 0, bottom)), 8) @ around.mT
-    windows = products.gather(2, (square(8)[:, None] + square(2 * radius + 1)).expand(len(products), -1, -1))
-    windows = windows.view(batch, (height + bottom) // 8, (width + right) // 8, 8, 8, -1).transpose(2, 3)
-    return windows.reshape(batch, height + bottom, width + right, -1)[:, :height, :width]
+def feature_layer(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
+    kernel = 2 + stride  # 4 at stride 2, so that a cell is centred on its pixels
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, kernel, stride, padding=1, bias=False),
+        nn.GroupNorm(outputs, outputs),  # instance norm
+        nn.ReLU(inplace=True),
+    )
+
+
+def offset_head(radius: int, hidden: int) -> nn.Sequential:
+    """Reads a cell's correlations, their expected shift and whether it is seen. Gives a correction and a log scale."""
+    return nn.Sequential(
+        nn.Conv2d((2 * radius + 1) ** 2 + 3, hidden, 1),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(hidden, hidden, 3, padding=1),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(hidden, hidden, 3, padding=2, dilation=2),
+        nn.ReLU(inplace=True),
+        zeroed(nn.Conv2d(hidden, 3, 1)),
+    )
+
+
+def fit_matches(found: Matches, size: int) -> Tensor:
+    """The H that explains a round's matches, with two Cauchy reweightings to leave the wrong ones out."""
+    moved = found.cells + found.offsets
+    variance = (2 * found.log_scales).exp()
+    seen = found.inside + 1e-3  # never all zero
+    weight = seen / variance
+    for _ in range(2):
+        with torch.no_grad():
+            fitted = project(fit_homography(found.cells, moved, size, weight), found.cells)
+            miss = (fitted - moved).square().sum(2)
+        weight = seen / (variance + miss / 2)
+    return fit_homography(found.cells, moved, size, weight)
 
 
 class Matcher(nn.Module):
-    """Warp, correlate learned features, fit H to the matches by weighted least squares, and repeat."""
+    """Two images [B, 3, H, W] to one estimate of H for each round.
+
+    A round warps the moving image by the H so far, correlates learned features of both within a small window, and fits
+    H to the matches by weighted least squares. Only the features, and the trust in each match, are learned.
+    """
 
     RADII = {8: 5, 4: 2}  # cells searched at each stride
+    SHARPNESS = 15  # turns cosine similarities into logits
 
     def __init__(self, width: int = 32) -> None:
         super().__init__()
-
-        def layer(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
-            conv = nn.Conv2d(inputs, outputs, 2 + stride, stride, 1, bias=False)
-            return nn.Sequential(conv, nn.GroupNorm(outputs, outputs), nn.ReLU(inplace=True))  # instance norm
-
-        def head(radius: int, hidden: int) -> nn.Module:
-            layers = [nn.Conv2d((2 * radius + 1) ** 2 + 3, hidden, 1), nn.ReLU(inplace=True)]
-            for dilation in (1, 2):
-                layers += [nn.Conv2d(hidden, hidden, 3, 1, dilation, dilation), nn.ReLU(inplace=True)]
-            return nn.Sequential(*layers, zeroed(nn.Conv2d(hidden, 3, 1)))
-
-        self.to_4 = nn.Sequential(layer(3, width // 2, 2), layer(width // 2, width, 2), layer(width, width))
-        self.to_8 = nn.Sequential(layer(width, 2 * width, 2), layer(2 * width, 2 * width))
-        self.outputs = nn.ModuleDict({"4": nn.Conv2d(width, width, 1), "8": nn.Conv2d(2 * width, 2 * width, 1)})
-        self.heads = nn.ModuleDict({"4": head(2, width), "8": head(5, 3 * width // 2)})
+        self.to_4 = nn.Sequential(
+            feature_layer(3, width // 2, stride=2),
+            feature_layer(width // 2, width, stride=2),
+            feature_layer(width, width),
+        )
+        self.to_8 = nn.Sequential(
+            feature_layer(width, 2 * width, stride=2),
+            feature_layer(2 * width, 2 * width),
+        )
+        self.outputs = nn.ModuleDict()  # by stride
+        self.outputs["4"] = nn.Conv2d(width, width, 1)
+        self.outputs["8"] = nn.Conv2d(2 * width, 2 * width, 1)
+        self.heads = nn.ModuleDict()
+        self.heads["4"] = offset_head(self.RADII[4], width)
+        self.heads["8"] = offset_head(self.RADII[8], 3 * width // 2)
 
     def encode(self, image: Tensor, *strides: int) -> dict[int, Tensor]:
-        """Unit-length features, blind to the order of the colour channels and to gain and offset."""
-        high, low = image.amax(1), image.amin(1)
-        x = torch.stack([high, image.sum(1) - high - low, low], -1)
-        x = F.layer_norm(x, x.shape[1:], eps=1e-4).permute(0, 3, 1, 2)  # channels last
-        maps = {4: self.to_4(x)}
+        """Unit-length features by stride, blind to the order of the colour channels and to gain and offset."""
+        high = image.amax(1)
+        low = image.amin(1)
+        median = image.sum(1) - high - low
+        x = torch.stack([high, median, low], -1)  # [B, H, W, 3]
+        x = F.layer_norm(x, x.shape[1:], eps=1e-4)
+        maps = {4: self.to_4(x.permute(0, 3, 1, 2))}  # channels last
         if 8 in strides:
             maps[8] = self.to_8(maps[4])
-        return {s: F.normalize(self.outputs[str(s)](maps[s]).float(), dim=1) for s in set(strides)}
+        features = {}
+        for stride in set(strides):
+            raw = self.outputs[str(stride)](maps[stride])
+            features[stride] = F.normalize(raw.float(), dim=1)
+        return features
 
-    def match(self, fixed: Tensor, warped: Tensor, start: Tensor, limits: Any, stride: int) -> Matches:
-        radius, (height, width) = self.RADII[stride], fixed.shape[2:]
+    def match(self, fixed: Tensor, warped: Tensor, start: Tensor, limits: Sequence[int], stride: int) -> Matches:
+        """Find each cell of the features `fixed` in `warped`: an image of size `limits`, seen through `start`."""
+        radius = self.RADII[stride]
+        height, width = fixed.shape[2:]
         cells = (pixel_grid(height, width, fixed).view(1, -1, 2) + 0.5) * stride - 0.5
         reached = project(start, cells)
-        inside = ((reached > 0) & (reached < constant(limits[::-1], reached) - 1)).all(2).float()
+        last_pixel = constant(limits[::-1], reached) - 1
+        inside = ((reached > 0) & (reached < last_pixel)).all(2).float()
         seen = inside.view(-1, height, width, 1)
-        similarity = correlate(fixed, self.encode(warped, stride)[stride] * seen.permute(0, 3, 1, 2), radius)
-        shifts = pixel_grid(2 * radius + 1, 2 * radius + 1, fixed).view(-1, 2) - radius
-        expected = full_precision(torch.matmul)((15 * similarity).softmax(3), shifts)
-        out = self.heads[str(stride)](torch.cat([similarity, expected / radius, seen], 3).permute(0, 3, 1, 2))
-        out = out.float().flatten(2).mT
-        offsets, log_scales = stride * (expected.flatten(1, 2) + out[..., :2]), 5 * (out[..., 2] / 2).tanh()
-        return Matches(start, stride, cells, offsets, log_scales, 15 * similarity.flatten(1, 2), inside)
 
-    def iterate(self, fixed: Tensor, look: Callable, limits: Any, H: Tensor, strides: tuple) -> list[Estimate]:
+        moving = self.encode(warped, stride)[stride] * seen.permute(0, 3, 1, 2)
+        similarity = correlate(fixed, moving, radius)  # [B, height, width, window * window]
+        shifts = pixel_grid(2 * radius + 1, 2 * radius + 1, fixed).view(-1, 2) - radius
+        chances = (self.SHARPNESS * similarity).softmax(3)
+        expected = full_precision(torch.matmul)(chances, shifts)  # [B, height, width, 2], in cells
+
+        evidence = torch.cat([similarity, expected / radius, seen], 3).permute(0, 3, 1, 2)
+        out = self.heads[str(stride)](evidence).float().flatten(2).mT  # [B, N, 3]
+        offsets = stride * (expected.flatten(1, 2) + out[..., :2])
+        log_scales = 5 * (out[..., 2] / 2).tanh()  # within -5..5
+        logits = self.SHARPNESS * similarity.flatten(1, 2)
+        return Matches(start, stride, cells, offsets, log_scales, logits, inside)
+
+    def iterate(
+        self, fixed: Tensor, look: Callable[[Tensor], Tensor], limits: Sequence[int], H: Tensor, strides: tuple
+    ) -> list[Estimate]:
         """Improve H once for each stride. look(H) is the moving image, of size `limits`, warped by H."""
-        features, size, estimates = self.encode(fixed, *strides), max(fixed.shape[2:]), []
+        features = self.encode(fixed, *strides)
+        size = max(fixed.shape[2:])
         corners = corners_of(fixed)
+        estimates = []
         for stride in strides:
-            found = self.match(features[stride], look(H.detach()), H.detach(), limits, stride)
-            moved, variance = found.cells + found.offsets, (2 * found.log_scales).exp()
-            weight = (found.inside + 1e-3) / variance
-            for _ in range(2):  # Cauchy reweighting
-                with torch.no_grad():
-                    fitted = project(fit_homography(found.cells, moved, size, weight), found.cells)
-                    miss = (fitted - moved).square().sum(2)
-                weight = (found.inside + 1e-3) / (variance + miss / 2)
-            change = fit_homography(found.cells, moved, size, weight)
+            start = H.detach()  # each round learns on its own
+            found = self.match(features[stride], look(start), start, limits, stride)
+            change = fit_matches(found, size)
             tame = (project(change, corners) - corners).abs().amax((1, 2)) < size  # a wild fit is worse than none
-            H = torch.where(tame[:, None, None], found.start @ change, found.start)
+            H = torch.where(tame[:, None, None], start @ change, start)
             estimates.append(Estimate(H, corners, project(H, corners), found))
         return estimates
 
@@ -706,9 +792,10 @@ class Matcher(nn.Module):
         return self.iterate(fixed, look, moving.shape[2:], identity, strides)
 
 
-def stretch(source: Any, target: Any, device: torch.device) -> Tensor:
+def stretch(source: Sequence[int], target: Sequence[int], device: torch.device) -> Tensor:
     """[1, 3, 3] from the pixels of a `source` (height, width) to those of a `target` that shows the same."""
-    x, y = target[1] / source[1], target[0] / source[0]
+    x = target[1] / source[1]
+    y = target[0] / source[0]
     return torch.tensor([[[x, 0, (x - 1) / 2], [0, y, (y - 1) / 2], [0, 0, 1]]], dtype=torch.float64, device=device)
 
 
@@ -716,18 +803,26 @@ class Pyramid:
     """An image that can be looked at through any homography, blurred to suit the scale."""
 
     def __init__(self, image: np.ndarray, device: torch.device) -> None:
-        self.image, self.size, self.device, self.levels = image, image.shape[:2], device, dict[int, Tensor]()
+        self.image = image  # uint8 [H, W, 3]
+        self.size = image.shape[:2]
+        self.device = device
+        self.levels: dict[int, Tensor] = {}  # made when needed; each has half the pixels of the one before
+
+    def level(self, number: int) -> Tensor:
+        if number not in self.levels:
+            height, width = (math.ceil(side / 2 ** (number / 2)) for side in self.size)
+            self.levels[number] = to_tensor(data.resize(self.image, height, width), self.device)
+        return self.levels[number]
 
     def look(self, matrices: Tensor, size: tuple[int, int]) -> Tensor:
-        views, middle = [], constant([[[0, 0], [1, 0], [0, 1]]], matrices) + constant(size[::-1], matrices) / 2
+        """[B, 3, height, width]: views whose pixel x shows image(H x)."""
+        middle_pixel = constant([[[0, 0], [1, 0], [0, 1]]], matrices) + constant(size[::-1], matrices) / 2
+        views = []
         for H in matrices.split(1):
-            area = project(H, middle)[0].diff(dim=0).det().abs().nan_to_num(1).clamp(1, 1e8).item()
-            level = int(math.log2(area))  # each level has half the pixels of the one before
-            if level not in self.levels:
-                height, width = (math.ceil(side / 2 ** (level / 2)) for side in self.size)
-                self.levels[level] = to_tensor(data.resize(self.image, height, width), self.device)
-            image = self.levels[level]
-            views.append(warp(image, stretch(self.size, image.shape[2:], self.device) @ H, size, "border"))
+            area = project(H, middle_pixel)[0].diff(dim=0).det().abs()  # in the image's pixels
+            image = self.level(int(math.log2(area.nan_to_num(1).clamp(1, 1e8).item())))
+            to_level = stretch(self.size, image.shape[2:], self.device)
+            views.append(warp(image, to_level @ H, size, "border"))
         return torch.cat(views)
 
 
@@ -735,119 +830,162 @@ def refine(model: Matcher, near: Pyramid, far: Pyramid, H: Tensor, side: int, st
     """Improve each guess H [N, 3, 3] from near to far on a side x side view. Returns the best, and its confidence."""
     view = stretch((side, side), near.size, H.device)
     fixed = near.look(view, (side, side)).expand(len(H), -1, -1, -1)
-    last = model.iterate(fixed, lambda guess: far.look(guess, (side, side)), far.size, H @ view, strides)[-1]
+    look = functools.partial(far.look, size=(side, side))
+    last = model.iterate(fixed, look, far.size, H @ view, strides)[-1]
     assert last.matches is not None
-    logits, inside = last.matches.logits, last.matches.inside
+    logits = last.matches.logits
+    inside = last.matches.inside
     centred = logits.argmax(2) == logits.shape[2] // 2  # cells whose best match is the one that H gives them
-    confidence, best = ((centred * inside).sum(1) / inside.sum(1).clamp(min=inside.shape[1] / 2)).max(0)
+    shares = (centred * inside).sum(1) / inside.sum(1).clamp(min=inside.shape[1] / 2)
+    confidence, best = shares.max(0)
     return last.H[best][None] @ view.inverse(), confidence.item()
+
+
+def centred_features(model: Matcher, views: Tensor) -> Tensor:
+    maps = model.encode(views, 8)[8]
+    return F.normalize(maps - maps.mean((2, 3), keepdim=True), dim=1)
 
 
 def search(model: Matcher, near: Pyramid, far: Pyramid, keep: int = 6) -> Tensor:
     """Guesses of where the middle of `near` lies in `far`, by correlation over 16 turns and zooms of 1 to 4."""
-
-    def features(views: Tensor) -> Tensor:
-        maps = model.encode(views, 8)[8]
-        return F.normalize(maps - maps.mean((2, 3), keepdim=True), dim=1)
-
+    # As complex numbers: a view of 96 pixels, turned about the middle of `near`.
     turns = min(near.size) / 96 * np.exp(2j * np.pi * np.arange(16) / 16)
     origins = (near.size[1] - 1 + 1j * (near.size[0] - 1)) / 2 - turns * (47.5 + 47.5j)
     rows = [[[t.real, -t.imag, o.real], [t.imag, t.real, o.imag], [0, 0, 1]] for t, o in zip(turns, origins)]
-    to_near, guesses = torch.tensor(rows, dtype=torch.float64, device=near.device), []
-    templates = features(near.look(to_near, (96, 96)))[..., 2:10, 2:10]
+    to_near = torch.tensor(rows, dtype=torch.float64, device=near.device)
+    templates = centred_features(model, near.look(to_near, (96, 96)))[..., 2:10, 2:10]
+    guesses = []
     for zoom in 2 ** np.arange(0, 2.1, 0.5):
         height, width = (min(8 * round(12 * zoom * side / min(far.size)), 1024) for side in far.size)
         to_far = stretch((height, width), far.size, far.device)
-        heat = F.conv2d(features(far.look(to_far, (height, width))), templates, padding=2)[0]
-        for turn, (peak, place) in enumerate(zip(*heat.flatten(1).max(1))):
-            y, x = (8 * (cell - 4) for cell in divmod(int(place), heat.shape[2]))
-            shift = constant([[1, 0, x], [0, 1, y], [0, 0, 1]], to_far)
+        features = centred_features(model, far.look(to_far, (height, width)))
+        heat = F.conv2d(features, templates, padding=2)[0]  # [turns, rows, columns]
+        peaks, places = heat.flatten(1).max(1)
+        for turn, (peak, place) in enumerate(zip(peaks, places)):
+            row, column = divmod(int(place), heat.shape[2])
+            shift = constant([[1, 0, 8 * (column - 4)], [0, 1, 8 * (row - 4)], [0, 0, 1]], to_far)
             guesses.append((float(peak), to_far @ shift @ to_near[turn].inverse()))
-    return torch.cat([H for _, H in sorted(guesses, key=lambda guess: -guess[0])[:keep]])
+    guesses.sort(key=lambda guess: -guess[0])
+    return torch.cat([H for _, H in guesses[:keep]])
 
 
 def match_photos(model: Matcher, first: Pyramid, second: Pyramid, size: int) -> tuple[Tensor, float]:
     """Start from the whole frames; if that is doubtful, search both ways round; then refine on larger views."""
-    strides, near, far = (8, 8, 8, 8, 4, 4, 8), first, second
+    strides = (8, 8, 8, 8, 4, 4, 8)
+    near = first
+    far = second
     H, confidence = refine(model, near, far, stretch(near.size, far.size, near.device), size, strides)
-    for a, b in ((first, second), (second, first)) if confidence < 0.6 else ():
-        guesses = torch.cat([stretch(a.size, b.size, a.device), search(model, a, b)])
-        found, agreement = refine(model, a, b, guesses, size, strides)
-        if agreement > confidence:
-            H, confidence, near, far = found, agreement, a, b
-    for side in (size, 2 * size, 4 * size):
-        if side == size or side <= max(near.size):
-            H, _ = refine(model, near, far, H, side, (4, 4) if side == size else (8, 4, 4))
-    return H if near is first else torch.linalg.inv_ex(H)[0], confidence
+    if confidence < 0.6:
+        for one, other in ((first, second), (second, first)):
+            guesses = torch.cat([stretch(one.size, other.size, one.device), search(model, one, other)])
+            found, agreement = refine(model, one, other, guesses, size, strides)
+            if agreement > confidence:
+                H = found
+                confidence = agreement
+                near = one
+                far = other
+    H, _ = refine(model, near, far, H, size, (4, 4))
+    for side in (2 * size, 4 * size):
+        if side <= max(near.size):
+            H, _ = refine(model, near, far, H, side, (8, 4, 4))
+    if near is second:
+        H, _ = torch.linalg.inv_ex(H)
+    return H, confidence
+
+
+def content_layers(*widths: int) -> nn.Sequential:
+    layers = nn.Sequential()
+    for inputs, outputs in itertools.pairwise(widths):
+        layers.append(nn.Conv2d(inputs, outputs, 3, padding=1, bias=False))
+        layers.append(nn.BatchNorm2d(outputs))
+        layers.append(nn.ReLU(inplace=True))
+    return layers
 
 
 class ContentNet(nn.Module):
-    """Zhang's two small nets: a feature image, and a mask of what to trust (all ones unless it is learned)."""
+    """Zhang's two small nets, from grey [B, 1, H, W] to the same shape: a feature image, and a mask of what to trust."""
 
     def __init__(self, learn_mask: bool) -> None:
         super().__init__()
-
-        def stack(*widths: int) -> nn.Sequential:
-            pairs = zip(widths, widths[1:])
-            layers = [
-                (nn.Conv2d(i, o, 3, 1, 1, bias=False), nn.BatchNorm2d(o), nn.ReLU(inplace=True)) for i, o in pairs
-            ]
-            return nn.Sequential(*(layer for group in layers for layer in group))
-
-        self.features, self.mask_net = stack(1, 4, 8, 1), stack(1, 4, 8, 16, 32, 1)[:-1] if learn_mask else None
+        self.features = content_layers(1, 4, 8, 1)
+        self.mask_net = content_layers(1, 4, 8, 16, 32, 1)[:-1] if learn_mask else None  # a sigmoid for the last ReLU
 
     def mask(self, grey: Tensor) -> Tensor:
-        return torch.ones_like(grey) if self.mask_net is None else self.mask_net(grey).sigmoid()
+        if self.mask_net is None:
+            return torch.ones_like(grey)
+        return self.mask_net(grey).sigmoid()
 
 
 class CornerRegressor(nn.Module):
-    """DeTone: a ResNet reads both patches and gives the corners' offsets. With a ContentNet in front it is Zhang's."""
+    """DeTone: two patches [B, 3, H, W] to one estimate. A ResNet reads both in grey and gives the corners' offsets.
+
+    With a ContentNet in front it is Zhang's network.
+    """
 
     def __init__(self, depth: int, weights: str, content: ContentNet | None = None) -> None:
         super().__init__()
-        self.content, self.encoder, self.head = content, ResNet(depth, 2, weights=weights), nn.Linear(512, 8)
+        self.content = content
+        self.encoder = ResNet(depth, inputs=2, weights=weights)
+        self.head = nn.Linear(512, 8)
 
     def forward(self, fixed: Tensor, moving: Tensor) -> list[Estimate]:
-        greys = standard_grey(torch.cat([moving, fixed]))
+        greys = standard_grey(torch.cat([moving, fixed]))  # [2B, 1, H, W]
         if self.content:
             greys = self.content.features(greys) * self.content.mask(greys)
-        offsets = self.head(self.encoder(torch.cat(greys.chunk(2), 1)).mean((2, 3))).view(-1, 4, 2)
+        stacked = torch.cat(greys.chunk(2), 1)  # [B, 2, H, W]
+        pooled = self.encoder(stacked).mean((2, 3))  # [B, 512]
+        offsets = self.head(pooled).view(-1, 4, 2)  # pixels
         corners = corners_of(fixed)
-        return [Estimate(fit_homography(corners, corners + offsets, fixed.shape[3]), corners, corners + offsets)]
+        H = fit_homography(corners, corners + offsets, fixed.shape[3])
+        return [Estimate(H, corners, corners + offsets)]
 
 
 class UpBlock(nn.Module):
+    """A residual block from [B, width, H, W] to [B, width / 2, 2H, 2W]."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.main = nn.Sequential(
-            nn.ConvTranspose2d(width, width, 2, 2),
-            nn.Conv2d(width, width, 3, 1, 1, bias=False),
+            nn.ConvTranspose2d(width, width, 2, stride=2),
+            nn.Conv2d(width, width, 3, padding=1, bias=False),
             nn.BatchNorm2d(width),
             nn.ReLU(inplace=True),
             nn.Conv2d(width, width // 2, 1, bias=False),
             nn.BatchNorm2d(width // 2),
         )
-        self.skip = nn.Sequential(nn.ConvTranspose2d(width, width // 2, 2, 2, bias=False), nn.BatchNorm2d(width // 2))
+        self.skip = nn.Sequential(
+            nn.ConvTranspose2d(width, width // 2, 2, stride=2, bias=False),
+            nn.BatchNorm2d(width // 2),
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return F.relu(self.main(x) + self.skip(x))
 
 
 class FieldRegressor(nn.Module):
-    """Zeng: an encoder and a decoder give every pixel's offset, and H is fitted to that field."""
+    """Zeng: two patches [B, 3, H, W] to one estimate, fitted to the offsets that a decoder gives for every pixel."""
 
     def __init__(self, depth: int, weights: str) -> None:
         super().__init__()
-        self.encoder, self.decoder = ResNet(depth, 2, stages=3, weights=weights), nn.Sequential()
+        self.encoder = ResNet(depth, inputs=2, stages=3, weights=weights)  # 256 channels at stride 16
+        self.decoder = nn.Sequential()
         for width, blocks in ((128, 3), (64, 2), (32, 1), (16, 0)):
-            self.decoder.extend([UpBlock(2 * width), *(BasicBlock(width, width) for _ in range(blocks))])
-        self.decoder.extend([nn.Conv2d(16, 128, 1), nn.BatchNorm2d(128), nn.ReLU(inplace=True), nn.Conv2d(128, 2, 1)])
+            self.decoder.append(UpBlock(2 * width))
+            for _ in range(blocks):
+                self.decoder.append(BasicBlock(width, width))
+        self.decoder.append(nn.Conv2d(16, 128, 1))
+        self.decoder.append(nn.BatchNorm2d(128))
+        self.decoder.append(nn.ReLU(inplace=True))
+        self.decoder.append(nn.Conv2d(128, 2, 1))
 
     def forward(self, fixed: Tensor, moving: Tensor) -> list[Estimate]:
-        field = self.decoder(self.encoder(torch.cat([standard_grey(moving), standard_grey(fixed)], 1)))
-        points = pixel_grid(fixed.shape[2], fixed.shape[3], fixed).view(1, -1, 2)
+        height, width = fixed.shape[2:]
+        stacked = torch.cat([standard_grey(moving), standard_grey(fixed)], 1)
+        field = self.decoder(self.encoder(stacked))  # [B, 2, H, W] pixels
+        points = pixel_grid(height, width, fixed).view(1, -1, 2)
         moved = points + field.flatten(2).mT
-        return [Estimate(fit_homography(points[:, ::7], moved[:, ::7], fixed.shape[3]), points, moved)]
+        H = fit_homography(points[:, ::7], moved[:, ::7], width)  # 7 shares no factor with a row, so they spread
+        return [Estimate(H, points, moved)]
 
 
 # ---- Interpolation

@@ -18,7 +18,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -29,7 +29,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
-from tqdm import tqdm
 
 import configurator
 import data
@@ -105,17 +104,26 @@ OPERATIONAL = {*data.OPERATIONAL, "target"}
 # ---- Method
 
 SUPERVISED = {"l1": F.l1_loss, "mse": F.mse_loss, "smooth_l1": F.smooth_l1_loss}
+ON_RESNET_FEATURES = ("perceptual", "cosine", "ihome", "bihome")
+TWO_WAY = ("triplet", "bihome")  # these estimate H in both directions
 
 
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
     if cfg.size % 16 or cfg.width < 2:
         raise UserError(f"size must be a multiple of 16 and width at least 2, not {cfg.size} and {cfg.width}")
     weights = cfg.weights if pretrained else ""
-    content = models.ContentNet(cfg.learn_mask) if cfg.model == "zhang" or cfg.loss == "triplet" else None
-    if cfg.model in ("detone", "zhang"):
-        model: nn.Module = models.CornerRegressor(cfg.depth, weights, content if cfg.model == "zhang" else None)
+    content = None
+    if cfg.model == "zhang" or cfg.loss == "triplet":
+        content = models.ContentNet(cfg.learn_mask)
+    model: nn.Module
+    if cfg.model == "matcher":
+        model = models.Matcher(cfg.width)
+    elif cfg.model == "detone":
+        model = models.CornerRegressor(cfg.depth, weights)
+    elif cfg.model == "zhang":
+        model = models.CornerRegressor(cfg.depth, weights, content)
     else:
-        model = models.Matcher(cfg.width) if cfg.model == "matcher" else models.FieldRegressor(cfg.depth, weights)
+        model = models.FieldRegressor(cfg.depth, weights)
     if content:
         model.content = content  # the triplet loss trains it, whether or not the estimator reads it
     return model
@@ -125,10 +133,10 @@ def has_real_pairs(cfg: Config) -> bool:
     return cfg.frame_gap > 0 or not cfg.aligned
 
 
-def load_data(cfg: Config) -> tuple[Any, list, dict]:
+def load_data(cfg: Config) -> tuple[list[data.Pair], list[data.Pair], dict]:
     """The training set, the validation items, and facts about the data that the model needs."""
     find = data.find_clip_pairs if cfg.frame_gap else data.find_pairs
-    pairs, val = data.load_splits(find, cfg)
+    pairs, held_out = data.load_splits(find, cfg)
     if cfg.mode == "train":
         if has_real_pairs(cfg) and cfg.loss in SUPERVISED:
             raise UserError(f"real pairs have no labels for loss={cfg.loss}; use --loss=bihome")
@@ -136,75 +144,101 @@ def load_data(cfg: Config) -> tuple[Any, list, dict]:
             say(f"pairing two folders by stem, with --aligned={cfg.aligned}")
         elif not cfg.aligned and not cfg.frame_gap:
             raise UserError(f"{cfg.data}: --aligned=false needs two subfolders with the same stems")
-    if not val[0].matrix:  # real pairs have no truth, so they are scored on warps of their first image
-        val = [val[i % len(val)] for i in range(cfg.val_pairs)]
-        val = [pair._replace(second=None) if has_real_pairs(cfg) else pair for pair in val]
-        val = [pair._replace(name=f"{i}_{pair.name}") for i, pair in enumerate(val)]
+    if held_out[0].matrix:
+        return pairs, held_out, {}
+    val = []
+    for i in range(cfg.val_pairs):
+        pair = held_out[i % len(held_out)]
+        if has_real_pairs(cfg):  # they have no truth, so they are scored on warps of their first image
+            pair = pair._replace(second=None)
+        val.append(pair._replace(name=f"{i}_{pair.name}"))
     return pairs, val, {}
 
 
 def draw_distortion(rng: np.random.Generator, strength: float) -> np.ndarray:
-    """Brightness, contrast, saturation, hue in sixths of a turn, and the channel order. Each is on half the time."""
-    changes = rng.uniform(-strength, strength, 4) * (rng.random(4) < 0.5) / [255, 64, 64, 120]
+    """[7]: brightness, contrast, saturation, hue in sixths of a turn, and the channel order. Each is on half the time."""
+    amounts = rng.uniform(-strength, strength, 4)
+    is_on = rng.random(4) < 0.5
+    changes = amounts * is_on / [255, 64, 64, 120]  # at 32: 32 grey levels, 50 %, 50 % and 16 degrees
     order = rng.permutation(3) if strength and rng.random() < 0.5 else np.arange(3)
     return np.concatenate([changes, order]).astype(np.float32)
 
 
-def draw_pair(pair: data.Pair, cfg: Config, rng: np.random.Generator, real: bool) -> dict[str, Any]:
+def draw_pair(pair: data.Pair, cfg: Config, rng: np.random.Generator, real: bool) -> dict[str, np.ndarray]:
     """Two windows of side size + 2 rho, and the random numbers from which `synthesize` makes patches of them."""
-    side, frames = cfg.size + 2 * cfg.rho, np.zeros(2, int)
-    height, width = max(side, cfg.size * 15 // 8), max(side, cfg.size * 5 // 2)  # 240x320 for a patch of 128
+    side = cfg.size + 2 * cfg.rho
+    height = max(side, cfg.size * 15 // 8)  # 240x320 for a patch of 128
+    width = max(side, cfg.size * 5 // 2)
+    first_frame = second_frame = 0
     if isinstance(pair.first, data.Clip):
-        length = len(pair.first.frames)
-        first, gap = int(rng.integers(length - 1)), int(rng.integers(1, cfg.frame_gap + 1))
-        frames = np.minimum([first, first + gap * real], length - 1)
-    photos = [data.read_covering(s, f, height, width) for s, f in zip((pair.first, pair.second or pair.first), frames)]
-    top, left = rng.integers(height - side + 1), rng.integers(width - side + 1)
-    windows = np.stack([photo[top : top + side, left : left + side] for photo in photos])
+        last_frame = len(pair.first.frames) - 1
+        first_frame = int(rng.integers(last_frame))
+        gap = int(rng.integers(1, cfg.frame_gap + 1))
+        second_frame = min(first_frame + gap, last_frame) if real else first_frame
+    first = data.read_covering(pair.first, first_frame, height, width)
+    second = data.read_covering(pair.second or pair.first, second_frame, height, width)
+    top = rng.integers(height - side + 1)
+    left = rng.integers(width - side + 1)
+    photos = (second, first) if rng.random() < 0.5 else (first, second)
+    offsets = rng.uniform(-cfg.rho, cfg.rho, (4, 2))  # of the corners, in pixels
     return {
-        "windows": windows[::-1].copy() if rng.random() < 0.5 else windows,
-        "offsets": rng.uniform(-cfg.rho, cfg.rho, (4, 2)) * (not real),
-        "distortions": np.stack([draw_distortion(rng, cfg.distortion) for _ in range(2)]),
+        "windows": np.stack([photo[top : top + side, left : left + side] for photo in photos]),
+        "offsets": np.zeros((4, 2)) if real else offsets,
+        "distortions": np.stack([draw_distortion(rng, cfg.distortion) for _ in photos]),
     }
 
 
-def make_sample(train_set: Any, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict[str, Any]:
-    pair, other = (train_set[i] for i in rng.integers(len(train_set), size=2))
-    sample = draw_pair(pair, cfg, rng, has_real_pairs(cfg))
-    if rng.random() < 0.5:
+def make_sample(
+    train_set: list[data.Pair], cfg: Config, step: int, position: int, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
+    chosen, other = rng.integers(len(train_set), size=2)
+    sample = draw_pair(train_set[chosen], cfg, rng, has_real_pairs(cfg))
+    if rng.random() < 0.5:  # mirror
         sample["windows"] = np.ascontiguousarray(sample["windows"][:, :, ::-1])
     if cfg.porosity:
         cells = 12 * cfg.blobiness
         noise = data.resize(rng.random((cells, cells), np.float32), cfg.size, cfg.size)
         sample["blobs"] = noise[None] < np.quantile(noise, cfg.porosity)
-        sample["occluder"] = draw_pair(other, cfg, rng, False)["windows"][0, : cfg.size, : cfg.size]
+        windows = draw_pair(train_set[other], cfg, rng, real=False)["windows"]
+        sample["occluder"] = windows[0, : cfg.size, : cfg.size]
     return sample
 
 
 def distort(image: Tensor, distortion: Tensor, clip: bool) -> Tensor:
+    """Apply the numbers [B, 7] of `draw_distortion` to images [B, 3, H, W]."""
     brightness, contrast, saturation, hue = distortion.T[:4, :, None, None, None]
+    order = distortion[:, 4:, None, None]
     image = (image + brightness) * (1 + contrast)
-    high, (red, green, blue) = image.amax(1, keepdim=True), image.split(1, 1)
+
+    # To HSV: the hue is angle / chroma, in sixths of a turn.
+    high = image.amax(1, keepdim=True)
     chroma = high - image.amin(1, keepdim=True) + 1e-8
+    red, green, blue = image.split(1, 1)
     angle = torch.where(green == high, blue - red + 2 * chroma, red - green + 4 * chroma)
     angle = torch.where(red == high, green - blue, angle)
-    phase = (angle / chroma + hue + 5 - 2 * distortion[:, 4:, None, None]) % 6  # HSV to RGB, in the new channel order
+
+    # And back to RGB, in the new channel order.
+    phase = (angle / chroma + hue + 5 - 2 * order) % 6
     image = high - (1 + saturation) * chroma * torch.minimum(phase, 4 - phase).clamp(0, 1)
-    return (image.clamp(0, 1) * 255).round() / 255 if clip else image
+    if clip:
+        image = (image.clamp(0, 1) * 255).round() / 255
+    return image
 
 
 def synthesize(batch: dict[str, Tensor], cfg: Config) -> tuple[Tensor, Tensor, Tensor]:
     """The fixed patch, the whole window around the moving patch, and the true H between the patches."""
     window, other = models.to_float(batch["windows"]).unbind(1)
-    corners = models.corners_of(window[..., : cfg.size, : cfg.size])
+    corners = models.corners_of(middle(window, cfg))
     H = models.fit_homography(corners, corners + batch["offsets"], cfg.size)
     fixed = distort(warp_window(other, H, cfg), batch["distortions"][:, 0], cfg.clip)
     if "blobs" in batch:
         fixed = torch.where(batch["blobs"], models.to_float(batch["occluder"]), fixed)
-    return fixed, distort(window, batch["distortions"][:, 1], cfg.clip), H
+    window = distort(window, batch["distortions"][:, 1], cfg.clip)
+    return fixed, window, H
 
 
 def warp_window(window: Tensor, H: Tensor, cfg: Config) -> Tensor:
+    """The middle patch warped by H, with the window around it in place of an empty border."""
     into_window = models.constant([[1, 0, cfg.rho], [0, 1, cfg.rho], [0, 0, 1]], H)
     return models.warp(window, into_window @ H, (cfg.size, cfg.size), "border")
 
@@ -215,29 +249,39 @@ def middle(window: Tensor, cfg: Config) -> Tensor:
 
 def match_loss(found: models.Matches, H: Tensor) -> Tensor:
     """Teach each cell where H sends it: cross-entropy on the correlation, and a Laplace likelihood of the offset."""
-    truth = (models.project(torch.linalg.inv_ex(found.start)[0] @ H, found.cells) - found.cells).float().nan_to_num()
-    radius, reached = models.Matcher.RADII[found.stride], models.project(H, found.cells)
+    remaining = torch.linalg.inv_ex(found.start).inverse @ H  # what this round has left to find
+    truth = (models.project(remaining, found.cells) - found.cells).float().nan_to_num()  # [B, N, 2] pixels
+    reached = models.project(H, found.cells)
     visible = ((reached > 0) & (reached < found.cells.max())).all(2)
+
+    # The true shift, spread bilinearly over the window.
+    radius = models.Matcher.RADII[found.stride]
     shifts = torch.arange(-radius, radius + 1, device=H.device)
-    along_x, along_y = (1 - (truth[..., None] / found.stride - shifts).abs()).relu().unbind(2)  # bilinear weights
-    entropy = -((along_y[..., None] * along_x[:, :, None]).flatten(2) * found.logits.log_softmax(2)).sum(2)
-    miss = (found.offsets - truth).abs().sum(2).clamp(max=64)
+    along_x, along_y = (1 - (truth[..., None] / found.stride - shifts).abs()).relu().unbind(2)
+    wanted = (along_y[..., None] * along_x[:, :, None]).flatten(2)  # [B, N, window * window]
+    entropy = -(wanted * found.logits.log_softmax(2)).sum(2)
+
+    miss = (found.offsets - truth).abs().sum(2).clamp(max=64)  # pixels
     return (entropy * visible + miss * (-found.log_scales).exp() / 2 + found.log_scales).mean()
 
 
 def anchored_loss(warped: Tensor, target: Tensor, before: Tensor, weight: Tensor, margin: float | None) -> Tensor:
     """Triplet, iHomE and biHomE: warping must bring the features nearer to the target than they were before."""
-    gain = ((warped - target).abs() - (before - target).abs()).sum(1, keepdim=True)
-    gain = gain if margin is None else (gain + margin).relu()
-    return ((weight * gain).sum((1, 2, 3)) / weight.sum((1, 2, 3)).clamp(min=1)).mean()
+    change = ((warped - target).abs() - (before - target).abs()).sum(1, keepdim=True)  # [B, 1, h, w]
+    if margin is not None:
+        change = (change + margin).relu()
+    per_pair = (weight * change).sum((1, 2, 3)) / weight.sum((1, 2, 3)).clamp(min=1)
+    return per_pair.mean()
 
 
 def inconsistency(both_ways: Tensor) -> Tensor:
+    """How far there and back is from the identity. both_ways [2B, 3, 3] holds one direction and then the other."""
     there, back = (both_ways / both_ways[:, 2:, 2:]).chunk(2)
-    return (there @ back - torch.eye(3, device=there.device)).square().sum((1, 2)).mean()
+    identity = torch.eye(3, device=there.device)
+    return (there @ back - identity).square().sum((1, 2)).mean()
 
 
-def average(losses: Any) -> Tensor:
+def average(losses: Iterable[Tensor]) -> Tensor:
     return torch.stack(list(losses)).mean()
 
 
@@ -246,56 +290,88 @@ class Objective(nn.Module):
 
     def __init__(self, model: nn.Module, cfg: Config) -> None:
         super().__init__()
-        self.model, self.cfg = model, cfg
-        if cfg.loss in ("perceptual", "cosine", "ihome", "bihome"):
-            self.loss_net = models.ResNet(cfg.depth, stages=1, weights=cfg.weights).requires_grad_(False).eval()
+        self.model = model
+        self.cfg = cfg
+        if cfg.loss in ON_RESNET_FEATURES:
+            self.loss_net = models.ResNet(cfg.depth, stages=1, weights=cfg.weights)
+            self.loss_net.requires_grad_(False).eval()
 
-    def features(self, grey: Tensor) -> Tensor:
-        if self.cfg.loss == "triplet":
-            maps = self.model.get_submodule("content.features")(grey)
+    def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        fixed, window, H = synthesize(batch, self.cfg)
+        if self.cfg.loss in SUPERVISED:
+            terms = self.with_labels(fixed, middle(window, self.cfg), H)
         else:
-            maps = self.loss_net.eval()(grey.expand(-1, 3, -1, -1))  # frozen, BatchNorm statistics included
-        # Raw features are all near those of a blur, so zooming in would lower the loss without aligning anything.
-        return F.instance_norm(maps.float(), eps=0.01) if self.cfg.normalize else maps.float()
+            terms = self.without_labels(fixed, window)
+        return {"loss": torch.stack(list(terms.values())).sum(), **terms}
+
+    def with_labels(self, fixed: Tensor, moving: Tensor, H: Tensor) -> dict[str, Tensor]:
+        cfg = self.cfg
+        estimates = self.model(fixed, moving)
+        distance = SUPERVISED[cfg.loss]
+        errors = [distance(estimate.moved.double(), models.project(H, estimate.points)) for estimate in estimates]
+        terms: dict[str, Tensor] = {cfg.loss: average(errors)}
+        if cfg.model == "matcher":
+            terms["match"] = cfg.match_weight * average(match_loss(estimate.matches, H) for estimate in estimates)
+        return terms
 
     def without_labels(self, fixed: Tensor, window: Tensor) -> dict[str, Tensor]:
-        cfg, moving, two_way = self.cfg, middle(window, self.cfg), self.cfg.loss in ("triplet", "bihome")
-        if two_way:
-            fixed, moving = torch.cat([fixed, moving]), torch.cat([moving, fixed])
-        estimates, size = self.model(fixed, moving), fixed.shape[2:]
-        fixed, moving, window = (models.standard_grey(image) for image in (fixed, moving, window))
-        if cfg.normalize:
-            fixed, moving, window = (F.instance_norm(grey, eps=0.01) for grey in (fixed, moving, window))
+        """Each estimate must make the moving patch look like the fixed one."""
+        cfg = self.cfg
+        moving = middle(window, cfg)
+        if cfg.loss in TWO_WAY:  # the second half of the batch is the first, the other way round
+            both = [fixed, moving]
+            fixed = torch.cat(both)
+            moving = torch.cat(both[::-1])
+        matrices = [estimate.H for estimate in self.model(fixed, moving)]
+        fixed = self.grey(fixed)
+        moving = self.grey(moving)
+
         if cfg.loss == "photometric":
-            return {cfg.loss: average(F.l1_loss(warp_window(window, e.H, cfg), fixed) for e in estimates)}
-        target, warps = self.features(fixed), [self.features(models.warp(moving, e.H, size)) for e in estimates]
+            window = self.grey(window)
+            return {cfg.loss: average(F.l1_loss(warp_window(window, H, cfg), fixed) for H in matrices)}
+
+        target = self.features(fixed)
+        warps = [self.features(models.warp(moving, H, fixed.shape[2:])) for H in matrices]
         if cfg.loss == "perceptual":
             return {cfg.loss: average(F.l1_loss(warped, target) for warped in warps)}
         if cfg.loss == "cosine":
             return {cfg.loss: 1 - average(F.cosine_similarity(warped, target).mean() for warped in warps)}
 
-        content: Any = getattr(self.model, "content", None)
-        fixed_mask, moving_mask = (content.mask(x) if content else torch.ones_like(x) for x in (fixed, moving))
-        pool = functools.partial(F.adaptive_avg_pool2d, output_size=(target.shape[2], target.shape[3]))
-        weights = [pool(fixed_mask) * pool(models.warp(moving_mask, e.H, size)) for e in estimates]
-        before = target.roll(len(target) // 2, 0) if two_way else self.features(moving)
+        weights = self.overlaps(fixed, moving, matrices, target.shape[2])
+        before = target.roll(len(target) // 2, 0) if cfg.loss in TWO_WAY else self.features(moving)
         margin = None if cfg.loss == "bihome" else cfg.margin
         loss = average(anchored_loss(warped, target, before, weight, margin) for warped, weight in zip(warps, weights))
-        if not two_way:
+        if cfg.loss not in TWO_WAY:
             return {cfg.loss: loss}
-        return {cfg.loss: 2 * loss, "consistency": cfg.mu * average(inconsistency(e.H) for e in estimates)}
+        both_directions = 2 * loss  # the papers add them
+        return {cfg.loss: both_directions, "consistency": cfg.mu * average(inconsistency(H) for H in matrices)}
 
-    def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        fixed, window, H = synthesize(batch, self.cfg)
-        if self.cfg.loss in SUPERVISED:
-            estimates = self.model(fixed, middle(window, self.cfg))
-            errors = [SUPERVISED[self.cfg.loss](e.moved.double(), models.project(H, e.points)) for e in estimates]
-            terms: dict[str, Tensor] = {self.cfg.loss: average(errors)}
-            if self.cfg.model == "matcher":
-                terms["match"] = self.cfg.match_weight * average(match_loss(e.matches, H) for e in estimates)
+    def grey(self, image: Tensor) -> Tensor:
+        grey = models.standard_grey(image)
+        return F.instance_norm(grey, eps=0.01) if self.cfg.normalize else grey
+
+    def features(self, grey: Tensor) -> Tensor:
+        """What the label-free losses compare: Zhang's learned feature image, or a frozen ResNet's first stage."""
+        if self.cfg.loss == "triplet":
+            maps = self.model.get_submodule("content.features")(grey)
         else:
-            terms = self.without_labels(fixed, window)
-        return {"loss": torch.stack(list(terms.values())).sum(), **terms}
+            self.loss_net.eval()  # frozen, BatchNorm statistics included
+            maps = self.loss_net(grey.expand(-1, 3, -1, -1))
+        # Raw features are all near those of a blur, so zooming in would lower the loss without aligning anything.
+        return F.instance_norm(maps.float(), eps=0.01) if self.cfg.normalize else maps.float()
+
+    def overlaps(self, fixed: Tensor, moving: Tensor, matrices: list[Tensor], cells: int) -> list[Tensor]:
+        """[B, 1, cells, cells] for each H: where both patches are seen, times Zhang's masks if there are any."""
+        content = getattr(self.model, "content", None)
+        mask_of = content.mask if content else torch.ones_like
+        fixed_mask = mask_of(fixed)
+        moving_mask = mask_of(moving)
+        weights = []
+        for H in matrices:
+            own = F.adaptive_avg_pool2d(fixed_mask, cells)
+            warped = F.adaptive_avg_pool2d(models.warp(moving_mask, H, fixed.shape[2:]), cells)
+            weights.append(own * warped)
+        return weights
 
 
 def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
@@ -303,93 +379,131 @@ def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
     return torch.optim.AdamW(trainable, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
 
 
-def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, Any]:
+def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
     """The optimiser's settings at a step. `history` holds the evaluations so far."""
     if cfg.schedule == "step":
         decay = 0.1 ** (3 * step // cfg.max_steps)
     else:
         decay = (1 + math.cos(math.pi * step / cfg.max_steps)) / 2
-    return {"lr": cfg.lr * decay * min((step + 1) / (cfg.warmup_steps + 1), 1)}
+    warmup = min((step + 1) / (cfg.warmup_steps + 1), 1)
+    return {"lr": cfg.lr * decay * warmup}
 
 
 # ---- Evaluate
 
+STRIP = 256  # rows that are warped at once, to spare memory
+WORST = 1e6  # pixels: the error of an estimate that is not finite
+
 
 def pictures_of(first: np.ndarray, second: np.ndarray, H: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """`first` warped onto `second`, and an overlay: grey where they agree, magenta and green where they do not."""
-    image, back, warped = models.to_tensor(first, H.device), torch.linalg.inv_ex(H)[0], np.empty_like(second)
-    for top in range(0, len(second), 256):  # in strips, to spare memory
+    image = models.to_tensor(first, H.device)
+    back = torch.linalg.inv_ex(H).inverse
+    warped = np.empty_like(second)
+    for top in range(0, len(second), STRIP):
+        strip = warped[top : top + STRIP]
         shift = models.constant([[1, 0, 0], [0, 1, top], [0, 0, 1]], H)
-        warped[top : top + 256] = models.to_image(models.warp(image, back @ shift, warped[top : top + 256].shape[:2]))
+        strip[:] = models.to_image(models.warp(image, back @ shift, strip.shape[:2]))
     return warped, np.dstack([warped[..., 1], second[..., 1], warped[..., 1]])
 
 
-def score(model: nn.Module, pair: Any, index: int, cfg: Config, device: torch.device) -> tuple[dict, list]:
+def score(model: nn.Module, pair: data.Pair, index: int, cfg: Config, device: torch.device) -> tuple[dict, list]:
     """The scores of one validation item, and its row of the preview."""
-    if pair.matrix:
-        first, second = data.read_image(pair.first), data.read_image(pair.second)
+    if pair.matrix:  # two whole photos
+        assert isinstance(pair.first, Path) and pair.second
+        first = data.read_image(pair.first)
+        second = data.read_image(pair.second)
         truth = torch.tensor(data.read_matrix(pair.matrix), device=device)[None]
         H, _ = align(model, first, second, cfg, device)
-        corners = models.corners_of(torch.empty(1, 0, len(first) - 1, first.shape[1] - 1, device=device))
+        bottom, right = np.subtract(first.shape[:2], 1)  # HPatches scores the corner pixels
+        corners = models.constant([[[0, 0], [right, 0], [right, bottom], [0, bottom]]], truth)
     else:
         sample = draw_pair(pair, cfg, np.random.default_rng(index), real=False)  # the same pairs in every run
-        fixed, window, truth = synthesize({k: torch.tensor(v[None], device=device) for k, v in sample.items()}, cfg)
-        first, second = models.to_image(fixed), models.to_image(middle(window, cfg))
-        H, corners = model(fixed, middle(window, cfg))[-1].H, models.corners_of(fixed)
-    misses = torch.cat([models.project(H, corners), corners]) - models.project(truth, corners)
-    mace, baseline = misses.norm(dim=2).mean(1).nan_to_num(1e6, 1e6).tolist()
+        batch = {key: torch.tensor(value[None], device=device) for key, value in sample.items()}
+        fixed, window, truth = synthesize(batch, cfg)
+        moving = middle(window, cfg)
+        first = models.to_image(fixed)
+        second = models.to_image(moving)
+        H = model(fixed, moving)[-1].H
+        corners = models.corners_of(fixed)
+
+    misses = torch.cat([models.project(H, corners), corners]) - models.project(truth, corners)  # ours, the identity's
+    mace, baseline = misses.norm(dim=2).mean(1).nan_to_num(WORST, WORST).tolist()
+    val_loss = misses[0].abs().mean().nan_to_num(WORST, WORST).item()
     warped, overlay = pictures_of(first, second, H)
+    _, true_overlay = pictures_of(first, second, truth)
     if cfg.mode == "eval" and cfg.output:
         data.write_image(Path(cfg.output, f"{pair.name}_overlay.png"), overlay)
-    row = {"mace": mace, "baseline_mace": baseline, "val_loss": misses[0].abs().mean().nan_to_num(1e6, 1e6).item()}
-    return row, [first, second, warped, overlay, pictures_of(first, second, truth)[1]]
+    row = {"mace": mace, "baseline_mace": baseline, "val_loss": val_loss}
+    return row, [first, second, warped, overlay, true_overlay]
 
 
 def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
-    medians = {f"{key}_median": float(np.median([row[key] for row in rows])) for key in ("mace", "baseline_mace")}
-    return {key: float(np.mean([row[key] for row in rows])) for key in rows[0]} | medians
+    metrics = {key: float(np.mean([row[key] for row in rows])) for key in rows[0]}
+    for key in ("mace", "baseline_mace"):
+        metrics[f"{key}_median"] = float(np.median([row[key] for row in rows]))
+    return metrics
 
 
 # ---- Predict
 
-HOPELESS, OK = 0.15, 0.3  # of the confidence; below the first, the identity is returned
+OK = 0.3  # the confidence from which an answer is `ok`
+HOPELESS = 0.15  # below this confidence, the identity is returned
+BLANK = 0.5 / 255  # an image whose deviation is smaller shows nothing
+
+
+def detail_agreement(fixed: Tensor, warped: Tensor) -> float:
+    """The correlation of two patches [1, 3, H, W], less their blurs."""
+    greys = models.standard_grey(torch.cat([fixed, warped]))
+    blurred = F.avg_pool2d(greys, 15, stride=1, padding=7, count_include_pad=False)
+    details = (greys - blurred).flatten(1)
+    return F.cosine_similarity(details[0], details[1], dim=0).item()
 
 
 def align(
     model: nn.Module, first: np.ndarray, second: np.ndarray, cfg: Config, device: torch.device
 ) -> tuple[Tensor, float]:
     """H [1, 3, 3] from the pixels of `first` to those of `second`, at their own sizes, and a confidence in 0..1."""
-    size, pyramids = (cfg.size, cfg.size), (models.Pyramid(first, device), models.Pyramid(second, device))
-    views = [models.stretch(size, pyramid.size, device) for pyramid in pyramids]
-    fixed, moving = (pyramid.look(view, size) for pyramid, view in zip(pyramids, views))
-    if min(view.std((2, 3)).max().item() for view in (fixed, moving)) < 0.5 / 255:  # blank
-        H, confidence = views[0], 0.0
-    elif isinstance(model, models.Matcher):
-        H, confidence = models.match_photos(model, *pyramids, cfg.size)
+    identity = torch.eye(3, dtype=torch.float64, device=device)[None]
+    size = (cfg.size, cfg.size)
+    near = models.Pyramid(first, device)
+    far = models.Pyramid(second, device)
+    to_near = models.stretch(size, near.size, device)
+    to_far = models.stretch(size, far.size, device)
+    fixed = near.look(to_near, size)
+    moving = far.look(to_far, size)
+    if fixed.std((2, 3)).max() < BLANK or moving.std((2, 3)).max() < BLANK:
+        return identity, 0.0
+
+    if isinstance(model, models.Matcher):
+        H, confidence = models.match_photos(model, near, far, cfg.size)
     else:  # a regressor sees one view of each, and is judged by how well their details then agree
-        H = model(fixed, moving)[-1].H
-        greys = models.standard_grey(torch.cat([fixed, models.warp(moving, H, size, "border")]))
-        details = (greys - F.avg_pool2d(greys, 15, 1, 7, count_include_pad=False)).flatten(1)
-        H, confidence = views[1] @ H @ views[0].inverse(), F.cosine_similarity(details[0], details[1], dim=0).item()
-    depths = (F.pad(models.corners_of(fixed), (0, 1), value=1) @ (H @ views[0]).mT)[..., 2]
-    H, in_front = H / H[0, 2, 2], (depths * depths[0, 0] > 0).all()  # else the horizon would cross the image
+        between_views = model(fixed, moving)[-1].H
+        confidence = detail_agreement(fixed, models.warp(moving, between_views, size, "border"))
+        H = to_far @ between_views @ to_near.inverse()
+
+    corners = F.pad(models.corners_of(fixed), (0, 1), value=1)  # [1, 4, 3]
+    depths = (corners @ (H @ to_near).mT)[..., 2]
+    in_front = (depths * depths[0, 0] > 0).all()  # else the horizon would cross the image
+    H = H / H[0, 2, 2]
     if confidence >= HOPELESS and H.isfinite().all() and in_front and H.det() != 0:
         return H, confidence
-    identity = torch.eye(3, dtype=torch.float64, device=device)[None]
     return identity, min(confidence, HOPELESS) if confidence > 0 else 0.0
 
 
+def align_files(model: nn.Module, cfg: Config, device: torch.device, job: data.Job) -> None:
+    first = data.read_image(job.inputs["image"])
+    second = data.read_image(job.inputs["target"])
+    H, confidence = align(model, first, second, cfg, device)
+    data.write_json(job.outputs["answer"], {"H": H[0].tolist(), "confidence": confidence, "ok": confidence >= OK})
+    warped, overlay = pictures_of(first, second, H)
+    data.write_image(job.outputs["warped"], warped)
+    data.write_image(job.outputs["overlay"], overlay)
+
+
 def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) -> None:
-    inputs, out = data.list_inputs(cfg.input, "input"), Path(cfg.output)
-    targets = data.match_inputs(inputs, cfg.target, "target")
-    pictures = [out / f"{stem}_{kind}.png" for stem in inputs for kind in ("warped", "overlay")]
-    data.protect([*inputs.values(), *targets.values()], pictures)
-    for stem, path in tqdm(inputs.items(), unit="pair", disable=None):
-        first, second = data.read_image(path), data.read_image(targets[stem])
-        H, confidence = align(model, first, second, cfg, device)
-        data.write_json(out / f"{stem}.json", {"H": H[0].tolist(), "confidence": confidence, "ok": confidence >= OK})
-        for kind, picture in zip(("warped", "overlay"), pictures_of(first, second, H)):
-            data.write_image(out / f"{stem}_{kind}.png", picture)
+    jobs = data.homography_jobs(cfg.input, cfg.target, cfg.output)
+    predict_all(jobs, functools.partial(align_files, model, cfg, device))
 
 
 # ---- Train: from here on, the five scripts are the same

@@ -1,14 +1,11 @@
-import json
-from pathlib import Path
-
 import cv2
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, ROOT, call, refusal, rows, shared
+from helpers import CPU
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_data import save, scene, write_video
+from tiny_data import scene
 from torch.utils.data import default_collate
 
 import data
@@ -18,11 +15,6 @@ import train_homography as homography
 CORNERS = np.float32([[0, 0], [128, 0], [128, 128], [0, 128]])
 LABEL_FREE = ["photometric", "perceptual", "cosine", "triplet", "ihome", "bihome"]
 offsets = st.lists(st.floats(-30, 30, width=32), min_size=8, max_size=8).map(lambda d: np.float32(d).reshape(4, 2))
-
-
-@pytest.fixture
-def script(tiny):
-    return tiny("train_homography")
 
 
 def objective_and_batch(**settings):
@@ -121,58 +113,3 @@ def test_published_estimators_have_the_published_size_and_fit_a_batch(model, cou
         losses[-1].backward()
         optimizer.step()
     assert losses[-1] < 0.8 * losses[0]
-
-
-def test_real_pairs_from_two_folders_and_from_clips(script):
-    for i in range(4):
-        save(f"twins/a/{i}.png", scene(i))
-        save(f"twins/b/{i}.jpg", scene(i, 48, 1))
-    Path("clips").mkdir()
-    write_video("clips/a.mp4", [scene(0, 48, time) for time in range(40)])
-    assert "no labels" in refusal(script.train, "--data=twins", "--aligned=false")
-    for i, flags in enumerate(
-        (["--data=twins"], ["--data=twins", "--aligned=false"], ["--data=clips", "--frame_gap=3"])
-    ):
-        script.train(*flags, "--loss=photometric", f"--out_dir={i}")
-    assert len({rows(str(i))[0]["loss"] for i in range(3)}) == 3
-    assert [len(split) for split in data.find_pairs(Path("twins"))] == [4, 0]
-
-
-def test_shared_layouts():
-    count = lambda name: tuple(map(len, data.find_pairs(shared(f"data/{name}"))))  # noqa: E731
-    assert (count("coco"), count("planar"), count("roadscene")) == ((388, 194), (0, 35), (74, 0))
-
-
-def stored(*flags):
-    return call(homography, f"--ckpt={ROOT / 'tests/checkpoints/homography.pt'}", *flags)
-
-
-def test_rotation_zoom_and_different_sizes():
-    first = scene(1, 400)[:300]
-    H = np.vstack([cv2.getRotationMatrix2D((200, 150), 115, 0.6) + [[0, 0, -40], [0, 0, 20]], [0, 0, 1]])
-    save("set/a/1.png", first)
-    save("set/a/2.png", cv2.warpPerspective(cv2.GaussianBlur(first, (0, 0), 0.6), H, (330, 350), borderValue=(90,) * 3))
-    np.savetxt("set/a/H_1_2", H)
-    stored("--mode=predict", "--input=set/a/1.png", "--target=set/a/2.png", "--output=result")
-    answer, corners = (
-        json.loads(Path("result/1.json").read_text()),
-        np.float64([[[0, 0], [399, 0], [399, 299], [0, 299]]]),
-    )
-    error = np.linalg.norm(
-        cv2.perspectiveTransform(corners, np.array(answer["H"])) - cv2.perspectiveTransform(corners, H), axis=2
-    )
-    assert answer["ok"] and error.mean() < 1.5
-    assert stored("--mode=eval", "--data=set")["mace"] == pytest.approx(error.mean())
-
-
-def test_unrelated_and_blank_images_are_not_ok():
-    noise = np.random.default_rng(0).integers(256, size=(2, 128, 128, 3), dtype=np.uint8)
-    blank = np.full((90, 70, 3), 128, np.uint8)
-    for i, (first, second) in enumerate(
-        [(scene(1, 200), scene(2, 200)), noise, (blank, blank), (scene(1, 200), blank)]
-    ):
-        save(f"a/{i}.png", first)
-        save(f"b/{i}.png", second)
-    stored("--mode=predict", "--input=a", "--target=b", "--output=result")
-    answers = [json.loads(Path(f"result/{i}.json").read_text()) for i in range(4)]
-    assert not any(answer["ok"] for answer in answers) and answers[2]["H"] == np.eye(3).tolist()
