@@ -903,7 +903,7 @@ def content_layers(*widths: int) -> nn.Sequential:
 
 
 class ContentNet(nn.Module):
-    """Zhang's two small nets, from grey [B, 1, H, W] to the same shape: a feature image, and a mask of what to trust."""
+    """Zhang's two small nets, from grey [B, 1, H, W] to that shape: a feature image, and a mask of what to trust."""
 
     def __init__(self, learn_mask: bool) -> None:
         super().__init__()

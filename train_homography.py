@@ -156,7 +156,7 @@ def load_data(cfg: Config) -> tuple[list[data.Pair], list[data.Pair], dict]:
 
 
 def draw_distortion(rng: np.random.Generator, strength: float) -> np.ndarray:
-    """[7]: brightness, contrast, saturation, hue in sixths of a turn, and the channel order. Each is on half the time."""
+    """[7]: brightness, contrast, saturation, hue in sixths of a turn, channel order. Each is on half the time."""
     amounts = rng.uniform(-strength, strength, 4)
     is_on = rng.random(4) < 0.5
     changes = amounts * is_on / [255, 64, 64, 120]  # at 32: 32 grey levels, 50 %, 50 % and 16 degrees
