@@ -157,29 +157,45 @@ def interp(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
     }
 
 
-def panoptic(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
-    def head_step(**settings: Any) -> float:
-        wide = dataclasses.replace(cfg, view=(448, 896), crop=0, **settings)
-        train_set, _, facts = script.load_data(wide)
-        objective = script.Objective(script.build_model(wide, facts, False), wide)
-        optimizer = script.build_optimizer(objective.model, wide)
-        batch = default_collate([script.Samples(train_set, wide)[0]])
-        return seconds(torch.enable_grad()(lambda: (objective(batch)["loss"].backward(), optimizer.step())))
+def panoptic_step_seconds(script: ModuleType, cfg: Any) -> float:
+    """One training step on one sample, whose features are cached after the first."""
+    train_set, _, facts = script.load_data(cfg)
+    model = script.build_model(cfg, facts, False)
+    objective = script.Objective(model, cfg)
+    optimizer = script.build_optimizer(model, cfg)
+    batch = default_collate([script.Samples(train_set, cfg)[0]])
 
-    classes, interior = np.zeros((1024, 2048), np.uint8), np.ones((1024, 2048), np.uint8)
+    @torch.enable_grad()
+    def step() -> None:
+        objective(batch)["loss"].backward()
+        optimizer.step()
+
+    return seconds(step)
+
+
+def fusion_seconds() -> float:
+    """30 overlapping discs in a frame of Cityscapes' size."""
+    classes = np.zeros((1024, 2048), np.uint8)
+    interior = np.ones((1024, 2048), np.uint8)
     for x, y, radius in np.random.default_rng(0).integers([0, 400, 30], [2048, 800, 90], (30, 3)).tolist():
         cv2.circle(classes, (x, y), radius, (1,), -1)
         cv2.circle(interior, (x, y), radius, (1,), -1)
         cv2.circle(interior, (x, y), radius, (0,), 6)
-    image, small = picture(256, 256), dataclasses.replace(cfg, stage=2, backbone="none", view=(256, 256))
+    is_thing = np.array([False, True])
+    return seconds(lambda: models.fuse(classes, interior > 0, is_thing, 500))
+
+
+def panoptic(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
+    image = picture(256, 256)
+    small = dataclasses.replace(cfg, stage=2, backbone="none", view=(256, 256))
     student = script.build_model(small, {"categories": model.categories}, False).eval()
+    wide = dataclasses.replace(cfg, view=(448, 896), crop=0)
+    published = dataclasses.replace(wide, detail=0, hidden=300, points=8192)
     return seconds(lambda: script.segment(model, image, cfg, CPU)), {
         "the same image with an (untrained) student": seconds(lambda: script.segment(student, image, small, CPU)),
-        "a step on a cached 448x896 view, default heads": head_step(),
-        "the same with the published heads": head_step(detail=0, hidden=300, points=8192),
-        "fusion of 30 instances at 1024x2048": seconds(
-            lambda: models.fuse(classes, interior > 0, np.arange(2) > 0, 500)
-        ),
+        "a step on a cached 448x896 view, default heads": panoptic_step_seconds(script, wide),
+        "the same with the published heads": panoptic_step_seconds(script, published),
+        "fusion of 30 instances at 1024x2048": fusion_seconds(),
     }
 
 

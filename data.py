@@ -1532,8 +1532,7 @@ def write_frames(folder: Path, images: Iterable[np.ndarray]) -> None:
 
 # ---- Panoptic segmentation
 
-# Each class is its name and the label ids that it covers; the first of them is its category id.
-STREET_THINGS = ("person", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle", "two-wheeler")
+# In these tables a class is its name and the label ids that it covers; the first of them is its category id.
 CITYSCAPES = (
     "road 7, sidewalk 8, building 11, wall 12, fence 13, pole 17, traffic-light 19, traffic-sign 20, vegetation 21, "
     "terrain 22, sky 23, person 24, rider 25, car 26, truck 27, bus 28, train 31, motorcycle 32, bicycle 33"
@@ -1542,55 +1541,224 @@ KITTI_360 = (
     "road 7, sidewalk 8, building 11 12 34, fence 13 35, pole 17 37, traffic-sign 20, vegetation 21, terrain 22, "
     "sky 23, person 24, rider 25, car 26, truck 27, two-wheeler 32 33"
 )
+STREET_THINGS = ("person", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle", "two-wheeler")
+SCENE_SIZE = 224  # pixels across a built-in scene
 
 
 class Category(NamedTuple):
-    id: int
+    id: int  # as the label files have it
     name: str
-    isthing: int
+    isthing: int  # 1: countable objects; 0: stuff
 
 
 class Scene(NamedTuple):
     name: str
-    group: str
+    group: str  # the scenes of a group stay on one side of a split
     image: Path | int  # a number is a built-in scene
     label: Path | int | None = None
     layout: str = "coco"  # or "plain", or a table of street classes
-    segments: Any = None  # coco: (id, category id, iscrowd) of each segment; plain: the instance PNG, if there is one
+    segments: tuple | Path | None = None  # coco: (id, category id, iscrowd) of each segment; plain: the instance PNG
 
 
 class Panoptic(NamedTuple):
     ids: np.ndarray  # [H, W]: each pixel's segment; 0 is void
     classes: np.ndarray  # [segments + 1]: indices into the categories; -1 for void
-    crowd: np.ndarray  # [segments + 1]
+    crowd: np.ndarray  # [segments + 1]: things whose instances are not told apart
+
+
+def thing_flags(categories: Sequence[Category]) -> np.ndarray:
+    return np.array([category.isthing for category in categories], bool)
+
+
+def components(values: np.ndarray) -> np.ndarray:
+    """Number the 4-connected regions of equal value from 0, by joining horizontal runs."""
+    width = values.shape[1]
+    starts_run = np.ones(values.shape, bool)
+    starts_run[:, 1:] = values[:, 1:] != values[:, :-1]
+    run_starts = np.flatnonzero(starts_run)
+
+    # Two equal runs, one above the other, touch first in a column where one of them starts.
+    contacts = np.flatnonzero((values[1:] == values[:-1]) & (starts_run[1:] | starts_run[:-1]))
+    above = np.searchsorted(run_starts, contacts, "right") - 1
+    below = np.searchsorted(run_starts, contacts + width, "right") - 1
+
+    # Union-find on all contacts at once: the larger root points at the smaller, then the paths are shortened.
+    root = np.arange(len(run_starts))
+    while (root[above] != root[below]).any():
+        larger = np.maximum(root[above], root[below])
+        smaller = np.minimum(root[above], root[below])
+        np.minimum.at(root, larger, smaller)
+        while (root[root] != root).any():
+            root = root[root]
+
+    numbers = np.unique(root, return_inverse=True)[1].astype(np.int32)
+    run_lengths = np.diff(run_starts, append=values.size)
+    return np.repeat(numbers, run_lengths).reshape(values.shape)
 
 
 def from_maps(classes: np.ndarray, instances: np.ndarray, is_thing: np.ndarray) -> Panoptic:
     """One segment for each class of stuff and each instance. Thing pixels without an instance are a crowd."""
-    keys = (classes.astype(np.int64) + 1 << 32 | instances * np.append(is_thing, False)[classes]).ravel()
-    kinds = np.union1d(keys[np.append(True, keys[1:] != keys[:-1])], [0])
-    kind_classes = (kinds >> 32) - 1
-    crowd = np.append(is_thing, False)[kind_classes] & (kinds % (1 << 32) == 0)
-    return Panoptic(np.searchsorted(kinds, keys).astype(np.int32).reshape(classes.shape), kind_classes, crowd)
+    is_thing = np.append(is_thing, False)  # void is -1, which picks the appended False
+    instances = np.where(is_thing[classes], instances, 0)  # stuff has no instances
+    keys = (classes.astype(np.int64) + 1) * 2**32 + instances  # one number for each (class, instance); void is 0
+
+    flat = keys.ravel()
+    starts_run = np.append(True, flat[1:] != flat[:-1])  # far fewer to sort than there are pixels
+    segment_keys = np.union1d(flat[starts_run], [0])
+    segment_classes = segment_keys // 2**32 - 1
+    has_no_instance = segment_keys % 2**32 == 0
+    ids = np.searchsorted(segment_keys, keys).astype(np.int32)
+    return Panoptic(ids, segment_classes, crowd=is_thing[segment_classes] & has_no_instance)
+
+
+# Layouts
 
 
 def street_classes(table: str) -> list[tuple[str, list[int]]]:
-    return [(name, list(map(int, ids))) for name, *ids in map(str.split, table.split(","))]
+    """Each class's name and label ids."""
+    classes = []
+    for entry in table.split(","):
+        name, *ids = entry.split()
+        classes.append((name, [int(number) for number in ids]))
+    return classes
 
 
 def coco_labels(labels: Path, pngs: Path) -> dict[str, dict]:
     """The label fields of a Scene, by stem."""
+    fields = {}
     try:
-        return {
-            stem_of(Path(entry["file_name"])): {
-                "label": pngs / entry["file_name"],
-                "layout": "coco",
-                "segments": tuple((s["id"], s["category_id"], s.get("iscrowd", 0)) for s in entry["segments_info"]),
-            }
-            for entry in read_json(labels)["annotations"]
-        }
+        for entry in read_json(labels)["annotations"]:
+            name = entry["file_name"]
+            segments = tuple((s["id"], s["category_id"], s.get("iscrowd", 0)) for s in entry["segments_info"])
+            fields[stem_of(Path(name))] = {"label": pngs / name, "layout": "coco", "segments": segments}
     except (KeyError, TypeError) as error:
         raise UserError(f"{labels}: not a COCO panoptic file ({error!r})") from error
+    return fields
+
+
+def if_present(path: Path) -> Path | None:
+    return path if path.exists() else None
+
+
+def coco_panoptic_scenes(root: Path) -> Iterator[tuple[Scene, bool]]:
+    """Like the three layouts below: each scene, and whether it is for validation."""
+    for labels in sorted(root.glob("annotations/panoptic_[tv]*.json")):
+        folder = find_folder(root / labels.stem.removeprefix("panoptic_"))
+        fields = coco_labels(labels, labels.with_suffix(""))
+        images = by_stem(list_files(folder))
+        for stem in fields:
+            images.setdefault(stem, folder / f"{stem}.jpg")  # a missing image is named when it is read
+        for stem, image in images.items():
+            yield Scene(stem, stem, image, **fields.get(stem, {})), "val" in folder.name
+
+
+def cityscapes_scenes(root: Path) -> Iterator[tuple[Scene, bool]]:
+    for image in sorted(root.glob("leftImg8bit/*/*/[!.]*_leftImg8bit.png")):
+        split, city = image.parts[-3:-1]
+        frame = image.stem.removesuffix("_leftImg8bit")
+        label = root / "gtFine" / split / city / f"{frame}_gtFine_instanceIds.png"
+        if split != "test":
+            yield Scene(image.stem, image.stem, image, if_present(label), CITYSCAPES), split == "val"
+
+
+def kitti_360_scenes(root: Path) -> Iterator[tuple[Scene, bool]]:
+    for image in sorted(root.glob("data_2d_raw/*/image_00/data_rect/[!.]*.png")):
+        drive = image.parts[-4]
+        name = f"{drive}_{image.stem}"
+        label = root / "data_2d_semantics/train" / drive / "image_00/instance" / image.name
+        yield Scene(name, name, image, if_present(label), KITTI_360), "_0010_" in drive
+
+
+def plain_scenes(root: Path) -> Iterator[tuple[Scene, bool]]:
+    if not (child(root, "images") and child(root, "classes")):
+        return
+    class_maps = by_stem(list_files(root / "classes"))
+    instance_maps = by_stem(list_files(root / "instances")) if child(root, "instances") else {}
+    for stem, image in by_stem(list_files(root / "images")).items():
+        yield Scene(stem, stem, image, class_maps.get(stem), "plain", instance_maps.get(stem)), False
+
+
+def built_in_scenes(first: int, count: int) -> list[Scene]:
+    return [Scene(str(number), str(number), number, number) for number in range(first, first + count)]
+
+
+def find_scenes(root: Path | None) -> tuple[list[Scene], list[Scene]]:
+    """The training scenes, labelled or not, and the labelled validation scenes."""
+    if root is None:
+        return built_in_scenes(TRAIN_SEED, 100), built_in_scenes(VAL_SEED, 32)
+    train = []
+    val = []
+    for layout in (coco_panoptic_scenes, cityscapes_scenes, kitti_360_scenes, plain_scenes):
+        for scene, is_val in layout(root):
+            if not is_val:
+                train.append(scene)
+            elif scene.label:
+                val.append(scene)
+    return train, val
+
+
+def read_class_list(path: Path) -> list[Category]:
+    """classes.txt: lines such as `1, nucleus, thing`, after an optional header."""
+    if not path.is_file():
+        raise UserError(f"{path}: is missing; write one line for each class, such as: 1, nucleus, thing")
+    categories: list[Category] = []
+    for line in read_list(path):
+        found = re.fullmatch(r'(\d+)[",;\s]+(.+?)[",;\s]+(thing|stuff)', line, re.IGNORECASE)
+        is_header = not categories and not re.search(r"^\d|(thing|stuff)$", line.lower())
+        if found and all(int(found[1]) != category.id for category in categories):
+            categories.append(Category(int(found[1]), found[2], int(found[3].lower() == "thing")))
+        elif not is_header:
+            raise UserError(f"{path}: expected a new id, a name, and thing or stuff, not {line!r}")
+    if not categories:
+        raise UserError(f"{path}: names no class; write lines such as: 1, nucleus, thing")
+    return categories
+
+
+def read_categories(root: Path | None) -> list[Category]:
+    if root is None:
+        return [Category(i + 1, name, int(name not in ("sky", "ground"))) for i, name in enumerate(SCENE_CLASSES)]
+    if labels := min(root.glob("annotations/panoptic_[tv]*.json"), key=os.path.getsize, default=None):
+        try:
+            return [Category(c["id"], c["name"], int(c["isthing"])) for c in read_json(labels)["categories"]]
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{labels}: its categories lack an id, a name or isthing ({error!r})") from error
+    if street := child(root, "leftImg8bit", "data_2d_raw"):
+        table = CITYSCAPES if street.name == "leftImg8bit" else KITTI_360
+        return [Category(ids[0], name, int(name in STREET_THINGS)) for name, ids in street_classes(table)]
+    return read_class_list(root / "classes.txt")
+
+
+def names_in_line(line: str) -> tuple[str, str]:
+    """What a line of a shots file may mean: a dot in it is part of the name, or starts a suffix."""
+    return stem_of(Path(line + ".suffix")), stem_of(Path(line))
+
+
+def choose_shots(scenes: list[Scene], shots: str) -> list[Scene]:
+    """`shots` is all, a number, or a file that lists names."""
+    labelled = [scene for scene in scenes if scene.label is not None]
+    if shots == "all" or shots.isdecimal():
+        shuffled = stable_order(labelled, lambda scene: scene.name)
+        return shuffled if shots == "all" else shuffled[: int(shots)]
+    by_name = {scene.name: scene for scene in labelled}
+    chosen = {}
+    for line in read_list(Path(shots)):
+        known = [name for name in names_in_line(line) if name in by_name]
+        if not known:
+            raise UserError(f"{shots}: {line!r} is not a labelled training image")
+        chosen[known[0]] = by_name[known[0]]
+    return list(chosen.values())
+
+
+def split_scenes(cfg: Any) -> tuple[list[Scene], list[Scene]]:
+    """All training scenes, and the labelled validation scenes. What a shots file names is never held out."""
+    listed: set[str] = set()
+    if cfg.shots != "all" and not cfg.shots.isdecimal() and not cfg.val_data:
+        listed = {name for line in read_list(Path(cfg.shots)) for name in names_in_line(line)}
+    train, val = load_splits(find_scenes, cfg, lambda scene: scene.label and scene.name not in listed)
+    val = [scene for scene in val if scene.label is not None]
+    if not val:
+        raise UserError(f"{cfg.data}: no labelled image is left to validate on; label one more, or give --val_data")
+    return train, val
 
 
 def pseudo_labelled(scenes: list[Scene], folder: Path) -> list[Scene]:
@@ -1602,185 +1770,191 @@ def pseudo_labelled(scenes: list[Scene], folder: Path) -> list[Scene]:
     return pool
 
 
-def list_scene_inputs(name: str) -> dict[str, Path]:
-    """Images to predict. Of a whole data set, the training images, under the names that stage 2 looks for."""
-    scenes = find_scenes(Path(name))[0] if name and Path(name).is_dir() else []
-    return {scene.name: Path(str(scene.image)) for scene in scenes} or list_inputs(name, "input")
-
-
-def find_scenes(root: Path | None) -> tuple[list[Scene], list[Scene]]:
-    if root is None:
-        train, val = range(TRAIN_SEED, TRAIN_SEED + 100), range(VAL_SEED, VAL_SEED + 32)
-        return [Scene(str(i), str(i), i, i) for i in train], [Scene(str(i), str(i), i, i) for i in val]
-    splits: tuple[list[Scene], list[Scene]] = [], []
-
-    def add(is_val: bool, name: str, image: Path, label: Path, layout: str, instances: Path | None = None) -> None:
-        splits[is_val].append(Scene(name, name, image, label if label.exists() else None, layout, instances))
-
-    for labels in sorted(root.glob("annotations/panoptic_[tv]*.json")):
-        folder = find_folder(root / labels.stem.removeprefix("panoptic_"))
-        known, images = coco_labels(labels, labels.with_suffix("")), by_stem(list_files(folder))
-        images |= {stem: folder / f"{stem}.jpg" for stem in known if stem not in images}  # named when it is read
-        splits["val" in folder.name].extend(Scene(s, s, path, **known.get(s, {})) for s, path in images.items())
-    for image in sorted(root.glob("leftImg8bit/*/*/[!.]*_leftImg8bit.png")):
-        split, city, frame = image.parts[-3], image.parts[-2], image.stem.removesuffix("_leftImg8bit")
-        if split != "test":
-            add(
-                split == "val",
-                image.stem,
-                image,
-                root / f"gtFine/{split}/{city}/{frame}_gtFine_instanceIds.png",
-                CITYSCAPES,
-            )
-    for image in sorted(root.glob("data_2d_raw/*/image_00/data_rect/[!.]*.png")):
-        drive = image.parts[-4]
-        label = root / f"data_2d_semantics/train/{drive}/image_00/instance/{image.name}"
-        add("_0010_" in drive, f"{drive}_{image.stem}", image, label, KITTI_360)
-    if (image_folder := child(root, "images")) and (class_folder := child(root, "classes")):
-        classes = by_stem(list_files(class_folder))
-        instances = by_stem(list_files(child(root, "instances") or class_folder))
-        for stem, image in by_stem(list_files(image_folder)).items():
-            label = classes.get(stem, class_folder / f"{stem}.png")
-            add(False, stem, image, label, "plain", instances.get(stem) if child(root, "instances") else None)
-    return splits[0], [scene for scene in splits[1] if scene.label]
-
-
-def read_categories(root: Path | None) -> list[Category]:
-    if root is None:
-        return [Category(i + 1, name, int(i >= 2)) for i, name in enumerate(SCENE_CLASSES)]
-    if labels := min(root.glob("annotations/panoptic_[tv]*.json"), key=os.path.getsize, default=None):
-        try:
-            return [Category(c["id"], c["name"], int(c["isthing"])) for c in read_json(labels)["categories"]]
-        except (KeyError, TypeError) as error:
-            raise UserError(f"{labels}: its categories lack an id, a name or isthing ({error!r})") from error
-    if street := child(root, "leftImg8bit", "data_2d_raw"):
-        table = street_classes(CITYSCAPES if street.name == "leftImg8bit" else KITTI_360)
-        return [Category(ids[0], name, int(name in STREET_THINGS)) for name, ids in table]
-    path, categories = root / "classes.txt", list[Category]()
-    if not path.is_file():
-        raise UserError(f"{path}: is missing; write one line for each class, such as: 1, nucleus, thing")
-    for line in read_list(path):
-        found = re.fullmatch(r'(\d+)[",;\s]+(.+?)[",;\s]+(thing|stuff)', line, re.IGNORECASE)
-        if found and all(int(found[1]) != category.id for category in categories):
-            categories.append(Category(int(found[1]), found[2], int(found[3].lower() == "thing")))
-        elif categories or re.search(r"^\d|(thing|stuff)$", line.lower()):  # else a header
-            raise UserError(f"{path}: expected a new id, a name, and thing or stuff, not {line!r}")
-    if not categories:
-        raise UserError(f"{path}: names no class; write lines such as: 1, nucleus, thing")
-    return categories
+# Labels
 
 
 def look_up(values: np.ndarray, table: dict[int, int], path: Path) -> np.ndarray:
+    """table[value] for each of the values that `path` holds."""
     keys = np.array(sorted(table))
     places = np.searchsorted(keys, values).clip(max=len(keys) - 1)
-    if (unknown := values[keys[places] != values]).size:
+    unknown = values[keys[places] != values]
+    if unknown.size:
         raise UserError(f"{path}: unknown label id {unknown[0]}")
     return np.array([table[key] for key in keys], np.int32)[places]
 
 
+def read_coco_panoptic(path: Path, segments: tuple, index: dict[int, int]) -> Panoptic:
+    segment_ids, category_ids, crowd = np.array(segments, np.int64).reshape(-1, 3).T
+    numbers = {0: 0} | {segment: i + 1 for i, segment in enumerate(segment_ids)}
+    ids = look_up(read_ids(path), numbers, path)
+    classes = look_up(category_ids, index, path)
+    return Panoptic(ids, np.append(-1, classes), np.append(False, crowd > 0))
+
+
+def read_plain_label(path: Path, instance_path: Path | None, index: dict[int, int], is_thing: np.ndarray) -> Panoptic:
+    values = read_ids(path)
+    grey_as_rgb = 0x010101
+    if values.max() > 65535 and not (values % grey_as_rgb).any():
+        values //= grey_as_rgb
+    classes = look_up(values, {0: -1, 255: -1} | index, path)
+    if instance_path:
+        instances = read_ids(instance_path)
+        check_sizes(values, path, instances, instance_path)
+    elif is_thing[classes[classes >= 0]].any():
+        raise UserError(f"{path}: holds things, but instances/ has no image of the same stem")
+    else:
+        instances = np.zeros_like(values)
+    return from_maps(classes, instances, is_thing)
+
+
+def read_street_label(path: Path, table: str, index: dict[int, int], is_thing: np.ndarray) -> Panoptic:
+    """A value is a label id, or 1000 times that plus an instance's number."""
+    values = read_ids(path)
+    known = dict.fromkeys(range(-1, 45 if table == KITTI_360 else 34), -1)  # the data set's other labels are void
+    for _, label_ids in street_classes(table):
+        known |= dict.fromkeys(label_ids, index.get(label_ids[0], -1))
+    classes = look_up(np.where(values < 1000, values, values // 1000), known, path)
+    has_instance = values % 1000 > 0 if table == KITTI_360 else values >= 1000  # Cityscapes counts from 0
+    return from_maps(classes, np.where(has_instance, values, 0), is_thing)
+
+
 def read_panoptic(scene: Scene, categories: Sequence[Category]) -> Panoptic:
-    index, is_thing = {c.id: i for i, c in enumerate(categories)}, np.array([c.isthing for c in categories], bool)
+    index = {category.id: i for i, category in enumerate(categories)}
+    is_thing = thing_flags(categories)
     if not isinstance(scene.label, Path):
-        layers = make_scene(int(scene.name), 224)
-        owner = draw_scene(layers, 224)[1]
-        return from_maps(np.array([layer.label for layer in layers])[owner], owner, is_thing)
-    values = read_ids(scene.label)
-    if scene.layout == "coco":
-        ids, classes, crowd = np.array(scene.segments, np.int64).reshape(-1, 3).T
-        numbers = look_up(values, {0: 0} | {segment: i + 1 for i, segment in enumerate(ids)}, scene.label)
-        return Panoptic(numbers, np.append(-1, look_up(classes, index, scene.label)), np.append(False, crowd > 0))
+        layers = make_scene(int(scene.name), SCENE_SIZE)
+        _, owner = draw_scene(layers, SCENE_SIZE)
+        layer_classes = np.array([layer.label for layer in layers])
+        return from_maps(layer_classes[owner], owner, is_thing)
+    if isinstance(scene.segments, tuple):
+        return read_coco_panoptic(scene.label, scene.segments, index)
     if scene.layout == "plain":
-        if values.max() > 65535 and not (values % 0x10101).any():  # grey, saved as RGB
-            values //= 0x10101
-        classes = look_up(values, {0: -1, 255: -1} | index, scene.label)
-        if not scene.segments and np.append(is_thing, False)[classes].any():
-            raise UserError(f"{scene.label}: holds things, but instances/ has no image of the same stem")
-        instances = read_ids(scene.segments) if scene.segments else np.zeros_like(values)
-        check_sizes(values, scene.label, instances, scene.segments)
-        return from_maps(classes, instances, is_thing)
-    known = dict.fromkeys(range(-1, 45 if scene.layout == KITTI_360 else 34), -1)
-    known |= {i: index.get(ids[0], -1) for _, ids in street_classes(scene.layout) for i in ids}
-    classes = look_up(np.where(values < 1000, values, values // 1000), known, scene.label)
-    has_instance = values % 1000 > 0 if scene.layout == KITTI_360 else values >= 1000  # Cityscapes counts from 0
-    return from_maps(classes, values * has_instance, is_thing)
+        return read_plain_label(scene.label, scene.segments, index, is_thing)
+    return read_street_label(scene.label, scene.layout, index, is_thing)
 
 
 def read_scene(scene: Scene, categories: Sequence[Category]) -> tuple[np.ndarray, Panoptic]:
-    source = scene.image
-    image = draw_scene(make_scene(source, 224), 224)[0] if isinstance(source, int) else read_image(source)
+    if isinstance(scene.image, int):
+        image, _ = draw_scene(make_scene(scene.image, SCENE_SIZE), SCENE_SIZE)
+    else:
+        image = read_image(scene.image)
     label = read_panoptic(scene, categories)
     check_sizes(image, scene.image, label.ids, scene.label)
     return image, label
 
 
-def choose_shots(scenes: list[Scene], shots: str) -> list[Scene]:
-    labelled = [scene for scene in scenes if scene.label is not None]
-    if shots == "all" or shots.isdecimal():
-        return stable_order(labelled, lambda scene: scene.name)[: None if shots == "all" else int(shots)]
-    by_name, chosen = {scene.name: scene for scene in labelled}, {}
-    for line in read_list(Path(shots)):
-        scene = by_name.get(stem_of(Path(line + ".x"))) or by_name.get(stem_of(Path(line)))
-        if scene is None:
-            raise UserError(f"{shots}: {line!r} is not a labelled training image")
-        chosen[scene.name] = scene
-    return list(chosen.values())
+# Training views
 
 
 @cached
 def read_scaled(scene: Scene, categories: tuple, view: tuple, min_zoom: float) -> tuple[np.ndarray, ...]:
     """An image, its ids, classes and crowd flags, no larger than training can use."""
     image, label = read_scene(scene, categories)
-    scale = min(max(view[0] / image.shape[0], view[1] / image.shape[1]) / max(min_zoom, 0.1), 1)
-    height, width = (math.ceil(side * scale) for side in image.shape[:2])
-    return resize(image, height, width), resize(label.ids, height, width, nearest=True), *label[1:]
-
-
-@cached
-def cached_view(scene: Scene, categories: tuple, seed: tuple, *settings: Any) -> tuple[np.ndarray, ...]:
-    return draw_view(scene, categories, np.random.default_rng(seed), *settings)
+    to_cover_view = max(view[0] / image.shape[0], view[1] / image.shape[1])
+    scale = min(to_cover_view / max(min_zoom, 0.1), 1)
+    height = math.ceil(image.shape[0] * scale)
+    width = math.ceil(image.shape[1] * scale)
+    return resize(image, height, width), resize(label.ids, height, width, nearest=True), label.classes, label.crowd
 
 
 def draw_view(
     scene: Scene, categories: tuple, rng: np.random.Generator, view: tuple, min_zoom: float, turns: bool
-) -> tuple:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A flipped and zoomed view: its pixels, its classes (-1 on void) and its instances (0 on stuff, -1 if unknown)."""
     image, ids, classes, crowd = read_scaled(scene, categories, view, min_zoom)
-    is_thing = np.array([category.isthing for category in categories] + [0], bool)[classes]
-    instances = np.where(crowd | (classes < 0), -1, np.arange(len(classes)) * is_thing)
-    for chance, turn in ((0.5, np.fliplr), (turns / 2, np.flipud), (turns / 2, lambda x: x.swapaxes(0, 1))):
-        if rng.random() < chance:
-            image, ids = turn(image), turn(ids)
-    zoom = min(len(ids) / view[0], ids.shape[1] / view[1]) * rng.uniform(max(min_zoom, 0.01), 1) * 0.9999
-    top, left = (rng.uniform(0, side - zoom * shown) for side, shown in zip(ids.shape, view))
-    box = (left, top, left + zoom * view[1], top + zoom * view[0])
-    ids = resize(ids, view[0], view[1], box, nearest=True)
-    return resize(image, view[0], view[1], box), classes.astype(np.int16)[ids], instances.astype(np.int32)[ids]
+    instances = np.where(thing_flags(categories)[classes], np.arange(len(classes)), 0)  # [segments + 1]
+    instances[crowd | (classes < 0)] = -1
+
+    mirror, upside_down, transpose = rng.random(3) < 0.5
+    if mirror:
+        image = image[:, ::-1]
+        ids = ids[:, ::-1]
+    if turns and upside_down:
+        image = image[::-1]
+        ids = ids[::-1]
+    if turns and transpose:
+        image = image.swapaxes(0, 1)
+        ids = ids.T
+
+    height, width = view
+    widest = min(ids.shape[0] / height, ids.shape[1] / width)  # image pixels for a pixel of the view
+    step = widest * rng.uniform(max(min_zoom, 0.01), 1) * 0.9999  # rounding must not push the box over the edge
+    top = rng.uniform(0, ids.shape[0] - step * height)
+    left = rng.uniform(0, ids.shape[1] - step * width)
+    box = (left, top, left + step * width, top + step * height)
+    ids = resize(ids, height, width, box, nearest=True)
+    return resize(image, height, width, box), classes.astype(np.int16)[ids], instances.astype(np.int32)[ids]
+
+
+@cached
+def cached_view(
+    scene: Scene, categories: tuple, seed: tuple, view: tuple, min_zoom: float, turns: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    return draw_view(scene, categories, np.random.default_rng(seed), view, min_zoom, turns)
+
+
+# Results
+
+
+def list_scene_inputs(name: str) -> dict[str, Path]:
+    """Images to predict. Of a whole data set, the training images, under the names that stage 2 looks for."""
+    scenes = find_scenes(Path(name))[0] if name and Path(name).is_dir() else []
+    return {scene.name: Path(str(scene.image)) for scene in scenes} or list_inputs(name, "input")
+
+
+def panoptic_outputs(folder: Path, stem: str) -> dict[str, Path]:
+    return {"panoptic": folder / "panoptic" / f"{stem}.png", "overlay": folder / "overlay" / f"{stem}.jpg"}
+
+
+def panoptic_jobs(name: str, folder: Path) -> list[Job]:
+    inputs = list_scene_inputs(name)
+    return [Job(stem, {"image": path}, panoptic_outputs(folder, stem)) for stem, path in inputs.items()]
 
 
 def paint_segments(image: np.ndarray, label: Panoptic) -> np.ndarray:
     """A colour for each class over the image, and white lines between segments."""
-    colours = ((label.classes[:, None] + 1) * [97, 173, 53] % 256 // 2).astype(np.uint8)
-    picture = image // 2 + colours[label.ids]
-    picture[1:, 1:][(label.ids[1:, 1:] != label.ids[:-1, 1:]) | (label.ids[1:, 1:] != label.ids[1:, :-1])] = 255
+    colours = (label.classes[:, None] + 1) * [97, 173, 53] % 256  # odd steps, so that no two classes share one
+    picture = image // 2 + (colours // 2).astype(np.uint8)[label.ids]
+    differs_from_above = label.ids[1:, 1:] != label.ids[:-1, 1:]
+    differs_from_left = label.ids[1:, 1:] != label.ids[1:, :-1]
+    picture[1:, 1:][differs_from_above | differs_from_left] = 255
     return picture
+
+
+def describe_segments(label: Panoptic, categories: Sequence[Category]) -> list[dict]:
+    """COCO's segments_info. A box is (left, top, width, height)."""
+    height, width = label.ids.shape
+    in_row = np.zeros((len(label.classes), height), bool)
+    in_row[label.ids, np.arange(height)[:, None]] = True
+    in_column = np.zeros((len(label.classes), width), bool)
+    in_column[label.ids, np.arange(width)] = True
+    segments = []
+    for number, area in enumerate(np.bincount(label.ids.ravel()).tolist()):
+        if number and area:
+            top, bottom = np.flatnonzero(in_row[number])[[0, -1]].tolist()
+            left, right = np.flatnonzero(in_column[number])[[0, -1]].tolist()
+            box = [left, top, right - left + 1, bottom - top + 1]
+            category = categories[label.classes[number]]
+            segments.append({"id": number, "category_id": category.id, "iscrowd": 0, "area": area, "bbox": box})
+    return segments
 
 
 def write_panoptic(folder: Path, stem: str, image: np.ndarray, label: Panoptic, categories: Sequence[Category]) -> dict:
     """Write the id PNG and the overlay. Returns the image's entry for the COCO panoptic JSON."""
-    ids, segments = label.ids, []
-    as_colours = np.dstack([(ids >> shift).astype(np.uint8) for shift in (0, 8, 16)])
-    write_image(folder / "panoptic" / f"{stem}.png", as_colours)
-    write_image(folder / "overlay" / f"{stem}.jpg", paint_segments(image, label))
-    in_rows, in_columns = (np.zeros((len(label.classes), side), bool) for side in ids.shape)
-    in_rows[ids, np.arange(len(ids))[:, None]] = in_columns[ids, np.arange(ids.shape[1])] = True
-    for i, area in enumerate(np.bincount(ids.ravel()).tolist()):
-        if i and area:
-            ys, xs = np.flatnonzero(in_rows[i]).tolist(), np.flatnonzero(in_columns[i]).tolist()
-            box = [xs[0], ys[0], xs[-1] - xs[0] + 1, ys[-1] - ys[0] + 1]
-            segments.append(
-                {"id": i, "category_id": categories[label.classes[i]].id, "iscrowd": 0, "area": area, "bbox": box}
-            )
-    return {"image_id": int(stem) if stem.isdecimal() else stem, "file_name": f"{stem}.png", "segments_info": segments}
+    paths = panoptic_outputs(folder, stem)
+    as_colours = np.dstack([(label.ids >> shift).astype(np.uint8) for shift in (0, 8, 16)])  # R + 256 G + 65536 B
+    write_image(paths["panoptic"], as_colours)
+    write_image(paths["overlay"], paint_segments(image, label))
+    image_id = int(stem) if stem.isdecimal() else stem
+    return {"image_id": image_id, "file_name": f"{stem}.png", "segments_info": describe_segments(label, categories)}
+
+
+def write_panoptic_json(path: Path, categories: Sequence[Category], results: list[tuple[dict, dict]]) -> None:
+    """`results` holds each image's entries for "images" and for "annotations"."""
+    images = [image for image, _ in results]
+    annotations = [annotation for _, annotation in results]
+    listed = [category._asdict() for category in categories]
+    write_json(path, {"images": images, "annotations": annotations, "categories": listed})
 
 
 # ---- Shape. A curve is [points, 3] from base to tip, in metres in the frame of the robot's base

@@ -1550,127 +1550,220 @@ class Adaptable(nn.Module):
 # ---- Panoptic segmentation
 
 
+def sample_places(maps: Tensor, places: Tensor) -> Tensor:
+    """maps [B, C, H, W] at places [B, N, 2], given as (x, y) in 0..1. Returns [B, N, C]."""
+    height, width = maps.shape[2:]
+    points = places[:, :, None] * constant([width, height], places) - 0.5  # [B, N, 1, 2], in pixels
+    return sample(maps, points)[..., 0].mT
+
+
 class PointHead(nn.Module):
-    """An MLP on upsampled features, evaluated at chosen points. Its first layer commutes with the upsampling."""
+    """An MLP on upsampled features, evaluated at chosen points only.
+
+    The first layer is linear, so it commutes with the upsampling and runs once a patch: the caller applies `first`.
+    In: its result [B, hidden, h, w], places [B, N, 2], and optional details [B, N, D]. Out: logits [B, N, outputs].
+    """
 
     def __init__(self, features: int, details: int, hidden: int, outputs: int) -> None:
         super().__init__()
-        self.first, self.rest = nn.Conv2d(features, hidden, 1), mlp(hidden, hidden, 2 * hidden // 3 + 1, outputs)
+        self.first = nn.Conv2d(features, hidden, 1)
+        self.rest = mlp(hidden, hidden, 2 * hidden // 3 + 1, outputs)
         self.from_details = nn.Linear(details, hidden, bias=False) if details else None
 
     def forward(self, first: Tensor, places: Tensor, details: Tensor | None) -> Tensor:
-        hidden = sample(first, places[:, :, None] * constant(first.shape[:1:-1], places) - 0.5)[..., 0].mT.contiguous()
-        return self.rest(F.relu(hidden if self.from_details is None else hidden + self.from_details(details)))
+        hidden = sample_places(first, places).contiguous()  # [B, N, hidden]
+        if self.from_details is not None:
+            hidden = hidden + self.from_details(details)
+        return self.rest(F.relu(hidden))
 
 
 class Teacher(nn.Module):
-    """Stage 1: semantic and boundary heads on frozen DINOv2. A small U-Net adds what is finer than a patch."""
+    """Stage 1: a semantic and a boundary head on frozen DINOv2. A small U-Net adds what is finer than a patch.
+
+    In: the backbone's features of a view [B, D, h, w], pixels of some part of that view [B, 3, H, W], and N points,
+    as (x, y) in 0..1 both of the view (`places`) and of that part (`pixel_places`).
+    Out: logits [B, N, classes + 1]. The last says that a point is in the interior of an instance, off its rim.
+    """
+
+    POINTS_AT_ONCE = 8192  # keeps the heads' activations in the processor's cache
+    DETAIL_GAIN = 8  # a fresh U-Net's output is faint beside DINOv2's features
+    categories: list[data.Category]
 
     def __init__(self, backbone: Dino, classes: int, hidden: int, detail: int) -> None:
         super().__init__()
-        self.backbone, self.classes = backbone, classes
-        self.detail = UNet(3, 2 * detail, 3, detail) if detail else None
-        self.semantic, self.boundary = (PointHead(backbone.width, 2 * detail, hidden, n) for n in (classes, 1))
+        self.backbone = backbone
+        self.classes = classes
+        self.detail = UNet(3, 2 * detail, depth=3, width=detail) if detail else None
+        self.semantic = PointHead(backbone.width, 2 * detail, hidden, classes)
+        self.boundary = PointHead(backbone.width, 2 * detail, hidden, 1)
 
     def forward(self, features: Tensor, pixels: Tensor, places: Tensor, pixel_places: Tensor) -> Tensor:
-        """Logits [B, N, classes + 1] of class and of interior. Places [B, N, 2] are in 0..1, in features and pixels."""
-        heads, details, chunks = (self.semantic, self.boundary), None, []
-        firsts = [head.first(features).contiguous() for head in heads]
+        for_semantic = self.semantic.first(features).contiguous()  # [B, hidden, h, w]
+        for_boundary = self.boundary.first(features).contiguous()
+        detail_maps = None
         if self.detail:
-            maps = 8 * self.detail(F.instance_norm(pixels.flatten(1)[:, None], eps=1e-3).view_as(pixels))
-        for here, there in zip(places.split(8192, 1), pixel_places.split(8192, 1)):
-            if self.detail:
-                details = sample(maps, there[:, :, None] * constant(pixels.shape[:1:-1], there) - 0.5)[..., 0].mT
-            chunks.append(torch.cat([head(first, here, details) for head, first in zip(heads, firsts)], 2))
+            as_one_channel = pixels.flatten(1)[:, None]  # one mean and deviation for an image, so colours survive
+            standardized = F.instance_norm(as_one_channel, eps=1e-3).view_as(pixels)
+            detail_maps = self.DETAIL_GAIN * self.detail(standardized)  # [B, 2 * detail, H, W]
+
+        chunks = []
+        for start in range(0, places.shape[1], self.POINTS_AT_ONCE):
+            chunk = slice(start, start + self.POINTS_AT_ONCE)
+            details = None if detail_maps is None else sample_places(detail_maps, pixel_places[:, chunk])
+            semantic = self.semantic(for_semantic, places[:, chunk], details)
+            interior = self.boundary(for_boundary, places[:, chunk], details)
+            chunks.append(torch.cat([semantic, interior], 2))
         return torch.cat(chunks, 1)
 
-    def probabilities(self, image: np.ndarray, view: list, size: list, scales: tuple, device: torch.device) -> Tensor:
-        """[classes + 1, *size] of class and of interior. At scale n, each of n x n tiles is enlarged to the view."""
-        total = torch.zeros(self.classes + 1, *size, device=device)
+    def dense(self, image: Tensor, height: int, width: int) -> Tensor:
+        """Probabilities [classes + 1, height, width] of class and of interior, on a grid over image [1, 3, H, W]."""
+        centres = pixel_grid(height, width, image).view(1, -1, 2) + 0.5
+        places = centres / constant([width, height], centres)
+        logits = self(self.backbone(image), image, places, places)[0]  # [height * width, classes + 1]
+        probabilities = torch.cat([logits[:, :-1].softmax(1), logits[:, -1:].sigmoid()], 1)
+        return probabilities.T.unflatten(1, (height, width))
+
+    def probabilities(
+        self, image: np.ndarray, view: Sequence[int], size: Sequence[int], scales: Sequence[int], device: torch.device
+    ) -> Tensor:
+        """[classes + 1, *size], the mean over scales. At scale n, each of n x n tiles is enlarged to the view."""
+        height, width = size
+        total = torch.zeros(self.classes + 1, height, width, device=device)
         for n in scales:
-            ys, xs = ([round(i * side / n) for i in range(n + 1)] for side in size)
-            for (top, bottom), (left, right) in itertools.product(itertools.pairwise(ys), itertools.pairwise(xs)):
-                if top < bottom and left < right:
-                    box = np.array([left, top, right, bottom]) * np.tile(image.shape[1::-1], 2) / np.tile(size[::-1], 2)
-                    tile = to_tensor(data.resize(image, view[0], view[1], tuple(box)), device)
-                    places = pixel_grid(bottom - top, right - left, tile).view(1, -1, 2) + 0.5
-                    places = places / constant([right - left, bottom - top], places)
-                    out = self(self.backbone(tile), tile, places, places)[0]
-                    out = torch.cat([out[:, :-1].softmax(1), out[:, -1:].sigmoid()], 1)
-                    total[:, top:bottom, left:right] += out.T.unflatten(1, (bottom - top, -1)) / len(scales)
+            for (top, bottom), (left, right) in itertools.product(equal_spans(height, n), equal_spans(width, n)):
+                box = (  # in the image's own pixels
+                    left * image.shape[1] / width,
+                    top * image.shape[0] / height,
+                    right * image.shape[1] / width,
+                    bottom * image.shape[0] / height,
+                )
+                tile = to_tensor(data.resize(image, view[0], view[1], box), device)
+                total[:, top:bottom, left:right] += self.dense(tile, bottom - top, right - left) / len(scales)
         return total
 
 
+def equal_spans(length: int, count: int) -> list[tuple[int, int]]:
+    """Start and stop of `count` nearly equal parts of a length, less the empty ones."""
+    edges = [round(i * length / count) for i in range(count + 1)]
+    return [(start, stop) for start, stop in itertools.pairwise(edges) if start < stop]
+
+
 class Student(nn.Module):
-    """Stage 2, in one pass: a U-Net with semantic, centre and offset heads, and a backbone's features at its bottom."""
+    """Stage 2, in one pass, after Panoptic-DeepLab: a U-Net, which a backbone's features may join at the bottom.
+
+    In: images [B, 3, H, W]. Out: class logits [B, classes, H, W], a heat map of the instances' centres [B, 1, H, W],
+    and each pixel's way to its centre [B, 2, H, W], as (dy, dx) in units of the heat map's sigma.
+    """
+
+    categories: list[data.Category]
 
     def __init__(self, backbone: Dino | ResNet | None, classes: int, width: int, depth: int) -> None:
         super().__init__()
-        self.backbone, self.unet = backbone, UNet(3, 2 * width, depth, width, True, backbone.width if backbone else 0)
-        self.semantic, self.centre, self.offset = (nn.Conv2d(2 * width, n, 1) for n in (classes, 1, 2))
-        zeroed(self.centre)
+        self.backbone = backbone
+        self.unet = UNet(3, 2 * width, depth, width, norm=True, context=backbone.width if backbone else 0)
+        self.semantic = nn.Conv2d(2 * width, classes, 1)
+        self.centre = zeroed(nn.Conv2d(2 * width, 1, 1))  # nearly all of a heat map is 0
+        self.offset = nn.Conv2d(2 * width, 2, 1)
 
     def forward(self, image: Tensor) -> list[Tensor]:
         normed = imagenet_normalize(image)
-        context = self.backbone(image if isinstance(self.backbone, Dino) else normed) if self.backbone else None
-        hidden = F.relu(self.unet(normed, context))
+        context = None
+        if isinstance(self.backbone, Dino):
+            context = self.backbone(image)  # it normalises by itself
+        elif self.backbone:
+            context = self.backbone(normed)
+        hidden = F.relu(self.unet(normed, context))  # [B, 2 * width, H, W]
         return [head(hidden).float() for head in (self.semantic, self.centre, self.offset)]
 
 
-def components(values: np.ndarray) -> np.ndarray:
-    """Number the 4-connected regions of equal value from 0, by joining horizontal runs."""
-    starts = np.ones(values.shape, bool)
-    starts[:, 1:] = values[:, 1:] != values[:, :-1]
-    firsts, width = np.flatnonzero(starts), values.shape[1]
-    touching = np.flatnonzero((values[1:] == values[:-1]) & (starts[1:] | starts[:-1]))
-    above, below = (np.searchsorted(firsts, touching + shift, "right") - 1 for shift in (0, width))
-    parent = np.arange(len(firsts))
-    while (parent[above] != parent[below]).any():
-        np.minimum.at(parent, np.maximum(parent[above], parent[below]), np.minimum(parent[above], parent[below]))
-        while (parent[parent] != parent).any():
-            parent = parent[parent]
-    numbers = np.unique(parent, return_inverse=True)[1].astype(np.int32)
-    return np.repeat(numbers, np.diff(firsts, append=values.size)).reshape(values.shape)
+components = data.components  # label files need it too
 
 
 def nearest(points: np.ndarray, sites: np.ndarray) -> np.ndarray:
-    """The index of each point's nearest site, in chunks that bound the memory."""
-    queries, targets = (torch.tensor(x - sites[0], dtype=torch.float32) for x in (points, sites))
-    chunks, offset = queries.split(max((1 << 18) // len(sites), 1)), targets.square().sum(1) / 2
-    return np.concatenate([torch.addmm(offset, chunk, targets.T, alpha=-1).numpy().argmin(1) for chunk in chunks])
+    """For each of points [N, 2], the index of the nearest of sites [M, 2]."""
+    origin = sites[0]  # small coordinates keep float32 exact
+    queries = torch.tensor(points - origin, dtype=torch.float32)
+    targets = torch.tensor(sites - origin, dtype=torch.float32)
+    half_squares = targets.square().sum(1) / 2
+    chunk_size = max(2**18 // len(sites), 1)  # bounds the table of distances
+    found = []
+    for chunk in queries.split(chunk_size):
+        distances = torch.addmm(half_squares, chunk, targets.T, alpha=-1)  # |q - t|² / 2, less a constant for each q
+        found.append(distances.numpy().argmin(1))
+    return np.concatenate(found)
+
+
+def find_cores(blobs: np.ndarray, interior: np.ndarray, min_core: float) -> np.ndarray:
+    """Number the connected parts of each blob's interior that have `min_core` pixels. 0 elsewhere."""
+    inner = np.where(interior, blobs, 0)
+    parts = components(inner)
+    is_large = np.bincount(parts.ravel()) >= min_core
+    return np.where(is_large[parts] & (inner > 0), parts + 1, 0)
+
+
+def find_rims(cores: np.ndarray) -> np.ndarray:
+    """True on the pixels of a core that have one of their four neighbours outside it."""
+    padded = np.pad(cores, 1)
+    enclosed = np.ones(cores.shape, bool)
+    for neighbour in (padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]):
+        enclosed &= neighbour == cores
+    return (cores > 0) & ~enclosed
 
 
 def fuse(classes: np.ndarray, interior: np.ndarray, is_thing: np.ndarray, min_core: float) -> np.ndarray:
-    """Instance numbers, 0 on stuff. Each blob of a thing class is shared out among its interior cores."""
-    things, width = is_thing[classes], classes.shape[1]
-    blobs = (components(classes) + 1) * things
-    inner = blobs * interior
-    cores = components(inner)
-    cores = (cores + 1) * ((np.bincount(cores.ravel()) >= min_core)[cores] & (inner > 0))
-    around = np.pad(cores, 1)
-    enclosed = (around[:-2, 1:-1] & around[2:, 1:-1] & around[1:-1, :-2] & around[1:-1, 2:]) == cores
-    rim = np.flatnonzero((cores > 0) & ~enclosed)
-    loose = np.flatnonzero(things & (cores == 0))  # the nearest core pixel is always on a rim
-    rim_blobs, loose_blobs = blobs.flat[rim], blobs.flat[loose]
-    cores.flat[loose] = cores.max() + loose_blobs  # a blob without a core is one instance
+    """Instance numbers [H, W], 0 on stuff. Each blob of a thing class is shared out among its interior cores."""
+    on_thing = is_thing[classes]
+    blobs = np.where(on_thing, components(classes) + 1, 0)
+    cores = find_cores(blobs, interior, min_core)
+
+    # The pixels in no core join the nearest core of their blob, whose nearest pixel is always on its rim.
+    rim = np.argwhere(find_rims(cores))  # [N, 2]: (y, x)
+    loose = np.argwhere(on_thing & (cores == 0))
+    rim_blobs = blobs[*rim.T]
+    loose_blobs = blobs[*loose.T]
+    instances = cores.copy()
+    instances[*loose.T] = cores.max() + loose_blobs  # a blob without a core is one instance
     for blob in np.unique(rim_blobs):
-        sites, pixels = rim[rim_blobs == blob], loose[loose_blobs == blob]
-        owners = cores.flat[sites]
+        sites = rim[rim_blobs == blob]
+        pixels = loose[loose_blobs == blob]
+        owners = cores[*sites.T]
         if len(pixels) and owners.min() < owners.max():
-            cores.flat[pixels] = owners[nearest(*(np.stack(np.divmod(x, width), 1) for x in (pixels, sites)))]
+            instances[*pixels.T] = owners[nearest(pixels, sites)]
         else:
-            cores.flat[pixels] = owners[0]
-    return cores
+            instances[*pixels.T] = owners[0]
+    return instances
+
+
+MIN_PEAK = 0.1  # of the heat map, for a centre
+PEAK_WINDOW = 7  # pixels: a centre is the highest point of a square with this side
+
+
+def find_peaks(centre: Tensor, limit: int) -> np.ndarray:
+    """The (y, x) of the `limit` highest peaks of a heat map [1, H, W], highest first."""
+    reach = PEAK_WINDOW // 2
+    highest = F.max_pool2d(centre, (PEAK_WINDOW, 1), stride=1, padding=(reach, 0))  # two thin windows are faster
+    highest = F.max_pool2d(highest, (1, PEAK_WINDOW), stride=1, padding=(0, reach))
+    is_peak = (centre > MIN_PEAK) & (centre == highest)
+    order = centre[is_peak].argsort(descending=True, stable=True)
+    return is_peak[0].nonzero()[order[:limit]].cpu().numpy()
 
 
 def group(classes: np.ndarray, centre: Tensor, offset: Tensor, is_thing: np.ndarray, limit: int) -> np.ndarray:
     """Instance numbers, 0 on stuff: each thing pixel joins the peak of centre [1, H, W] nearest to where it points."""
-    peaks = (centre > 0.1) & (centre == F.max_pool2d(F.max_pool2d(centre, (7, 1), 1, (3, 0)), (1, 7), 1, (0, 3)))
-    sites = peaks[0].nonzero()[centre[peaks].argsort(descending=True, stable=True)[:limit]].cpu().numpy()
-    instances, (ys, xs) = np.zeros(classes.shape, np.int32), np.nonzero(is_thing[classes])
-    if len(sites) and len(ys):
-        instances[ys, xs] = 1 + nearest(np.stack([ys, xs], 1) + offset.cpu().numpy()[:, ys, xs].T, sites)
+    peaks = find_peaks(centre, limit)
+    pixels = np.argwhere(is_thing[classes])  # [N, 2]: (y, x)
+    instances = np.zeros(classes.shape, np.int32)
+    if len(peaks) and len(pixels):
+        ways = offset.cpu().numpy()[:, *pixels.T].T  # [N, 2]
+        instances[*pixels.T] = 1 + nearest(pixels + ways, peaks)
     return instances
+
+
+def majority_classes(classes: np.ndarray, instances: np.ndarray, count: int) -> np.ndarray:
+    """The map of `count` classes, with each instance in the class that most of its pixels have."""
+    votes = np.zeros((instances.max() + 1, count), int)
+    np.add.at(votes, (instances, classes), 1)
+    return np.where(instances > 0, votes.argmax(1)[instances], classes)
 
 
 # ---- Shape. A model maps an image to a curve: a polynomial in arc length s, in metres in the robot's base frame

@@ -21,7 +21,7 @@ import time
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -29,7 +29,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
-from tqdm import tqdm
 
 import configurator
 import data
@@ -116,155 +115,216 @@ OPERATIONAL = {*data.OPERATIONAL}
 # ---- Method
 
 WEIGHTS = {"small": "facebook/dinov2-small", "base": "facebook/dinov2-base", "resnet18": "timm/resnet18.a1_in1k"}
+TOUCHING_WEIGHT = 5  # in the boundary loss, of a pixel where two instances meet
+BOUNDARY_WEIGHT = 4  # this and the next two are beside a semantic loss of weight 1
+CENTRE_WEIGHT = 40
+OFFSET_WEIGHT = 0.5
+
+Model = models.Teacher | models.Student
 
 
-def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
-    weights, classes = (cfg.weights or WEIGHTS.get(cfg.backbone, "")) * pretrained, len(facts["categories"])
-    dino = models.Dino(cfg.backbone, weights) if cfg.backbone in models.Dino.SIZES else None
+class TrainSet(NamedTuple):
+    shots: list[data.Scene]  # with true labels
+    pool: list[data.Scene]  # with the teacher's labels
+    categories: tuple[data.Category, ...]
+
+
+def build_model(cfg: Config, facts: dict, pretrained: bool) -> Model:
+    categories = [data.Category(*category) for category in facts["categories"]]
+    weights = (cfg.weights or WEIGHTS.get(cfg.backbone, "")) if pretrained else ""
+    backbone: models.Dino | models.ResNet | None = None
+    if cfg.backbone in models.Dino.SIZES:
+        backbone = models.Dino(cfg.backbone, weights)
+    elif cfg.backbone == "resnet18" and cfg.stage == 2:
+        backbone = models.ResNet(18, stages=3, weights=weights)
+
+    model: Model
     if cfg.stage == 2:
-        resnet = models.ResNet(18, stages=3, weights=weights) if cfg.backbone == "resnet18" else None
-        model: Any = models.Student(dino or resnet, classes, cfg.width, cfg.depth)
-    elif dino and cfg.scales:
-        model = models.Teacher(dino, classes, cfg.hidden, cfg.detail)
+        model = models.Student(backbone, len(categories), cfg.width, cfg.depth)
+    elif isinstance(backbone, models.Dino) and cfg.scales:
+        model = models.Teacher(backbone, len(categories), cfg.hidden, cfg.detail)
     else:
         raise UserError("stage 1 needs a DINOv2 backbone (small, base or tiny) and at least one scale")
-    for prefix in cfg.freeze:
-        if not [p.requires_grad_(False) for name, p in model.named_parameters() if name.startswith(prefix)]:
-            parts = ", ".join(dict(model.named_children()))
-            raise UserError(f"freeze: no parameter starts with {prefix!r}; the parts are {parts}")
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise UserError("freeze: nothing is left to train")
-    model.categories = [data.Category(*category) for category in facts["categories"]]
+    model.categories = categories
+    freeze(model, cfg.freeze)
     return model
 
 
-def load_data(cfg: Config) -> tuple[Any, list, dict]:
+def freeze(model: nn.Module, prefixes: tuple[str, ...]) -> None:
+    for prefix in prefixes:
+        chosen = [parameter for name, parameter in model.named_parameters() if name.startswith(prefix)]
+        if not chosen:
+            parts = ", ".join(name for name, _ in model.named_children())
+            raise UserError(f"freeze: no parameter starts with {prefix!r}; the parts are {parts}")
+        for parameter in chosen:
+            parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UserError("freeze: nothing is left to train")
+
+
+def load_data(cfg: Config) -> tuple[TrainSet, list[data.Scene], dict]:
     """The training set, the validation items, and facts about the data that the model needs."""
-    listed = [] if cfg.shots == "all" or cfg.shots.isdecimal() or cfg.val_data else data.read_list(Path(cfg.shots))
-    kept = {data.stem_of(Path(name)) for line in listed for name in (line, line + ".x")}
-    whole = replace(cfg, max_samples=0)  # the shots are chosen first
-    scenes, val = data.load_splits(data.find_scenes, whole, lambda scene: scene.label and scene.name not in kept)
-    val = [scene for scene in val if scene.label is not None]
-    if not val:
-        raise UserError(f"{cfg.data}: no labelled image is left to validate on; label one more, or give --val_data")
+    scenes, val = data.split_scenes(replace(cfg, max_samples=0))  # max_samples applies once the shots are chosen
     if cfg.mode != "train":
-        return None, val, {}
+        return TrainSet([], [], ()), val, {}
     categories = tuple(data.read_categories(Path(cfg.data) if cfg.data else None))
-    shots, pool = data.choose_shots(scenes, cfg.shots)[: cfg.max_samples or None], []
+    limit = cfg.max_samples or None
+    shots = data.choose_shots(scenes, cfg.shots)[:limit]
     if not shots:
         raise UserError(f"{cfg.data}: --shots={cfg.shots} gives no labelled training image")
+    pool = []
     if cfg.pseudo_labels:
         if cfg.stage == 1:
             raise UserError("pseudo-labels are for the student; add --stage=2")
-        names = {scene.name for scene in shots}
-        others = data.stable_order((scene for scene in scenes if scene.name not in names), lambda scene: scene.name)
-        pool = data.pseudo_labelled(others, data.find_folder(cfg.pseudo_labels))[: cfg.max_samples or None]
+        taken = {shot.name for shot in shots}
+        others = data.stable_order([scene for scene in scenes if scene.name not in taken], lambda scene: scene.name)
+        pool = data.pseudo_labelled(others, data.find_folder(cfg.pseudo_labels))[:limit]
     say(f"{len(shots)} labelled and {len(pool)} pseudo-labelled images, {len(categories)} classes")
-    return (shots, pool, categories), val, {"categories": [list(category) for category in categories]}
+    return TrainSet(shots, pool, categories), val, {"categories": [list(category) for category in categories]}
 
 
 def teacher_targets(classes: np.ndarray, instances: np.ndarray, points: np.ndarray, rim: int) -> dict:
-    """At the chosen pixels. Boundaries count only on things and beside them, and most between two instances."""
+    """At points [N, 2], given as (y, x). Boundaries count only on things and beside them, and most between two."""
+    height, width = classes.shape
     ys, xs = points.T
-    steps, own = np.array([-rim, 0, rim]), instances[ys, xs]
-    rows = (ys + steps[:, None, None]).clip(0, len(classes) - 1)
-    columns = (xs + steps[:, None]).clip(0, classes.shape[1] - 1)
+    steps = np.array([-rim, 0, rim])
+    rows = (ys + steps[:, None, None]).clip(0, height - 1)  # [3, 1, N]
+    columns = (xs + steps[:, None]).clip(0, width - 1)  # [3, N]
     around = instances[rows, columns].reshape(9, -1)
-    touching = ((around > 0) & (around != own)).any(0)
-    weight = np.where(own > 0, 1 + 4 * touching, touching & (own == 0)).astype(np.float32)
-    return {"classes": classes[ys, xs], "interior": (around == own).all(0).astype(np.float32), "weight": weight}
+    own = instances[ys, xs]  # [N]: 0 on stuff, -1 if unknown
+    beside_another = ((around > 0) & (around != own)).any(0)
+
+    weight = np.zeros(len(points), np.float32)
+    weight[own > 0] = 1
+    weight[(own > 0) & beside_another] = TOUCHING_WEIGHT
+    weight[(own == 0) & beside_another] = 1
+    interior = (around == own).all(0)
+    return {"classes": classes[ys, xs], "interior": interior.astype(np.float32), "weight": weight}
 
 
 def student_targets(classes: np.ndarray, instances: np.ndarray, crop: tuple, sigma: int) -> dict:
-    """A peak at each instance's centre of mass, and each of its pixels' way there as (dy, dx) in sigmas."""
-    numbers, places = instances.clip(min=0), np.indices(instances.shape)
+    """In the crop: a peak at each instance's centre of mass, and each pixel's way there as (dy, dx) in sigmas."""
+    numbers = instances.clip(min=0)
+    places = np.indices(instances.shape)  # [2, H, W]: y and x
     areas = np.bincount(numbers.ravel())
-    centres = np.stack([np.bincount(numbers.ravel(), axis.ravel()) for axis in places]) / areas.clip(min=1)
-    numbers, places = numbers[crop], places[:, crop[0], crop[1]]
+    sums = np.stack([np.bincount(numbers.ravel(), axis.ravel()) for axis in places])
+    centres = sums / areas.clip(min=1)  # [2, instances + 1], of the whole view: the crop does not move them
+
+    numbers = numbers[crop]
+    places = places[:, *crop]
+    ys = places[0, :, :1]  # [h, 1]
+    xs = places[1, :1]  # [1, w]
     heat = np.zeros(numbers.shape, np.float32)
-    for y, x in centres[:, np.setdiff1d(numbers, [0])].round().T:
-        down = np.exp(-((places[0, :, :1] - y) ** 2) / (2 * sigma**2), dtype=np.float32)
-        across = np.exp(-((places[1, :1] - x) ** 2) / (2 * sigma**2), dtype=np.float32)
+    for number in np.setdiff1d(numbers, [0]):
+        y, x = centres[:, number].round()
+        down = np.exp(-((ys - y) ** 2) / (2 * sigma**2), dtype=np.float32)
+        across = np.exp(-((xs - x) ** 2) / (2 * sigma**2), dtype=np.float32)
         np.maximum(heat, down * across, out=heat)
     offsets = ((centres[:, numbers] - places) / sigma).astype(np.float32)
     return {"classes": classes[crop].copy(), "instances": instances[crop].copy(), "centre": heat, "offset": offsets}
 
 
-def make_sample(train_set: Any, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict[str, Any]:
+def make_sample(train_set: TrainSet, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict:
     shots, pool, categories = train_set
-    scenes = pool if pool and position >= math.ceil(cfg.labelled_share * cfg.batch_size) else shots
-    number, variant = int(rng.integers(len(scenes))), int(rng.integers(cfg.views))
-    settings = cfg.view, cfg.min_zoom, cfg.turns
-    if cfg.stage == 1:
-        image, classes, instances = data.cached_view(scenes[number], categories, (cfg.seed, number, variant), *settings)
+    is_labelled = not pool or position < math.ceil(cfg.labelled_share * cfg.batch_size)
+    scenes = shots if is_labelled else pool
+    number = int(rng.integers(len(scenes)))
+    variant = int(rng.integers(cfg.views))
+    scene = scenes[number]
+    if cfg.stage == 1:  # one of a few fixed views, so that its features can be cached
+        seed = (cfg.seed, number, variant)
+        image, classes, instances = data.cached_view(scene, categories, seed, cfg.view, cfg.min_zoom, cfg.turns)
     else:
-        image, classes, instances = data.draw_view(scenes[number], categories, rng, *settings)
-    size: Any = np.minimum(cfg.crop or cfg.view, cfg.view)
-    corner: Any = rng.integers(cfg.view - size + 1)
+        image, classes, instances = data.draw_view(scene, categories, rng, cfg.view, cfg.min_zoom, cfg.turns)
+
+    view = np.array(cfg.view)
+    size = np.minimum(cfg.crop, view) if cfg.crop else view  # of the crop: (height, width)
+    corner = rng.integers(view - size + 1)  # (top, left)
     crop = np.s_[corner[0] : corner[0] + size[0], corner[1] : corner[1] + size[1]]
-    jitter = (cfg.jitter * rng.uniform(-1, 1, 4) * [1, 1, 1, 0.25]).astype(np.float32)
+    jitter = cfg.jitter * rng.uniform(-1, 1, 4) * [1, 1, 1, 0.25]  # brightness, contrast, saturation, hue
+    sample: dict = {"pixels": image[crop].copy(), "jitter": jitter.astype(np.float32)}
     if cfg.stage == 2:
-        return {"pixels": image[crop].copy(), "jitter": jitter} | student_targets(classes, instances, crop, cfg.sigma)
-    points = rng.integers(size, size=(cfg.points, 2))
-    return teacher_targets(classes, instances, corner + points, cfg.rim) | {
-        "key": f"{number} {variant}",
+        return sample | student_targets(classes, instances, crop, cfg.sigma)
+
+    points = rng.integers(size, size=(cfg.points, 2))  # (y, x) in the crop
+    channels, _ = models.Dino.SIZES[cfg.backbone]
+    sample |= {
+        "key": f"{number} {variant}",  # names the view in the cache of features
         "view": image,
-        "kept": rng.random((models.Dino.SIZES[cfg.backbone][0], 1, 1)) >= cfg.dropout,  # drawn here, so ranks agree
-        "pixels": image[crop].copy(),
-        "jitter": jitter,
-        "places": ((corner + points + 0.5) / cfg.view)[:, ::-1].astype(np.float32),
-        "pixel_places": ((points + 0.5) / size)[:, ::-1].astype(np.float32),
+        "kept": rng.random((channels, 1, 1)) >= cfg.dropout,  # drawn here, so that the ranks do not matter
+        "places": ((corner + points + 0.5) / view)[:, ::-1].astype(np.float32),  # (x, y) in 0..1 of the view
+        "pixel_places": ((points + 0.5) / size)[:, ::-1].astype(np.float32),  # the same, of the crop
     }
+    return sample | teacher_targets(classes, instances, corner + points, cfg.rim)
 
 
 def hardest_pixel_loss(logits: Tensor, classes: Tensor, share: float) -> Tensor:
     """Taken image by image, so that it does not depend on how a batch is split. Void counts as 0."""
-    losses = F.cross_entropy(logits.float(), classes.long(), ignore_index=-1, reduction="none").flatten(1)
-    return losses.topk(max(int(share * losses.shape[1]), 1), sorted=False).values.mean()
+    losses = F.cross_entropy(logits.float(), classes.long(), ignore_index=-1, reduction="none")
+    losses = losses.flatten(1)  # [B, pixels]
+    count = max(int(share * losses.shape[1]), 1)
+    return losses.topk(count, sorted=False).values.mean()
 
 
 def weighted_mean(losses: Tensor, weight: Tensor) -> Tensor:
-    return ((losses * weight).flatten(1).sum(1) / weight.flatten(1).sum(1).clamp(min=1)).mean()
+    """Image by image, and then over the batch."""
+    totals = (losses * weight).flatten(1).sum(1)
+    weights = weight.flatten(1).sum(1).clamp(min=1)
+    return (totals / weights).mean()
 
 
 class Objective(nn.Module):
     """A batch to its named loss terms. Every pass of a step is inside this one forward, as DDP needs."""
 
-    def __init__(self, model: Any, cfg: Config) -> None:
+    def __init__(self, model: Model, cfg: Config) -> None:
         super().__init__()
-        self.model, self.cfg, self.cache = model, cfg, dict[str, Tensor]()
+        self.model = model
+        self.cfg = cfg
+        self.cache: dict[str, Tensor] = {}  # the backbone's features of the fixed views
+        self.features = torch.compiler.disable(self.cached_features)  # or each new key would compile the step again
         norms = [module for module in model.modules() if isinstance(module, (nn.BatchNorm2d, nn.SyncBatchNorm))]
         self.frozen_norms = [norm for norm in norms if not norm.weight.requires_grad]
-        self.features = torch.compiler.disable(self.cached_features)  # or each new key would compile the step again
 
-    def cached_features(self, batch: dict[str, Any]) -> Tensor:
+    def cached_features(self, batch: dict) -> Tensor:
         """One view at a time, and always rounded, so that a hit and a miss give the same bits."""
+        assert isinstance(self.model, models.Teacher)
         maps = []
         for key, view in zip(batch["key"], batch["view"]):
-            known = self.cache.get(key)
-            maps.append(self.model.backbone(models.to_float(view[None])).half() if known is None else known)
-            if (len(self.cache) + 1) * maps[-1].nbytes <= self.cfg.cache_gb * 1e9:
-                self.cache[key] = maps[-1]
-        return torch.cat([features.float() for features in maps])
+            features = self.cache.get(key)
+            if features is None:
+                features = self.model.backbone(models.to_float(view[None])).half()  # [1, D, h, w]
+                if (len(self.cache) + 1) * features.nbytes <= self.cfg.cache_gb * 1e9:
+                    self.cache[key] = features
+            maps.append(features.float())
+        return torch.cat(maps)
 
-    def forward(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+    def teacher_terms(self, batch: dict) -> dict[str, Tensor]:
+        pixels = models.to_float(batch["pixels"])
+        if self.cfg.detail:  # nothing else reads them
+            pixels = models.jitter_colours(pixels, batch["jitter"])
+        features = self.features(batch) * batch["kept"] / max(1 - self.cfg.dropout, 1e-3)
+        logits = self.model(features, pixels, batch["places"], batch["pixel_places"]).float()  # [B, N, classes + 1]
+        boundary = F.binary_cross_entropy_with_logits(logits[..., -1], batch["interior"], reduction="none")
+        return {
+            "boundary": BOUNDARY_WEIGHT * (boundary * batch["weight"]).mean(),
+            "semantic": hardest_pixel_loss(logits[..., :-1].mT, batch["classes"], self.cfg.hardest),
+        }
+
+    def student_terms(self, batch: dict) -> dict[str, Tensor]:
+        pixels = models.jitter_colours(models.to_float(batch["pixels"]), batch["jitter"])
+        logits, centre, offset = self.model(pixels)
+        centre_errors = (centre[:, 0] - batch["centre"]) ** 2  # [B, H, W]
+        offset_errors = (offset - batch["offset"]).abs().sum(1)
+        return {
+            "centre": CENTRE_WEIGHT * weighted_mean(centre_errors, batch["instances"] >= 0),  # not on void or crowd
+            "offset": OFFSET_WEIGHT * weighted_mean(offset_errors, batch["instances"] > 0),  # only on instances
+            "semantic": hardest_pixel_loss(logits, batch["classes"], self.cfg.hardest),
+        }
+
+    def forward(self, batch: dict) -> dict[str, Tensor]:
         for norm in self.frozen_norms:
             norm.eval()  # freezing holds the statistics too
-        pixels = models.to_float(batch["pixels"])
-        if self.cfg.stage == 2 or self.cfg.detail:
-            pixels = models.jitter_colours(pixels, batch["jitter"])
-        if self.cfg.stage == 1:
-            features = self.features(batch) * batch["kept"] / max(1 - self.cfg.dropout, 1e-3)
-            out = self.model(features, pixels, batch["places"], batch["pixel_places"]).float()
-            boundary = F.binary_cross_entropy_with_logits(out[..., -1], batch["interior"], reduction="none")
-            logits, terms = out[..., :-1].mT, {"boundary": (boundary * batch["weight"]).mean() * 4}
-        else:
-            logits, centre, offset = self.model(pixels)
-            terms = {
-                "centre": 40 * weighted_mean((centre[:, 0] - batch["centre"]) ** 2, batch["instances"] >= 0),
-                "offset": 0.5 * weighted_mean((offset - batch["offset"]).abs().sum(1), batch["instances"] > 0),
-            }
-        terms["semantic"] = hardest_pixel_loss(logits, batch["classes"], self.cfg.hardest)
+        terms = self.teacher_terms(batch) if self.cfg.stage == 1 else self.student_terms(batch)
         return {"loss": torch.stack(list(terms.values())).sum(), **terms}
 
 
@@ -273,118 +333,187 @@ def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
     return torch.optim.AdamW(trainable, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
 
 
-def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, Any]:
+def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
     """The optimiser's settings at a step. `history` holds the evaluations so far."""
     progress = step / cfg.max_steps
-    decay = (1 + math.cos(math.pi * progress)) / 2
-    if cfg.schedule != "cosine":
-        decay = 0.1 ** (progress >= 5 / 6) if cfg.schedule == "step" else (1 - progress) ** 0.9
-    return {"lr": cfg.lr * decay * min((step + 1) / (cfg.warmup_steps + 1), 1)}
+    if cfg.schedule == "cosine":
+        decay = (1 + math.cos(math.pi * progress)) / 2
+    elif cfg.schedule == "step":
+        decay = 0.1 if progress >= 5 / 6 else 1.0
+    else:
+        decay = (1 - progress) ** 0.9
+    warmup = min((step + 1) / (cfg.warmup_steps + 1), 1)
+    return {"lr": cfg.lr * decay * warmup}
 
 
 # ---- Evaluate
 
 
-def segment(model: Any, image: np.ndarray, cfg: Config, device: torch.device) -> tuple[data.Panoptic, Tensor]:
+def view_size(height: int, width: int, cfg: Config) -> list[int]:
+    """The height and width at which the network sees an image."""
+    to_cover_view = max(cfg.view[0] / height, cfg.view[1] / width)
+    scale = min(to_cover_view, 4 * max(cfg.view) / max(height, width))  # a thin strip must not grow without bound
+    return [max(round(side * scale), 1) for side in (height, width)]
+
+
+def teacher_maps(model: models.Teacher, image: np.ndarray, cfg: Config, device: torch.device) -> Tensor:
+    """Probabilities [classes + 1, h, w] of class and of interior."""
+    view = view_size(image.shape[0], image.shape[1], cfg)
+    fineness = max(cfg.scales) if cfg.detail else max(cfg.scales) / 2  # patch features alone hold no finer detail
+    size = [min(side, math.ceil(shown * fineness)) for side, shown in zip(image.shape, view)]
+    maps = model.probabilities(image, view, size, cfg.scales, device)
+    if cfg.mirror:
+        mirrored = model.probabilities(image[:, ::-1], view, size, cfg.scales, device)
+        maps = (maps + mirrored.flip(2)) / 2
+    return maps
+
+
+def drop_doubtful(label: data.Panoptic, confidence: np.ndarray, is_thing: np.ndarray, cfg: Config) -> data.Panoptic:
+    """Make void the segments that are small or unsure, and the thing pixels that found no instance."""
+    areas = np.bincount(label.ids.ravel(), minlength=len(label.classes))
+    summed_confidence = np.bincount(label.ids.ravel(), confidence.ravel(), len(label.classes))
+    min_areas = label.ids.size * np.where(is_thing[label.classes], cfg.min_area, cfg.min_stuff_area)
+    kept = (areas >= min_areas) & (summed_confidence >= cfg.min_confidence * areas) & ~label.crowd
+    return data.Panoptic(np.where(kept[label.ids], label.ids, 0), label.classes, np.zeros_like(label.crowd))
+
+
+def segment(model: Model, image: np.ndarray, cfg: Config, device: torch.device) -> tuple[data.Panoptic, Tensor]:
     """The segments at the image's own size, and the class probabilities at the working size."""
-    is_thing, (height, width) = np.array([category.isthing for category in model.categories], bool), image.shape[:2]
-    scale = min(max(cfg.view[0] / height, cfg.view[1] / width), 4 * max(cfg.view) / max(height, width))
-    view = [max(round(side * scale), 1) for side in (height, width)]
-    if cfg.stage == 1:
-        fineness = max(cfg.scales) / (1 if cfg.detail else 2)  # patch features alone hold no finer detail
-        size = [min(side, math.ceil(shown * fineness)) for side, shown in zip((height, width), view)]
-        maps = model.probabilities(image, view, size, cfg.scales, device)
-        if cfg.mirror:
-            maps = (maps + model.probabilities(image[:, ::-1], view, size, cfg.scales, device).flip(2)) / 2
-        probabilities, interior = maps[:-1], (maps[-1] > cfg.interior).cpu().numpy()
-    else:
-        logits, centre, offset = model(models.to_tensor(data.resize(image, view[0], view[1]), device))
-        probabilities = logits[0].softmax(0)
-    confidence, classes = (x.cpu().numpy() for x in probabilities.max(0))
-    if cfg.stage == 1:
+    height, width = image.shape[:2]
+    is_thing = data.thing_flags(model.categories)
+    if isinstance(model, models.Teacher):
+        maps = teacher_maps(model, image, cfg, device)
+        probabilities = maps[:-1]
+        confidence, classes = (x.cpu().numpy() for x in probabilities.max(0))
+        interior = (maps[-1] > cfg.interior).cpu().numpy()
         instances = models.fuse(classes, interior, is_thing, cfg.min_area * classes.size)
     else:
+        view = view_size(height, width, cfg)
+        logits, centre, offset = model(models.to_tensor(data.resize(image, view[0], view[1]), device))
+        probabilities = logits[0].softmax(0)
+        confidence, classes = (x.cpu().numpy() for x in probabilities.max(0))
         instances = models.group(classes, centre[0], cfg.sigma * offset[0], is_thing, cfg.max_instances)
-        votes = np.zeros((instances.max() + 1, len(is_thing)), int)
-        np.add.at(votes, (instances, classes), 1)
-        classes = np.where(instances > 0, votes.argmax(1)[instances], classes)
-    ids, kinds, crowd = data.from_maps(classes, instances, is_thing)
-    areas, sums = (np.bincount(ids.ravel(), weights, len(kinds)) for weights in (None, confidence.ravel()))
-    large = areas >= ids.size * np.where(is_thing[kinds], cfg.min_area, cfg.min_stuff_area)
-    ids = ids * (large & ~crowd & (sums >= cfg.min_confidence * areas))[ids]
-    return data.Panoptic(data.resize(ids, height, width, nearest=True), kinds, crowd & False), probabilities
+        classes = models.majority_classes(classes, instances, len(is_thing))
+    label = drop_doubtful(data.from_maps(classes, instances, is_thing), confidence, is_thing, cfg)
+    return label._replace(ids=data.resize(label.ids, height, width, nearest=True)), probabilities
 
 
 def count_matches(guess: data.Panoptic, truth: data.Panoptic) -> dict[int, list[float]]:
     """For each class: the summed IoU of its matches, TP, FP, FN, and its pixels' intersection and union."""
-    shape = len(truth.classes), len(guess.classes)
+    shape = (len(truth.classes), len(guess.classes))
     pairs = truth.ids.astype(np.int64) * shape[1] + guess.ids
-    overlap = np.bincount(pairs.ravel(), minlength=math.prod(shape)).reshape(shape)
-    true_area, guessed_area, same = overlap.sum(1), overlap.sum(0), truth.classes[:, None] == guess.classes
-    iou = overlap / (true_area[:, None] + guessed_area - overlap - overlap[0]).clip(min=1)
-    matched, counts = same & (iou > 0.5) & ~truth.crowd[:, None], {}
-    for kind in (set(truth.classes[true_area > 0]) | set(guess.classes[guessed_area > 0])) - {-1}:
-        rows, columns = (truth.classes == kind) & (true_area > 0), (guess.classes == kind) & (guessed_area > 0)
-        excused = overlap[[0, *np.flatnonzero(rows & truth.crowd)[-1:]]].sum(0) > guessed_area / 2  # on void or crowd
-        false, missed = columns & ~matched.any(0) & ~excused, rows & ~truth.crowd & ~matched.any(1)
-        both = overlap[rows][:, columns].sum()
-        union = true_area[rows].sum() + overlap[1:, columns].sum() - both
-        counts[int(kind)] = [float(x.sum()) for x in ((iou * matched)[rows], matched[rows], false, missed, both, union)]
+    overlap = np.bincount(pairs.ravel(), minlength=math.prod(shape)).reshape(shape)  # pixels; row 0 is void
+    true_area = overlap.sum(1)
+    guessed_area = overlap.sum(0)
+    unions = true_area[:, None] + guessed_area - overlap - overlap[0]  # a guess is not blamed for covering void
+    iou = overlap / unions.clip(min=1)
+    matched = (truth.classes[:, None] == guess.classes) & (iou > 0.5) & ~truth.crowd[:, None]
+
+    counts = {}
+    present = set(truth.classes[true_area > 0]) | set(guess.classes[guessed_area > 0])
+    for kind in present - {-1}:
+        true = (truth.classes == kind) & (true_area > 0)
+        guessed = (guess.classes == kind) & (guessed_area > 0)
+        last_crowd = np.flatnonzero(true & truth.crowd)[-1:]  # panopticapi counts no other
+        excused = overlap[[0, *last_crowd]].sum(0) > guessed_area / 2  # mostly on void or on that crowd
+        false = guessed & ~matched.any(0) & ~excused
+        missed = true & ~truth.crowd & ~matched.any(1)
+        both = overlap[true][:, guessed].sum()
+        either = true_area[true].sum() + overlap[1:, guessed].sum() - both
+        summed_iou = (iou * matched)[true].sum()
+        counts[int(kind)] = [
+            float(x) for x in (summed_iou, matched[true].sum(), false.sum(), missed.sum(), both, either)
+        ]
     return counts
 
 
-def score(model: Any, scene: data.Scene, index: int, cfg: Config, device: torch.device) -> tuple[dict, list]:
+def score(model: Model, scene: data.Scene, index: int, cfg: Config, device: torch.device) -> tuple[dict, list]:
     """The scores of one validation item, and its row of the preview."""
     image, truth = data.read_scene(scene, model.categories)
     guess, probabilities = segment(model, image, cfg, device)
-    logits, (height, width) = (probabilities + 1e-9).log(), probabilities.shape[1:]
+
+    height, width = probabilities.shape[1:]
     classes = data.resize(truth.classes.astype(np.int32)[truth.ids], height, width, nearest=True)
-    loss = hardest_pixel_loss(logits[None], torch.tensor(classes, device=device)[None], cfg.hardest).item()
-    stuff = next((i for i, category in enumerate(model.categories) if not category.isthing), 0)
-    blank = data.Panoptic(np.ones_like(truth.ids), np.array([-1, stuff]), np.zeros(2, bool))  # all is the first stuff
-    row = {"counts": count_matches(guess, truth), "baseline_counts": count_matches(blank, truth), "val_loss": loss}
+    logits = (probabilities + 1e-9).log()
+    loss = hardest_pixel_loss(logits[None], torch.tensor(classes, device=device)[None], cfg.hardest)
+
+    first_stuff = data.thing_flags(model.categories).argmin()  # the baseline gives every pixel this class
+    blank = data.Panoptic(np.ones_like(truth.ids), np.array([-1, first_stuff]), np.zeros(2, bool))
+    row = {
+        "counts": count_matches(guess, truth),
+        "baseline_counts": count_matches(blank, truth),
+        "val_loss": loss.item(),
+    }
     if cfg.mode == "eval" and cfg.output:
         row |= data.write_panoptic(Path(cfg.output), scene.name, image, guess, model.categories)
     return row, [image, data.paint_segments(image, guess), data.paint_segments(image, truth)]
 
 
-def quality(counts: list[dict], categories: list) -> dict[str, Any]:
+def mean_percent(values: np.ndarray) -> float:
+    return float(100 * values.sum() / max(len(values), 1))
+
+
+def quality(counts: list[dict], categories: list) -> dict:
+    """PQ, SQ, RQ and mIoU from each image's `count_matches`. A mean is over the classes that occur."""
+    categories = [data.Category(*category) for category in categories]
     totals = np.zeros((len(categories), 6))
-    for kind, values in (item for row in counts for item in row.items()):
-        totals[kind] += values
-    iou, hits, false, missed, both, union = totals.T
-    cases, is_thing = hits + false / 2 + missed / 2, np.array([category[2] for category in categories], bool)
-    scores = {"pq": iou / cases.clip(min=0.5), "sq": iou / hits.clip(min=1), "rq": hits / cases.clip(min=0.5)}
-    groups = {key: values[cases > 0] for key, values in scores.items()}
-    scores["iou"] = both / union.clip(min=1)
-    groups["miou"] = scores["iou"][union > 0]
-    groups["pq_things"], groups["pq_stuff"] = (scores["pq"][(cases > 0) & kind] for kind in (is_thing, ~is_thing))
-    means = {key: float(100 * values.sum() / max(len(values), 1)) for key, values in groups.items()}
-    seen = np.flatnonzero(cases + union)
-    return means | {"per_class": {categories[i][1]: {k: float(100 * v[i]) for k, v in scores.items()} for i in seen}}
+    for image_counts in counts:
+        for kind, values in image_counts.items():
+            totals[kind] += values
+    summed_iou, hits, false, missed, both, either = totals.T  # each [classes]
+    cases = hits + false / 2 + missed / 2
+    by_class = {
+        "pq": summed_iou / cases.clip(min=0.5),
+        "sq": summed_iou / hits.clip(min=1),
+        "rq": hits / cases.clip(min=0.5),
+        "iou": both / either.clip(min=1),
+    }
+    per_class = {}
+    for kind in np.flatnonzero(cases + either):
+        per_class[categories[kind].name] = {key: float(100 * values[kind]) for key, values in by_class.items()}
+
+    occurs = cases > 0
+    is_thing = data.thing_flags(categories)
+    return {
+        "pq": mean_percent(by_class["pq"][occurs]),
+        "sq": mean_percent(by_class["sq"][occurs]),
+        "rq": mean_percent(by_class["rq"][occurs]),
+        "miou": mean_percent(by_class["iou"][either > 0]),
+        "pq_things": mean_percent(by_class["pq"][occurs & is_thing]),
+        "pq_stuff": mean_percent(by_class["pq"][occurs & ~is_thing]),
+        "per_class": per_class,
+    }
 
 
-def summarize(rows: list[dict], facts: dict) -> dict[str, Any]:
-    ours, baseline = (quality([row[key] for row in rows], facts["categories"]) for key in ("counts", "baseline_counts"))
-    per_class = ours.pop("per_class")
-    ours |= {f"baseline_{key}": baseline[key] for key in ours}
-    return ours | {"val_loss": float(np.mean([row["val_loss"] for row in rows])), "per_class": per_class}
+def summarize(rows: list[dict], facts: dict) -> dict:
+    metrics = quality([row["counts"] for row in rows], facts["categories"])
+    baseline = quality([row["baseline_counts"] for row in rows], facts["categories"])
+    per_class = metrics.pop("per_class")
+    metrics |= {f"baseline_{key}": baseline[key] for key in metrics}
+    metrics["val_loss"] = float(np.mean([row["val_loss"] for row in rows]))
+    metrics["per_class"] = per_class
+    return metrics
 
 
 # ---- Predict
 
 
-def predict(model: Any, cfg: Config, facts: dict, device: torch.device) -> None:
-    inputs, out, images, annotations = data.list_scene_inputs(cfg.input), Path(cfg.output), [], []
-    pictures = [out / name for stem in inputs for name in (f"panoptic/{stem}.png", f"overlay/{stem}.jpg")]
-    data.protect(inputs.values(), pictures)
-    for stem, path in tqdm(inputs.items(), unit="image", disable=None):
-        image = data.read_image(path)
-        segments, (height, width) = segment(model, image, cfg, device)[0], image.shape[:2]
-        annotations.append(data.write_panoptic(out, stem, image, segments, model.categories))
-        images.append({"id": annotations[-1]["image_id"], "file_name": path.name, "height": height, "width": width})
-    categories = [category._asdict() for category in model.categories]
-    data.write_json(out / "panoptic.json", {"images": images, "annotations": annotations, "categories": categories})
+def predict_image(model: Model, cfg: Config, device: torch.device, job: data.Job) -> tuple[dict, dict]:
+    """Write one image's pictures. Returns its two entries for panoptic.json."""
+    path = job.inputs["image"]
+    image = data.read_image(path)
+    height, width = image.shape[:2]
+    segments, _ = segment(model, image, cfg, device)
+    annotation = data.write_panoptic(Path(cfg.output), job.name, image, segments, model.categories)
+    return {"id": annotation["image_id"], "file_name": path.name, "height": height, "width": width}, annotation
+
+
+def predict(model: Model, cfg: Config, facts: dict, device: torch.device) -> None:
+    jobs = data.panoptic_jobs(cfg.input, Path(cfg.output))
+    summary = Path(cfg.output, "panoptic.json")
+    work = functools.partial(predict_image, model, cfg, device)
+    finish = functools.partial(data.write_panoptic_json, summary, model.categories)
+    predict_all(jobs, work, finish, [summary])
 
 
 # ---- Train: from here on, the five scripts are the same
