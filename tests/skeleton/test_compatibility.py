@@ -55,7 +55,8 @@ def breaks(body, owner):
         if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
             names = [node.name]
         elif isinstance(node, (ast.Assign, ast.AnnAssign)):
-            names = [n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            names = [part.id for part in ast.walk(target) if isinstance(part, ast.Name)]
         elif isinstance(node, ast.ImportFrom) and node.module in ("configurator", "models"):
             names = [alias.name for alias in node.names]
         else:
