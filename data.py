@@ -1282,7 +1282,7 @@ def video_clips(path: Path, root: Path) -> list[Clip]:
     try:
         with open_video(path) as container:
             packets = (packet for packet in container.demux(video=0) if packet.size and not packet.is_discard)
-            stamps = sorted(packet.dts if packet.pts is None else packet.pts for packet in packets)
+            stamps = sorted((packet.dts or 0) if packet.pts is None else packet.pts for packet in packets)
     except BadFile:
         stamps = [0] * PIECE  # named when it is read, like any other bad file
     name = path.relative_to(root).as_posix().replace("/", "_")

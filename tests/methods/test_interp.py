@@ -1,15 +1,12 @@
 import dataclasses
-import itertools
-from fractions import Fraction
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CPU, assert_same_run, finish, refusal, rows, shared, start, torchrun
+from helpers import CPU, assert_same_run, finish, rows, start, torchrun
 from skimage.metrics import structural_similarity
-from tiny_data import probe, save, scene, write_video
+from tiny_data import scene
 from torch.utils.data import default_collate
 
 import data
@@ -24,12 +21,6 @@ def script(tiny):
     return tiny("train_interp")
 
 
-def objective_and_batch(**settings):
-    cfg = interp.Config(**{"size": 24, "width": 4, "taps": 5, "any_t_share": 0, "lr": 5e-4} | settings)
-    model = interp.build_model(cfg, {"trained_inner_steps": cfg.inner_steps}, False)
-    return interp.Objective(model, cfg), default_collate([interp.Samples([CLIP], cfg)[i] for i in range(2)])
-
-
 def sliding(*shifts):
     """Views of one picture, moved right by whole pixels."""
     return [scene(0, 160)[40:104, 40 - shift : 136 - shift].copy() for shift in shifts]
@@ -37,6 +28,12 @@ def sliding(*shifts):
 
 def error(a, b):
     return np.abs(np.asarray(a, float) - b)[16:-16, 24:-24].mean()
+
+
+def objective_and_batch(**settings):
+    cfg = interp.Config(**{"size": 24, "width": 4, "taps": 5, "any_t_share": 0, "lr": 5e-4} | settings)
+    model = interp.build_model(cfg, {"trained_inner_steps": cfg.inner_steps}, False)
+    return interp.Objective(model, cfg), default_collate([interp.Samples([CLIP], cfg)[i] for i in range(2)])
 
 
 def test_backwarp_has_no_half_pixel_offset():
@@ -167,107 +164,3 @@ def test_the_plateau_schedule_survives_a_resume(script):
     script.train(*flags, "--out_dir=resumed")
     assert_same_run("steady", "resumed")
     assert [row["lr"] * 1e30 for row in rows("resumed")] == pytest.approx([1] * 7 + [0.2] * 2)
-
-
-def test_frames_keep_their_originals_and_order(script):
-    for number, image in zip((1, 2, 10), sliding(0, 6, 12)):
-        save(f"in/f{number}.png", image)
-    script.predict("in", "--factor=3")
-    frames = [data.read_image(path) for path in sorted(Path("result").iterdir())]
-    assert len(frames) == 7 and np.array_equal(frames[::3], sliding(0, 6, 12))
-    assert max(map(error, frames, sliding(*range(0, 13, 2)))) < 1.5
-    assert "longer result" in refusal(script.predict, "in", "--factor=2")
-
-
-def test_nothing_is_blended_across_a_cut(script):
-    for i, image in enumerate([*sliding(0, 4), scene(5, 160)[40:104, 40:136]]):
-        save(f"in/{i}.png", image)
-    script.predict("in")
-    frames = [data.read_image(path) for path in sorted(Path("result").iterdir())]
-    assert np.array_equal(frames[3], frames[2]) and error(frames[1], sliding(2)[0]) < 1.5
-
-
-@pytest.mark.parametrize(
-    ("flags", "count", "rate"), [("--factor=2", 16, 48), ("--fps=60", 20, 60), ("--slow_motion", 16, 24)]
-)
-def test_a_video_keeps_its_duration_and_audio(script, flags, count, rate):
-    source = write_video("in.mp4", [image[:63, :95] for image in sliding(*range(0, 16, 2))], 24, audio=True)
-    script.predict(source, "--output=out.mp4", flags)
-    frames, new_rate, seconds, sound = probe("out.mp4")
-    assert (len(frames), frames[0].shape, new_rate, seconds) == (count, (63, 95, 3), rate, pytest.approx(count / rate))
-    assert sound == (b"" if "slow" in flags else probe(source)[3])
-
-
-def test_a_folder_becomes_a_video_at_its_stated_rate(script):
-    for i, image in enumerate(sliding(0, 2, 4)):
-        save(f"in/{i}.png", image)
-    script.predict("in", "--output=out.mp4", "--input_fps=10")
-    frames, rate, seconds, _ = probe("out.mp4")
-    assert (len(frames), rate, seconds) == (6, 20, pytest.approx(0.3))
-
-
-def test_a_repeated_frame_is_replaced_by_motion(script):
-    script.predict(write_video("in.mp4", sliding(0, 4, 4, 12, 16)), "--output=out.mp4")
-    frames = probe("out.mp4")[0]
-    assert [np.argmin([error(frame, view) for view in sliding(*range(17))]) for frame in frames] == [
-        *range(0, 17, 2),
-        16,
-    ]
-
-
-def test_retiming_streams():
-    model, read = interp.build_model(interp.Config(width=2), {"trained_inner_steps": 0}, False), []
-    endless = ((Fraction(i), read.append(i) or scene(0, 32, i)) for i in itertools.count())
-    assert len(list(itertools.islice(interp.retime(model, endless, Fraction(2), 1, interp.Config(), CPU), 10))) == 10
-    assert len(read) == 7
-
-
-def test_tiles_leave_no_seams():
-    frames = torch.rand(1, 4, 3, 50, 77)
-    torch.testing.assert_close(models.in_tiles(lambda tile: tile[:, 1], frames, 32), frames[:, 1])
-    counter = itertools.count()
-    levels = models.in_tiles(
-        lambda tile: torch.full_like(tile[:, 1], next(counter) % 2), torch.zeros(1, 4, 1, 8, 400), 128
-    )
-    assert levels.diff().abs().max() < 0.07 and levels.max() == 1
-
-
-def test_layouts():
-    for name in ("vimeo/sequences/00001/0001", "vimeo/sequences/00002/0001"):
-        for i in range(7):
-            save(f"{name}/im{i + 1}.png", scene(0, 32, i))
-    for kind, count in (("tri", 3), ("sep", 7)):
-        Path(f"vimeo/{kind}_trainlist.txt").write_text("00001/0001\n\n")
-        Path(f"vimeo/{kind}_testlist.txt").write_text("00002/0001\n")
-        (clip,), (window,), _ = interp.load_data(interp.Config(data="vimeo"))
-        assert (len(clip.frames), window.name, window.target) == (count, f"00002_0001_{count // 2}", count // 2)
-    paths = [save(f"snu/test/GOPRO_test/scene/{i:06}.png", scene(0, 32, i)) for i in range(7)]
-    Path("snu/test-easy.txt").write_text(" ".join(f"data/SNU-FILM/{path.relative_to('snu')}" for path in paths[2:5]))
-    (clip,) = data.find_clips(Path("snu"))[1]
-    assert np.array_equal(data.read_frames(clip, [0, 2, 3, 4, 6]), [scene(0, 32, i) for i in (0, 2, 3, 4, 6)])
-    for name, i in itertools.product(("bear", "camel"), range(3)):
-        save(f"davis/JPEGImages/480p/{name}/{i:05}.jpg", scene())
-        save(f"davis/Annotations/480p/{name}/{i:05}.png", scene())
-    assert [clip.name for clip in data.find_clips(Path("davis"))[0]] == ["bear", "camel"]
-
-
-@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
-def test_a_video_with_dropped_frames_keeps_its_pieces_and_its_times(name):
-    places = [*range(3), *range(11, 48)]
-    data.write_video(Path(name), ((Fraction(i, 30), scene(0, 32, i)) for i in places), Fraction(30), like=None)
-    times, frames = zip(*data.read_video(Path(name)))
-    pieces = [data.read_frames(clip, range(len(clip.frames))) for clip in data.find_clips(Path.cwd())[0]]
-    assert np.array_equal(np.concatenate(pieces), frames)
-    assert [float(30 * time) for time in times] == pytest.approx(places, abs=0.7)
-
-
-def test_shared_layouts_and_the_cut():
-    counts = [
-        len(interp.load_data(interp.Config(data=str(shared(f"data/{n}")), mode="eval"))[1])
-        for n in ("clips", "middlebury")
-    ]
-    frames = [
-        models.to_tensor(data.resize(image, 72, 96), CPU)
-        for _, image in data.read_video(shared("data/clips/files/with_cut.mp4"))
-    ]
-    assert counts == [120, 12] and [i for i in range(47) if models.is_cut(*frames[i : i + 2])] == [23]

@@ -1,0 +1,53 @@
+import itertools
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import CPU, shared
+from tiny_data import save, scene
+
+import data
+import models
+import train_interp as interp
+
+
+def test_layouts():
+    for name in ("vimeo/sequences/00001/0001", "vimeo/sequences/00002/0001"):
+        for i in range(7):
+            save(f"{name}/im{i + 1}.png", scene(0, 32, i))
+    for kind, count in (("tri", 3), ("sep", 7)):
+        Path(f"vimeo/{kind}_trainlist.txt").write_text("00001/0001\n\n")
+        Path(f"vimeo/{kind}_testlist.txt").write_text("00002/0001\n")
+        (clip,), (window,), _ = interp.load_data(interp.Config(data="vimeo"))
+        assert (len(clip.frames), window.name, window.target) == (count, f"00002_0001_{count // 2}", count // 2)
+    paths = [save(f"snu/test/GOPRO_test/scene/{i:06}.png", scene(0, 32, i)) for i in range(7)]
+    Path("snu/test-easy.txt").write_text(" ".join(f"data/SNU-FILM/{path.relative_to('snu')}" for path in paths[2:5]))
+    (clip,) = data.find_clips(Path("snu"))[1]
+    assert np.array_equal(data.read_frames(clip, [0, 2, 3, 4, 6]), [scene(0, 32, i) for i in (0, 2, 3, 4, 6)])
+    for name, i in itertools.product(("bear", "camel"), range(3)):
+        save(f"davis/JPEGImages/480p/{name}/{i:05}.jpg", scene())
+        save(f"davis/Annotations/480p/{name}/{i:05}.png", scene())
+    assert [clip.name for clip in data.find_clips(Path("davis"))[0]] == ["bear", "camel"]
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+def test_a_video_with_dropped_frames_keeps_its_pieces_and_its_times(name):
+    places = [*range(3), *range(11, 48)]
+    data.write_video(Path(name), ((Fraction(i, 30), scene(0, 32, i)) for i in places), Fraction(30), like=None)
+    times, frames = zip(*data.read_video(Path(name)))
+    pieces = [data.read_frames(clip, range(len(clip.frames))) for clip in data.find_clips(Path.cwd())[0]]
+    assert np.array_equal(np.concatenate(pieces), frames)
+    assert [float(30 * time) for time in times] == pytest.approx(places, abs=0.7)
+
+
+def test_shared_layouts_and_the_cut():
+    counts = [
+        len(interp.load_data(interp.Config(data=str(shared(f"data/{n}")), mode="eval"))[1])
+        for n in ("clips", "middlebury")
+    ]
+    frames = [
+        models.to_tensor(data.resize(image, 72, 96), CPU)
+        for _, image in data.read_video(shared("data/clips/files/with_cut.mp4"))
+    ]
+    assert counts == [120, 12] and [i for i in range(47) if models.is_cut(*frames[i : i + 2])] == [23]

@@ -1,0 +1,58 @@
+import itertools
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from helpers import CPU
+from tiny_data import probe, save, scene, write_video
+
+import train_interp as interp
+
+
+@pytest.fixture
+def script(tiny):
+    return tiny("train_interp")
+
+
+def sliding(*shifts):
+    """Views of one picture, moved right by whole pixels."""
+    return [scene(0, 160)[40:104, 40 - shift : 136 - shift].copy() for shift in shifts]
+
+
+def error(a, b):
+    return np.abs(np.asarray(a, float) - b)[16:-16, 24:-24].mean()
+
+
+@pytest.mark.parametrize(
+    ("flags", "count", "rate"), [("--factor=2", 16, 48), ("--fps=60", 20, 60), ("--slow_motion", 16, 24)]
+)
+def test_a_video_keeps_its_duration_and_audio(script, flags, count, rate):
+    source = write_video("in.mp4", [image[:63, :95] for image in sliding(*range(0, 16, 2))], 24, audio=True)
+    script.predict(source, "--output=out.mp4", flags)
+    frames, new_rate, seconds, sound = probe("out.mp4")
+    assert (len(frames), frames[0].shape, new_rate, seconds) == (count, (63, 95, 3), rate, pytest.approx(count / rate))
+    assert sound == (b"" if "slow" in flags else probe(source)[3])
+
+
+def test_a_folder_becomes_a_video_at_its_stated_rate(script):
+    for i, image in enumerate(sliding(0, 2, 4)):
+        save(f"in/{i}.png", image)
+    script.predict("in", "--output=out.mp4", "--input_fps=10")
+    frames, rate, seconds, _ = probe("out.mp4")
+    assert (len(frames), rate, seconds) == (6, 20, pytest.approx(0.3))
+
+
+def test_a_repeated_frame_is_replaced_by_motion(script):
+    script.predict(write_video("in.mp4", sliding(0, 4, 4, 12, 16)), "--output=out.mp4")
+    frames = probe("out.mp4")[0]
+    assert [np.argmin([error(frame, view) for view in sliding(*range(17))]) for frame in frames] == [
+        *range(0, 17, 2),
+        16,
+    ]
+
+
+def test_retiming_streams():
+    model, read = interp.build_model(interp.Config(width=2), {"trained_inner_steps": 0}, False), []
+    endless = ((Fraction(i), read.append(i) or scene(0, 32, i)) for i in itertools.count())
+    assert len(list(itertools.islice(interp.retime(model, endless, Fraction(2), 1, interp.Config(), CPU), 10))) == 10
+    assert len(read) == 7
