@@ -85,15 +85,21 @@ def picture(height: int, width: int, time: float = 0) -> np.ndarray:
     return data.cover(data.draw_scene(data.make_scene(1, side), side, time)[0], height, width)
 
 
-def harmonizer(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
-    frame, everywhere = picture(2160, 3840), np.full((2160, 3840), 255, np.uint8)
-    image, mask, arguments = picture(256, 256), everywhere[:256, :256], torch.full((1, 6), 0.2)
-    data.write_image(Path("large.jpg"), picture(2832, 4256))
-    data.write_image(Path("large_mask.png"), np.full((2832, 4256), 255, np.uint8))
-    return seconds(lambda: models.harmonize(image, mask, script.image_arguments(model, image, mask, cfg, CPU))), {
-        "filters on a whole 4K frame": seconds(lambda: models.harmonize(frame, everywhere, arguments)),
-        "predicting 12 megapixels": predict_peak("harmonizer", "--input=large.jpg", "--mask=large_mask.png"),
-    }
+def harmonizer(script: ModuleType, model: torch.nn.Module, cfg: Any) -> tuple[float, dict]:
+    small = picture(256, 256)
+    mask = data.whole_mask(small)
+    one_image = seconds(lambda: models.harmonize(small, mask, script.image_arguments(model, small, mask, cfg, CPU)))
+
+    frame = picture(2160, 3840)
+    everywhere = data.whole_mask(frame)
+    arguments = torch.full((1, 6), 0.2)
+    filters = seconds(lambda: models.harmonize(frame, everywhere, arguments))
+
+    large = picture(2832, 4256)
+    data.write_image(Path("large.jpg"), large)
+    data.write_image(Path("large_mask.png"), data.whole_mask(large))
+    peak = predict_peak("harmonizer", "--input=large.jpg", "--mask=large_mask.png")
+    return one_image, {"filters on a whole 4K frame": filters, "predicting 12 megapixels": peak}
 
 
 def sift(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -1005,49 +1005,59 @@ def draw_scene(layers: list[Layer], size: int, time: float = 0) -> tuple[np.ndar
 
 # ---- Harmonization
 
+OBJECT_SHARES = (0.02, 0.6)  # of its photo: the smallest and the largest labelled object that is used
+
 
 class Photo(NamedTuple):
     name: str
-    group: str
+    group: str  # items of one photo stay on one side of a split
     real: Path | int  # a number is a built-in scene
     mask: Path | tuple | None = None  # a file or COCO polygons; None: a mask is invented
     composite: Path | None = None
 
 
+def listed_stems(subset: Path, split: str) -> list[str]:
+    """The composites that iHarmony4's `*_train.txt` or `*_test.txt` names."""
+    lists = [path for path in list_files(subset, {".txt"}) if path.stem.endswith(f"_{split}")]
+    return [stem_of(Path(line)) for path in lists for line in read_list(path)]
+
+
 def iharmony_photos(subset: Path) -> tuple[list[Photo], list[Photo]]:
-    reals, masks, composites = (
-        by_stem(list_files(find_folder(subset / name))) for name in ("real_images", "masks", "composite_images")
-    )
+    """The training and test triplets of one subset. A composite's stem is <photo>_<mask>_<variant>."""
+    reals = by_stem(list_files(find_folder(subset / "real_images")))
+    masks = by_stem(list_files(find_folder(subset / "masks")))
+    composites = by_stem(list_files(find_folder(subset / "composite_images")))
 
-    def photo(stem: str) -> Photo:
-        real, mask = stem.rsplit("_", 2)[0], stem.rsplit("_", 1)[0]  # <photo>_<mask>_<variant>
-        return Photo(
-            stem,
-            real,
-            reals.get(real, subset / f"real_images/{real}.jpg"),  # a missing file is named when it is read
-            masks.get(mask, subset / f"masks/{mask}.png"),
-            composites.get(stem, subset / f"composite_images/{stem}.jpg"),
-        )
+    def triplet(stem: str) -> Photo:
+        real_stem = stem.rsplit("_", 2)[0]
+        mask_stem = stem.rsplit("_", 1)[0]
+        # A missing file is named when it is read.
+        real = reals.get(real_stem, subset / f"real_images/{real_stem}.jpg")
+        mask = masks.get(mask_stem, subset / f"masks/{mask_stem}.png")
+        composite = composites.get(stem, subset / f"composite_images/{stem}.jpg")
+        return Photo(stem, real_stem, real, mask, composite)
 
-    lists = list_files(subset, {".txt"})
-    train, test = (
-        [stem_of(Path(line)) for path in lists if path.stem.endswith(split) for line in read_list(path)]
-        for split in ("_train", "_test")
-    )
-    tested = {photo(stem).group for stem in test}
-    train = train or [stem for stem in composites if photo(stem).group not in tested]
-    return [photo(stem) for stem in train], [photo(stem) for stem in test]
+    train = [triplet(stem) for stem in listed_stems(subset, "train")]
+    test = [triplet(stem) for stem in listed_stems(subset, "test")]
+    if not train:
+        tested = {photo.group for photo in test}
+        train = [photo for photo in map(triplet, composites) if photo.group not in tested]
+    return train, test
 
 
 def coco_photos(annotations: Path) -> list[Photo]:
     """One item for each object that covers 2 to 60 % of its photo."""
-    labels, folder = read_json(annotations), annotations.parents[1] / annotations.stem.removeprefix("instances_")
+    labels = read_json(annotations)
+    folder = annotations.parents[1] / annotations.stem.removeprefix("instances_")
+    smallest, largest = OBJECT_SHARES
+    photos = []
     try:
-        images, photos = {image["id"]: image for image in labels["images"]}, []
+        images = {image["id"]: image for image in labels["images"]}
         for thing in labels["annotations"]:
             image = images[thing["image_id"]]
-            path, share = folder / image["file_name"], thing["area"] / (image["width"] * image["height"])
-            if isinstance(thing["segmentation"], list) and 0.02 <= share <= 0.6:
+            path = folder / image["file_name"]
+            share = thing["area"] / (image["width"] * image["height"])
+            if isinstance(thing["segmentation"], list) and smallest <= share <= largest:
                 polygons = tuple(tuple(polygon) for polygon in thing["segmentation"] if len(polygon) >= 6)
                 photos.append(Photo(f"{path.stem}_{thing['id']}", path.stem, path, polygons))
     except (KeyError, TypeError) as error:
@@ -1055,38 +1065,88 @@ def coco_photos(annotations: Path) -> list[Photo]:
     return photos
 
 
+def built_in_photos(first_seed: int, count: int) -> list[Photo]:
+    return [Photo(str(seed), str(seed), seed) for seed in range(first_seed, first_seed + count)]
+
+
+def masked_photos(root: Path, mask_folder: Path) -> list[Photo]:
+    """Photos and their masks, matched by stem."""
+    masks = by_stem(list_files(mask_folder))
+    images = by_stem(list_files(child(root, "images", "photos") or root))
+    if not masks.keys() & images.keys():
+        raise UserError(f"{mask_folder}: no mask has the same stem as a photo")
+    return [Photo(stem, stem, path, masks.get(stem)) for stem, path in images.items()]
+
+
+def bare_photos(root: Path) -> list[Photo]:
+    photos = []
+    for path in list_files(root, deep=True):
+        name = path.relative_to(root).as_posix()
+        photos.append(Photo(name.replace("/", "_"), name, path))
+    return photos
+
+
 def find_photos(root: Path | None) -> tuple[list[Photo], list[Photo]]:
+    """Training and validation items, in whichever layout `root` has. None: the built-in scenes."""
     if root is None:
-        train, val = range(TRAIN_SEED, TRAIN_SEED + 150), range(VAL_SEED, VAL_SEED + 64)
-        return [Photo(str(i), str(i), i) for i in train], [Photo(str(i), str(i), i) for i in val]
-    subsets = [iharmony_photos(f) for f in [root, *subfolders(root)] if child(f, "real_images")]
+        return built_in_photos(TRAIN_SEED, 150), built_in_photos(VAL_SEED, 64)
+    train: list[Photo] = []
+    val: list[Photo] = []
+
+    subsets = [folder for folder in [root, *subfolders(root)] if child(folder, "real_images")]
     if subsets:
-        return [photo for train, _ in subsets for photo in train], [photo for _, val in subsets for photo in val]
-    if labels := sorted(root.glob("annotations/instances_*.json")):
-        return (
-            [photo for path in labels if "_train" in path.name for photo in coco_photos(path)],
-            [photo for path in labels if "_val" in path.name for photo in coco_photos(path)],
-        )
-    if (train_folder := child(root, "train")) and (val_folder := child(root, "val", "test")):
+        for subset in subsets:
+            subset_train, subset_test = iharmony_photos(subset)
+            train += subset_train
+            val += subset_test
+        return train, val
+
+    label_files = sorted(root.glob("annotations/instances_*.json"))
+    if label_files:
+        for path in label_files:
+            if "_train" in path.name:
+                train += coco_photos(path)
+            if "_val" in path.name:
+                val += coco_photos(path)
+        return train, val
+
+    train_folder = child(root, "train")
+    val_folder = child(root, "val", "test")
+    if train_folder and val_folder:
         return find_photos(train_folder)[0], find_photos(val_folder)[0]
     if mask_folder := child(root, "masks"):
-        masks, images = by_stem(list_files(mask_folder)), by_stem(list_files(child(root, "images", "photos") or root))
-        if not masks.keys() & images.keys():
-            raise UserError(f"{mask_folder}: no mask has the same stem as a photo")
-        return [Photo(stem, stem, path, masks.get(stem)) for stem, path in images.items()], []
-    names = {path: path.relative_to(root).as_posix() for path in list_files(root, deep=True)}
-    return [Photo(name.replace("/", "_"), name, path) for path, name in names.items()], []
+        return masked_photos(root, mask_folder), []
+    return bare_photos(root), []
+
+
+def whole_mask(image: np.ndarray) -> np.ndarray:
+    return np.full(image.shape[:2], 255, np.uint8)
 
 
 def invent_mask(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """A blob that tends to follow colour edges, as the outline of an object does."""
     colours = resize(image, 64, 64).astype(np.float32) / 255
-    y, x = rng.integers(12, 52, 2)
-    distance = np.hypot(np.arange(64)[:, None] - y, (np.arange(64) - x) * rng.uniform(0.6, 1.6)) / 32
-    unlike = np.linalg.norm(colours - colours[y - 2 : y + 3, x - 2 : x + 3].mean((0, 1)), axis=2)
+    y, x = rng.integers(12, 52, 2)  # the blob grows from here
+    down = np.arange(64)[:, None] - y
+    across = (np.arange(64) - x) * rng.uniform(0.6, 1.6)
+    distance = np.hypot(down, across) / 32
+    own_colour = colours[y - 2 : y + 3, x - 2 : x + 3].mean((0, 1))
+    unlike = np.linalg.norm(colours - own_colour, axis=2)
+
+    # The blob is the cheapest share of the pixels. A coarse and noisy cost gives it a smooth, wandering outline.
     cost = (distance + rng.uniform(1, 5) * unlike).astype(np.float32)
-    cost = resize(resize(cost, 24, 24) + rng.normal(0, 0.05, (24, 24)).astype(np.float32), *image.shape[:2])
-    return (cost <= np.quantile(cost[::4, ::4], rng.uniform(0.05, 0.4))).astype(np.uint8) * 255
+    cost = resize(cost, 24, 24) + rng.normal(0, 0.05, (24, 24)).astype(np.float32)
+    cost = resize(cost, *image.shape[:2])
+    threshold = np.quantile(cost[::4, ::4], rng.uniform(0.05, 0.4))
+    return (cost <= threshold).astype(np.uint8) * 255
+
+
+def built_in_photo(seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """A scene, and the mask of its largest thing."""
+    image, owner = draw_scene(make_scene(seed, 128), 128)
+    backdrop_layers = 2  # sky and ground
+    largest = backdrop_layers + np.bincount(owner.ravel())[backdrop_layers:].argmax()
+    return image, (owner == largest).astype(np.uint8) * 255
 
 
 def read_photo(photo: Photo) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
@@ -1094,17 +1154,21 @@ def read_photo(photo: Photo) -> tuple[np.ndarray, np.ndarray | None, np.ndarray 
     from PIL import Image, ImageDraw
 
     if isinstance(photo.real, int):
-        real, owner = draw_scene(make_scene(photo.real, 128), 128)
-        return real, (owner == 2 + np.bincount(owner.ravel())[2:].argmax()).astype(np.uint8) * 255, None
-    real, mask, composite = read_image(photo.real), None, None
+        return *built_in_photo(photo.real), None
+    real = read_image(photo.real)
+
+    mask = None
     if isinstance(photo.mask, Path):
         mask = read_mask(photo.mask)
         check_sizes(real, photo.real, mask, photo.mask)
     elif photo.mask:
-        canvas = Image.new("L", real.shape[1::-1])
+        height, width = real.shape[:2]
+        canvas = Image.new("L", (width, height))
         for polygon in photo.mask:
             ImageDraw.Draw(canvas).polygon(polygon, fill=255)
         mask = np.array(canvas)
+
+    composite = None
     if photo.composite:
         composite = read_image(photo.composite)
         check_sizes(real, photo.real, composite, photo.composite)
@@ -1113,30 +1177,65 @@ def read_photo(photo: Photo) -> tuple[np.ndarray, np.ndarray | None, np.ndarray 
 
 def mask_frames(path: Path, image_path: Path) -> Iterator[np.ndarray]:
     """The mask of each frame: one image for all, or the frames of a mask video."""
-    if is_video(path):
-        yield from (frame.max(2) * (frame.max(2) > 8) for _, frame in read_video(path))  # codecs leave noise
-        raise UserError(f"{path}: has fewer frames than {image_path}")
-    yield from itertools.repeat(read_mask(path))
+    if not is_video(path):
+        yield from itertools.repeat(read_mask(path))
+    for _, frame in read_video(path):
+        mask = frame.max(2)
+        mask[mask <= 8] = 0  # codecs leave noise
+        yield mask
+    raise BadFile(f"{path}: has fewer frames than {image_path}")
 
 
-def read_masked(path: Path, mask_path: Path | None) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
+def read_masked(path: Path, mask_path: Path | None) -> Iterator[tuple[Fraction, np.ndarray, np.ndarray]]:
     """(time, image, mask) for an image, or for each frame of a video. Without a mask, all is foreground."""
     masks = mask_frames(mask_path, path) if mask_path else None
-    for time, image in read_video(path) if is_video(path) else [(0, read_image(path))]:
-        mask = next(masks) if masks else np.full(image.shape[:2], 255, np.uint8)
+    frames = read_video(path) if is_video(path) else [(Fraction(0), read_image(path))]
+    for seconds, image in frames:
+        mask = next(masks) if masks else whole_mask(image)
         check_sizes(image, path, mask, mask_path)
-        yield time, image, mask
+        yield seconds, image, mask
+
+
+def harmonizer_jobs(source: str, mask: str | None, arguments: str, output: Path, cube: bool) -> list[Job]:
+    """One job for each image or video. `mask` is None where none is needed, and `arguments` may be empty."""
+    media = IMAGE_SUFFIXES | VIDEO_SUFFIXES
+    images = list_inputs(source, "input", media)
+    found = {"image": images}  # by role, then by stem
+    if mask is not None:
+        found["mask"] = match_inputs(images, mask, "mask", media)
+    if arguments:
+        found["arguments"] = match_inputs(images, arguments, "arguments", {".json"})
+
+    jobs = []
+    for stem, path in images.items():
+        inputs = {role: paths[stem] for role, paths in found.items()}
+        if is_video(path):
+            outputs = {"result": output / f"{stem}{path.suffix}", "arguments": output / f"{stem}.jsonl"}
+        else:
+            outputs = {"result": output / f"{stem}.png", "arguments": output / f"{stem}.json"}
+            if cube:
+                outputs["cube"] = output / f"{stem}.cube"
+        if arguments and outputs["arguments"].exists() and outputs["arguments"].samefile(inputs["arguments"]):
+            del outputs["arguments"]  # the user edited it in place, so it is an input now
+        jobs.append(Job(stem, inputs, outputs))
+    return jobs
 
 
 def read_arguments(path: Path, names: Sequence[str]) -> list[float]:
     """The filters' arguments from a JSON object. One that is left out is 0."""
     given = read_json(path)
     if not isinstance(given, dict) or set(given) - set(names):
-        raise UserError(f"{path}: expected one object whose keys are among {', '.join(names)}")
+        raise BadFile(f"{path}: expected one object whose keys are among {', '.join(names)}")
     for name, value in given.items():
         if type(value) not in (int, float) or not -1 <= value <= 1:
-            raise UserError(f"{path}: {name} must be a number from -1 to 1, not {value!r}")
+            raise BadFile(f"{path}: {name} must be a number from -1 to 1, not {value!r}")
     return [float(given.get(name, 0)) for name in names]
+
+
+def write_arguments(path: Path, names: Sequence[str], frames: list[list[float]]) -> None:
+    """One JSON object a line: an image has one, and a video one for each frame."""
+    lines = [json.dumps(dict(zip(names, values))) + "\n" for values in frames]
+    write_text(path, "".join(lines))
 
 
 def write_cube(path: Path, colours: np.ndarray) -> None:

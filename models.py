@@ -386,28 +386,47 @@ FILTERS = ("temperature", "brightness", "contrast", "saturation", "highlight", "
 EPS = 1e-6
 
 
+def temperature_gains(x: Tensor, mean: Tensor) -> Tensor:
+    """The gain of each channel [B, 3, 1, 1] that warms (x > 0) or cools a frame whose colour is `mean`."""
+    cool = torch.where(x < 0, -x, 0)  # unlike abs or relu, this pair has a slope at 0
+    warm = torch.where(x < 0, 0, x)
+    shifted = mean + torch.cat([cool, (cool + warm) / 2, warm], 1)
+    to_grey_after = shifted.mean(1, keepdim=True) / (shifted + EPS)
+    to_grey_before = mean.mean(1, keepdim=True) / (mean + EPS)
+    return (1 + to_grey_after - to_grey_before).clamp(min=0.1)  # a strong tint would make a gain negative
+
+
+def saturate(image: Tensor, x: Tensor) -> Tensor:
+    """Move each pixel away from its own grey (x > 0), at most to full saturation, or towards it."""
+    high = image.amax(1, keepdim=True)
+    low = image.amin(1, keepdim=True)
+    light = (high + low) / 2
+    saturation = (high - low) / (2 * torch.minimum(light, 1 - light) + EPS)  # as in HSL
+    gain = torch.where(x < 0, 1 + x, 1 / (torch.maximum(saturation, 1 - x) + EPS))
+    return torch.lerp(light, image, gain)
+
+
+def raise_to(image: Tensor, exponent: Tensor) -> Tensor:
+    return ((image + 1e-9).log() * exponent).exp()  # faster than pow
+
+
 @full_precision
 def apply_filter(name: str, image: Tensor, x: Tensor, mean: Tensor) -> Tensor:
     """One filter. x [B, 1, 1, 1] is in -1..1; mean [B, 3, 1, 1] is the colour of the whole frame that it acts on."""
     if name == "temperature":
-        cool, warm = torch.where(x < 0, -x, 0), torch.where(x < 0, 0, x)  # unlike abs, this has a slope at 0
-        shifted = mean + torch.cat([cool, (cool + warm) / 2, warm], 1)
-        gain = 1 + shifted.mean(1, keepdim=True) / (shifted + EPS) - mean.mean(1, keepdim=True) / (mean + EPS)
-        out = image * gain.clamp(min=0.1)  # a strong tint would make a gain negative
+        out = image * temperature_gains(x, mean)
     elif name == "brightness":
         out = image * torch.where(x < 0, 1 + x, 1 / (1 - x + EPS))
     elif name == "contrast":
         gain = torch.where(x < 0, 1 + x, 1 / (1 - x * 254 / 255))
-        out = torch.addcmul((1 - gain) * mean.mean(1, keepdim=True), image, gain)
+        pivot = mean.mean(1, keepdim=True)
+        out = torch.addcmul((1 - gain) * pivot, image, gain)  # pivot + gain * (image - pivot)
     elif name == "saturation":
-        high, low = image.amax(1, keepdim=True), image.amin(1, keepdim=True)
-        light = (high + low) / 2
-        saturation = (high - low) / (2 * torch.minimum(light, 1 - light) + EPS)
-        out = torch.lerp(light, image, torch.where(x < 0, 1 + x, 1 / (torch.maximum(saturation, 1 - x) + EPS)))
+        out = saturate(image, x)
     elif name == "highlight":
-        out = 1 - ((1 - image + 1e-9).log() * (1 + x)).exp()  # faster than pow
-    else:
-        out = ((image + 1e-9).log() * (1 - x)).exp()
+        out = 1 - raise_to(1 - image, 1 + x)
+    else:  # shadow
+        out = raise_to(image, 1 - x)
     return out.clamp(0, 1)
 
 
@@ -416,18 +435,19 @@ def filter_stages(image: Tensor, arguments: Tensor, order: tuple[str, ...] = FIL
     stages = [image]
     for name in order:
         x = arguments[:, FILTERS.index(name), None, None, None]
-        stages.append(apply_filter(name, stages[-1], x, stages[-1].mean((2, 3), keepdim=True)))
+        image = apply_filter(name, image, x, image.mean((2, 3), keepdim=True))
+        stages.append(image)
     return stages
 
 
 def colour_map(image: np.ndarray, arguments: Tensor) -> Callable[[Tensor], Tensor]:
     """The six filters as one map from colour to colour, with their statistics frozen from `image`."""
-    stride = max(min(image.shape[:2]) // 256, 1)
+    stride = max(min(image.shape[:2]) // 256, 1)  # a thumbnail's means are within a level of the image's
     thumbnail = to_tensor(image[stride // 2 :: stride, stride // 2 :: stride], arguments.device)
     means = [stage.mean((2, 3), keepdim=True) for stage in filter_stages(thumbnail, arguments)]
 
     def apply(colours: Tensor) -> Tensor:
-        for name, x, mean in zip(FILTERS, arguments.view(6, 1, 1, 1, 1), means):
+        for name, x, mean in zip(FILTERS, arguments.view(-1, 1, 1, 1, 1), means):
             colours = apply_filter(name, colours, x, mean)
         return colours
 
@@ -437,49 +457,81 @@ def colour_map(image: np.ndarray, arguments: Tensor) -> Callable[[Tensor], Tenso
 def colour_cube(image: np.ndarray, arguments: Tensor, side: int = 33) -> np.ndarray:
     """That map on a lattice: [side, side, side, 3], indexed blue, green, red."""
     axis = torch.linspace(0, 1, side, device=arguments.device)
-    lattice = torch.stack(torch.meshgrid(axis, axis, axis, indexing="ij")[::-1])
-    colours = colour_map(image, arguments)(lattice.view(1, 3, side, -1)).view_as(lattice)
+    blue, green, red = torch.meshgrid(axis, axis, axis, indexing="ij")
+    lattice = torch.stack([red, green, blue])  # [3, side, side, side]
+    apply = colour_map(image, arguments)
+    colours = apply(lattice.view(1, 3, side, -1)).view_as(lattice)
     return colours.permute(1, 2, 3, 0).cpu().numpy()
 
 
 def harmonize(image: np.ndarray, mask: np.ndarray, arguments: Tensor) -> np.ndarray:
     """Filter an image of any size under its mask, in strips that fit the processor's cache."""
-    apply, result = colour_map(image, arguments), image.copy()
-    rows = max((1 << 22 if arguments.is_cuda else 1 << 17) // image.shape[1], 1)
+    apply = colour_map(image, arguments)
+    result = image.copy()
+    strip_pixels = 2**22 if arguments.is_cuda else 2**17
+    rows = max(strip_pixels // image.shape[1], 1)
     for top in range(0, len(image), rows):
         columns = np.flatnonzero(mask[top : top + rows].any(0))
-        if len(columns):
-            strip = np.s_[top : top + rows, columns[0] : columns[-1] + 1]
-            pixels, alpha = (to_tensor(x, arguments.device) for x in (image[strip], mask[strip][..., None]))
-            result[strip] = to_image(torch.lerp(pixels, apply(pixels), alpha))
+        if len(columns) == 0:
+            continue
+        strip = np.s_[top : top + rows, columns[0] : columns[-1] + 1]
+        pixels = to_tensor(image[strip], arguments.device)
+        alpha = to_tensor(mask[strip][..., None], arguments.device)
+        result[strip] = to_image(torch.lerp(pixels, apply(pixels), alpha))
     return result
 
 
 @full_precision
 def pick_pixels(weight: Tensor, count: int) -> Tensor:
     """`count` pixels [B, count, 1, 2], spread evenly over the mass of `weight` [B, 1, H, W]."""
-    mass = (weight.flatten(1).double() + 1e-9).cumsum(1)
+    mass = (weight.flatten(1).double() + 1e-9).cumsum(1)  # with no weight at all, every pixel counts alike
     steps = (torch.arange(count, device=weight.device) + 0.5) / count
-    index = torch.searchsorted(mass, steps * mass[:, -1:])
-    return torch.stack([index % weight.shape[3], index // weight.shape[3]], -1)[:, :, None].float()
+    index = torch.searchsorted(mass, steps * mass[:, -1:])  # [B, count]
+    width = weight.shape[3]
+    return torch.stack([index % width, index // width], -1)[:, :, None].float()
+
+
+def edge_lines(mask: Tensor, count: int, offsets: tuple[float, ...]) -> Tensor:
+    """Points [B, count, offsets, 2] on short lines across the mask's edge. Positive offsets (pixels) lie inside."""
+    padded = F.pad(mask, (1, 1, 1, 1), mode="replicate")
+    across = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2]
+    down = padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
+    slope = torch.cat([across, down], 1)  # [B, 2, H, W]
+    edge = pick_pixels(slope.square().sum(1, keepdim=True), count)  # [B, count, 1, 2]
+
+    around = edge + constant([[0, 0], [1, 0], [-1, 0], [0, 1], [0, -1]], edge)  # five pixels steady the direction
+    normal = F.normalize(sample(slope, around).sum(3), dim=1)  # [B, 2, count]
+    normal = normal.mT[:, :, None]  # [B, count, 1, 2]
+    cover = sample(mask, edge)[:, 0, :, :, None]
+    edge = edge + (0.5 - cover) * normal  # onto the mask's half-way line
+    return edge + constant(offsets, edge)[:, None] * normal
+
+
+def region_colours(image: Tensor, region: Tensor, count: int) -> Tensor:
+    """Opponent colours [B, count, 3] of pixels spread evenly over a region."""
+    pixels = sample(image, pick_pixels(region, count))  # [B, 3, count, 1]
+    return SeamNet.opponent(pixels[..., 0])
 
 
 class SetPool(nn.Module):
-    """Describe a set of points [B, N, inputs] by weighted means of learned features."""
+    """Describe a set of points [B, N, inputs] by weighted means of learned features [B, width]."""
 
     def __init__(self, inputs: int, width: int, heads: int = 4) -> None:
         super().__init__()
-        self.heads, self.points = heads, mlp(inputs, width, width, width + heads)
+        self.heads = heads
+        self.points = mlp(inputs, width, width, width + heads)
 
     def forward(self, points: Tensor) -> Tensor:
         out = self.points(points)
-        attention, values = out[..., : self.heads].softmax(1), out[..., self.heads :].unflatten(2, (self.heads, -1))
+        attention = out[..., : self.heads].softmax(1)  # [B, N, heads]
+        values = out[..., self.heads :].unflatten(2, (self.heads, -1))  # [B, N, heads, width / heads]
         return (attention[..., None] * values).sum(1).flatten(1)
 
 
 class SeamNet(nn.Module):
-    """Reads the colours inside the mask, outside it, and along short lines across its edge.
+    """A composite [B, 3, H, W] and its mask [B, 1, H, W] to unbounded arguments [B, outputs].
 
+    It reads the colours inside the mask, outside it, and along short lines across its edge.
     Wherever one surface continues across the edge, the step in colour there is the change to undo.
     The network never sees a whole object, so it has little to memorise in a small training set.
     """
@@ -489,57 +541,74 @@ class SeamNet(nn.Module):
     def __init__(self, outputs: int, width: int = 64, points: int = 192) -> None:
         super().__init__()
         self.points = points
-        self.seam = SetPool(7 * len(self.OFFSETS) - 3 + 12, width)
-        self.inside, self.outside = SetPool(3, width // 2), SetPool(3, width // 2)
-        self.head = mlp(2 * width + 12, 2 * width, 2 * width, outputs)
+        moments = 12  # deviation and mean of three channels, inside and outside
+        stops = len(self.OFFSETS)
+        line = 3 * stops + 3 * (stops - 1) + stops  # colours, the steps between them, and the mask
+        self.seam = SetPool(line + moments, width)
+        self.inside = SetPool(3, width // 2)
+        self.outside = SetPool(3, width // 2)
+        self.head = mlp(2 * width + moments, 2 * width, 2 * width, outputs)
         zeroed(self.head[-1])
 
     @staticmethod
     def opponent(rgb: Tensor) -> Tensor:
         """Brightness and two colour differences, each of about unit spread. [B, 3, ...] to [B, ..., 3]."""
         red, green, blue = rgb.unbind(1)
-        return torch.stack([(red + green + blue) * 1.3 - 1.8, (red - blue) * 6, (2 * green - red - blue) * 6], -1)
+        brightness = (red + green + blue) * 1.3 - 1.8
+        warmth = (red - blue) * 6
+        greenness = (2 * green - red - blue) * 6
+        return torch.stack([brightness, warmth, greenness], -1)
 
     def forward(self, image: Tensor, mask: Tensor) -> Tensor:
-        inside, outside = (
-            self.opponent(sample(image, pick_pixels(region, self.points))[..., 0]) for region in (mask, 1 - mask)
-        )
-        moments = torch.cat([*torch.std_mean(inside, 1), *torch.std_mean(outside, 1)], 1)
+        inside = region_colours(image, mask, self.points)  # [B, points, 3]
+        outside = region_colours(image, 1 - mask, self.points)
+        moments = torch.cat([*torch.std_mean(inside, 1), *torch.std_mean(outside, 1)], 1)  # [B, 12]
 
-        padded = F.pad(mask, (1, 1, 1, 1), mode="replicate")
-        across, down = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2], padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
-        slope = torch.cat([across, down], 1)
-        edge = pick_pixels(slope.square().sum(1, keepdim=True), self.points)
-        around = edge + constant([[0, 0], [1, 0], [-1, 0], [0, 1], [0, -1]], edge)
-        normal = F.normalize(sample(slope, around).sum(3), dim=1).mT[:, :, None]
-        edge = edge + (0.5 - sample(mask, edge)[:, 0, :, :, None]) * normal  # onto the mask's half-way line
-        lines = edge + constant(self.OFFSETS, edge)[:, None] * normal  # [B, points, offsets, 2]
-        colours, cover = self.opponent(sample(image, lines)), sample(mask, lines)[:, 0]
+        lines = edge_lines(mask, self.points, self.OFFSETS)
+        colours = self.opponent(sample(image, lines))  # [B, points, offsets, 3]
+        steps = 3 * colours.diff(dim=2)
+        cover = sample(mask, lines)[:, 0] - 0.5  # [B, points, offsets]
         context = moments[:, None].expand(-1, self.points, -1)
-        seam = torch.cat([colours.flatten(2), 3 * colours.diff(dim=2).flatten(2), cover - 0.5, context], 2)
-        return self.head(torch.cat([self.seam(seam), self.inside(inside), self.outside(outside), moments], 1))
+        seam = torch.cat([colours.flatten(2), steps.flatten(2), cover, context], 2)
+
+        pooled = [self.seam(seam), self.inside(inside), self.outside(outside), moments]
+        return self.head(torch.cat(pooled, 1))
 
 
 class CascadeNet(nn.Module):
-    """ResNet-18 with Harmonizer's cascade regressor, in which each argument sees the state of the one before."""
+    """A composite [B, 3, H, W] and its mask [B, 1, H, W] to unbounded arguments [B, outputs].
+
+    ResNet-18, pooled inside and outside the mask, feeds Harmonizer's cascade regressor, in which each argument
+    sees the state of the one before.
+    """
 
     def __init__(self, outputs: int, weights: str = "", width: int = 160) -> None:
         super().__init__()
         self.encoder = ResNet(18, weights=weights)
-        self.shared, self.first = nn.Linear(3 * 512, width), nn.Linear(3 * 512, width)
+        self.shared = nn.Linear(3 * 512, width)
+        self.first = nn.Linear(3 * 512, width)
         self.colours = mlp(24, width, width)  # ImageNet taught the encoder to ignore the very casts that matter here
         self.links = nn.ModuleList(nn.Linear(2 * width, width) for _ in range(outputs))
         self.heads = nn.ModuleList(zeroed(nn.Linear(width, 1)) for _ in range(outputs))
 
     def forward(self, image: Tensor, mask: Tensor) -> Tensor:
-        features, near = self.encoder(imagenet_normalize(image)), F.avg_pool2d(mask, 3, 1, 1, count_include_pad=False)
-        regions = mask, 1 - mask, mask * (1 - near), (1 - mask) * near  # inside, outside, and both sides of the edge
-        pixels = (SeamNet.opponent(sample(image, pick_pixels(region, 256))[..., 0]) for region in regions)
-        colours = self.colours(2 * torch.cat([moment for x in pixels for moment in torch.std_mean(x, 1)], 1))
-        mask = F.adaptive_avg_pool2d(mask, features.shape[2:])
-        inside, outside = ((features * m).sum((2, 3)) / (m.sum((2, 3)) + 1e-3) for m in (mask, 1 - mask))
-        pooled = torch.cat([inside, outside, inside - outside], 1)
-        shared, state, arguments = self.shared(pooled / 4) + 4 * colours, self.first(pooled / 4), []
+        features = self.encoder(imagenet_normalize(image))  # [B, 512, H / 32, W / 32]
+
+        # Colour statistics inside, outside, and on both sides of the edge.
+        near = F.avg_pool2d(mask, 3, 1, 1, count_include_pad=False)
+        moments: list[Tensor] = []
+        for region in (mask, 1 - mask, mask * (1 - near), (1 - mask) * near):
+            moments += torch.std_mean(region_colours(image, region, 256), 1)
+        colours = self.colours(2 * torch.cat(moments, 1))
+
+        cover = F.adaptive_avg_pool2d(mask, features.shape[2:])
+        inside = (features * cover).sum((2, 3)) / (cover.sum((2, 3)) + 1e-3)
+        outside = (features * (1 - cover)).sum((2, 3)) / ((1 - cover).sum((2, 3)) + 1e-3)
+        pooled = torch.cat([inside, outside, inside - outside], 1)  # [B, 3 * 512]
+
+        shared = self.shared(pooled / 4) + 4 * colours  # the factors let the few colours weigh as much as the rest
+        state = self.first(pooled / 4)
+        arguments = []
         for link, head in zip(self.links, self.heads):
             state = F.silu(link(torch.cat([shared, state], 1)))  # without an activation the cascade is one matrix
             arguments.append(head(state))

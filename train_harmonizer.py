@@ -20,6 +20,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -29,7 +30,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
-from tqdm import tqdm
 
 import configurator
 import data
@@ -102,6 +102,13 @@ OPERATIONAL = {*data.OPERATIONAL, "mask", "arguments", "cube", "smoothing"}
 # ---- Method
 
 SYNTHESIS_RANGES = (0.3, 0.5, 0.5, 0.6, 0.4, 0.4)  # of each filter's argument
+LARGEST_ARGUMENT = 0.95  # the gains are unbounded at 1
+MASK_VARIANTS = 16  # invented masks for each photo
+DONOR_SIZE = 32  # pixels across: enough for a mean and a deviation
+RGB_TO_YCBCR = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]])
+
+Batch = dict[str, Tensor]
+TrainSet = tuple[list[data.Photo], list[data.Photo]]  # all photos, and those that come with a composite
 
 
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
@@ -111,11 +118,14 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
 
 
 def predict_arguments(model: nn.Module, image: Tensor, mask: Tensor, cfg: Config) -> Tensor:
-    arguments = 0.95 * model(image, mask).float().tanh()  # the gains are unbounded at 1
-    return F.pad(arguments[:, 1:], (1, 0)) if cfg.enhancer else arguments
+    """The filters' arguments [B, 6] for composites [B, 3, size, size] and their masks."""
+    arguments = LARGEST_ARGUMENT * model(image, mask).float().tanh()
+    if cfg.enhancer:
+        arguments = F.pad(arguments[:, 1:], (1, 0))  # the temperature is 0
+    return arguments
 
 
-def load_data(cfg: Config) -> tuple[Any, list, dict]:
+def load_data(cfg: Config) -> tuple[TrainSet, list[data.Photo], dict]:
     """The training set, the validation items, and facts about the data that the model needs."""
     photos, val = data.load_splits(data.find_photos, cfg)
     composites = [photo for photo in photos if photo.composite]
@@ -126,17 +136,21 @@ def load_data(cfg: Config) -> tuple[Any, list, dict]:
 
 @data.cached
 def small_photo(photo: data.Photo, size: int) -> tuple:
+    """The real image, its mask and its composite at size x size. None for what the photo lacks."""
     return tuple(None if part is None else data.resize(part, size, size) for part in data.read_photo(photo))
 
 
 @data.cached
 def invented_mask(photo: data.Photo, size: int, variant: int) -> np.ndarray:
-    return data.invent_mask(small_photo(photo, size)[0], np.random.default_rng(variant))
+    real, _, _ = small_photo(photo, size)
+    return data.invent_mask(real, np.random.default_rng(variant))
 
 
-def draw_change(rng: np.random.Generator, cfg: Config) -> dict[str, Any]:
+def draw_change(rng: np.random.Generator, cfg: Config) -> dict:
     """The random numbers from which `synthesize` makes one composite."""
-    arguments = rng.uniform(-1, 1, 6) * SYNTHESIS_RANGES * (np.arange(6) >= cfg.enhancer)
+    arguments = rng.uniform(-1, 1, len(FILTERS)) * SYNTHESIS_RANGES
+    if cfg.enhancer:
+        arguments[0] = 0  # the temperature
     return {
         "arguments": arguments.astype(np.float32),
         "transfer": rng.random() < cfg.transfer_share,
@@ -145,72 +159,119 @@ def draw_change(rng: np.random.Generator, cfg: Config) -> dict[str, Any]:
     }
 
 
-def make_sample(train_set: Any, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict[str, Any]:
+def make_sample(train_set: TrainSet, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict:
+    """Small uint8 pictures and random numbers. The composite is made from them later, in batch on the device."""
     photos, composites = train_set
     is_real = bool(composites) and position < math.ceil(cfg.real_share * cfg.batch_size)
-    photo = composites[rng.integers(len(composites))] if is_real else photos[rng.integers(len(photos))]
+    pool = composites if is_real else photos
+    photo = pool[rng.integers(len(pool))]
     real, mask, composite = small_photo(photo, cfg.size)
     if cfg.enhancer:
-        mask = np.full(real.shape[:2], 255, np.uint8)
+        mask = data.whole_mask(real)
     elif not is_real and (mask is None or rng.random() < cfg.invented_share):
-        mask = invented_mask(photo, cfg.size, int(rng.integers(16)))
+        mask = invented_mask(photo, cfg.size, int(rng.integers(MASK_VARIANTS)))
+
+    # The donor is the object whose colours a transfer takes.
     donor, donor_mask, _ = small_photo(photos[rng.integers(len(photos))], cfg.size)
-    stride = max(cfg.size // 32, 1)
-    return draw_change(rng, cfg) | {
+    if donor_mask is None:
+        donor_mask = mask
+    stride = max(cfg.size // DONOR_SIZE, 1)
+
+    change = draw_change(rng, cfg)
+    pasted = not is_real and rng.random() < cfg.pasted_share
+    flips = rng.random(3) < 0.5  # upside down, mirrored, transposed
+    log_gain = rng.normal(0, 1) + rng.normal(0, 0.25, 3)  # exposure, and a little white balance
+    return change | {
         "real": real,
         "mask": mask[..., None],
         "composite": composite if is_real else real,
         "is_real": is_real,
         "donor": donor[::stride, ::stride],
-        "donor_mask": (mask if donor_mask is None else donor_mask)[::stride, ::stride, None],
-        "pasted": not is_real and rng.random() < cfg.pasted_share,
-        "flips": rng.random(3) < 0.5,
-        "gain": np.exp(cfg.jitter * (rng.normal(0, 1) + rng.normal(0, 0.25, 3))).astype(np.float32),
+        "donor_mask": donor_mask[::stride, ::stride, None],
+        "pasted": pasted,
+        "flips": flips,
+        "gain": np.exp(cfg.jitter * log_gain).astype(np.float32),
     }
+
+
+def choose(flags: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
+    """For each sample, by flags [B], one of two images [B, C, H, W]."""
+    return torch.where(flags[:, None, None, None], if_true, if_false)
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     """[B, C, H, W] to [B, C, 1, 1]."""
-    return (values * mask).sum((2, 3), keepdim=True) / (mask.sum((2, 3), keepdim=True) + 1e-6)
+    total = (values * mask).sum((2, 3), keepdim=True)
+    area = mask.sum((2, 3), keepdim=True)
+    return total / (area + 1e-6)
 
 
-def transfer_colours(real: Tensor, mask: Tensor, batch: dict[str, Tensor]) -> Tensor:
+def augment(batch: Batch, cfg: Config) -> tuple[Tensor, Tensor, Tensor]:
+    """The real image, the data's own composite and the mask as floats [B, C, size, size], all changed alike."""
+    layers = torch.cat([batch[key].permute(0, 3, 1, 2) for key in ("real", "composite", "mask")], 1).contiguous()
+    upside_down, mirrored, transposed = batch["flips"].T
+    layers = choose(upside_down, layers.flip(2), layers)
+    layers = choose(mirrored, layers.flip(3), layers)
+    layers = choose(transposed, layers.mT, layers)
+    real, given, mask = (layers / 255).split(3, 1)
+
+    # Nothing continues across the edge of a real cut-out, so shift some backgrounds by half the frame.
+    shifted = layers.roll((cfg.size // 2, cfg.size // 2), (2, 3))
+    shifted_real, _, shifted_mask = shifted.split(3, 1)
+    replaced = batch["pasted"][:, None, None, None] & (shifted_mask == 0)  # no second copy of the object
+    real = real.lerp(shifted_real / 255, replaced * (1 - mask))
+
+    gain = batch["gain"][..., None, None]  # [B, 3, 1, 1]
+    return (real * gain).clamp(max=1), (given * gain).clamp(max=1), mask
+
+
+def colour_moments(image: Tensor, mask: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the deviation [B, 3, 1] of the colours under a mask, along the axes of basis [B, 3, 3]."""
+    channels = (basis @ image.flatten(2)).view_as(image)
+    mean = masked_mean(channels, mask)
+    variance = masked_mean((channels - mean) ** 2, mask)
+    return mean[..., 0], (variance[..., 0] + 1e-4).sqrt()
+
+
+def transfer_colours(real: Tensor, mask: Tensor, batch: Batch) -> Tensor:
     """Give the foreground the mean and deviation of the donor's, channel by channel, in RGB or YCbCr."""
-    ycbcr = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]])
-    into, back = (
-        torch.where(batch["in_ycbcr"][:, None, None], models.constant(m, real), models.constant(np.eye(3), real))
-        for m in (ycbcr, np.linalg.inv(ycbcr))
-    )
+    in_ycbcr = batch["in_ycbcr"][:, None, None]
+    identity = models.constant(np.eye(3), real)
+    into = torch.where(in_ycbcr, models.constant(RGB_TO_YCBCR, real), identity)  # [B, 3, 3]
+    back = torch.where(in_ycbcr, models.constant(np.linalg.inv(RGB_TO_YCBCR), real), identity)
 
-    def moments(image: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        channels = (into @ image.flatten(2)).view_as(image)
-        mean = masked_mean(channels, weight)
-        return mean[..., 0], (masked_mean((channels - mean) ** 2, weight)[..., 0] + 1e-4).sqrt()
-
-    mean, spread = moments(real[..., ::2, ::2], mask[..., ::2, ::2])
-    new_mean, new_spread = moments(models.to_float(batch["donor"]), models.to_float(batch["donor_mask"]))
+    some = np.s_[..., ::2, ::2]  # statistics need only a quarter of the pixels
+    mean, spread = colour_moments(real[some], mask[some], into)
+    donor = models.to_float(batch["donor"])
+    new_mean, new_spread = colour_moments(donor, models.to_float(batch["donor_mask"]), into)
     gain = (new_spread / spread).clamp(0.4, 2.5)
-    change = (back @ ((gain - 1) * into) @ real.flatten(2) + back @ (new_mean - gain * mean)).view_as(real)
-    size = masked_mean(change[..., ::2, ::2] ** 2, mask[..., ::2, ::2]).mean(1, keepdim=True).sqrt()
-    return (real + change * (batch["limit"].view_as(size) / (size + 1e-6)).clamp(max=1)).clamp(0, 1)
+    matrix = back @ ((gain - 1) * into)  # [B, 3, 3]
+    offset = back @ (new_mean - gain * mean)  # [B, 3, 1]
+    change = (matrix @ real.flatten(2) + offset).view_as(real)
+
+    size = masked_mean(change[some] ** 2, mask[some]).mean(1, keepdim=True).sqrt()  # [B, 1, 1, 1]
+    share = (batch["limit"].view_as(size) / (size + 1e-6)).clamp(max=1)
+    return (real + change * share).clamp(0, 1)
 
 
 @models.full_precision
-def synthesize(real: Tensor, mask: Tensor, batch: dict[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
+def synthesize(real: Tensor, mask: Tensor, batch: Batch) -> tuple[Tensor, list[Tensor]]:
     """A composite, and the whole-frame target of each filter: the same filters, run from last to first."""
     *targets, filtered = models.filter_stages(real, batch["arguments"], FILTERS[::-1])
-    changed = torch.where(batch["transfer"][:, None, None, None], transfer_colours(real, mask, batch), filtered)
+    changed = choose(batch["transfer"], transfer_colours(real, mask, batch), filtered)
     return torch.lerp(real, changed, mask), targets[::-1]
 
 
 def criterion(difference: Tensor, mask: Tensor) -> Tensor:
     """The published loss of one stage, per sample."""
-    return masked_mean((difference**2 + 1e-6).sqrt() + 10 * difference**2, mask).sum((1, 2, 3))
+    smooth_l1 = (difference**2 + 1e-6).sqrt()
+    return masked_mean(smooth_l1 + 10 * difference**2, mask).sum((1, 2, 3))
 
 
 def dynamic_loss(stage_losses: Tensor) -> Tensor:
     """[6, B] to [B]: each stage answers for the error that it added. The value is always 1; the gradient counts."""
-    added = torch.cat([stage_losses[:1], (stage_losses[1:] - stage_losses[:-1].detach()).relu()]).sum(0)
+    rises = (stage_losses[1:] - stage_losses[:-1].detach()).relu()
+    added = torch.cat([stage_losses[:1], rises]).sum(0)
     return added / (added.detach() + 1e-9)
 
 
@@ -219,33 +280,37 @@ class Objective(nn.Module):
 
     def __init__(self, model: nn.Module, cfg: Config) -> None:
         super().__init__()
-        self.model, self.cfg = model, cfg
+        self.model = model
+        self.cfg = cfg
 
-    def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        layers = torch.cat([batch[key].permute(0, 3, 1, 2) for key in ("real", "composite", "mask")], 1).contiguous()
-        for flip, dimension in zip(batch["flips"].T, (2, 3, None)):
-            layers = torch.where(flip[:, None, None, None], layers.flip(dimension) if dimension else layers.mT, layers)
-        shifted = layers.roll((self.cfg.size // 2, self.cfg.size // 2), (2, 3))
-        behind = batch["pasted"][:, None, None, None] & (shifted[:, 6:] == 0)  # no second copy of the object
-        real, given, mask = (layers / 255).split(3, 1)
-        real = real.lerp(shifted[:, :3] / 255, behind * (1 - mask))
-        real, given = ((x * batch["gain"][..., None, None]).clamp(max=1) for x in (real, given))
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        cfg = self.cfg
+        real, given, mask = augment(batch, cfg)
         synthetic, targets = synthesize(real, mask, batch)
-        composite = torch.where(batch["is_real"][:, None, None, None], given, synthetic)
-        arguments = predict_arguments(self.model, composite, mask, self.cfg)
+        composite = choose(batch["is_real"], given, synthetic)
+        arguments = predict_arguments(self.model, composite, mask, cfg)
 
-        some = np.s_[..., :: self.cfg.loss_stride, :: self.cfg.loss_stride]
-        composite, real, mask = composite[some].contiguous(), real[some], mask[some].contiguous()
-        stages = models.filter_stages(composite, arguments)[1:]
-        errors = [torch.lerp(composite, s, mask) - torch.lerp(real, t[some], mask) for s, t in zip(stages, targets)]
-        stage_losses = torch.stack([criterion(error, mask) for error in errors])
+        # The error after each filter, on every n-th row and column.
+        some = np.s_[..., :: cfg.loss_stride, :: cfg.loss_stride]
+        composite = composite[some].contiguous()
+        real = real[some]
+        mask = mask[some].contiguous()
+        errors = []
+        for stage, target in zip(models.filter_stages(composite, arguments)[1:], targets):
+            errors.append(torch.lerp(composite, stage, mask) - torch.lerp(real, target[some], mask))
+        stage_losses = torch.stack([criterion(error, mask) for error in errors])  # [6, B]
+        fmse = masked_mean(errors[-1] ** 2, mask).mean((1, 2, 3))  # [B]
+
         staged = ~(batch["is_real"] | batch["transfer"])  # the other composites have a last target only
-        fmse = masked_mean(errors[-1] ** 2, mask).mean((1, 2, 3))
-        loss = 100 * fmse
-        if self.cfg.loss == "dynamic":
+        if cfg.loss == "dynamic":
             loss = torch.where(staged, dynamic_loss(stage_losses), 10 * stage_losses[-1])
-        terms = {name: (value * staged).sum() / staged.sum().clamp(min=1) for name, value in zip(FILTERS, stage_losses)}
-        return {"loss": loss.mean(), "fmse": 255**2 * fmse.mean(), **terms}
+        else:
+            loss = 100 * fmse
+
+        terms = {"loss": loss.mean(), "fmse": 255**2 * fmse.mean()}
+        for name, stage_loss in zip(FILTERS, stage_losses):
+            terms[name] = (stage_loss * staged).sum() / staged.sum().clamp(min=1)
+        return terms
 
 
 def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
@@ -253,67 +318,98 @@ def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
     return torch.optim.AdamW(trainable, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
 
 
-def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, Any]:
+def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
     """The optimiser's settings at a step. `history` holds the evaluations so far."""
     progress = step / cfg.max_steps
     if cfg.schedule == "step":
-        decay = 0.1 ** ((progress >= 25 / 60) + (progress >= 50 / 60))
+        drops = sum(progress >= epoch / 60 for epoch in (25, 50))  # of the published 60 epochs
+        decay = 0.1**drops
     else:
         decay = (1 + math.cos(math.pi * progress)) / 2
-    return {"lr": cfg.lr * decay * min((step + 1) / (cfg.warmup_steps + 1), 1)}
+    warmup = min((step + 1) / (cfg.warmup_steps + 1), 1)
+    return {"lr": cfg.lr * decay * warmup}
 
 
 # ---- Evaluate
+
+PREVIEW_SIZE = 128  # pixels
 
 
 def ssim(first: Tensor, second: Tensor) -> float:
     """Of two planes [1, H, W] in 0..255, with scikit-image's 7x7 uniform window."""
     window = min(7, *first.shape[1:])
     moments = torch.cat([first, second, first * first, second * second, first * second])
-    a, b, aa, bb, ab = F.avg_pool2d(F.avg_pool2d(moments, (window, 1), 1), (1, window), 1)
-    c1, c2, unbiased = (0.01 * 255) ** 2, (0.03 * 255) ** 2, 49 / 48
-    structure = (2 * unbiased * (ab - a * b) + c2) / (unbiased * (aa + bb - a * a - b * b) + c2)
-    return ((2 * a * b + c1) / (a * a + b * b + c1) * structure).mean().item()
+    moments = F.avg_pool2d(moments, (window, 1), 1)
+    a, b, aa, bb, ab = F.avg_pool2d(moments, (1, window), 1)  # local means
+    c1 = (0.01 * 255) ** 2
+    c2 = (0.03 * 255) ** 2
+    unbiased = 49 / 48  # the sample covariance of 49 pixels
+    luminance = (2 * a * b + c1) / (a * a + b * b + c1)
+    covariance = ab - a * b
+    variances = aa + bb - a * a - b * b
+    structure = (2 * unbiased * covariance + c2) / (unbiased * variances + c2)
+    return (luminance * structure).mean().item()
 
 
 def compare(image: np.ndarray, real: np.ndarray, mask: np.ndarray, device: torch.device) -> dict[str, float]:
-    inside, squared, similarity = torch.tensor(mask > 127, device=device), torch.zeros((), device=device), 0.0
+    """The metrics of one image, in 8-bit levels. fMSE is the squared error of the foreground alone."""
+    squared = torch.zeros((), device=device)
+    similarity = 0.0
     for channel in range(3):  # one at a time, to spare memory
-        first, second = (torch.tensor(x[None, ..., channel], device=device).float() for x in (image, real))
-        squared, similarity = squared + (first - second)[0] ** 2 / 3, similarity + ssim(first, second) / 3
-    mse, fmse = squared.mean().item(), (squared[inside].sum() / inside.sum().clamp(min=1)).item()
-    return {"mse": mse, "fmse": fmse, "psnr": 10 * math.log10(255**2 / max(mse, 1e-4)), "ssim": similarity}
+        first = torch.tensor(image[None, ..., channel], device=device).float()
+        second = torch.tensor(real[None, ..., channel], device=device).float()
+        squared = squared + (first - second)[0] ** 2 / 3  # [H, W]
+        similarity += ssim(first, second) / 3
+    inside = torch.tensor(mask > 127, device=device)
+    mse = squared.mean().item()
+    fmse = (squared[inside].sum() / inside.sum().clamp(min=1)).item()
+    psnr = 10 * math.log10(255**2 / max(mse, 1e-4))
+    return {"mse": mse, "fmse": fmse, "psnr": psnr, "ssim": similarity}
 
 
 def image_arguments(model: nn.Module, image: np.ndarray, mask: np.ndarray, cfg: Config, device: torch.device) -> Tensor:
-    small_image, small_mask = (data.resize(x, cfg.size, cfg.size) for x in (image, mask))
-    inputs = models.to_tensor(small_image, device), models.to_tensor(small_mask[..., None], device)
-    return predict_arguments(model, *inputs, cfg) if mask.any() else torch.zeros(1, 6, device=device)
+    """The arguments [1, 6] for an image of any size."""
+    if not mask.any():
+        return torch.zeros(1, len(FILTERS), device=device)
+    small_image = models.to_tensor(data.resize(image, cfg.size, cfg.size), device)
+    small_mask = models.to_tensor(data.resize(mask, cfg.size, cfg.size)[..., None], device)
+    return predict_arguments(model, small_image, small_mask, cfg)
+
+
+def preview_row(composite: np.ndarray, real: np.ndarray, mask: np.ndarray, arguments: Tensor) -> list[np.ndarray]:
+    """The mask, the composite, the result of each filter, and the truth."""
+    before = models.to_tensor(data.resize(composite, PREVIEW_SIZE, PREVIEW_SIZE), arguments.device)
+    alpha = models.to_tensor(data.resize(mask, PREVIEW_SIZE, PREVIEW_SIZE)[..., None], arguments.device)
+    stages = [models.to_image(before.lerp(stage, alpha)) for stage in models.filter_stages(before, arguments)]
+    return [models.to_image(alpha), *stages, data.resize(real, PREVIEW_SIZE, PREVIEW_SIZE)]
 
 
 def score(model: nn.Module, photo: data.Photo, index: int, cfg: Config, device: torch.device) -> tuple[dict, list]:
     """The scores of one validation item, and its row of the preview."""
     rng = np.random.default_rng(index)  # validation composites are the same in every run
     real, mask, composite = data.read_photo(photo)
-    if cfg.enhancer or mask is None:
-        mask = np.full(real.shape[:2], 255, np.uint8) if cfg.enhancer else data.invent_mask(real, rng)
+    if cfg.enhancer:
+        mask = data.whole_mask(real)
+    elif mask is None:
+        mask = data.invent_mask(real, rng)
     if composite is None:
         change = draw_change(rng, cfg)["arguments"]
         composite = models.harmonize(real, mask, torch.tensor(change[None], device=device))
-    arguments = image_arguments(model, composite, mask, cfg, device)
+
+    arguments = image_arguments(model, composite, mask, cfg, device)  # from the full-size composite
     if cfg.eval_size:
-        real, composite = (data.resize(x, cfg.eval_size, cfg.eval_size) for x in (real, composite))
+        real = data.resize(real, cfg.eval_size, cfg.eval_size)
+        composite = data.resize(composite, cfg.eval_size, cfg.eval_size)
         mask = data.resize(mask, cfg.eval_size, cfg.eval_size, nearest=True)
     result = models.harmonize(composite, mask, arguments)
     if cfg.mode == "eval" and cfg.output:
         data.write_image(Path(cfg.output, f"{photo.name}.png"), result)
+
     row = compare(result, real, mask, device)
-    row |= {f"baseline_{key}": value for key, value in compare(composite, real, mask, device).items()}
-    before, after, alpha = (data.resize(x, 128, 128) for x in (composite, real, mask))
-    stages = models.filter_stages(models.to_tensor(before, device), arguments)
-    weight = models.to_tensor(alpha[..., None], device)
-    pictures = [models.to_image(x) for x in (weight, *(stages[0].lerp(stage, weight) for stage in stages))]
-    return row | {"val_loss": 100 * row["fmse"] / 255**2}, [*pictures, after]
+    for key, value in compare(composite, real, mask, device).items():
+        row[f"baseline_{key}"] = value
+    row["val_loss"] = 100 * row["fmse"] / 255**2
+    return row, preview_row(composite, real, mask, arguments)
 
 
 def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
@@ -323,22 +419,27 @@ def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
 # ---- Predict
 
 
-def with_arguments(model: nn.Module, frames: Iterator, edited: Path | None, cfg: Config, device: torch.device) -> Any:
+def with_arguments(
+    model: nn.Module, frames: Iterator, edited: Path | None, cfg: Config, device: torch.device
+) -> Iterator[tuple[Fraction, np.ndarray, np.ndarray, Tensor]]:
     """Each (time, image, mask) with its arguments: the edited file's, or the model's, smoothed over time."""
-    arguments = torch.tensor([data.read_arguments(edited, FILTERS) if edited else [0.0] * 6], device=device)
-    then = -math.inf
+    arguments = torch.zeros(1, len(FILTERS), device=device)
+    if edited:
+        arguments = torch.tensor([data.read_arguments(edited, FILTERS)], device=device)
+    then = -math.inf  # seconds: when the model last answered
     for now, image, mask in frames:
         if not edited and mask.any():
             memory = math.exp((then - now) / cfg.smoothing) if cfg.smoothing else 0
-            arguments, then = image_arguments(model, image, mask, cfg, device).lerp(arguments, memory), now
+            arguments = image_arguments(model, image, mask, cfg, device).lerp(arguments, memory)
+            then = now
         yield now, image, mask, arguments
 
 
 def harmonize_video(path: Path, result: Path, frames: Iterator) -> list[Tensor]:
-    """Returns the arguments of every frame."""
+    """Write what `with_arguments` gives as a video like `path`. Returns the arguments of every frame."""
     applied = []
 
-    def harmonized() -> Iterator[tuple[Any, np.ndarray]]:
+    def harmonized() -> Iterator[tuple[Fraction, np.ndarray]]:
         for now, image, mask, arguments in frames:
             applied.append(arguments)
             yield now, models.harmonize(image, mask, arguments)
@@ -347,25 +448,26 @@ def harmonize_video(path: Path, result: Path, frames: Iterator) -> list[Tensor]:
     return applied
 
 
+def predict_file(model: nn.Module, cfg: Config, device: torch.device, job: data.Job) -> None:
+    path = job.inputs["image"]
+    frames = data.read_masked(path, job.inputs.get("mask"))
+    frames_and_arguments = with_arguments(model, frames, job.inputs.get("arguments"), cfg, device)
+    if data.is_video(path):
+        applied = harmonize_video(path, job.outputs["result"], frames_and_arguments)
+    else:
+        _, image, mask, arguments = next(frames_and_arguments)
+        applied = [arguments]
+        data.write_image(job.outputs["result"], models.harmonize(image, mask, arguments))
+        if "cube" in job.outputs:
+            data.write_cube(job.outputs["cube"], models.colour_cube(image, arguments))
+    if "arguments" in job.outputs:
+        data.write_arguments(job.outputs["arguments"], FILTERS, [row[0].tolist() for row in applied])
+
+
 def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) -> None:
-    media, out = data.IMAGE_SUFFIXES | data.VIDEO_SUFFIXES, Path(cfg.output)
-    inputs = data.list_inputs(cfg.input, "input", media)
-    masks = data.match_inputs(inputs, cfg.mask, "mask", media) if cfg.mask or not cfg.enhancer else {}
-    edited = data.match_inputs(inputs, cfg.arguments, "arguments", {".json"}) if cfg.arguments else {}
-    results = {stem: out / (stem + (path.suffix if data.is_video(path) else ".png")) for stem, path in inputs.items()}
-    data.protect([*inputs.values(), *masks.values()], results.values())
-    for stem, path in tqdm(inputs.items(), unit="file", disable=None):
-        frames = with_arguments(model, data.read_masked(path, masks.get(stem)), edited.get(stem), cfg, device)
-        if data.is_video(path):
-            applied, log = harmonize_video(path, results[stem], frames), out / f"{stem}.jsonl"
-        else:
-            _, image, mask, arguments = next(frames)
-            applied, log = [arguments], out / f"{stem}.json"
-            data.write_image(results[stem], models.harmonize(image, mask, arguments))
-            if cfg.cube:
-                data.write_cube(out / f"{stem}.cube", models.colour_cube(image, arguments))
-        if not (stem in edited and log.exists() and log.samefile(edited[stem])):  # the user's edit is an input
-            data.write_text(log, "".join(json.dumps(dict(zip(FILTERS, x[0].tolist()))) + "\n" for x in applied))
+    mask = None if cfg.enhancer and not cfg.mask else cfg.mask
+    jobs = data.harmonizer_jobs(cfg.input, mask, cfg.arguments, Path(cfg.output), cfg.cube)
+    predict_all(jobs, functools.partial(predict_file, model, cfg, device))
 
 
 # ---- Train: from here on, the five scripts are the same

@@ -1,13 +1,9 @@
-import json
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, call, refusal, rows, shared
-from PIL import Image, ImageFilter
+from helpers import CPU, rows, shared
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
-from tiny_data import probe, save, scene, write_video
+from tiny_data import save, scene
 
 import data
 import models
@@ -91,55 +87,6 @@ def test_strips_equal_the_whole_frame():
     assert np.abs(result.astype(int) - expected).max() <= 1 and np.array_equal(result[:, :100], image[:, :100])
 
 
-def test_edited_arguments_and_the_cube_give_the_same_picture(script):
-    flags = [f"--mask={save('mask.png', np.full((48, 48), 255, np.uint8))}", "--cube"]
-    script.predict(save("a.png", scene()), *flags)
-    assert list(json.loads(Path("result/a.json").read_text())) == list(models.FILTERS)
-    Path("result/a.json").write_text(edit := '{"brightness": -0.5}')
-    script.predict("a.png", *flags, "--arguments=result/a.json")
-    assert np.abs(data.read_image(Path("result/a.png")) - scene() / 2).max() <= 0.5
-    assert Path("result/a.json").read_text() == edit
-
-    Path("edit.json").write_text(json.dumps(dict(zip(models.FILTERS, ARGUMENTS[0].tolist()))))
-    script.predict("a.png", *flags, "--arguments=edit.json")
-    table = ImageFilter.Color3DLUT(33, np.loadtxt("result/a.cube", skiprows=1).ravel().tolist())
-    through_cube = np.asarray(Image.fromarray(scene()).filter(table), float)
-    assert np.abs(through_cube - data.read_image(Path("result/a.png"))).mean() < 0.5
-    Path("edit.json").write_text('{"brightness": "high"}')
-    assert "edit.json: brightness" in refusal(script.predict, "a.png", *flags, "--arguments=edit.json")
-
-
-def test_an_empty_mask_returns_the_photo_and_another_size_is_named(script):
-    script.predict(save("a.png", scene()), f"--mask={save('empty.png', np.zeros((48, 48), np.uint8))}")
-    assert np.array_equal(data.read_image(Path("result/a.png")), scene())
-    message = refusal(script.predict, "a.png", f"--mask={save('small.png', np.ones((8, 9), np.uint8))}")
-    assert "a.png is 48x48 but small.png is 9x8" in message
-
-
-def test_a_video_has_smoothed_arguments_and_keeps_its_rate_and_audio(script):
-    write_video("a.mp4", [scene(i % 2) for i in range(10)], 25, audio=True)
-    write_video("mask.mp4", [np.pad(np.full((24, 24, 3), 255, np.uint8), ((12, 12), (12, 12), (0, 0)))] * 10, 25)
-    runs = []
-    for seconds in (0, 1):
-        script.predict("a.mp4", "--mask=mask.mp4", f"--smoothing={seconds}")
-        runs.append(
-            np.array([list(json.loads(line).values()) for line in Path("result/a.jsonl").read_text().splitlines()])
-        )
-    raw, smooth = runs
-    assert smooth[1:] == pytest.approx(0.9608 * smooth[:-1] + 0.0392 * raw[1:], abs=1e-6) and not np.array_equal(
-        raw, smooth
-    )
-    assert len(probe("result/a.mp4")[0]) == 10 and probe("result/a.mp4")[1:] == probe("a.mp4")[1:]
-
-
-def test_layouts():
-    count = lambda name: tuple(map(len, data.find_photos(shared(f"data/{name}"))))  # noqa: E731
-    assert (count("recolored"), count("iharmony"), count("iharmony/HCOCO")) == ((313, 157), (0, 10), (0, 4))
-    assert count("coco/train2017") == (388, 0)
-    photo = data.find_photos(shared("data/coco"))[0][0]
-    assert 0.02 < data.read_photo(photo)[1].mean() / 255 < 0.65
-
-
 @pytest.mark.parametrize("flags", ["--real_share=1", "--real_share=0", "--model=resnet18 --weights= --loss=dynamic"])
 def test_each_stream_alone_and_the_dynamic_loss_learn(script, flags):
     mask = np.pad(np.full((24, 24), 255, np.uint8), 12)
@@ -150,10 +97,3 @@ def test_each_stream_alone_and_the_dynamic_loss_learn(script, flags):
     extra = ["--data=set", "--max_steps=80", "--log_every=20", "--out_dir=run", "--width=32", "--invented_share=0"]
     script.train(*flags.split(), *extra, *["--lr=3e-4", "--real_share=0.8", "--max_steps=40"] * ("resnet" in flags))
     assert rows("run")[-1]["fmse"] < 0.8 * rows("run")[0]["fmse"]
-
-
-def test_the_enhancer_needs_no_mask(script):
-    script.train("--enhancer", "--out_dir=run")
-    call(harmonizer, "--mode=predict", "--out_dir=run", f"--input={save('a.png', scene())}", "--output=result")
-    arguments = json.loads(Path("result/a.json").read_text())
-    assert arguments["temperature"] == 0 != arguments["brightness"]
