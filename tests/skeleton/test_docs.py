@@ -1,0 +1,105 @@
+"""The commands and recipes of the docs do what they say."""
+
+import ast
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, TINY, call, finish, import_file, last_json, rows, start, torchrun
+from tiny_data import save, scene, write_video
+
+
+def apply_diff(path, diff):
+    for hunk in diff.split("@@\n"):
+        old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
+        assert path.read_text().count(old) == 1
+        path.write_text(path.read_text().replace(old, new))
+
+
+def replace_definitions(path, code):
+    def definitions(text):
+        for node in ast.parse(text).body:
+            name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else getattr(node, "name", None)
+            yield name, ast.get_source_segment(text, node)
+
+    text = path.read_text()
+    old = dict(definitions(text))
+    for name, new in definitions(code):
+        text = text.replace(old[name], new) if name in old else text.replace("# ---- Train", f"{new}\n# ---- Train")
+    path.write_text(text)
+
+
+def run_command(words, task):
+    """A documented command, made tiny if it trains."""
+    name = next(word for word in words if word.startswith("train_"))
+    flags = words[words.index(name) + 1 :]
+    if not any(flag.startswith("--mode") for flag in flags):
+        flags += [*TINY[task or Path(name).stem.removeprefix("train_")].split(), "--max_steps=2", "--debug"]
+    if words[0] == "torchrun":
+        return last_json(finish(start([*torchrun(2), name, *flags]))[0])
+    return call(import_file(Path(name).resolve(), f"documented_{Path(name).stem}"), *flags)
+
+
+def follow(text, task=None):
+    """Run the python, torchrun and cp lines of the shell blocks. Diffs and Python blocks edit the latest copy."""
+    for path in ROOT.glob("train_*.py"):
+        shutil.copy(path, ".")
+    for i in range(3):
+        save(f"photos/{i}.jpg", scene(i))
+    results, copy = [], None
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+        if copy and language != "bash":
+            (apply_diff if language == "diff" else replace_definitions)(copy, block)
+        for words in (shlex.split(line, comments=True) for line in block.splitlines() if language == "bash"):
+            if words[:1] == ["cp"]:
+                copy = Path(shutil.copy(*words[1:]))
+            elif any(word.startswith("train_") for word in words):
+                results.append(run_command(words, task))
+    return results
+
+
+def recipe(heading):
+    """The results of one section of the page on experiments, and the folder of its run."""
+    text = (ROOT / "docs/new-experiment.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    results = follow(text, "shape")
+    (run,) = Path("out").glob("*/*")
+    return results, run
+
+
+def test_the_readmes_commands():
+    save("composite.jpg", scene())
+    save("mask.png", scene()[..., 0])
+    write_video("clip.mp4", [scene(0, 48, time) for time in range(3)])
+    assert len(follow((ROOT / "README.md").read_text())) >= 4 and Path("result/composite.png").exists()
+
+
+def test_a_setting_and_a_loss_term():
+    (trained, evaluated), run = recipe("A setting and a loss term")
+    assert "bending_weight=0.5" in run.name and rows(run)[0]["bending"] > 0 and evaluated["step"] == trained["step"]
+
+
+def test_another_network():
+    (trained,), run = recipe("Another network")
+    assert torch.load(run / "last.pt")["model"]["net.0.weight"].shape == (32, 3, 8, 8) and trained["mers_mm"] > 0
+
+
+def test_an_ema_of_the_weights():
+    _, run = recipe("An EMA of the weights")
+    weights = torch.load(run / "last.pt")["model"]
+    average, trained = (weights[f"net.{copy}.head.2.bias"].norm() for copy in ("average", "trained"))  # from zero
+    assert 0.005 * trained < average < 0.03 * trained
+
+
+def test_two_learning_rates():
+    _, run = recipe("Two learning rates")
+    first, second = torch.load(run / "last.pt")["optimizer"]["param_groups"]
+    assert second["lr"] == pytest.approx(3 * first["lr"]) and 0 < first["lr"] < 1e-3
+
+
+def test_a_new_task():
+    (trained, _), run = recipe("A new task")
+    assert trained["baseline_val_loss"] == pytest.approx(0.01, rel=0.1)
+    assert torch.load(run / "last.pt")["task"] == "denoise" and len(list(Path("denoised").glob("*.png"))) == 3
