@@ -463,7 +463,7 @@ def evaluate(model: nn.Module, items: list, cfg: Config, facts: dict, device: to
 
 
 @torch.no_grad()
-def score_share(model: nn.Module, items: list, cfg: Config, device: torch.device) -> list[tuple]:
+def score_share(model: Any, items: list, cfg: Config, device: torch.device) -> list[tuple]:
     """Scores and preview rows of every WORLD-th item. Nothing is padded, so each item counts once."""
     preview_every = math.ceil(len(items) / 6)  # the preview has six rows
     share = []
