@@ -17,18 +17,22 @@ Images are uint8 RGB [H, W, 3]. Contents, each under a `# ----` banner:
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import csv
 import ctypes
 import functools
 import hashlib
+import heapq
 import itertools
 import json
+import logging
 import math
 import os
 import platform
 import re
 import signal
+import statistics
 import sys
 import tempfile
 import threading
@@ -57,12 +61,21 @@ if TYPE_CHECKING:  # at run time, these libraries are imported only when needed
     from av import Packet, VideoFrame, VideoStream
     from av.container import InputContainer, OutputContainer
     from av.stream import Stream
-    from PIL import Image
+    from PIL import Image, ImageFile
+    from tifffile import TiffFile
 
 # ---- Files
 
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
-VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".mkv", ".avi", ".webm"}
+TIFF_SUFFIXES = {".tif", ".tiff"}
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".avif", ".gif", ".ppm", ".pgm"} | TIFF_SUFFIXES
+WRITTEN_VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".mkv", ".avi", ".webm"}
+VIDEO_SUFFIXES = WRITTEN_VIDEO_SUFFIXES | {".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".m2v", ".vob", ".mxf", ".dv"}
+VIDEO_SUFFIXES |= {".flv", ".f4v", ".wmv", ".asf", ".3gp", ".3g2", ".ogv", ".rm", ".rmvb", ".qt", ".gif"}
+VIDEO_SUFFIXES |= {".y4m", ".nut", ".ivf", ".h264", ".264", ".h265", ".hevc", ".mjpeg", ".mjpg"}
+UNREAD_SUFFIXES = {".heic", ".heif", ".jxl", ".jp2", ".apng", ".tga", ".psd", ".exr", ".hdr"}  # pictures to convert
+UNREAD_SUFFIXES |= {".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"}  # from cameras
+UNREAD_SUFFIXES |= {".czi", ".nd2", ".lif", ".lsm", ".dcm"}  # from instruments
+UNREAD_ADVICE = "this picture format is not read; convert to PNG, JPEG or TIFF"
 MAX_PIXELS = 120_000_000
 HOLD_OUT_ONE_IN = 10  # of the groups, where a data set has no validation split
 
@@ -73,7 +86,32 @@ class BadFile(UserError):
 
 @functools.cache
 def warn_once(text: str) -> None:
-    print(text, file=sys.stderr)
+    tqdm.write(text, file=sys.stderr)  # above any progress bar
+
+
+def warn_on_rank_0(text: str) -> None:
+    """A notice about something that every rank finds, such as a folder's contents."""
+    if is_first_rank():
+        warn_once(text)
+
+
+first_of_kind: dict[str, Path] = {}  # each notice of `warn_of_kind`, and the file that it was first given for
+
+
+def warn_of_kind(path: Path, text: str) -> None:
+    """A notice that may hold for thousands of files, and so names only the first."""
+    if first_of_kind.setdefault(text, path) == path:
+        warn_once(f"{path} (and any like it): {text}")
+
+
+def some(names: Sequence[object], shown: int = 3) -> str:
+    """Such as "a, b, c and 4 more"."""
+    text = ", ".join(str(name) for name in names[:shown])
+    return f"{text} and {len(names) - shown} more" if len(names) > shown else text
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 @contextlib.contextmanager
@@ -101,8 +139,25 @@ def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
 
 
+def json_value(value: object) -> object:
+    """NumPy's values as Python's, and None for NaN and the infinities, which JSON lacks."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: json_value(part) for key, part in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [json_value(part) for part in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
+
+
+def to_json(value: object, indent: int | None = None) -> str:
+    return json.dumps(json_value(value), indent=indent)
+
+
 def write_json(path: Path, value: object) -> None:
-    write_text(path, json.dumps(value, indent=1) + "\n")
+    write_text(path, to_json(value, indent=1) + "\n")
 
 
 def read_json(path: Path) -> Any:
@@ -140,14 +195,61 @@ def find_folder(name: str | Path) -> Path:
     return path
 
 
-def visible_entries(folder: Path) -> list[Path]:
-    """A folder's files and subfolders in natural order, without hidden ones such as macOS's ._photo.jpg."""
-    entries = [path for path in folder.iterdir() if not path.name.startswith(".")]
-    return sorted(entries, key=natural_order)
+def visible_entries(folder: Path) -> tuple[list[Path], list[Path]]:
+    """A folder's files and its subfolders, in natural order, without hidden ones such as macOS's ._photo.jpg."""
+    files = []
+    folders = []
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.name.startswith("."):
+                    continue
+                is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # a link may lead nowhere
+                if is_folder:
+                    folders.append(folder / entry.name)
+                else:
+                    files.append(folder / entry.name)
+    except OSError as error:
+        raise UserError(f"{folder}: cannot be listed ({error.strerror})") from error
+    return sorted(files, key=natural_order), sorted(folders, key=natural_order)
+
+
+def is_link_loop(path: Path) -> bool:
+    """Whether it is a link to a folder that it lies in, by the path as given or by the real one."""
+    if not path.is_symlink():
+        return False
+    target = path.resolve()
+    return any(parent.resolve().is_relative_to(target) for parent in path.parents)
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return [path for path in visible_entries(folder) if path.is_dir()]
+    found = []
+    for path in visible_entries(folder)[1]:
+        if is_link_loop(path):
+            warn_on_rank_0(f"{path}: skipped, as it links back to a folder above it")
+        elif not os.access(path, os.R_OK | os.X_OK):
+            warn_on_rank_0(f"{path}: skipped, as there is no permission to read it")
+        else:
+            found.append(path)
+    return found
+
+
+def walk(folder: Path) -> list[Path]:
+    """The folder and all below it, depth first. Each comes once, however many links lead to it."""
+    found: dict[Path, Path] = {}  # by real path
+    repeats = []
+    waiting = [folder]
+    while waiting:
+        path = waiting.pop()
+        real = path.resolve()
+        if real in found:
+            repeats.append(path)
+        else:
+            found[real] = path
+            waiting += reversed(subfolders(path))
+    if repeats:
+        warn_on_rank_0(f"{counted(len(repeats), 'folder')} skipped, as listed under another name: {some(repeats)}")
+    return list(found.values())
 
 
 def child(folder: Path, *names: str) -> Path | None:
@@ -158,13 +260,32 @@ def child(folder: Path, *names: str) -> Path | None:
     return None
 
 
+def warn_of_skipped(folder: Path, skipped: Sequence[Path], reason: str) -> None:
+    if skipped:
+        names = [path.relative_to(folder) for path in skipped]
+        warn_on_rank_0(f"{folder}: skipped {len(skipped)} ({some(names)}): {reason}")
+
+
 def list_files(folder: Path, suffixes: set[str] = IMAGE_SUFFIXES, deep: bool = False) -> list[Path]:
     """The folder's files with one of these suffixes; if `deep`, then those of the folders below it too."""
-    files = [path for path in visible_entries(folder) if path.suffix.lower() in suffixes]
-    if deep:
-        for subfolder in subfolders(folder):
-            files += list_files(subfolder, suffixes, deep)
-    return files
+    files = []
+    for place in walk(folder) if deep else [folder]:
+        files += visible_entries(place)[0]
+    if suffixes >= IMAGE_SUFFIXES:
+        unread = [path for path in files if path.suffix.lower() in UNREAD_SUFFIXES]
+        warn_of_skipped(folder, unread, UNREAD_ADVICE)
+    return [path for path in files if path.suffix.lower() in suffixes]
+
+
+def describe(folder: Path) -> str:
+    """What a folder holds, for a message: "3 .tif files, 1 .txt file, 2 folders (images/, masks/)"."""
+    files, folders = visible_entries(folder)
+    counts = collections.Counter(path.suffix.lower() or "other" for path in files)
+    parts = [counted(count, f"{suffix} file") for suffix, count in counts.most_common()]
+    if folders:
+        names = [f"{path.name}/" for path in folders]
+        parts.insert(0, f"{counted(len(folders), 'folder')} ({some(names, 6)})")
+    return some(parts, 6) or "nothing"
 
 
 def by_stem(paths: Iterable[Path]) -> dict[str, Path]:
@@ -188,7 +309,12 @@ def list_inputs(name: str, flag: str, suffixes: set[str] = IMAGE_SUFFIXES) -> di
         return by_stem([path])
     files = list_files(path, suffixes)
     if not files:
-        raise UserError(f"{name}: no images in this folder")
+        raise UserError(f"{name}: no images in this folder; it holds {describe(path)}")
+    if flag == "input":  # what a second input lacks is named by `match_inputs`
+        all_files, folders = visible_entries(path)
+        others = [file for file in all_files if file.suffix.lower() not in suffixes | UNREAD_SUFFIXES]
+        warn_of_skipped(path, others, "this script reads no such files")
+        warn_of_skipped(path, folders, "predict does not look into subfolders")
     return by_stem(files)
 
 
@@ -239,7 +365,8 @@ Finder = Callable[[Path | None], tuple[list, list]]  # a folder's training and v
 def find_splits(find: Finder, name: str) -> tuple[list, list]:
     train, val = find(find_folder(name) if name else None)
     if not train and not val:
-        raise UserError(f"{name}: no data in a layout that this script reads; see its page under docs/")
+        found = describe(Path(name))
+        raise UserError(f"{name}: no data in a layout that this script reads (see its page under docs/); found {found}")
     return train, val
 
 
@@ -274,85 +401,374 @@ def load_splits(find: Finder, cfg: SplitSettings, may_hold_out: Callable[[Any], 
 
 # ---- Images
 
-LABELS_BELOW = 16  # a mask whose values all lie below this holds labels, such as 0/1 or 0/1/2
+LABELS_BELOW = 16  # a mask whose values all lie below this holds labels, such as 0/1/2
+OUTLIER_SHARE = 1e-4  # of a deep image's pixels, at most this many at each end may be taken for hot or dead ones
+LUMA_WEIGHTS = (0.3, 0.59, 0.11)  # how bright red, green and blue look
+TIFF_GREY = 1  # values of a TIFF's PhotometricInterpretation
+TIFF_RGB = 2
+TIFF_DECODED = (1, 8, 32946)  # no compression and deflate; for LZW or JPEG, tifffile needs the imagecodecs package
+
+Levels = tuple[tuple[float, float], ...]  # the values that become 0 and 255: one pair for all channels, or one each
 
 
-def open_image(path: Path) -> Image.Image:
-    """Decoded, upright, and otherwise as stored."""
-    from PIL import Image, ImageOps
+class Planes(NamedTuple):
+    """An image file's content, upright, with its values as stored."""
 
-    Image.MAX_IMAGE_PIXELS = None  # we have our own limit
+    pixels: np.ndarray  # [H, W, channels], of any type
+    is_colour: bool  # the channels are red, green and blue; otherwise grey, or an instrument's
+    alpha: np.ndarray | None = None  # [H, W], of any type
+    indices: np.ndarray | None = None  # [H, W], where the pixels come from a palette
+    profile: bytes | None = None  # ICC
+
+
+@contextlib.contextmanager
+def reading_image(path: Path) -> Iterator[None]:
+    """Turns whatever a decoder raises, and they raise many kinds, into a BadFile."""
+    warnings.filterwarnings("ignore", module="PIL")  # these two complain of odd metadata, which is harmless
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:  # odd metadata is harmless
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"{image.width}x{image.height} is over the limit of {MAX_PIXELS // 10**6} megapixels")
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return image
-    except Exception as error:  # decoders raise many kinds
+        yield
+    except (BadFile, MemoryError):
+        raise
+    except Exception as error:
         reason = getattr(error, "strerror", None) or error
+        if Path(path).suffix.lower() in UNREAD_SUFFIXES:
+            reason = UNREAD_ADVICE
         raise BadFile(f"{path}: cannot be read as an image ({reason})") from error
 
 
-def is_deep(image: Image.Image) -> bool:
-    """Whether it is 16-bit, 32-bit or float grey, which Pillow's own conversion would clip at 255."""
-    return image.mode.startswith(("I", "F"))
+def check_pixel_limit(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise ValueError(f"{width}x{height} is over the limit of {MAX_PIXELS // 10**6} megapixels")
 
 
-def read_image(path: Path) -> np.ndarray:
-    """uint8 RGB [H, W, 3]."""
-    image = open_image(path)
-    if is_deep(image):
-        grey: np.ndarray = np.nan_to_num(np.asarray(image, np.float32))
-        if image.mode != "F":
-            grey = grey / 257  # 65535 becomes 255
-        elif grey.max() <= 1:
-            grey = grey * 255
-        grey = grey.clip(0, 255).round().astype(np.uint8)
-        return np.dstack([grey, grey, grey])
-    image.info.pop("transparency", None)  # or Pillow warns that RGB cannot hold it
-    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+@contextlib.contextmanager
+def open_header(path: Path) -> Iterator[ImageFile.ImageFile]:
+    """The image, with no pixel decoded yet."""
+    from PIL import Image
+
+    Image.MAX_IMAGE_PIXELS = None  # we have our own limit
+    with reading_image(path), Image.open(path) as image:
+        check_pixel_limit(image.width, image.height)
+        image.filename = ""  # or Pillow maps the file into memory, which scrambles a TIFF that is stored sideways
+        yield image
+
+
+def decode_upright(image: Image.Image) -> Image.Image:
+    from PIL import ImageOps
+
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def open_image(path: Path) -> Image.Image:
+    """Decoded by Pillow, upright, and otherwise as stored."""
+    with open_header(path) as image:
+        return decode_upright(image)
+
+
+def raw_mode(image: ImageFile.ImageFile) -> str:
+    """Pillow's name for how an undecoded image's pixels are stored, such as "RGB;16B"."""
+    arguments = image.tile[0].args if image.tile else None
+    return str(arguments[0] if isinstance(arguments, tuple) else arguments)
+
+
+def is_deep_colour(header: ImageFile.ImageFile) -> bool:
+    return raw_mode(header).startswith(("RGB;16", "RGBA;16"))
+
+
+def read_low_bytes(path: Path) -> np.ndarray:
+    """Of 16-bit colour, Pillow keeps the high bytes. Told the opposite byte order, it gives the low ones."""
+    with open_header(path) as image:
+        mode = raw_mode(image)
+        swapped = mode[:-1] + ("L" if mode.endswith("B") else "B")
+        for i, tile in enumerate(image.tile):
+            arguments = (swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped
+            image.tile[i] = tile._replace(args=arguments)
+        return np.asarray(decode_upright(image))[..., :3]
+
+
+def read_with_pillow(path: Path) -> Planes:
+    with open_header(path) as header:
+        if header.format in ("GIF", "PNG", "WEBP", "AVIF") and getattr(header, "is_animated", False):
+            raise BadFile(f"{path}: is an animation of {getattr(header, 'n_frames', 0)} frames, not one picture")
+        has_low_bytes = header.format in ("PNG", "TIFF") and is_deep_colour(header)
+        image = decode_upright(header)
+        alpha = np.array(image.convert("RGBA").getchannel("A")) if image.has_transparency_data else None
+        indices = np.array(image) if image.mode == "P" else None
+        image.info.pop("transparency", None)  # or Pillow warns that RGB cannot hold it
+        is_grey = image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I")
+        if is_grey:
+            pixels = np.atleast_3d(np.array(image))[..., :1]
+        else:
+            pixels = np.array(image if image.mode == "RGB" else image.convert("RGB"))
+    if has_low_bytes:
+        pixels = pixels.astype(np.uint16) * 256 + read_low_bytes(path)
+    return Planes(pixels, not is_grey, alpha, indices, image.info.get("icc_profile"))
+
+
+def check_one_picture(path: Path, tiff: TiffFile) -> None:
+    """Refuse a stack in depth or time. Channels are part of one picture, and smaller pages are its previews."""
+    first = tiff.series[0]
+    check_pixel_limit(first.keyframe.imagewidth, first.keyframe.imagelength)
+    per_series = math.prod(size for axis, size in zip(first.axes, first.shape) if axis not in "YXCS")
+    pages = per_series * sum(series.shape == first.shape for series in tiff.series)
+    if pages > 1:
+        raise BadFile(
+            f"{path}: is a stack of {pages} pages, not one picture; save them apart, or mark them as channels"
+        )
+    if len(tiff.series) > 1:
+        warn_of_kind(path, "holds further pictures of other sizes; only the first is read")
+
+
+def mirrored(image: np.ndarray, transpose: bool, flip_x: bool, flip_y: bool) -> np.ndarray:
+    """Any of the eight ways to turn and flip an image. The transposition comes first."""
+    if transpose:
+        image = image.swapaxes(0, 1)
+    if flip_x:
+        image = image[:, ::-1]
+    if flip_y:
+        image = image[::-1]
+    return np.ascontiguousarray(image)
+
+
+def read_tiff(path: Path) -> Planes:
+    """Instruments' pixel types and channels through tifffile; photos and LZW or JPEG compression through Pillow."""
+    import tifffile
+
+    with reading_image(path), tifffile.TiffFile(path) as tiff:
+        check_one_picture(path, tiff)
+        series = tiff.series[0]
+        page = series.keyframe
+        is_colour = page.photometric == TIFF_RGB
+        is_scientific = page.photometric == TIFF_GREY or (is_colour and page.dtype != np.uint8)
+        is_decoded = page.compression in TIFF_DECODED and page.predictor <= 2 and page.bitspersample % 8 == 0
+        if "C" not in series.axes and not (is_scientific and is_decoded):
+            return read_with_pillow(path)
+        if series.size > 4 * MAX_PIXELS:
+            raise ValueError(f"its channels together are over the limit of {4 * MAX_PIXELS // 10**6} million values")
+        pixels = np.moveaxis(series.asarray(), [series.axes.index("Y"), series.axes.index("X")], [0, 1])
+        pixels = pixels.reshape(*pixels.shape[:2], -1)  # [H, W, channels]
+        turn = page.tags.valueof("Orientation", 1)
+        pixels = mirrored(pixels, transpose=turn >= 5, flip_x=turn in (2, 3, 6, 7), flip_y=turn in (3, 4, 7, 8))
+        profile = page.tags.valueof("InterColorProfile")
+        if page.extrasamples in ((1,), (2,)):  # the last sample is marked as alpha
+            return Planes(pixels[..., :-1], is_colour, alpha=pixels[..., -1], profile=profile)
+        return Planes(pixels, is_colour, profile=profile)
+
+
+def looks_like_alpha(plane: np.ndarray) -> bool:
+    """Whether most of what it shows at all is fully shown."""
+    return bool(2 * np.count_nonzero(plane == plane.max()) >= np.count_nonzero(plane))
+
+
+def is_tiff(path: Path) -> bool:
+    if Path(path).suffix.lower() not in TIFF_SUFFIXES:
+        return False
+    with reading_image(path), open(path, "rb") as file:
+        return file.read(2) in (b"II", b"MM")  # and not another format under this suffix
+
+
+def read_planes(path: Path) -> Planes:
+    return read_tiff(path) if is_tiff(path) else read_with_pillow(path)
+
+
+def read_channels(path: Path) -> Planes:
+    """As `read_planes`, with what a TIFF calls alpha as one more channel, unless it looks like alpha.
+
+    Writers mark the last of two or four channels as alpha, whatever it holds.
+    """
+    planes = read_planes(path)
+    if planes.alpha is None or not is_tiff(path) or looks_like_alpha(planes.alpha):
+        return planes
+    if planes.is_colour:
+        warn_of_kind(path, "the last of its 4 channels is taken for alpha, which no network sees")
+        return planes
+    return Planes(np.dstack([planes.pixels, planes.alpha]), is_colour=False)
+
+
+def range_in_use(values: np.ndarray) -> tuple[float, float]:
+    """The lowest and the highest value, but for a few that lie far from all others."""
+    values = values[np.isfinite(values)]
+    if not values.size:
+        return 0, 0
+    low, high = np.quantile(values, [OUTLIER_SHARE, 1 - OUTLIER_SHARE], method="nearest").astype(float)
+    span = high - low
+    if span > 0:
+        values = values[(values >= low - span) & (values <= high + span)]
+    return float(values.min()), float(values.max())
+
+
+def ranges_in_use(planes: Planes) -> np.ndarray:
+    """[1 or channels, 2]. Colours share one range, which keeps their balance; an instrument's channels do not."""
+    groups = [planes.pixels] if planes.is_colour else np.moveaxis(planes.pixels, 2, 0)
+    return np.array([range_in_use(values) for values in groups])
+
+
+def whites_of(dtype: np.dtype) -> tuple[int, ...]:
+    """The values that customarily stand for white in a deep image."""
+    return (1, 255, 65535) if dtype.kind == "f" else (65535,)
+
+
+def choose_levels(ranges: np.ndarray, dtype: np.dtype) -> Levels:
+    """The type's full range where the picture makes fair use of it, as a photo does; otherwise the range in use."""
+    levels = []
+    for low, high in ranges.tolist():
+        white = next((white for white in whites_of(dtype) if high <= white), 65535)
+        is_fair_use = low >= 0 and white / 4 < high <= white and high - low > white / 8
+        levels.append((0, white) if is_fair_use or low == high else (low, high))
+    return tuple(levels)
+
+
+def is_deep(path: Path) -> bool:
+    """From its header, whether a file has more than 8 bits a channel."""
+    if is_tiff(path):
+        import tifffile
+
+        with reading_image(path), tifffile.TiffFile(path) as tiff:
+            return tiff.series[0].dtype not in (np.uint8, bool)
+    with open_header(path) as header:
+        return header.mode.startswith(("I", "F")) or (header.format == "PNG" and is_deep_colour(header))
+
+
+def levels_of(paths: Iterable[Path]) -> Levels | None:
+    """One scale for deep images that belong together, such as a clip's frames. None if the first has 8 bits."""
+    paths = list(paths)
+    if not paths or not is_deep(paths[0]):
+        return None
+    ranges: list[np.ndarray] = []
+    for path in paths:
+        planes = read_channels(path)
+        if planes.pixels.dtype in (np.uint8, bool):
+            continue
+        dtype = planes.pixels.dtype
+        ranges.append(ranges_in_use(planes))
+        if len(ranges[-1]) != len(ranges[0]):
+            raise BadFile(f"{path} and {paths[0]} have different numbers of channels")
+    if not ranges:
+        return None
+    lows = np.min(ranges, axis=0)[:, 0]
+    highs = np.max(ranges, axis=0)[:, 1]
+    return choose_levels(np.stack([lows, highs], axis=1), dtype)
+
+
+def to_8_bits(path: Path, planes: Planes, levels: Levels | None) -> np.ndarray:
+    pixels = planes.pixels
+    if pixels.dtype == np.uint8:
+        return pixels
+    if pixels.dtype == bool:
+        return hard_mask(pixels)
+    levels = levels or choose_levels(ranges_in_use(planes), pixels.dtype)
+    if all(low == 0 and high in whites_of(pixels.dtype) for low, high in levels):
+        warn_of_kind(path, f"{pixels.dtype.name} values are rounded to 8 bits")
+    else:
+        warn_of_kind(path, f"{pixels.dtype.name} values are stretched to 8 bits from the range in use")
+    low, high = np.array(levels, float).T  # [1 or channels] each
+    scaled = np.nan_to_num((pixels - low) * (255 / (high - low)), copy=False)
+    return scaled.clip(0, 255).round().astype(np.uint8)
+
+
+def channels_as_rgb(path: Path, channels: np.ndarray) -> np.ndarray:
+    """One channel as grey; two or three as red, green and blue. One that is flat shows nothing and does not count."""
+    count = channels.shape[2]
+    if count == 1:
+        return channels.repeat(3, axis=2)
+    used = np.flatnonzero(np.ptp(channels, axis=(0, 1)))
+    if len(used) <= 1:
+        only = used[0] if len(used) else 0
+        warn_of_kind(path, f"of its {count} channels, number {only + 1} is read as grey; the rest are flat")
+        return channels[..., [only] * 3].copy()
+    if count > 3:
+        raise BadFile(f"{path}: has {count} channels, and at most 3 can be used; save those that matter")
+    warn_of_kind(path, f"its {count} channels are read as {'red and green' if count == 2 else 'red, green and blue'}")
+    return np.pad(channels, ((0, 0), (0, 0), (0, 3 - count)))
+
+
+def read_image(path: Path, levels: Levels | None = None) -> np.ndarray:
+    """uint8 RGB [H, W, 3]. A deep image is scaled by `levels` (see `levels_of`), or else by its own values."""
+    planes = read_channels(path)
+    pixels = to_8_bits(path, planes, levels)
+    if planes.is_colour and pixels.shape[2] == 3:
+        return np.ascontiguousarray(pixels)
+    return channels_as_rgb(path, pixels)
+
+
+def white_of(values: np.ndarray) -> int:
+    """The value that stands for fully on in a mask or an alpha plane."""
+    top = values.max()
+    if top <= 1 and values.dtype.kind == "f":
+        return 1
+    return 255 if top <= 255 else 65535
+
+
+def soft_mask(values: np.ndarray) -> np.ndarray:
+    if values.dtype == np.uint8:
+        return values
+    return (values * np.float32(255 / white_of(values))).clip(0, 255).round().astype(np.uint8)
 
 
 def hard_mask(inside: np.ndarray) -> np.ndarray:
-    return inside.astype(np.uint8) * 255
+    return inside.astype(np.uint8) * np.uint8(255)
 
 
-def has_label_palette(image: Image.Image) -> bool:
-    """Whether its palette stands for labels, being coloured or all dark, and not for grey levels."""
-    if image.mode != "P":
-        return False
-    palette = np.reshape(image.getpalette() or [], (-1, 3))
-    used = palette[np.unique(np.asarray(image))]  # [colours, 3]
-    return bool(np.ptp(used, axis=1).any() or used.max() < 128)
+def alpha_of(planes: Planes) -> np.ndarray | None:
+    if planes.alpha is None:
+        return None
+    alpha = soft_mask(planes.alpha)
+    return alpha if alpha.min() < 255 else None
+
+
+def read_alpha(path: Path) -> np.ndarray | None:
+    """uint8 [H, W], or None if the picture is opaque."""
+    return alpha_of(read_channels(path))
+
+
+def mask_values(planes: Planes) -> np.ndarray:
+    """[H, W], higher on the foreground: alpha if it varies, else labels as 0/1, else the brightest channel."""
+    if planes.alpha is not None and planes.alpha.min() < planes.alpha.max():
+        return planes.alpha
+    channels = list(np.moveaxis(planes.pixels, 2, 0))
+    brightest = functools.reduce(np.maximum, channels)  # many times faster than max(axis=2)
+    is_coloured = any((channel != brightest).any() for channel in channels)
+    if planes.indices is not None and (is_coloured or brightest.max() < 128):  # a palette of labels, not of greys
+        background = planes.indices.min() if planes.indices.min() < planes.indices.max() else 0
+        return hard_mask(planes.indices > background)
+    if is_coloured and brightest.min() == brightest.max():  # such as green on red
+        return planes.pixels @ LUMA_WEIGHTS if len(channels) == 3 else brightest
+    return np.nan_to_num(brightest) if brightest.dtype.kind == "f" else brightest
 
 
 def read_mask(path: Path) -> np.ndarray:
-    """uint8 [H, W], 255 on the foreground. Alpha counts if it varies; else labels, or the brightest channel."""
-    image = open_image(path)
-    if image.has_transparency_data:
-        alpha = np.array(image.convert("RGBA").getchannel("A"))
-        if alpha.min() < alpha.max():
-            return alpha
-    if has_label_palette(image):
-        return hard_mask(np.asarray(image) > 0)
-    is_grey = is_deep(image) or image.mode == "L"
-    values = np.array(image) if is_grey else np.array(image.convert("RGB")).max(axis=2)
+    """uint8 [H, W], 255 on the foreground. Two values, or a few labels, make a hard mask; anything else is soft."""
+    values = mask_values(read_planes(path))
+    low = values.min()
     top = values.max()
-    if image.mode != "F" and top < LABELS_BELOW:
+    is_top = values == top
+    if low < top and (is_top | (values == low)).all():
+        return hard_mask(is_top)
+    white = white_of(values)
+    if white > 1 and top < white / 2 and (top < LABELS_BELOW or len(np.unique(values)) <= LABELS_BELOW):
         return hard_mask(values > 0)
-    white = 1 if top <= 1 else 255 if top <= 255 else 65535
-    return (values * np.float32(255 / white)).round().astype(np.uint8)
+    if 0 < top < 0.9 * white:
+        warn_of_kind(path, "is read as a soft mask that is nowhere at full strength; a hard mask has two values")
+    return soft_mask(values)
 
 
 def read_ids(path: Path) -> np.ndarray:
     """int32 [H, W]: grey values or palette indices as stored, or R + 256 G + 65536 B."""
-    ids = np.asarray(open_image(path)).astype(np.int32)
-    if ids.ndim == 2:
-        return ids
-    if ids.shape[2] < 3:  # grey and alpha
-        return ids[..., 0]
-    return ids[..., 0] + 256 * ids[..., 1] + 65536 * ids[..., 2]
+    planes = read_planes(path)
+    if planes.indices is not None:
+        return planes.indices.astype(np.int32)
+    with np.errstate(invalid="ignore"):
+        ids = planes.pixels.astype(np.int32)
+    if planes.pixels.itemsize > 1 and (ids != planes.pixels).any():
+        raise BadFile(f"{path}: labels must be whole numbers below 2**31, and its {planes.pixels.dtype} values are not")
+    if planes.is_colour and planes.pixels.dtype == np.uint8:
+        return ids[..., 0] + 256 * ids[..., 1] + 65536 * ids[..., 2]
+    if ids.shape[2] > 1 and (ids != ids[..., :1]).any():
+        raise BadFile(f"{path}: has {ids.shape[2]} channels of {planes.pixels.dtype}, and labels need one")
+    return ids[..., 0]
 
 
 def check_sizes(first: np.ndarray, first_name: object, second: np.ndarray, second_name: object) -> None:
@@ -362,11 +778,26 @@ def check_sizes(first: np.ndarray, first_name: object, second: np.ndarray, secon
         raise BadFile(f"{first_name} is {width}x{height} but {second_name} is {other_width}x{other_height}")
 
 
-def write_image(path: Path, image: np.ndarray) -> None:
+def write_image(path: Path, image: np.ndarray, like: Path | None = None, alpha: bool = True) -> None:
+    """`like` is the picture that `image` was made from. It gives its colour profile and, to an RGB image, its alpha."""
     from PIL import Image
 
+    profile = None
+    if like:
+        source = read_channels(like)
+        profile = source.profile
+        if profile and profile[16:20] != b"RGB ":  # the colour space in an ICC header
+            warn_of_kind(like, "its grey or CMYK colour profile is dropped, as the output is RGB")
+            profile = None
+        opacity = alpha_of(source)
+        if opacity is not None and image.shape[2:] != (4,):
+            if alpha and opacity.shape == image.shape[:2] and path.suffix.lower() not in (".jpg", ".jpeg"):
+                image = np.dstack([image, opacity])
+            else:
+                warn_of_kind(like, "its transparency is dropped")
     with replacing(path) as partial:
-        Image.fromarray(image).save(partial, compress_level=1, quality=92)  # the first for PNG, the second for JPEG
+        # compress_level is for PNG, quality for JPEG
+        Image.fromarray(image).save(partial, compress_level=1, quality=92, icc_profile=profile)
 
 
 def resize(image: np.ndarray, height: int, width: int, box: tuple | None = None, nearest: bool = False) -> np.ndarray:
@@ -403,12 +834,35 @@ BT601_PAL = 5
 BT601_NTSC = 6  # the same matrix as PAL's
 BT2020 = 9
 LIMITED_RANGE = 1  # black is 16 and white is 235
+HDR_CURVES = (16, 18)  # FFmpeg's numbers for PQ and HLG
+EXACT_COLOURS = 0x2 | 0x2000 | 0x40000  # BILINEAR, FULL_CHR_H_INT, ACCURATE_RND; the default darkens by a level
 TICKS_PER_FRAME = 8  # the finest step between timestamps that we write
 JITTER = 0.15  # in frames: a timestamp this close to an even beat is put on it
+RATE_SAMPLE = 300  # frames from which a rate is measured
 
 
 def is_video(path: Path) -> bool:
+    """By its suffix, except that a GIF of one frame is an image."""
+    if path.suffix.lower() == ".gif" and path.is_file():
+        with contextlib.suppress(BadFile), open_header(path) as header:  # a bad file is named when it is read
+            return getattr(header, "is_animated", False)
     return path.suffix.lower() in VIDEO_SUFFIXES
+
+
+def names_video(output: Path) -> bool:
+    """Whether an output is a video to write, and not a folder. A name such as out.gif is neither, and is refused."""
+    suffix = output.suffix.lower()
+    if output.is_dir() or suffix not in IMAGE_SUFFIXES | VIDEO_SUFFIXES | UNREAD_SUFFIXES:
+        return False
+    if suffix not in WRITTEN_VIDEO_SUFFIXES:
+        choices = ", ".join(sorted(WRITTEN_VIDEO_SUFFIXES))
+        raise UserError(f"{output}: {suffix} cannot be written; name a folder, or a video ending in one of {choices}")
+    return True
+
+
+def video_suffix(source: Path) -> str:
+    """For a result that is named after its input: the same suffix, or else that of Matroska, which takes any audio."""
+    return source.suffix if source.suffix.lower() in WRITTEN_VIDEO_SUFFIXES else ".mkv"
 
 
 def import_av(path: Path) -> ModuleType:
@@ -423,7 +877,8 @@ def import_av(path: Path) -> ModuleType:
 def open_video(path: Path) -> Iterator[InputContainer]:
     av = import_av(path)
     try:
-        with av.open(str(path.absolute())) as container:  # absolute, so that a colon is no protocol
+        # Absolute, so that a colon is no protocol. Old files have titles in all kinds of encodings.
+        with av.open(str(path.absolute()), metadata_errors="replace") as container:
             if not container.streams.video:
                 raise BadFile(f"{path}: holds no video")
             yield container
@@ -431,11 +886,28 @@ def open_video(path: Path) -> Iterator[InputContainer]:
         raise BadFile(f"{path}: cannot be read as a video ({error.strerror})") from error
 
 
+def frame_packets(container: InputContainer) -> Iterator[Packet]:
+    """The packets that hold a frame to show, undecoded."""
+    return (packet for packet in container.demux(video=0) if packet.size and not packet.is_discard)
+
+
+def video_length(path: Path) -> int:
+    """The number of frames. They are counted, as many containers do not state it."""
+    with open_video(path) as container:
+        return sum(1 for _ in frame_packets(container))
+
+
 def video_rate(path: Path) -> Fraction:
-    """Frames a second."""
+    """Frames a second: as stated, unless the timestamps say far fewer. A browser's WebM states its clock's 1000."""
     with open_video(path) as container:
         stream = container.streams.video[0]
-        return Fraction(stream.average_rate or stream.guessed_rate or 25)
+        stated = Fraction(stream.average_rate or stream.guessed_rate or 25)
+        packets = itertools.islice(frame_packets(container), RATE_SAMPLE)
+        times = sorted({seconds_of(packet.pts, stream.time_base) for packet in packets if packet.pts is not None})
+    gaps = [later - earlier for earlier, later in itertools.pairwise(times)]  # seconds
+    if not gaps or statistics.median_low(gaps) * stated < 1.75:
+        return stated
+    return (1 / statistics.mean(gaps)).limit_denominator(1001)
 
 
 def seconds_of(ticks: int | None, time_base: Fraction | None) -> Fraction:
@@ -443,11 +915,40 @@ def seconds_of(ticks: int | None, time_base: Fraction | None) -> Fraction:
     return Fraction((ticks or 0) * (time_base or 0))
 
 
-def upright(frame: VideoFrame) -> np.ndarray:
-    """uint8 RGB [H, W, 3], turned as a player shows it."""
-    image = frame.to_ndarray(format="rgb24")
-    quarter_turns = round(frame.rotation / 90)
-    return np.ascontiguousarray(np.rot90(image, quarter_turns))
+def orientation_of(frame: VideoFrame) -> tuple[bool, bool, bool]:
+    """How a player turns and flips the frame, as the arguments of `mirrored`."""
+    from av.sidedata.sidedata import SideDataContainer
+
+    # Not frame.side_data, which makes a reference cycle, so that frames pile up until they are collected.
+    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
+    if matrix is None:
+        return False, False, False
+    (a, b, _), (c, d, _), _ = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3).tolist()
+    if abs(b) > abs(a):  # (x, y) is shown at (a x + c y, b x + d y)
+        return True, c < 0, b < 0
+    return False, a < 0, d < 0
+
+
+def upright(frame: VideoFrame, size: tuple[int, int] | None = None) -> np.ndarray:
+    """uint8 RGB [H, W, 3], as a player shows it. `size` is a (width, height) to scale it to before it is turned."""
+    width, height = size or (frame.width, frame.height)
+    image = frame.to_ndarray(width=width, height=height, format="rgb24", interpolation=EXACT_COLOURS)
+    return mirrored(image, *orientation_of(frame))
+
+
+def warn_of_losses(path: Path, frame: VideoFrame, size: tuple[int, int]) -> None:
+    """Say what `upright` does not keep of this frame."""
+    bits = max(component.bits for component in frame.format.components)
+    if frame.color_trc in HDR_CURVES:
+        warn_once(f"{path}: HDR video is cut to 8 bits, so results may show banding; tone-map it to SDR first")
+    elif bits > 8:
+        warn_once(f"{path}: {bits}-bit video is cut to 8 bits")
+    if frame.interlaced_frame:
+        warn_once(f"{path}: is interlaced, so motion will look combed; deinterlace it first (ffmpeg -vf bwdif)")
+    if (frame.width, frame.height) != size:
+        warn_once(f"{path}: changes size in mid-stream; all frames are scaled to the first one's {size[0]}x{size[1]}")
+    if any(component.is_alpha for component in frame.format.components):
+        warn_once(f"{path}: any transparency is dropped")
 
 
 def decode_whole(path: Path, rate: Fraction) -> Iterator[tuple[Fraction, VideoFrame]]:
@@ -482,7 +983,10 @@ def read_video(path: Path) -> Iterator[tuple[Fraction, np.ndarray]]:
     rate = video_rate(path)
     time = -1 / rate  # of the frame before
     last_stamp = time
+    size = None
     for stamp, frame in decode_whole(path, rate):
+        size = size or (frame.width, frame.height)
+        warn_of_losses(path, frame, size)
         gap = (stamp - last_stamp) * rate  # frames
         on_beat = time + round(gap) / rate
         drift = abs(on_beat - stamp) * rate  # frames
@@ -490,7 +994,7 @@ def read_video(path: Path) -> Iterator[tuple[Fraction, np.ndarray]]:
         earliest = time + 1 / rate / TICKS_PER_FRAME  # an encoder needs times that rise
         time = max(on_beat if is_jitter else stamp, earliest)
         last_stamp = stamp
-        yield time, upright(frame)
+        yield time, upright(frame, size)
 
 
 def add_video_track(container: OutputContainer, suffix: str, rate: Fraction, image: np.ndarray) -> VideoStream:
@@ -516,64 +1020,135 @@ def copy_colour_description(original: VideoStream, video: VideoStream) -> None:
         encoder.colorspace = decoder.colorspace
 
 
-def encode_frame(video: VideoStream, image: np.ndarray, time: Fraction) -> list[Packet]:
+def pixel_aspect(path: Path) -> Fraction:
+    """The width of an upright frame's pixel over its height."""
+    with open_video(path) as container:
+        aspect = Fraction(container.streams.video[0].sample_aspect_ratio or 1)
+        frame = next(container.decode(video=0), None) if aspect != 1 else None
+        is_transposed = frame is not None and orientation_of(frame)[0]
+        return 1 / aspect if is_transposed else aspect
+
+
+def warn_of_dropped(path: Path, source: InputContainer, kept: Iterable[int], keeps_chapters: bool) -> None:
+    """Name the tracks and chapters of the video at `path` that its result lacks. `kept` are tracks' indices."""
+    chapters = source.chapters()
+    kept = {source.streams.video[0].index, *kept}
+    kinds = collections.Counter(track.type for track in source.streams if track.index not in kept)
+    if chapters and "mp4" in source.format.name:
+        kinds -= collections.Counter(["data"])  # MP4 holds its chapters in a track
+    dropped = [counted(count, f"{kind} track") for kind, count in kinds.items()]
+    if chapters and not keeps_chapters:
+        dropped.append(counted(len(chapters), "chapter"))
+    if dropped:
+        warn_once(f"{path}: dropped from the result: {', '.join(dropped)}")
+
+
+def warn_frames_only(path: Path) -> None:
+    """Say what is lost when a video's frames are saved as images."""
+    with open_video(path) as source:
+        warn_of_dropped(path, source, kept=[], keeps_chapters=False)
+    if (aspect := pixel_aspect(path)) != 1:
+        warn_once(f"{path}: its pixel aspect ratio of {aspect} is dropped, so the frames will look squeezed")
+
+
+def copy_tracks(like: Path, source: InputContainer, container: OutputContainer, audio: bool) -> dict[int, Stream]:
+    """Give the container the source's audio, subtitles and chapters. Returns the new tracks by their old indices."""
+    suffix = Path(container.name).suffix.lower()
+    tracks: list[Stream] = []
+    if audio:
+        tracks += source.streams.audio
+    if audio and suffix == like.suffix.lower():  # each kind of container has its own kinds of subtitles
+        tracks += source.streams.subtitles
+    copies = {}
+    for track in tracks:
+        copy = container.add_stream_from_template(track)
+        copy.metadata.update({key: track.metadata[key] for key in ("language", "title") if key in track.metadata})
+        copy.disposition = track.disposition.value  # type: ignore[assignment]  # such as default or forced
+        copies[track.index] = copy
+    keeps_chapters = audio and suffix != ".avi"
+    if keeps_chapters:
+        container.set_chapters(source.chapters())
+    warn_of_dropped(like, source, copies, keeps_chapters)
+    return copies
+
+
+def copied_packets(source: InputContainer, copies: dict[int, Stream], skip: Fraction) -> Iterator[Packet]:
+    """The packets of the source's tracks with these indices, `skip` seconds earlier, each addressed to its copy."""
+    if not copies:
+        return
+    for packet in source.demux(*copies):
+        if packet.dts is None:  # each track ends with an empty packet
+            continue
+        ticks = round(skip / packet.time_base)
+        packet.pts = (packet.dts if packet.pts is None else packet.pts) - ticks
+        packet.dts -= ticks
+        packet.stream = copies[packet.stream.index]
+        yield packet
+
+
+def carry_over(
+    like: Path, source: InputContainer, container: OutputContainer, video: VideoStream, audio: bool
+) -> tuple[Fraction, Iterator[Packet]]:
+    """Make the new video like the source. Returns the second at which its picture starts, and the packets to copy."""
+    original = source.streams.video[0]
+    copy_colour_description(original, video)
+    aspect = pixel_aspect(like)
+    if aspect != 1:
+        video.codec_context.sample_aspect_ratio = aspect
+        if video.codec_context.name != "libx264":  # PyAV can put it only into the codec's header, and VP9 has no room
+            warn_once(f"{like}: its pixel aspect ratio of {aspect} is dropped in WebM; .mp4 and .mkv keep it")
+    copies = copy_tracks(like, source, container, audio)
+    picture_start = seconds_of(original.start_time, original.time_base)
+    file_start = Fraction(max(source.start_time or 0, 0), 10**6)  # a broadcast's clock may start at any hour
+    skip = min(file_start, picture_start) if copies else picture_start
+    return picture_start - skip, copied_packets(source, copies, skip)
+
+
+def encoded_packets(
+    video: VideoStream, frames: Iterable[tuple[Fraction, np.ndarray]], start: Fraction
+) -> Iterator[Packet]:
     import av
 
     encoder = video.codec_context
     matrix = encoder.colorspace if encoder.colorspace in (BT709, BT2020) else BT601_PAL
-    frame = av.VideoFrame.from_ndarray(image, "rgb24")
-    frame = frame.reformat(format=video.pix_fmt, dst_colorspace=matrix, dst_color_range=LIMITED_RANGE)
-    frame.time_base = encoder.time_base
-    frame.pts = round(time / encoder.time_base)
-    return video.encode(frame)
-
-
-def copied_packets(source: InputContainer, copies: dict[int, Stream]) -> Iterator[Packet]:
-    """The packets of the source's tracks with these indices, each addressed to its track's copy."""
-    if not copies:
-        return
-    for packet in source.demux(*copies):
-        if packet.dts is not None:  # each track ends with an empty packet
-            packet.stream = copies[packet.stream.index]
-            yield packet
-
-
-def mux_until(container: OutputContainer, packets: Iterator[Packet], until: Fraction | float) -> None:
-    """Keep the copied tracks level with the video, so that neither piles up in memory."""
-    for packet in packets:
-        time = seconds_of(packet.dts, packet.time_base)
-        container.mux(packet)
-        if time > until:
-            break
+    for time, image in frames:
+        frame = av.VideoFrame.from_ndarray(image, "rgb24").reformat(
+            format=video.pix_fmt, dst_colorspace=matrix, dst_color_range=LIMITED_RANGE, interpolation=EXACT_COLOURS
+        )
+        frame.time_base = encoder.time_base
+        frame.pts = round((start + time) / encoder.time_base)
+        yield from video.encode(frame)
+    yield from video.encode()  # the frames that the encoder still holds
 
 
 def write_video(
     path: Path, frames: Iterator[tuple[Fraction, np.ndarray]], rate: Fraction, like: Path | None, audio: bool = True
 ) -> None:
-    """Encode (seconds, image) pairs, with the colour description and the audio of the video `like`."""
+    """Encode (seconds, image) pairs, with the colour description and pixel shape of the video `like`.
+
+    Its audio, subtitles and chapters are copied too. Where they would no longer fit in time, set `audio` to False.
+    """
     av = import_av(path)
     first = next(frames)
     with open_video(like) if like else contextlib.nullcontext() as source, replacing(path) as partial:
         try:
             with av.open(str(partial.absolute()), "w") as container:
-                video = add_video_track(container, path.suffix.lower(), rate, first[1])
-                start = Fraction(0)  # seconds; the source's audio keeps its times, so the picture must too
-                packets: Iterator[Packet] = iter([])
-                if source:
-                    original = source.streams.video[0]
-                    start = seconds_of(original.start_time, original.time_base)
-                    copy_colour_description(original, video)
-                    tracks = source.streams.audio if audio else ()
-                    copies = {track.index: container.add_stream_from_template(track) for track in tracks}
-                    packets = copied_packets(source, copies)
+                start = Fraction(0)
+                copied: Iterator[Packet] = iter([])
+                try:
+                    video = add_video_track(container, path.suffix.lower(), rate, first[1])
+                    if like and source:
+                        start, copied = carry_over(like, source, container, video, audio)
+                    container.start_encoding()
+                except ValueError as error:  # the container does not take a codec
+                    raise UserError(f"{path}: cannot be written ({error}); .mkv takes any audio") from error
 
-                for time, image in itertools.chain([first], frames):
-                    container.mux(encode_frame(video, image, start + time))
-                    mux_until(container, packets, start + time)
-                container.mux(video.encode())  # the frames that the encoder still holds
-                mux_until(container, packets, math.inf)
-        except (av.FFmpegError, ValueError) as error:
-            raise UserError(f"{path}: cannot be written ({error}); .mkv takes any audio") from error
+                encoded = encoded_packets(video, itertools.chain([first], frames), start)
+                # In the order of time, so that no track piles up in memory while it waits for another.
+                for packet in heapq.merge(encoded, copied, key=lambda packet: seconds_of(packet.dts, packet.time_base)):
+                    container.mux(packet)
+        except av.FFmpegError as error:
+            raise UserError(f"{path}: cannot be written ({error.strerror})") from error
 
 
 # ---- Caches

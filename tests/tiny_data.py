@@ -1,6 +1,8 @@
 """Small data sets and videos on disk, in the layouts that users bring."""
 
 import functools
+import math
+import struct
 from fractions import Fraction
 from pathlib import Path
 
@@ -9,6 +11,12 @@ import numpy as np
 from PIL import Image
 
 import data
+
+
+def forget_notices():
+    """Each notice is given once in a process; a test that expects one starts afresh."""
+    data.warn_once.cache_clear()
+    data.first_of_kind.clear()
 
 
 def save(path, array, **options):
@@ -58,8 +66,6 @@ def write_video(path, images, rate=24, audio=False, colorspace=None, rotation=0)
         video.pix_fmt = "yuv444p"
         if colorspace:
             video.codec_context.colorspace = colorspace
-        if rotation:
-            video.set_display_rotation(rotation)
         sound = container.add_stream("aac", 8000, layout="mono") if audio else None
         for image in images:
             frame = av.VideoFrame.from_ndarray(image, "rgb24").reformat(format="yuv444p", dst_colorspace=colorspace)
@@ -70,7 +76,18 @@ def write_video(path, images, rate=24, audio=False, colorspace=None, rotation=0)
             frame = av.AudioFrame.from_ndarray(tone, "fltp", "mono")
             frame.sample_rate, frame.pts, frame.time_base = 8000, 0, Fraction(1, 8000)
             container.mux([*sound.encode(frame), *sound.encode()])
+    if rotation:
+        cos, sin = round(math.cos(math.radians(rotation))), round(math.sin(math.radians(rotation)))
+        set_display_matrix(path, cos, -sin, sin, cos)
     return Path(path)
+
+
+def set_display_matrix(path, a, b, c, d):
+    """Tell players to show an MP4's point (x, y) at (a x + c y, b x + d y), as phones do."""
+    content = bytearray(Path(path).read_bytes())
+    start = content.index(b"tkhd") + 44
+    struct.pack_into(">5i", content, start, a << 16, b << 16, 0, c << 16, d << 16)
+    Path(path).write_bytes(content)
 
 
 def probe(path):

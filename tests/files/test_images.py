@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from helpers import finish, start
-from PIL import Image
-from tiny_data import save, scene
+from PIL import Image, ImageCms
+from tiny_data import forget_notices, save, scene
 
 import data
 
@@ -89,3 +90,69 @@ def test_masks_in_every_mode():
     assert np.array_equal(data.read_mask(save("soft.png", GREY)), GREY)
     assert np.array_equal(data.read_ids(save("palette.png", palette)), 2 * inside)
     assert data.read_ids(save("wide.png", inside.astype(np.uint16) * 26001)).max() == 26001
+
+
+INSIDE = np.median(GREY) < GREY
+TWO_VALUES = {
+    "class 18": np.uint8([0, 18]),
+    "1 and 2": np.uint8([1, 2]),
+    "two greys": np.uint8([40, 200]),
+    "16 bits": np.uint16([0, 300]),
+    "dark red": np.uint8([[0, 0, 0], [128, 0, 0]]),
+    "green": np.uint8([[0, 0, 0], [48, 112, 32]]),
+    "green on red": np.uint8([[128, 0, 0], [0, 128, 0]]),
+    "yellow on purple": np.uint8([[68, 1, 84], [253, 231, 37]]),
+    "half alpha": np.uint8([[255, 0, 0, 0], [255, 0, 0, 128]]),
+    "floats": np.float32([-1, 0.25]),
+    "int64": np.int64([0, 70000]),
+}
+
+
+@pytest.mark.parametrize("kind", TWO_VALUES)
+def test_any_two_values_make_a_hard_mask(kind):
+    stored = TWO_VALUES[kind][INSIDE.astype(int)]
+    tifffile.imwrite("mask.tif", stored)
+    assert np.array_equal(data.read_mask(Path("mask.tif")), INSIDE * 255)
+    if stored.itemsize <= 2:
+        assert np.array_equal(data.read_mask(save("mask.png", stored)), INSIDE * 255)
+
+
+def test_labels_are_hard_and_a_faint_soft_mask_is_named(capsys):
+    forget_notices()
+    for labels in (np.uint8([18, 40]), np.uint16([300, 301])):
+        assert np.array_equal(data.read_mask(save("labels.png", INSIDE * labels[GREY % 2])), INSIDE * 255)
+    assert np.array_equal(data.read_mask(save("empty.png", 0 * GREY)), 0 * GREY)
+    assert (data.read_mask(save("full.png", GREY | 255)) == 255).all()
+    assert not capsys.readouterr().err
+    assert np.array_equal(data.read_mask(save("faint.png", GREY.astype(np.uint16) // 2 * 257)), GREY // 2)
+    assert "faint.png" in capsys.readouterr().err
+
+
+PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+
+
+@pytest.mark.parametrize("name", ["in.png", "in.tif", "in.webp"])
+def test_alpha_and_profile_reach_the_output_upright(name):
+    source = save(name, np.rot90(np.dstack([PHOTO, GREY])), icc_profile=PROFILE, lossless=True, **sideways())
+    data.write_image(Path("out.png"), 255 - data.read_image(source), like=source)
+    with Image.open("out.png") as result:
+        assert np.array_equal(result, np.dstack([255 - PHOTO, GREY]))
+        assert result.info["icc_profile"] == PROFILE
+
+
+def test_an_opaque_photo_gives_its_profile_and_no_alpha():
+    source = save("in.jpg", PHOTO, icc_profile=PROFILE)
+    data.write_image(Path("out.png"), PHOTO, like=source)
+    with Image.open("out.png") as result:
+        assert (result.mode, result.info["icc_profile"]) == ("RGB", PROFILE)
+
+
+def test_what_an_output_cannot_carry_is_named(capsys):
+    forget_notices()
+    grey_profile = PROFILE[:16] + b"GRAY" + PROFILE[20:]
+    source = save("in.png", np.dstack([GREY, GREY]), icc_profile=grey_profile)
+    data.write_image(Path("out.jpg"), PHOTO, like=source)
+    notices = capsys.readouterr().err
+    assert "profile is dropped" in notices and "transparency is dropped" in notices
+    with Image.open("out.jpg") as result:
+        assert "icc_profile" not in result.info

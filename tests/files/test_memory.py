@@ -22,7 +22,7 @@ def test_ten_times_the_data_costs_only_its_listing(script, monkeypatch):
     for path in [*Path("large").glob("train/*"), *Path("large").glob("*s/*.png")]:
         for i in range(10):
             (shutil.copytree if path.is_dir() else shutil.copy)(path, path.with_stem(f"{path.stem}x{i}"))
-    monkeypatch.setattr(data, "open_image", lambda path: pytest.fail(f"{path} was opened"))
+    monkeypatch.setattr(data, "read_planes", lambda path: pytest.fail(f"{path} was opened"))
     small = peak_and_files(script.data)
     more_bytes, more_files = peak_and_files("large") - small
     assert more_files >= 60 and more_bytes / more_files < 2500  # a decoded tiny image has 3,072 bytes or more

@@ -1,10 +1,14 @@
 """Reading and writing video files."""
 
+import contextlib
+import gc
+from fractions import Fraction
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
-from tiny_data import probe, scene, write_video
+from tiny_data import forget_notices, probe, scene, set_display_matrix, write_video
 
 import data
 from configurator import UserError
@@ -37,3 +41,209 @@ def test_a_torn_video_is_an_error_and_leaves_no_output(name):
     with pytest.raises(UserError, match=name):
         data.write_video(Path("out/a.mp4"), data.read_video(source), data.video_rate(source), like=source)
     assert not list(Path("out").glob("*"))
+
+
+@pytest.fixture(autouse=True)
+def fresh_notices():
+    forget_notices()
+
+
+CLIP = [scene(2, 64, time)[:48] for time in range(8)]
+
+
+def encode(path, codec, images=CLIP, pixels="yuv420p", stamps=None, rate=25, options=None, **settings):
+    """A video made without the project's code. `stamps` are in milliseconds; `settings` are the encoder's."""
+    with av.open(path, "w") as container:
+        video = container.add_stream(codec, rate, options, **settings)
+        video.height, video.width = images[0].shape[:2]
+        video.pix_fmt = pixels
+        for i, image in enumerate(images):
+            frame = av.VideoFrame.from_ndarray(image, "rgb24")
+            frame.pts, frame.time_base = (stamps[i], Fraction(1, 1000)) if stamps else (i, Fraction(1, rate))
+            container.mux(video.encode(frame))
+        container.mux(video.encode())
+    return Path(path)
+
+
+def copy(source, name, **options):
+    data.write_video(Path(name), data.read_video(source), data.video_rate(source), like=source, **options)
+    return Path(name)
+
+
+def mean_planes(path):
+    with av.open(str(path)) as container:
+        y, u, v = np.split(next(container.decode(video=0)).to_ndarray().ravel(), [64 * 48, 64 * 60])
+    return np.array([y.mean(), u.mean(), v.mean()])
+
+
+@pytest.mark.parametrize("colorspace", [1, 2, 6])
+def test_passes_do_not_darken_a_video(colorspace):
+    source = result = encode("in.mp4", "libx264", colorspace=colorspace)
+    for i in range(3):
+        result = copy(result, f"{i}.mp4")
+    assert mean_planes(result) == pytest.approx(mean_planes(source), abs=0.3)
+
+
+def test_bt_709_is_decoded_by_its_own_matrix():
+    y, u, v = 100, 90, 180
+    with av.open("in.mp4", "w") as container:
+        video = container.add_stream("libx264", 25, {"qp": "0"}, width=16, height=16, pix_fmt="yuv444p", colorspace=1)
+        frame = av.VideoFrame.from_ndarray(np.tile(np.uint8([y, u, v])[:, None, None], (1, 16, 16)), "yuv444p")
+        container.mux([*video.encode(frame), *video.encode()])
+    luma, blue, red = (y - 16) / 219, (u - 128) / 224, (v - 128) / 224
+    expected = 255 * np.array([luma + 1.5748 * red, luma - 0.1873 * blue - 0.4681 * red, luma + 1.8556 * blue])
+    assert next(data.read_video(Path("in.mp4")))[1][8, 8] == pytest.approx(expected, abs=1)
+
+
+@pytest.mark.parametrize("sign_x", [1, -1])
+@pytest.mark.parametrize("sign_y", [1, -1])
+@pytest.mark.parametrize("swap", [False, True])
+def test_all_eight_turns_and_flips_are_read_as_ffmpeg_s_matrix_says(sign_x, sign_y, swap):
+    source = write_video("in.mp4", [PHOTO])
+    stored = next(data.read_video(source))[1]
+    a, b, c, d = (0, sign_y, sign_x, 0) if swap else (sign_x, 0, 0, sign_y)
+    set_display_matrix(source, a, b, c, d)
+    y, x = np.indices(stored.shape[:2])
+    shown_x, shown_y = a * x + c * y, b * x + d * y
+    assert np.array_equal(next(data.read_video(source))[1][shown_y - shown_y.min(), shown_x - shown_x.min()], stored)
+
+
+@pytest.mark.parametrize("name", ["out.mp4", "out.mkv", "out.mov", "out.avi"])
+def test_the_pixel_aspect_ratio_is_kept_and_turns_with_the_picture(name):
+    source = encode("in.mp4", "libx264", sample_aspect_ratio=Fraction(32, 27))
+    for expected in (Fraction(32, 27), Fraction(27, 32)):
+        with av.open(str(copy(source, name))) as result:
+            assert result.streams.video[0].sample_aspect_ratio == expected
+        set_display_matrix(source, 0, 1, -1, 0)
+
+
+def test_a_pixel_aspect_ratio_that_is_lost_is_named(capsys):
+    source = encode("in.mp4", "libx264", CLIP[:2], sample_aspect_ratio=Fraction(32, 27))
+    copy(source, "out.webm")
+    data.warn_frames_only(source)
+    assert capsys.readouterr().err.count("32/27 is dropped") == 2
+
+
+def test_the_rate_of_a_browser_s_recording_is_measured():
+    source = encode("in.webm", "libvpx", stamps=[0, 45, 71, 98, 140, 165, 201, 231], rate=1000)
+    assert data.video_rate(source) == pytest.approx(7 / 0.231, abs=0.01)
+    dropped_frames = encode("in.mkv", "libx264", stamps=[0, 40, 80, 200, 240, 280, 320, 480])
+    assert data.video_rate(dropped_frames) == 25
+
+
+CONTAINERS = {"ts": "libx264", "MTS": "libx264", "flv": "flv", "mpg": "mpeg2video", "wmv": "wmv2", "gif": "gif"}
+CONTAINERS |= {"3gp": "mpeg4", "mxf": "mpeg2video", "y4m": "rawvideo", "h264": "libx264", "avi": "mpeg4"}
+
+
+@pytest.mark.parametrize("suffix", CONTAINERS)
+def test_other_containers_are_read_counted_and_rewritten(suffix):
+    source = encode(f"in.{suffix}", CONTAINERS[suffix], pixels="rgb8" if suffix == "gif" else "yuv420p")
+    assert data.is_video(source) and data.video_length(source) == 8
+    assert [time for time, _ in data.read_video(source)] == [Fraction(i, 25) for i in range(8)]
+    with av.open(str(copy(source, "out" + data.video_suffix(source)))) as result:
+        assert len(list(result.decode(video=0))) == 8
+
+
+def test_an_output_name_is_a_video_a_folder_or_an_error():
+    assert data.names_video(Path("out.MP4")) and not data.names_video(Path("out")) | data.names_video(Path("v1.5"))
+    for name in ("out.gif", "out.png", "out.wmv"):
+        with pytest.raises(UserError, match=f"{name}.*cannot be written.*mp4"):
+            data.names_video(Path(name))
+
+
+def film(name, start=0):
+    """Two audio languages and, where the container takes them, subtitles and chapters. `start` is in seconds."""
+    Path("lines.srt").write_text("1\n00:00:00,100 --> 00:00:00,200\nHello\n")
+    plain = write_video("plain.mp4", CLIP, 25, audio=True)
+    with av.open(name, "w") as container, contextlib.ExitStack() as stack:
+        wanted = [(plain, "video", "und"), (plain, "audio", "jpn"), (plain, "audio", "eng")]
+        if name.endswith(".mkv"):
+            wanted.append(("lines.srt", "subtitles", "fra"))
+            times = [{"start": 160 * i, "end": 160 * i + 160, "time_base": Fraction(1, 1000)} for i in range(2)]
+            container.set_chapters([{"id": i + 1, "metadata": {"title": f"part {i}"}} | times[i] for i in range(2)])
+        packets = []
+        for path, kind, language in wanted:
+            source = stack.enter_context(av.open(str(path)))
+            track = container.add_stream_from_template(getattr(source.streams, kind)[0])
+            track.metadata["language"] = language
+            for packet in list(source.demux(**{kind: 0}))[:-1]:
+                packet.pts += int(start / packet.time_base)
+                packet.dts += int(start / packet.time_base)
+                packet.stream = track
+                packets.append(packet)
+        container.mux(packets)
+    return Path(name)
+
+
+def contents(path):
+    with av.open(str(path)) as container:
+        tracks = [(track.type, track.language) for track in container.streams if track.type in ("audio", "subtitle")]
+        titles = [chapter["metadata"]["title"] for chapter in container.chapters()]
+        lines = [bytes(packet) for packet in container.demux() if packet.stream.type == "subtitle" and packet.size]
+    return tracks, titles, lines
+
+
+def test_languages_subtitles_and_chapters_are_copied_or_named(capsys):
+    source = film("in.mkv")
+    sound, chapters = [("audio", "jpn"), ("audio", "eng")], ["part 0", "part 1"]
+    assert contents(copy(source, "out.mkv")) == ([*sound, ("subtitle", "fra")], chapters, [b"Hello"])
+    assert not capsys.readouterr().err
+    assert contents(copy(source, "out.mp4")) == (sound, chapters, [])
+    assert contents(copy(Path("out.mp4"), "again.mp4")) == (sound, chapters, [])
+    assert capsys.readouterr().err == "in.mkv: dropped from the result: 1 subtitle track\n"
+    assert contents(copy(source, "slow.mkv", audio=False)) == ([], [], [])
+    assert "2 audio tracks, 1 subtitle track, 2 chapters" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["out.mp4", "out.mkv"])
+def test_a_broadcast_that_starts_late_starts_at_once_and_in_sync(name):
+    def starts(path):
+        with av.open(str(path)) as container:
+            return [float(track.start_time * track.time_base) for track in container.streams]
+
+    source = film("in.ts", start=5000)
+    assert starts(copy(source, name)) == pytest.approx(np.array(starts(source)) - min(starts(source)), abs=0.003)
+
+
+def test_audio_that_the_container_refuses_is_an_error_before_the_work():
+    source = write_video("in.mp4", CLIP, audio=True)
+    frames = data.read_video(source)
+    with pytest.raises(UserError, match=r"out\.webm.*aac.*\.mkv takes any audio"):
+        data.write_video(Path("out.webm"), frames, Fraction(24), like=source)
+    assert len(list(frames)) == 7 and not Path("out.webm").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "notice"),
+    [
+        ({}, None),
+        ({"options": {"x264-params": "tff=1"}}, "deinterlace"),
+        ({"pixels": "yuv420p10le"}, "10-bit video is cut to 8 bits"),
+        ({"pixels": "yuv420p10le", "color_trc": 16}, "HDR video is cut to 8 bits"),
+        ({"pixels": "yuv420p10le", "color_trc": 18}, "HDR video is cut to 8 bits"),
+    ],
+)
+def test_interlacing_and_depth_are_named_once(settings, notice, capsys):
+    copy(encode("in.mkv", "libx264", **settings), "out.mkv")
+    lines = capsys.readouterr().err.splitlines()
+    assert [notice in line and "in.mkv" in line for line in lines] == ([True] if notice else [])
+
+
+def test_a_change_of_size_is_undone_and_named(capsys):
+    large = encode("a.h264", "libx264", CLIP[:4], options={"crf": "5"})
+    small = encode("b.h264", "libx264", [data.resize(image, 24, 32) for image in CLIP[4:]], options={"crf": "5"})
+    Path("in.h264").write_bytes(large.read_bytes() + small.read_bytes())
+    images = np.stack([image for _, image in data.read_video(Path("in.h264"))])
+    assert np.abs(images.astype(int) - CLIP).mean() < 6
+    assert "in.h264: changes size" in capsys.readouterr().err
+
+
+def test_decoded_frames_are_freed_without_the_garbage_collector():
+    source = write_video("in.mp4", CLIP, rotation=90)
+    gc.collect()
+    gc.disable()
+    try:
+        assert len(list(data.read_video(source))) == 8
+        assert sum(type(thing) is av.VideoFrame for thing in gc.get_objects()) <= 1  # the decoder keeps a spare
+    finally:
+        gc.enable()
