@@ -5,14 +5,20 @@ import torch
 from helpers import SCRIPTS, Script
 from tiny_data import write_tiny_data
 
+import data
+
 os.environ["OMP_NUM_THREADS"] = "1"  # sums depend on the number of threads
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
-def fresh_start(tmp_path, monkeypatch):
+def fresh_start(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NANOVISION_CACHE", str(tmp_path_factory.mktemp("store")))
+    monkeypatch.setenv("NANOVISION_PROCESSES", "1")
+    monkeypatch.setattr(data, "SPARE_BYTES", 0)
+    data.warn_once.cache_clear()
     torch.manual_seed(0)
 
 
