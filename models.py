@@ -690,6 +690,7 @@ class Matches(NamedTuple):
     log_scales: Tensor  # [B, N]: the offsets' expected error
     logits: Tensor  # [B, N, window * window]
     inside: Tensor  # [B, N]: does the moving image reach this cell?
+    features: tuple[Tensor, ...] = ()  # of the fixed and of the warped image, [B, C, rows, columns]
 
 
 class Estimate(NamedTuple):
@@ -734,11 +735,21 @@ def correlate(fixed: Tensor, moving: Tensor, radius: int) -> Tensor:
     return windows[:, :height, :width]
 
 
+class InstanceNorm(nn.GroupNorm):
+    """One group for each channel. On a CPU its backward pass is up to eight times slower with the channels last."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels, channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.contiguous() if x.requires_grad else x)
+
+
 def feature_layer(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
     kernel = 2 + stride  # 4 at stride 2, so that a cell is centred on its pixels
     return nn.Sequential(
         nn.Conv2d(inputs, outputs, kernel, stride, padding=1, bias=False),
-        nn.GroupNorm(outputs, outputs),  # instance norm
+        InstanceNorm(outputs),
         nn.ReLU(inplace=True),
     )
 
@@ -780,7 +791,7 @@ class Matcher(nn.Module):
     RADII = {8: 5, 4: 2}  # cells searched at each stride
     SHARPNESS = 15  # turns cosine similarities into logits
 
-    def __init__(self, width: int = 32) -> None:
+    def __init__(self, width: int = 32, deep: bool = False) -> None:
         super().__init__()
         self.to_4 = nn.Sequential(
             feature_layer(3, width // 2, stride=2),
@@ -791,6 +802,10 @@ class Matcher(nn.Module):
             feature_layer(width, 2 * width, stride=2),
             feature_layer(2 * width, 2 * width),
         )
+        self.context = nn.ModuleList()  # residual; with them a cell sees 78 pixels across, without them 46
+        if deep:
+            self.context.append(feature_layer(2 * width, 2 * width))
+            self.context.append(feature_layer(2 * width, 2 * width))
         self.outputs = nn.ModuleDict()  # by stride
         self.outputs["4"] = nn.Conv2d(width, width, 1)
         self.outputs["8"] = nn.Conv2d(2 * width, 2 * width, 1)
@@ -808,9 +823,13 @@ class Matcher(nn.Module):
         maps = {4: self.to_4(x.permute(0, 3, 1, 2))}  # channels last
         if 8 in strides:
             maps[8] = self.to_8(maps[4])
+            for layer in self.context:
+                maps[8] = maps[8] + layer(maps[8])
         features = {}
         for stride in set(strides):
             raw = self.outputs[str(stride)](maps[stride])
+            if self.context:
+                raw = raw - raw.mean((2, 3), keepdim=True)  # what all cells share tells none apart
             features[stride] = F.normalize(raw.float(), dim=1)
         return features
 
@@ -835,7 +854,7 @@ class Matcher(nn.Module):
         offsets = stride * (expected.flatten(1, 2) + out[..., :2])
         log_scales = 5 * (out[..., 2] / 2).tanh()  # within -5..5
         logits = self.SHARPNESS * similarity.flatten(1, 2)
-        return Matches(start, stride, cells, offsets, log_scales, logits, inside)
+        return Matches(start, stride, cells, offsets, log_scales, logits, inside, (fixed, moving))
 
     def iterate(
         self, fixed: Tensor, look: Callable[[Tensor], Tensor], limits: Sequence[int], H: Tensor, strides: tuple

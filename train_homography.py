@@ -39,13 +39,14 @@ from data import STOP_SIGNALS, ignore_signals, say, start_records
 TASK = "homography"
 BEST_METRIC = "mace"  # chooses best.pt
 HIGHER_IS_BETTER = False
+Model = Literal["deep_matcher", "matcher", "detone", "zeng", "zhang"]
 Loss = Literal["l1", "mse", "smooth_l1", "photometric", "perceptual", "cosine", "triplet", "ihome", "bihome"]
 
 
 @dataclass
 class Config:
     # Method
-    model: Literal["matcher", "detone", "zeng", "zhang"] = "matcher"  # or detone, zeng, zhang: the published ones
+    model: Model = "deep_matcher"  # matcher: shallower, for small warps; detone, zeng, zhang: the published ones
     width: Count = 32  # of the matcher
     depth: Literal[18, 34] = 18  # of the ResNet in the published estimators and in the loss network
     weights: str = "timm/resnet18.a1_in1k"  # of that ResNet: a hub name or a .safetensors file; empty: random
@@ -64,6 +65,8 @@ class Config:
     aligned: bool = True  # two folders matched by stem show the same view; false: they are real unlabelled pairs
     frame_gap: int = 0  # above 0, data holds clips, and frames at most this far apart are real unlabelled pairs
     val_pairs: Count = 256  # fixed synthetic pairs in an evaluation
+    hard: Share = 0.0  # of the training pairs: also turned, zoomed, tilted, blurred and partly hidden, as photos are
+    batch_stats: bool = False  # the loss network's BatchNorm uses each batch's statistics, as the published one does
     # Data and training
     data: str = ""  # a folder; empty: built-in data
     val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
@@ -100,6 +103,10 @@ class Config:
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
 OPERATIONAL = {*data.OPERATIONAL, "target"}
+# What a checkpoint gets for a setting that it does not hold.
+FORMER_DEFAULTS: dict[str, object] = {"model": "matcher", "hard": 0.0, "batch_stats": False}
+# Facts about the data that a resumed run must find unchanged: the models need none.
+FIXED_FACTS: tuple[str, ...] = ()
 
 # ---- Method
 
@@ -116,8 +123,8 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
     if cfg.model == "zhang" or cfg.loss == "triplet":
         content = models.ContentNet(cfg.learn_mask)
     model: nn.Module
-    if cfg.model == "matcher":
-        model = models.Matcher(cfg.width)
+    if cfg.model in ("matcher", "deep_matcher"):
+        model = models.Matcher(cfg.width, deep=cfg.model == "deep_matcher")
     elif cfg.model == "detone":
         model = models.CornerRegressor(cfg.depth, weights)
     elif cfg.model == "zhang":
@@ -188,6 +195,40 @@ def draw_pair(pair: data.Pair, cfg: Config, rng: np.random.Generator, real: bool
     }
 
 
+def rotation(angle: float) -> np.ndarray:
+    return np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
+
+
+def draw_viewpoint(rng: np.random.Generator, size: int) -> np.ndarray:
+    """Offsets [4, 2] of a patch's corners under as much turn, zoom and tilt as lies between two views of the search."""
+    turn = rotation(math.radians(rng.uniform(-25, 25)))
+    zoom = 2 ** rng.uniform(-0.5, 0.5)
+    tilt = 2 ** rng.uniform(0, 0.5)  # longer one way and shorter the other: up to 2 to 1
+    axes = rotation(rng.uniform(0, math.pi))
+    change = zoom * turn @ axes @ np.diag([tilt, 1 / tilt]) @ axes.T
+    corners = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * size / 2
+    return corners @ change.T - corners
+
+
+def degrade(window: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Sometimes blur, sometimes noise: two real photos never share their finest grain."""
+    side = len(window)
+    if rng.random() < 0.35:
+        smaller = round(side / rng.uniform(1.2, 3.5))
+        window = data.resize(data.resize(window, smaller, smaller), side, side)
+    if rng.random() < 0.5:
+        amount = rng.integers(2, 13)  # grey levels
+        noise = rng.integers(-amount, amount + 1, (side, side, 1), np.int16)
+        window = (window + noise).clip(0, 255).astype(np.uint8)
+    return window
+
+
+def draw_blobs(rng: np.random.Generator, size: int, cells: int, share: float) -> np.ndarray:
+    """Bool [1, size, size], true on that share of the pixels, in blobs of about size / cells."""
+    noise = data.resize(rng.random((cells, cells), np.float32), size, size)
+    return noise[None] < np.quantile(noise, share)
+
+
 def make_sample(
     train_set: list[data.Pair], cfg: Config, step: int, position: int, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
@@ -195,10 +236,21 @@ def make_sample(
     sample = draw_pair(train_set[chosen], cfg, rng, has_real_pairs(cfg))
     if rng.random() < 0.5:  # mirror
         sample["windows"] = np.ascontiguousarray(sample["windows"][:, :, ::-1])
+    if not cfg.porosity and not cfg.hard:
+        return sample
+
+    blobs = np.zeros((1, cfg.size, cfg.size), bool)  # where another photo hides the fixed patch
     if cfg.porosity:
-        cells = 12 * cfg.blobiness
-        noise = data.resize(rng.random((cells, cells), np.float32), cfg.size, cfg.size)
-        sample["blobs"] = noise[None] < np.quantile(noise, cfg.porosity)
+        blobs = draw_blobs(rng, cfg.size, 12 * cfg.blobiness, cfg.porosity)
+    if cfg.hard and rng.random() < cfg.hard:
+        quarter_turns = rng.integers(4)
+        sample["windows"] = np.stack([degrade(np.rot90(window, quarter_turns), rng) for window in sample["windows"]])
+        sample["offsets"] = sample["offsets"] / 2 + draw_viewpoint(rng, cfg.size)
+        if rng.random() < 0.4:
+            blobs |= draw_blobs(rng, cfg.size, 3, rng.uniform(0.1, 0.6))
+    sample["blobs"] = blobs
+    sample["occluder"] = np.zeros((cfg.size, cfg.size, 3), np.uint8)
+    if blobs.any():
         windows = draw_pair(train_set[other], cfg, rng, real=False)["windows"]
         sample["occluder"] = windows[0, : cfg.size, : cfg.size]
     return sample
@@ -247,12 +299,35 @@ def middle(window: Tensor, cfg: Config) -> Tensor:
     return window[..., cfg.rho : cfg.rho + cfg.size, cfg.rho : cfg.rho + cfg.size]
 
 
-def match_loss(found: models.Matches, H: Tensor) -> Tensor:
+def visible_cells(found: models.Matches, H: Tensor, hidden: Tensor | None) -> Tensor:
+    """[B, N]: the cells that lie in both patches. `hidden` [B, 1, size, size] marks what covers the fixed one."""
+    reached = models.project(H, found.cells)
+    visible = ((reached > 0) & (reached < found.cells.max())).all(2)
+    if hidden is None:
+        return visible
+    middle_pixels = slice(found.stride // 2, None, found.stride)
+    return visible & ~hidden[:, 0, middle_pixels, middle_pixels].flatten(1)
+
+
+def search_loss(found: models.Matches, H: Tensor, hidden: Tensor | None) -> Tensor:
+    """Teach each cell of the first round to pick its match among all cells of the other patch, and to be picked."""
+    fixed, moving = (features.flatten(2) for features in found.features)  # [B, C, N]
+    logits = models.Matcher.SHARPNESS * (fixed.mT @ moving).float()  # [B, N, N]
+
+    # The true place, spread bilinearly over the four cells around it.
+    reached = models.project(H, found.cells).float().nan_to_num()
+    centres = found.cells[0, : found.features[0].shape[3], 0]  # along a row, and so along a column
+    along_x, along_y = (1 - (reached[..., None] - centres).abs() / found.stride).relu().unbind(2)
+    wanted = (along_y[..., None] * along_x[:, :, None]).flatten(2)  # [B, N, N]
+    entropy = -(wanted * (logits.log_softmax(1) + logits.log_softmax(2))).sum(2) / 2
+    return (entropy * visible_cells(found, H, hidden)).mean()
+
+
+def match_loss(found: models.Matches, H: Tensor, hidden: Tensor | None = None) -> Tensor:
     """Teach each cell where H sends it: cross-entropy on the correlation, and a Laplace likelihood of the offset."""
     remaining = torch.linalg.inv_ex(found.start).inverse @ H  # what this round has left to find
     truth = (models.project(remaining, found.cells) - found.cells).float().nan_to_num()  # [B, N, 2] pixels
-    reached = models.project(H, found.cells)
-    visible = ((reached > 0) & (reached < found.cells.max())).all(2)
+    visible = visible_cells(found, H, hidden)
 
     # The true shift, spread bilinearly over the window.
     radius = models.Matcher.RADII[found.stride]
@@ -299,19 +374,23 @@ class Objective(nn.Module):
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         fixed, window, H = synthesize(batch, self.cfg)
         if self.cfg.loss in SUPERVISED:
-            terms = self.with_labels(fixed, middle(window, self.cfg), H)
+            terms = self.with_labels(fixed, middle(window, self.cfg), H, batch.get("blobs"))
         else:
             terms = self.without_labels(fixed, window)
         return {"loss": torch.stack(list(terms.values())).sum(), **terms}
 
-    def with_labels(self, fixed: Tensor, moving: Tensor, H: Tensor) -> dict[str, Tensor]:
+    def with_labels(self, fixed: Tensor, moving: Tensor, H: Tensor, hidden: Tensor | None) -> dict[str, Tensor]:
         cfg = self.cfg
         estimates = self.model(fixed, moving)
         distance = SUPERVISED[cfg.loss]
         errors = [distance(estimate.moved.double(), models.project(H, estimate.points)) for estimate in estimates]
         terms: dict[str, Tensor] = {cfg.loss: average(errors)}
+        rounds = [estimate.matches for estimate in estimates]
         if cfg.model == "matcher":
-            terms["match"] = cfg.match_weight * average(match_loss(estimate.matches, H) for estimate in estimates)
+            terms["match"] = cfg.match_weight * average(match_loss(found, H) for found in rounds)
+        if cfg.model == "deep_matcher":
+            terms["match"] = cfg.match_weight * average(match_loss(found, H, hidden) for found in rounds)
+            terms["search"] = cfg.match_weight * search_loss(rounds[0], H, hidden)
         return terms
 
     def without_labels(self, fixed: Tensor, window: Tensor) -> dict[str, Tensor]:
@@ -355,9 +434,9 @@ class Objective(nn.Module):
         if self.cfg.loss == "triplet":
             maps = self.model.get_submodule("content.features")(grey)
         else:
-            self.loss_net.eval()  # frozen, BatchNorm statistics included
+            self.loss_net.train(self.cfg.batch_stats)  # its weights are frozen either way
             maps = self.loss_net(grey.expand(-1, 3, -1, -1))
-        # Raw features are all near those of a blur, so zooming in would lower the loss without aligning anything.
+        # With neither this nor batch_stats, all features lie near those of a blur, and zooming in lowers the loss.
         return F.instance_norm(maps.float(), eps=0.01) if self.cfg.normalize else maps.float()
 
     def overlaps(self, fixed: Tensor, moving: Tensor, matrices: list[Tensor], cells: int) -> list[Tensor]:
