@@ -864,8 +864,8 @@ def names_video(output: Path) -> bool:
 
 
 def video_suffix(source: Path) -> str:
-    """For a result that is named after its input: the same suffix, or else that of Matroska, which takes any audio."""
-    return source.suffix if source.suffix.lower() in WRITTEN_VIDEO_SUFFIXES else ".mkv"
+    """For a result that is named after its input: the same suffix, or else .mp4."""
+    return source.suffix if source.suffix.lower() in WRITTEN_VIDEO_SUFFIXES else ".mp4"
 
 
 def import_av(path: Path) -> ModuleType:
@@ -922,8 +922,12 @@ def orientation_of(frame: VideoFrame) -> tuple[bool, bool, bool]:
     """How a player turns and flips the frame, as the arguments of `mirrored`."""
     from av.sidedata.sidedata import SideDataContainer
 
-    # Not frame.side_data, which makes a reference cycle, so that frames pile up until they are collected.
-    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
+    try:
+        # Not frame.side_data, which makes a reference cycle, so that frames pile up until they are collected.
+        matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
+    except ValueError:  # PyAV lists nothing if one kind is new to it, such as EXIF; it still tells the turn
+        turn = round(frame.rotation / 90) % 4
+        return turn in (1, 3), turn in (2, 3), turn in (1, 2)
     if matrix is None:
         return False, False, False
     (a, b, _), (c, d, _), _ = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3).tolist()
@@ -1004,7 +1008,10 @@ def add_video_track(container: OutputContainer, suffix: str, rate: Fraction, ima
     """An encoder for frames the size of `image`: H.264, or VP9 in WebM, at a quality that hides its losses."""
     rate = rate.limit_denominator(65535)
     codec = "libvpx-vp9" if suffix == ".webm" else "libx264"
-    video: Any = container.add_stream(codec, rate, {"crf": "16", "preset": "fast"})
+    try:
+        video: Any = container.add_stream(codec, rate, {"crf": "16", "preset": "fast"})
+    except ValueError as error:
+        raise UserError(f"a video cannot be written as {suffix} ({error}); choose .mp4") from error
     video.height, video.width = image.shape[:2]
     video.pix_fmt = "yuv444p" if video.width % 2 or video.height % 2 else "yuv420p"  # 4:2:0 needs even sizes
     ticks_per_frame = 1 if suffix == ".avi" else TICKS_PER_FRAME  # AVI stores a frame for every tick
@@ -1054,39 +1061,63 @@ def warn_frames_only(path: Path) -> None:
         warn_once(f"{path}: its pixel aspect ratio of {aspect} is dropped, so the frames will look squeezed")
 
 
-def copy_tracks(like: Path, source: InputContainer, container: OutputContainer, audio: bool) -> dict[int, Stream]:
-    """Give the container the source's audio, subtitles and chapters. Returns the new tracks by their old indices."""
-    suffix = Path(container.name).suffix.lower()
-    tracks: list[Stream] = []
-    if audio:
-        tracks += source.streams.audio
-    if audio and suffix == like.suffix.lower():  # each kind of container has its own kinds of subtitles
-        tracks += source.streams.subtitles
-    copies = {}
-    for track in tracks:
-        copy = container.add_stream_from_template(track)
-        copy.metadata.update({key: track.metadata[key] for key in ("language", "title") if key in track.metadata})
-        copy.disposition = track.disposition.value  # type: ignore[assignment]  # such as default or forced
-        copies[track.index] = copy
-    keeps_chapters = audio and suffix != ".avi"
-    if keeps_chapters:
-        container.set_chapters(source.chapters())
-    warn_of_dropped(like, source, copies, keeps_chapters)
-    return copies
+def can_copy(like: Path, track: Stream, container: OutputContainer) -> bool:
+    """Whether this kind of container takes the track as it is. Only a trial tells; some refuse at the very end."""
+    av = import_av(like)
+    with open_video(like) as source:
+        try:
+            with av.open(io.BytesIO(), "w", format=container.format.name) as trial:
+                copy = trial.add_stream_from_template(source.streams[track.index])
+                trial.start_encoding()
+                for packet in itertools.islice(source.demux(track.index), 1):
+                    if packet.size:
+                        packet.stream = copy
+                        trial.mux(packet)
+        except (av.FFmpegError, ValueError):
+            return False
+    return True
 
 
-def copied_packets(source: InputContainer, copies: dict[int, Stream], skip: Fraction) -> Iterator[Packet]:
-    """The packets of the source's tracks with these indices, `skip` seconds earlier, each addressed to its copy."""
-    if not copies:
-        return
-    for packet in source.demux(*copies):
-        if packet.dts is None:  # each track ends with an empty packet
+def add_other_tracks(like: Path, source: InputContainer, container: OutputContainer) -> dict[int, Stream]:
+    """A new track for each of the source's audio and subtitle tracks, by the old one's index."""
+    new_tracks = {}
+    for track in [*source.streams.audio, *source.streams.subtitles]:
+        new: Any
+        if can_copy(like, track, container):
+            new = container.add_stream_from_template(track)
+        elif track.type == "audio" and track.codec_context:
+            codec = "libopus" if container.format.name == "webm" else "aac"
+            layout = f"{track.codec_context.channels}c"  # type: ignore[attr-defined]  # the usual one for that many
+            new = container.add_stream(codec, rate=48000, layout=layout)
+            warn_once(f"{like}: its {track.codec_context.name} audio does not fit the output and is encoded as {codec}")
+        else:
             continue
+        new.metadata.update({key: track.metadata[key] for key in ("language", "title") if key in track.metadata})
+        new.disposition = track.disposition.value  # such as default or forced
+        new_tracks[track.index] = new
+    return new_tracks
+
+
+def other_packets(source: InputContainer, new_tracks: dict[int, Stream], skip: Fraction) -> Iterator[Packet]:
+    """The content of `add_other_tracks`' tracks, `skip` seconds earlier than in the source."""
+    if not new_tracks:
+        return
+    for packet in source.demux(*new_tracks):
+        new: Any = new_tracks[packet.stream.index]
+        is_last = packet.size == 0  # each track ends with an empty packet
         ticks = round(skip / packet.time_base)
-        packet.pts = (packet.dts if packet.pts is None else packet.pts) - ticks
-        packet.dts -= ticks
-        packet.stream = copies[packet.stream.index]
-        yield packet
+        if packet.pts is not None:
+            packet.pts -= ticks
+        if packet.dts is not None:
+            packet.dts -= ticks
+        if new.type == "audio" and new.codec_context.is_open:  # an encoder
+            for frame in packet.decode():
+                yield from new.encode(frame)
+            if is_last:
+                yield from new.encode()
+        elif not is_last:
+            packet.stream = new
+            yield packet
 
 
 def carry_over(
@@ -1100,11 +1131,15 @@ def carry_over(
         video.codec_context.sample_aspect_ratio = aspect
         if video.codec_context.name != "libx264":  # PyAV can put it only into the codec's header, and VP9 has no room
             warn_once(f"{like}: its pixel aspect ratio of {aspect} is dropped in WebM; .mp4 and .mkv keep it")
-    copies = copy_tracks(like, source, container, audio)
+    new_tracks = add_other_tracks(like, source, container) if audio else {}
+    keeps_chapters = audio and container.format.name != "avi"
+    if keeps_chapters:
+        container.set_chapters(source.chapters())
+    warn_of_dropped(like, source, new_tracks, keeps_chapters)
     picture_start = seconds_of(original.start_time, original.time_base)
     file_start = Fraction(max(source.start_time or 0, 0), 10**6)  # a broadcast's clock may start at any hour
-    skip = min(file_start, picture_start) if copies else picture_start
-    return picture_start - skip, copied_packets(source, copies, skip)
+    skip = min(file_start, picture_start) if new_tracks else picture_start
+    return picture_start - skip, other_packets(source, new_tracks, skip)
 
 
 def encoded_packets(
@@ -1136,15 +1171,12 @@ def write_video(
     with open_video(like) if like else contextlib.nullcontext() as source, replacing(path) as partial:
         try:
             with av.open(str(partial.absolute()), "w") as container:
+                video = add_video_track(container, path.suffix.lower(), rate, first[1])
                 start = Fraction(0)
                 copied: Iterator[Packet] = iter([])
-                try:
-                    video = add_video_track(container, path.suffix.lower(), rate, first[1])
-                    if like and source:
-                        start, copied = carry_over(like, source, container, video, audio)
-                    container.start_encoding()
-                except ValueError as error:  # the container does not take a codec
-                    raise UserError(f"{path}: cannot be written ({error}); .mkv takes any audio") from error
+                if like and source:
+                    start, copied = carry_over(like, source, container, video, audio)
+                container.start_encoding()
 
                 encoded = encoded_packets(video, itertools.chain([first], frames), start)
                 # In the order of time, so that no track piles up in memory while it waits for another.

@@ -8,7 +8,8 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
-from tiny_data import forget_notices, probe, scene, set_display_matrix, write_video
+from PIL import Image
+from tiny_data import forget_notices, probe, save, scene, set_display_matrix, write_video
 
 import data
 from configurator import UserError
@@ -205,12 +206,35 @@ def test_a_broadcast_that_starts_late_starts_at_once_and_in_sync(name):
     assert starts(copy(source, name)) == pytest.approx(np.array(starts(source)) - min(starts(source)), abs=0.003)
 
 
-def test_audio_that_the_container_refuses_is_an_error_before_the_work():
-    source = write_video("in.mp4", CLIP, audio=True)
-    frames = data.read_video(source)
-    with pytest.raises(UserError, match=r"out\.webm.*aac.*\.mkv takes any audio"):
-        data.write_video(Path("out.webm"), frames, Fraction(24), like=source)
-    assert len(list(frames)) == 7 and not Path("out.webm").exists()
+@pytest.mark.parametrize(
+    ("name", "codec", "result"),
+    [("in.wmv", "wmav2", "out.mp4"), ("in.avi", "pcm_s16le", "out.mp4"), ("in.mkv", "aac", "out.webm")],
+)
+def test_audio_that_the_output_cannot_hold_is_encoded_anew(name, codec, result, capsys):
+    tone = np.sin(2 * np.pi * 500 * np.arange(16000, dtype=np.float32) / 16000) / 2
+    with av.open(name, "w") as container:
+        video = container.add_stream("mpeg4", 2, width=64, height=48)
+        sound = container.add_stream(codec, 16000, layout="stereo", bit_rate=64000)
+        for image in CLIP[:2]:
+            container.mux(video.encode(av.VideoFrame.from_ndarray(image, "rgb24")))
+        frame = av.AudioFrame.from_ndarray(np.stack([tone, tone]), "fltp", "stereo")
+        frame.sample_rate, frame.pts = 16000, 0
+        container.mux([*video.encode(), *sound.encode(frame), *sound.encode()])
+    with av.open(str(copy(Path(name), result))) as container:
+        heard = np.hstack([frame.to_ndarray()[0] for frame in container.decode(audio=0)])
+    seconds = len(heard) / 48000
+    assert seconds == pytest.approx(1, abs=0.1)
+    assert np.abs(np.fft.rfft(heard)).argmax() / seconds == pytest.approx(500, abs=2)
+    assert f"{codec} audio does not fit" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("orientation", [1, 3, 6, 8])
+def test_frames_with_exif_are_read_as_their_jpegs_are(orientation):
+    exif = Image.Exif()
+    exif[274] = orientation
+    photo = save("a.jpg", CLIP[0], exif=exif)
+    Path("in.mjpeg").write_bytes(photo.read_bytes() * 2)
+    assert np.abs(next(data.read_video(Path("in.mjpeg")))[1].astype(int) - data.read_image(photo)).mean() < 3
 
 
 @pytest.mark.parametrize(
