@@ -199,7 +199,7 @@ def find_folder(name: str | Path) -> Path:
 
 
 def visible_entries(folder: Path) -> tuple[list[Path], list[Path]]:
-    """A folder's files and its subfolders, in natural order, without hidden ones such as macOS's ._photo.jpg."""
+    """A folder's files and its subfolders, in no order, without hidden ones such as macOS's ._photo.jpg."""
     files = []
     folders = []
     try:
@@ -214,7 +214,7 @@ def visible_entries(folder: Path) -> tuple[list[Path], list[Path]]:
                     files.append(folder / entry.name)
     except OSError as error:
         raise UserError(f"{folder}: cannot be listed ({error.strerror})") from error
-    return sorted(files, key=natural_order), sorted(folders, key=natural_order)
+    return files, folders
 
 
 def is_link_loop(path: Path) -> bool:
@@ -226,8 +226,9 @@ def is_link_loop(path: Path) -> bool:
 
 
 def subfolders(folder: Path) -> list[Path]:
+    _, folders = visible_entries(folder)
     found = []
-    for path in visible_entries(folder)[1]:
+    for path in sorted(folders, key=natural_order):
         if is_link_loop(path):
             warn_on_rank_0(f"{path}: skipped, as it links back to a folder above it")
         elif not os.access(path, os.R_OK | os.X_OK):
@@ -265,7 +266,7 @@ def child(folder: Path, *names: str) -> Path | None:
 
 def warn_of_skipped(folder: Path, skipped: Sequence[Path], reason: str) -> None:
     if skipped:
-        names = [path.relative_to(folder) for path in skipped]
+        names = [path.relative_to(folder) for path in sorted(skipped, key=natural_order)]
         warn_on_rank_0(f"{folder}: skipped {len(skipped)} ({some(names)}): {reason}")
 
 
@@ -273,7 +274,8 @@ def list_files(folder: Path, suffixes: set[str] = IMAGE_SUFFIXES, deep: bool = F
     """The folder's files with one of these suffixes; if `deep`, then those of the folders below it too."""
     files = []
     for place in walk(folder) if deep else [folder]:
-        files += visible_entries(place)[0]
+        files_here, _ = visible_entries(place)
+        files += sorted(files_here, key=natural_order)
     if suffixes >= IMAGE_SUFFIXES:
         unread = [path for path in files if path.suffix.lower() in UNREAD_SUFFIXES]
         warn_of_skipped(folder, unread, UNREAD_ADVICE)
@@ -283,10 +285,10 @@ def list_files(folder: Path, suffixes: set[str] = IMAGE_SUFFIXES, deep: bool = F
 def describe(folder: Path) -> str:
     """What a folder holds, for a message: "3 .tif files, 1 .txt file, 2 folders (images/, masks/)"."""
     files, folders = visible_entries(folder)
-    counts = collections.Counter(path.suffix.lower() or "other" for path in files)
+    counts = collections.Counter(sorted(path.suffix.lower() or "other" for path in files))
     parts = [counted(count, f"{suffix} file") for suffix, count in counts.most_common()]
     if folders:
-        names = [f"{path.name}/" for path in folders]
+        names = [f"{path.name}/" for path in sorted(folders, key=natural_order)]
         parts.insert(0, f"{counted(len(folders), 'folder')} ({some(names, 6)})")
     return some(parts, 6) or "nothing"
 
@@ -595,7 +597,7 @@ def range_in_use(values: np.ndarray) -> tuple[float, float]:
     """The lowest and the highest value, but for a few that lie far from all others."""
     values = values[np.isfinite(values)]
     if not values.size:
-        return 0, 0
+        return 0.0, 0.0
     low, high = np.quantile(values, [OUTLIER_SHARE, 1 - OUTLIER_SHARE], method="nearest").astype(float)
     span = high - low
     if span > 0:
@@ -728,7 +730,7 @@ def read_alpha(path: Path) -> np.ndarray | None:
 
 
 def mask_values(planes: Planes) -> np.ndarray:
-    """[H, W], higher on the foreground: alpha if it varies, else labels as 0/1, else the brightest channel."""
+    """[H, W], higher on the foreground: alpha if it varies, else a palette's labels, else the brightest channel."""
     if planes.alpha is not None and planes.alpha.min() < planes.alpha.max():
         return planes.alpha
     channels = list(np.moveaxis(planes.pixels, 2, 0))
@@ -737,14 +739,14 @@ def mask_values(planes: Planes) -> np.ndarray:
     if planes.indices is not None and (is_coloured or brightest.max() < 128):  # a palette of labels, not of greys
         background = planes.indices.min() if planes.indices.min() < planes.indices.max() else 0
         return hard_mask(planes.indices > background)
-    if is_coloured and brightest.min() == brightest.max():  # such as green on red
-        return planes.pixels @ LUMA_WEIGHTS if len(channels) == 3 else brightest
+    if is_coloured and planes.is_colour and brightest.min() == brightest.max():  # such as green on red
+        luma = planes.pixels[..., :3] @ LUMA_WEIGHTS
+        return luma if luma.min() < luma.max() else brightest
     return np.nan_to_num(brightest) if brightest.dtype.kind == "f" else brightest
 
 
-def read_mask(path: Path) -> np.ndarray:
-    """uint8 [H, W], 255 on the foreground. Two values, or a few labels, make a hard mask; anything else is soft."""
-    values = mask_values(read_planes(path))
+def as_mask(path: Path, values: np.ndarray) -> np.ndarray:
+    """Two values, or a few labels, make a hard mask; anything else is soft. `path` is where they come from."""
     low = values.min()
     top = values.max()
     is_top = values == top
@@ -756,6 +758,11 @@ def read_mask(path: Path) -> np.ndarray:
     if 0 < top < 0.9 * white:
         warn_of_kind(path, "is read as a soft mask that is nowhere at full strength; a hard mask has two values")
     return soft_mask(values)
+
+
+def read_mask(path: Path) -> np.ndarray:
+    """uint8 [H, W], 255 on the foreground."""
+    return as_mask(path, mask_values(read_planes(path)))
 
 
 def read_ids(path: Path) -> np.ndarray:
