@@ -848,6 +848,7 @@ HDR_CURVES = (16, 18)  # FFmpeg's numbers for PQ and HLG
 EXACT_COLOURS = 0x2 | 0x2000 | 0x40000  # BILINEAR, FULL_CHR_H_INT, ACCURATE_RND; the default darkens by a level
 TICKS_PER_FRAME = 8  # the finest step between timestamps that we write
 JITTER = 0.15  # in frames: a timestamp this close to an even beat is put on it
+AUDIO_RATE = 48000  # samples a second, of audio that is encoded anew
 RATE_SAMPLE = 300  # frames from which a rate is measured
 
 
@@ -1033,7 +1034,8 @@ def copy_colour_description(original: VideoStream, video: VideoStream) -> None:
     encoder = video.codec_context
     encoder.color_primaries = decoder.color_primaries
     encoder.color_trc = decoder.color_trc
-    if decoder.colorspace in (BT709, UNSPECIFIED, BT601_PAL, BT2020):
+    is_yuv = decoder.pix_fmt is not None and decoder.pix_fmt.startswith("yuv")  # a GIF has no matrix to keep
+    if is_yuv and decoder.colorspace in (BT709, UNSPECIFIED, BT601_PAL, BT2020):
         encoder.colorspace = decoder.colorspace
 
 
@@ -1085,45 +1087,54 @@ def can_copy(like: Path, track: Stream, container: OutputContainer) -> bool:
     return True
 
 
-def add_other_tracks(like: Path, source: InputContainer, container: OutputContainer) -> dict[int, Stream]:
-    """A new track for each of the source's audio and subtitle tracks, by the old one's index."""
+class NewTrack(NamedTuple):
+    stream: Any  # audio or subtitles
+    is_copy: bool  # otherwise it is encoded anew
+
+
+def add_other_tracks(like: Path, source: InputContainer, container: OutputContainer) -> dict[int, NewTrack]:
+    """A new track for each of the source's audio and subtitle tracks that can be kept, by the old one's index."""
     new_tracks = {}
     for track in [*source.streams.audio, *source.streams.subtitles]:
-        new: Any
+        decoder: Any = track.codec_context
+        if decoder is None:  # a codec that FFmpeg does not know, such as a phone's spatial audio
+            continue
         if can_copy(like, track, container):
-            new = container.add_stream_from_template(track)
-        elif track.type == "audio" and track.codec_context:
+            new = NewTrack(container.add_stream_from_template(track), is_copy=True)
+        elif track.type == "audio":
             codec = "libopus" if container.format.name == "webm" else "aac"
-            layout = f"{track.codec_context.channels}c"  # type: ignore[attr-defined]  # the usual one for that many
-            new = container.add_stream(codec, rate=48000, layout=layout)
-            warn_once(f"{like}: its {track.codec_context.name} audio does not fit the output and is encoded as {codec}")
+            layout = f"{decoder.channels}c"  # the usual one for that many channels
+            new = NewTrack(container.add_stream(codec, rate=AUDIO_RATE, layout=layout), is_copy=False)
+            warn_once(f"{like}: its {decoder.name} audio does not fit the output and is encoded as {codec}")
         else:
             continue
-        new.metadata.update({key: track.metadata[key] for key in ("language", "title") if key in track.metadata})
-        new.disposition = track.disposition.value  # such as default or forced
+        for key in ("language", "title"):
+            if key in track.metadata:
+                new.stream.metadata[key] = track.metadata[key]
+        new.stream.disposition = track.disposition.value  # such as default or forced
         new_tracks[track.index] = new
     return new_tracks
 
 
-def other_packets(source: InputContainer, new_tracks: dict[int, Stream], skip: Fraction) -> Iterator[Packet]:
-    """The content of `add_other_tracks`' tracks, `skip` seconds earlier than in the source."""
+def other_packets(source: InputContainer, new_tracks: dict[int, NewTrack], skip: Fraction) -> Iterator[Packet]:
+    """The content of the new tracks, `skip` seconds earlier than in the source."""
     if not new_tracks:
         return
     for packet in source.demux(*new_tracks):
-        new: Any = new_tracks[packet.stream.index]
+        stream, is_copy = new_tracks[packet.stream.index]
         is_last = packet.size == 0  # each track ends with an empty packet
         ticks = round(skip / packet.time_base)
         if packet.pts is not None:
             packet.pts -= ticks
         if packet.dts is not None:
             packet.dts -= ticks
-        if new.type == "audio" and new.codec_context.is_open:  # an encoder
+        if not is_copy:
             for frame in packet.decode():
-                yield from new.encode(frame)
+                yield from stream.encode(frame)
             if is_last:
-                yield from new.encode()
+                yield from stream.encode()
         elif not is_last:
-            packet.stream = new
+            packet.stream = stream
             yield packet
 
 

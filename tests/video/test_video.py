@@ -228,6 +228,13 @@ def test_audio_that_the_output_cannot_hold_is_encoded_anew(name, codec, result, 
     assert f"{codec} audio does not fit" in capsys.readouterr().err
 
 
+def test_audio_of_an_unknown_kind_is_dropped_with_a_notice(capsys):
+    source = write_video("in.mp4", CLIP, audio=True)
+    source.write_bytes(source.read_bytes().replace(b"mp4a", b"zzzz").replace(b"esds", b"free"))
+    assert len(probe(copy(source, "out.mp4"))[0]) == 8
+    assert "dropped from the result: 1 audio track" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("orientation", [1, 3, 6, 8])
 def test_frames_with_exif_are_read_as_their_jpegs_are(orientation):
     exif = Image.Exif()
