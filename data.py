@@ -194,7 +194,7 @@ def natural_order(path: Path) -> list:
 def find_folder(name: str | Path) -> Path:
     path = Path(name)
     if not path.is_dir():
-        raise UserError(f"{name}: no such folder")
+        raise UserError(f"{name}: is a file, and a folder is needed" if path.is_file() else f"{name}: no such folder")
     return path
 
 
@@ -367,7 +367,12 @@ class SplitSettings(Protocol):
 Finder = Callable[[Path | None], tuple[list, list]]  # a folder's training and validation items; None: built-in data
 
 
-def find_splits(find: Finder, name: str) -> tuple[list, list]:
+def find_splits(find: Finder, name: str, may_be_video: bool) -> tuple[list, list]:
+    if may_be_video and Path(name).is_file() and is_video(Path(name)):
+        train, val = find(Path(name))
+        if not train and not val:
+            raise UserError(f"{name}: this video is too short to train or validate on")
+        return train, val
     train, val = find(find_folder(name) if name else None)
     if not train and not val:
         found = describe(Path(name))
@@ -384,14 +389,16 @@ def hold_out(items: list, may_hold_out: Callable[[Any], bool]) -> tuple[list, li
     return train, val
 
 
-def load_splits(find: Finder, cfg: SplitSettings, may_hold_out: Callable[[Any], bool] = bool) -> tuple[list, list]:
-    """The training and validation items that the settings ask for. `find` reads a folder's layout."""
+def load_splits(
+    find: Finder, cfg: SplitSettings, may_hold_out: Callable[[Any], bool] = bool, may_be_video: bool = False
+) -> tuple[list, list]:
+    """The training and validation items that the settings ask for. `find` reads a folder, or one video file."""
     train: list = []
     val: list = []
     if cfg.mode == "train" or not cfg.val_data:
-        train, val = find_splits(find, cfg.data)
+        train, val = find_splits(find, cfg.data, may_be_video)
     if cfg.val_data:
-        other_train, other_val = find_splits(find, cfg.val_data)
+        other_train, other_val = find_splits(find, cfg.val_data, may_be_video)
         val = other_val or other_train
     if not val:
         train, val = hold_out(train, may_hold_out)

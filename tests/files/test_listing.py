@@ -117,6 +117,14 @@ def test_an_unknown_layout_is_described():
         data.load_splits(lambda root: ([], []), cfg)
 
 
+def test_data_may_be_one_video_only_where_the_script_says_so():
+    Path("clip.mp4").touch()
+    cfg = SimpleNamespace(mode="eval", data="clip.mp4", val_data="", max_samples=0)
+    assert data.load_splits(lambda root: ([], [root]), cfg, may_be_video=True) == ([], [Path("clip.mp4")])
+    with pytest.raises(UserError, match="clip.mp4: is a file, and a folder is needed"):
+        data.load_splits(lambda root: ([], [root]), cfg)
+
+
 def test_json_is_always_valid():
     value = {"a": np.float32("nan"), "b": (np.int64(1), -np.inf), "c": np.array([[0.5, np.nan]]), "d": '"NaN"'}
     data.write_json(Path("a.json"), value)
