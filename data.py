@@ -17,6 +17,7 @@ Images are uint8 RGB [H, W, 3]. Contents, each under a `# ----` banner:
 
 from __future__ import annotations
 
+import base64
 import collections
 import contextlib
 import csv
@@ -1756,6 +1757,273 @@ def draw_scene(layers: list[Layer], size: int, time: float = 0) -> tuple[np.ndar
     return np.array(image), owner
 
 
+# ---- Outlined objects, as labelling tools export them: COCO instances, and labelme's own files
+
+NOT_AREAS = ("point", "points", "line", "linestrip")  # labelme's shapes that enclose nothing
+
+
+class Outlined(NamedTuple):
+    """An image of an export. Its objects stay on disk until `read_outlines` is asked for them."""
+
+    image: Path
+    file: Path  # the JSON
+    row: int  # the image's place in a COCO file; -1: the file is labelme's, for this image alone
+    split: str  # train, val or test
+
+
+class Outline(NamedTuple):
+    name: str  # of the object's class
+    crowd: bool  # several objects that are not told apart
+    parts: list[dict]  # as in the file: labelme's shapes, COCO's RLE, or {"points": polygon}
+
+
+class CocoIndex(NamedTuple):
+    """A COCO instances file as arrays, which processes share: full COCO would take gigabytes as Python objects."""
+
+    classes: np.ndarray  # one packed record: [[id, name, isthing], ...]
+    records: np.ndarray  # packed, one for each image: its entry, with its "annotations"
+    record_ends: np.ndarray
+    file_names: np.ndarray  # [images]
+    objects: np.ndarray  # [objects, 3]: id, share of the image and iscrowd, image by image
+    object_ends: np.ndarray  # [images]
+
+
+def pack(values: Iterable) -> tuple[np.ndarray, np.ndarray]:
+    """Plain values as one array of JSON bytes, and where each of them ends."""
+    texts = [json.dumps(value, separators=(",", ":")).encode() for value in values]
+    return np.frombuffer(b"".join(texts), np.uint8), np.cumsum([len(text) for text in texts], dtype=np.int64)
+
+
+def span(ends: np.ndarray, row: int) -> slice:
+    return slice(ends[row - 1] if row else 0, ends[row])
+
+
+def used_classes(labels: dict) -> list[list]:
+    """The categories, less the empty parent class that Roboflow adds."""
+    used = {entry["category_id"] for entry in labels["annotations"]}
+    parents = {category.get("supercategory") for category in labels["categories"] if category["id"] in used}
+    kept = [category for category in labels["categories"] if category["id"] in used or category["name"] not in parents]
+    return [[category["id"], str(category["name"]), int(category.get("isthing", 1))] for category in kept]
+
+
+@stored
+def index_coco_file(path: Path) -> tuple[np.ndarray, ...]:
+    """The fields of a CocoIndex. A JSON file of another kind has no images."""
+    labels = read_json(path)
+    if not isinstance(labels, dict) or not {"images", "annotations"} <= labels.keys():
+        labels = {"images": [], "annotations": [], "categories": []}
+    try:
+        images = {image["id"]: image | {"annotations": []} for image in labels["images"]}
+        for entry in labels["annotations"]:
+            images[entry["image_id"]]["annotations"].append(entry)
+        objects = []
+        for image in images.values():
+            for entry in image["annotations"]:
+                share = (entry.get("area") or math.nan) / (image["width"] * image["height"])
+                number = entry["id"] if isinstance(entry.get("id"), int) else len(objects)
+                objects.append([number, share, entry.get("iscrowd") or 0])
+        file_names = np.array([image["file_name"].replace("\\", "/") for image in images.values()], str)
+        classes, _ = pack([used_classes(labels)])
+    except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
+        raise UserError(f"{path}: not a COCO instances file ({error!r})") from error
+    object_ends = np.cumsum([len(image["annotations"]) for image in images.values()], dtype=np.int64)
+    return classes, *pack(images.values()), file_names, np.array(objects, float).reshape(-1, 3), object_ends
+
+
+def version_of(path: Path) -> tuple[int, int, int]:
+    """Changes when the file does."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@functools.lru_cache(maxsize=8)
+def open_index(make: Callable[[Path], tuple], path: Path, version: tuple) -> tuple[np.ndarray, ...]:
+    """Held open, so that a file is parsed at most once even when the store on disk is off or full."""
+    return make(path)
+
+
+def coco_index(path: Path) -> CocoIndex:
+    return CocoIndex(*open_index(index_coco_file, path, version_of(path)))
+
+
+def split_of(name: str) -> str:
+    """By the words in a file's or folder's name, such as instances_Validation or valid."""
+    words = re.findall("[a-z]+", name.lower())
+    if "train" not in words and {"val", "valid", "validation"} & set(words):
+        return "val"
+    return "test" if "test" in words and "train" not in words else "train"
+
+
+def coco_images(path: Path, root: Path, split: str) -> list[Outlined]:
+    """Tools differ in the folder that a file_name starts from. It is the one that holds most of the first few."""
+    names = coco_index(path).file_names.tolist()
+    subset = path.stem.removeprefix("instances_")
+    folders = [root / subset, root / "images" / subset, path.parent, root, root / "images", root / "JPEGImages"]
+    folders += [path.parent / "images", path.parent / "data"]
+    found = [sum((folder / name).is_file() for name in names[:20]) for folder in folders]
+    if names and not any(found):
+        raise UserError(f"{path}: its images, such as {names[0]}, are neither beside it nor in images/ or {subset}/")
+    folder = folders[found.index(max(found))]
+    return [Outlined(folder / name, path, row, split) for row, name in enumerate(names)]
+
+
+def find_outlined(root: Path, for_eval: bool = False) -> list[Outlined]:
+    """The images of the exports in `root` or one folder down. `for_eval` opens only validation files, if any."""
+    coco_files = []
+    labelme_files = []
+    for folder in [root, *subfolders(root)]:
+        files = list_files(folder, {".json"})
+        beside = list_files(folder) if files else []
+        if folder != root and files and not beside and child(root, "images"):  # labelme, saving to another folder
+            beside = list_files(root / "images")
+        images = {stem_of(image): image for image in beside}
+        for file in files:
+            split = split_of(f"{folder.name if folder != root else ''} {file.stem}")
+            if stem_of(file) in images:
+                if is_labelme(file):
+                    folder_split = split_of(folder.name) if folder != root else "train"
+                    labelme_files.append(Outlined(images[stem_of(file)], file, -1, folder_split))
+            elif re.search("instances|annotations|coco|result|dataset|^(train|val|test)", file.stem, re.IGNORECASE):
+                coco_files.append((file, split))
+    if for_eval and any(split == "val" for _, split in coco_files):
+        coco_files = [(file, split) for file, split in coco_files if split == "val"]
+    return [item for file, split in coco_files for item in coco_images(file, root, split)] or labelme_files
+
+
+def is_labelme(path: Path) -> bool:
+    """Without parsing it: labelme writes this key near the top, ahead of a copy of the whole image."""
+    return re.search(r'"shapes"\s*:', read_text(path)) is not None
+
+
+def read_record(item: Outlined) -> tuple[tuple | None, list[Outline]]:
+    """The (height, width) that the image had when it was labelled, and its objects."""
+    if item.row >= 0:
+        index = coco_index(item.file)
+        record = json.loads(index.records[span(index.record_ends, item.row)].tobytes())
+        names = {number: name for number, name, _ in json.loads(index.classes.tobytes())}
+        outlines = []
+        for entry in record["annotations"]:
+            shape = entry.get("segmentation") or []
+            parts = [shape] if isinstance(shape, dict) else [{"points": polygon} for polygon in shape]
+            outlines.append(Outline(names[entry["category_id"]], bool(entry.get("iscrowd")), parts))
+        return (record["height"], record["width"]), outlines
+
+    record = read_json(item.file)
+    groups: dict[tuple, Outline] = {}  # shapes with one label and one group_id are one object
+    for number, shape in enumerate(record["shapes"]):
+        if shape.get("shape_type") in NOT_AREAS:
+            warn_once(f"{item.file.parent}: points and lines enclose nothing, and are left out")
+            continue
+        key = (number,) if shape.get("group_id") is None else (shape["label"], shape["group_id"])
+        groups.setdefault(key, Outline(str(shape["label"]), False, [])).parts.append(shape)
+    size = (record["imageHeight"], record["imageWidth"]) if record.get("imageHeight") else None
+    return size, list(groups.values())
+
+
+def read_outlines(item: Outlined, size: tuple | None = None) -> list[Outline]:
+    """The image's objects, in the file's order. `size` is its real (height, width), which is then checked."""
+    try:
+        labelled_size, outlines = read_record(item)
+    except UserError as error:
+        raise BadFile(str(error)) from error
+    except (KeyError, TypeError, AttributeError) as error:
+        raise BadFile(f"{item.file}: the labels of {item.image.name} cannot be read ({error!r})") from error
+    if size and labelled_size and tuple(size) != labelled_size:
+        height, width = labelled_size
+        raise BadFile(f"{item.image} is {size[1]}x{size[0]} but was labelled at {width}x{height} in {item.file}")
+    return outlines
+
+
+def list_objects(item: Outlined) -> np.ndarray:
+    """[objects, 3] in the order of `read_outlines`: id, share of the image (NaN if not stated) and iscrowd."""
+    if item.row < 0:
+        return np.array([[number, math.nan, 0] for number in range(len(read_outlines(item)))]).reshape(-1, 3)
+    index = coco_index(item.file)
+    return index.objects[span(index.object_ends, item.row)]
+
+
+def polygon_pixels(corners: np.ndarray, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """The pixels whose centres lie inside corners [N, 2] of (x, y). Pillow would add half a pixel all round."""
+    left, top = np.floor(corners.min(0)).clip(0, [width, height]).astype(int)
+    right, bottom = np.ceil(corners.max(0)).clip(0, [width, height]).astype(int)
+    x0, y0 = corners.T
+    x1, y1 = np.roll(corners, 1, axis=0).T
+    centres = np.arange(top, bottom) + 0.5
+    rows, edges = np.nonzero((y0 <= centres[:, None]) != (y1 <= centres[:, None]))  # where an edge crosses a row
+    along = (centres[rows] - y0[edges]) / (y1[edges] - y0[edges])
+    crossings = x0[edges] + along * (x1[edges] - x0[edges])
+    columns = np.ceil(crossings - 0.5).clip(left, right).astype(int) - left  # the first centre past each crossing
+    flips = np.zeros((bottom - top, right - left + 1), np.uint8)
+    np.add.at(flips, (rows, columns), 1)
+    ys, xs = np.nonzero(flips.cumsum(1)[:, :-1] % 2)  # inside: an odd number of crossings to the left
+    return ys + top, xs + left
+
+
+def decompress_runs(text: str) -> list[int]:
+    """COCO's compressed counts: 5 bits a character, low bits first; from the fourth on, less the one two back."""
+    runs: list[int] = []
+    value = 0
+    shift = 0
+    for character in text:
+        bits = ord(character) - 48
+        value |= (bits & 31) << shift
+        shift += 5
+        if not bits & 32:  # the number's last character
+            if bits & 16:  # its sign
+                value -= 1 << shift
+            runs.append(value + runs[-2] if len(runs) > 2 else value)
+            value = 0
+            shift = 0
+    return runs
+
+
+def rle_pixels(rle: dict, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Runs go down the columns, and alternate between outside and inside."""
+    counts = rle["counts"]
+    runs = np.array(decompress_runs(counts) if isinstance(counts, str) else counts, np.int64)
+    if list(rle["size"]) != [height, width] or runs.sum() > height * width:
+        raise ValueError(f"its RLE is not for an image of {width}x{height}")
+    lengths = runs[1::2]
+    outside_before = runs[::2].cumsum()[: len(lengths)]
+    places = np.arange(lengths.sum()) + np.repeat(outside_before, lengths)
+    return places % height, places // height
+
+
+def part_pixels(part: dict, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    if "counts" in part:
+        return rle_pixels(part, height, width)
+    points = np.array(part["points"], float).reshape(-1, 2)
+    if not np.isfinite(points).all():
+        raise ValueError("a corner is no number")
+    kind = part.get("shape_type")
+    if kind == "mask":  # labelme: a PNG whose top left corner is the first point
+        from PIL import Image
+
+        ys, xs = np.nonzero(np.asarray(Image.open(io.BytesIO(base64.b64decode(part["mask"]))).convert("L")))
+        ys += int(points[0, 1])
+        xs += int(points[0, 0])
+        inside = (ys >= 0) & (ys < height) & (xs >= 0) & (xs < width)
+        return ys[inside], xs[inside]
+    if kind == "circle":  # its centre, and a point on it
+        angles = np.linspace(0, 2 * np.pi, 128, endpoint=False)
+        points = points[0] + math.dist(points[0], points[1]) * np.stack([np.cos(angles), np.sin(angles)], 1)
+    elif kind == "rectangle" and len(points) == 2:
+        (x0, y0), (x1, y1) = points
+        points = np.array([[x0, y0], [x1, y0], [x1, y1], [x0, y1]])
+    return polygon_pixels(points if len(points) else np.zeros((1, 2)), height, width)
+
+
+def outline_pixels(item: Outlined, outline: Outline, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """The object's (ys, xs), to index an image with."""
+    if not outline.parts:
+        raise BadFile(f"{item.file}: a {outline.name} in {item.image.name} has a box but no outline")
+    try:
+        pixels = [part_pixels(part, height, width) for part in outline.parts]
+    except (KeyError, TypeError, ValueError, IndexError, OSError) as error:
+        raise BadFile(f"{item.file}: a {outline.name} in {item.image.name} cannot be drawn ({error})") from error
+    return np.concatenate([ys for ys, _ in pixels]), np.concatenate([xs for _, xs in pixels])
+
+
 # ---- Harmonization
 
 OBJECT_SHARES = (0.02, 0.6)  # of its photo: the smallest and the largest labelled object that is used
@@ -2395,6 +2663,8 @@ KITTI_360 = (
 )
 STREET_THINGS = ("person", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle", "two-wheeler")
 SCENE_SIZE = 224  # pixels across a built-in scene
+BACKGROUND_NAMES = ("background", "_background_", "__background__")
+MASK_ENDING = re.compile(r"(_cp)?_masks?$")  # of a mask's stem, after its image's
 
 
 class Category(NamedTuple):
@@ -2403,13 +2673,20 @@ class Category(NamedTuple):
     isthing: int  # 1: countable objects; 0: stuff
 
 
+class Entry(NamedTuple):
+    """Where an image's segments are listed."""
+
+    file: Path  # a COCO panoptic JSON
+    row: int  # in its annotations
+
+
 class Scene(NamedTuple):
     name: str
     group: str  # the scenes of a group stay on one side of a split
     image: Path | int  # a number is a built-in scene
     label: Path | int | None = None
-    layout: str = "coco"  # or "plain", or a table of street classes
-    segments: tuple | Path | None = None  # coco: (id, category id, iscrowd) of each segment; plain: the instance PNG
+    layout: str = "coco"  # or "plain", "masks", "outlines", or a table of street classes
+    segments: Entry | Outlined | Path | tuple | None = None  # the rest of the label; plain: the instance PNG
 
 
 class Panoptic(NamedTuple):
@@ -2475,16 +2752,37 @@ def street_classes(table: str) -> list[tuple[str, list[int]]]:
     return classes
 
 
+@stored
+def index_panoptic_file(path: Path) -> tuple[np.ndarray, ...]:
+    """A COCO panoptic file as arrays: its annotations' file names, their packed segments and ends, its categories."""
+    labels = read_json(path)
+    try:
+        names = np.array([entry["file_name"] for entry in labels["annotations"]], str)
+        records, ends = pack(
+            (entry.get("image_id"), [(s["id"], s["category_id"], s.get("iscrowd", 0)) for s in entry["segments_info"]])
+            for entry in labels["annotations"]
+        )
+        categories, _ = pack([labels.get("categories")])
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path}: not a COCO panoptic file ({error!r})") from error
+    return names, records, ends, categories
+
+
+def panoptic_index(path: Path) -> tuple[np.ndarray, ...]:
+    return open_index(index_panoptic_file, path, version_of(path))
+
+
+def read_segment_list(entry: Entry) -> tuple[int | str | None, list]:
+    """The image's id, and the (id, category id, iscrowd) of each of its segments."""
+    _, records, ends, _ = panoptic_index(entry.file)
+    return json.loads(records[span(ends, entry.row)].tobytes())
+
+
 def coco_labels(labels: Path, pngs: Path) -> dict[str, dict]:
     """The label fields of a Scene, by stem."""
     fields = {}
-    try:
-        for entry in read_json(labels)["annotations"]:
-            name = entry["file_name"]
-            segments = tuple((s["id"], s["category_id"], s.get("iscrowd", 0)) for s in entry["segments_info"])
-            fields[stem_of(Path(name))] = {"label": pngs / name, "layout": "coco", "segments": segments}
-    except (KeyError, TypeError) as error:
-        raise UserError(f"{labels}: not a COCO panoptic file ({error!r})") from error
+    for row, name in enumerate(panoptic_index(labels)[0].tolist()):
+        fields[stem_of(Path(name))] = {"label": pngs / name, "layout": "coco", "segments": Entry(labels, row)}
     return fields
 
 
@@ -2492,9 +2790,11 @@ def if_present(path: Path) -> Path | None:
     return path if path.exists() else None
 
 
-def coco_panoptic_scenes(root: Path) -> Iterator[tuple[Scene, bool]]:
-    """Like the three layouts below: each scene, and whether it is for validation."""
-    for labels in sorted(root.glob("annotations/panoptic_[tv]*.json")):
+def coco_panoptic_scenes(root: Path, for_eval: bool) -> Iterator[tuple[Scene, bool]]:
+    """Like the layouts below: each scene, and whether it is for validation."""
+    files = sorted(root.glob("annotations/panoptic_[tv]*.json"))
+    val_files = [file for file in files if "val" in file.stem]
+    for labels in val_files if for_eval and val_files else files:
         folder = find_folder(root / labels.stem.removeprefix("panoptic_"))
         fields = coco_labels(labels, labels.with_suffix(""))
         images = by_stem(list_files(folder))
@@ -2530,22 +2830,119 @@ def plain_scenes(root: Path) -> Iterator[tuple[Scene, bool]]:
         yield Scene(stem, stem, image, class_maps.get(stem), "plain", instance_maps.get(stem)), False
 
 
+def is_mask(stem: str) -> bool:
+    """Cellpose keeps masks, and flows made from them, beside the images."""
+    return bool(MASK_ENDING.search(stem)) or stem.endswith("_flows")
+
+
+def masks_in(folder: Path) -> list[Scene]:
+    """Instance masks alone: images/ with masks/ or instances/, or <stem>_masks beside each image."""
+    files = by_stem(list_files(child(folder, "images") or folder))
+    images = {stem: path for stem, path in files.items() if not is_mask(stem)}
+    masks = {stem: path for stem, path in files.items() if MASK_ENDING.search(stem)}
+    if mask_folder := child(folder, "masks", "instances"):
+        masks = by_stem(list_files(mask_folder))
+    masks = {MASK_ENDING.sub("", stem): masks[stem] for stem in sorted(masks, key=len, reverse=True)}  # _cp_ loses
+    scenes = []
+    for stem, image in images.items():
+        mask = masks.get(stem) or masks.get(stem.removesuffix("_img"))
+        scenes.append(Scene(stem, stem, image, mask, "masks"))
+    labels = {scene.label for scene in scenes} - {None}
+    if labels and (strays := [mask.name for mask in masks.values() if mask not in labels]):
+        warn_once(f"{folder}: {len(strays)} mask(s) have no image of the same stem, such as {strays[0]}")
+    return scenes if labels else []
+
+
+def mask_scenes(root: Path) -> Iterator[tuple[Scene, bool]]:
+    train_folder = child(root, "train") or root
+    val_folder = child(root, "val", "valid", "test")
+    yield from ((scene, False) for scene in masks_in(train_folder))
+    yield from ((scene, True) for scene in (masks_in(val_folder) if val_folder else []))
+
+
+def outlined_scenes(root: Path, for_eval: bool) -> Iterator[tuple[Scene, bool]]:
+    """A labelling tool's export. It also lists the images that nobody has got to, so those count as unlabelled."""
+    items = find_outlined(root, for_eval)
+    splits = {item.split for item in items}
+    val_split = "val" if "val" in splits else "test"
+    stems = collections.Counter((stem_of(item.image), item.split) for item in items)
+    empty = 0
+    for item in items:
+        name = stem_of(item.image)
+        if stems[name, item.split] > 1:
+            name = f"{item.image.parent.name}_{item.image.name}"
+        is_labelled = item.row < 0 or len(list_objects(item)) > 0
+        empty += not is_labelled
+        if item.split in ("train", val_split):
+            label = item.file if is_labelled else None
+            yield Scene(name, name, item.image, label, "outlines", item), item.split == val_split
+    if empty:
+        warn_once(f"{root}: {empty} image(s) have no object in the export, and count as unlabelled")
+    if {"val", "test"} <= splits:
+        warn_once(f"{root}: its test split is not used")
+
+    labelled = {item.image for item in items}  # labelme leaves no trace of the others
+    for folder in sorted({item.image.parent for item in items if item.row < 0 and item.split == "train"}):
+        for stem, image in by_stem(list_files(folder)).items():
+            if image not in labelled:
+                yield Scene(stem, stem, image), False
+
+
 def built_in_scenes(first: int, count: int) -> list[Scene]:
     return [Scene(str(number), str(number), number, number) for number in range(first, first + count)]
 
 
-def find_scenes(root: Path | None) -> tuple[list[Scene], list[Scene]]:
-    """The training scenes, labelled or not, and the labelled validation scenes."""
+def find_scenes(root: Path | None, for_eval: bool = False) -> tuple[list[Scene], list[Scene]]:
+    """The training scenes, labelled or not, and the labelled validation scenes, in the first layout that fits.
+
+    `for_eval` leaves the training labels unopened, where the layout has a validation split.
+    """
     if root is None:
         return built_in_scenes(TRAIN_SEED, 100), built_in_scenes(VAL_SEED, 32)
-    train = []
-    val = []
-    for layout in (coco_panoptic_scenes, cityscapes_scenes, kitti_360_scenes, plain_scenes):
-        for scene, is_val in layout(root):
-            if not is_val:
-                train.append(scene)
-            elif scene.label:
-                val.append(scene)
+    layouts = (
+        coco_panoptic_scenes(root, for_eval),
+        cityscapes_scenes(root),
+        kitti_360_scenes(root),
+        plain_scenes(root),
+        outlined_scenes(root, for_eval),
+        mask_scenes(root),
+    )
+    for layout in layouts:
+        if found := list(layout):
+            train = [scene for scene, is_val in found if not is_val]
+            return train, [scene for scene, is_val in found if is_val and scene.label]
+    return [], []
+
+
+def nearest_layout_lacks(root: Path) -> str:
+    """What to add to a folder in which `find_scenes` finds nothing."""
+    files = [path for folder in [root, *subfolders(root)] for path in folder.iterdir() if path.is_file()]
+    suffixes = {path.suffix.lower() for path in files}
+    if child(root, "masks", "instances"):
+        return "instance masks need images of the same stems in images/"
+    if child(root, "classes"):
+        return "class maps need their images in images/"
+    if child(root, "gtFine"):
+        return "Cityscapes needs leftImg8bit/ beside gtFine/"
+    if ".json" in suffixes:
+        return "no JSON is a COCO file such as annotations.json, or labelme's <stem>.json beside its image"
+    if ".npy" in suffixes:
+        return "Cellpose's _seg.npy files are not read; save the masks as <stem>_masks.png"
+    if suffixes & {".xml", ".txt"}:
+        return "XML and YOLO labels are not read; export as COCO, with polygons or masks"
+    if suffixes & IMAGE_SUFFIXES:
+        return "the images have no labels: add masks/<stem>.png, <stem>_masks.png, or a COCO or labelme export"
+    return "there are no images"
+
+
+def require_scenes(name: str, for_eval: bool) -> tuple[list[Scene], list[Scene]]:
+    root = find_folder(name) if name else None
+    train, val = find_scenes(root, for_eval)
+    if root and not train and not val:
+        raise UserError(
+            f"{name}: no data in a layout that this script reads: it holds {describe(root)}; "
+            f"{nearest_layout_lacks(root)} (see docs/panoptic.md)"
+        )
     return train, val
 
 
@@ -2566,18 +2963,50 @@ def read_class_list(path: Path) -> list[Category]:
     return categories
 
 
+def with_background(categories: list[Category]) -> list[Category]:
+    """With a class for what no object covers, unless one is named so."""
+    if any(category.name.lower() in BACKGROUND_NAMES for category in categories):
+        return [c._replace(isthing=0) if c.name.lower() in BACKGROUND_NAMES else c for c in categories]
+    ids = [category.id for category in categories]
+    return [*categories, Category(max(ids) + 1 if 0 in ids else 0, "background", 0)]
+
+
+def outlined_categories(items: list[Outlined]) -> list[Category]:
+    """Classes are matched by name. COCO's keep their ids; labelme's are numbered in alphabetical order."""
+    categories: dict[str, Category] = {}
+    for file in dict.fromkeys(item.file for item in items if item.row >= 0):
+        for number, name, isthing in json.loads(coco_index(file).classes.tobytes()):
+            taken = [category.id for category in categories.values()]
+            categories.setdefault(name, Category(max(taken) + 1 if number in taken else number, name, isthing))
+    names = set()
+    for item in items:
+        with contextlib.suppress(BadFile):  # it is named when its label is read
+            names |= {outline.name for outline in read_outlines(item)} if item.row < 0 else set()
+    for number, name in enumerate(sorted(names - {"__ignore__"}), 1):
+        categories[name] = Category(number, name, 1)
+    return list(categories.values())
+
+
 def read_categories(root: Path | None) -> list[Category]:
     if root is None:
         return [Category(i + 1, name, int(name not in ("sky", "ground"))) for i, name in enumerate(SCENE_CLASSES)]
     if labels := min(root.glob("annotations/panoptic_[tv]*.json"), key=os.path.getsize, default=None):
         try:
-            return [Category(c["id"], c["name"], int(c["isthing"])) for c in read_json(labels)["categories"]]
+            listed = json.loads(panoptic_index(labels)[-1].tobytes())
+            return [Category(c["id"], c["name"], int(c["isthing"])) for c in listed]
         except (KeyError, TypeError) as error:
             raise UserError(f"{labels}: its categories lack an id, a name or isthing ({error!r})") from error
     if street := child(root, "leftImg8bit", "data_2d_raw"):
         table = CITYSCAPES if street.name == "leftImg8bit" else KITTI_360
         return [Category(ids[0], name, int(name in STREET_THINGS)) for name, ids in street_classes(table)]
-    return read_class_list(root / "classes.txt")
+
+    class_list = root / "classes.txt"
+    has_class_maps = child(root, "images") and child(root, "classes")
+    items = [] if has_class_maps else find_outlined(root)
+    if items:
+        return with_background(read_class_list(class_list) if class_list.exists() else outlined_categories(items))
+    categories = read_class_list(class_list) if has_class_maps or class_list.exists() else [Category(1, "object", 1)]
+    return with_background(categories) if thing_flags(categories).all() else categories
 
 
 def names_in_line(line: str) -> tuple[str, str]:
@@ -2586,8 +3015,14 @@ def names_in_line(line: str) -> tuple[str, str]:
 
 
 def choose_shots(scenes: list[Scene], shots: str) -> list[Scene]:
-    """`shots` is all, a number, or a file that lists names."""
+    """`shots` is all, a number, a file that lists names, or places in the images sorted by path, such as @0,12."""
     labelled = [scene for scene in scenes if scene.label is not None]
+    if re.fullmatch(r"@\d+(,\d+)*", shots):
+        places = [int(place) for place in shots[1:].split(",")]
+        by_path = sorted(scenes, key=lambda scene: str(scene.image))
+        if max(places) >= len(by_path) or any(by_path[place].label is None for place in places):
+            raise UserError(f"--shots={shots}: not all of these are labelled, among {len(scenes)} training images")
+        return [by_path[place] for place in places]
     if shots == "all" or shots.isdecimal():
         shuffled = stable_order(labelled, lambda scene: scene.name)
         return shuffled if shots == "all" else shuffled[: int(shots)]
@@ -2602,14 +3037,28 @@ def choose_shots(scenes: list[Scene], shots: str) -> list[Scene]:
 
 
 def split_scenes(cfg: Any) -> tuple[list[Scene], list[Scene]]:
-    """All training scenes, and the labelled validation scenes. What a shots file names is never held out."""
-    listed: set[str] = set()
-    if cfg.shots != "all" and not cfg.shots.isdecimal() and not cfg.val_data:
-        listed = {name for line in read_list(Path(cfg.shots)) for name in names_in_line(line)}
-    train, val = load_splits(find_scenes, cfg, lambda scene: scene.label and scene.name not in listed)
-    val = [scene for scene in val if scene.label is not None]
+    """All training scenes, and the labelled validation scenes. Says which those are."""
+    for_eval = cfg.mode != "train"
+    train, val = ([], []) if for_eval and cfg.val_data else require_scenes(cfg.data, for_eval)
+    source = "of the validation split"
+    if cfg.val_data:
+        other_train, other_val = require_scenes(cfg.val_data, for_eval=True)
+        val = other_val or [scene for scene in other_train if scene.label is not None]
+        source = f"of {cfg.val_data}"
+    elif not val:
+        spare = {scene.name for scene in train if scene.label is not None}
+        if cfg.shots != "all" and not cfg.shots.isdecimal():
+            spare -= {shot.name for shot in choose_shots(train, cfg.shots)}
+        elif len(spare) == 1:
+            spare = set()
+        train, val = hold_out(train, lambda scene: scene.name in spare)
+        source = f"held out from training ({some([scene.name for scene in val])})"
+        if not val:
+            val = choose_shots(train, cfg.shots)
+            source = "that are also trained on, so the scores flatter; label one more, or give --val_data"
     if not val:
-        raise UserError(f"{cfg.data}: no labelled image is left to validate on; label one more, or give --val_data")
+        raise UserError(f"{cfg.val_data or cfg.data}: none of its images has a label")
+    say(f"validating on {len(val)} image(s) {source}")
     return train, val
 
 
@@ -2630,17 +3079,63 @@ def look_up(values: np.ndarray, table: dict[int, int], path: Path) -> np.ndarray
     keys = np.array(sorted(table))
     places = np.searchsorted(keys, values).clip(max=len(keys) - 1)
     unknown = values[keys[places] != values]
+    if unknown.size and unknown[0] > 65535:
+        colour = tuple(int(unknown[0]).to_bytes(4, "little")[:3])
+        raise BadFile(f"{path}: unknown label id {unknown[0]}, the colour {colour}; labels must hold ids, not colours")
     if unknown.size:
-        raise UserError(f"{path}: unknown label id {unknown[0]}")
+        raise BadFile(f"{path}: unknown label id {unknown[0]}")
     return np.array([table[key] for key in keys], np.int32)[places]
 
 
-def read_coco_panoptic(path: Path, segments: tuple, index: dict[int, int]) -> Panoptic:
+def read_coco_panoptic(path: Path, segments: Sequence, index: dict[int, int]) -> Panoptic:
     segment_ids, category_ids, crowd = np.array(segments, np.int64).reshape(-1, 3).T
     numbers = {0: 0} | {segment: i + 1 for i, segment in enumerate(segment_ids)}
     ids = look_up(read_ids(path), numbers, path)
     classes = look_up(category_ids, index, path)
     return Panoptic(ids, np.append(-1, classes), np.append(False, crowd > 0))
+
+
+def read_instances(path: Path) -> np.ndarray:
+    """Instance numbers, 0 on the background. A binary mask is split into its connected parts."""
+    is_lossy = path.suffix.lower() in (".jpg", ".jpeg")  # it can hold no more than a binary mask
+    numbers = (read_mask(path) > 127).astype(np.int32) if is_lossy else read_ids(path)
+    if ((numbers > 0) & (numbers < numbers.max())).any():
+        return numbers.clip(min=0)
+    parts = np.where(numbers > 0, components(numbers) + 1, 0)
+    if ((parts > 0) & (parts < parts.max())).any():
+        warn_once(f"{path.parent}: binary masks are split into connected parts, so objects that touch count as one")
+    return parts
+
+
+def read_mask_label(path: Path, is_thing: np.ndarray) -> Panoptic:
+    """Objects are of the first thing class, and the rest is the first stuff class."""
+    if is_thing.sum() != 1 or is_thing.all():
+        raise BadFile(
+            f"{path}: instance masks alone need one thing class and a stuff class; add class maps in classes/"
+        )
+    instances = read_instances(path)
+    classes = np.where(instances > 0, is_thing.argmax(), is_thing.argmin())
+    return from_maps(classes, instances, is_thing)
+
+
+def read_outlined_label(item: Outlined, size: tuple[int, int], categories: Sequence[Category]) -> Panoptic:
+    """Things lie on stuff, and small ones on large ones. What no outline covers is background."""
+    index = {category.name: i for i, category in enumerate(categories)} | {"__ignore__": -1}
+    is_thing = thing_flags(categories)
+    background = next((i for name, i in index.items() if name.lower() in BACKGROUND_NAMES), -1)
+    drawn = []
+    for outline in read_outlines(item, size):
+        if outline.name not in index:
+            raise BadFile(f"{item.file}: {outline.name!r} in {item.image.name} is none of the model's classes")
+        drawn.append((index[outline.name], outline.crowd, outline_pixels(item, outline, *size)))
+    drawn.sort(key=lambda entry: (entry[0] < 0 or is_thing[entry[0]], -len(entry[2][0])))
+
+    classes = np.full(size, background, np.int32)
+    instances = np.zeros(size, np.int32)
+    for number, (kind, crowd, pixels) in enumerate(drawn, 1):
+        classes[pixels] = kind
+        instances[pixels] = 0 if crowd else number
+    return from_maps(classes, instances, is_thing)
 
 
 def read_plain_label(path: Path, instance_path: Path | None, index: dict[int, int], is_thing: np.ndarray) -> Panoptic:
@@ -2650,10 +3145,10 @@ def read_plain_label(path: Path, instance_path: Path | None, index: dict[int, in
         values //= grey_as_rgb
     classes = look_up(values, {0: -1, 255: -1} | index, path)
     if instance_path:
-        instances = read_ids(instance_path)
+        instances = read_instances(instance_path)
         check_sizes(values, path, instances, instance_path)
     elif is_thing[classes[classes >= 0]].any():
-        raise UserError(f"{path}: holds things, but instances/ has no image of the same stem")
+        raise BadFile(f"{path}: holds things, but instances/ has no image of the same stem")
     else:
         instances = np.zeros_like(values)
     return from_maps(classes, instances, is_thing)
@@ -2670,7 +3165,8 @@ def read_street_label(path: Path, table: str, index: dict[int, int], is_thing: n
     return from_maps(classes, np.where(has_instance, values, 0), is_thing)
 
 
-def read_panoptic(scene: Scene, categories: Sequence[Category]) -> Panoptic:
+def read_panoptic(scene: Scene, categories: Sequence[Category], size: tuple[int, int] | None = None) -> Panoptic:
+    """`size` is the image's (height, width), if the caller has it: outlines are drawn at that size."""
     index = {category.id: i for i, category in enumerate(categories)}
     is_thing = thing_flags(categories)
     if not isinstance(scene.label, Path):
@@ -2678,8 +3174,16 @@ def read_panoptic(scene: Scene, categories: Sequence[Category]) -> Panoptic:
         _, owner = draw_scene(layers, SCENE_SIZE)
         layer_classes = np.array([layer.label for layer in layers])
         return from_maps(layer_classes[owner], owner, is_thing)
-    if isinstance(scene.segments, tuple):
+    if isinstance(scene.segments, Outlined):
+        height, width = size or read_image(scene.segments.image).shape[:2]
+        return read_outlined_label(scene.segments, (height, width), categories)
+    if isinstance(scene.segments, Entry):
+        _, segments = read_segment_list(scene.segments)
+        return read_coco_panoptic(scene.label, segments, index)
+    if isinstance(scene.segments, tuple):  # the segments themselves
         return read_coco_panoptic(scene.label, scene.segments, index)
+    if scene.layout == "masks":
+        return read_mask_label(scene.label, is_thing)
     if scene.layout == "plain":
         return read_plain_label(scene.label, scene.segments, index, is_thing)
     return read_street_label(scene.label, scene.layout, index, is_thing)
@@ -2690,33 +3194,109 @@ def read_scene(scene: Scene, categories: Sequence[Category]) -> tuple[np.ndarray
         image, _ = draw_scene(make_scene(scene.image, SCENE_SIZE), SCENE_SIZE)
     else:
         image = read_image(scene.image)
-    label = read_panoptic(scene, categories)
+    label = read_panoptic(scene, categories, (image.shape[0], image.shape[1]))
     check_sizes(image, scene.image, label.ids, scene.label)
     return image, label
+
+
+# What the shots hold
+
+CENSUS_LIMIT = 256  # shots that are read before training
+
+
+class Census(NamedTuple):
+    shares: np.ndarray  # [classes + 1] of the pixels; the last is void
+    objects: np.ndarray  # [classes]
+    diameter: float  # pixels across the median object, as a disc; 0 if there is none
+    size: tuple[float, float]  # the median height and width of an image
+
+
+@stored
+def measure_scene(scene: Scene, categories: tuple) -> tuple[np.ndarray, ...]:
+    """The image's size, and the class, area and crowd flag of each segment."""
+    _, label = read_scene(scene, categories)
+    areas = np.bincount(label.ids.ravel(), minlength=len(label.classes))
+    return np.array(label.ids.shape), label.classes, areas, label.crowd
+
+
+def take_census(shots: list[Scene], categories: tuple) -> Census:
+    """Count what the shots hold, print it, and refuse labels from which nothing can be learned."""
+    measured = []
+    problems = []
+    for shot in shots[:CENSUS_LIMIT]:
+        try:
+            measured.append(measure_scene(shot, categories))
+        except BadFile as error:
+            problems.append(error)
+    if not measured:
+        raise UserError(f"no labelled training image can be read: {problems[0]}")
+    for problem in problems:
+        warn_once(f"left out: {problem}")
+
+    sizes, classes, areas, crowd = (np.concatenate(column) for column in zip(*measured))
+    pixels = np.bincount(classes % (len(categories) + 1), areas, len(categories) + 1)  # void, -1, comes last
+    is_object = thing_flags(categories)[classes] & (classes >= 0) & ~crowd & (areas > 0)
+    objects = np.bincount(classes[is_object], minlength=len(categories))
+    diameter = 2 * math.sqrt(np.median(areas[is_object]) / math.pi) if is_object.any() else 0.0
+    height, width = np.median(sizes.reshape(-1, 2), axis=0).tolist()
+    census = Census(pixels / pixels.sum(), objects, diameter, (height, width))
+    report_census(census, categories, f"{len(measured)} of the {len(shots)} shots")
+    return census
+
+
+def report_census(census: Census, categories: Sequence[Category], counted: str) -> None:
+    *shares, void = census.shares
+    width = max(len("class"), *(len(category.name) for category in categories))
+    lines = [f"{'class':{width}}   pixels  objects  (in {counted})"]
+    for category, share, objects in zip(categories, shares, census.objects):
+        if share:
+            lines.append(f"{category.name:{width}}  {share:7.2%}  {objects if category.isthing else 'stuff':>7}")
+    say("\n".join([*lines, f"{'void':{width}}  {void:7.2%}"]))
+
+    absent = [category.name for category, share in zip(categories, shares) if not share]
+    advice = "in a class map, 0 and 255 are void unless classes.txt lists them"
+    if len(categories) - len(absent) < min(len(categories), 2):
+        raise UserError(f"nothing to tell apart: no label holds {some(absent)}, and {void:.0%} is void; {advice}")
+    if absent:
+        say(f"{len(absent)} class(es) occur in no label of {counted}, and will not be learned: {', '.join(absent)}")
+    if void > 0.5:
+        say(f"{void:.0%} of the shots' pixels are void, which is neither learned nor scored; {advice}")
 
 
 # Training views
 
 
-@cached
+def shrink_scene(image: np.ndarray, label: Panoptic, scale: float) -> tuple[np.ndarray, ...]:
+    """An image, its ids, classes and crowd flags. A scale above 1 would add nothing."""
+    height = math.ceil(image.shape[0] * min(scale, 1))
+    width = math.ceil(image.shape[1] * min(scale, 1))
+    ids = resize(label.ids, height, width, nearest=True)
+    ids = ids.astype(np.uint8) if len(label.classes) <= 256 else ids  # a quarter of the bytes to turn and cut
+    return resize(image, height, width), ids, label.classes, label.crowd
+
+
+@stored
 def read_scaled(scene: Scene, categories: tuple, view: tuple, min_zoom: float) -> tuple[np.ndarray, ...]:
-    """An image, its ids, classes and crowd flags, no larger than training can use."""
+    """A scene, no larger than `draw_view` can use."""
     image, label = read_scene(scene, categories)
     to_cover_view = max(view[0] / image.shape[0], view[1] / image.shape[1])
-    scale = min(to_cover_view / max(min_zoom, 0.1), 1)
-    height = math.ceil(image.shape[0] * scale)
-    width = math.ceil(image.shape[1] * scale)
-    return resize(image, height, width), resize(label.ids, height, width, nearest=True), label.classes, label.crowd
+    return shrink_scene(image, label, to_cover_view / max(min_zoom, 0.1))
 
 
-def draw_view(
-    scene: Scene, categories: tuple, rng: np.random.Generator, view: tuple, min_zoom: float, turns: bool
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A flipped and zoomed view: its pixels, its classes (-1 on void) and its instances (0 on stuff, -1 if unknown)."""
-    image, ids, classes, crowd = read_scaled(scene, categories, view, min_zoom)
+@stored
+def read_at_scale(scene: Scene, categories: tuple, scale: float) -> tuple[np.ndarray, ...]:
+    return shrink_scene(*read_scene(scene, categories), scale)
+
+
+def to_maps(ids: np.ndarray, classes: np.ndarray, crowd: np.ndarray, categories: tuple) -> tuple[np.ndarray, ...]:
+    """Each pixel's class (-1 on void) and instance (0 on stuff, -1 if unknown)."""
     instances = np.where(thing_flags(categories)[classes], np.arange(len(classes)), 0)  # [segments + 1]
     instances[crowd | (classes < 0)] = -1
+    return classes.astype(np.int16).take(ids), instances.astype(np.int32).take(ids)
 
+
+def turn_at_random(image: np.ndarray, ids: np.ndarray, rng: np.random.Generator, turns: bool) -> tuple:
+    """Mirrored or not; with `turns`, in any of the eight ways to lay a picture down."""
     mirror, upside_down, transpose = rng.random(3) < 0.5
     if mirror:
         image = image[:, ::-1]
@@ -2727,7 +3307,15 @@ def draw_view(
     if turns and transpose:
         image = image.swapaxes(0, 1)
         ids = ids.T
+    return image, ids
 
+
+def draw_view(
+    scene: Scene, categories: tuple, rng: np.random.Generator, view: tuple, min_zoom: float, turns: bool
+) -> tuple[np.ndarray, ...]:
+    """For scene models: most of the picture, flipped and zoomed. Returns its pixels, classes and instances."""
+    image, ids, classes, crowd = read_scaled(scene, categories, view, min_zoom)
+    image, ids = turn_at_random(image, ids, rng, turns)
     height, width = view
     widest = min(ids.shape[0] / height, ids.shape[1] / width)  # image pixels for a pixel of the view
     step = widest * rng.uniform(max(min_zoom, 0.01), 1) * 0.9999  # rounding must not push the box over the edge
@@ -2735,27 +3323,80 @@ def draw_view(
     left = rng.uniform(0, ids.shape[1] - step * width)
     box = (left, top, left + step * width, top + step * height)
     ids = resize(ids, height, width, box, nearest=True)
-    return resize(image, height, width, box), classes.astype(np.int16)[ids], instances.astype(np.int32)[ids]
+    return resize(image, height, width, box), *to_maps(ids, classes, crowd, categories)
+
+
+def draw_window(
+    scene: Scene, categories: tuple, rng: np.random.Generator, size: tuple, min_zoom: float, turns: bool, scale: float
+) -> tuple[np.ndarray, ...]:
+    """For small objects: a part of the picture, at about `scale` times its own pixels. Returns as `draw_view` does."""
+    min_zoom = max(min_zoom, 0.1)
+    stored_scale = min(scale / min_zoom, 1)
+    image, ids, classes, crowd = read_at_scale(scene, categories, stored_scale)
+    zoom = min_zoom ** rng.uniform(-1, 1) if rng.random() < 0.5 else 1  # half keep the labels' exact outlines
+    shown = np.ceil(np.array(size) * stored_scale / (scale * zoom)).astype(int)  # (height, width) in the image
+
+    # Objects may be rare, so the window lies around the first of some random pixels that is on one, if any is.
+    pixels = rng.integers(ids.shape, size=(16, 2))
+    on_thing = thing_flags(categories)[classes[ids[*pixels.T]]]
+    corner = pixels[on_thing.argmax()] - rng.integers(shown)
+    top, left = corner.clip(0, np.maximum(ids.shape - shown, 0))
+    window = np.s_[top : top + shown[0], left : left + shown[1]]
+    image, ids = turn_at_random(image[window], ids[window], rng, turns and size[0] == size[1])
+
+    if ids.shape != tuple(shown):  # a small image: beyond its edge is void
+        padding = [(0, missing) for missing in shown - ids.shape]
+        image = np.pad(image, [*padding, (0, 0)], "symmetric")
+        ids = np.pad(ids, padding)
+    ids = resize(ids, size[0], size[1], nearest=True)
+    return resize(image, size[0], size[1]), *to_maps(ids, classes, crowd, categories)
 
 
 @cached
 def cached_view(
-    scene: Scene, categories: tuple, seed: tuple, view: tuple, min_zoom: float, turns: bool
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    return draw_view(scene, categories, np.random.default_rng(seed), view, min_zoom, turns)
+    scene: Scene, categories: tuple, seed: tuple, view: tuple, min_zoom: float, turns: bool, scale: float = 0
+) -> tuple[np.ndarray, ...]:
+    """The view that a seed gives; with a `scale`, the window."""
+    rng = np.random.default_rng(seed)
+    if scale:
+        return draw_window(scene, categories, rng, view, min_zoom, turns, scale)
+    return draw_view(scene, categories, rng, view, min_zoom, turns)
+
+
+def vary_exposure(image: np.ndarray, rng: np.random.Generator, amount: float) -> np.ndarray:
+    """As another instrument would record it: another gamma, gain, black level and noise."""
+    levels = (image / np.float32(255)) ** math.exp(0.35 * amount * rng.uniform(-1, 1))
+    gain = math.exp(amount * rng.uniform(-0.8, 1.6))
+    levels *= min(gain, max(1.2 / max(float(levels.max()), 0.01), 1))  # little of it burns out
+    black = 0.2 * amount * rng.random() ** 3  # this and the noise are mostly slight
+    noise = 0.1 * amount * rng.random() ** 3 * float(levels.max())
+    levels = black + (1 - black) * levels + noise * rng.standard_normal((*image.shape[:2], 1), np.float32)
+    return (255 * levels).round().clip(0, 255).astype(np.uint8)
 
 
 # Results
+
+SEGMENT_COLUMNS = "image segment instance class area centre_x centre_y left top width height confidence".split()
 
 
 def list_scene_inputs(name: str) -> dict[str, Path]:
     """Images to predict. Of a whole data set, the training images, under the names that stage 2 looks for."""
     scenes = find_scenes(Path(name))[0] if name and Path(name).is_dir() else []
+    if scenes:
+        say(f"{name} is a data set: segmenting its {len(scenes)} training images")
     return {scene.name: Path(str(scene.image)) for scene in scenes} or list_inputs(name, "input")
 
 
 def panoptic_outputs(folder: Path, stem: str) -> dict[str, Path]:
-    return {"panoptic": folder / "panoptic" / f"{stem}.png", "overlay": folder / "overlay" / f"{stem}.jpg"}
+    return {
+        "panoptic": folder / "panoptic" / f"{stem}.png",
+        "instances": folder / "instances" / f"{stem}.png",
+        "overlay": folder / "overlay" / f"{stem}.jpg",
+    }
+
+
+def panoptic_summaries(folder: Path) -> list[Path]:
+    return [folder / "panoptic.json", folder / "segments.csv"]
 
 
 def panoptic_jobs(name: str, folder: Path) -> list[Job]:
@@ -2773,40 +3414,124 @@ def paint_segments(image: np.ndarray, label: Panoptic) -> np.ndarray:
     return picture
 
 
-def describe_segments(label: Panoptic, categories: Sequence[Category]) -> list[dict]:
-    """COCO's segments_info. A box is (left, top, width, height)."""
-    height, width = label.ids.shape
-    in_row = np.zeros((len(label.classes), height), bool)
-    in_row[label.ids, np.arange(height)[:, None]] = True
-    in_column = np.zeros((len(label.classes), width), bool)
-    in_column[label.ids, np.arange(width)] = True
+def describe_segments(label: Panoptic, categories: Sequence[Category], confidences: np.ndarray | None) -> list[dict]:
+    """COCO's segments_info, with each one's centre (x, y), score, and number among the things (0 for stuff)."""
+    # Everything is summed over horizontal runs, of which there are far fewer than pixels.
+    starts_run = np.ones(label.ids.shape, bool)
+    starts_run[:, 1:] = label.ids[:, 1:] != label.ids[:, :-1]
+    ys, xs = np.nonzero(starts_run)
+    lengths = np.diff(ys * label.ids.shape[1] + xs, append=label.ids.size)
+    owners = label.ids[ys, xs]
+    areas = np.bincount(owners, lengths)
+    x_sums = np.bincount(owners, lengths * (xs + (lengths - 1) / 2))
+    y_sums = np.bincount(owners, lengths * ys)
+    first = np.full((len(areas), 2), label.ids.size)  # (left, top)
+    np.minimum.at(first, owners, np.stack([xs, ys], 1))
+    beyond = np.zeros((len(areas), 2), int)  # one past (right, bottom)
+    np.maximum.at(beyond, owners, np.stack([xs + lengths, ys + 1], 1))
+
     segments = []
-    for number, area in enumerate(np.bincount(label.ids.ravel()).tolist()):
-        if number and area:
-            top, bottom = np.flatnonzero(in_row[number])[[0, -1]].tolist()
-            left, right = np.flatnonzero(in_column[number])[[0, -1]].tolist()
-            box = [left, top, right - left + 1, bottom - top + 1]
-            category = categories[label.classes[number]]
-            segments.append({"id": number, "category_id": category.id, "iscrowd": 0, "area": area, "bbox": box})
+    things = 0
+    for number in (np.flatnonzero(areas[1:]) + 1).tolist():
+        category = categories[label.classes[number]]
+        things += category.isthing
+        segment = {"id": number, "category_id": category.id, "iscrowd": 0, "area": int(areas[number])}
+        segment["bbox"] = [*first[number].tolist(), *(beyond[number] - first[number]).tolist()]
+        segment["centre"] = [round(float(sums[number] / areas[number]), 2) for sums in (x_sums, y_sums)]
+        segment["instance"] = things if category.isthing else 0
+        segment["score"] = 1.0 if confidences is None else round(float(confidences[number]), 4)
+        segments.append(segment)
     return segments
 
 
-def write_panoptic(folder: Path, stem: str, image: np.ndarray, label: Panoptic, categories: Sequence[Category]) -> dict:
-    """Write the id PNG and the overlay. Returns the image's entry for the COCO panoptic JSON."""
+def number_instances(label: Panoptic, segments: list[dict]) -> np.ndarray:
+    """int32 [H, W]: the things numbered from 1, and 0 elsewhere."""
+    numbers = np.zeros(len(label.classes), np.int32)
+    for segment in segments:
+        numbers[segment["id"]] = segment["instance"]
+    return numbers[label.ids]
+
+
+def as_colours(ids: np.ndarray) -> np.ndarray:
+    """id = R + 256 G + 65536 B."""
+    return np.dstack([(ids >> shift).astype(np.uint8) for shift in (0, 8, 16)])
+
+
+def write_panoptic(
+    folder: Path,
+    stem: str,
+    image: np.ndarray,
+    label: Panoptic,
+    categories: Sequence[Category],
+    confidences: np.ndarray | None = None,
+) -> dict:
+    """Write the id PNG, the instance PNG and the overlay. Returns the image's entry for the COCO panoptic JSON."""
     paths = panoptic_outputs(folder, stem)
-    as_colours = np.dstack([(label.ids >> shift).astype(np.uint8) for shift in (0, 8, 16)])  # R + 256 G + 65536 B
-    write_image(paths["panoptic"], as_colours)
+    segments = describe_segments(label, categories, confidences)
+    write_image(paths["panoptic"], as_colours(label.ids))
     write_image(paths["overlay"], paint_segments(image, label))
-    image_id = int(stem) if stem.isdecimal() else stem
-    return {"image_id": image_id, "file_name": f"{stem}.png", "segments_info": describe_segments(label, categories)}
+    instances = number_instances(label, segments)
+    if instances.max() < 2**16:
+        write_image(paths["instances"], instances.astype(np.uint16))
+    else:
+        warn_once(f"{paths['instances']}: too many objects for 16 bits, so each number is R + 256 G + 65536 B")
+        write_image(paths["instances"], as_colours(instances))
+    image_id = int(stem) if stem.isdecimal() else stem.removesuffix("_leftImg8bit")  # as COCO and Cityscapes have it
+    return {"image_id": image_id, "file_name": f"{stem}.png", "segments_info": segments}
 
 
-def write_panoptic_json(path: Path, categories: Sequence[Category], results: list[tuple[dict, dict]]) -> None:
-    """`results` holds each image's entries for "images" and for "annotations"."""
-    images = [image for image, _ in results]
-    annotations = [annotation for _, annotation in results]
-    listed = [category._asdict() for category in categories]
-    write_json(path, {"images": images, "annotations": annotations, "categories": listed})
+def describe_image(scene: Scene, image: np.ndarray) -> dict:
+    """What panoptic.json needs beside `write_panoptic`'s entry. The id of a COCO label is kept, for its evaluator."""
+    name = scene.image.name if isinstance(scene.image, Path) else f"{scene.name}.png"
+    fields: dict = {"image": {"file_name": name, "height": image.shape[0], "width": image.shape[1]}}
+    if isinstance(scene.segments, Entry) and (image_id := read_segment_list(scene.segments)[0]) is not None:
+        fields["image_id"] = image_id
+    return fields
+
+
+def as_cell(text: str) -> str:
+    """A spreadsheet would run a name that starts like a formula."""
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def write_panoptic_summaries(folder: Path, categories: Sequence[Sequence], results: list[dict]) -> None:
+    """Write panoptic.json and segments.csv, and print the counts. A result joins the two functions' entries above."""
+    ids = [result["image_id"] for result in results]
+    if len(set(ids)) < len(ids):
+        say("some names give the same id, as 01 and 1 do; panoptic.json has the stems as ids")
+        ids = [result["file_name"].removesuffix(".png") for result in results]
+    names = {number: name for number, name, _ in categories}
+    images = []
+    annotations = []
+    table = io.StringIO()
+    writer = csv.writer(table, lineterminator="\n")
+    writer.writerow(SEGMENT_COLUMNS)
+    counts: dict[str, collections.Counter] = {}
+    for image_id, result in zip(ids, results):
+        segments = result["segments_info"]
+        image_name = result["image"]["file_name"]
+        images.append({"id": image_id} | result["image"])
+        annotations.append({"image_id": image_id, "file_name": result["file_name"], "segments_info": segments})
+        counts[image_name] = collections.Counter(names[s["category_id"]] for s in segments if s["instance"])
+        for s in segments:
+            which = [as_cell(image_name), s["id"], s["instance"], as_cell(names[s["category_id"]])]
+            writer.writerow([*which, s["area"], *s["centre"], *s["bbox"], s["score"]])
+
+    json_path, csv_path = panoptic_summaries(folder)
+    listed = [Category(*category)._asdict() for category in categories]
+    write_json(json_path, {"images": images, "annotations": annotations, "categories": listed})
+    write_text(csv_path, table.getvalue())
+    if any(isthing for _, _, isthing in categories):
+        say_counts(counts)
+
+
+def say_counts(counts: dict[str, collections.Counter]) -> None:
+    """The objects of each class: in each image if there are few, and in all."""
+    total = sum(counts.values(), collections.Counter[str]())
+    lines = counts if len(counts) <= 20 else {}
+    for name, counter in (lines | {f"in all {len(counts)} image(s)": total}).items():
+        found = ", ".join(f"{count} {kind}" for kind, count in counter.most_common())
+        say(f"{name}: {found or 'no objects'}")
 
 
 # ---- Shape. A curve is [points, 3] from base to tip, in metres in the frame of the robot's base

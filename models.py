@@ -1645,6 +1645,49 @@ def sample_places(maps: Tensor, places: Tensor) -> Tensor:
     return sample(maps, points)[..., 0].mT
 
 
+@full_precision
+def with_local_contrast(image: Tensor, window: int) -> Tensor:
+    """[B, 6, H, W]: the image, and the image less its local mean over its local deviation.
+
+    Dim and bright objects then look alike, and a pixel's input does not depend on what else is in its tile.
+    """
+    cell = 8  # pixels: the statistics are smooth, so they are taken on a coarse grid
+    reach = window // (2 * cell)
+    moments = F.avg_pool2d(
+        torch.cat([image, image**2], 1), cell, ceil_mode=True, padding=cell // 2, count_include_pad=False
+    )
+    moments = F.avg_pool2d(F.pad(moments, [reach] * 4, "replicate"), 2 * reach + 1, stride=1)
+    mean, mean_square = moments.chunk(2, 1)
+    variance = (mean_square - mean**2).mean(1, keepdim=True).clamp(min=0)  # one for all channels, so colours survive
+    deviation = (variance + 0.01**2).sqrt()  # empty regions are not amplified without bound
+    contrast = (image - resize(mean, image.shape[2:])) / resize(deviation, image.shape[2:])
+    return torch.cat([imagenet_normalize(image), contrast], 1)
+
+
+class Segmenter(nn.Module):
+    """What the two stages share: what they know of their data, and a start from weights for other classes."""
+
+    categories: list[data.Category]
+    pixel_scale = 1.0  # the network's pixels for each pixel of a training image
+    tiled = False  # True: any image is seen at that scale, in tiles; False: it is scaled to the view
+    class_layer: str  # the name of the layer that has one output for each class
+
+    def adopt(self, weights: dict[str, Tensor], old_facts: dict) -> dict[str, Tensor]:
+        """Another run's weights, for our classes: those of the same name keep theirs, and the others start fresh."""
+        old_names = [name for _, name, _ in old_facts["categories"]]
+        adopted = dict(weights)
+        for key in (f"{self.class_layer}.weight", f"{self.class_layer}.bias"):
+            rows = self.state_dict()[key].clone()
+            if key in weights and weights[key].shape[1:] == rows.shape[1:]:  # else the misfit is reported later
+                for row, category in enumerate(self.categories):
+                    if category.name in old_names:
+                        rows[row] = weights[key][old_names.index(category.name)]
+                adopted[key] = rows
+        if new_names := [category.name for category in self.categories if category.name not in old_names]:
+            data.say(f"new classes, whose outputs start fresh: {data.some(new_names)}")
+        return adopted
+
+
 class PointHead(nn.Module):
     """An MLP on upsampled features, evaluated at chosen points only.
 
@@ -1652,11 +1695,12 @@ class PointHead(nn.Module):
     In: its result [B, hidden, h, w], places [B, N, 2], and optional details [B, N, D]. Out: logits [B, N, outputs].
     """
 
-    def __init__(self, features: int, details: int, hidden: int, outputs: int) -> None:
+    def __init__(self, features: int, details: int, hidden: int, outputs: int, widths: Sequence[int] = ()) -> None:
         super().__init__()
-        self.first = nn.Conv2d(features, hidden, 1)
-        self.rest = mlp(hidden, hidden, 2 * hidden // 3 + 1, outputs)
-        self.from_details = nn.Linear(details, hidden, bias=False) if details else None
+        widths = widths or (hidden, hidden, 2 * hidden // 3 + 1)
+        self.first = nn.Conv2d(features, widths[0], 1)
+        self.rest = mlp(*widths, outputs)
+        self.from_details = nn.Linear(details, widths[0], bias=False) if details else None
 
     def forward(self, first: Tensor, places: Tensor, details: Tensor | None) -> Tensor:
         hidden = sample_places(first, places).contiguous()  # [B, N, hidden]
@@ -1665,7 +1709,7 @@ class PointHead(nn.Module):
         return self.rest(F.relu(hidden))
 
 
-class Teacher(nn.Module):
+class Teacher(Segmenter):
     """Stage 1: a semantic and a boundary head on frozen DINOv2. A small U-Net adds what is finer than a patch.
 
     In: the backbone's features of a view [B, D, h, w], pixels of some part of that view [B, 3, H, W], and N points,
@@ -1675,24 +1719,40 @@ class Teacher(nn.Module):
 
     POINTS_AT_ONCE = 8192  # keeps the heads' activations in the processor's cache
     DETAIL_GAIN = 8  # a fresh U-Net's output is faint beside DINOv2's features
-    categories: list[data.Category]
 
-    def __init__(self, backbone: Dino, classes: int, hidden: int, detail: int) -> None:
+    def __init__(
+        self,
+        backbone: Dino,
+        classes: int,
+        hidden: int,
+        detail: int,
+        semantic_widths: Sequence[int] = (),
+        boundary_widths: Sequence[int] = (),
+        normed: bool = True,
+        contrast_window: int = 0,
+    ) -> None:
         super().__init__()
         self.backbone = backbone
         self.classes = classes
-        self.detail = UNet(3, 2 * detail, depth=3, width=detail) if detail else None
-        self.semantic = PointHead(backbone.width, 2 * detail, hidden, classes)
-        self.boundary = PointHead(backbone.width, 2 * detail, hidden, 1)
+        self.normed = normed  # False: the features before DINOv2's last LayerNorm
+        self.contrast_window = contrast_window
+        self.detail = UNet(6 if contrast_window else 3, 2 * detail, depth=3, width=detail) if detail else None
+        self.semantic = PointHead(backbone.width, 2 * detail, hidden, classes, semantic_widths)
+        self.boundary = PointHead(backbone.width, 2 * detail, hidden, 1, boundary_widths)
+        self.class_layer = f"semantic.rest.{len(self.semantic.rest) - 1}"
+
+    def standardize(self, pixels: Tensor) -> Tensor:
+        if self.contrast_window:
+            return with_local_contrast(pixels, self.contrast_window)
+        as_one_channel = pixels.flatten(1)[:, None]  # one mean and deviation for an image, so colours survive
+        return F.instance_norm(as_one_channel, eps=1e-3).view_as(pixels)
 
     def forward(self, features: Tensor, pixels: Tensor, places: Tensor, pixel_places: Tensor) -> Tensor:
         for_semantic = self.semantic.first(features).contiguous()  # [B, hidden, h, w]
         for_boundary = self.boundary.first(features).contiguous()
         detail_maps = None
         if self.detail:
-            as_one_channel = pixels.flatten(1)[:, None]  # one mean and deviation for an image, so colours survive
-            standardized = F.instance_norm(as_one_channel, eps=1e-3).view_as(pixels)
-            detail_maps = self.DETAIL_GAIN * self.detail(standardized)  # [B, 2 * detail, H, W]
+            detail_maps = self.DETAIL_GAIN * self.detail(self.standardize(pixels))  # [B, 2 * detail, H, W]
 
         chunks = []
         for start in range(0, places.shape[1], self.POINTS_AT_ONCE):
@@ -1707,7 +1767,7 @@ class Teacher(nn.Module):
         """Probabilities [classes + 1, height, width] of class and of interior, on a grid over image [1, 3, H, W]."""
         centres = pixel_grid(height, width, image).view(1, -1, 2) + 0.5
         places = centres / constant([width, height], centres)
-        logits = self(self.backbone(image), image, places, places)[0]  # [height * width, classes + 1]
+        logits = self(self.backbone(image, self.normed), image, places, places)[0]  # [height * width, classes + 1]
         probabilities = torch.cat([logits[:, :-1].softmax(1), logits[:, -1:].sigmoid()], 1)
         return probabilities.T.unflatten(1, (height, width))
 
@@ -1736,19 +1796,23 @@ def equal_spans(length: int, count: int) -> list[tuple[int, int]]:
     return [(start, stop) for start, stop in itertools.pairwise(edges) if start < stop]
 
 
-class Student(nn.Module):
+class Student(Segmenter):
     """Stage 2, in one pass, after Panoptic-DeepLab: a U-Net, which a backbone's features may join at the bottom.
 
     In: images [B, 3, H, W]. Out: class logits [B, classes, H, W], a heat map of the instances' centres [B, 1, H, W],
     and each pixel's way to its centre [B, 2, H, W], as (dy, dx) in units of the heat map's sigma.
     """
 
-    categories: list[data.Category]
+    class_layer = "semantic"
 
-    def __init__(self, backbone: Dino | ResNet | None, classes: int, width: int, depth: int) -> None:
+    def __init__(
+        self, backbone: Dino | ResNet | None, classes: int, width: int, depth: int, contrast_window: int = 0
+    ) -> None:
         super().__init__()
         self.backbone = backbone
-        self.unet = UNet(3, 2 * width, depth, width, norm=True, context=backbone.width if backbone else 0)
+        self.contrast_window = contrast_window
+        context = backbone.width if backbone else 0
+        self.unet = UNet(6 if contrast_window else 3, 2 * width, depth, width, norm=True, context=context)
         self.semantic = nn.Conv2d(2 * width, classes, 1)
         self.centre = zeroed(nn.Conv2d(2 * width, 1, 1))  # nearly all of a heat map is 0
         self.offset = nn.Conv2d(2 * width, 2, 1)
@@ -1760,8 +1824,45 @@ class Student(nn.Module):
             context = self.backbone(image)  # it normalises by itself
         elif self.backbone:
             context = self.backbone(normed)
-        hidden = F.relu(self.unet(normed, context))  # [B, 2 * width, H, W]
+        pixels = with_local_contrast(image, self.contrast_window) if self.contrast_window else normed
+        hidden = F.relu(self.unet(pixels, context))  # [B, 2 * width, H, W]
         return [head(hidden).float() for head in (self.semantic, self.centre, self.offset)]
+
+
+def fading_spans(length: int, tile: int, overlap: int) -> list[tuple[slice, Tensor]]:
+    """Overlapping parts of a length, each about `tile` long, with weights that fade to their ends and sum to 1."""
+    count = max(math.ceil((length - overlap) / (1.3 * tile - overlap)), 1)  # a little over saves a whole row of tiles
+    spans = [slice(start, stop + overlap) for start, stop in equal_spans(length - overlap, count)]
+    if count == 1:
+        return [(slice(0, length), torch.ones(length))]
+    fades = []
+    total = torch.zeros(length)
+    for span in spans:
+        steps = torch.arange(1.0, span.stop - span.start + 1)
+        fades.append(torch.minimum(steps, steps.flip(0)).clamp(max=overlap) ** 2)  # a tile's rim is least sure
+        total[span] += fades[-1]
+    return [(span, fade / total[span]) for span, fade in zip(spans, fades)]
+
+
+def blend_tiles(
+    run: Callable[[np.ndarray], Tensor], image: np.ndarray, tile: Sequence[int], overlap: int
+) -> Iterator[Tensor]:
+    """Blend the maps [C, h, w] that `run` gives for each tile. Yields finished rows [C, n, W], from the top down."""
+    height, width = image.shape[:2]
+    row_spans = fading_spans(height, tile[0], overlap)
+    column_spans = fading_spans(width, tile[1], overlap)
+    unfinished = None  # the rows that this band shares with the one above
+    for rows, row_weights in row_spans:
+        band = torch.empty(0)
+        for columns, column_weights in column_spans:
+            maps = run(image[rows, columns])
+            if columns.start == 0:
+                band = maps.new_zeros(len(maps), maps.shape[1], width)
+            band[:, :, columns] += maps * (row_weights[:, None] * column_weights).to(maps.device)
+        if unfinished is not None:
+            band[:, :overlap] += unfinished
+        unfinished = band[:, -overlap:]
+        yield band if rows.stop == height else band[:, :-overlap]
 
 
 components = data.components  # label files need it too
@@ -1769,16 +1870,48 @@ components = data.components  # label files need it too
 
 def nearest(points: np.ndarray, sites: np.ndarray) -> np.ndarray:
     """For each of points [N, 2], the index of the nearest of sites [M, 2]."""
+    if len(points) > 4096 and len(sites) > 256:  # a large field: halve it, and drop the sites out of each half's reach
+        found = np.zeros(len(points), int)
+        order = points[:, np.ptp(points, axis=0).argmax()].argsort()
+        for half in np.array_split(order, 2):
+            middle = points[half].mean(0)
+            radius = np.linalg.norm(points[half] - middle, axis=1).max()
+            distances = np.linalg.norm(sites - middle, axis=1)
+            in_reach = np.flatnonzero(distances <= distances.min() + 2 * radius + 1)
+            found[half] = in_reach[nearest(points[half], sites[in_reach])]
+        return found
+
     origin = sites[0]  # small coordinates keep float32 exact
     queries = torch.tensor(points - origin, dtype=torch.float32)
     targets = torch.tensor(sites - origin, dtype=torch.float32)
     half_squares = targets.square().sum(1) / 2
     chunk_size = max(2**18 // len(sites), 1)  # bounds the table of distances
-    found = []
+    indices = []
     for chunk in queries.split(chunk_size):
-        distances = torch.addmm(half_squares, chunk, targets.T, alpha=-1)  # |q - t|² / 2, less a constant for each q
-        found.append(distances.numpy().argmin(1))
-    return np.concatenate(found)
+        table = torch.addmm(half_squares, chunk, targets.T, alpha=-1)  # |q - t|² / 2, less a constant for each q
+        indices.append(table.numpy().argmin(1))
+    return np.concatenate(indices)
+
+
+def indices_by_value(values: np.ndarray) -> dict[int, np.ndarray]:
+    order = values.argsort(kind="stable")
+    kinds, starts = np.unique(values[order], return_index=True)
+    return dict(zip(kinds.tolist(), np.split(order, starts[1:])))
+
+
+def share_out(
+    blobs: np.ndarray, pixels: np.ndarray, aims: np.ndarray, sites: np.ndarray, owners: np.ndarray
+) -> np.ndarray:
+    """An instance for each of pixels [N, 2]: the owner of the site, in its own blob, that is nearest to its aim."""
+    pixel_blobs = blobs[*pixels.T]
+    instances = owners.max(initial=0) + pixel_blobs  # a blob without a site is one instance
+    sites_in = indices_by_value(blobs[*sites.T])
+    for blob, members in indices_by_value(pixel_blobs).items():
+        if blob in sites_in:
+            candidates = owners[sites_in[blob]]
+            is_contested = candidates.min() < candidates.max()
+            instances[members] = candidates[nearest(aims[members], sites[sites_in[blob]]) if is_contested else 0]
+    return instances
 
 
 def find_cores(blobs: np.ndarray, interior: np.ndarray, min_core: float) -> np.ndarray:
@@ -1807,30 +1940,19 @@ def fuse(classes: np.ndarray, interior: np.ndarray, is_thing: np.ndarray, min_co
     # The pixels in no core join the nearest core of their blob, whose nearest pixel is always on its rim.
     rim = np.argwhere(find_rims(cores))  # [N, 2]: (y, x)
     loose = np.argwhere(on_thing & (cores == 0))
-    rim_blobs = blobs[*rim.T]
-    loose_blobs = blobs[*loose.T]
-    instances = cores.copy()
-    instances[*loose.T] = cores.max() + loose_blobs  # a blob without a core is one instance
-    for blob in np.unique(rim_blobs):
-        sites = rim[rim_blobs == blob]
-        pixels = loose[loose_blobs == blob]
-        owners = cores[*sites.T]
-        if len(pixels) and owners.min() < owners.max():
-            instances[*pixels.T] = owners[nearest(pixels, sites)]
-        else:
-            instances[*pixels.T] = owners[0]
-    return instances
+    cores[*loose.T] = share_out(blobs, loose, loose, rim, owners=cores[*rim.T])
+    return cores
 
 
 MIN_PEAK = 0.1  # of the heat map, for a centre
 PEAK_WINDOW = 7  # pixels: a centre is the highest point of a square with this side
 
 
-def find_peaks(centre: Tensor, limit: int) -> np.ndarray:
+def find_peaks(centre: Tensor, limit: int | None = None, window: int = PEAK_WINDOW) -> np.ndarray:
     """The (y, x) of the `limit` highest peaks of a heat map [1, H, W], highest first."""
-    reach = PEAK_WINDOW // 2
-    highest = F.max_pool2d(centre, (PEAK_WINDOW, 1), stride=1, padding=(reach, 0))  # two thin windows are faster
-    highest = F.max_pool2d(highest, (1, PEAK_WINDOW), stride=1, padding=(0, reach))
+    reach = window // 2
+    highest = F.max_pool2d(centre, (2 * reach + 1, 1), stride=1, padding=(reach, 0))  # two thin windows are faster
+    highest = F.max_pool2d(highest, (1, 2 * reach + 1), stride=1, padding=(0, reach))
     is_peak = (centre > MIN_PEAK) & (centre == highest)
     order = centre[is_peak].argsort(descending=True, stable=True)
     return is_peak[0].nonzero()[order[:limit]].cpu().numpy()
@@ -1847,11 +1969,24 @@ def group(classes: np.ndarray, centre: Tensor, offset: Tensor, is_thing: np.ndar
     return instances
 
 
+def group_in_blobs(on_thing: np.ndarray, centre: Tensor, offset: Tensor, window: int) -> np.ndarray:
+    """As `group`, for any number of small objects: a pixel can join only a peak in its own connected blob."""
+    blobs = np.where(on_thing, components(on_thing) + 1, 0)
+    peaks = find_peaks(centre, window=window)
+    pixels = np.argwhere(on_thing)
+    aims = pixels + offset.cpu().numpy()[:, *pixels.T].T
+    blobs[*pixels.T] = share_out(blobs, pixels, aims, peaks, owners=np.arange(1, len(peaks) + 1))
+    return blobs
+
+
 def majority_classes(classes: np.ndarray, instances: np.ndarray, count: int) -> np.ndarray:
     """The map of `count` classes, with each instance in the class that most of its pixels have."""
+    inside = instances > 0
     votes = np.zeros((instances.max() + 1, count), int)
-    np.add.at(votes, (instances, classes), 1)
-    return np.where(instances > 0, votes.argmax(1)[instances], classes)
+    np.add.at(votes, (instances[inside], classes[inside]), 1)
+    voted = classes.copy()
+    voted[inside] = votes.argmax(1)[instances[inside]]
+    return voted
 
 
 # ---- Shape. A model maps an image to a curve: a polynomial in arc length s, in metres in the robot's base frame

@@ -18,8 +18,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -49,33 +49,50 @@ class Config:
     backbone: Literal["small", "base", "tiny", "resnet18", "none"] = "small"  # DINOv2's size; the last two: stage 2
     weights: str = ""  # of the backbone: a hub name or a .safetensors file; empty: its usual name
     freeze: tuple[str, ...] = ()  # prefixes of the parameter names that are not trained
-    view: tuple[Count, Count] = (336, 336)  # height and width that an image is scaled to cover
+    view: tuple[Count, Count] = (
+        336,
+        336,
+    )  # height and width that a scene is scaled to cover; for small objects, a tile's
+    object_size: int = 18  # small objects are scaled to about this many pixels across, and tiled; 0: never
+    pixel_scale: float = 0.0  # tile any image at this many times its own size; 0: as learned from object_size
     crop: int = 112  # side of the part of a view that a sample trains on; 0: all of it
-    min_zoom: Share = 0.8  # a training view shows at least this share of the image's side
+    min_zoom: Share = 0.8  # a training view shows at least this share of the image's side; tiles zoom both ways
     turns: bool = False  # also transpose and flip upside down, for images that have no up
     jitter: Share = 0.2  # random change of brightness, contrast and saturation, and a quarter as much of hue
+    exposure: Share = 0.0  # random change of gamma, gain, black level and noise, as between microscopes
+    contrast_window: int = 0  # the U-Nets also see the contrast within this many pixels; 0: not
     hardest: Share = 0.2  # the semantic loss counts this share of each image's pixels
-    min_area: Share = 0.00024  # of the image: smaller things are void, and smaller cores are ignored
-    min_stuff_area: Share = 0.0  # of the image: smaller stuff is void
+    balance: Share = 0.0  # and weighs a class by its share of the pixels to the power of minus this
+    mirror: bool = False  # average with the answer for the mirrored image; a student does so only in tiles
+    min_area: Share = 0.00024  # of a scene, or of a view when tiled: smaller things are void, smaller cores ignored
+    min_stuff_area: Share = 0.0  # the same: smaller stuff is void
     min_confidence: Share = 0.0  # segments of a lower mean class probability are void
     # Stage 1
     views: Count = 8  # fixed augmented views of each image, whose features are cached
+    view_jitter: Share = 0.0  # as jitter, but fixed for each view, so that the backbone sees it
     cache_gb: float = 2.0  # bound of that cache, for each rank
-    hidden: Count = 64  # width of the heads; published: 300
+    normed: bool = True  # read DINOv2 after its last LayerNorm; published: before
+    hidden: Count = 64  # width of the heads
+    semantic_widths: tuple[Count, ...] = ()  # of that head's layers; empty: hidden, hidden, two thirds of it
+    boundary_widths: tuple[Count, ...] = ()  # the same for the other head
     detail: int = 12  # width of the U-Net on the pixels; 0: none, as published
     dropout: Share = 0.3  # of the backbone's channels
     points: Count = 2048  # pixels of a sample at which the loss is taken
     rim: Count = 2  # pixels of a view: nearer than this to another instance is boundary
+    boundary_loss: Literal["touching", "plain"] = (
+        "touching"  # most where things meet; or alike everywhere, as published
+    )
     interior: Share = 0.5  # probability above which a pixel may belong to a core
-    scales: tuple[Count, ...] = (1,)  # at scale n an image is n x n tiles, each enlarged to the view
-    mirror: bool = False  # average with the answer for the mirrored image
+    scales: tuple[Count, ...] = (1,)  # at scale n an image is n x n parts, each enlarged to the view
+    boundary_scales: tuple[Count, ...] = ()  # the boundary head's own; empty: scales
     # Stage 2
     pseudo_labels: str = ""  # the folder that predict wrote for the unlabelled images
     labelled_share: Share = 0.25  # of each batch comes from the shots
     width: Count = 16  # of the student's first level
     depth: Count = 4  # its levels
     sigma: Count = 3  # of a centre's peak, in pixels of a view
-    max_instances: Count = 2000  # in one image
+    small_area: Share = 0.0  # of a view: smaller instances count three times in the semantic loss
+    max_instances: Count = 2000  # in one scene; tiles have no limit
     # Data and training
     data: str = ""  # a folder; empty: built-in data
     val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
@@ -111,6 +128,8 @@ class Config:
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
 OPERATIONAL = {*data.OPERATIONAL}
+FORMER_DEFAULTS: dict[str, object] = {"object_size": 0}  # for checkpoints from before a setting existed
+FIXED_FACTS: tuple[str, ...] = ("categories",)  # a resume on data that changes these is refused
 
 # ---- Method
 
@@ -119,6 +138,10 @@ TOUCHING_WEIGHT = 5  # in the boundary loss, of a pixel where two instances meet
 BOUNDARY_WEIGHT = 4  # this and the next two are beside a semantic loss of weight 1
 CENTRE_WEIGHT = 40
 OFFSET_WEIGHT = 0.5
+SMALL_INSTANCE_WEIGHT = 3  # in the semantic loss
+SMALL_OBJECT = 1 / 8  # of the image's shorter side: objects under this, on one background, are predicted in tiles
+CONV_TILE = 512  # pixels: without DINOv2, a tile need not be the size of a training view
+OVERLAP = 48  # pixels that two tiles share, in the network's view
 
 Model = models.Teacher | models.Student
 
@@ -127,9 +150,13 @@ class TrainSet(NamedTuple):
     shots: list[data.Scene]  # with true labels
     pool: list[data.Scene]  # with the teacher's labels
     categories: tuple[data.Category, ...]
+    tile_scale: float = 0.0  # the pixel scale of a small-object model; 0 for a scene model
+    class_shares: np.ndarray | None = None  # [classes + 1] of the shots' pixels; the last is void
 
 
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> Model:
+    if not 0 <= cfg.pixel_scale <= 16 or min(cfg.object_size, cfg.contrast_window) < 0:
+        raise UserError("pixel_scale must be from 0 to 16, and object_size and contrast_window not negative")
     categories = [data.Category(*category) for category in facts["categories"]]
     weights = (cfg.weights or WEIGHTS.get(cfg.backbone, "")) if pretrained else ""
     backbone: models.Dino | models.ResNet | None = None
@@ -140,12 +167,23 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> Model:
 
     model: Model
     if cfg.stage == 2:
-        model = models.Student(backbone, len(categories), cfg.width, cfg.depth)
+        model = models.Student(backbone, len(categories), cfg.width, cfg.depth, cfg.contrast_window)
     elif isinstance(backbone, models.Dino) and cfg.scales:
-        model = models.Teacher(backbone, len(categories), cfg.hidden, cfg.detail)
+        model = models.Teacher(
+            backbone,
+            len(categories),
+            cfg.hidden,
+            cfg.detail,
+            cfg.semantic_widths,
+            cfg.boundary_widths,
+            cfg.normed,
+            cfg.contrast_window,
+        )
     else:
         raise UserError("stage 1 needs a DINOv2 backbone (small, base or tiny) and at least one scale")
     model.categories = categories
+    model.pixel_scale = facts.get("pixel_scale", 1.0)
+    model.tiled = facts.get("tiled", False)
     freeze(model, cfg.freeze)
     return model
 
@@ -162,10 +200,24 @@ def freeze(model: nn.Module, prefixes: tuple[str, ...]) -> None:
         raise UserError("freeze: nothing is left to train")
 
 
+def choose_scale(census: data.Census, categories: tuple[data.Category, ...], cfg: Config) -> tuple[float, bool]:
+    """The pixel scale at which the network sees the training images, and whether it will predict in tiles."""
+    if cfg.pixel_scale:
+        return cfg.pixel_scale, True
+    to_cover_view = max(cfg.view[0] / census.size[0], cfg.view[1] / census.size[1])
+    backgrounds = sum(not category.isthing for category in categories)
+    if not (cfg.object_size and backgrounds <= 1 and 0 < census.diameter < SMALL_OBJECT * min(census.size)):
+        return to_cover_view, False
+    scale = min(max(cfg.object_size / census.diameter, to_cover_view), 4)
+    return 2 ** (round(2 * math.log2(scale)) / 2), True  # in half octaves, so that nearly 1 needs no resampling
+
+
 def load_data(cfg: Config) -> tuple[TrainSet, list[data.Scene], dict]:
     """The training set, the validation items, and facts about the data that the model needs."""
-    scenes, val = data.split_scenes(replace(cfg, max_samples=0))  # max_samples applies once the shots are chosen
+    scenes, val = data.split_scenes(cfg)
     if cfg.mode != "train":
+        for path in data.panoptic_summaries(Path(cfg.output)) if cfg.output else []:
+            path.unlink(missing_ok=True)  # if this evaluation fails, they must not seem to describe its pictures
         return TrainSet([], [], ()), val, {}
     categories = tuple(data.read_categories(Path(cfg.data) if cfg.data else None))
     limit = cfg.max_samples or None
@@ -180,11 +232,21 @@ def load_data(cfg: Config) -> tuple[TrainSet, list[data.Scene], dict]:
         others = data.stable_order([scene for scene in scenes if scene.name not in taken], lambda scene: scene.name)
         pool = data.pseudo_labelled(others, data.find_folder(cfg.pseudo_labels))[:limit]
     say(f"{len(shots)} labelled and {len(pool)} pseudo-labelled images, {len(categories)} classes")
-    return TrainSet(shots, pool, categories), val, {"categories": [list(category) for category in categories]}
+
+    census = data.take_census(shots, categories)
+    scale, tiled = choose_scale(census, categories, cfg)
+    if tiled:
+        say(f"objects are about {census.diameter:.0f} pixels across: images are seen at {scale:.3g} times, in tiles")
+    else:
+        say(f"images are seen whole, at about {scale:.3g} times their size")
+    facts = {"categories": [list(category) for category in categories], "pixel_scale": scale, "tiled": tiled}
+    return TrainSet(shots, pool, categories, scale if tiled else 0, census.shares), val, facts
 
 
-def teacher_targets(classes: np.ndarray, instances: np.ndarray, points: np.ndarray, rim: int) -> dict:
-    """At points [N, 2], given as (y, x). Boundaries count only on things and beside them, and most between two."""
+def teacher_targets(
+    classes: np.ndarray, instances: np.ndarray, points: np.ndarray, rim: int, plain: bool = False
+) -> dict:
+    """At points [N, 2], given as (y, x). Unless `plain`, boundaries count only on and beside things."""
     height, width = classes.shape
     ys, xs = points.T
     steps = np.array([-rim, 0, rim])
@@ -198,6 +260,8 @@ def teacher_targets(classes: np.ndarray, instances: np.ndarray, points: np.ndarr
     weight[own > 0] = 1
     weight[(own > 0) & beside_another] = TOUCHING_WEIGHT
     weight[(own == 0) & beside_another] = 1
+    if plain:
+        weight = (own >= 0).astype(np.float32)
     interior = (around == own).all(0)
     return {"classes": classes[ys, xs], "interior": interior.astype(np.float32), "weight": weight}
 
@@ -224,43 +288,67 @@ def student_targets(classes: np.ndarray, instances: np.ndarray, crop: tuple, sig
     return {"classes": classes[crop].copy(), "instances": instances[crop].copy(), "centre": heat, "offset": offsets}
 
 
+def semantic_weights(classes: np.ndarray, train_set: TrainSet, cfg: Config) -> np.ndarray:
+    """For each of these pixels. Rare classes count more, and the mean over the shots is 1."""
+    if not cfg.balance or train_set.class_shares is None:
+        return np.ones(classes.shape, np.float32)
+    weights = train_set.class_shares.clip(min=1e-3) ** -cfg.balance
+    weights /= (weights * train_set.class_shares).sum()
+    return weights.astype(np.float32)[classes]
+
+
+def draw_jitter(rng: np.random.Generator, amount: float) -> np.ndarray:
+    return (amount * rng.uniform(-1, 1, 4) * [1, 1, 1, 0.25]).astype(np.float32)  # brightness ... hue
+
+
 def make_sample(train_set: TrainSet, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict:
-    shots, pool, categories = train_set
+    shots, pool, categories, scale, _ = train_set
     is_labelled = not pool or position < math.ceil(cfg.labelled_share * cfg.batch_size)
     scenes = shots if is_labelled else pool
     number = int(rng.integers(len(scenes)))
     variant = int(rng.integers(cfg.views))
     scene = scenes[number]
+    seed = (cfg.seed, number, variant)
+    size = np.minimum(cfg.crop, cfg.view) if cfg.crop else np.array(cfg.view)  # of the crop: (height, width)
     if cfg.stage == 1:  # one of a few fixed views, so that its features can be cached
-        seed = (cfg.seed, number, variant)
-        image, classes, instances = data.cached_view(scene, categories, seed, cfg.view, cfg.min_zoom, cfg.turns)
+        drawn = data.cached_view(scene, categories, seed, cfg.view, cfg.min_zoom, cfg.turns, scale)
+    elif scale:
+        drawn = data.draw_window(scene, categories, rng, tuple(size), cfg.min_zoom, cfg.turns, scale)
     else:
-        image, classes, instances = data.draw_view(scene, categories, rng, cfg.view, cfg.min_zoom, cfg.turns)
+        drawn = data.draw_view(scene, categories, rng, cfg.view, cfg.min_zoom, cfg.turns)
+    image, classes, instances = drawn
 
-    view = np.array(cfg.view)
-    size = np.minimum(cfg.crop, view) if cfg.crop else view  # of the crop: (height, width)
+    view = np.array(classes.shape)
     corner = rng.integers(view - size + 1)  # (top, left)
     crop = np.s_[corner[0] : corner[0] + size[0], corner[1] : corner[1] + size[1]]
-    jitter = cfg.jitter * rng.uniform(-1, 1, 4) * [1, 1, 1, 0.25]  # brightness, contrast, saturation, hue
-    sample: dict = {"pixels": image[crop].copy(), "jitter": jitter.astype(np.float32)}
+    sample: dict = {"pixels": image[crop].copy(), "jitter": draw_jitter(rng, cfg.jitter)}
+    if cfg.exposure:
+        sample["pixels"] = data.vary_exposure(sample["pixels"], rng, cfg.exposure)
     if cfg.stage == 2:
-        return sample | student_targets(classes, instances, crop, cfg.sigma)
+        sample |= student_targets(classes, instances, crop, cfg.sigma)
+        areas = np.bincount(instances.clip(min=0).ravel())
+        is_small = (sample["instances"] > 0) & (areas[sample["instances"]] < cfg.small_area * math.prod(cfg.view))
+        sample["semantic_weight"] = semantic_weights(sample["classes"], train_set, cfg)
+        sample["semantic_weight"][is_small] *= SMALL_INSTANCE_WEIGHT
+        return sample
 
     points = rng.integers(size, size=(cfg.points, 2))  # (y, x) in the crop
     channels, _ = models.Dino.SIZES[cfg.backbone]
-    sample |= {
+    sample |= teacher_targets(classes, instances, corner + points, cfg.rim, cfg.boundary_loss == "plain")
+    return sample | {
         "key": f"{number} {variant}",  # names the view in the cache of features
-        "view": image,
+        "view": image.copy(),
+        "view_jitter": draw_jitter(np.random.default_rng([*seed, 1]), cfg.view_jitter),
         "kept": rng.random((channels, 1, 1)) >= cfg.dropout,  # drawn here, so that the ranks do not matter
         "places": ((corner + points + 0.5) / view)[:, ::-1].astype(np.float32),  # (x, y) in 0..1 of the view
         "pixel_places": ((points + 0.5) / size)[:, ::-1].astype(np.float32),  # the same, of the crop
+        "semantic_weight": semantic_weights(sample["classes"], train_set, cfg),
     }
-    return sample | teacher_targets(classes, instances, corner + points, cfg.rim)
 
 
-def hardest_pixel_loss(logits: Tensor, classes: Tensor, share: float) -> Tensor:
+def hardest_pixel_loss(logits: Tensor, classes: Tensor, share: float, weight: Tensor | float = 1.0) -> Tensor:
     """Taken image by image, so that it does not depend on how a batch is split. Void counts as 0."""
-    losses = F.cross_entropy(logits.float(), classes.long(), ignore_index=-1, reduction="none")
+    losses = weight * F.cross_entropy(logits.float(), classes.long(), ignore_index=-1, reduction="none")
     losses = losses.flatten(1)  # [B, pixels]
     count = max(int(share * losses.shape[1]), 1)
     return losses.topk(count, sorted=False).values.mean()
@@ -289,10 +377,13 @@ class Objective(nn.Module):
         """One view at a time, and always rounded, so that a hit and a miss give the same bits."""
         assert isinstance(self.model, models.Teacher)
         maps = []
-        for key, view in zip(batch["key"], batch["view"]):
+        for key, view, jitter in zip(batch["key"], batch["view"], batch["view_jitter"]):
             features = self.cache.get(key)
             if features is None:
-                features = self.model.backbone(models.to_float(view[None])).half()  # [1, D, h, w]
+                image = models.to_float(view[None])
+                if self.cfg.view_jitter:
+                    image = models.jitter_colours(image, jitter[None])
+                features = self.model.backbone(image, self.cfg.normed).half()  # [1, D, h, w]
                 if (len(self.cache) + 1) * features.nbytes <= self.cfg.cache_gb * 1e9:
                     self.cache[key] = features
             maps.append(features.float())
@@ -307,7 +398,9 @@ class Objective(nn.Module):
         boundary = F.binary_cross_entropy_with_logits(logits[..., -1], batch["interior"], reduction="none")
         return {
             "boundary": BOUNDARY_WEIGHT * (boundary * batch["weight"]).mean(),
-            "semantic": hardest_pixel_loss(logits[..., :-1].mT, batch["classes"], self.cfg.hardest),
+            "semantic": hardest_pixel_loss(
+                logits[..., :-1].mT, batch["classes"], self.cfg.hardest, batch["semantic_weight"]
+            ),
         }
 
     def student_terms(self, batch: dict) -> dict[str, Tensor]:
@@ -318,7 +411,7 @@ class Objective(nn.Module):
         return {
             "centre": CENTRE_WEIGHT * weighted_mean(centre_errors, batch["instances"] >= 0),  # not on void or crowd
             "offset": OFFSET_WEIGHT * weighted_mean(offset_errors, batch["instances"] > 0),  # only on instances
-            "semantic": hardest_pixel_loss(logits, batch["classes"], self.cfg.hardest),
+            "semantic": hardest_pixel_loss(logits, batch["classes"], self.cfg.hardest, batch["semantic_weight"]),
         }
 
     def forward(self, batch: dict) -> dict[str, Tensor]:
@@ -356,46 +449,118 @@ def view_size(height: int, width: int, cfg: Config) -> list[int]:
     return [max(round(side * scale), 1) for side in (height, width)]
 
 
-def teacher_maps(model: models.Teacher, image: np.ndarray, cfg: Config, device: torch.device) -> Tensor:
-    """Probabilities [classes + 1, h, w] of class and of interior."""
-    view = view_size(image.shape[0], image.shape[1], cfg)
-    fineness = max(cfg.scales) if cfg.detail else max(cfg.scales) / 2  # patch features alone hold no finer detail
-    size = [min(side, math.ceil(shown * fineness)) for side, shown in zip(image.shape, view)]
-    maps = model.probabilities(image, view, size, cfg.scales, device)
-    if cfg.mirror:
-        mirrored = model.probabilities(image[:, ::-1], view, size, cfg.scales, device)
-        maps = (maps + mirrored.flip(2)) / 2
+def tile_scale(model: Model, cfg: Config) -> float:
+    """The network's pixels for each of the image's, if it predicts in tiles; else 0."""
+    return cfg.pixel_scale or (model.pixel_scale if model.tiled and cfg.object_size else 0)
+
+
+def fineness(model: Model, cfg: Config) -> float:
+    """The pixels of the maps for each pixel of the network's view. Maps are never finer than the image."""
+    scale = tile_scale(model, cfg)
+    if cfg.stage == 1:
+        finest = max(cfg.scales + cfg.boundary_scales) / (1 if cfg.detail else 2)  # patches hold no finer detail
+    else:
+        finest = 1
+    return min(2 * finest, 1 / scale) if scale else finest
+
+
+def network_maps(
+    model: Model, image: np.ndarray, view: list[int], size: list[int], cfg: Config, device: torch.device
+) -> Tensor:
+    """Maps [C, *size] of an image seen at `view`: class probabilities, then the interior's, or centre and offset."""
+    if isinstance(model, models.Teacher):
+        maps = model.probabilities(image, view, size, cfg.scales, device)
+        if cfg.boundary_scales:
+            maps[-1] = model.probabilities(image, view, size, cfg.boundary_scales, device)[-1]
+        return maps
+    logits, centre, offset = model(models.to_tensor(data.resize(image, view[0], view[1]), device))
+    maps = torch.cat([logits.softmax(1), centre, offset], 1)
+    return models.resize(maps, tuple(size))[0]
+
+
+def picture_maps(model: Model, cfg: Config, device: torch.device, image: np.ndarray) -> Tensor:
+    """The maps of a whole scene, or of one tile."""
+    height, width = image.shape[:2]
+    fine = fineness(model, cfg)
+    if tile_scale(model, cfg):  # a tile comes at the size of its maps
+        size = [height, width]
+        view = [max(round(side / fine), 1) for side in size]
+    else:
+        view = view_size(height, width, cfg)
+        size = [min(side, math.ceil(shown * fine)) for side, shown in zip(image.shape, view)]
+        size = size if cfg.stage == 1 else view
+    maps = network_maps(model, image, view, size, cfg, device)
+    if cfg.mirror and (cfg.stage == 1 or tile_scale(model, cfg)):
+        mirrored = network_maps(model, image[:, ::-1], view, size, cfg, device).flip(2)
+        if cfg.stage == 2:
+            mirrored[-1] *= -1  # dx
+        maps = (maps + mirrored) / 2
     return maps
 
 
-def drop_doubtful(label: data.Panoptic, confidence: np.ndarray, is_thing: np.ndarray, cfg: Config) -> data.Panoptic:
-    """Make void the segments that are small or unsure, and the thing pixels that found no instance."""
-    areas = np.bincount(label.ids.ravel(), minlength=len(label.classes))
-    summed_confidence = np.bincount(label.ids.ravel(), confidence.ravel(), len(label.classes))
-    min_areas = label.ids.size * np.where(is_thing[label.classes], cfg.min_area, cfg.min_stuff_area)
-    kept = (areas >= min_areas) & (summed_confidence >= cfg.min_confidence * areas) & ~label.crowd
-    return data.Panoptic(np.where(kept[label.ids], label.ids, 0), label.classes, np.zeros_like(label.crowd))
+def image_maps(model: Model, image: np.ndarray, cfg: Config, device: torch.device) -> Iterator[Tensor]:
+    """An image's maps in bands of rows, so that a large one's class probabilities are never held all at once."""
+    run = functools.partial(picture_maps, model, cfg, device)
+    height, width = image.shape[:2]
+    scale = tile_scale(model, cfg)
+    if not scale:
+        is_shrunk = view_size(height, width, cfg)[0] < height * min(model.pixel_scale, 1) / 2
+        if is_shrunk and any(category.isthing for category in model.categories):
+            data.warn_once(
+                "large images are shrunk to the view, and small objects in them are lost; "
+                f"for a wider field of objects as large as in training, give --pixel_scale={model.pixel_scale:.3g}"
+            )
+        yield run(image)
+        return
+    fine = fineness(model, cfg)
+    image = data.resize(image, max(round(height * scale * fine), 1), max(round(width * scale * fine), 1))
+    view = cfg.view if isinstance(model.backbone, models.Dino) else (CONV_TILE, CONV_TILE)
+    tile = [max(round(side * fine), 4) for side in view]
+    overlap = max(min(round(OVERLAP * fine), min(tile) // 4), 1)
+    yield from models.blend_tiles(run, image, tile, overlap)
+
+
+def to_segments(model: Model, bands: Iterable[Tensor], size: tuple, cfg: Config) -> tuple[data.Panoptic, np.ndarray]:
+    """Segments at the image's `size`, and each one's mean class probability. Instances are found across all tiles."""
+    is_thing = data.thing_flags(model.categories)
+    reduced = []
+    for band in bands:
+        best = band[: len(is_thing)].max(0)
+        reduced.append((best.indices.short().cpu(), best.values.cpu(), band[len(is_thing) :].clone().cpu()))
+    class_map, confidence, extra = (torch.cat(parts, -2) for parts in zip(*reduced))
+    del reduced
+    classes = class_map.numpy()
+
+    tiled = tile_scale(model, cfg) > 0
+    fine = fineness(model, cfg)
+    unit_area = math.prod(cfg.view) * fine**2 if tiled else classes.size  # of which the minimum areas are shares
+    if cfg.stage == 1:
+        instances = models.fuse(classes, (extra[0] > cfg.interior).numpy(), is_thing, cfg.min_area * unit_area)
+    else:
+        centre = extra[:1]
+        offset = extra[1:].mul_(cfg.sigma * fine)  # in pixels of the maps
+        if tiled:
+            instances = models.group_in_blobs(is_thing[classes], centre, offset, round(models.PEAK_WINDOW * fine))
+        else:
+            instances = models.group(classes, centre, offset, is_thing, cfg.max_instances)
+        classes = models.majority_classes(classes, instances, len(is_thing))
+    ids, kinds, crowd = data.from_maps(classes, instances, is_thing)
+
+    # Void: segments that are small or unsure, and the thing pixels that found no instance.
+    areas = np.bincount(ids.ravel(), minlength=len(kinds))
+    confidences = np.bincount(ids.ravel(), confidence.numpy().ravel(), len(kinds)) / areas.clip(min=1)
+    min_areas = unit_area * np.where(is_thing[kinds], cfg.min_area, cfg.min_stuff_area)
+    kept = (areas >= min_areas) & (confidences >= cfg.min_confidence) & ~crowd
+    ids[~kept[ids]] = 0
+    ids = data.resize(ids, size[0], size[1], nearest=True)
+    return data.Panoptic(ids, kinds, np.zeros_like(crowd)), confidences
 
 
 def segment(model: Model, image: np.ndarray, cfg: Config, device: torch.device) -> tuple[data.Panoptic, Tensor]:
     """The segments at the image's own size, and the class probabilities at the working size."""
-    height, width = image.shape[:2]
-    is_thing = data.thing_flags(model.categories)
-    if isinstance(model, models.Teacher):
-        maps = teacher_maps(model, image, cfg, device)
-        probabilities = maps[:-1]
-        confidence, classes = (x.cpu().numpy() for x in probabilities.max(0))
-        interior = (maps[-1] > cfg.interior).cpu().numpy()
-        instances = models.fuse(classes, interior, is_thing, cfg.min_area * classes.size)
-    else:
-        view = view_size(height, width, cfg)
-        logits, centre, offset = model(models.to_tensor(data.resize(image, view[0], view[1]), device))
-        probabilities = logits[0].softmax(0)
-        confidence, classes = (x.cpu().numpy() for x in probabilities.max(0))
-        instances = models.group(classes, centre[0], cfg.sigma * offset[0], is_thing, cfg.max_instances)
-        classes = models.majority_classes(classes, instances, len(is_thing))
-    label = drop_doubtful(data.from_maps(classes, instances, is_thing), confidence, is_thing, cfg)
-    return label._replace(ids=data.resize(label.ids, height, width, nearest=True)), probabilities
+    bands = list(image_maps(model, image, cfg, device))
+    label, _ = to_segments(model, bands, image.shape, cfg)
+    return label, torch.cat(bands, 1)[: len(model.categories)]
 
 
 def count_matches(guess: data.Panoptic, truth: data.Panoptic) -> dict[int, list[float]]:
@@ -427,11 +592,20 @@ def count_matches(guess: data.Panoptic, truth: data.Panoptic) -> dict[int, list[
     return counts
 
 
-def score(model: Model, scene: data.Scene, index: int, cfg: Config, device: torch.device) -> tuple[dict, list]:
-    """The scores of one validation item, and its row of the preview."""
-    image, truth = data.read_scene(scene, model.categories)
-    guess, probabilities = segment(model, image, cfg, device)
+def read_item(scene: data.Scene, cfg: Config, facts: dict) -> tuple[np.ndarray, data.Panoptic]:
+    """All the file reading of one validation item."""
+    return data.read_scene(scene, [data.Category(*category) for category in facts["categories"]])
 
+
+def score(
+    model: Model, scene: data.Scene, index: int, cfg: Config, device: torch.device, loaded: tuple | None = None
+) -> tuple[dict, list]:
+    """The scores of one validation item, and its row of the preview."""
+    image, truth = loaded or data.read_scene(scene, model.categories)
+    bands = list(image_maps(model, image, cfg, device))
+    guess, confidences = to_segments(model, bands, image.shape, cfg)
+
+    probabilities = torch.cat(bands, 1)[: len(model.categories)]
     height, width = probabilities.shape[1:]
     classes = data.resize(truth.classes.astype(np.int32)[truth.ids], height, width, nearest=True)
     logits = (probabilities + 1e-9).log()
@@ -445,7 +619,8 @@ def score(model: Model, scene: data.Scene, index: int, cfg: Config, device: torc
         "val_loss": loss.item(),
     }
     if cfg.mode == "eval" and cfg.output:
-        row |= data.write_panoptic(Path(cfg.output), scene.name, image, guess, model.categories)
+        row |= data.write_panoptic(Path(cfg.output), scene.name, image, guess, model.categories, confidences)
+        row |= data.describe_image(scene, image)
     return row, [image, data.paint_segments(image, guess), data.paint_segments(image, truth)]
 
 
@@ -498,22 +673,39 @@ def summarize(rows: list[dict], facts: dict) -> dict:
 # ---- Predict
 
 
-def predict_image(model: Model, cfg: Config, device: torch.device, job: data.Job) -> tuple[dict, dict]:
-    """Write one image's pictures. Returns its two entries for panoptic.json."""
+class Objects(NamedTuple):
+    instances: np.ndarray  # int32 [H, W]: the things, numbered from 1; 0 elsewhere
+    segments: list[dict]  # things and stuff, as in panoptic.json: category_id, instance, area, centre, bbox, score
+    label: data.Panoptic  # each pixel's segment, and each segment's index into model.categories
+    confidences: np.ndarray  # for each segment of `label`
+
+
+@torch.no_grad()
+def find_objects(model: Model, cfg: Config, image: np.ndarray) -> Objects:
+    """Segment one uint8 RGB image [H, W, 3] of any size."""
+    if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3:
+        raise ValueError(f"expected uint8 [H, W, 3], as data.read_image gives, not {image.dtype} {list(image.shape)}")
+    device = next(model.parameters()).device
+    label, confidences = to_segments(model, image_maps(model, image, cfg, device), image.shape, cfg)
+    segments = data.describe_segments(label, model.categories, confidences)
+    return Objects(data.number_instances(label, segments), segments, label, confidences)
+
+
+def predict_image(model: Model, cfg: Config, job: data.Job) -> dict:
+    """Write one image's pictures. Returns what panoptic.json and segments.csv say of it."""
     path = job.inputs["image"]
     image = data.read_image(path)
-    height, width = image.shape[:2]
-    segments, _ = segment(model, image, cfg, device)
-    annotation = data.write_panoptic(Path(cfg.output), job.name, image, segments, model.categories)
-    return {"id": annotation["image_id"], "file_name": path.name, "height": height, "width": width}, annotation
+    _, _, label, confidences = find_objects(model, cfg, image)
+    entry = data.write_panoptic(Path(cfg.output), job.name, image, label, model.categories, confidences)
+    return entry | data.describe_image(data.Scene(job.name, job.name, path), image)
 
 
 def predict(model: Model, cfg: Config, facts: dict, device: torch.device) -> None:
-    jobs = data.panoptic_jobs(cfg.input, Path(cfg.output))
-    summary = Path(cfg.output, "panoptic.json")
-    work = functools.partial(predict_image, model, cfg, device)
-    finish = functools.partial(data.write_panoptic_json, summary, model.categories)
-    predict_all(jobs, work, finish, [summary])
+    folder = Path(cfg.output)
+    jobs = data.panoptic_jobs(cfg.input, folder)
+    work = functools.partial(predict_image, model, cfg)
+    finish = functools.partial(data.write_panoptic_summaries, folder, model.categories)
+    predict_all(jobs, work, finish, data.panoptic_summaries(folder))
 
 
 # ---- Train: from here on, the five scripts are the same
