@@ -4,7 +4,11 @@ BIN := .venv/bin
 .PHONY: run test lint bench
 
 run: .venv/run-ready
-	$(BIN)/python train_harmonizer.py
+	$(BIN)/python train_harmonizer.py --out_dir=out/first-run
+	@echo
+	@echo "Open out/first-run/preview.png: each row ends with the result and the truth."
+	@echo "Next, try the shipped weights on a picture of your own:"
+	@echo "  $(BIN)/python train_harmonizer.py --mode=predict --input=composite.jpg --mask=mask.png --output=result"
 
 test: .venv/dev-ready
 	$(BIN)/python -m pytest -n 2

@@ -1,8 +1,9 @@
 """Speed and memory of the five scripts, on generated data, with OpenCV timed beside them. About 25 minutes.
 
-    python bench.py [task ...]
+    python bench.py [task ...]            # trains each default once, in a temporary folder
+    python bench.py loaders [task ...]    # only the loaders of the _gpu presets
 
-It trains each default once, in a temporary folder. Nothing else should be running. Figures: docs/speed.md.
+It uses a GPU if there is one. Nothing else should be running. Figures: docs/results.md.
 """
 
 import contextlib
@@ -24,38 +25,48 @@ from fractions import Fraction
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import cv2
 import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+import configurator
 import data
 import models
 
-CPU, ROOT = torch.device("cpu"), Path(__file__).resolve().parent
+ROOT = Path(__file__).resolve().parent
+CPU = torch.device("cpu")
+DEVICE = torch.device("cuda") if torch.cuda.is_available() else CPU
 # A child inherits its parent's peak memory, so a small process in between does the measuring.
-PEAK = (
-    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
-    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == 'darwin' else 1024))"
-)
+PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+"""
 
 
-def seconds(work: Callable[[], Any], repeats: int = 5) -> float:
+def seconds(work: Callable[[], object], repeats: int = 5) -> float:
     """The median, after one run to warm up."""
     times = []
     for _ in range(repeats + 1):
         began = time.perf_counter()
         work()
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
         times.append(time.perf_counter() - began)
     return statistics.median(times[1:])
 
 
 def run(task: str, *flags: str, ranks: int = 0) -> tuple[float, dict]:
     """Peak memory in GB, and the script's JSON line. With `ranks`, under torchrun at one thread each."""
-    torchrun = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", "--master_addr=127.0.0.1"]
-    command = [sys.executable, *torchrun * bool(ranks), str(ROOT / f"train_{task}.py"), "--device=cpu", *flags]
-    environment = os.environ | ({"OMP_NUM_THREADS": "1"} if ranks else {})
+    command = [sys.executable]
+    environment = dict(os.environ)
+    if ranks:
+        command += ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", "--master_addr=127.0.0.1"]
+        environment["OMP_NUM_THREADS"] = "1"
+    command += [str(ROOT / f"train_{task}.py"), *flags]
     done = subprocess.run([sys.executable, "-c", PEAK, *command], env=environment, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
@@ -70,34 +81,37 @@ def train_rows(folder: str) -> list[dict]:
 
 def rank_rate(task: str, ranks: int) -> float:
     """Samples/s on a few items, so that filling the caches does not count."""
-    few = ["--max_samples=4", "--views=1"] if task == "panoptic" else ["--max_samples=4"]
+    flags = ["--max_samples=4", "--max_minutes=0.25", "--log_every=5"]
+    if task == "panoptic":
+        flags.append("--views=1")
     with tempfile.TemporaryDirectory() as folder:
-        run(task, *few, "--max_minutes=0.25", "--log_every=5", f"--out_dir={folder}", ranks=ranks)
+        run(task, *flags, f"--out_dir={folder}", ranks=ranks)
         return statistics.median(row["samples_per_s"] for row in train_rows(folder))
 
 
 def predict_peak(task: str, *flags: str) -> str:
-    return f"{run(task, '--mode=predict', f'--out_dir={task}', f'--output={task}-result', *flags)[0]:.2f} GB"
+    peak, _ = run(task, "--mode=predict", f"--out_dir={task}", f"--output={task}-result", *flags)
+    return f"{peak:.2f} GB"
 
 
 def picture(height: int, width: int, time: float = 0) -> np.ndarray:
     side = min(max(height, width), 1000)
-    return data.cover(data.draw_scene(data.make_scene(1, side), side, time)[0], height, width)
+    image, _ = data.draw_scene(data.make_scene(1, side), side, time)
+    return data.cover(image, height, width)
 
 
 def harmonizer(script: ModuleType, model: torch.nn.Module, cfg: Any) -> tuple[float, dict]:
     small = picture(256, 256)
-    mask = data.whole_mask(small)
-    one_image = seconds(lambda: models.harmonize(small, mask, script.image_arguments(model, small, mask, cfg, CPU)))
+    mask = np.pad(np.full((128, 128), 255, np.uint8), 64)
+    one_image = seconds(lambda: script.harmonize(model, cfg, small, mask))
 
     frame = picture(2160, 3840)
     everywhere = data.whole_mask(frame)
-    arguments = torch.full((1, 6), 0.2)
+    arguments = torch.full((1, len(models.ALL_FILTERS)), 0.2, device=DEVICE)
     filters = seconds(lambda: models.harmonize(frame, everywhere, arguments))
 
-    large = picture(2832, 4256)
-    data.write_image(Path("large.jpg"), large)
-    data.write_image(Path("large_mask.png"), data.whole_mask(large))
+    data.write_image(Path("large.jpg"), picture(2832, 4256))
+    data.write_image(Path("large_mask.png"), data.resize(mask, 2832, 4256))
     peak = predict_peak("harmonizer", "--input=large.jpg", "--mask=large_mask.png")
     return one_image, {"filters on a whole 4K frame": filters, "predicting 12 megapixels": peak}
 
@@ -120,14 +134,21 @@ def sift(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def homography(script: ModuleType, model: torch.nn.Module, cfg: Any) -> tuple[float, dict]:
-    align = functools.partial(script.align, model, cfg=cfg, device=CPU)
+    register = functools.partial(script.register, model, cfg)
     patch = picture(128, 128)
     first = picture(700, 1000)
-    turned = cv2.warpAffine(first, cv2.getRotationMatrix2D((500, 350), 70, 1.5), (1000, 700))
-    return seconds(lambda: align(patch, patch)), {
-        "a 1000x700 pair, turned by 70 degrees": seconds(lambda: align(first, turned)),
-        "the same with SIFT + MAGSAC": seconds(lambda: sift(first, turned)),
-    }
+    figures: dict[str, float | str] = {}
+    for name, degrees, zoom in (("upright", 4, 1.05), ("turned by 70 degrees", 70, 1.5)):
+        second = cv2.warpAffine(first, cv2.getRotationMatrix2D((400, 300), degrees, zoom), (1000, 700))
+        figures[f"a 1000x700 pair, {name}"] = seconds(functools.partial(register, first, second))
+        figures[f"SIFT + MAGSAC, {name}"] = seconds(functools.partial(sift, first, second))
+
+    wide = picture(5800, 13000)
+    data.write_image(Path("left.jpg"), wide[:, :8640])
+    data.write_image(Path("right.jpg"), wide[:, -8640:])
+    flags = ["--input=left.jpg", "--target=right.jpg", "--canvas"]
+    figures["peak memory for two photos of 50 megapixels, with a canvas"] = predict_peak("homography", *flags)
+    return seconds(lambda: register(patch, patch)), figures
 
 
 def dis_middle(flow: Any, a: np.ndarray, b: np.ndarray) -> None:
@@ -140,13 +161,11 @@ def dis_middle(flow: Any, a: np.ndarray, b: np.ndarray) -> None:
         cv2.remap(image, places, None, cv2.INTER_LINEAR)  # type: ignore[call-overload]
 
 
-def middle_frame(script: Any, model: Any, frames: torch.Tensor, cfg: Any) -> torch.Tensor:
-    return script.render(model, script.scene_weights(model, frames, cfg), frames, 0.5, cfg)
-
-
 def interp(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
     images = [picture(256, 448, time) for time in range(4)]
-    frame = functools.partial(middle_frame, script, model, script.stack_frames(images, CPU))
+    hd_images = [picture(720, 1280, time) for time in range(4)]
+    eighths = [i / 8 for i in range(1, 8)]
+    inbetween = functools.partial(script.inbetween, model)
     adapting = dataclasses.replace(cfg, inner_steps=1, support_size=512)
     flow = cv2.DISOpticalFlow.create(2)  # the medium preset
     for i in range(2):
@@ -154,9 +173,11 @@ def interp(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
     for count in (15, 150):
         timed = ((Fraction(i, 24), np.roll(images[0], 3 * i, 1)) for i in range(count))
         data.write_video(Path(f"{count}.mp4"), timed, Fraction(24), like=None)
-    return seconds(lambda: frame(cfg), 50), {
-        "a 448x256 frame, adapted": seconds(lambda: frame(adapting)),
+    return seconds(lambda: inbetween(cfg, images), 50), {
+        "a 448x256 frame, adapted": seconds(lambda: inbetween(adapting, images)),
         "the same frame with DIS": seconds(lambda: dis_middle(flow, images[1], images[2])),
+        "a 720p gap at factor 2": seconds(lambda: inbetween(cfg, hd_images)),
+        "a 720p gap at factor 8": seconds(lambda: inbetween(cfg, hd_images, eighths), 3),
         "a 4K pair": predict_peak("interp", "--input=4k"),
         "a 448x256 video of 15 frames": predict_peak("interp", "--input=15.mp4", "--output=a.mp4"),
         "the same of 150 frames": predict_peak("interp", "--input=150.mp4", "--output=b.mp4"),
@@ -207,13 +228,64 @@ def panoptic(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
 
 def shape(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
     frame = picture(720, 1280)
-
-    def read_frame() -> None:
-        view = data.robot_view(frame, "", (), True, cfg.size)
-        script.sense(model, view, CPU)
-
-    each = seconds(read_frame, 200)
+    each = seconds(lambda: script.sense_shape(model, cfg, frame), 200)
     return each, {"1280x720 frames at batch 1": f"{1 / each:.0f} a second"}
+
+
+def write_like_the_real_set(task: str, root: Path) -> str:
+    """Eight items in the layout, formats and sizes of the task's published data set. Returns that set's name."""
+    if task == "harmonizer":
+        photo = picture(2832, 4256)
+        mask = np.zeros(photo.shape[:2], np.uint8)
+        mask[700:2100, 1000:2600] = 255
+        files = {"real_images/a{}.jpg": photo, "composite_images/a{}_1_1.jpg": photo, "masks/a{}_1.png": mask}
+        name = "HAdobe5k, 12 megapixels"
+    elif task == "homography":
+        files = {"{}.jpg": picture(480, 640)}
+        name = "COCO, 640x480"
+    elif task == "interp":
+        files = {f"sequences/0000{{}}/0001/im{time + 1}.png": picture(256, 448, time) for time in range(7)}
+        data.write_text(root / "sep_trainlist.txt", "".join(f"0000{i}/0001\n" for i in range(8)))
+        name = "Vimeo septuplets, 448x256"
+    elif task == "panoptic":
+        blocks = data.resize(np.arange(48, dtype=np.uint8).reshape(6, 8), 480, 640, nearest=True)
+        files = {"images/{}.jpg": picture(480, 640), "classes/{}.png": blocks % 2 + 1, "instances/{}.png": blocks}
+        data.write_text(root / "classes.txt", "1, ground, stuff\n2, block, thing\n")
+        name = "COCO, 640x480"
+    else:
+        files = {"img/{}_0.png": picture(720, 1280)}
+        for i in range(8):
+            rows = [f"{x},{y},{z}\n" for x, y, z in data.random_robot(i)]
+            data.write_text(root / f"state/{i}.csv", "".join(rows))
+        name = "MoSS, 1280x720"
+    for pattern, image in files.items():
+        for i in range(8):
+            data.write_image(root / pattern.format(i), image)
+    return name
+
+
+def loader_rates(task: str) -> dict[str, str]:
+    """Samples/s of one worker of the _gpu preset, with nothing kept in memory, as on a data set that outgrows it."""
+    script = importlib.import_module(f"train_{task}")
+    root = Path(f"{task}-files")
+    name = write_like_the_real_set(task, root)
+    cfg = script.Config(**configurator.parse(script.Config, [str(ROOT / f"config/{task}_gpu.py"), f"--data={root}"]))
+    with contextlib.redirect_stderr(io.StringIO()):
+        train_set, _, _ = script.load_data(cfg)
+    samples = script.Samples(train_set, cfg)
+
+    def rate(count: int) -> str:
+        took = seconds(lambda: default_collate([samples[i] for i in range(count)]), 3)
+        return f"{count / took:.1f} samples/s"
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # as in a worker
+    with mock.patch.object(data, "CACHE_BYTES", 0):
+        with mock.patch.dict(os.environ, NANOVISION_CACHE="unused", NANOVISION_CACHE_GB="0"):
+            first = rate(4)
+        later = rate(cfg.batch_size)
+    torch.set_num_threads(threads)
+    return {f"loader on {name}: first pass; later": f"{first}; {later}"}
 
 
 def start_up(script: Any, count: int) -> str:
@@ -233,52 +305,80 @@ def start_up(script: Any, count: int) -> str:
         took = seconds(lambda: script.load_data(cfg), 1)
         tracemalloc.start()
         script.load_data(cfg)
-    peak = tracemalloc.get_traced_memory()[1]
+    _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return f"{took:.2f} s, {peak / 1e6:.0f} MB"
 
 
+def two_ranks_against_one(task: str) -> str:
+    if torch.cuda.device_count() == 1:
+        return "one GPU"
+    rates = [[rank_rate(task, ranks) for ranks in (1, 2)] for _ in range(2)]  # in turn, since speeds drift
+    one, two = np.mean(rates, 0)
+    return f"{two / one:.2f}"
+
+
 def measure(task: str) -> tuple[list[str], dict]:
     """A row of the table, and the task's own figures."""
-    script, began = importlib.import_module(f"train_{task}"), time.perf_counter()
+    script = importlib.import_module(f"train_{task}")
+    began = time.perf_counter()
     peak, result = run(task, f"--out_dir={task}")
-    minutes, rows, key = (time.perf_counter() - began) / 60, train_rows(task), script.BEST_METRIC
-    spent = [1 / row["samples_per_s"] for row in rows]
+    minutes = (time.perf_counter() - began) / 60
+    rows = train_rows(task)
+    spent = [1 / row["samples_per_s"] for row in rows]  # seconds a sample
     idle = np.average([row["idle_share"] for row in rows], weights=spent)
-    one, two = np.mean([[rank_rate(task, ranks) for ranks in (1, 2)] for _ in range(2)], 0)  # in turn: speeds drift
 
-    state = script.read_checkpoint(Path(task, "last.pt"))
-    cfg = script.Config(**state["config"])
-    model = script.build_model(cfg, state["facts"], False).eval()
-    model.load_state_dict(state["model"])
-    script.set_up_device(cfg)
+    model, cfg = script.load(Path(task, "last.pt"), DEVICE.type)
     with torch.no_grad():
         each, extras = TASKS[task](script, model, cfg)
     extras["listing 3,000 images; and 30,000"] = "; ".join(start_up(script, count) for count in (3000, 30000))
-    cells = [task, f"{key} {result[key]:.3g} ({result['baseline_' + key]:.3g})", f"{minutes:.1f}"]
-    cells += [f"{1 / np.mean(spent):.0f}", f"{100 * idle:.0f} %", f"{two / one:.2f}"]
-    return [*cells, f"{1000 * each:.0f}", f"{peak:.2f}"], extras
+    key = script.BEST_METRIC
+    cells = [
+        task,
+        f"{key} {result[key]:.3g} ({result['baseline_' + key]:.3g})",
+        f"{minutes:.1f}",
+        f"{1 / np.mean(spent):.0f}",
+        f"{100 * idle:.0f} %",
+        two_ranks_against_one(task),
+        f"{1000 * each:.0f}",
+        f"{peak:.2f}",
+    ]
+    return cells, extras
 
 
 TASKS = {task.__name__: task for task in (harmonizer, homography, interp, panoptic, shape)}
 
 
+def describe_machine() -> str:
+    matrix = torch.randn(2048, 2048, device=DEVICE)
+    gflops = 2 * 2048**3 / seconds(lambda: matrix @ matrix) / 1e9
+    processor = torch.cuda.get_device_name() if DEVICE.type == "cuda" else platform.machine()
+    return f"{processor}, {torch.get_num_threads()} threads, torch {torch.__version__}, {gflops:.0f} GFLOP/s"
+
+
 def main() -> None:
-    if unknown := set(sys.argv[1:]) - set(TASKS):
+    only_loaders = "loaders" in sys.argv[1:]
+    tasks = [word for word in sys.argv[1:] if word != "loaders"] or list(TASKS)
+    if unknown := set(tasks) - set(TASKS):
         sys.exit(f"{__doc__}\nunknown task {unknown.pop()!r}; the tasks are {', '.join(TASKS)}")
-    matrix, extras = torch.randn(2048, 2048), []
-    rate = 2 * 2048**3 / seconds(lambda: matrix @ matrix) / 1e9
-    print(f"{platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}, {rate:.0f} GFLOP/s\n")
-    print("| task | score (baseline) | minutes | samples/s | idle | 2 ranks / 1 | predict, ms | peak GB |")
-    print("|---" * 8 + "|")
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        for task in sys.argv[1:] or TASKS:
-            cells, own = measure(task)
-            print("|", " | ".join(cells), "|", flush=True)
-            extras += [f"| {task} | {k} | {v if isinstance(v, str) else f'{v:.3f} s'} |" for k, v in own.items()]
-        os.chdir(ROOT)
-    print("\n| task | what | measured |\n|---|---|---|", *extras, sep="\n")
+    data.keep_freed_memory()  # as the scripts do
+    print(describe_machine())
+    if not only_loaders:
+        print("\n| task | score (baseline) | minutes | samples/s | idle | 2 ranks / 1 | predict, ms | peak GB |")
+        print("|---" * 8 + "|")
+    lines = []
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        os.environ["NANOVISION_CACHE"] = str(Path(folder, "store"))
+        for task in tasks:
+            figures: dict = loader_rates(task)
+            if not only_loaders:
+                cells, own = measure(task)
+                print("|", " | ".join(cells), "|", flush=True)
+                figures |= own
+            for name, value in figures.items():
+                text = value if isinstance(value, str) else f"{value:.3f} s"
+                lines.append(f"| {task} | {name} | {text} |")
+    print("\n| task | what | measured |\n|---|---|---|", *lines, sep="\n")
 
 
 if __name__ == "__main__":

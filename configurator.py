@@ -78,10 +78,13 @@ def to_number(value: object, kind: type, low: float, high: float) -> float:
     return kind(text) if text.isdecimal() else kind(number)  # a float would round a long integer
 
 
-def read_preset(name: str) -> dict[str, Any]:
+def read_preset(name: str, former: bool = False) -> dict[str, Any]:
+    """With `former`, a preset that has changed since release 0.1 is read as it was then."""
     path = Path(name)
     if not path.exists():
         path = Path(__file__).parent / name  # installed presets lie beside us
+    if former and (path.parent / "0.1" / path.name).is_file():
+        path = path.parent / "0.1" / path.name
     if not path.is_file():
         raise UserError(f"{name}: no such preset (settings are written --key=value)")
     values: dict[str, Any] = {}
@@ -119,11 +122,12 @@ def parse(config: type, argv: list[str]) -> dict[str, Any]:
         show_help(config)
         sys.exit()
     kinds = get_type_hints(config, include_extras=True)
+    former = not hasattr(sys.modules[config.__module__], "OPERATIONAL")  # a copy of a script of release 0.1
     words = [word for word in argv if word != "--"]
     settings = {}
     while words:
         word = words.pop(0)
-        values = read_flag(word, words, kinds) if word.startswith("--") else read_preset(word)
+        values = read_flag(word, words, kinds) if word.startswith("--") else read_preset(word, former)
         for name, value in values.items():
             if name not in kinds:
                 nearest = difflib.get_close_matches(name, kinds, n=1, cutoff=0)[0]

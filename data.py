@@ -6,7 +6,7 @@ Images are uint8 RGB [H, W, 3]. Contents, each under a `# ----` banner:
     Images, Videos           reading, writing and resizing
     Caches                   decoded samples, kept for the next draw
     Runs                     a run's folder, records and messages
-    Predict's files          jobs, and what becomes of a bad one
+    Work on many files       predict's jobs, reading ahead, and what becomes of a bad file
     Built-in scenes          generated pictures with exact labels
     Harmonization            then one section for each task: its layouts, labels and outputs
     Homography
@@ -45,12 +45,13 @@ import uuid
 import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from fractions import Fraction
 from pathlib import Path
 from time import monotonic
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TextIO, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -1360,7 +1361,9 @@ def reserve(size: int) -> bool:
 # Settings of every script that do not change what a run computes.
 OPERATIONAL = {"mode", "out_dir", "ckpt", "max_minutes", "device", "compile", "num_workers", "input", "output"}
 OPERATIONAL |= {"log_every", "eval_every", "save_every", "keep_every"}
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNAL_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")  # Ctrl-C, kill, a closed terminal, a scheduler's warning
+STOP_SIGNALS = tuple(getattr(signal, name) for name in SIGNAL_NAMES if hasattr(signal, name))  # Windows has two
+WEIGHTS = Path(__file__).parent / "weights"  # the shipped checkpoints
 
 
 def is_first_rank() -> bool:
@@ -1397,6 +1400,15 @@ def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def check_batch(batch_size: int, ranks: int, grad_accum: int) -> None:
+    pieces = ranks * grad_accum
+    if batch_size % pieces:
+        raise UserError(
+            f"batch_size={batch_size} does not split into {ranks} ranks x {grad_accum} grad_accum; "
+            f"--batch_size={pieces * math.ceil(batch_size / pieces)} would"
+        )
+
+
 def read_sources(*names: str) -> dict[str, bytes]:
     return {Path(name).name: Path(name).read_bytes() for name in names}
 
@@ -1418,8 +1430,34 @@ def run_folder(runs: Path, cfg: Any, identity: list[str], sources: dict[str, byt
     return out
 
 
+class FolderLock:
+    """One run at a time in a folder. The system lets go of the lock however its process ends."""
+
+    def __init__(self, out: Path) -> None:
+        from filelock import FileLock
+
+        self.out = out
+        self.lock = FileLock(out / ".lock")
+
+    def take(self) -> None:
+        if is_first_rank():
+            try:
+                self.lock.acquire(blocking=False)
+            except TimeoutError as error:
+                raise UserError(
+                    f"{self.out}: another run is using it; stop that, or choose another --out_dir"
+                ) from error
+
+    def close(self) -> None:
+        if self.lock.is_locked and os.listdir(self.out) == [".lock"]:  # the run never began
+            shutil.rmtree(self.out, ignore_errors=True)
+        self.lock.release()
+
+
 def check_same_run(out: Path, cfg: Any, identity: list[str], state: dict) -> None:
     """Refuse to resume the checkpoint `state` with settings other than its own. Only max_steps may change."""
+    if "optimizer" not in state or "scaler" not in state:
+        raise UserError(f"{out / 'last.pt'}: lacks the optimiser's state, so it cannot resume; use it as --init_from")
     saved = asdict(type(cfg)()) | state["config"]
     differing = [key for key in identity if key != "max_steps" and saved[key] != getattr(cfg, key)]
     if differing:
@@ -1429,14 +1467,94 @@ def check_same_run(out: Path, cfg: Any, identity: list[str], state: dict) -> Non
         raise UserError(f"{out}: is at step {state['step']}, past --max_steps={cfg.max_steps}")
 
 
-def choose_checkpoint(runs: Path, cfg: Any) -> Path:
-    """cfg.ckpt, or else the newest best.pt."""
+def keep_facts(out: Path, state: dict, facts: dict, fixed: tuple[str, ...]) -> dict:
+    """A resumed run keeps the facts that it began with. The data must still agree with the `fixed` ones."""
+    facts = plain(facts)
+    for key in fixed:
+        if key in state.get("facts", {}) and plain(state["facts"][key]) != facts[key]:
+            raise UserError(
+                f"{out}: the data's {key} are not those that this run began with; "
+                "choose another --out_dir, and use this run's last.pt as --init_from"
+            )
+    return state.get("facts", facts)
+
+
+def take_stock(cfg: Any, state: dict) -> dict:
+    """The number of the data's files, and a hash of their names and sizes. Says so if a checkpoint saw others."""
+    if not is_first_rank():
+        return {}
+    digest = hashlib.sha256()
+    count = 0
+    for name in (cfg.data, cfg.val_data):
+        for path in data_files(Path(name)) if name else ():
+            digest.update(os.fsencode(f"{path.relative_to(name)} {path.stat().st_size}\n"))
+            count += 1
+    stock = {"count": count, "hash": digest.hexdigest()}
+    earlier = state.get("files", stock)
+    if earlier != stock:
+        say(
+            f"the data has changed since step {state['step']} ({earlier['count']} files then, {count} now), "
+            "so samples and scores will differ; another --out_dir starts afresh"
+        )
+    return stock
+
+
+def data_files(root: Path) -> Iterator[Path]:
+    """The files below `root`, but for those of runs that lie there."""
+    if root.is_file():
+        yield root
+    runs: list[Path] = []
+    for folder in walk(root) if root.is_dir() else ():
+        if (folder / "last.pt").exists():
+            runs.append(folder)
+        if not any(folder.is_relative_to(run) for run in runs):
+            files, _ = visible_entries(folder)
+            yield from filter(Path.is_file, sorted(files))  # a link may lead nowhere
+
+
+def checkpoint_path(name: str | Path, task: str) -> Path:
+    return WEIGHTS / f"{task}.pt" if name == "pretrained" else Path(name)
+
+
+def choose_checkpoint(runs: Path, cfg: Any, task: str) -> Path:
+    """cfg.ckpt, or else the newest best.pt, or else the shipped checkpoint."""
     if cfg.ckpt:
-        return Path(cfg.ckpt)
+        return checkpoint_path(cfg.ckpt, task)
     found = list(Path(cfg.out_dir).glob("best.pt") if cfg.out_dir else runs.glob("*/best.pt"))
-    if not found:
+    if found:
+        return max(found, key=os.path.getmtime)
+    shipped = checkpoint_path("pretrained", task)
+    if cfg.out_dir or not shipped.exists():
         raise UserError(f"no best.pt in {cfg.out_dir or runs}; train first, or give --ckpt")
-    return max(found, key=os.path.getmtime)
+    return shipped
+
+
+def announce_checkpoint(path: Path, state: dict, given: dict) -> None:
+    shipped = checkpoint_path("pretrained", state["task"])
+    if path == shipped:
+        say(f"using the pretrained {path}")
+        return
+    say(f"using {path}, step {state['step']}")
+    saw_only_built_in = not (state["config"].get("data") or state["config"].get("init_from"))
+    if saw_only_built_in and shipped.exists() and not given.get("ckpt"):
+        say("that run saw only built-in data; for real pictures, try --ckpt=pretrained")
+
+
+def announce_validation(items: list, cfg: Any) -> None:
+    source = cfg.val_data or cfg.data or "the built-in data"
+    say(
+        f"scoring {len(items)} validation items of {source}"
+        + ("" if cfg.val_data else "; --val_data scores a whole folder")
+    )
+
+
+def check_checkpoint(path: Path, state: dict, task: str) -> None:
+    kinds = {"format": int, "task": str, "step": int, "config": dict, "facts": dict, "model": dict}
+    if "task" in state and "format" in state and (state["task"], state["format"]) != (task, 1):
+        found = f"a {state['task']} checkpoint of format {state['format']}"
+        raise UserError(f"{path}: {found}; this script reads {task}, format 1")
+    if missing := [key for key, kind in kinds.items() if not isinstance(state.get(key), kind)]:
+        raise UserError(f"{path}: is no whole checkpoint; it lacks {', '.join(missing)}")
 
 
 def inherit_settings(saved: dict, given: dict, identity: list[str]) -> dict:
@@ -1448,9 +1566,10 @@ def inherit_settings(saved: dict, given: dict, identity: list[str]) -> dict:
 
 
 def check_zip(path: Path) -> None:
-    with zipfile.ZipFile(path) as archive:
-        if archive.testzip():
-            raise ValueError("damaged")
+    if zipfile.is_zipfile(path):  # torch wrote no archives before 1.6
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():
+                raise ValueError("damaged")
 
 
 def protect_folders(folders: list[str], output: str) -> None:
@@ -1460,7 +1579,7 @@ def protect_folders(folders: list[str], output: str) -> None:
 
 
 def write_scores(folder: Path, items: list, rows: list[dict]) -> None:
-    lines = [json.dumps({"name": item.name} | plain(row)) + "\n" for item, row in zip(items, rows)]
+    lines = [to_json({"name": item.name} | plain(row)) + "\n" for item, row in zip(items, rows)]
     write_text(folder / "scores.jsonl", "".join(lines))
 
 
@@ -1531,7 +1650,7 @@ class RunLog:
         if not self.writer:
             return
         with (self.out / "metrics.jsonl").open("a") as file:
-            print(json.dumps({"step": step, "split": split} | values), file=file)
+            print(to_json({"step": step, "split": split} | values), file=file)
         for key, value in values.items():
             if isinstance(value, (int, float)):
                 self.writer.add_scalar(f"{split}/{key}", value, step)
@@ -1543,6 +1662,13 @@ class RunLog:
     def close(self) -> None:
         if self.writer:
             self.writer.close()
+
+
+def on_stop_signals(handler: Callable) -> None:
+    for number in STOP_SIGNALS:
+        under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+        if not under_nohup:
+            signal.signal(number, handler)
 
 
 def ignore_signals(worker: int) -> None:
@@ -1557,14 +1683,33 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(-3, 1 << 25)  # M_MMAP_THRESHOLD
 
 
+class Unbreakable:
+    """A stream for messages. If its reader goes away, as a closed terminal or pipe does, they go nowhere."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self.stream.write(text)
+            self.stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+
+
 @contextlib.contextmanager
 def plain_errors() -> Iterator[types.SimpleNamespace]:
     """Exit with one line for what the user can mend, unless `debug` is set on the value."""
     options = types.SimpleNamespace(debug=False)
     threading.excepthook = lambda _: None  # TensorBoard's thread hands its error to ours; once is enough
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, so that partial files are removed
+    on_stop_signals(signal.default_int_handler)  # as Ctrl-C, so that partial files are removed
+    stderr: Any = Unbreakable(sys.stderr or io.StringIO())  # None if the process began without one
     try:
-        yield options
+        with contextlib.redirect_stderr(stderr):
+            yield options
     except KeyboardInterrupt:
         sys.exit("interrupted")
     except Exception as error:
@@ -1580,12 +1725,19 @@ def one_line(error: Exception) -> str:
     first_line = text.partition("\n")[0]
     if isinstance(error, (UserError, OSError)):
         return first_line
-    if isinstance(error, RuntimeError) and re.search("gloo|NCCL", text):
+    is_runtime = isinstance(error, RuntimeError)
+    if isinstance(error, MemoryError) or (
+        is_runtime and re.search("out of memory|can't allocate memory|bad_alloc", text)
+    ):
+        return "out of memory; use smaller pictures, tiles or batches (--grad_accum splits a batch)"
+    if is_runtime and "NCCL" in text:
+        return " ".join(text.partition("Exception raised from")[0].split())  # its cause comes on a later line
+    if is_runtime and "gloo" in text:
         return f"lost contact with another rank ({first_line})"
     return ""
 
 
-# ---- Predict's files
+# ---- Work on many files, some of which may be bad
 
 
 class Job(NamedTuple):
@@ -1610,15 +1762,35 @@ def prepare_outputs(jobs: list[Job], summaries: Sequence[Path]) -> None:
         path.unlink(missing_ok=True)  # if this run fails, it must not seem to describe the new pictures
 
 
+def attempt(work: Callable[[Any], T], item: object) -> T | BadFile:
+    """The result, or the bad file that was met."""
+    try:
+        return work(item)
+    except BadFile as error:
+        return BadFile(str(error))  # without its traceback, which holds pictures
+
+
 def attempt_each(jobs: list, work: Callable[[Any], T]) -> list[T | BadFile]:
-    """Each job's result, or the bad file that it met."""
-    outcomes: list[T | BadFile] = []
-    for job in progress(jobs, unit="file") if len(jobs) > 1 else jobs:
-        try:
-            outcomes.append(work(job))
-        except BadFile as error:
-            outcomes.append(BadFile(str(error)))  # without its traceback, which holds the job's pictures
-    return outcomes
+    return [attempt(work, job) for job in (progress(jobs, unit="file") if len(jobs) > 1 else jobs)]
+
+
+def read_ahead(read: Callable[[Any], T], items: Iterable, workers: int) -> Iterator[T | BadFile]:
+    """Attempt each item in order, with `workers` of them under way. Threads will do, as decoders free the GIL."""
+    if not workers:
+        yield from (attempt(read, item) for item in items)
+        return
+    with ThreadPoolExecutor(workers) as pool:
+        under_way: collections.deque[Future] = collections.deque()
+        for item in items:
+            under_way.append(pool.submit(attempt, read, item))
+            if len(under_way) > workers:
+                yield under_way.popleft().result()
+        while under_way:
+            yield under_way.popleft().result()
+
+
+def bad_files_among(outcomes: Iterable) -> list[BadFile | None]:
+    return [outcome if isinstance(outcome, BadFile) else None for outcome in outcomes]
 
 
 def report_bad_files(outcomes: list) -> None:
@@ -1912,7 +2084,7 @@ def read_record(item: Outlined) -> tuple[tuple | None, list[Outline]]:
     groups: dict[tuple, Outline] = {}  # shapes with one label and one group_id are one object
     for number, shape in enumerate(record["shapes"]):
         if shape.get("shape_type") in NOT_AREAS:
-            warn_once(f"{item.file.parent}: points and lines enclose nothing, and are left out")
+            warn_of_kind(item.file, "points and lines enclose nothing, and are left out")
             continue
         key = (number,) if shape.get("group_id") is None else (shape["label"], shape["group_id"])
         groups.setdefault(key, Outline(str(shape["label"]), False, [])).parts.append(shape)
@@ -2029,11 +2201,18 @@ def outline_pixels(item: Outlined, outline: Outline, height: int, width: int) ->
 OBJECT_SHARES = (0.02, 0.6)  # of its photo: the smallest and the largest labelled object that is used
 
 
+class OutlinedObject(NamedTuple):
+    """One object of a labelling tool's export. Its outline stays on disk."""
+
+    item: Outlined
+    place: int  # among the image's objects
+
+
 class Photo(NamedTuple):
     name: str
     group: str  # items of one photo stay on one side of a split
     real: Path | int  # a number is a built-in scene
-    mask: Path | tuple | None = None  # a file or COCO polygons; None: a mask is invented
+    mask: Path | tuple | None = None  # a file, an OutlinedObject or polygons; None: a mask is invented
     composite: Path | None = None
 
 
@@ -2066,24 +2245,28 @@ def iharmony_photos(subset: Path) -> tuple[list[Photo], list[Photo]]:
     return train, test
 
 
-def coco_photos(annotations: Path) -> list[Photo]:
-    """One item for each object that covers 2 to 60 % of its photo."""
-    labels = read_json(annotations)
-    folder = annotations.parents[1] / annotations.stem.removeprefix("instances_")
+def outlined_photos(items: list[Outlined]) -> list[Photo]:
+    """One item for each object that covers 2 to 60 % of its photo, or whose share is not stated."""
     smallest, largest = OBJECT_SHARES
     photos = []
-    try:
-        images = {image["id"]: image for image in labels["images"]}
-        for thing in labels["annotations"]:
-            image = images[thing["image_id"]]
-            path = folder / image["file_name"]
-            share = thing["area"] / (image["width"] * image["height"])
-            if isinstance(thing["segmentation"], list) and smallest <= share <= largest:
-                polygons = tuple(tuple(polygon) for polygon in thing["segmentation"] if len(polygon) >= 6)
-                photos.append(Photo(f"{path.stem}_{thing['id']}", path.stem, path, polygons))
-    except (KeyError, TypeError) as error:
-        raise UserError(f"{annotations}: not a COCO instances file ({error!r})") from error
+    left_out = 0
+    for item in items:
+        stem = item.image.stem
+        for place, (number, share, crowd) in enumerate(list_objects(item).tolist()):
+            if crowd or share < smallest or share > largest:
+                left_out += 1
+            else:
+                photos.append(Photo(f"{stem}_{int(number)}", stem, item.image, OutlinedObject(item, place)))
+    if left_out:
+        warn_on_rank_0(
+            f"{items[0].file}: {left_out} of {left_out + len(photos)} objects are left out, "
+            f"as they are crowds, or cover under {smallest:.0%} or over {largest:.0%} of their photo"
+        )
     return photos
+
+
+def coco_photos(annotations: Path) -> list[Photo]:
+    return outlined_photos(coco_images(annotations, annotations.parents[1], "train"))
 
 
 def built_in_photos(first_seed: int, count: int) -> list[Photo]:
@@ -2096,6 +2279,8 @@ def masked_photos(root: Path, mask_folder: Path) -> list[Photo]:
     images = by_stem(list_files(child(root, "images", "photos") or root))
     if not masks.keys() & images.keys():
         raise UserError(f"{mask_folder}: no mask has the same stem as a photo")
+    if bare := [path.name for stem, path in images.items() if stem not in masks]:
+        warn_on_rank_0(f"{mask_folder}: has no mask for {len(bare)} photo(s), so masks are invented: {some(bare)}")
     return [Photo(stem, stem, path, masks.get(stem)) for stem, path in images.items()]
 
 
@@ -2107,37 +2292,42 @@ def bare_photos(root: Path) -> list[Photo]:
     return photos
 
 
-def find_photos(root: Path | None) -> tuple[list[Photo], list[Photo]]:
-    """Training and validation items, in whichever layout `root` has. None: the built-in scenes."""
+def is_labelled_set(folder: Path) -> bool:
+    if child(folder, "real_images", "annotations"):
+        return True
+    return bool(child(folder, "masks") and (child(folder, "images", "photos") or list_files(folder)))
+
+
+def find_photos(root: Path | None, for_eval: bool = False) -> tuple[list[Photo], list[Photo]]:
+    """Training and validation items, in whichever layout `root` has. None: the built-in scenes.
+
+    `for_eval` leaves the training labels unopened, where the layout has a validation split.
+    """
     if root is None:
         return built_in_photos(TRAIN_SEED, 150), built_in_photos(VAL_SEED, 64)
-    train: list[Photo] = []
-    val: list[Photo] = []
-
-    subsets = [folder for folder in [root, *subfolders(root)] if child(folder, "real_images")]
-    if subsets:
-        for subset in subsets:
-            subset_train, subset_test = iharmony_photos(subset)
-            train += subset_train
-            val += subset_test
-        return train, val
-
-    label_files = sorted(root.glob("annotations/instances_*.json"))
-    if label_files:
-        for path in label_files:
-            if "_train" in path.name:
-                train += coco_photos(path)
-            if "_val" in path.name:
-                val += coco_photos(path)
-        return train, val
+    if child(root, "real_images"):
+        return iharmony_photos(root)
+    if items := find_outlined(root, for_eval):
+        train = outlined_photos([item for item in items if item.split == "train"])
+        val_items = [item for item in items if item.split == "val"] or [item for item in items if item.split == "test"]
+        return train, outlined_photos(val_items)
 
     train_folder = child(root, "train")
     val_folder = child(root, "val", "test")
     if train_folder and val_folder:
-        return find_photos(train_folder)[0], find_photos(val_folder)[0]
+        others, listed = find_photos(val_folder)
+        return find_photos(train_folder)[0], listed or others
     if mask_folder := child(root, "masks"):
         return masked_photos(root, mask_folder), []
-    return bare_photos(root), []
+
+    # Several data sets side by side, such as the subsets of iHarmony4.
+    sets = [folder for folder in subfolders(root) if is_labelled_set(folder)]
+    if not sets:
+        return bare_photos(root), []
+    if unused := [folder.name for folder in subfolders(root) if folder not in sets]:
+        warn_on_rank_0(f"{root}: folders without real photos and their masks are left out: {some(unused)}")
+    splits = [find_photos(folder, for_eval) for folder in sets]
+    return [photo for train, _ in splits for photo in train], [photo for _, val in splits for photo in val]
 
 
 def whole_mask(image: np.ndarray) -> np.ndarray:
@@ -2176,14 +2366,19 @@ def read_photo(photo: Photo) -> tuple[np.ndarray, np.ndarray | None, np.ndarray 
 
     if isinstance(photo.real, int):
         return *built_in_photo(photo.real), None
-    real = read_image(photo.real)
+    levels = levels_of([photo.real, photo.composite]) if photo.composite else None  # one scale for a deep pair
+    real = read_image(photo.real, levels)
 
+    height, width = real.shape[:2]
     mask = None
     if isinstance(photo.mask, Path):
         mask = read_mask(photo.mask)
         check_sizes(real, photo.real, mask, photo.mask)
+    elif isinstance(photo.mask, OutlinedObject):
+        outline = read_outlines(photo.mask.item, (height, width))[photo.mask.place]
+        mask = np.zeros((height, width), np.uint8)
+        mask[outline_pixels(photo.mask.item, outline, height, width)] = 255
     elif photo.mask:
-        height, width = real.shape[:2]
         canvas = Image.new("L", (width, height))
         for polygon in photo.mask:
             ImageDraw.Draw(canvas).polygon(polygon, fill=255)
@@ -2191,7 +2386,7 @@ def read_photo(photo: Photo) -> tuple[np.ndarray, np.ndarray | None, np.ndarray 
 
     composite = None
     if photo.composite:
-        composite = read_image(photo.composite)
+        composite = read_image(photo.composite, levels)
         check_sizes(real, photo.real, composite, photo.composite)
     return real, mask, composite
 
@@ -2203,7 +2398,7 @@ def mask_frames(path: Path, image_path: Path) -> Iterator[np.ndarray]:
     for _, frame in read_video(path):
         mask = frame.max(2)
         mask[mask <= 8] = 0  # codecs leave noise
-        yield mask
+        yield as_mask(path, mask)
     raise BadFile(f"{path}: has fewer frames than {image_path}")
 
 
@@ -2231,7 +2426,7 @@ def harmonizer_jobs(source: str, mask: str | None, arguments: str, output: Path,
     for stem, path in images.items():
         inputs = {role: paths[stem] for role, paths in found.items()}
         if is_video(path):
-            outputs = {"result": output / f"{stem}{path.suffix}", "arguments": output / f"{stem}.jsonl"}
+            outputs = {"result": output / f"{stem}{video_suffix(path)}", "arguments": output / f"{stem}.jsonl"}
         else:
             outputs = {"result": output / f"{stem}.png", "arguments": output / f"{stem}.json"}
             if cube:
@@ -2244,19 +2439,25 @@ def harmonizer_jobs(source: str, mask: str | None, arguments: str, output: Path,
 
 def read_arguments(path: Path, names: Sequence[str]) -> list[float]:
     """The filters' arguments from a JSON object. One that is left out is 0."""
-    given = read_json(path)
+    try:
+        given = read_json(path)
+    except UserError as error:
+        raise BadFile(str(error)) from error
+    return check_arguments(given, names, path)
+
+
+def check_arguments(given: object, names: Sequence[str], source: object) -> list[float]:
     if not isinstance(given, dict) or set(given) - set(names):
-        raise BadFile(f"{path}: expected one object whose keys are among {', '.join(names)}")
+        raise BadFile(f"{source}: expected one object whose keys are among {', '.join(names)}")
     for name, value in given.items():
         if type(value) not in (int, float) or not -1 <= value <= 1:
-            raise BadFile(f"{path}: {name} must be a number from -1 to 1, not {value!r}")
+            raise BadFile(f"{source}: {name} must be a number from -1 to 1, not {value!r}")
     return [float(given.get(name, 0)) for name in names]
 
 
-def write_arguments(path: Path, names: Sequence[str], frames: list[list[float]]) -> None:
+def write_arguments(path: Path, frames: list[dict[str, float]]) -> None:
     """One JSON object a line: an image has one, and a video one for each frame."""
-    lines = [json.dumps(dict(zip(names, values))) + "\n" for values in frames]
-    write_text(path, "".join(lines))
+    write_text(path, "".join(to_json(arguments) + "\n" for arguments in frames))
 
 
 def write_cube(path: Path, colours: np.ndarray) -> None:
@@ -2274,6 +2475,7 @@ class Pair(NamedTuple):
     first: Path | Clip | int  # a number is a built-in scene
     second: Path | None = None  # the same view in another folder, or another view with its `matrix`
     matrix: Path | None = None
+    seed: int = 0  # of the warp by which it is scored, if it has no matrix
 
 
 def built_in_pairs(first_seed: int, count: int) -> list[Pair]:
@@ -2336,16 +2538,19 @@ def cover(image: np.ndarray, height: int, width: int) -> np.ndarray:
     return resize(image, height, width, (left, top, own_width - left, own_height - top))
 
 
+@stored
+def read_covering_photo(path: Path, height: int, width: int) -> np.ndarray:
+    return cover(read_image(path), height, width)
+
+
 @cached
 def read_covering(source: Path | Clip | int, frame: int, height: int, width: int) -> np.ndarray:
-    """A built-in scene, a photo or a frame of a clip, as uint8 [height, width, 3]."""
+    """A photo, a built-in scene or a frame of a clip, as uint8 [height, width, 3]."""
+    if isinstance(source, Path):
+        return read_covering_photo(source, height, width)
     if isinstance(source, int):
-        image = draw_scene(make_scene(source, 256), 256)[0]
-    elif isinstance(source, Path):
-        image = read_image(source)
-    else:
-        image = read_frames(source, [frame])[0]
-    return cover(image, height, width)
+        return cover(draw_scene(make_scene(source, 256), 256)[0], height, width)
+    return cover(read_frames(source, [frame])[0], height, width)
 
 
 def read_matrix(path: Path) -> np.ndarray:
@@ -2360,24 +2565,39 @@ def read_matrix(path: Path) -> np.ndarray:
     raise BadFile(f"{path}: expected a 3x3 matrix of numbers")
 
 
-def homography_jobs(source: str, target: str, output: str) -> list[Job]:
-    """One job for each input image, with the target of the same stem or the one target."""
-    inputs = list_inputs(source, "input")
+def homography_jobs(source: str, target: str, output: str, canvas: bool = False) -> list[Job]:
+    """One job for each input image or video, with the target of the same stem or the one target."""
+    inputs = list_inputs(source, "input", IMAGE_SUFFIXES | VIDEO_SUFFIXES)
     targets = match_inputs(inputs, target, "target")
     jobs = []
     for stem, path in inputs.items():
-        outputs = {
-            "answer": Path(output, f"{stem}.json"),
-            "warped": Path(output, f"{stem}_warped.png"),
-            "overlay": Path(output, f"{stem}_overlay.png"),
-        }
-        jobs.append(Job(stem, {"image": path, "target": targets[stem]}, outputs))
+        if is_video(targets[stem]):
+            raise UserError(f"{targets[stem]}: the target must be an image; only the input may be a video")
+        if is_video(path):
+            role = "video"
+            endings = {"answer": ".jsonl", "warped": f"_warped{video_suffix(path)}"}
+            if canvas:
+                warn_on_rank_0("--canvas is for images; a video gets none")
+        else:
+            role = "image"
+            endings = {"answer": ".json", "warped": "_warped.png", "overlay": "_overlay.png"}
+            if canvas:
+                endings["canvas"] = "_canvas.png"
+        outputs = {kind: Path(output, stem + ending) for kind, ending in endings.items()}
+        jobs.append(Job(stem, {role: path, "target": targets[stem]}, outputs))
     return jobs
+
+
+def with_alpha(image: np.ndarray, path: Path) -> np.ndarray:
+    """The image that was read from `path`, as RGBA if that file has transparency."""
+    alpha = read_alpha(path)
+    return image if alpha is None else np.dstack([image, alpha])
 
 
 # ---- Interpolation
 
 PIECE = 16  # frames: a video is cut into pieces this long, which are quick to decode
+LONGEST_HOLD = 3  # frames: animation is drawn on twos or threes; a picture that stays for longer has stopped
 SNU_FILM_LEVELS = ("easy", "medium", "hard", "extreme")
 Timed = tuple[Fraction, np.ndarray]  # a frame, after its time in seconds
 
@@ -2385,15 +2605,17 @@ Timed = tuple[Fraction, np.ndarray]  # a frame, after its time in seconds
 class Clip(NamedTuple):
     name: str
     group: str  # clips of one group stay on one side of a split
-    source: tuple[Path, ...] | Path | int  # frames, a video file, or a built-in scene
+    source: Collage | tuple[Path, ...] | Path | int  # a collage, frames, a video file, or a built-in scene
     frames: range  # which of the source's frames
     target: int = 0  # in a validation item, the place of the frame to predict
     stamp: int = 0  # of a video's piece, the timestamp at which it starts
+    shrink: int = 1  # its frames are read this many times smaller
+    level: str = ""  # of SNU-FILM, whose levels are also scored apart
 
 
 def folder_clip(folder: Path, root: Path) -> Clip:
     name = folder.relative_to(root).as_posix().replace("/", "_").lstrip(".") or "clip"
-    frames = list_files(folder)
+    frames = [path for path in list_files(folder) if not is_video(path)]  # an animated GIF is a video
     return Clip(name, name, tuple(frames), range(len(frames)))
 
 
@@ -2401,7 +2623,7 @@ def video_clips(path: Path, root: Path) -> list[Clip]:
     """A video's pieces, found without decoding it."""
     try:
         with open_video(path) as container:
-            packets = (packet for packet in container.demux(video=0) if packet.size and not packet.is_discard)
+            packets = frame_packets(container)
             stamps = sorted((packet.dts or 0) if packet.pts is None else packet.pts for packet in packets)
     except BadFile:
         stamps = [0] * PIECE  # named when it is read, like any other bad file
@@ -2415,11 +2637,11 @@ def video_clips(path: Path, root: Path) -> list[Clip]:
 
 def clips_below(folder: Path, root: Path) -> list[Clip]:
     """Every folder of frames and every video."""
-    clips = [folder_clip(folder, root)]
-    for path in list_files(folder, VIDEO_SUFFIXES):
-        clips += video_clips(path, root)
-    for subfolder in subfolders(folder):
-        clips += clips_below(subfolder, root)
+    clips = []
+    for below in walk(folder):
+        clips.append(folder_clip(below, root))
+        for path in filter(is_video, list_files(below, VIDEO_SUFFIXES)):
+            clips += video_clips(path, root)
     return [clip for clip in clips if len(clip.frames) > 1]
 
 
@@ -2439,10 +2661,12 @@ def widen_triplet(paths: list[Path]) -> list[Path]:
 def listed_clip(root: Path, listing: Path, line: str) -> Clip:
     """A line of a Vimeo list, or the three paths of a SNU-FILM line."""
     if listing.name.startswith("test-"):
+        if len(line.split()) != 3:
+            raise UserError(f"{listing}: expected three paths a line, not {line!r}")
         paths = [root / "test" / f"/{part}".split("/test/", 1)[-1] for part in line.split()]  # whatever their prefix
         name = f"{listing.stem}_{paths[0].parent.name}_{paths[0].stem}"
         paths = widen_triplet(paths)
-        return Clip(name, name, tuple(paths), range(len(paths)))
+        return Clip(name, name, tuple(paths), range(len(paths)), level=listing.stem.removeprefix("test-"))
     count = 7 if listing.name.startswith("sep") else 3
     frames = tuple(root / "sequences" / line / f"im{i + 1}.png" for i in range(count))
     video = line.split("/")[0]
@@ -2479,16 +2703,20 @@ def stretches(clips: list[Clip]) -> list[Clip]:
 
 
 def find_clips(root: Path | None) -> tuple[list[Clip], list[Clip]]:
-    """The training and the validation clips of a folder, or the built-in ones."""
+    """The training and the validation clips of a folder or a video, or the built-in ones."""
     if root is None:
         train = [Clip(str(seed), str(seed), seed, range(9)) for seed in range(TRAIN_SEED, TRAIN_SEED + 100)]
         val = [Clip(str(seed), str(seed), seed, range(7)) for seed in range(VAL_SEED, VAL_SEED + 16)]
         return train, val
+    if root.is_file():
+        return stretches(video_clips(root, root.parent)), []
     if child(root, "sequences"):  # Vimeo-90K
         train = listed_clips(root, "sep_trainlist.txt", "tri_trainlist.txt")
         val = listed_clips(root, "sep_testlist.txt", "tri_testlist.txt")
         return train, val
-    snu_film = [clip for level in SNU_FILM_LEVELS for clip in listed_clips(root, f"test-{level}.txt")]
+    snu_film = []
+    for level in SNU_FILM_LEVELS:
+        snu_film += listed_clips(root, f"test-{level}.txt", f"eval_modes/test-{level}.txt")
     if snu_film:
         return [], snu_film
     truths = child(root, "other-gt-interp")  # Middlebury
@@ -2505,12 +2733,13 @@ def find_clips(root: Path | None) -> tuple[list[Clip], list[Clip]]:
     return clips, []
 
 
-@cached
 def video_piece(path: Path, stamp: int, count: int) -> np.ndarray:
     with open_video(path) as container:
         container.seek(stamp, stream=container.streams.video[0])
         wanted = (frame for frame in container.decode(video=0) if frame.pts is None or frame.pts >= stamp)
-        images = [upright(frame) for frame in itertools.islice(wanted, count)]
+        header = container.streams.video[0]
+        size = (header.width, header.height)  # which a stream may leave on the way
+        images = [upright(frame, size) for frame in itertools.islice(wanted, count)]
     if len(images) < count:
         raise BadFile(f"{path}: some of its frames cannot be decoded")
     return np.stack(images)
@@ -2522,20 +2751,207 @@ def scene_clip(seed: int, frames: range) -> np.ndarray:
     return np.stack([draw_scene(layers, 128, time - len(frames) / 2)[0] for time in frames])
 
 
-cached_image = cached(read_image)
+@functools.lru_cache(maxsize=1)
+def latest_piece(version: str, path: Path, stamp: int, count: int) -> np.ndarray:
+    """A sample's frames lie in one piece, which is decoded once for all of them."""
+    return video_piece(path, stamp, count)
+
+
+def shrunk(image: np.ndarray, times: int) -> np.ndarray:
+    from PIL import Image
+
+    return np.array(Image.fromarray(image).reduce(times)) if times > 1 else image
+
+
+@stored
+def video_frame(path: Path, stamp: int, count: int, index: int, shrink: int) -> np.ndarray:
+    return shrunk(latest_piece(file_version(path), path, stamp, count)[index], shrink)
+
+
+@stored
+def cached_image(path: Path, shrink: int = 1, levels: Levels | None = None) -> np.ndarray:
+    return shrunk(read_image(path, levels), shrink)
+
+
+@functools.lru_cache(maxsize=1024)
+def clip_levels(version: str, paths: tuple[Path, ...]) -> Levels | None:
+    """One scale for all frames of a clip that has more than 8 bits, so that it does not flicker."""
+    return levels_of(paths)
 
 
 def read_frames(clip: Clip, indices: Iterable[int]) -> list[np.ndarray]:
     """The clip's frames at these places, counted from its own start."""
+    if isinstance(clip.source, Collage):
+        return list(make_collage(*clip.source)[list(indices)])
     if isinstance(clip.source, tuple):
         paths = [clip.source[clip.frames[i]] for i in indices]
-        images = [cached_image(path) for path in paths]
+        levels = clip_levels(file_version(clip.source[0]), clip.source)
+        images = [cached_image(path, clip.shrink, levels) for path in paths]
         for image, path in zip(images, paths):
             check_sizes(images[0], paths[0], image, path)
         return images
     if isinstance(clip.source, int):
-        return list(scene_clip(clip.source, clip.frames)[list(indices)])
-    return list(video_piece(clip.source, clip.stamp, len(clip.frames))[list(indices)])
+        return [shrunk(scene_clip(clip.source, clip.frames)[i], clip.shrink) for i in indices]
+    return [video_frame(clip.source, clip.stamp, len(clip.frames), int(i), clip.shrink) for i in indices]
+
+
+COLLAGE_SIDE = 192  # pixels
+COLLAGE_TIMES = (-1, 0, 1, 2)  # of the four inputs, in gaps
+
+
+class Cutout(NamedTuple):
+    image: Path
+    mask: Path
+
+
+class Collage(NamedTuple):
+    clip: Clip  # lends its frames
+    cutouts: tuple[Cutout, ...]
+    seed: int
+    t: float  # of its target
+
+
+class Mover(NamedTuple):
+    picture: np.ndarray  # uint8 RGBA
+    path: (
+        np.ndarray
+    )  # [3, 2, 3]: the affine map from a collage into the picture at time 0, its speed, and its gain of speed
+
+
+@functools.cache
+def list_cutouts(folder: str) -> list[Cutout]:
+    """images/<stem> with masks/<stem>."""
+    if not folder:
+        return []
+    images = list_inputs(str(Path(folder, "images")), "cutouts")
+    masks = match_inputs(images, str(Path(folder, "masks")), "mask")
+    return [Cutout(path, masks[stem]) for stem, path in images.items()]
+
+
+def make_mover(picture: np.ndarray, zoom: float, speed: float, is_backdrop: bool, rng: np.random.Generator) -> Mover:
+    """A picture that drifts by about `speed` pixels a gap, and turns and stretches as it goes."""
+    height, width = picture.shape[:2]
+    picture = resize(picture, math.ceil(height * zoom), math.ceil(width * zoom))
+    spare = np.array(picture.shape[1::-1]) - COLLAGE_SIDE  # x, y
+    corner = spare * rng.uniform(0.2, 0.8, 2) if is_backdrop else spare / 2 + rng.uniform(-70, 70, 2)
+    start = np.column_stack([np.eye(2), corner])
+    turn = rng.normal(0, speed / (1000 if is_backdrop else 120))  # radians a gap
+    linear = np.array([[0, -turn], [turn, 0]]) + rng.normal(0, speed / (1500 if is_backdrop else 300), (2, 2))
+    pivot = spare / 2 - corner + COLLAGE_SIDE / 2  # the picture's centre, in the collage
+    velocity = np.column_stack([linear, rng.normal(0, speed, 2) - linear @ pivot])
+    acceleration = velocity * rng.normal(0, 0.15)
+    acceleration[:, 2] += rng.normal(0, speed / 15, 2)
+    return Mover(picture, np.stack([start, velocity, acceleration]))
+
+
+def limbs_mask(height: int, width: int, rng: np.random.Generator) -> np.ndarray:
+    """A few thick and thin strokes from the middle outwards."""
+    from PIL import Image, ImageDraw
+
+    mask = Image.new("L", (width, height))
+    for _ in range(rng.integers(1, 4)):
+        points = np.cumsum([[0.5, 0.5], *rng.normal(0, 0.17, (2, 2))], 0).clip(0.05, 0.95) * (width, height)
+        thickness = math.ceil(min(height, width) * rng.uniform(0.03, 0.2))
+        ImageDraw.Draw(mask).line(points.ravel().tolist(), 255, thickness, joint="curve")
+    return np.array(mask)
+
+
+def draw_overlay(rng: np.random.Generator) -> np.ndarray:
+    """uint8 RGBA: lines of text and frames, as captions and games have them."""
+    from PIL import Image, ImageDraw
+
+    overlay = Image.new("RGBA", (COLLAGE_SIDE, COLLAGE_SIDE))
+    pen = ImageDraw.Draw(overlay)
+    for _ in range(rng.integers(2, 6)):
+        left, top = rng.integers(0, COLLAGE_SIDE - 30, 2).tolist()
+        colour = (255, 255, 255) if rng.random() < 0.5 else tuple(rng.integers(0, 256, 3).tolist())
+        if rng.random() < 0.3:
+            right, bottom = (rng.integers(1, 60, 2) + [left, top]).tolist()
+            pen.rectangle((left, top, right, bottom), outline=colour, width=int(rng.choice([1, 2, 30])))
+        else:
+            text = "".join(map(chr, rng.integers(48, 123, 14)))
+            outline = int(rng.integers(2))
+            pen.text(
+                (left - 20, top), text, colour, font_size=rng.uniform(9, 26), stroke_width=outline, stroke_fill="black"
+            )
+    return np.array(overlay)
+
+
+def flatten_colours(picture: np.ndarray) -> np.ndarray:
+    """A photo as a cartoon: a few flat colours."""
+    from PIL import Image, ImageFilter
+
+    smooth = Image.fromarray(picture).filter(ImageFilter.GaussianBlur(2))
+    return np.array(smooth.quantize(6, Image.Quantize.FASTOCTREE).convert("RGB"))
+
+
+def film(movers: list[Mover], time: float, shutter: float) -> np.ndarray:
+    """float32 [side, side, 3]: the movers at a time, back to front, blurred over `shutter` gaps."""
+    from PIL import Image
+
+    image = np.zeros((COLLAGE_SIDE, COLLAGE_SIDE, 3), np.float32)
+    for mover in movers:
+        picture = Image.fromarray(mover.picture).convert("RGBa")  # times its alpha, so that exposures add up
+        blurred = shutter > 0 and mover.path[1].any()
+        exposures = []
+        for moment in time + shutter * np.array([-1 / 3, 0, 1 / 3] if blurred else [0]):
+            back = np.tensordot([1, moment, moment**2 / 2], mover.path, 1).ravel().tolist()
+            method = Image.Resampling.BILINEAR if blurred else Image.Resampling.BICUBIC
+            exposures.append(np.asarray(picture.transform(image.shape[:2], Image.Transform.AFFINE, back, method)))
+        layer = np.mean(exposures, 0, np.float32)
+        image = image * (1 - layer[..., 3:] / 255) + layer[..., :3]
+    return image
+
+
+def compressed(image: np.ndarray, quality: int) -> np.ndarray:
+    from PIL import Image
+
+    file = io.BytesIO()
+    Image.fromarray(image).save(file, "JPEG", quality=quality)
+    return np.array(Image.open(file))
+
+
+@stored
+def make_collage(clip: Clip, cutouts: tuple[Cutout, ...], seed: int, t: float) -> np.ndarray:
+    """uint8 [5, side, side, 3]: four inputs and the frame at t, of things that move in front of a photo.
+
+    Real clips seldom have a fixed camera, large movers, text or flat colours. The things are `cutouts`, and
+    strokes cut from the clip's own frames.
+    """
+    rng = np.random.default_rng(seed)
+    photos = read_frames(clip, rng.integers(len(clip.frames), size=2))
+    masks = [limbs_mask(*photo.shape[:2], rng) for photo in photos]
+    for cutout in cutouts:
+        photos.append(read_image(cutout.image))
+        masks.append(read_mask(cutout.mask))
+        check_sizes(photos[-1], cutout.image, masks[-1], cutout.mask)
+    is_cartoon = rng.random() < 0.1
+    if is_cartoon:
+        photos = [flatten_colours(photo) for photo in photos]
+    has_overlay = rng.random() < 0.25
+    is_fixed = rng.random() < (0.2 if has_overlay else 0.7)
+    pace = math.exp(rng.uniform(1, 2.9))  # pixels a gap
+
+    back, *things = rng.permutation(len(photos))
+    opaque = np.dstack([photos[back], np.full_like(masks[back], 255)])
+    zoom = COLLAGE_SIDE * rng.uniform(1.5, 2) / min(opaque.shape[:2])
+    movers = [make_mover(opaque, zoom, 0 if is_fixed else pace * rng.uniform(0.1, 0.6), True, rng)]
+    for thing in things:
+        picture = np.dstack([photos[thing], masks[thing]])
+        zoom = COLLAGE_SIDE * rng.uniform(0.4, 1.2) / min(picture.shape[:2])
+        movers.append(make_mover(picture, zoom, pace * rng.uniform(0.3, 1.2), False, rng))
+    if has_overlay:
+        movers.append(Mover(draw_overlay(rng), np.stack([np.eye(2, 3), np.zeros((2, 3)), np.zeros((2, 3))])))
+
+    shutter = 0 if is_cartoon else rng.choice([0, 0.25, 0.5])
+    grain = rng.choice([0, 0.5, 1.5])  # grey levels
+    quality = int(rng.integers(80, 100))
+    frames = []
+    for time in (*COLLAGE_TIMES, t):
+        image = film(movers, time, shutter) + grain * rng.standard_normal((COLLAGE_SIDE, COLLAGE_SIDE, 1), np.float32)
+        image = image.clip(0, 255).round().astype(np.uint8)
+        frames.append(compressed(image, quality) if grain else image)
+    return np.stack(frames)
 
 
 def window_around(first: int, gap: int, length: int) -> list[int]:
@@ -2546,24 +2962,39 @@ def window_around(first: int, gap: int, length: int) -> list[int]:
     return [before, first, second, after]
 
 
+def clip_job(name: str, inputs: dict[str, Path], out: Path) -> Job:
+    if names_video(out):
+        return Job(name, inputs, {"video": out})
+    earlier = {path.name: path for path in sorted(out.glob("*.png")) if re.fullmatch(r"[0-9]{6,}", path.stem)}
+    return Job(name, inputs, {"frames": out} | earlier)
+
+
 def interp_jobs(source: str, output: str) -> list[Job]:
-    """One job: a video or a folder's frames, to a video or a folder of frames."""
-    paths = list(list_inputs(source, "input").values())
-    if is_video(paths[0]):
-        inputs = {"video": paths[0]}
-    elif len(paths) > 1:
-        inputs = {f"frame {i}": path for i, path in enumerate(paths)}
-    else:
-        raise UserError(f"{source}: interpolation needs a video, or a folder of at least two frames")
+    """A video or a folder's frames, to a video or a folder of frames; or a folder's videos, to a folder of videos."""
     out = Path(output)
-    protect([Path(source), *paths], [out, *out.glob("*.png")])
-    return [Job(source, inputs, {"video" if is_video(out) else "frames": out})]
+    if not source or not Path(source).is_dir():
+        (path,) = list_inputs(source, "input").values()
+        if path.suffix.lower() in IMAGE_SUFFIXES and not is_video(path):
+            raise UserError(f"{source}: interpolation needs a video, or a folder of at least two frames")
+        return [clip_job(source, {"video": path}, out)]  # whatever its suffix, PyAV may read it
+
+    protect([Path(source)], [out])
+    if sum(not is_video(path) for path in list_files(Path(source))) > 1:
+        frames = list_inputs(source, "input").values()
+        return [clip_job(source, {f"frame {i}": path for i, path in enumerate(frames)}, out)]
+    if not any(map(is_video, list_files(Path(source), VIDEO_SUFFIXES))):
+        raise UserError(f"{source}: interpolation needs videos, or at least two frames; found {describe(Path(source))}")
+    videos = list_inputs(source, "input", VIDEO_SUFFIXES)
+    if names_video(out):
+        raise UserError(f"{source}: a folder of videos needs a folder as --output, not {output}")
+    return [Job(stem, {"video": path}, {"video": out / (stem + video_suffix(path))}) for stem, path in videos.items()]
 
 
 def read_folder(paths: list[Path], rate: Fraction) -> Iterator[Timed]:
-    first = read_image(paths[0])
+    levels = levels_of(paths)
+    first = read_image(paths[0], levels)
     for i, path in enumerate(paths):
-        image = read_image(path) if i else first
+        image = read_image(path, levels) if i else first
         check_sizes(first, paths[0], image, path)
         yield i / rate, image
 
@@ -2575,20 +3006,37 @@ def largest_change(a: np.ndarray, b: np.ndarray) -> int:
     return np.abs(small_a - small_b).max()
 
 
+def is_repeat(changes: dict[int, int], index: int) -> bool:
+    """Whether a frame belongs to a short hold in a moving shot. changes[i] is from frame i - 1 to frame i."""
+    if index == 0 or changes[index] >= 8:
+        return False
+    jumps = [i for i, change in changes.items() if change > 8 * changes[index] + 4]
+    start = max((i for i in jumps if i < index), default=0)
+    ends = [i for i in jumps if i > index]
+    if not ends or ends[0] - start > LONGEST_HOLD:
+        return False
+    # One jump alone is no motion: it may be a caption that appears.
+    return start > 0 or (len(ends) > 1 and ends[1] - ends[0] <= LONGEST_HOLD)
+
+
 def drop_repeats(frames: Iterator[Timed]) -> Iterator[Timed]:
-    """Leave out a frame that repeats the one before while the picture moves, so that its time is interpolated."""
-    kept = next(frames)
-    yield kept
-    current = None
-    for following in frames:
-        if current:
-            limit = min(8, largest_change(current[1], following[1]) / 8)
-            if largest_change(kept[1], current[1]) >= limit:
-                kept = current
-                yield kept
-        current = following
-    if current:
-        yield current
+    """Leave out frames that repeat the one before while the picture moves, so that their time is interpolated."""
+    waiting: collections.deque[tuple[int, Timed]] = collections.deque()  # until enough later frames have been seen
+    changes = {}
+    dropped = 0
+    for count, frame in enumerate(itertools.chain(frames, [None])):
+        if frame:
+            changes[count] = largest_change(waiting[-1][1][1], frame[1]) if waiting else 0
+            changes.pop(count - 4 * LONGEST_HOLD, None)
+            waiting.append((count, frame))
+        while len(waiting) > (2 * LONGEST_HOLD if frame else 0):
+            index, oldest = waiting.popleft()
+            if is_repeat(changes, index):
+                dropped += 1
+            else:
+                yield oldest
+    if dropped:
+        warn_once(f"replaced by motion: {counted(dropped, 'repeated frame')}; a folder as --output keeps repeats")
 
 
 class Gap(NamedTuple):
@@ -2635,17 +3083,22 @@ def gaps(
         gap = after
 
 
-def write_frames(folder: Path, images: Iterable[np.ndarray]) -> None:
-    """000000.png and so on. They appear together, once the last is written."""
+def check_no_leftover(folder: Path, count: int) -> None:
+    """Frames past the first `count` would seem to belong to the new result."""
+    leftover = folder / f"{count:06}.png"
+    if leftover.exists():
+        raise UserError(f"{leftover}: frames of a longer result lie here; choose another --output")
+
+
+def write_frames(folder: Path, images: Iterable[np.ndarray], like: Path | None = None) -> None:
+    """000000.png and so on, with the colour profile of the image `like`. They appear together, at the end."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as partial:
         count = 0
         for image in images:
-            write_image(Path(partial, f"{count:06}.png"), image)
+            write_image(Path(partial, f"{count:06}.png"), image, like, alpha=False)
             count += 1
-        leftover = folder / f"{count:06}.png"
-        if leftover.exists():
-            raise UserError(f"{leftover}: frames of a longer result lie here; choose another --output")
+        check_no_leftover(folder, count)
         for path in list(Path(partial).iterdir()):
             path.replace(folder / path.name)
 
@@ -2849,7 +3302,7 @@ def masks_in(folder: Path) -> list[Scene]:
         scenes.append(Scene(stem, stem, image, mask, "masks"))
     labels = {scene.label for scene in scenes} - {None}
     if labels and (strays := [mask.name for mask in masks.values() if mask not in labels]):
-        warn_once(f"{folder}: {len(strays)} mask(s) have no image of the same stem, such as {strays[0]}")
+        warn_on_rank_0(f"{folder}: {len(strays)} mask(s) have no image of the same stem, such as {strays[0]}")
     return scenes if labels else []
 
 
@@ -2877,9 +3330,9 @@ def outlined_scenes(root: Path, for_eval: bool) -> Iterator[tuple[Scene, bool]]:
             label = item.file if is_labelled else None
             yield Scene(name, name, item.image, label, "outlines", item), item.split == val_split
     if empty:
-        warn_once(f"{root}: {empty} image(s) have no object in the export, and count as unlabelled")
+        warn_on_rank_0(f"{root}: {empty} image(s) have no object in the export, and count as unlabelled")
     if {"val", "test"} <= splits:
-        warn_once(f"{root}: its test split is not used")
+        warn_on_rank_0(f"{root}: its test split is not used")
 
     labelled = {item.image for item in items}  # labelme leaves no trace of the others
     for folder in sorted({item.image.parent for item in items if item.row < 0 and item.split == "train"}):
@@ -3103,7 +3556,7 @@ def read_instances(path: Path) -> np.ndarray:
         return numbers.clip(min=0)
     parts = np.where(numbers > 0, components(numbers) + 1, 0)
     if ((parts > 0) & (parts < parts.max())).any():
-        warn_once(f"{path.parent}: binary masks are split into connected parts, so objects that touch count as one")
+        warn_of_kind(path, "a binary mask is split into its connected parts, so objects that touch count as one")
     return parts
 
 
@@ -3231,7 +3684,7 @@ def take_census(shots: list[Scene], categories: tuple) -> Census:
     if not measured:
         raise UserError(f"no labelled training image can be read: {problems[0]}")
     for problem in problems:
-        warn_once(f"left out: {problem}")
+        warn_on_rank_0(f"left out: {problem}")
 
     sizes, classes, areas, crowd = (np.concatenate(column) for column in zip(*measured))
     pixels = np.bincount(classes % (len(categories) + 1), areas, len(categories) + 1)  # void, -1, comes last
@@ -3240,7 +3693,8 @@ def take_census(shots: list[Scene], categories: tuple) -> Census:
     diameter = 2 * math.sqrt(np.median(areas[is_object]) / math.pi) if is_object.any() else 0.0
     height, width = np.median(sizes.reshape(-1, 2), axis=0).tolist()
     census = Census(pixels / pixels.sum(), objects, diameter, (height, width))
-    report_census(census, categories, f"{len(measured)} of the {len(shots)} shots")
+    counted = "the shots" if len(measured) == len(shots) else f"{len(measured)} of the {len(shots)} shots"
+    report_census(census, categories, counted)
     return census
 
 
@@ -3283,6 +3737,7 @@ def read_scaled(scene: Scene, categories: tuple, view: tuple, min_zoom: float) -
     return shrink_scene(image, label, to_cover_view / max(min_zoom, 0.1))
 
 
+@cached  # a small window should not cost the reading of a large field
 @stored
 def read_at_scale(scene: Scene, categories: tuple, scale: float) -> tuple[np.ndarray, ...]:
     return shrink_scene(*read_scene(scene, categories), scale)
@@ -3365,7 +3820,7 @@ def cached_view(
 
 def vary_exposure(image: np.ndarray, rng: np.random.Generator, amount: float) -> np.ndarray:
     """As another instrument would record it: another gamma, gain, black level and noise."""
-    levels = (image / np.float32(255)) ** math.exp(0.35 * amount * rng.uniform(-1, 1))
+    levels = (image / np.float32(255)) ** math.exp(0.15 * amount * rng.uniform(-1, 1))
     gain = math.exp(amount * rng.uniform(-0.8, 1.6))
     levels *= min(gain, max(1.2 / max(float(levels.max()), 0.01), 1))  # little of it burns out
     black = 0.2 * amount * rng.random() ** 3  # this and the noise are mostly slight
@@ -3376,7 +3831,7 @@ def vary_exposure(image: np.ndarray, rng: np.random.Generator, amount: float) ->
 
 # Results
 
-SEGMENT_COLUMNS = "image segment instance class area centre_x centre_y left top width height confidence".split()
+SEGMENT_COLUMNS = "image,segment,instance,class,area,centre_x,centre_y,left,top,width,height,confidence"
 
 
 def list_scene_inputs(name: str) -> dict[str, Path]:
@@ -3505,7 +3960,7 @@ def write_panoptic_summaries(folder: Path, categories: Sequence[Sequence], resul
     annotations = []
     table = io.StringIO()
     writer = csv.writer(table, lineterminator="\n")
-    writer.writerow(SEGMENT_COLUMNS)
+    table.write(SEGMENT_COLUMNS + "\n")
     counts: dict[str, collections.Counter] = {}
     for image_id, result in zip(ids, results):
         segments = result["segments_info"]
@@ -3537,7 +3992,15 @@ def say_counts(counts: dict[str, collections.Counter]) -> None:
 # ---- Shape. A curve is [points, 3] from base to tip, in metres in the frame of the robot's base
 
 CURVE_POINTS = 51
-UNITS_PER_METRE = {"m": 1, "cm": 100, "mm": 1000}
+UNITS_PER_METRE = {"m": 1, "cm": 100, "mm": 1000, "um": 1e6, "inch": 1 / 0.0254}
+AXIS_OR_TIME = r"(^|[^a-z]|pos)([xyz]|t|time)($|[^a-z])"  # in a column's name
+UNIT_WORDS = {  # as a table's header may spell them
+    "m": r"(?:^|[xyz] |in |units? )m$|met(?:er|re)s?",  # a title may hold a stray M
+    "cm": r"cm|centimet(?:er|re)s?",
+    "mm": r"mm|millimet(?:er|re)s?",
+    "um": r"[uµμ]m|microns?|micromet(?:er|re)s?",
+    "inch": r"in$|inch|inches",
+}
 
 # The camera of the MoSS data sets. It sees a point p of the base's frame at MOSS_ROTATION @ p + MOSS_SHIFT.
 MOSS_FRAME = (720, 1280)  # height, width
@@ -3662,6 +4125,510 @@ def render_robot(curve: np.ndarray, size: int) -> np.ndarray:
     return image.reshape(size, size, 3)
 
 
+# A rig: a calibrated camera and the robot in front of it
+
+
+class Rig(NamedTuple):
+    """OpenCV's camera model. The camera sees a point p of the base's frame at rotation @ p + shift."""
+
+    focal: tuple[float, ...]  # fx, fy in pixels
+    centre: tuple[float, ...]  # the principal point: cx, cy
+    distortion: tuple[float, ...]  # k1, k2, p1, p2, k3, k4, k5, k6
+    rotation: tuple[float, ...]  # 3x3, row by row
+    shift: tuple[float, ...]  # metres
+    image_size: tuple[int, ...]  # width, height
+    crop: tuple[int, ...]  # the box that the model sees: left, top, right, bottom
+    length: float  # metres. Straight, the robot lies along +z
+    radius: float  # metres
+    segments: int  # of equal length
+    max_bend: float  # of one segment, in radians
+
+
+MOSS_RIG = Rig(
+    focal=(MOSS_FOCAL, MOSS_FOCAL),
+    centre=tuple(MOSS_CENTRE.tolist()),
+    distortion=(0.0,) * 8,
+    rotation=tuple(MOSS_ROTATION.ravel().tolist()),
+    shift=tuple(MOSS_SHIFT.tolist()),
+    image_size=MOSS_FRAME[::-1],
+    crop=MOSS_CROP,
+    length=MOSS_LENGTH,
+    radius=MOSS_RADIUS,
+    segments=2,
+    max_bend=math.radians(60),
+)
+RIG_KEYS = {  # of a rig's JSON: how many numbers each may hold, and what they are
+    "K": ((9,), "OpenCV's 3x3 camera matrix"),
+    "distortion": ((0, 4, 5, 8), "OpenCV's 4, 5 or 8 coefficients"),
+    "rotation": ((3, 9), "OpenCV's rvec, or a 3x3 matrix"),
+    "translation_mm": ((3,), "OpenCV's tvec"),
+    "image_size": ((2,), "[width, height]"),
+    "crop": ((0, 4), "[left, top, right, bottom]"),
+    "length_mm": ((1,), "a number"),
+    "radius_mm": ((1,), "a number"),
+    "segments": ((1,), "a number"),
+    "max_bend_degrees": ((1,), "a number"),
+}
+Points = TypeVar("Points", bound=Any)  # an array or a tensor; this file does not import torch
+
+
+def rig_from_facts(facts: dict) -> Rig | None:
+    """The rig that a checkpoint was trained for. None if it knew no calibration."""
+    if not facts.get("rig"):
+        return None
+    fields = {key: tuple(value) if isinstance(value, list) else value for key, value in facts["rig"].items()}
+    return Rig._make(fields[key] for key in Rig._fields)
+
+
+def rotation_matrices(vectors: np.ndarray) -> np.ndarray:
+    """Rodrigues' formula: axis times angle [..., 3] to [..., 3, 3]."""
+    angle = np.linalg.norm(vectors, axis=-1)[..., None, None]
+    cross = np.cross(np.eye(3), vectors[..., None, :])  # cross @ p is the cross product of the vector and p
+    return np.eye(3) + np.sinc(angle / np.pi) * cross + np.sinc(angle / 2 / np.pi) ** 2 / 2 * cross @ cross
+
+
+def camera_position(rig: Rig) -> np.ndarray:
+    """[3], in the base's frame."""
+    return -np.array(rig.shift) @ np.reshape(rig.rotation, (3, 3))
+
+
+def project(rig: Rig, points: Points) -> tuple[Points, Points]:
+    """Points [..., 3] of the base's frame to pixel columns and rows, as cv2.projectPoints. Takes tensors too."""
+    seen = []
+    for axis in range(3):
+        a, b, c = rig.rotation[3 * axis : 3 * axis + 3]
+        seen.append(a * points[..., 0] + b * points[..., 1] + c * points[..., 2] + rig.shift[axis])
+    x = seen[0] / seen[2]
+    y = seen[1] / seen[2]
+    k1, k2, p1, p2, k3, k4, k5, k6 = rig.distortion
+    r2 = x * x + y * y
+    radial = (1 + r2 * (k1 + r2 * (k2 + r2 * k3))) / (1 + r2 * (k4 + r2 * (k5 + r2 * k6)))
+    bent_x = x * radial + 2 * p1 * x * y + p2 * (r2 + 2 * x * x)
+    bent_y = y * radial + 2 * p2 * x * y + p1 * (r2 + 2 * y * y)
+    return rig.focal[0] * bent_x + rig.centre[0], rig.focal[1] * bent_y + rig.centre[1]
+
+
+def project_to_view(rig: Rig, points: Points, width: float, height: float) -> tuple[Points, Points]:
+    """The same, in a copy of the rig's crop with this many pixels."""
+    left, top, right, bottom = rig.crop
+    columns, rows = project(rig, points)
+    return (columns - left + 0.5) * width / (right - left) - 0.5, (rows - top + 0.5) * height / (bottom - top) - 0.5
+
+
+def straight_robot(rig: Rig) -> np.ndarray:
+    return np.linspace([0, 0, 0], [0, 0, rig.length], CURVE_POINTS)
+
+
+def reach_box(rig: Rig) -> tuple[int, ...]:
+    """The box of the frame that holds nearly every shape the robot can take."""
+    rng = np.random.default_rng(0)
+    curves = np.stack([bend_robot(rig, rng)[0] for _ in range(200)])
+    spots = np.stack(project(rig, curves), -1)  # [shapes, points, 2]
+    margin = 2 * rig.radius * max(rig.focal) / np.linalg.norm(rig.shift)  # the tube's width in pixels
+    first = np.quantile(spots.min(1), 0.01, axis=0) - margin
+    last = np.quantile(spots.max(1), 0.99, axis=0) + margin
+    return tuple(np.clip([first, last], 0, rig.image_size).round().astype(int).ravel().tolist())
+
+
+def read_rig_numbers(path: Path) -> dict[str, list[float]]:
+    """Every key of RIG_KEYS, with its numbers flattened, so that OpenCV's arrays can be written as they come."""
+    given = read_json(path)
+    if not isinstance(given, dict):
+        raise UserError(f"{path}: a rig is a JSON object with the keys {', '.join(RIG_KEYS)}")
+    if unknown := sorted(given.keys() - RIG_KEYS.keys()):
+        raise UserError(f"{path}: unknown key {unknown[0]!r}; a rig has {', '.join(RIG_KEYS)}")
+    numbers = {}
+    for key, (counts, meaning) in RIG_KEYS.items():
+        try:
+            values = np.array(given.get(key, []), float).ravel()
+            if len(values) not in counts or not np.isfinite(values).all():
+                raise ValueError
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{path}: needs {key!r}: {meaning}") from error
+        numbers[key] = values.tolist()
+    for key in ("image_size", "length_mm", "radius_mm", "segments", "max_bend_degrees"):
+        if min(numbers[key]) <= 0:
+            raise UserError(f"{path}: {key!r} must be above zero")
+    return numbers
+
+
+def read_rig(path: Path) -> Rig:
+    """A rig's JSON, refused unless it shows a robot that the camera can see."""
+    numbers = read_rig_numbers(path)
+    fx, skew, cx, _, fy, cy, *last_row = numbers["K"]
+    if min(fx, fy) <= 0 or skew or last_row != [0, 0, 1]:
+        raise UserError(f"{path}: 'K' must be [[fx, 0, cx], [0, fy, cy], [0, 0, 1]]")
+    rotation = np.array(numbers["rotation"])
+    rotation = rotation_matrices(rotation) if len(rotation) == 3 else rotation.reshape(3, 3)
+    if not np.allclose(rotation @ rotation.T, np.eye(3), atol=0.01) or np.linalg.det(rotation) < 0:
+        raise UserError(f"{path}: 'rotation' is no rotation matrix")
+    if numbers["segments"][0] not in range(1, 21):
+        raise UserError(f"{path}: 'segments' must be a whole number from 1 to 20")
+    rig = Rig(
+        focal=(fx, fy),
+        centre=(cx, cy),
+        distortion=tuple(numbers["distortion"] + [0.0] * 8)[:8],
+        rotation=tuple(rotation.ravel().tolist()),
+        shift=tuple(value / 1000 for value in numbers["translation_mm"]),
+        image_size=tuple(map(round, numbers["image_size"])),
+        crop=tuple(map(round, numbers["crop"])),
+        length=numbers["length_mm"][0] / 1000,
+        radius=numbers["radius_mm"][0] / 1000,
+        segments=round(numbers["segments"][0]),
+        max_bend=math.radians(numbers["max_bend_degrees"][0]),
+    )
+
+    straight = straight_robot(rig)
+    depths = straight @ rotation[2] + rig.shift[2]
+    if depths.min() < 4 * rig.radius:
+        raise UserError(f"{path}: the robot is behind the camera or touches it; is 'translation_mm' in millimetres?")
+    spots = np.stack(project(rig, straight), 1)
+    in_frame = ((spots >= 0) & (spots < rig.image_size)).all(1)
+    if in_frame.mean() < 0.5:
+        raise UserError(f"{path}: most of the straight robot lies outside the picture; check the pose and the units")
+    if 2 * rig.radius * fx / depths.max() < 1:
+        raise UserError(f"{path}: the robot is under one pixel wide; are its sizes in millimetres?")
+    return with_crop(rig, rig.crop or reach_box(rig), path)
+
+
+def find_rig(name: str) -> Rig:
+    return MOSS_RIG if name == "moss" else read_rig(Path(name))
+
+
+def check_same_rig(name: str, trained_for: Rig | None) -> None:
+    """A checkpoint brings its rig. `name` may be left from training, so the file need not be there any more."""
+    if not name:
+        return
+    if name != "moss" and not Path(name).is_file():
+        warn_on_rank_0(f"{name} is not here, so the checkpoint's own rig is used")
+    elif not trained_for or find_rig(name)._replace(crop=()) != trained_for._replace(crop=()):
+        raise UserError(f"{name}: the checkpoint was trained for another rig; train one with --rig={name}")
+
+
+def describe_rig(rig: Rig) -> str:
+    return (
+        f"the rig: a robot of {1000 * rig.length:.0f} mm, {1000 * np.linalg.norm(rig.shift):.0f} mm from the camera, "
+        f"in the box {rig.crop} of {rig.image_size[0]}x{rig.image_size[1]} frames"
+    )
+
+
+def check_labels_fit(rig: Rig, curves: list[np.ndarray], name: str) -> None:
+    """Labels of another robot, unit or frame would pull against the simulator."""
+    if not curves:
+        return
+    length = np.median([curve_length(curve) for curve in curves])
+    first_steps = np.median([curve[5] for curve in curves], axis=0)  # a tenth along, the robot has hardly bent
+    if abs(length / rig.length - 1) > 0.1 or np.linalg.norm(first_steps / rig.length - [0, 0, 0.1]) > 0.1:
+        raise UserError(
+            f"{name}: the labels are not of the rig's robot, which is {1000 * rig.length:.0f} mm long and leaves "
+            "0, 0, 0 along +z; give their own --rig, or leave out --rig and --init_from to learn from the labels alone"
+        )
+
+
+def check_box(box: tuple, width: int, height: int, name: Path | str) -> None:
+    if not (len(box) == 4 and 0 <= box[0] < box[2] <= width and 0 <= box[1] < box[3] <= height):
+        raise BadFile(f"{name}: crop={box} is no left, top, right, bottom within its {width}x{height} pixels")
+
+
+def with_crop(rig: Rig, crop: tuple, name: Path | str) -> Rig:
+    check_box(crop, rig.image_size[0], rig.image_size[1], name)
+    return rig._replace(crop=crop)
+
+
+def rig_box(rig: Rig, width: int, height: int) -> tuple | None:
+    """Where the rig's crop lies in a picture: a whole frame, or the crop alone, at any scale. None for any other."""
+    left, top, right, bottom = rig.crop
+    frame_width, frame_height = rig.image_size
+    if (width, height) == (right - left, bottom - top):
+        return (0, 0, width, height)
+    if math.isclose(width / height, frame_width / frame_height, rel_tol=0.01):
+        return tuple((np.array(rig.crop) * ([width, height] * 2) / (rig.image_size * 2)).tolist())
+    if math.isclose(width / height, (right - left) / (bottom - top), rel_tol=0.01):
+        return (0, 0, width, height)
+    return None
+
+
+def misfit(rig: Rig, image: np.ndarray) -> str:
+    height, width = image.shape[:2]
+    left, top, right, bottom = rig.crop
+    return (
+        f"{width}x{height} has the proportions of neither the rig's frame ({rig.image_size[0]}x{rig.image_size[1]}) "
+        f"nor its crop ({right - left}x{bottom - top})"
+    )
+
+
+# The varied simulator. A shape's geometry is rendered once; the training script paints it anew each time
+
+CURVE_STEPS = 2 * (CURVE_POINTS - 1)
+S_RANGE = (-0.25, 1.25)  # the arc lengths that a byte holds: mount and cap reach beyond 0..1
+GRAIN_DEVIATION = 32
+SPLAT_SPACING = 0.6  # pixels between samples of the surface, where it is nearest
+
+
+def bend_robot(rig: Rig, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """A random centreline [CURVE_STEPS + 1, 3], and the axes [CURVE_STEPS + 1, 3, 3] that it carries along."""
+    bend = rng.uniform(0, rig.max_bend, (rig.segments, 1))
+    direction = rng.uniform(0, 2 * np.pi, rig.segments)
+    mean = bend * np.stack([np.cos(direction), np.sin(direction)], 1)  # [segments, 2]: radians about x and y
+    drift = rng.normal(0, rng.uniform(0, 0.35) * rig.max_bend, (rig.segments, 2))  # from a segment's start to its end
+    segment, along = np.divmod((np.arange(CURVE_STEPS) + 0.5) * rig.segments / CURVE_STEPS, 1)
+    segment = segment.astype(int)
+    curvature = mean[segment] + drift[segment] * (along[:, None] - 0.5)
+    turns = np.pad(curvature * rig.segments / CURVE_STEPS, ((0, 0), (0, 1)))  # [CURVE_STEPS, 3]
+    axes = np.stack(list(itertools.accumulate(rotation_matrices(turns), np.matmul, initial=np.eye(3))))
+    tangents = axes[:, :, 2]
+    steps = (tangents[:-1] + tangents[1:]) / 2 * rig.length / CURVE_STEPS
+    return np.vstack([np.zeros(3), steps.cumsum(0)]), axes
+
+
+def simulated_curve(rig: Rig, seed: int) -> np.ndarray:
+    """[CURVE_POINTS, 3]: the label of what `render_shape` draws from this seed."""
+    return bend_robot(rig, np.random.default_rng(seed))[0][::2]
+
+
+def miscalibrate(rig: Rig, rng: np.random.Generator) -> Rig:
+    """The camera as it may really be, given what the calibration says."""
+    sloppiness = rng.lognormal(0, 0.5)
+    tilt = rotation_matrices(rng.normal(0, sloppiness * math.radians(0.4), 3))  # about the base
+    rotation = np.reshape(rig.rotation, (3, 3)) @ tilt
+    shift = rig.shift + rng.normal(0, sloppiness * 0.003 * rig.length, 3)
+    focal = np.array(rig.focal) * rng.normal(1, 0.02)
+    return rig._replace(
+        focal=tuple(focal.tolist()),
+        rotation=tuple(rotation.ravel().tolist()),
+        shift=tuple(shift.tolist()),
+    )
+
+
+def random_outline(rig: Rig, rng: np.random.Generator) -> np.ndarray:
+    """[N, 2] in metres: places along the centreline and the radius there, from the mount's end to the tip's cap."""
+    s = np.linspace(0, 1, CURVE_POINTS)
+    radii = np.full(CURVE_POINTS, rig.radius * rng.uniform(0.9, 1.2))  # a sleeve adds more than a ruler is out
+    if rng.random() < 0.3:  # a loose sleeve
+        bumps = rng.normal(1, rng.uniform(0, 0.05), rng.integers(2, 24))
+        radii *= np.interp(s, np.linspace(0, 1, len(bumps)), bumps)
+    body = np.stack([rig.length * s, radii], 1)
+    if rng.random() < 0.4:  # a mount behind the base
+        mount_radius = radii[0] * max(rng.uniform(0.6, 1.7), 1)
+        mount_length = rig.length * rng.uniform(0, 0.2)
+        body = np.vstack([[-mount_length, mount_radius], [0, mount_radius], body])
+    roundness = np.clip(rng.uniform(-1.5, 1.2), 0, 1)  # 0: flat ends; 1: half a sphere
+    angles = np.linspace(0, np.pi / 2, 8)[1:]
+    cap = np.stack([roundness * np.sin(angles), np.cos(angles) - 1], 1)  # from the rim to the axis, in radii
+    base_cap = body[0] + body[0, 1] * cap[::-1] * [-1, 1]
+    tip_cap = body[-1] + body[-1, 1] * cap
+    return np.vstack([base_cap, body, tip_cap])
+
+
+def sweep_tube(
+    centres: np.ndarray, axes: np.ndarray, outline: np.ndarray, length: float, spacing: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The outline turned about the centreline: points [3, rings, spokes] `spacing` apart, and each ring's s."""
+    walked = np.concatenate([[0], np.linalg.norm(np.diff(outline, axis=0), axis=1).cumsum()])
+    even = np.linspace(0, walked[-1], math.ceil(walked[-1] / spacing) + 2)
+    s = np.interp(even, walked, outline[:, 0]) / length
+    radii = np.interp(even, walked, outline[:, 1])
+    nearest = np.clip(s * CURVE_STEPS, 0, CURVE_STEPS).round().astype(int)
+    beyond = (s - nearest / CURVE_STEPS) * length  # the tube runs straight on from the nearest point
+    middles = centres[nearest] + beyond[:, None] * axes[nearest, :, 2]  # [rings, 3]
+    angles = np.linspace(0, 2 * np.pi, math.ceil(2 * np.pi * radii.max() / spacing) + 8)
+    spokes = (radii[:, None, None] * axes[nearest, :, :2]).swapaxes(0, 1)  # [3, rings, 2]
+    surface = middles.T[..., None] + spokes @ np.stack([np.cos(angles), np.sin(angles)])
+    return surface.astype(np.float32), s
+
+
+def splat(spots: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
+    """Share values [C, N] among the four pixels around spots [2, N]: [C, size, size]. `resize` filters alike."""
+    side = size + 4  # what is out of view lands on a margin of two pixels
+    columns, rows = spots.clip(-2, size) + 2
+    left = np.floor(columns)
+    top = np.floor(rows)
+    corners = (top * side + left).astype(int) + np.array([0, 1, side, side + 1])[:, None]  # [4, N]
+    across = np.stack([left + 1 - columns, columns - left])
+    down = np.stack([top + 1 - rows, rows - top])
+    shares = (down[:, None] * across).reshape(4, -1)
+    sums = [np.bincount(corners.ravel(), (shares * channel).ravel(), side * side) for channel in values]
+    return np.reshape(sums, (-1, side, side))[:, 2:-2, 2:-2]
+
+
+class Facets(NamedTuple):
+    """The pieces of a surface that face the camera."""
+
+    spots: np.ndarray  # [2, N]: column and row in the view
+    places: np.ndarray  # [3, N] in the camera's frame
+    normals: np.ndarray  # [3, N]
+    areas: np.ndarray  # [N] in pixels
+    s: np.ndarray  # [N]
+
+
+def visible_facets(camera: Rig, surface: np.ndarray, s: np.ndarray, size: int, min_depth: float) -> Facets:
+    """A facet of `sweep_tube`'s surface lies between two rings and two spokes; its diagonals give area and normal."""
+    rotation = np.reshape(camera.rotation, (3, 3)).astype(np.float32)
+    shift = np.array(camera.shift, np.float32)
+    places = np.tensordot(rotation, surface, 1) + shift[:, None, None]
+    spots = np.stack(project_to_view(camera, np.moveaxis(surface, 0, -1), size, size))
+    corners = np.concatenate([spots, places])  # [5, rings, spokes]: column, row, x, y, depth
+    first = corners[:, 1:, 1:] - corners[:, :-1, :-1]
+    second = corners[:, 1:, :-1] - corners[:, :-1, 1:]
+    middles = corners[:, :-1, :-1] + first / 2
+    areas = (first[1] * second[0] - first[0] * second[1]) / 2  # negative where the facet faces away
+    shown = (areas > 0) & (middles[4] > min_depth)
+
+    middles = middles[:, shown]
+    normals = np.cross(first[2:, shown], second[2:, shown], axis=0)
+    normals /= np.linalg.norm(normals, axis=0) + 1e-20
+    between_rings = (s[1:, None] + s[:-1, None]) / 2
+    return Facets(middles[:2], middles[2:], normals, areas[shown], np.broadcast_to(between_rings, shown.shape)[shown])
+
+
+@cached
+@stored
+def render_shape(rig: Rig, seed: int, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A random robot in a view of size x size: its curve, the pixels it touches [N], and their bytes [5, N].
+
+    The bytes hold coverage in 0..1, the normal's parts to the right, down and towards the camera in -1..1, and the arc
+    length in S_RANGE. The surface is cut into facets smaller than a pixel, and each adds its area where it lands.
+    """
+    rng = np.random.default_rng(seed)
+    centres, axes = bend_robot(rig, rng)
+    camera = miscalibrate(rig, rng)
+    outline = random_outline(rig, rng)
+    left, top, right, bottom = rig.crop
+    focal = max(rig.focal) * size / min(right - left, bottom - top)  # in the view's pixels
+    depths = centres @ camera.rotation[6:] + camera.shift[2]
+    nearest = max(depths.min(), rig.length / 4)  # a robot that reaches the lens would need endless facets
+    surface, s = sweep_tube(centres, axes, outline, rig.length, SPLAT_SPACING * nearest / focal)
+    facets = visible_facets(camera, surface, s, size, nearest / 2)
+
+    spread = rng.random()  # a light at the camera is a lamp (1), or far behind it (0)
+    from_camera = facets.places * np.array([[spread], [spread], [1]], np.float32)
+    facing = -(facets.normals * from_camera).sum(0) / np.linalg.norm(from_camera, axis=0)
+    normals = np.stack([facets.normals[0], facets.normals[1], facing])
+    looks = np.vstack([(normals + 1) / 2, np.interp(facets.s, S_RANGE, (0, 1))])  # [4, facets] in 0..1
+
+    # Where the tube passes in front of itself, the nearer part outweighs the farther.
+    behind = (facets.places[2].astype(float) - nearest) / (2 * rig.radius)  # in widths of the tube
+    weights = facets.areas * np.exp(-np.minimum(behind, 600))  # any more would round to zero
+    sums = splat(facets.spots, np.vstack([facets.areas, weights, weights * looks]), size).reshape(-1, size * size)
+    pixels = np.flatnonzero(sums[0] > 1 / 255)
+    coverage, total_weight, *weighted = sums[:, pixels]
+    planes = np.vstack([1.03 * coverage, weighted / total_weight])  # the facets' sum ripples by 3 %
+    return centres[::2], pixels.astype(np.int32), (255 * planes.clip(0, 1)).round().astype(np.uint8)
+
+
+def draw_clutter(seed: int, side: int) -> np.ndarray:
+    """[side, side, 3]: patches, boxes and cables of every size, mottled. Its statistics are near a photograph's."""
+    from PIL import Image, ImageDraw
+
+    rng = np.random.default_rng(seed)
+    large = 2 * side  # for smooth edges
+    palette = rng.uniform(0, 255, (12, 1)) + rng.normal(0, rng.uniform(5, 60), (12, 3))
+    picture = Image.new("RGB", (large, large), tuple(palette[0].astype(int).clip(0, 255)))
+    pen = ImageDraw.Draw(picture)
+    extents = large * 0.015 / rng.uniform(0.0005, 1, rng.integers(30, 500)) ** 0.65  # many small, a few large
+    for extent in sorted(extents, key=lambda extent: -extent * rng.lognormal()):
+        colour = tuple((palette[rng.integers(12)] + rng.normal(0, 12)).astype(int).clip(0, 255))
+        corners = rng.uniform(0, large, 2) + rng.normal(0, extent, (4, 2))
+        box = [*corners.min(0), *corners.max(0)]
+        thickness = math.ceil(rng.uniform(0, 0.25) * min(extent, 0.3 * large))
+        kind = rng.integers(5)
+        if kind == 0:
+            pen.ellipse(box, colour)
+        elif kind == 1:
+            pen.rectangle(box, colour)
+        elif kind == 2:
+            pen.polygon(corners.ravel().tolist(), colour)
+        elif kind == 3:
+            pen.line(corners[:2].ravel().tolist(), colour, thickness)
+        else:
+            start = rng.uniform(0, 360)
+            pen.arc(box, start, start + rng.uniform(40, 200), colour, thickness)
+    image = resize(np.array(picture), side, side).astype(np.float32)
+    for cells in (4, 12, 40, 120):
+        mottle = resize(rng.standard_normal((cells, cells), np.float32), side, side)
+        image += rng.uniform(0, 20) * mottle[..., None]
+    return image.clip(0, 255).astype(np.uint8)
+
+
+@cached
+@stored
+def read_backdrop(source: Path | int, rig: Rig, size: int) -> np.ndarray:
+    """uint8 [3, side, side] to cut backgrounds of this size from: a photo, or the clutter of a seed."""
+    side = 3 * size // 2
+    if isinstance(source, int):
+        image = draw_clutter(source, side)
+    else:
+        image = read_image(source)
+        if image.shape[1::-1] == rig.image_size:  # the empty rig, as the model will see it
+            image = resize(image, size, size, rig.crop)
+        else:
+            image = cover(image, side, side)
+    return np.ascontiguousarray(np.moveaxis(image, 2, 0))
+
+
+@functools.cache
+def grain(size: int) -> np.ndarray:
+    """int8 [2 * size, 2 * size] of Gaussian noise. Cutting from it is much faster than drawing it anew."""
+    return np.random.default_rng(0).normal(0, GRAIN_DEVIATION, (2 * size, 2 * size)).clip(-127, 127).astype(np.int8)
+
+
+def random_window(planes: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
+    top, left = rng.integers(planes.shape[-1] - size + 1, size=2)
+    return planes[..., top : top + size, left : left + size]
+
+
+def simulated_scene(
+    rig: Rig, shape: int | None, backdrop: np.ndarray, size: int, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
+    """What painting needs. With no shape, the rig is empty."""
+    curve = straight_robot(rig)
+    geometry = np.zeros((5, size * size), np.uint8)
+    if shape is not None:
+        curve, pixels, values = render_shape(rig, shape, size)
+        geometry[:, pixels] = values
+    return {
+        "curve": curve,
+        "geometry": geometry.reshape(5, size, size),
+        "background": random_window(backdrop, size, rng).copy(),
+        "grain": random_window(grain(size), size, rng).copy(),
+        "dice": rng.random(64, np.float32),  # they choose the look
+    }
+
+
+class Simulation(NamedTuple):
+    """A training set with a rig: its simulator, and any labelled frames."""
+
+    rig: Rig
+    shapes: int  # how many different ones
+    photos: list[Path]  # backgrounds
+    frames: list[RobotFrame]
+
+
+class SimulatedFrame(NamedTuple):
+    """A validation item of the varied simulator."""
+
+    name: str
+    seed: int
+    backdrop: Path | int
+
+
+def find_backgrounds(name: str) -> tuple[list[Path], list[Path]]:
+    """A folder's photos for training, and a stable tenth for validation. Fewer than ten serve both."""
+    if not name:
+        return [], []
+    photos = stable_order(list_files(find_folder(name), deep=True), lambda path: path.name)
+    if not photos:
+        raise UserError(f"{name}: no images in this folder of backgrounds")
+    held_out = len(photos) // 10
+    return photos[held_out:], photos[:held_out] or photos
+
+
+def simulated_validation(photos: list[Path], count: int) -> list[SimulatedFrame]:
+    """Shapes that training never sees, before the photos in turn or else before new clutter."""
+    seeds = range(VAL_SEED, VAL_SEED + count)
+    return [SimulatedFrame(str(seed), seed, photos[seed % len(photos)] if photos else seed) for seed in seeds]
+
+
 # Labelled frames
 
 
@@ -3713,6 +4680,14 @@ def read_fibre_record(path: Path, text: str) -> np.ndarray:
         raise BadFile(f"{path}, line 1: a damaged fibre sensor record ({error})") from error
 
 
+def split_cells(line: str, delimiter: str) -> list[str]:
+    if delimiter == " ":
+        cells = re.split(r"\s+(?![(\[\s])", line.strip())  # "x (cm)" is one cell
+    else:
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return [cell.strip().lower().replace("\N{MINUS SIGN}", "-").replace(",", ".") for cell in cells]
+
+
 def table_rows(text: str) -> tuple[list[tuple[int, list[str]]], str]:
     """Each line's number and its cells, in lower case and with decimal points; and the delimiter."""
     lines = {}
@@ -3722,94 +4697,165 @@ def table_rows(text: str) -> tuple[list[tuple[int, list[str]]], str]:
             lines[number] = line
     typical = list(lines.values())[len(lines) // 2].strip() if lines else ""  # a title may have other marks
     delimiter = next((mark for mark in ";\t," if mark in typical), " ")
-    rows = []
-    for number, line in lines.items():
-        if delimiter == " ":
-            cells = line.split()
-        else:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        cells = [cell.strip().lower() for cell in cells]
-        cells = [cell.replace("\N{MINUS SIGN}", "-").replace(",", ".") for cell in cells]
-        rows.append((number, cells))
-    return rows, delimiter
+    return [(number, split_cells(line, delimiter)) for number, line in lines.items()], delimiter
 
 
-def read_points(path: Path, text: str) -> np.ndarray:
-    """A table's columns named x, y and z, or else its first three."""
-    rows, delimiter = table_rows(text)
-    points: list[list[float]] = []
-    columns = [0, 1, 2]
-    width = 0  # cells in the header, or else in the first row
+def stated_units(heading: str) -> set[str]:
+    """The units that a heading names as a word of its own, as in "x (cm)" or "pos_x_mm"."""
+    words = " ".join(re.findall(r"[^\W\d_]+", heading))
+    return {unit for unit, spelling in UNIT_WORDS.items() if re.search(rf"\b(?:{spelling})\b", words)}
+
+
+def axis_columns(header: list[str], place: str) -> list[int] | None:
+    """Three columns whose names differ only in x, y and z, as do pos_x, pos_y and pos_z. None if there are none."""
+    names = [re.sub(r"[(\[].*|[\W_]", "", cell) for cell in header]  # without brackets and marks
+    found = {}
+    for name in names:
+        for i in (i for i, letter in enumerate(name) if letter == "x"):
+            siblings = [name[:i] + axis + name[i + 1 :] for axis in "xyz"]
+            if set(siblings) <= set(names):
+                found[name] = [names.index(sibling) for sibling in siblings]
+    positions = [name for name in found if re.fullmatch(r"(p|pos|position|point)?x([cm]?m)?", name)]
+    choices = positions or list(found)
+    if len(choices) > 1:
+        raise BadFile(f"{place}: both {choices[0]!r} and {choices[1]!r} could be x; name the right columns x, y, z")
+    if choices:
+        return found[choices[0]]
+    first_words = [re.split(r"[^a-z]", cell)[0] for cell in header]  # "x right, y down, z forward"
+    return [first_words.index(axis) for axis in "xyz"] if set("xyz") <= set(first_words) else None
+
+
+def read_header(path: Path, rows: list[tuple[int, list[str]]]) -> tuple[list[int] | None, int, str]:
+    """From the rows above a table's numbers: the columns of x, y and z, the header's width, and the unit or ""."""
+    columns = None
+    width = 0
+    units = set()
     for number, cells in rows:
-        place = f"{path}, line {number}"
-        names = [re.split(r"[^a-z]", cell)[0] for cell in cells]
-        if not points and {"x", "y", "z"} <= set(names):
-            columns = [names.index(axis) for axis in "xyz"]
+        if named := axis_columns(cells, f"{path}, line {number}"):
+            columns = named
             width = len(cells)
-            continue
-        if not points and sum(bool(re.match(r"[-+.\d]", cell)) for cell in cells) < 2:
-            continue  # a title or another header
-        width = width or len(cells)
+        elif not columns and sum(bool(re.search(AXIS_OR_TIME, cell)) for cell in cells) > 1:
+            raise BadFile(f"{path}, line {number}: the header does not name all of x, y and z")
+        headings = cells  # a title
+        if columns and len(cells) > max(columns):
+            headings = [cells[column] for column in columns]  # the header, or a row of units below it
+        for heading in headings:
+            units |= stated_units(heading)
+            if named and re.search(r"[(\[]", heading) and not stated_units(heading):
+                raise BadFile(f"{path}, line {number}: {heading!r} is in no known unit; use m, cm or mm")
+    if len(units) > 1:
+        raise BadFile(f"{path}, line 1: the header names several units ({', '.join(sorted(units))}); use one")
+    return columns, width, units.pop() if units else ""
+
+
+def check_unnamed_columns(path: Path, points: np.ndarray, width: int) -> None:
+    """With no names to go by, refuse a table whose first three columns look like something other than x, y and z."""
+    advice = "write one point a row, under a header that names x, y, z"
+    starts_down_a_column = len(points) == 3 and not points[:, 0].any() and points[0].any()
+    if starts_down_a_column or 3 <= len(points) < width:
+        raise BadFile(f"{path}, line 1: x, y and z seem to run along rows; {advice}")
+    steps = np.diff(points[:, 0])
+    counts_up = len(steps) > 1 and steps[0] > 0 and np.allclose(steps, steps[0], rtol=0.01, atol=0)
+    if width > 3 and (counts_up or points[:2, 0].tolist() in ([0, 1], [1, 2])):
+        raise BadFile(f"{path}, line 1: the first column looks like a row number or a time; {advice}")
+    if width > 3 and path.parent.name != "state":  # MoSS-Sim's columns are known
+        warn_once(f"{path.parent}: no header names x, y, z among {width} columns, so the first three are read")
+
+
+def read_table(path: Path, text: str) -> tuple[np.ndarray, str]:
+    """A table's columns named x, y and z, or else its first three; and the unit that it states, or ""."""
+    rows, delimiter = table_rows(text)
+    above = list(itertools.takewhile(lambda row: sum(bool(re.match(r"[-+.\d]", cell)) for cell in row[1]) < 2, rows))
+    rows = rows[len(above) :]
+    if not rows:
+        return np.zeros((0, 3)), ""
+    lines = text.split("\n")
+    for number, line in enumerate(lines[: rows[0][0]], 1):
+        if line.startswith("# "):  # where NumPy writes a header
+            above.append((number, split_cells(line[2:], delimiter)))
+    columns, width, unit = read_header(path, sorted(above))
+    width = width or len(rows[0][1])
+
+    points = []
+    for number, cells in rows:
         try:
-            points.append([float(cells[column]) for column in columns])
+            points.append([float(cells[column]) for column in columns or range(3)])
             split_at_decimal_commas = delimiter == "," and any(cells[width:])
             if split_at_decimal_commas or not np.isfinite(points[-1]).all():
                 raise ValueError
         except (ValueError, IndexError) as error:
-            line = text.split("\n")[number - 1].strip()
-            raise BadFile(f"{place}: expected numbers x, y, z, not {line[:60]!r}") from error
-        counts_rows = len(points) == 2 and (points[0][0], points[1][0]) in ((0, 1), (1, 2))
-        if counts_rows and columns == [0, 1, 2] and len(cells) > 3:
-            raise BadFile(f"{place}: the first column looks like a row number; add a header naming x, y, z")
-    return np.array(points)
+            line = lines[number - 1].strip()
+            raise BadFile(f"{path}, line {number}: expected numbers x, y, z, not {line[:60]!r}") from error
+    if not columns:
+        check_unnamed_columns(path, np.array(points), sum(map(bool, rows[0][1])))
+    return np.array(points), unit
+
+
+def read_points(path: Path, text: str) -> np.ndarray:
+    """[N, 3] in the table's own unit."""
+    return read_table(path, text)[0]
+
+
+def read_curve_and_unit(frame: RobotFrame) -> tuple[np.ndarray, str]:
+    """[CURVE_POINTS, 3], evenly spaced from base to tip, and its unit: "" if the file does not say."""
+    if isinstance(frame.image, int):
+        return random_robot(frame.image), "m"
+    if frame.label is None or not frame.label.is_file():
+        raise BadFile(f"{frame.label}: the label of {frame.image} is missing")
+    try:
+        text = read_text(frame.label)
+    except (UserError, OSError) as error:
+        raise BadFile(str(error)) from error
+    if "Shape x [cm]" in text:
+        points = read_fibre_record(frame.label, text)
+        unit = "m"
+    else:
+        points, unit = read_table(frame.label, text)
+    if len(points) < 2 or not np.ptp(points, axis=0).max() > 0:
+        raise BadFile(f"{frame.label}, line 1: a curve needs at least two different points")
+    steps = np.linalg.norm(np.diff(points, axis=0), axis=1)
+    if frame.is_moss:
+        steps = np.ones_like(steps)  # evenly spaced already; measuring would add the sensor's rounding
+    lengths = np.concatenate([[0], np.cumsum(steps)])
+    even = np.linspace(0, lengths[-1], CURVE_POINTS)
+    return np.stack([np.interp(even, lengths, axis) for axis in points.T], 1), unit
 
 
 def read_curve(frame: RobotFrame) -> np.ndarray:
     """[CURVE_POINTS, 3], evenly spaced from base to tip. In metres, or in a CSV's own unit."""
-    if isinstance(frame.image, int):
-        return random_robot(frame.image)
-    if frame.label is None or not frame.label.is_file():
-        raise BadFile(f"{frame.label}: the label of {frame.image} is missing")
-    text = read_text(frame.label)
-    if "Shape x [cm]" in text:
-        points = read_fibre_record(frame.label, text)
-    else:
-        points = read_points(frame.label, text)
-    if len(points) < 2 or not np.ptp(points, axis=0).max() > 0:
-        raise BadFile(f"{frame.label}, line 1: a curve needs at least two different points")
-    if frame.is_moss:
-        steps = np.ones(len(points) - 1)  # evenly spaced already; measuring would add the sensor's rounding
-    else:
-        steps = np.linalg.norm(np.diff(points, axis=0), axis=1)
-    lengths = np.concatenate([[0], np.cumsum(steps)])
-    even = np.linspace(0, lengths[-1], CURVE_POINTS)
-    return np.stack([np.interp(even, lengths, axis) for axis in points.T], 1)
+    return read_curve_and_unit(frame)[0]
 
 
-@cached
+@stored
 def read_label(frame: RobotFrame, unit: str) -> np.ndarray:
-    """The frame's curve [CURVE_POINTS, 3] in metres."""
-    curve = read_curve(frame)
-    if unit == "auto" or frame.is_moss or not frame.label:
+    """The frame's curve [CURVE_POINTS, 3] in metres. A unit that the file states comes before `unit`."""
+    curve, stated = read_curve_and_unit(frame)
+    if stated:
+        unit = stated
+    elif unit == "auto" or frame.is_moss:
         unit = "m" if curve_length(curve) < 5 else "mm"
     return curve / UNITS_PER_METRE[unit]
 
 
-def robot_view(image: np.ndarray, name: Path | str, crop: tuple, is_moss: bool, size: int) -> np.ndarray:
-    """What the model sees of a frame: [size, size, 3]."""
+def view_box(image: np.ndarray, name: Path | str, crop: tuple, is_moss: bool, rig: Rig | None = None) -> tuple | None:
+    """The box of a frame that the model sees. None if the frame cannot come from the rig's camera."""
     height, width = image.shape[:2]
+    if rig and crop in ((), rig.crop):
+        return rig_box(rig, width, height)
     if crop:
-        box = crop
-    elif is_moss and (height, width) == MOSS_FRAME:
-        box = MOSS_CROP
-    else:
-        box = (0, 0, width, height)
-    if not (len(box) == 4 and box[0] < box[2] <= width and box[1] < box[3] <= height):
-        raise UserError(f"{name}: crop={box} is no left, top, right, bottom within its {width}x{height} pixels")
-    return resize(image, size, size, box)
+        check_box(crop, width, height, name)
+        return crop
+    if is_moss and (height, width) == MOSS_FRAME:
+        return MOSS_CROP
+    return (0, 0, width, height)
 
 
-@cached
+def robot_view(image: np.ndarray, name: Path | str, crop: tuple, is_moss: bool, size: int) -> np.ndarray:
+    """What a model without a rig sees of a frame: [size, size, 3]."""
+    return resize(image, size, size, view_box(image, name, crop, is_moss))
+
+
+@stored
 def read_view(frame: RobotFrame, crop: tuple, size: int) -> np.ndarray:
     if isinstance(frame.image, int):
         rendering = render_robot(read_label(frame, "auto"), 2 * size)  # twice as large, for smooth edges
@@ -3817,7 +4863,43 @@ def read_view(frame: RobotFrame, crop: tuple, size: int) -> np.ndarray:
     return robot_view(read_image(frame.image), frame.image, crop, frame.is_moss, size)
 
 
+@stored
+def read_rig_view(frame: RobotFrame, crop: tuple, rig: Rig, size: int) -> np.ndarray:
+    """The rig's crop of a labelled frame: [size, size, 3]."""
+    assert isinstance(frame.image, Path)
+    image = read_image(frame.image)
+    box = view_box(image, frame.image, crop, frame.is_moss, rig)
+    if box is None:
+        raise BadFile(f"{frame.image}: {misfit(rig, image)}")
+    return resize(image, size, size, box)
+
+
 # What predict writes
+
+
+def spots_in_box(rig: Rig, box: tuple, points: np.ndarray) -> np.ndarray:
+    """Points [N, 3] to whole pixels [N, 2] of a picture in which `box` is the rig's crop."""
+    left, top, right, bottom = box
+    columns, rows = project_to_view(rig, points, right - left, bottom - top)
+    spots = np.stack([columns + left, rows + top], 1)
+    return np.nan_to_num(spots).clip(-1e5, 1e5).round()  # a failed curve may be anywhere
+
+
+def draw_on_photo(image: np.ndarray, box: tuple, rig: Rig, curve: np.ndarray, colour: str) -> np.ndarray:
+    """The curve and the outline that its robot would have, on a picture in which `box` is the rig's crop."""
+    from PIL import Image, ImageDraw
+
+    left, top, right, bottom = box
+    across = np.cross(np.gradient(curve, axis=0), curve - camera_position(rig))
+    across *= rig.radius / (np.linalg.norm(across, axis=1, keepdims=True) + 1e-12)
+    outline = np.vstack([curve + across, (curve - across)[::-1], curve[0] + across[0]])
+    picture = Image.fromarray(image)
+    pen = ImageDraw.Draw(picture)
+    thickness = math.ceil(len(image) / 720)
+    for points, width in ((outline, thickness), (curve, 2 * thickness)):
+        pen.line(spots_in_box(rig, box, points).ravel().tolist(), colour, width)
+    pen.rectangle([left, top, right - 1, bottom - 1], outline="yellow", width=thickness)
+    return np.array(picture)
 
 
 def plot_curves(curves: Sequence[np.ndarray], size: int = 256) -> np.ndarray:
@@ -3840,6 +4922,36 @@ def plot_curves(curves: Sequence[np.ndarray], size: int = 256) -> np.ndarray:
     return np.array(picture)
 
 
+def write_shape_picture(
+    path: Path, image: np.ndarray, box: tuple | None, rig: Rig | None, curve: np.ndarray, ok: bool
+) -> None:
+    """The photo and two views of the curve. With a rig, the curve is drawn on the photo: green if ok, else red."""
+    if rig and box:
+        image = draw_on_photo(image, box, rig, curve, "lime" if ok else "red")
+    elif box:
+        left, top, right, bottom = box
+        image = image[top:bottom, left:right]
+    write_image(path, picture_row([image, plot_curves([curve], 512)], 512))
+
+
+def write_straight_robot(rig: Rig, job: Job) -> None:
+    """The straight robot and the base's x and y axes over a photo, at its own size, to check the calibration by eye."""
+    from PIL import Image, ImageDraw
+
+    path = job.inputs["image"]
+    image = read_image(path)
+    box = view_box(image, path, (), False, rig)
+    if box is None:
+        raise BadFile(f"{path}: {misfit(rig, image)}")
+    picture = Image.fromarray(draw_on_photo(image, box, rig, straight_robot(rig), "lime"))
+    pen = ImageDraw.Draw(picture)
+    base, *ends = spots_in_box(rig, box, np.vstack([np.zeros(3), np.eye(3)[:2] * rig.length / 4])).tolist()
+    for end, name, colour in zip(ends, "xy", ("red", "deepskyblue")):
+        pen.line([*base, *end], colour, math.ceil(len(image) / 360))
+        pen.text(end, name, colour, font_size=max(len(image) / 30, 10))
+    write_image(job.outputs["picture"], np.array(picture))
+
+
 def shape_jobs(name: str, output: str) -> list[Job]:
     """An image gives its points and a picture; a video gives one line of points for each frame."""
     jobs = []
@@ -3850,3 +4962,10 @@ def shape_jobs(name: str, output: str) -> list[Job]:
             outputs = {"points": Path(output, f"{stem}.json"), "picture": Path(output, f"{stem}.png")}
             jobs.append(Job(stem, {"image": path}, outputs))
     return jobs
+
+
+def straight_robot_jobs(name: str, output: str) -> list[Job]:
+    photos = list_inputs(name, "input")
+    return [
+        Job(stem, {"image": path}, {"picture": Path(output, f"{stem}_straight.png")}) for stem, path in photos.items()
+    ]

@@ -11,6 +11,7 @@ Images are float RGB [B, 3, H, W] in 0..1. Contents, each under a `# ----` banne
 """
 
 import functools
+import heapq
 import itertools
 import math
 import re
@@ -152,6 +153,21 @@ def refuse_stray_parameters(objective: nn.Module, model: nn.Module) -> None:
     for name, parameter in objective.named_parameters():
         if parameter.requires_grad and parameter not in owned:
             raise UserError(f"Objective.{name} would not be trained or saved; add it to the model, or freeze it")
+
+
+def copy_buffers(model: nn.Module) -> list[Tensor]:
+    return [buffer.clone() for buffer in model.buffers()]
+
+
+def restore_buffers(model: nn.Module, copies: list[Tensor]) -> None:
+    """Undo what a failed step did to BatchNorm's statistics, which would never recover from a NaN."""
+    for buffer, copy in zip(model.buffers(), copies):
+        buffer.copy_(copy)
+
+
+def from_authors(loaded: dict) -> dict:
+    """A published network's weight file as a checkpoint of ours. Anything else passes through."""
+    return cain_from_authors(loaded) or loaded
 
 
 def read_pretrained(name: str) -> dict[str, Tensor]:
@@ -380,10 +396,16 @@ class Dino(nn.Module):
         return tokens[:, 1:].mT.unflatten(2, (rows, columns))
 
 
-# ---- Harmonization: six white-box filters, and networks that read their arguments off a composite
+# ---- Harmonization: white-box filters, and networks that read their arguments off a composite
 
-FILTERS = ("temperature", "brightness", "contrast", "saturation", "highlight", "shadow")
+FILTERS = ("temperature", "brightness", "contrast", "saturation", "highlight", "shadow")  # the published six
+ALL_FILTERS = ("tint", *FILTERS)  # in the order in which they act
 EPS = 1e-6
+
+
+def filter_names(arguments: Tensor) -> tuple[str, ...]:
+    """What the columns of arguments [B, 6 or 7] stand for. The published networks have no tint."""
+    return ALL_FILTERS[-arguments.shape[1] :]
 
 
 def temperature_gains(x: Tensor, mean: Tensor) -> Tensor:
@@ -413,7 +435,9 @@ def raise_to(image: Tensor, exponent: Tensor) -> Tensor:
 @full_precision
 def apply_filter(name: str, image: Tensor, x: Tensor, mean: Tensor) -> Tensor:
     """One filter. x [B, 1, 1, 1] is in -1..1; mean [B, 3, 1, 1] is the colour of the whole frame that it acts on."""
-    if name == "temperature":
+    if name == "tint":  # towards magenta (x > 0) or green
+        out = image * torch.cat([x / 4, -x / 2, x / 4], 1).exp()
+    elif name == "temperature":
         out = image * temperature_gains(x, mean)
     elif name == "brightness":
         out = image * torch.where(x < 0, 1 + x, 1 / (1 - x + EPS))
@@ -430,24 +454,31 @@ def apply_filter(name: str, image: Tensor, x: Tensor, mean: Tensor) -> Tensor:
     return out.clamp(0, 1)
 
 
-def filter_stages(image: Tensor, arguments: Tensor, order: tuple[str, ...] = FILTERS) -> list[Tensor]:
-    """The whole frame before the first filter and after each one. arguments: [B, 6]."""
+def filter_stages(
+    image: Tensor, arguments: Tensor, order: tuple[str, ...] | None = None, weight: Tensor | None = None
+) -> list[Tensor]:
+    """The whole frame before the first filter and after each one. arguments: [B, 6 or 7].
+
+    Where `image` is a sample of the frame's pixels, `weight` [B, 1, H, W] is the share that each stands for.
+    """
+    names = filter_names(arguments)
     stages = [image]
-    for name in order:
-        x = arguments[:, FILTERS.index(name), None, None, None]
-        image = apply_filter(name, image, x, image.mean((2, 3), keepdim=True))
+    for name in order or names:
+        x = arguments[:, names.index(name), None, None, None]
+        mean = image.mean((2, 3), keepdim=True) if weight is None else (image * weight).sum((2, 3), keepdim=True)
+        image = apply_filter(name, image, x, mean)
         stages.append(image)
     return stages
 
 
 def colour_map(image: np.ndarray, arguments: Tensor) -> Callable[[Tensor], Tensor]:
-    """The six filters as one map from colour to colour, with their statistics frozen from `image`."""
+    """The filters as one map from colour to colour, with their statistics frozen from `image`."""
     stride = max(min(image.shape[:2]) // 256, 1)  # a thumbnail's means are within a level of the image's
     thumbnail = to_tensor(image[stride // 2 :: stride, stride // 2 :: stride], arguments.device)
     means = [stage.mean((2, 3), keepdim=True) for stage in filter_stages(thumbnail, arguments)]
 
     def apply(colours: Tensor) -> Tensor:
-        for name, x, mean in zip(FILTERS, arguments.view(-1, 1, 1, 1, 1), means):
+        for name, x, mean in zip(filter_names(arguments), arguments.view(-1, 1, 1, 1, 1), means):
             colours = apply_filter(name, colours, x, mean)
         return colours
 
@@ -464,21 +495,27 @@ def colour_cube(image: np.ndarray, arguments: Tensor, side: int = 33) -> np.ndar
     return colours.permute(1, 2, 3, 0).cpu().numpy()
 
 
-def harmonize(image: np.ndarray, mask: np.ndarray, arguments: Tensor) -> np.ndarray:
-    """Filter an image of any size under its mask, in strips that fit the processor's cache."""
-    apply = colour_map(image, arguments)
+def recolour(
+    image: np.ndarray, mask: np.ndarray, apply: Callable[[Tensor], Tensor], device: torch.device
+) -> np.ndarray:
+    """Map the colours of an image of any size under its mask, in strips that fit the processor's cache."""
     result = image.copy()
-    strip_pixels = 2**22 if arguments.is_cuda else 2**17
+    strip_pixels = 2**22 if device.type == "cuda" else 2**17
     rows = max(strip_pixels // image.shape[1], 1)
     for top in range(0, len(image), rows):
         columns = np.flatnonzero(mask[top : top + rows].any(0))
         if len(columns) == 0:
             continue
         strip = np.s_[top : top + rows, columns[0] : columns[-1] + 1]
-        pixels = to_tensor(image[strip], arguments.device)
-        alpha = to_tensor(mask[strip][..., None], arguments.device)
+        pixels = to_tensor(image[strip], device)
+        alpha = to_tensor(mask[strip][..., None], device)
         result[strip] = to_image(torch.lerp(pixels, apply(pixels), alpha))
     return result
+
+
+def harmonize(image: np.ndarray, mask: np.ndarray, arguments: Tensor) -> np.ndarray:
+    """Filter an image of any size under its mask."""
+    return recolour(image, mask, colour_map(image, arguments), arguments.device)
 
 
 @full_precision
@@ -526,6 +563,168 @@ class SetPool(nn.Module):
         attention = out[..., : self.heads].softmax(1)  # [B, N, heads]
         values = out[..., self.heads :].unflatten(2, (self.heads, -1))  # [B, N, heads, width / heads]
         return (attention[..., None] * values).sum(1).flatten(1)
+
+
+# A survey is what SurveyNet sees of a composite: rows of 4 colours from the object, and as many from its background.
+# No colour mixes the two, so recolouring a photo's survey gives the survey of the recoloured photo.
+LINES = slice(0, 128)  # each row leads away from one point of the mask's edge
+SPOTS = slice(128, 192)  # each row is a small patch; together they cover the region evenly
+LEVELS = slice(192, 196)  # the 16 quantiles of each channel
+LINE_DEPTHS = (0.0, 1.0, 2.5, 6.0)  # pixels from the edge
+SPOT_SHAPE = ((0.0, 0.0), (-1.0, -0.6), (1.0, -0.6), (0.0, 1.0))  # (x, y), in 64ths of the frame
+QUANTILES = (0, 0.002, 0.01, 0.03, 0.08, 0.16, 0.28, 0.42, 0.58, 0.72, 0.84, 0.92, 0.97, 0.99, 0.998, 1)
+DINO_SIZE = 168  # pixels: 12 x 12 patches
+
+
+def split_layers(image: np.ndarray, mask: np.ndarray, size: int) -> Tensor:
+    """The object and the background as RGBA [2, 4, size, size]. A soft edge blends them, so it is in neither."""
+    low = int(mask.min())
+    top = int(mask.max())
+    margin = (top - low) / 10
+    layers = []
+    for region in (mask >= top - margin, mask <= low + margin):
+        layer = data.resize(np.dstack([image, data.hard_mask(region)]), size, size)  # weights colours by their alpha
+        layers.append(to_float(torch.tensor(layer)))
+    return torch.stack(layers)
+
+
+def layer_colours(layers: Tensor, points: Tensor, fallback: Tensor) -> Tensor:
+    """The colours [2, 3, h, w] of each layer at its points [2, h, w, 2], or `fallback` where it is transparent."""
+    colours, alpha = layers.split(3, 1)
+    weighted, weight = sample(torch.cat([colours * alpha, alpha], 1), points).split(3, 1)
+    return (weighted + 0.01 * fallback) / (weight + 0.01)
+
+
+@functools.cache
+def frozen_dino(weights: str, device: torch.device) -> Dino:
+    """One for each process. It is no part of any model, so no checkpoint holds it."""
+    with torch.random.fork_rng(devices=[]):  # building it must not change what a run draws
+        return Dino("small", weights).to(device)
+
+
+def ranked_grey(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Each pixel's rank in brightness (0..1) on its own side of the mask, which recolouring the object barely moves."""
+    grey = data.resize(image, DINO_SIZE, DINO_SIZE).sum(2)
+    inside = data.resize(mask, DINO_SIZE, DINO_SIZE) > mask.max() / 2
+    ranks = np.zeros(grey.shape, np.float32)
+    for region in (inside, ~inside):
+        ordered = np.sort(grey[region])
+        darker = np.searchsorted(ordered, grey[region], "left")
+        not_brighter = np.searchsorted(ordered, grey[region], "right")
+        ranks[region] = (darker + not_brighter) / (2 * max(len(ordered), 1))
+    return ranks
+
+
+def take_survey(
+    image: np.ndarray, mask: np.ndarray, size: int, dino: Dino | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """The survey of an image of any size, taken from a size x size copy. Index 0 is the object, and 1 the background.
+
+    Returns uint8 colours [2, rows, 4, 3], the object's share of the frame, and DINOv2's features [2, spots, 384].
+    """
+    layers = split_layers(image, mask, size)
+    rgb, alpha = layers.split(3, 1)
+    cover = torch.tensor(data.resize(mask, size, size))[None, None] / max(int(mask.max()), 1)
+
+    pixels = sample(rgb, pick_pixels(alpha**4, 2048)).sort(2).values  # [2, 3, 2048, 1]; faint pixels are noisy
+    levels = pixels[:, :, [round(2047 * quantile) for quantile in QUANTILES]].view(2, 3, 4, 4)
+
+    centres = pick_pixels(alpha, SPOTS.stop - SPOTS.start)  # [2, spots, 1, 2]
+    spots = layer_colours(layers, centres + torch.tensor(SPOT_SHAPE) * size / 64, sample(rgb, centres))
+
+    # From the far end to the edge, so that a point in a soft edge takes the colour of the next one.
+    offsets = (*LINE_DEPTHS, *(-depth for depth in LINE_DEPTHS))
+    points = torch.cat(edge_lines(cover, LINES.stop, offsets).chunk(2, 2))  # [2, lines, depths, 2]
+    columns = [pixels.mean(2, keepdim=True)]
+    for column in reversed(points.split(1, 2)):
+        columns.insert(0, layer_colours(layers, column, columns[0]))
+    lines = torch.cat(columns[:-1], 3)
+
+    features = None
+    if dino:
+        grey = torch.tensor(ranked_grey(image, mask), device=dino.cls_token.device)
+        grid = dino(grey.expand(1, 3, -1, -1)).cpu().expand(2, -1, -1, -1)  # [2, 384, 12, 12]
+        cells = (centres + 0.5) * grid.shape[2] / size - 0.5
+        features = sample(grid, cells)[..., 0].mT.half().contiguous().numpy()
+    colours = torch.cat([lines, spots, levels], 2).permute(0, 2, 3, 1)
+    return (255 * colours).round().byte().contiguous().numpy(), cover.mean().numpy(), features
+
+
+class SurveyNet(nn.Module):
+    """A survey to unbounded arguments [B, outputs]: colours [B, 2, 3, rows, 4], area [B], and perhaps features.
+
+    Each kind of evidence is pooled by itself: steps in colour across the edge, where a surface or a blur continues;
+    the object's patches beside the background's; and the black and white points of both. With DINOv2's features
+    it also knows what each patch shows, and which colour things of that kind have in the background.
+    It sees no outline and no layout, so it has little to memorise in a small training set.
+    """
+
+    AXES = ((1 / 3, 1.5, -1.2), (1 / 3, 0.0, 2.4), (1 / 3, -1.5, -1.2))  # RGB to brightness, warmth and greenness
+    MEANINGS = 16  # numbers that are kept of a patch's features
+    SHARPNESSES = (5, 20)  # of the choice among background patches that look alike
+
+    def __init__(self, outputs: int, width: int = 64, features: int = 0) -> None:
+        super().__init__()
+        stops = 2 * len(LINE_DEPTHS)
+        patch = 9  # the darkest, mean and brightest colour
+        object_inputs = 3 * patch
+        background_inputs = patch
+        if features:
+            self.meaning = nn.Linear(features, self.MEANINGS)
+            object_inputs += self.MEANINGS + len(self.SHARPNESSES) * patch + 1
+            background_inputs += self.MEANINGS
+        self.lines = SetPool(3 * stops + 3 * (stops - 1), width)
+        self.inside = SetPool(object_inputs, width)
+        self.outside = SetPool(background_inputs, width // 2)
+        self.levels = mlp(2 * 6 * len(QUANTILES), width, width // 2)
+        self.head = mlp(2 * width + 2 * (width // 2) + 4, 2 * width, 2 * width, outputs)
+        zeroed(self.head[-1])
+
+    @full_precision
+    def opponents(self, rgb: Tensor) -> tuple[Tensor, Tensor]:
+        """Colours [..., 3] at about unit spread: as they are, and as logarithms, in which a gain is a shift."""
+        axes = constant(self.AXES, rgb)
+        return (rgb - 0.45) @ (3.5 * axes), ((rgb + 0.05).log() + 0.9) @ (1.5 * axes)
+
+    def compare_alike(self, features: Tensor, inside: Tensor, outside: Tensor) -> list[Tensor]:
+        """For each of the object's patches: how it differs from the background's that look like it, and how alike."""
+        unit = F.normalize(features, dim=3)
+        likeness = unit[:, 0] @ unit[:, 1].mT  # [B, inside spots, outside spots], cosines
+        differences = [2 * (inside - (sharpness * likeness).softmax(2) @ outside) for sharpness in self.SHARPNESSES]
+        return [*differences, 4 * likeness.amax(2, keepdim=True) - 2]
+
+    def forward(self, colours: Tensor, area: Tensor, features: Tensor | None = None) -> Tensor:
+        colours = colours.movedim(2, 4)  # [B, 2, rows, 4, 3]
+
+        across = torch.cat([colours[:, 1, LINES].flip(2), colours[:, 0, LINES]], 2)  # from outside to inside
+        plain, logs = self.opponents(across)
+        steps = 4 * logs.diff(dim=2)
+        steps = steps / (1 + steps.abs()).sqrt()  # the small ones tell the most
+        lines = torch.cat([plain.flatten(2), steps.flatten(2)], 2)  # [B, lines, inputs]
+
+        spots = colours[:, :, SPOTS]
+        plain, logs = self.opponents(torch.stack([spots.amin(3), spots.mean(3), spots.amax(3)], 3))
+        own, around = logs.flatten(3).unbind(1)  # [B, spots, 9] each
+        inside = [own, plain[:, 0].flatten(2), around.mean(1, keepdim=True).expand_as(own)]
+        outside = [around]
+        if features is not None:
+            meanings = self.meaning(features / 4).tanh()  # [B, 2, spots, MEANINGS]
+            inside += [meanings[:, 0], *self.compare_alike(features, own, around)]
+            outside += [meanings[:, 1]]
+
+        levels = torch.cat(self.opponents(colours[:, :, LEVELS]), 4).flatten(1)
+        means = spots.mean((2, 3))  # [B, 2, 3]
+        _, frame = self.opponents(means[:, 1].lerp(means[:, 0], area[:, None]))  # two filters depend on this colour
+
+        evidence = [
+            self.lines(lines),
+            self.inside(torch.cat(inside, 2)),
+            self.outside(torch.cat(outside, 2)),
+            self.levels(levels),
+            frame,
+            3 * area[:, None].sqrt() - 1.5,
+        ]
+        return self.head(torch.cat(evidence, 1)) / 2
 
 
 class SeamNet(nn.Module):
@@ -615,6 +814,163 @@ class CascadeNet(nn.Module):
         return torch.cat(arguments, 1)
 
 
+class ConvNorm(nn.Module):
+    """A convolution with TensorFlow's "same" padding, and BatchNorm with TensorFlow's constants."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int = 1, stride: int = 1, groups: int = 1) -> None:
+        super().__init__()
+        before = (kernel - stride) // 2
+        self.padding = (before, kernel - stride - before) * 2  # a stride of 2 pads more at the far side
+        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, groups=groups, bias=False)
+        self.norm = nn.BatchNorm2d(outputs, eps=1e-3, momentum=0.01)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.conv(F.pad(x, self.padding) if any(self.padding) else x))
+
+
+class MobileBlock(nn.Module):
+    """EfficientNet's block: widen, filter each channel by itself, weigh the channels, and narrow again."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int, expansion: int, drop_rate: float) -> None:
+        super().__init__()
+        wide = inputs * expansion
+        self.expand = ConvNorm(inputs, wide) if expansion > 1 else None
+        self.depthwise = ConvNorm(wide, wide, kernel, stride, groups=wide)
+        self.squeeze = nn.Conv2d(wide, inputs // 4, 1)
+        self.excite = nn.Conv2d(inputs // 4, wide, 1)
+        self.project = ConvNorm(wide, outputs)
+        self.has_skip = stride == 1 and inputs == outputs
+        self.drop_rate = drop_rate
+
+    def forward(self, x: Tensor) -> Tensor:
+        branch = F.silu(self.expand(x)) if self.expand else x
+        branch = F.silu(self.depthwise(branch))
+        summary = F.silu(self.squeeze(branch.mean((2, 3), keepdim=True)))
+        branch = self.project(branch * self.excite(summary).sigmoid())
+        if not self.has_skip:
+            return branch
+        kept = F.dropout(x.new_ones(len(x), 1, 1, 1), self.drop_rate, self.training)  # the whole branch, by sample
+        return x + kept * branch
+
+
+class PublishedHarmonizer(nn.Module):
+    """Harmonizer's own network. A composite [B, 3, 256, 256] and its mask to six arguments [B, 6], before their clip.
+
+    EfficientNet-B0, with one stem for the object and one for the background, feeds a cascade of linear layers.
+    """
+
+    STAGES = (  # blocks, kernel, first stride, expansion, output channels
+        (1, 3, 1, 1, 16),
+        (2, 3, 2, 6, 24),
+        (2, 5, 2, 6, 40),
+        (3, 3, 2, 6, 80),
+        (3, 5, 1, 6, 112),
+        (4, 5, 2, 6, 192),
+        (1, 3, 1, 6, 320),
+    )
+    # Our name for each layer of timm's EfficientNet-B0, and of the authors' file. The first pattern that fits counts.
+    TIMM_NAMES = (
+        (r"^(blocks\.0\.0)\.bn1", r"\1.depthwise.norm"),  # the first block has no expansion, so its names differ
+        (r"^(blocks\.0\.0)\.conv_pw", r"\1.project.conv"),
+        (r"^(blocks\.0\.0)\.bn2", r"\1.project.norm"),
+        (r"^conv_head", "top.conv"),
+        (r"^bn2", "top.norm"),
+        (r"conv_pwl", "project.conv"),
+        (r"bn3", "project.norm"),
+        (r"conv_pw", "expand.conv"),
+        (r"bn1", "expand.norm"),
+        (r"conv_dw", "depthwise.conv"),
+        (r"bn2", "depthwise.norm"),
+        (r"se\.conv_reduce", "squeeze"),
+        (r"se\.conv_expand", "excite"),
+    )
+    AUTHORS_NAMES = (
+        (r"^_conv_(fg|bg)", r"stem_\1.conv"),
+        (r"^_bn_(fg|bg)", r"stem_\1.norm"),
+        (r"^_conv_head", "top.conv"),
+        (r"^_bn1", "top.norm"),
+        (r"_(expand|depthwise|project)_conv", r"\1.conv"),
+        (r"_bn0", "expand.norm"),
+        (r"_bn1", "depthwise.norm"),
+        (r"_bn2", "project.norm"),
+        (r"_se_reduce", "squeeze"),
+        (r"_se_expand", "excite"),
+        (r"^regressor\.f", "shared"),
+        (r"^regressor\.g", "first"),
+        (r"^regressor\.headers\.(\d)\.0", r"links.\1"),
+        (r"^regressor\.headers\.(\d)\.1", r"heads.\1"),
+    )
+
+    def __init__(self, weights: str = "") -> None:
+        super().__init__()
+        self.stem_fg = ConvNorm(4, 16, kernel=3, stride=2)
+        self.stem_bg = ConvNorm(4, 16, kernel=3, stride=2)
+        self.blocks = nn.Sequential()  # by stage, then by block
+        inputs = 32
+        built = 0
+        for count, kernel, first_stride, expansion, outputs in self.STAGES:
+            stage = nn.Sequential()
+            for stride in [first_stride] + [1] * (count - 1):
+                stage.append(MobileBlock(inputs, outputs, kernel, stride, expansion, drop_rate=0.2 * built / 16))
+                inputs = outputs
+                built += 1
+            self.blocks.append(stage)
+        self.top = ConvNorm(inputs, 1280)
+        # the cascade: each argument sees the state of the one before
+        self.shared = nn.Linear(1280, 160)
+        self.first = nn.Linear(1280, 160)
+        self.links = nn.ModuleList(nn.Linear(2 * 160, 160) for _ in FILTERS)
+        self.heads = nn.ModuleList(nn.Linear(160, 1) for _ in FILTERS)
+        if weights:
+            fresh = tuple(key for key in self.state_dict() if not key.startswith(("blocks.", "top.")))
+            load_pretrained(self, weights, functools.partial(rename_by, self.TIMM_NAMES), skip=fresh)
+
+    def forward(self, image: Tensor, mask: Tensor) -> Tensor:
+        foreground = self.stem_fg(torch.cat([image, mask], 1))
+        background = self.stem_bg(torch.cat([image, 1 - mask], 1))
+        x = F.silu(torch.cat([foreground, background], 1)).contiguous(memory_format=torch.channels_last)
+        pooled = F.silu(self.top(self.blocks(x))).mean((2, 3))  # [B, 1280]
+
+        shared = self.shared(pooled)
+        state = self.first(pooled)
+        arguments = []
+        for link, head in zip(self.links, self.heads):
+            state = link(torch.cat([shared, state], 1))
+            arguments.append(head(state))
+        return torch.cat(arguments, 1)
+
+
+def rename_by(patterns: tuple[tuple[str, str], ...], key: str) -> str:
+    for pattern, replacement in patterns:
+        if re.search(pattern, key):
+            return re.sub(pattern, replacement, key, count=1)
+    return key
+
+
+def harmonizer_from_authors(loaded: dict) -> dict | None:
+    """The content of the authors' harmonizer.pth as a checkpoint of ours. None if it is something else."""
+    if "backbone._conv_fg.weight" not in loaded:
+        return None
+    counts = [stage[0] for stage in PublishedHarmonizer.STAGES]
+    blocks = [
+        f"blocks.{stage}.{i}" for stage, count in enumerate(counts) for i in range(count)
+    ]  # they number them 0..15
+    weights = {}
+    for key, value in loaded.items():
+        name = re.sub(r"^_blocks\.(\d+)", lambda match: blocks[int(match[1])], key.removeprefix("backbone."))
+        if not name.startswith("_fc."):  # ImageNet's classifier
+            weights[rename_by(PublishedHarmonizer.AUTHORS_NAMES, name)] = value
+    config = {"model": "efficientnet", "size": 256}
+    return {"format": 1, "task": "harmonizer", "step": 0, "config": config, "facts": {}, "model": weights}
+
+
+def shrink_as_published(image: np.ndarray, size: int) -> np.ndarray:
+    """To size x size without antialiasing, which is what the authors' weights have seen."""
+    planes = torch.tensor(np.atleast_3d(image))[None].permute(0, 3, 1, 2)
+    small = F.interpolate(planes, (size, size), mode="bilinear")[0].permute(1, 2, 0)
+    return small.numpy().reshape(size, size, *image.shape[2:])
+
+
 # ---- Homography. Every estimator maps (fixed, moving) to estimates of H, such that fixed(x) = moving(H x)
 # Points are (x, y) with pixel centres on the integers. Sizes are (height, width). Matrices are [B, 3, 3] float64.
 
@@ -624,6 +980,17 @@ def pixel_grid(height: int, width: int, like: Tensor) -> Tensor:
     xs = torch.arange(width, device=like.device, dtype=like.dtype)
     ys = torch.arange(height, device=like.device, dtype=like.dtype)
     return torch.stack(torch.meshgrid(xs, ys, indexing="xy"), -1)
+
+
+def cell_centres(maps: Tensor, stride: int) -> Tensor:
+    """[1, N, 2]: the pixel at the middle of each cell of feature maps [B, C, rows, columns]."""
+    return (pixel_grid(maps.shape[2], maps.shape[3], maps).view(1, -1, 2) + 0.5) * stride - 0.5
+
+
+def within(points: Tensor, size: Sequence[int]) -> Tensor:
+    """Which points [..., 2] lie in an image of that size."""
+    last_pixel = constant(size[::-1], points) - 1
+    return ((points > 0) & (points < last_pixel)).all(-1)
 
 
 def corners_of(image: Tensor) -> Tensor:
@@ -641,21 +1008,37 @@ def project(H: Tensor, points: Tensor) -> Tensor:
     return mapped[..., :2] / torch.where(depth.abs() < 1e-8, 1e-8, depth)
 
 
-def fit_homography(points: Tensor, moved: Tensor, size: float, weight: Tensor | None = None) -> Tensor:
-    """Weighted least squares from points to moved, [B, N, 2] within about 0..size. Degenerate input stays finite."""
-    points, moved = torch.broadcast_tensors(points, moved)
-    x, y = (2 * points.double() / size - 1).unbind(-1)  # in -1..1, where the equations are well conditioned
-    u, v = (2 * moved.double() / size - 1).unbind(-1)
-
-    # Each point gives two linear equations in the eight unknowns of H - I.
+def equations(x: Tensor, y: Tensor, u: Tensor, v: Tensor) -> Tensor:
+    """[B, 8, 2N]: each match from (x, y) to (u, v) gives two linear equations in the eight unknowns of H - I."""
     one = torch.ones_like(x)
     zero = torch.zeros_like(x)
     for_u = [x, y, one, zero, zero, zero, -u * x, -u * y]
     for_v = [zero, zero, zero, x, y, one, -v * x, -v * y]
-    rows = torch.cat([torch.stack(for_u, 1), torch.stack(for_v, 1)], 2)  # [B, 8, 2N]
-    weight = one if weight is None else weight / (weight.mean(1, keepdim=True) + 1e-12)
-    weighted = rows * weight.repeat(1, 2)[:, None]
-    ridge = 1e-9 * torch.eye(8, dtype=x.dtype, device=x.device)  # pulls towards the identity
+    return torch.cat([torch.stack(for_u, 1), torch.stack(for_v, 1)], 2)
+
+
+def fit_homography(
+    points: Tensor, moved: Tensor, size: float, weight: Tensor | None = None, stiffness: float = 0.0
+) -> Tensor:
+    """Weighted least squares from points to moved, [B, N, 2] within about 0..size. Degenerate input stays finite.
+
+    `weight` is [B, N], or [B, N, 2, 2] where a match is surer in one direction than in the other.
+    `stiffness` holds the perspective back, so that a small cluster of points gives an affine map.
+    """
+    points, moved = torch.broadcast_tensors(points, moved)
+    x, y = (2 * points.double() / size - 1).unbind(-1)  # in -1..1, where the equations are well conditioned
+    u, v = (2 * moved.double() / size - 1).unbind(-1)
+
+    rows = equations(x, y, u, v)  # [B, 8, 2N]
+    if weight is None:
+        weighted = rows
+    elif weight.ndim == 2:
+        weighted = rows * (weight / (weight.mean(1, keepdim=True) + 1e-12)).repeat(1, 2)[:, None]
+    else:
+        by_u, by_v = (weight / weight.mean((1, 2, 3), keepdim=True)).permute(2, 0, 3, 1).flatten(2)  # [B, 2N] each
+        rows_u, rows_v = (half.repeat(1, 1, 2) for half in rows.chunk(2, 2))
+        weighted = rows_u * by_u[:, None] + rows_v * by_v[:, None]
+    ridge = constant([1e-9] * 6 + [1e-9 + stiffness] * 2, x).diag()  # pulls towards the identity
     normal_matrix = weighted @ rows.mT + ridge  # [B, 8, 8]
     shifts = torch.cat([u - x, v - y], 1)[..., None]  # [B, 2N, 1]
     solution, _ = torch.linalg.solve_ex(normal_matrix, weighted @ shifts)  # _ex: no wait for the device
@@ -669,9 +1052,13 @@ def fit_homography(points: Tensor, moved: Tensor, size: float, weight: Tensor | 
 def warp(image: Tensor, H: Tensor, size: Sequence[int], padding: str = "zeros") -> Tensor:
     """The image of the given size whose pixel x shows image(H x)."""
     height, width = size
-    pixels = pixel_grid(height, width, H).view(1, -1, 2)
-    points = project(H, pixels).view(-1, height, width, 2)
-    return sample(image.expand(len(H), -1, -1, -1), points, padding)
+    xs = torch.arange(width, device=H.device)
+    ys = torch.arange(height, device=H.device)[:, None]
+    per_x, per_y, origin = H[..., None, None].unbind(2)
+    mapped = per_x * xs + (per_y * ys + origin)  # [B, 3, height, width]: `project`, several times faster on a grid
+    depth = mapped[:, 2:]
+    points = mapped[:, :2] / torch.where(depth.abs() < 1e-8, 1e-8, depth)
+    return sample(image.expand(len(H), -1, -1, -1), points.permute(0, 2, 3, 1), padding)
 
 
 def standard_grey(image: Tensor) -> Tensor:
@@ -835,15 +1222,17 @@ class Matcher(nn.Module):
 
     def match(self, fixed: Tensor, warped: Tensor, start: Tensor, limits: Sequence[int], stride: int) -> Matches:
         """Find each cell of the features `fixed` in `warped`: an image of size `limits`, seen through `start`."""
+        return self.compare(fixed, self.encode(warped, stride)[stride], start, limits, stride)
+
+    def compare(self, fixed: Tensor, moving: Tensor, start: Tensor, limits: Sequence[int], stride: int) -> Matches:
+        """The same, given the features of both."""
         radius = self.RADII[stride]
         height, width = fixed.shape[2:]
-        cells = (pixel_grid(height, width, fixed).view(1, -1, 2) + 0.5) * stride - 0.5
-        reached = project(start, cells)
-        last_pixel = constant(limits[::-1], reached) - 1
-        inside = ((reached > 0) & (reached < last_pixel)).all(2).float()
+        cells = cell_centres(fixed, stride)
+        inside = within(project(start, cells), limits).float()
         seen = inside.view(-1, height, width, 1)
 
-        moving = self.encode(warped, stride)[stride] * seen.permute(0, 3, 1, 2)
+        moving = moving * seen.permute(0, 3, 1, 2)
         similarity = correlate(fixed, moving, radius)  # [B, height, width, window * window]
         shifts = pixel_grid(2 * radius + 1, 2 * radius + 1, fixed).view(-1, 2) - radius
         chances = (self.SHARPNESS * similarity).softmax(3)
@@ -891,94 +1280,529 @@ class Pyramid:
     """An image that can be looked at through any homography, blurred to suit the scale."""
 
     def __init__(self, image: np.ndarray, device: torch.device) -> None:
-        self.image = image  # uint8 [H, W, 3]
+        self.image = image  # uint8 [H, W, C]
         self.size = image.shape[:2]
         self.device = device
-        self.levels: dict[int, Tensor] = {}  # made when needed; each has half the pixels of the one before
+        self.levels = {0: image}  # made when needed; each has half the pixels of the one before
 
-    def level(self, number: int) -> Tensor:
+    def level(self, number: int) -> np.ndarray:
         if number not in self.levels:
             height, width = (math.ceil(side / 2 ** (number / 2)) for side in self.size)
-            self.levels[number] = to_tensor(data.resize(self.image, height, width), self.device)
+            finer = self.level((number - 1) // 4 * 4)
+            self.levels[number] = data.resize(finer, height, width)
         return self.levels[number]
 
-    def look(self, matrices: Tensor, size: tuple[int, int]) -> Tensor:
-        """[B, 3, height, width]: views whose pixel x shows image(H x)."""
-        middle_pixel = constant([[[0, 0], [1, 0], [0, 1]]], matrices) + constant(size[::-1], matrices) / 2
+    def look(self, matrices: Tensor, size: tuple[int, int], padding: str = "border") -> Tensor:
+        """[B, C, height, width]: views whose pixel x shows image(H x)."""
+        height, width = size
+        corners = np.array([[0, width, width, 0], [0, 0, height, height], [1, 1, 1, 1]])
         views = []
-        for H in matrices.split(1):
-            area = project(H, middle_pixel)[0].diff(dim=0).det().abs()  # in the image's pixels
-            image = self.level(int(math.log2(area.nan_to_num(1).clamp(1, 1e8).item())))
-            to_level = stretch(self.size, image.shape[2:], self.device)
-            views.append(warp(image, to_level @ H, size, "border"))
+        for H in matrices.cpu().numpy():
+            depths = H[2] @ corners
+            area = abs(np.linalg.det(H)) / max(abs(depths.mean()) ** 3, 1e-30)  # of the view's middle pixel
+            image = self.level(int(math.log2(np.nan_to_num(area).clip(1, 1e8))))
+            H = stretch(self.size, image.shape[:2], torch.device("cpu"))[0].numpy() @ H
+            if (depths * depths[0] > 0).all():  # only what the view shows becomes floats: a photo may be huge
+                xs, ys = H[:2] @ corners / depths
+                left, right = np.clip([xs.min() - 1, xs.max() + 1], 0, image.shape[1] - 1).astype(int)
+                top, bottom = np.clip([ys.min() - 1, ys.max() + 1], 0, image.shape[0] - 1).astype(int)
+                image = image[top : bottom + 1, left : right + 1]
+                H = np.array([[1, 0, -left], [0, 1, -top], [0, 0, 1]]) @ H
+            views.append(warp(to_tensor(image, self.device), constant(H[None], matrices), size, padding))
         return torch.cat(views)
 
 
-def refine(model: Matcher, near: Pyramid, far: Pyramid, H: Tensor, side: int, strides: tuple) -> tuple[Tensor, float]:
-    """Improve each guess H [N, 3, 3] from near to far on a side x side view. Returns the best, and its confidence."""
-    view = stretch((side, side), near.size, H.device)
-    fixed = near.look(view, (side, side)).expand(len(H), -1, -1, -1)
-    look = functools.partial(far.look, size=(side, side))
-    last = model.iterate(fixed, look, far.size, H @ view, strides)[-1]
-    assert last.matches is not None
-    logits = last.matches.logits
-    inside = last.matches.inside
-    centred = logits.argmax(2) == logits.shape[2] // 2  # cells whose best match is the one that H gives them
-    shares = (centred * inside).sum(1) / inside.sum(1).clamp(min=inside.shape[1] / 2)
-    confidence, best = shares.max(0)
-    return last.H[best][None] @ view.inverse(), confidence.item()
+# Whole photos. The features bear a turn of 25 degrees, a zoom of 1.4 and a tilt of 2, so the search looks at one photo
+# in views that lie twice that far apart, and matches every cell of each with every cell of the other photo.
 
 
-def centred_features(model: Matcher, views: Tensor) -> Tensor:
-    maps = model.encode(views, 8)[8]
-    return F.normalize(maps - maps.mean((2, 3), keepdim=True), dim=1)
+class View(NamedTuple):
+    side: int  # pixels: the root of the photo's area in this view
+    turn: int = 0  # degrees
+    tilt: float = 1.0  # how many times longer one direction becomes than the other
+    direction: int = 0  # degrees: that direction
 
 
-def search(model: Matcher, near: Pyramid, far: Pyramid, keep: int = 6) -> Tensor:
-    """Guesses of where the middle of `near` lies in `far`, by correlation over 16 turns and zooms of 1 to 4."""
-    # As complex numbers: a view of 96 pixels, turned about the middle of `near`.
-    turns = min(near.size) / 96 * np.exp(2j * np.pi * np.arange(16) / 16)
-    origins = (near.size[1] - 1 + 1j * (near.size[0] - 1)) / 2 - turns * (47.5 + 47.5j)
-    rows = [[[t.real, -t.imag, o.real], [t.imag, t.real, o.imag], [0, 0, 1]] for t, o in zip(turns, origins)]
-    to_near = torch.tensor(rows, dtype=torch.float64, device=near.device)
-    templates = centred_features(model, near.look(to_near, (96, 96)))[..., 2:10, 2:10]
-    guesses = []
-    for zoom in 2 ** np.arange(0, 2.1, 0.5):
-        height, width = (min(8 * round(12 * zoom * side / min(far.size)), 1024) for side in far.size)
-        to_far = stretch((height, width), far.size, far.device)
-        features = centred_features(model, far.look(to_far, (height, width)))
-        heat = F.conv2d(features, templates, padding=2)[0]  # [turns, rows, columns]
-        peaks, places = heat.flatten(1).max(1)
-        for turn, (peak, place) in enumerate(zip(peaks, places)):
-            row, column = divmod(int(place), heat.shape[2])
-            shift = constant([[1, 0, 8 * (column - 4)], [0, 1, 8 * (row - 4)], [0, 0, 1]], to_far)
-            guesses.append((float(peak), to_far @ shift @ to_near[turn].inverse()))
-    guesses.sort(key=lambda guess: -guess[0])
-    return torch.cat([H for _, H in guesses[:keep]])
+class Cells(NamedTuple):
+    """What one view of a photo shows."""
+
+    to_photo: Tensor  # [1, 3, 3] from the view's pixels
+    points: Tensor  # [N, 2] in the view
+    features: Tensor  # [N, C]
+
+
+class Links(NamedTuple):
+    """Cells of two views that are each other's nearest neighbour."""
+
+    near: Cells
+    far: Cells
+    points: Tensor  # [M, 2] in the near view
+    moved: Tensor  # [M, 2] in the far view
+    clusters: Tensor  # [3, M] bool: the largest groups of links that lie together and move together
+
+
+class Guess(NamedTuple):
+    H: Tensor  # [1, 3, 3] from the near photo to the far one
+    support: Tensor  # [N, 2]: the points of the near photo that agree with H
+    confidence: float = 0.0  # the share of the cells around them that agree
+    area: float = 0.0  # of the cells that agree, in pixels of the near photo
+
+
+class Evidence(NamedTuple):
+    """Matches between two photos, in their own pixels."""
+
+    points: Tensor  # [N, 2] in the near photo
+    targets: Tensor  # [N, 2] in the far photo
+    precision: Tensor  # [N, 2, 2]: the inverse of each match's covariance, in the near photo
+
+
+def turned(side: int) -> list[View]:
+    return [View(side, turn) for turn in range(0, 360, 45)]
+
+
+def tilted(side: int) -> list[View]:
+    return [View(side, turn, 3.0, direction) for turn in range(0, 360, 45) for direction in range(0, 180, 30)]
+
+
+# Views of one photo, the sides of upright views of the other, and whether the photos also swap roles. Cheapest first.
+STAGES = [
+    ([View(224)], [224], False),  # panoramas, bursts
+    (turned(224)[1:], [224], False),  # any turn
+    (turned(128), [256, 480, 800], True),  # zooms of 2, 4 and 6, and one photo as a small part of the other
+    (turned(448), [448], False),  # an object that is small in both
+    (tilted(160), [160, 320, 560], True),  # tilts up to 5, with zooms
+]
+MOST_LINKS = 400  # between two views
+FEWEST = 8  # matches from which a homography is fitted
+CHECKED_SIDE = 160  # pixels: the view on which a guess is grown and judged
+WHOLE_SIDE = 256  # pixels: the largest view that the network matches; finer ones are tiles
+TILE = 144  # pixels
+BOX = 12  # pixels: the squares of a tile that each give one match
+TILES = 12  # at each scale
+FINER = 3.5  # from one scale of tiles to the next
+DOUBTFUL = 1.5  # pixels: an answer with a larger expected error is not plausible
+PLAUSIBLE = 0.3  # the confidence from which a guess counts as a match
+SURE = 0.35  # the search stops at a guess that this share of the whole overlap agrees with
+LEAST_OVERLAP = 0.1  # if the overlap is this share of either photo
+
+
+def rotation(degrees: float) -> np.ndarray:
+    angle = math.radians(degrees)
+    return np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
+
+
+def viewpoint(turn: float, tilt: float, direction: float) -> np.ndarray:
+    """[2, 2]: lengthen one direction and shorten the other, keeping the area, and then turn."""
+    axes = rotation(direction)
+    return rotation(turn) @ axes @ np.diag([tilt**0.5, tilt**-0.5]) @ axes.T
+
+
+def side_of(size: Sequence[float]) -> float:
+    """The side of a square of the same area; of a long strip, a third of its length."""
+    return max(math.sqrt(size[0] * size[1]), max(size) / 3)
+
+
+def whole_cells(length: float) -> int:
+    return 8 * max(round(length / 8), 2)
+
+
+def describe(model: Matcher, photo: Pyramid, view: View) -> Cells:
+    linear = viewpoint(view.turn, view.tilt, view.direction) * view.side / side_of(photo.size)  # photo to view
+    extent = np.array(photo.size[::-1])
+    width, height = (whole_cells(length) for length in np.abs(linear) @ extent)
+    to_view = np.eye(3)
+    to_view[:2, :2] = linear
+    to_view[:2, 2] = (np.array([width, height]) - 1) / 2 - linear @ (extent - 1) / 2  # middle to middle
+    to_photo = torch.tensor(np.linalg.inv(to_view)[None], device=photo.device)
+
+    maps = model.encode(photo.look(to_photo, (height, width)), 8)[8]
+    points = cell_centres(maps, 8)
+    reached = project(to_photo, points)[0]
+    shown = within(reached, photo.size)
+    shown[len(shown) // 2] = True  # never none, even of a photo one pixel wide
+    features = maps[0].flatten(1).T[shown]
+    return Cells(to_photo, points[0, shown], F.normalize(features - features.mean(0), dim=1))
+
+
+def link(near: Cells, far: Cells) -> Links:
+    similarity = near.features @ far.features.T
+    best, partner = similarity.max(1)
+    mutual = (best == similarity.amax(0)[partner]).nonzero()[:, 0]
+    kept = mutual[best[mutual].argsort(descending=True)[:MOST_LINKS]]
+    points = near.points[kept]
+    moved = far.points[partner[kept]]
+
+    # The two views are nearly alike, so true links that lie close together have nearly the same shift.
+    apart = torch.cdist(points, points)  # [M, M] pixels
+    differ = torch.cdist(moved - points, moved - points)
+    allies = ((apart < 56) & (differ < 6 + 0.4 * apart)).float()
+    free = allies.new_ones(len(kept))  # 1 for the links that are in no cluster yet
+    clusters = []
+    for _ in range(3):
+        cluster = allies[(allies @ free).argmax()] * free
+        free = free - cluster
+        clusters.append(cluster > 0)
+    return Links(near, far, points, moved, torch.stack(clusters))
+
+
+def propose(links: Links) -> Guess | None:
+    """Spread each cluster's homography to the links that fit it. The one that gathers most wins."""
+    points = links.points[None].expand(len(links.clusters), -1, -1)
+    moved = links.moved[None]
+    size = max(points.max().item(), moved.max().item())
+    inliers = links.clusters
+    for tolerance in (12, 12, 10, 8):  # pixels
+        H = fit_homography(points, moved, size, inliers.double(), stiffness=0.1)
+        inliers = (project(H, points) - moved).norm(dim=2) < tolerance
+    winner = inliers.sum(1).argmax()
+    H = H[winner][None]
+    support = links.points[inliers[winner]]
+    if len(support) < FEWEST or not is_tame(H, support, 8):
+        return None
+    to_near = links.near.to_photo
+    return Guess(links.far.to_photo @ H @ to_near.inverse(), project(to_near, support[None])[0])
+
+
+def area_scales(H: Tensor, points: Tensor) -> Tensor:
+    """[N]: by how much H [1, 3, 3] enlarges an area at each point [N, 2]. Negative where it mirrors."""
+    depths = points.double() @ H[0, 2, :2] + H[0, 2, 2]
+    return H[0].det() / depths**3
+
+
+def is_tame(H: Tensor, points: Tensor, limit: float) -> bool:
+    """Does H keep the area at each point within that factor, and unmirrored?"""
+    scales = area_scales(H, points)
+    return bool(((scales > 1 / limit) & (scales < limit)).all())
+
+
+def guesses_by_stage(model: Matcher, first: Pyramid, second: Pyramid, keep: int) -> Iterator[list[Guess]]:
+    """For each stage of the search, the `keep` guesses from `first` to `second` that most links support."""
+    cells = functools.cache(functools.partial(describe, model))
+    for views, sides, both_ways in STAGES:
+        guesses = []
+        for near, far in [(first, second), (second, first)] if both_ways else [(first, second)]:
+            useful = [side for side in sides if side <= max(2 * side_of(far.size), WHOLE_SIDE)]  # more shows no more
+            linked = (link(cells(near, view), cells(far, View(side))) for view in views for side in useful)
+            for links in heapq.nlargest(2 * keep, linked, key=lambda links: int(links.clusters[0].sum())):
+                guess = propose(links)
+                if guess and near is first:
+                    guesses.append(guess)
+                elif guess:
+                    guesses.append(Guess(guess.H.inverse(), project(guess.H, guess.support[None])[0]))
+        yield heapq.nlargest(keep, guesses, key=lambda guess: len(guess.support))
+
+
+def view_at(corners: Tensor, pixel: Tensor | float) -> Tensor:
+    """[T, 3, 3] from upright views to a photo, given their top left corners [T, 2] and a pixel's size in the photo."""
+    views = torch.eye(3, dtype=torch.float64, device=corners.device).repeat(len(corners), 1, 1)
+    views[:, :2, :2] *= pixel
+    views[:, :2, 2] = corners + pixel / 2
+    return views
+
+
+def view_around(support: Tensor, size: Sequence[int], side: int) -> tuple[Tensor, tuple[int, int]]:
+    """A view of about side x side pixels, and its size. It shows the points and a margin, within a photo of `size`."""
+    low, high = support.aminmax(dim=0)
+    margin = 0.2 * side_of((high - low).tolist()) + 1
+    low = (low - margin).clamp(min=-0.5)
+    high = torch.minimum(high + margin, constant(size[::-1], high) - 0.5)
+    extent = (high - low).clamp(min=1)
+    lengths = extent.tolist()
+    width, height = (whole_cells(length * side / side_of(lengths)) for length in lengths)
+    return view_at(low[None], extent / constant([width, height], extent)), (height, width)
+
+
+def tile_views(support: Tensor, pixel: float, size: Sequence[int]) -> Tensor:
+    """Tiles on supporting points, each as far as can be from those before it."""
+    span = TILE * pixel
+    last_corner = (constant(size[::-1], support) - span).clamp(min=0)
+    corners = torch.minimum((support - span / 2).clamp(min=0), last_corner).round() - 0.5
+    chosen = corners[:1]
+    while len(chosen) < TILES:
+        gap, farthest = torch.cdist(corners, chosen, p=math.inf).amin(1).max(0)
+        if gap < span / 2:
+            break
+        chosen = torch.cat([chosen, corners[farthest][None]])
+    return view_at(chosen, pixel)
+
+
+def fit_evidence(H: Tensor, evidence: Evidence, size: int, anchors: Evidence | None = None) -> Tensor:
+    """Improve H by Cauchy reweighting. It starts from H, so that it stays on an object that most matches miss.
+
+    `anchors` hold H in place at their points, which tells wherever the evidence says little.
+    """
+    if len(evidence.points) < FEWEST:
+        return H
+    points = evidence.points
+    moved = project(torch.linalg.inv_ex(H).inverse, evidence.targets[None])[0]
+    held = anchors.points if anchors else points[:0]
+    hold = anchors.precision if anchors else evidence.precision[:0]
+    fitted = points
+    for _ in range(3):
+        miss = fitted - moved
+        surprise = (miss[..., None] * evidence.precision * miss[:, None]).sum((1, 2))  # squared standard deviations
+        trust = 1 / (1 + surprise / (2 * surprise.median().clamp(min=1)))
+        weight = torch.cat([trust[:, None, None] * evidence.precision, hold])
+        change = fit_homography(torch.cat([points, held])[None], torch.cat([moved, held])[None], size, weight[None])
+        fitted = project(change, points[None])[0]
+    return H @ change if is_tame(change, points, 4) else H
+
+
+def match_cells(
+    model: Matcher, near: Pyramid, far: Pyramid, H: Tensor, view: Tensor, size: tuple[int, int], stride: int
+) -> tuple[Evidence, Tensor]:
+    """One round of the matcher in a view of `near`. Also gives which of the matches [N] are the ones that H gives."""
+    start = H @ view
+    images = torch.cat([near.look(view, size), far.look(start, size)])
+    fixed, moving = model.encode(images, stride)[stride].chunk(2)
+    found = model.compare(fixed, moving, start, far.size, stride)
+    seen = found.inside > 0
+    variance = view.det() * (2 * found.log_scales[seen]).exp()
+    evidence = Evidence(
+        points=project(view, found.cells)[seen],
+        targets=project(start, found.cells + found.offsets)[seen],
+        precision=torch.eye(2, device=H.device) / variance[:, None, None],
+    )
+    centred = found.logits.argmax(2) == found.logits.shape[2] // 2
+    return evidence, centred[seen]
+
+
+def box_slopes(photo: Pyramid, tiles: Tensor) -> Tensor:
+    """[T, boxes, 3, BOX * BOX]: the grey levels in each box and their slopes along x and y, free of gain and offset."""
+    rim = constant([[1, 0, -2], [0, 1, -2], [0, 0, 1]], tiles)  # the blur and the slopes each use up a pixel
+    grey = photo.look(tiles @ rim, (TILE + 4, TILE + 4)).mean(1)
+    grey = (grey[:, :-2] + 2 * grey[:, 1:-1] + grey[:, 2:]) / 4
+    grey = (grey[..., :-2] + 2 * grey[..., 1:-1] + grey[..., 2:]) / 4
+    along_x = (grey[:, 1:-1, 2:] - grey[:, 1:-1, :-2]) / 2
+    along_y = (grey[:, 2:, 1:-1] - grey[:, :-2, 1:-1]) / 2
+    planes = torch.stack([grey[:, 1:-1, 1:-1], along_x, along_y], 1)  # [T, 3, TILE, TILE]
+    boxes = planes.unfold(2, BOX, BOX).unfold(3, BOX, BOX).permute(0, 2, 3, 1, 4, 5).flatten(4).flatten(1, 2)
+    boxes = boxes - boxes.mean(3, keepdim=True)
+    return boxes / (boxes[:, :, :1].square().mean(3, keepdim=True) + 1e-7).sqrt()
+
+
+def match_boxes(fixed: Tensor, near: Pyramid, far: Pyramid, H: Tensor, tiles: Tensor) -> Evidence:
+    """Lucas-Kanade in each box of the tiles, given their `box_slopes` in `near`. It reaches only a pixel or two."""
+    starts = H @ tiles
+    moving = box_slopes(far, starts)
+    difference = fixed[:, :, :1] - moving[:, :, :1]  # [T, boxes, 1, BOX * BOX]
+    slopes = (fixed[:, :, 1:] + moving[:, :, 1:]) / 2  # [T, boxes, 2, BOX * BOX]
+    identity = torch.eye(2, dtype=torch.float64, device=H.device)
+    structure = (slopes @ slopes.mT).double() + 0.1 * identity  # invertible even along a straight edge
+    pull = (slopes * difference).sum(3, keepdim=True).double()
+    spread = torch.linalg.inv_ex(structure).inverse
+    shifts = spread @ pull  # [T, boxes, 2, 1] pixels
+    unexplained = (difference.square().sum((2, 3)) - (shifts * pull).sum((2, 3))) / BOX**2  # 0 if alike, 2 if unrelated
+    noise = 4 * unexplained[..., None, None]  # after the blur, four pixels count as one
+    covariance = noise * spread + 0.03**2 * identity  # interpolation itself errs by that many pixels
+
+    centres = (pixel_grid(TILE // BOX, TILE // BOX, H).view(1, -1, 2) + 0.5) * BOX - 0.5
+    has_contrast = torch.minimum(fixed[:, :, 0].square().mean(2), moving[:, :, 0].square().mean(2)) > 0.9
+    usable = has_contrast & (unexplained < 0.5)
+    for corner in constant([[-1, -1], [1, -1], [1, 1], [-1, 1]], H) * BOX / 2:
+        usable &= within(project(tiles, centres + corner), near.size)
+        usable &= within(project(starts, centres + corner), far.size)
+    return Evidence(
+        points=project(tiles, centres)[usable],
+        targets=project(starts, centres + shifts[..., 0])[usable],
+        precision=torch.linalg.inv_ex(covariance[usable] * tiles[0].det()).inverse,
+    )
+
+
+def grow(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int, strides: Sequence[int]) -> Guess:
+    """Match around a guess's support, refit it, and take the cells that agree as its support; once for each stride."""
+    for stride in strides:
+        view, size = view_around(guess.support, near.size, side)
+        cells, agrees = match_cells(model, near, far, guess.H, view, size, stride)
+        cell_area = stride**2 * view.det().item()  # in the near photo's pixels
+        agreeing = cells.points[agrees]
+        neighbours = torch.cdist(agreeing, agreeing) < 1.5 * cell_area**0.5
+        support = agreeing[neighbours.sum(1) >= 4]  # lone cells agree by chance
+        if len(support) < FEWEST:
+            return guess._replace(confidence=0.0, area=0.0)
+
+        # Chance makes small clumps, so the support is weighed against its own extent or a third of the view.
+        area = len(support) * cell_area
+        extent = 12 * support.T.cov().det().abs().sqrt().item()  # the area of a parallelogram with that spread
+        confidence = min(area / max(extent, side**2 * view.det().item() / 3), 1.0)
+        guess = Guess(fit_evidence(guess.H, cells, max(near.size)), support, confidence, area)
+    return guess
+
+
+def expected_error(evidence: Sequence[Evidence], places: Tensor, size: int) -> float:
+    """The largest standard deviation at places [N, 2] of a homography fitted to the evidence, in the near photo."""
+    points, _, precision = (torch.cat(parts) for parts in zip(*evidence))
+    x, y = (2 * torch.cat([points, places])[None] / size - 1).unbind(-1)
+    slopes = equations(x, y, x, y)[0].unflatten(1, (2, -1)).permute(2, 1, 0)  # [N, 2, 8]: of a point by each unknown
+    known, asked = slopes.split([len(points), len(places)])
+    information = (known.mT @ precision @ known).sum(0)  # [8, 8]
+    variances = (asked @ torch.linalg.inv_ex(information).inverse * asked).sum((1, 2))
+    return variances.abs().max().sqrt().nan_to_num(math.inf).item()
+
+
+def polish(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess) -> tuple[Tensor, float]:
+    """Refine on the whole shared region, and then on ever finer tiles of it, down to the coarser photo's pixels.
+
+    Returns H and its expected error anywhere in the overlap, in those pixels.
+    """
+    H = guess.H
+    size = max(near.size)
+    view, view_size = view_around(guess.support, near.size, WHOLE_SIDE)
+    for _ in range(2):
+        cells, _ = match_cells(model, near, far, H, view, view_size, 4)
+        H = fit_evidence(H, cells, size)
+    anchors = cells._replace(precision=cells.precision / 50)  # neighbouring cells share their errors
+
+    pixel = view.det().sqrt().item()  # both in the near photo's pixels
+    finest = max(area_scales(H, guess.support).abs().median().item() ** -0.5, 1)
+    for _ in range(max(math.ceil(math.log(pixel / finest, FINER)), 1)):
+        pixel = max(pixel / FINER, finest)
+        tiles = tile_views(guess.support, pixel, near.size)
+        fixed = box_slopes(near, tiles)
+        for _ in range(3):
+            boxes = match_boxes(fixed, near, far, H, tiles)
+            H = fit_evidence(H, boxes, size, anchors)
+
+    grid = grid_over(near.size, near.device)
+    overlap = torch.cat([grid[within(project(H, grid), far.size)], guess.support])
+    return H, expected_error([anchors, boxes], overlap, size) / finest
+
+
+def match_frames(model: nn.Module, near: Pyramid, far: Pyramid, size: int) -> Guess:
+    """What any estimator makes of the two whole frames, each squeezed into one patch."""
+    to_near = stretch((size, size), near.size, near.device)
+    to_far = stretch((size, size), far.size, far.device)
+    fixed = near.look(to_near, (size, size))
+    between_views = model(fixed, far.look(to_far, (size, size)))[-1].H
+    return Guess(to_far @ between_views @ to_near.inverse(), project(to_near, corners_of(fixed))[0])
+
+
+def all_guesses(model: Matcher, first: Pyramid, second: Pyramid, size: int) -> Iterator[Guess]:
+    stages = guesses_by_stage(model, first, second, keep=3)
+    yield from next(stages)
+    yield from next(stages)
+    yield match_frames(model, first, second, size)  # needs no distinctive cell, only frames that are nearly alike
+    for guesses in stages:
+        yield from guesses
+
+
+def merit(guess: Guess) -> tuple[float, float]:
+    """Of plausible guesses the widest wins, as one window of a house also matches the next."""
+    return min(guess.confidence, PLAUSIBLE), guess.area
+
+
+def grid_over(size: Sequence[int], device: torch.device) -> Tensor:
+    """[1, 64 * 64, 2]: points spread evenly over an image."""
+    to_image = stretch((64, 64), size, device)
+    return project(to_image, pixel_grid(64, 64, to_image).view(1, -1, 2))
+
+
+def is_sure(guess: Guess, near: Pyramid, far: Pyramid) -> bool:
+    """Does the guess explain so much of the overlap that it claims, that no other need be tried?"""
+    back = torch.linalg.inv_ex(guess.H).inverse
+    of_near = within(project(guess.H, grid_over(near.size, near.device)), far.size).float().mean().item()
+    of_far = within(project(back, grid_over(far.size, far.device)), near.size).float().mean().item()
+    is_explained = guess.area >= SURE * of_near * math.prod(near.size)
+    return guess.confidence >= PLAUSIBLE and is_explained and max(of_near, of_far) >= LEAST_OVERLAP
 
 
 def match_photos(model: Matcher, first: Pyramid, second: Pyramid, size: int) -> tuple[Tensor, float]:
-    """Start from the whole frames; if that is doubtful, search both ways round; then refine on larger views."""
-    strides = (8, 8, 8, 8, 4, 4, 8)
-    near = first
-    far = second
-    H, confidence = refine(model, near, far, stretch(near.size, far.size, near.device), size, strides)
-    if confidence < 0.6:
-        for one, other in ((first, second), (second, first)):
-            guesses = torch.cat([stretch(one.size, other.size, one.device), search(model, one, other)])
-            found, agreement = refine(model, one, other, guesses, size, strides)
-            if agreement > confidence:
-                H = found
-                confidence = agreement
-                near = one
-                far = other
-    H, _ = refine(model, near, far, H, size, (4, 4))
-    for side in (2 * size, 4 * size):
-        if side <= max(near.size):
-            H, _ = refine(model, near, far, H, side, (8, 4, 4))
-    if near is second:
-        H, _ = torch.linalg.inv_ex(H)
-    return H, confidence
+    """H [1, 3, 3] from the pixels of `first` to those of `second`, and a confidence in 0..1."""
+    tried = []
+    for guess in all_guesses(model, first, second, size):
+        tried.append(grow(model, first, second, guess, CHECKED_SIDE, (8, 8)))
+        if is_sure(tried[-1], first, second):
+            break
+    best = grow(model, first, second, max(tried, key=merit), CHECKED_SIDE, (8, 4, 8))
+    if best.confidence == 0:
+        return best.H, 0.0
+    H, error = polish(model, first, second, best)
+    LOG[:] = [round(error, 2), round(best.confidence, 2), len(tried)]
+    if error > DOUBTFUL:  # right where it is supported, but that leaves much of the overlap open
+        return H, min(best.confidence, 0.9 * PLAUSIBLE)
+    return H, best.confidence
+
+
+def search(model: Matcher, near: Pyramid, far: Pyramid, keep: int = 6) -> Tensor:
+    """The search alone: [N, 3, 3] rough guesses from `near` to `far`, best first. The last lays frame on frame."""
+    guesses = itertools.chain.from_iterable(guesses_by_stage(model, near, far, keep))
+    best = heapq.nlargest(keep - 1, guesses, key=lambda guess: len(guess.support))
+    return torch.cat([*(guess.H for guess in best), stretch(near.size, far.size, near.device)])
+
+
+def refine(model: Matcher, near: Pyramid, far: Pyramid, H: Tensor, side: int, strides: tuple) -> tuple[Tensor, float]:
+    """Grow guesses H [N, 3, 3] of your own, on a view of that side. Returns the best, and its confidence."""
+    everywhere = grid_over(near.size, near.device)[0]
+    grown = [grow(model, near, far, Guess(start, everywhere), side, strides) for start in H.split(1)]
+    best = max(grown, key=merit)
+    return best.H, best.confidence
+
+
+LOG = []
+PIECE = 1024  # pixels: a large picture is drawn in squares of this side, to spare memory
+CANVAS_PIXELS = 50_000_000
+
+
+def draw_in_pieces(draw: Callable[[Tensor, tuple[int, int]], Tensor], picture: np.ndarray, like: Tensor) -> np.ndarray:
+    """Fill a uint8 picture. draw(shift, size) gives the piece [1, C, height, width] whose pixel x is its `shift` x."""
+    for top, left in itertools.product(range(0, picture.shape[0], PIECE), range(0, picture.shape[1], PIECE)):
+        piece = picture[top : top + PIECE, left : left + PIECE]
+        shift = constant([[[1, 0, left], [0, 1, top], [0, 0, 1]]], like)
+        planes = (draw(shift, piece.shape[:2])[0] * 255).round().byte()
+        piece[:] = np.stack(list(planes.cpu().numpy()), 2)
+    return picture
+
+
+def warp_photo(image: np.ndarray, H: Tensor, size: Sequence[int]) -> np.ndarray:
+    """uint8 [*size, C]: the image moved by H, and zero where it does not reach."""
+    photo = Pyramid(image, H.device)
+    back = torch.linalg.inv_ex(H).inverse
+    picture = np.empty((*size, image.shape[2]), np.uint8)
+    return draw_in_pieces(lambda shift, piece: photo.look(back @ shift, piece, "zeros"), picture, H)
+
+
+def blend(photos: list[Pyramid], to_photos: list[Tensor], shift: Tensor, size: tuple[int, int]) -> Tensor:
+    """RGBA [1, 4, height, width]: the photos' mean, in which each fades towards its own edges."""
+    pixels = pixel_grid(*size, shift).view(1, -1, 2)
+    colours = []
+    opacities = []
+    weights = []
+    for photo, to_photo in zip(photos, to_photos):
+        layer = photo.look(to_photo @ shift, size)
+        places = (project(to_photo @ shift, pixels) + 0.5) / constant(photo.size[::-1], shift)  # 0..1 in the photo
+        from_edge = torch.minimum(places, 1 - places).amin(2).clamp(min=0).view(1, 1, *size).float()
+        opacity = (from_edge > 0) * (layer[:, 3:] if layer.shape[1] == 4 else 1.0)
+        colours.append(layer[:, :3])
+        opacities.append(opacity)
+        weights.append(from_edge * opacity)
+    weight = torch.stack(weights)
+    colour = (torch.stack(colours) * weight).sum(0) / weight.sum(0).clamp(min=1e-12)
+    return torch.cat([colour, torch.stack(opacities).amax(0)], 1)
+
+
+def draw_canvas(first: np.ndarray, second: np.ndarray, H: Tensor) -> tuple[np.ndarray, Tensor]:
+    """Both photos, RGB or RGBA, on one RGBA picture in the plane of `second`; and the matrix from `second` to it."""
+    height, width = first.shape[:2]
+    corners = constant([[[0, 0], [width, 0], [width, height], [0, height]]], H) - 0.5
+    points = torch.cat([corners, grid_over((height, width), H.device)], 1)
+    points = points[:, area_scales(H, points[0]) > 0]  # not those beyond the horizon
+    extent = constant(second.shape[1::-1], H)
+    reached = torch.cat([project(H, points)[0] + 0.5, extent[None], 0 * extent[None]])
+    low, high = reached.round().aminmax(dim=0)
+    if (low < -3 * extent).any() or (high > 4 * extent).any():
+        data.warn_once("a canvas is cut off at three times the target's size beyond each of its sides")
+    low = torch.maximum(low, -3 * extent)
+    high = torch.minimum(high, 4 * extent)
+    pixel = max(((high - low).prod().item() / CANVAS_PIXELS) ** 0.5, 1)  # in those of `second`
+    if pixel > 1:
+        data.warn_once(f"a canvas is scaled down to {CANVAS_PIXELS // 10**6} megapixels")
+
+    to_second = view_at(low[None] - 0.5, pixel)
+    photos = [Pyramid(first, H.device), Pyramid(second, H.device)]
+    to_photos = [torch.linalg.inv_ex(H).inverse @ to_second, to_second]
+    width, height = ((high - low) / pixel).int().tolist()
+    canvas = draw_in_pieces(functools.partial(blend, photos, to_photos), np.empty((height, width, 4), np.uint8), H)
+    return canvas, to_second.inverse()
 
 
 def content_layers(*widths: int) -> nn.Sequential:
@@ -1082,15 +1906,15 @@ class FieldRegressor(nn.Module):
 
 
 @full_precision
-def backwarp(image: Tensor, flow: Tensor) -> Tensor:
+def backwarp(image: Tensor, flow: Tensor, mode: str = "bilinear") -> Tensor:
     """image(p + flow(p)) at every pixel p of the flow's grid. The image may be finer than that grid."""
     height, width = flow.shape[2:]
     xs = (2 * torch.arange(width, device=flow.device, dtype=flow.dtype) + 1) / width - 1  # pixel centres in -1..1
     ys = (2 * torch.arange(height, device=flow.device, dtype=flow.dtype) + 1) / height - 1
     xs = xs.add(flow[:, 0], alpha=2 / width)  # [B, H, W]
     ys = ys[:, None].add(flow[:, 1], alpha=2 / height)
-    grid = torch.stack([xs, ys], -1).nan_to_num()
-    return F.grid_sample(image, grid, padding_mode="border", align_corners=False)
+    grid = torch.stack([xs, ys], 1).nan_to_num().permute(0, 2, 3, 1)  # faster than stacking along the last axis
+    return F.grid_sample(image, grid, mode, padding_mode="border", align_corners=False)
 
 
 def blur(x: Tensor, times: int = 1) -> Tensor:
@@ -1100,6 +1924,380 @@ def blur(x: Tensor, times: int = 1) -> Tensor:
         x = (x[..., 2:] + x[..., :-2]).add(x[..., 1:-1], alpha=2)
         x = (x[..., 2:, :] + x[..., :-2, :]).add(x[..., 1:-1, :], alpha=2) / 16
     return x
+
+
+def neighbours(x: Tensor, *distances: int) -> list[Tensor]:
+    """x, and x as seen from each distance to the right, left, below and above."""
+    height, width = x.shape[2:]
+    margin = max(distances)
+    padded = F.pad(x, (margin, margin, margin, margin), mode="replicate")
+    views = [x]
+    for distance in distances:
+        for dy, dx in ((0, distance), (0, -distance), (distance, 0), (-distance, 0)):
+            top = margin + dy
+            left = margin + dx
+            views.append(padded[..., top : top + height, left : left + width])
+    return views
+
+
+def refit_flow(from_a: Tensor, from_b: Tensor, flow: Tensor, window: int, prior: float) -> Tensor:
+    """Lucas-Kanade: a better flow, from two frames as `flow` aligns them. Flat regions keep their neighbours' flow.
+
+    Every pixel is linearised about its own flow, so that noise does not build up. `window` counts blurs.
+    """
+    _, right, left, below, above = neighbours(from_a + from_b, 1)
+    dx = (right - left) / 4  # the slope of their mean
+    dy = (below - above) / 4
+    error = from_a - from_b
+    trust = 1 / (1 + error.square().mean(1, keepdim=True) / 0.01)  # occluded pixels count for little
+    error = error + dx * flow[:, :1] + dy * flow[:, 1:]  # what it would be with no flow
+
+    # Least squares in each window: [[xx, xy], [xy, yy]] @ flow = [xe, ye].
+    products = [dx * dx, dx * dy, dy * dy, dx * error, dy * error]
+    means = torch.stack([product.mean(1) for product in products], 1)  # over the colours: [B, 5, H, W]
+    xx, xy, yy, xe, ye = blur(means * trust, window).unbind(1)
+    smooth = blur(flow, 1)
+    xx = xx + prior
+    yy = yy + prior
+    xe = xe + prior * smooth[:, 0]
+    ye = ye + prior * smooth[:, 1]
+    determinant = xx * yy - xy * xy
+    return torch.stack([yy * xe - xy * ye, xx * ye - xy * xe], 1) / determinant[:, None]
+
+
+def trunk(inputs: int, outputs: int, depth: int, width: int) -> UNet:
+    """A U-Net whose signal survives its depth, and whose output starts at zero."""
+    net = UNet(inputs, outputs, depth, width)
+    for layer in net.modules():
+        if isinstance(layer, nn.Conv2d):
+            zeroed(layer)  # for its bias
+            nn.init.kaiming_normal_(layer.weight, 0.1)
+    zeroed(net.last)
+    return net
+
+
+# The default backbone, `splat`. Its motion is computed, once a gap; what it learns is which motion to believe.
+
+SEARCH_RADIUS = 8  # pixels of a pyramid level
+SEARCHED_SIDES = range(21, 81)  # the shorter sides of the levels that are searched
+FLOW_PIXELS = 600_000  # a larger level only inherits the flow of the one below
+
+
+def distance(x: Tensor, y: Tensor) -> Tensor:
+    """[B, 1, H, W]: the mean absolute difference over the channels."""
+    return (x - y).abs().mean(1, keepdim=True)
+
+
+def log_scale(size: Tensor, floor: float) -> Tensor:
+    """Sizes from about `floor` up, as a network's input: -1 for none, and 1 for 54 floors."""
+    return (size / floor + 1).log() / 2 - 1
+
+
+def search_flow(source: Tensor, target: Tensor) -> Tensor:
+    """The best of all whole-pixel flows within SEARCH_RADIUS. It finds what a pyramid loses: small, fast things."""
+    height, width = source.shape[2:]
+    side = 2 * SEARCH_RADIUS + 1
+    padded = F.pad(target, (SEARCH_RADIUS,) * 4, mode="replicate")
+    rows = []
+    for dy in range(side):
+        shifted = padded[:, :, dy : dy + height].unfold(3, width, 1).transpose(2, 3)  # [B, 3, side, H, W]
+        errors = (shifted - source[:, :, None]).abs_().sum(1).clamp_(max=0.45)  # capped, or one edge would decide
+        rows.append(halve(errors))
+    costs = blur(torch.cat(rows, 1))  # [B, side * side, H / 2, W / 2]
+    costs += 0.3 * costs.mean((2, 3), keepdim=True)  # a tie goes to the flow that suits the whole frame
+    best = costs.min(1).indices
+    flow = torch.stack([best % side, best // side], 1).to(source.dtype) - SEARCH_RADIUS
+    return F.interpolate(flow, scale_factor=2)[..., :height, :width]
+
+
+def match_flow(source: Tensor, target: Tensor, search: bool = True, hops: tuple[int, ...] = (6, 2)) -> Tensor:
+    """Where each pixel of `source` is in `target`, coarse to fine.
+
+    On each level, a pixel takes the flow that fits best among its own, those `hops` away, none at all, and a search's.
+    """
+    height, width = source.shape[2:]
+    flow = torch.zeros_like(source[:, :2])
+    if min(height, width) > 10:
+        coarse = match_flow(halve(blur(source)), halve(blur(target)), search, hops=(8, 3, 1))
+        flow = 2 * double(coarse, source)
+    if height * width > FLOW_PIXELS:
+        return flow
+    source = source - 0.4 * blur(source, 3)  # texture counts for more than shade, which changes with the light
+    target = target - 0.4 * blur(target, 3)
+    fresh = [torch.zeros_like(flow)]
+    if search and min(height, width) in SEARCHED_SIDES:
+        fresh.append(search_flow(source, target))
+    for hop in hops:
+        options = neighbours(flow, hop) + fresh
+        fresh = []
+        costs = blur(torch.cat([distance(source, backwarp(target, option)) for option in options], 1), 3)
+        stacked = torch.stack(options, 1)  # [B, options, 2, H, W]
+        costs += 0.002 * stacked.abs().sum(2).clamp(max=1)  # what is flat stands still
+        weights = (-200 * costs).softmax(1)
+        flow = (stacked * weights[:, :, None]).sum(1)
+        flow = refit_flow(source, backwarp(target, flow), flow, window=3, prior=5e-5)
+    return flow
+
+
+def dominant_flow(flow: Tensor) -> Tensor:
+    """The median of a wide neighbourhood: mostly the background's motion, also behind a moving thing."""
+    coarse = F.pad(flow[..., ::8, ::8], (4, 4, 4, 4), mode="replicate")
+    windows = coarse.unfold(2, 9, 1).unfold(3, 9, 1).flatten(4)  # [B, 2, H / 8, W / 8, 81]
+    return resize(windows.sort(4).values[..., 40], flow.shape[2:])
+
+
+def accelerations_of(own: Tensor, outer: Tensor, flow: Tensor) -> list[Tensor]:
+    """By how much a steady speed misses each pixel's place in the outer frame: averaged near, and averaged widely."""
+    expected = halve(backwarp(outer, -flow))
+    own = halve(own)
+    miss = match_flow(own, expected, search=False, hops=(3,))
+    trust = 1 / (0.01 + blur(distance(own, backwarp(expected, miss)), 2))
+    votes = torch.cat([2 * miss * trust, trust], 1)  # in pixels of the flow's grid
+    near = blur(votes, 2)
+    wide = double(blur(halve(votes), 12), votes)
+    return [double(sums[:, :2] / sums[:, 2:], flow) for sums in (near, wide)]
+
+
+def swapped(pair: Tensor) -> Tensor:
+    """Both directions of a gap go through as one batch of 2B, a's first. This puts b's first."""
+    return pair.roll(len(pair) // 2, 0)
+
+
+@torch.no_grad()
+@full_precision
+def track_motion(frames: Tensor) -> Tensor:
+    """[B, 2, 4, 2, H / 2, W / 2]: all the motion of a gap, for any t. Nothing in it is learned.
+
+    For the pixels of a, then of b: the flow to the other one, the dominant flow, and the near and wide acceleration.
+    """
+    count, _, height, width = frames.shape[1:]
+    small = [halve(frame) for frame in frames.unbind(1)]
+    pair = torch.cat(small[count // 2 - 1 : count // 2 + 1])  # [2B, 3, H / 2, W / 2]
+    if count == 2 and height * width <= FLOW_PIXELS:  # the time saved on outer frames buys a finer level
+        whole = torch.cat(frames.unbind(1))
+        flow = halve(match_flow(whole, swapped(whole))) / 2
+    else:
+        flow = match_flow(pair, swapped(pair))
+    accelerations = [torch.zeros_like(flow), torch.zeros_like(flow)]
+    if count == 4:
+        accelerations = accelerations_of(pair, torch.cat([small[0], small[3]]), flow)
+    fields = torch.stack([flow, dominant_flow(flow), *accelerations], 1)
+    return torch.stack(fields.chunk(2), 1)
+
+
+def splat(values: Tensor, flow: Tensor, priority: Tensor) -> tuple[Tensor, Tensor]:
+    """Carry each pixel's values along the flow. Returns their mean by priority, and how many pixels land on each."""
+    height, width = flow.shape[2:]
+    flow = flow.nan_to_num().round().long()
+    x = (torch.arange(width, device=flow.device) + flow[:, 0]).clamp(0, width - 1)
+    y = (torch.arange(height, device=flow.device)[:, None] + flow[:, 1]).clamp(0, height - 1)
+    votes = torch.cat([values * priority, priority, torch.ones_like(priority)], 1)
+    places = (y * width + x).flatten(1)[:, None].expand(-1, votes.shape[1], -1)
+    sums = torch.zeros_like(votes).flatten(2).scatter_add_(2, places, votes.flatten(2)).view_as(votes)
+    spread = blur(sums)
+    sums = sums + 0.1 * spread + 1e-6 * votes  # a crack takes its neighbours' values; a hole keeps its own
+    return sums[:, :-2] / sums[:, -2:-1], spread[:, -1:]
+
+
+def follow(candidate: Tensor, pair: Tensor, flow: Tensor, reach: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Follow a flow from time t into a and b. Returns how much their colours differ there, and for each of them
+    how far its own flow there strays from this one: if it strays, that frame shows another layer."""
+    outward = torch.cat([candidate, -candidate])
+    colours, own_flow = backwarp(torch.cat([pair, flow], 1), -reach * outward).split(3, 1)
+    stray_a, stray_b = distance(own_flow, outward).chunk(2)
+    return distance(*colours.chunk(2)), stray_a, stray_b
+
+
+def weigh_accelerations(near: Tensor, wide: Tensor, has_outer: Tensor, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """From a's and b's accelerations: estimates [B, 4, 2, h, w], four measures of doubt, and the steadiness."""
+    near_a, near_b = near.chunk(2)
+    wide_a, wide_b = wide.chunk(2)
+    count = torch.add(*has_outer.chunk(2)).clamp(min=1)
+    near = (near_a + near_b) / count
+    wide = (wide_a + wide_b) / count
+    agreement = 2 * (wide_a * wide_b).sum(1, keepdim=True)
+    steady = agreement / ((wide_a**2 + wide_b**2).sum(1, keepdim=True) + 0.002)  # 1 if the two agree; -1 in a shake
+    estimates = [
+        wide,
+        near - wide,
+        steady * wide,
+        (2 * t - 1) * (wide_b - wide_a),  # the nearer frame may know better
+    ]
+    doubts = [
+        distance(near, wide),
+        distance(near_a, near_b),
+        distance(wide_a, wide_b),
+        wide.abs().mean(1, keepdim=True),
+    ]
+    return torch.stack(estimates, 1), torch.cat(doubts, 1), steady
+
+
+class Survey(NamedTuple):
+    """What is known at time t before anything is learned. All at half size, and in pixels of that size."""
+
+    candidates: Tensor  # [B, 6, 2, h, w]: flows from a to b that may pass through each pixel
+    costs: Tensor  # [B, 6, h, w]: how much a and b differ along each
+    accelerations: Tensor  # [B, 4, 2, h, w]: the plain estimate, and three possible corrections
+    cues: Tensor  # [B, 48, h, w]: the network's input
+
+
+@torch.no_grad()
+@full_precision
+def survey(frames: Tensor, t: Tensor, motion: Tensor) -> Survey:
+    """Bring the motion of a and of b to time t, and gather the evidence on which frame sees what."""
+    first, a, b, last = (halve(frame) for frame in frames.unbind(1))
+    pair = torch.cat([a, b])  # [2B, 3, h, w]
+    reach = torch.cat([t, 1 - t])  # the share of its flow that takes a pixel to time t
+    flow, dominant, near, wide = torch.cat(motion.unbind(1)).unbind(1)  # [2B, 2, h, w] each
+    outer_change = distance(pair, torch.cat([first, last]))
+    has_outer = (outer_change.amax((2, 3), keepdim=True) > 0).to(flow.dtype)  # at a clip's end, a frame repeats
+
+    # Splat. Where two pixels land on one, the one in front is likely to match well, and to move against the background.
+    unmatched = blur(distance(pair, backwarp(swapped(pair), flow)), 2)  # high where the other frame hides it
+    priority = (-30 * unmatched.clamp(max=0.3)).exp() * (1 + distance(flow, dominant))
+    carried, landings = splat(torch.cat([flow, near * has_outer, wide * has_outer], 1), reach * flow, priority)
+    splatted, near, wide = carried.split(2, 1)
+    accelerations, doubts, steady = weigh_accelerations(near, wide, has_outer, t)
+
+    # The candidates, all pointing from a to b, and how well each one fits.
+    splatted_a, splatted_b = splatted.chunk(2)
+    forward, backward = flow.chunk(2)
+    background = torch.sub(*dominant.chunk(2)) / 2
+    candidates = [splatted_a, -splatted_b, forward, -backward, background, torch.zeros_like(background)]
+    errors = []
+    strays = []
+    for candidate in candidates:
+        error, stray_a, stray_b = follow(candidate, pair, flow, reach)
+        errors.append(error)
+        strays += [stray_a, stray_b]
+
+    # The cues: sizes in colour, sizes in pixels, directions, and the rest.
+    main = (splatted_a - splatted_b) / 2
+    colours, hidden = backwarp(torch.cat([pair, unmatched], 1), -reach * torch.cat([main, -main])).split(3, 1)
+    colour = torch.add(*colours.chunk(2)) / 2
+    texture = distance(colour, blur(colour))
+    shades = [*errors, *hidden.chunk(2), *unmatched.chunk(2), *outer_change.chunk(2), texture]
+    lengths = [*strays, *(distance(candidate, main) for candidate in candidates[2:]), doubts]
+    directions = [main / 4, (main - background) / 2, splatted_a + splatted_b]
+    constants = torch.cat([*has_outer.chunk(2), t], 1).expand(-1, -1, *a.shape[2:])
+    cues = [
+        log_scale(torch.cat(shades, 1), 0.005),  # 13 channels
+        log_scale(torch.cat(lengths, 1), 0.1),  # 20
+        F.softsign(torch.cat(directions, 1)),  # 6
+        torch.cat(landings.chunk(2), 1).clamp(max=3) - 1,  # 2: -1 where a frame has nothing to give
+        2 * torch.cat([colour, constants], 1) - 1,  # 6
+        steady,  # 1
+    ]
+    costs = blur(torch.cat(errors, 1), 2)
+    return Survey(torch.stack(candidates, 1), costs, accelerations, torch.cat(cues, 1))
+
+
+@full_precision
+def plan_paths(plan: Tensor, t: Tensor, known: Survey) -> list[Tensor]:
+    """From the planner's 26 channels to two paths. Each is the flows [2B, 2, h, w] from time t into a and into b."""
+    logits, shifts, leads, gains = plan.contiguous().split([2 * 6, 2 * 4, 2, 4], 1)
+    acceleration = 0.7 * known.accelerations[:, 0] + (gains[:, :, None] * known.accelerations).sum(1) / 2
+    bend = t * (1 - t) / 2 * acceleration  # how far a thing that speeds up lags behind a steady one
+    paths = []
+    for own_logits, shift, lead in zip(logits.chunk(2, 1), shifts.chunk(2, 1), leads.chunk(2, 1)):
+        weights = (4 * own_logits - 50 * known.costs).softmax(1)  # over the candidates
+        flow = (weights[:, :, None] * known.candidates).sum(1)
+        offset = bend + t * (1 - t) * lead * flow / 4  # two paths with opposite leads hedge an uncertain timing
+        into_a = offset - t * flow + t * shift[:, :2]
+        into_b = offset + (1 - t) * flow + (1 - t) * shift[:, 2:]
+        paths.append(torch.cat([into_a, into_b]))
+    return paths
+
+
+@torch.no_grad()
+def compare_warps(warps: list[Tensor], average: Tensor, change: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """The chooser's input [B, 16, H, W], and how much a and b differ along each path.
+
+    `warps` are a and b along the first path, then along the second. Their fourth channel is `change`, warped too.
+    """
+    pictures = [warp[:, :3] for warp in warps]
+    errors = [distance(pictures[0], pictures[1]), distance(pictures[2], pictures[3])]
+    sizes = [change]
+    for error, from_a, from_b in zip(errors, warps[::2], warps[1::2]):
+        sizes += [error, from_a[:, 3:].abs(), from_b[:, 3:].abs()]
+        sizes += [distance(from_a[:, :3], average), distance(from_b[:, :3], average)]
+    rough = (pictures[0] + pictures[3]) / 2
+    detail = rough - blur(rough)
+    sizes += [distance(pictures[0], pictures[2]), detail.abs().mean(1, keepdim=True)]
+    differences = [pictures[0] - pictures[3], rough - average, 3 * detail]
+    brightness = torch.cat([difference.sum(1, keepdim=True) for difference in differences], 1)
+    evidence = torch.cat([log_scale(torch.cat(sizes, 1), 0.003), F.softsign(10 * brightness)], 1)
+    return evidence.contiguous(memory_format=torch.channels_last), errors
+
+
+class SplatNet(nn.Module):
+    """Four frames, or two, and t to the frame at t. `motion` is track_motion(frames), if that is at hand.
+
+    The flows of a and of b are splatted to time t. With the background's flow and no flow at all, they are the
+    candidates. At half size, the planner mixes these into two paths through each pixel, as an edge has two layers, and
+    bends the paths by the acceleration. At full size, the chooser weighs six pictures: a and b along each path, and a
+    and b as they stand. So a pixel can come from the frame that sees it, and what is still need not be resampled.
+    """
+
+    def __init__(self, width: int = 24) -> None:
+        super().__init__()
+        self.context = trunk(inputs=48, outputs=32, depth=3, width=width)  # the cues' surroundings, at quarter size
+        self.local = nn.Conv2d(48, 32, 1)  # the cues themselves, at half size
+        self.planner = zeroed(nn.Conv2d(32, 26, 1))
+        self.notes = nn.Conv2d(32, 16, 1)  # what the planner tells the chooser
+        self.reader = nn.Conv2d(16, 16, 3, padding=1)  # the chooser's first layer
+        self.chooser = nn.Sequential(
+            nn.LeakyReLU(0.1),
+            nn.Conv2d(16, 16, 3, padding=1),
+            nn.LeakyReLU(0.1),
+            zeroed(nn.Conv2d(16, 6 + 2, 1)),  # a logit for each picture, and two amounts of blur
+        )
+        nn.init.normal_(self.context.last.weight, std=0.02)
+        with torch.no_grad():  # the paths must start apart: the first leans to a's flow, the second to b's
+            self.planner.bias[0] = 0.5
+            self.planner.bias[6 + 1] = 0.5
+
+    def forward(self, frames: Tensor, t: Tensor, motion: Tensor | None = None) -> Tensor:
+        if motion is None:
+            motion = track_motion(frames)
+        if frames.shape[1] == 2:
+            frames = frames.repeat_interleave(2, 1)
+        a = frames[:, 1]
+        b = frames[:, 2]
+
+        # Plan, at half size.
+        known = survey(frames, t, motion)
+        cues = known.cues.contiguous(memory_format=torch.channels_last)
+        context = double(self.context(halve(cues)), cues)
+        features = F.leaky_relu(self.local(cues) + context, 0.1)  # [B, 32, H / 2, W / 2]
+        paths = plan_paths(self.planner(features), t, known)
+
+        # Warp. Each pixel takes along how much it changes where it stands, since an overlay must not travel.
+        change = distance(a, b)
+        pair = torch.cat([torch.cat([a, change], 1), torch.cat([b, change], 1)])  # [2B, 4, H, W]
+        warps: list[Tensor] = []
+        for path in paths:
+            warps += backwarp(pair, 2 * double(path, a), "bicubic").chunk(2)  # a bilinear warp would blur
+
+        # Choose, at full size. Untrained, the weights favour the nearer frame, and a path along which a and b agree.
+        evidence, (first_error, second_error) = compare_warps(warps, a.lerp(b, t), change)
+        choice = self.chooser(self.reader(evidence) + double(self.notes(features), a))
+        logits, amounts = choice.to(a.dtype).contiguous().split([6, 2], 1)
+        still_error = 2 * change + 0.05
+        errors = torch.cat([first_error, first_error, second_error, second_error, still_error, still_error], 1)
+        nearness = torch.cat([1 - t, t] * 3, 1).clamp(min=1e-6).log()
+        *shares, still_a, still_b = (4 * logits + nearness - 20 * errors).softmax(1).split(1, 1)
+        frame = a * still_a + b * still_b
+        for warp, share in zip(warps, shares):
+            frame = torch.addcmul(frame, warp[:, :3], share)
+
+        # Blur what is in doubt, or with a negative amount sharpen it. What stands still is left alone.
+        fine_amount, coarse_amount = (amounts * (1 - still_a - still_b)).chunk(2, 1)
+        soft = blur(frame.detach())
+        return frame + fine_amount * (soft - frame.detach()) + coarse_amount * (blur(soft, 4) - soft)
+
+
+# The older backbone, `motion`. Its flow passes through time t, so each new frame needs its own.
 
 
 def cubic_quarter(centre: Tensor, near: Tensor, far: Tensor, behind: Tensor) -> Tensor:
@@ -1122,20 +2320,6 @@ def enlarge(x: Tensor) -> Tensor:
     return x
 
 
-def neighbours(x: Tensor, *distances: int) -> list[Tensor]:
-    """x, and x as seen from each distance to the right, left, below and above."""
-    height, width = x.shape[2:]
-    margin = max(distances)
-    padded = F.pad(x, (margin, margin, margin, margin), mode="replicate")
-    views = [x]
-    for distance in distances:
-        for dy, dx in ((0, distance), (0, -distance), (distance, 0), (-distance, 0)):
-            top = margin + dy
-            left = margin + dx
-            views.append(padded[..., top : top + height, left : left + width])
-    return views
-
-
 def mismatch(a: Tensor, b: Tensor, flows: list[Tensor], t: Tensor | float) -> Tensor:
     """[B, len(flows), H, W]: how much the two frames differ along each flow."""
     count = len(flows)
@@ -1148,27 +2332,9 @@ def mismatch(a: Tensor, b: Tensor, flows: list[Tensor], t: Tensor | float) -> Te
 
 
 def lucas_kanade(a: Tensor, b: Tensor, flow: Tensor, t: Tensor | float) -> Tensor:
-    """Refit the flow in each window, linearising every pixel about its own flow so that noise does not build up."""
+    """Refit a flow that passes through each pixel at time t."""
     from_a, from_b = backwarp(torch.cat([a, b]), torch.cat([-t * flow, (1 - t) * flow])).chunk(2)
-    _, right, left, below, above = neighbours(from_a + from_b, 1)
-    dx = (right - left) / 4  # the slope of their mean
-    dy = (below - above) / 4
-    error = from_a - from_b
-    trust = 1 / (1 + error.square().mean(1, keepdim=True) / 0.01)  # occluded pixels count for little
-    error = error + dx * flow[:, :1] + dy * flow[:, 1:]  # what it would be with no flow
-
-    # Least squares in each window: [[xx, xy], [xy, yy]] @ flow = [xe, ye].
-    products = [dx * dx, dx * dy, dy * dy, dx * error, dy * error]
-    means = torch.stack([product.mean(1) for product in products], 1)  # over the colours: [B, 5, H, W]
-    xx, xy, yy, xe, ye = blur(means * trust, 5).unbind(1)
-    prior = 2e-5  # flat regions keep their neighbourhood's flow
-    smooth = blur(flow, 1)
-    xx = xx + prior
-    yy = yy + prior
-    xe = xe + prior * smooth[:, 0]
-    ye = ye + prior * smooth[:, 1]
-    determinant = xx * yy - xy * xy
-    return torch.stack([yy * xe - xy * ye, xx * ye - xy * xe], 1) / determinant[:, None]
+    return refit_flow(from_a, from_b, flow, window=5, prior=2e-5)
 
 
 @torch.no_grad()
@@ -1189,36 +2355,6 @@ def estimate_flow(a: Tensor, b: Tensor, t: Tensor | float) -> Tensor:
     return flow
 
 
-def is_cut(a: Tensor, b: Tensor) -> bool:
-    """Do two frames [1, 3, H, W] still disagree in their structure once motion is allowed for?"""
-    a = F.adaptive_avg_pool2d(a, (72, 96))
-    b = F.adaptive_avg_pool2d(b, (72, 96))
-    flow = blur(estimate_flow(a, b, 0.5), 8)  # stiff, or it would bend any picture into any other
-    from_a = backwarp(a, -flow / 2)
-    from_b = backwarp(b, flow / 2)
-    detail_a = from_a - blur(from_a, 16)
-    detail_b = from_b - blur(from_b, 16)
-    likeness = F.cosine_similarity(detail_a.flatten(), detail_b.flatten(), dim=0)
-    difference = (from_a - from_b).abs().mean()
-    return bool(likeness < 0.45 and difference > 0.05)
-
-
-def magnitude(x: Tensor, floor: float) -> Tensor:
-    """[B, 1, H, W]: the size of a difference, on a log scale that suits a network's input."""
-    return (x.abs().mean(1, keepdim=True) / floor).log1p() / 2
-
-
-def trunk(inputs: int, outputs: int, depth: int, width: int) -> UNet:
-    """A U-Net whose signal survives its depth, and whose output starts at zero."""
-    net = UNet(inputs, outputs, depth, width)
-    for layer in net.modules():
-        if isinstance(layer, nn.Conv2d):
-            zeroed(layer)  # for its bias
-            nn.init.kaiming_normal_(layer.weight, 0.1)
-    zeroed(net.last)
-    return net
-
-
 @torch.no_grad()
 def estimate_motion(frames: Tensor, t: Tensor) -> Tensor:
     """[B, 3, 2, H / 2, W / 2]: the flows of the three gaps between four frames, along each pixel's path."""
@@ -1233,6 +2369,11 @@ def estimate_motion(frames: Tensor, t: Tensor) -> Tensor:
     before = backwarp(before, -(t + 0.5) * flow)  # read where the pixel is in the middle of that gap
     after = backwarp(after, (1.5 - t) * flow)
     return torch.stack([before, flow, after], 1)
+
+
+def magnitude(x: Tensor, floor: float) -> Tensor:
+    """[B, 1, H, W]: the size of a difference, on a log scale that suits a network's input."""
+    return (x.abs().mean(1, keepdim=True) / floor).log1p() / 2
 
 
 class MotionNet(nn.Module):
@@ -1380,6 +2521,9 @@ class MotionNet(nn.Module):
         ]
         hints = [(costs[:, :1] / 0.01).log1p() - 1, 4 * share_of_a - 2, double(notes, costs)]
         return self.finish(blend, changes, hints)
+
+
+# The published backbones.
 
 
 def flows_to_t(both: Tensor, t: Tensor) -> Tensor:
@@ -1594,6 +2738,67 @@ class CAIN(PairNet):
         return average + F.pixel_shuffle(blocks, 8)[..., :height, :width] / 10
 
 
+class PublishedCAIN(CAIN):
+    """CAIN as its authors' weights need it: edges are reflected, and the output is added to the mean colour."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width)
+        for layer in self.net[1].modules():
+            if isinstance(layer, nn.Conv2d):
+                layer.padding_mode = "reflect"
+
+    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
+        height, width = a.shape[2:]
+        pair = torch.cat([a, b], 1)
+        means = pair.mean((2, 3), keepdim=True)
+        extra_rows = -height % 128
+        extra_columns = -width % 128
+        top = extra_rows // 2
+        left = extra_columns // 2
+        mode = "reflect" if min(height, width) > 64 else "replicate"  # a reflection must be smaller than the frame
+        pair = F.pad(pair - means, (left, extra_columns - left, top, extra_rows - top), mode=mode)
+        frame = F.pixel_shuffle(self.net(F.pixel_unshuffle(pair, 8)), 8)
+        return frame[..., top : top + height, left : left + width] + (means[:, :3] + means[:, 3:]) / 2
+
+
+def cain_from_authors(loaded: dict) -> dict | None:
+    """The file that CAIN's authors released, as a checkpoint of ours. None for any other file."""
+    theirs = loaded.get("state_dict")
+    if not isinstance(theirs, dict) or "module.encoder.interpolate.headConv.weight" not in theirs:
+        return None
+    with torch.device("meta"):  # only the names and shapes are wanted
+        ours = PublishedCAIN(32).state_dict()
+    if [tensor.numel() for tensor in theirs.values()] != [tensor.numel() for tensor in ours.values()]:
+        return None
+    weights = {}
+    for (name, own), tensor in zip(ours.items(), theirs.values()):  # the layers come in the same order
+        weights[f"backbone.{name}"] = tensor.reshape(own.shape)  # their gates are 1x1 convolutions
+    config = {"model": "cain", "width": 32, "authors_cain": True}
+    facts = {"trained_inner_steps": 0}
+    return {"format": 1, "task": "interp", "step": 0, "config": config, "facts": facts, "model": weights}
+
+
+# Running a backbone on footage.
+
+
+def is_cut(a: Tensor, b: Tensor) -> bool:
+    """Do two frames [1, 3, H, W] still disagree in their structure once motion is allowed for?"""
+    a = F.adaptive_avg_pool2d(a, (72, 96))
+    b = F.adaptive_avg_pool2d(b, (72, 96))
+    contrast = torch.cat([a, b]).std((2, 3)).mean(1).max()
+    gain = (0.2 / contrast).clamp(1, 16)  # dark footage is judged as if it were well lit; mere noise is not
+    a = gain * a
+    b = gain * b
+    flow = blur(estimate_flow(a, b, 0.5), 8)  # stiff, or it would bend any picture into any other
+    from_a = backwarp(a, -flow / 2)
+    from_b = backwarp(b, flow / 2)
+    detail_a = from_a - blur(from_a, 16)
+    detail_b = from_b - blur(from_b, 16)
+    likeness = F.cosine_similarity(detail_a.flatten(), detail_b.flatten(), dim=0)
+    difference = (from_a - from_b).abs().mean()
+    return bool(likeness < 0.45 and difference > 0.05)
+
+
 def tile_spans(length: int, tile: int, device: torch.device) -> Iterator[tuple[slice, Tensor]]:
     """Along one axis: each tile's span, and the weight of each place in it. Tiles overlap by a quarter."""
     count = math.ceil(max(length - tile, 0) / (0.75 * tile)) + 1
@@ -1604,16 +2809,20 @@ def tile_spans(length: int, tile: int, device: torch.device) -> Iterator[tuple[s
         yield slice(start, start + side), fade
 
 
-def in_tiles(network: Callable[[Tensor], Tensor], frames: Tensor, tile: int) -> Tensor:
-    """A backbone on frames of any size, in tiles that fade into each other."""
+def in_tiles(network: Callable[..., Tensor], frames: Tensor, tile: int, motion: Tensor | None = None) -> Tensor:
+    """A backbone on frames of any size, in tiles that fade into each other. It gets its part of `motion`, if any."""
     height, width = frames.shape[3:]
     if max(height, width) <= tile:
-        return network(frames)
+        return network(frames) if motion is None else network(frames, motion)
     total = torch.zeros_like(frames[:, 1])
     coverage = torch.zeros_like(frames[:, 1, :1])
     for rows, down in tile_spans(height, tile, frames.device):
         for columns, across in tile_spans(width, tile, frames.device):
-            total[..., rows, columns] += network(frames[..., rows, columns]) * down[:, None] * across
+            inputs = [frames[..., rows, columns]]
+            if motion is not None:  # it has half the size, rounded up
+                part = motion[..., rows.start // 2 :, columns.start // 2 :]
+                inputs.append(part[..., : (len(down) + 1) // 2, : (len(across) + 1) // 2])
+            total[..., rows, columns] += network(*inputs) * down[:, None] * across
             coverage[..., rows, columns] += down[:, None] * across
     return total / coverage
 
@@ -1645,23 +2854,29 @@ def sample_places(maps: Tensor, places: Tensor) -> Tensor:
     return sample(maps, points)[..., 0].mT
 
 
+def local_maximum(maps: Tensor, reach: int) -> Tensor:
+    """Within `reach` pixels of each. Two thin windows are faster than a square one."""
+    maps = F.max_pool2d(maps, (2 * reach + 1, 1), stride=1, padding=(reach, 0))
+    return F.max_pool2d(maps, (1, 2 * reach + 1), stride=1, padding=(0, reach))
+
+
 @full_precision
-def with_local_contrast(image: Tensor, window: int) -> Tensor:
-    """[B, 6, H, W]: the image, and the image less its local mean over its local deviation.
+def local_contrast(image: Tensor, window: int) -> Tensor:
+    """[B, 6, H, W]: each pixel's height above the darkest level nearby, over the range there and as a logarithm.
 
     Dim and bright objects then look alike, and a pixel's input does not depend on what else is in its tile.
     """
-    cell = 8  # pixels: the statistics are smooth, so they are taken on a coarse grid
+    height, width = image.shape[2:]
+    cell = 4  # pixels: these levels are smooth, so they are taken on a coarse grid, which also averages noise away
+    coarse = F.adaptive_avg_pool2d(image, (math.ceil(height / cell), math.ceil(width / cell)))
     reach = window // (2 * cell)
-    moments = F.avg_pool2d(
-        torch.cat([image, image**2], 1), cell, ceil_mode=True, padding=cell // 2, count_include_pad=False
-    )
-    moments = F.avg_pool2d(F.pad(moments, [reach] * 4, "replicate"), 2 * reach + 1, stride=1)
-    mean, mean_square = moments.chunk(2, 1)
-    variance = (mean_square - mean**2).mean(1, keepdim=True).clamp(min=0)  # one for all channels, so colours survive
-    deviation = (variance + 0.01**2).sqrt()  # empty regions are not amplified without bound
-    contrast = (image - resize(mean, image.shape[2:])) / resize(deviation, image.shape[2:])
-    return torch.cat([imagenet_normalize(image), contrast], 1)
+    darkest = -local_maximum(-coarse, reach)
+    span = local_maximum(coarse - darkest, reach).amax(1, keepdim=True)  # one for all channels, so colours survive
+    levels = F.avg_pool2d(F.pad(torch.cat([darkest, span], 1), [2] * 4, "replicate"), 5, stride=1)  # no steps
+    darkest, span = resize(levels, (height, width)).split(3, 1)
+    above = (image - darkest).clamp(min=0)
+    relative = above / (span + 0.05)  # an empty region is not amplified without bound
+    return torch.cat([4 * relative - 1, (above + 0.02).log() + 3], 1)  # both about -1 on the background
 
 
 class Segmenter(nn.Module):
@@ -1743,7 +2958,7 @@ class Teacher(Segmenter):
 
     def standardize(self, pixels: Tensor) -> Tensor:
         if self.contrast_window:
-            return with_local_contrast(pixels, self.contrast_window)
+            return local_contrast(pixels, self.contrast_window)
         as_one_channel = pixels.flatten(1)[:, None]  # one mean and deviation for an image, so colours survive
         return F.instance_norm(as_one_channel, eps=1e-3).view_as(pixels)
 
@@ -1824,7 +3039,7 @@ class Student(Segmenter):
             context = self.backbone(image)  # it normalises by itself
         elif self.backbone:
             context = self.backbone(normed)
-        pixels = with_local_contrast(image, self.contrast_window) if self.contrast_window else normed
+        pixels = local_contrast(image, self.contrast_window) if self.contrast_window else normed
         hidden = F.relu(self.unet(pixels, context))  # [B, 2 * width, H, W]
         return [head(hidden).float() for head in (self.semantic, self.centre, self.offset)]
 
@@ -1950,10 +3165,7 @@ PEAK_WINDOW = 7  # pixels: a centre is the highest point of a square with this s
 
 def find_peaks(centre: Tensor, limit: int | None = None, window: int = PEAK_WINDOW) -> np.ndarray:
     """The (y, x) of the `limit` highest peaks of a heat map [1, H, W], highest first."""
-    reach = window // 2
-    highest = F.max_pool2d(centre, (2 * reach + 1, 1), stride=1, padding=(reach, 0))  # two thin windows are faster
-    highest = F.max_pool2d(highest, (1, 2 * reach + 1), stride=1, padding=(0, reach))
-    is_peak = (centre > MIN_PEAK) & (centre == highest)
+    is_peak = (centre > MIN_PEAK) & (centre == local_maximum(centre, window // 2))
     order = centre[is_peak].argsort(descending=True, stable=True)
     return is_peak[0].nonzero()[order[:limit]].cpu().numpy()
 
@@ -2102,7 +3314,7 @@ class CurveVoter(nn.Module):
     """MoSSNet: every pixel votes for a 3D point at an arc length, with a weight, and a curve is fitted to the votes.
 
     An image [B, 3, H, W] to coefficients [B, degree + 1, 3] and the votes: their weights and arc lengths, each
-    [B, 1, h, w], and their distances from the fitted curve [B, h * w].
+    [B, 1, h, w], their distances from the fitted curve [B, h * w], and their points [B, h * w, 3].
     The published network has width 64, three decoders, no patches and a vote at every pixel.
     """
 
@@ -2139,26 +3351,158 @@ class CurveVoter(nn.Module):
         coefficients = fit_curve(points, s.flatten(1), weight.flatten(1), self.degree, ridge=1e-6)
         fitted = curve_basis(s.flatten(1).double(), self.degree) @ coefficients
         strays = (fitted - points).norm(dim=2)
-        return coefficients, [weight, s, strays]
+        return coefficients, [weight, s, strays, points]
+
+
+def strip_layer(inputs: int, outputs: int, kernel: int, stride: tuple[int, int], padding: tuple[int, int]) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, kernel, stride, padding, bias=False),
+        nn.BatchNorm2d(outputs),
+        nn.ReLU(inplace=True),
+    )
+
+
+def view_grid(rig: data.Rig, points: Tensor) -> Tensor:
+    """Points [..., 3] of the base's frame to where grid_sample finds them in the model's view: [..., 2] in -1..1."""
+    columns, rows = data.project_to_view(rig, points, 2, 2)  # in a view two pixels wide, -0.5..1.5
+    return (torch.stack([columns, rows], -1) - 0.5).nan_to_num()
+
+
+class Strip(NamedTuple):
+    """What a StripReader finds."""
+
+    curve: Tensor  # [B, 51, 3] in metres, corrected
+    on_robot: Tensor  # [B]: the logit that this curve lies on a robot
+    band: Tensor  # [B, 2, PARTS] in radii: the robot's middle in each part of the strip, and its width less 2
+    grid: Tensor  # [B, ROWS, COLUMNS, 2]: where the strip was cut from the image
+
+
+class StripReader(nn.Module):
+    """An image [B, 3, H, W] and a curve [B, 51, 3] to a better curve, from a close look along the first.
+
+    The picture is straightened into a strip that follows the curve. If the curve is right, the robot fills a band of
+    one radius on either side, from s = 0 to 1. A band off the middle means a miss to the side, one of the wrong length
+    a miss along the curve, and one that widens or narrows a miss in depth: all are small, nearly linear measurements.
+    """
+
+    ROWS = 128
+    COLUMNS = 32
+    PARTS = 16  # rows of the last map
+    OVERHANG = (5, 8)  # points of the curve's spacing by which the strip passes the base and the tip
+    REACH = 3  # radii on either side
+
+    def __init__(self, rig: data.Rig, width: int, degree: int) -> None:
+        super().__init__()
+        self.rig = rig
+        self.camera = nn.Buffer(torch.tensor(data.camera_position(rig), dtype=torch.float32), persistent=False)
+        basis = curve_basis(torch.linspace(0, 1, data.CURVE_POINTS, dtype=torch.float64), degree)  # [51, degree + 1]
+        self.smooth = nn.Buffer((basis @ basis.pinverse()).float(), persistent=False)  # the nearest polynomial
+        shrunk = basis / 2 ** torch.arange(degree + 1)  # a smooth correction's terms shrink with their order
+        self.basis = nn.Buffer(shrunk.float(), persistent=False)
+        self.encoder = nn.Sequential(
+            strip_layer(3, width, 4, stride=(4, 2), padding=(0, 1)),  # [B, width, 32, 16]
+            strip_layer(width, 2 * width, 3, stride=(2, 1), padding=(1, 1)),  # [B, 2 * width, 16, 16]
+            strip_layer(2 * width, 2 * width, 3, stride=(1, 2), padding=(1, 1)),  # [B, 2 * width, 16, 8]
+            strip_layer(2 * width, 3 * width, 3, stride=(1, 2), padding=(1, 1)),  # [B, 3 * width, 16, 4]
+        )
+        self.part = nn.Linear(3 * width * 4, 2 * width)  # the first two outputs are the band's middle and width
+        self.head = nn.Sequential(
+            nn.Linear(self.PARTS * 2 * width + 3 * 10, 8 * width),  # the parts, and ten tangents of the curve
+            nn.SiLU(),
+            nn.Linear(8 * width, 8 * width),
+            nn.SiLU(),
+        )
+        self.last = zeroed(nn.Linear(8 * width, 1 + 3 * (degree + 1)))  # starts as no correction
+
+    @full_precision
+    def follow(self, curve: Tensor) -> tuple[Tensor, Tensor]:
+        """The strip's grid, and at each point the unit vectors along, across and away from the camera [B, 51, 3, 3]."""
+        before, after = self.OVERHANG
+        steps = torch.arange(1, after + 1, device=curve.device)[:, None]
+        lead_in = curve[:, :1] + steps[:before].flip(0) * (curve[:, :1] - curve[:, 1:2])
+        lead_out = curve[:, -1:] + steps * (curve[:, -1:] - curve[:, -2:-1])
+        points = torch.cat([lead_in, curve, lead_out], 1)  # [B, 64, 3]
+        away = F.normalize(points - self.camera, dim=2)
+        (tangents,) = torch.gradient(points, dim=1)
+        across = F.normalize(torch.linalg.cross(away, tangents), dim=2)
+        along = torch.linalg.cross(across, away)
+        reach = self.REACH * self.rig.radius * across
+        sides = torch.stack([points - reach, points + reach], 2)  # [B, 64, 2, 3]
+        borders = view_grid(self.rig, sides).movedim(3, 1)  # [B, 2, 64, 2]
+        grid = F.interpolate(borders, (self.ROWS, self.COLUMNS), mode="bilinear", align_corners=True)
+        return grid.movedim(1, 3), torch.stack([along, across, away], 2)[:, before:-after]
+
+    @full_precision
+    def correct(self, features: Tensor, curve: Tensor, axes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The first three fields of a Strip, from the encoder's last map."""
+        parts = self.part(features.movedim(1, 3).flatten(2))  # [B, PARTS, 2 * width]
+        band = parts[..., :2].mT / 4  # so that the head feels a change of a few per cent
+        pose = (curve[:, 5::5] - curve[:, :-5:5]) * 20 / self.rig.length  # [B, 10, 3]: twice the tangents
+        hidden = self.head(torch.cat([parts.flatten(1), pose.flatten(1)], 1))
+        outputs = self.last(hidden)
+        coefficients = outputs[:, 1:].unflatten(1, (-1, 3))  # [B, degree + 1, 3]
+        moves = self.basis @ coefficients * self.rig.length / 16  # [B, 51, 3]: along, across and away
+        corrected = curve + (moves[..., None] * axes).sum(2)
+        return self.smooth @ corrected, outputs[:, 0], band
+
+    def forward(self, image: Tensor, curve: Tensor) -> Strip:
+        curve = curve.detach().float()  # each pass learns from its own loss
+        grid, axes = self.follow(curve)
+        strip = F.grid_sample(image, grid, align_corners=False)  # [B, 3, ROWS, COLUMNS]
+        strip = strip - strip.mean((2, 3), keepdim=True)
+        strip = F.layer_norm(strip, strip.shape[1:], eps=1e-3)  # a faint robot then looks like a clear one
+        features = self.encoder(strip.contiguous(memory_format=torch.channels_last))
+        curve, on_robot, band = self.correct(features, curve, axes)
+        return Strip(curve, on_robot, band, grid)
+
+
+class ShapeReading(NamedTuple):
+    """Everything that a ShapeModel makes of a batch."""
+
+    curves: list[Tensor]  # [B, 51, 3] in metres: the network's, and then each strip's correction of it
+    votes: list[Tensor]
+    strips: list[Strip]
 
 
 class ShapeModel(nn.Module):
     """An image [B, 3, H, W] to a curve [B, 51, 3] in metres, and the network's votes.
 
     `net` is any module that maps the image to coefficients [B, terms, 3], alone or with a list of votes. They are
-    those of `curve_basis`, for the curve's offset from the mean curve, in robot lengths.
+    those of `curve_basis`, for the curve's offset from the mean curve, in robot lengths. With `readers`, it sees the
+    image `zoom` times smaller, and they correct its curve in turn. `facts` tell how to crop a frame and judge a curve.
     """
 
-    def __init__(self, net: nn.Module, mean_curve: list) -> None:
+    def __init__(
+        self,
+        net: nn.Module,
+        mean_curve: list,
+        readers: Sequence[StripReader] = (),
+        zoom: int = 1,
+        facts: dict | None = None,
+    ) -> None:
         super().__init__()
         self.net = net
+        self.readers = nn.ModuleList(readers)
+        self.zoom = zoom
+        self.facts = facts or {}
+        self.rig = data.rig_from_facts(self.facts)
         self.length = data.curve_length(mean_curve)  # metres
         self.mean_curve = nn.Buffer(torch.tensor(mean_curve, dtype=torch.float64), persistent=False)  # [51, 3]
 
-    def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
-        output = self.net(image)
+    def read(self, image: Tensor) -> ShapeReading:
+        every = slice(self.zoom // 2, None, self.zoom)  # unfiltered, as the strips see the detail
+        output = self.net(image[:, :, every, every])
         coefficients, votes = output if isinstance(output, tuple) else (output, [])
         s = torch.linspace(0, 1, data.CURVE_POINTS, dtype=torch.float64, device=image.device)
         basis = curve_basis(s, degree=coefficients.shape[1] - 1)  # [51, terms]
         offset = self.length * basis @ coefficients.double()
-        return self.mean_curve + offset, votes
+        curves = [self.mean_curve + offset]
+        strips = []
+        for reader in self.readers:
+            strips.append(reader(image, curves[-1]))
+            curves.append(strips[-1].curve.double())
+        return ShapeReading(curves, votes, strips)
+
+    def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
+        reading = self.read(image)
+        return reading.curves[-1], reading.votes

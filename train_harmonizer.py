@@ -1,4 +1,4 @@
-"""Image harmonization: match a pasted object to its background with six readable colour filters.
+"""Image harmonization: match a pasted object to its background with seven readable colour filters.
 
     python train_harmonizer.py                                          # built-in scenes
     python train_harmonizer.py config/harmonizer_cpu.py --data=photos
@@ -8,13 +8,13 @@
 After Ke et al., "Harmonizer" (ECCV 2022). Data layouts and figures: docs/harmonizer.md.
 """
 
+import argparse
 import contextlib
+import datetime
 import functools
 import io
-import json
 import math
 import os
-import signal
 import sys
 import threading
 import time
@@ -35,8 +35,8 @@ import configurator
 import data
 import models
 from configurator import Beta, Count, Share, UserError
-from data import STOP_SIGNALS, ignore_signals, say, start_records
-from models import FILTERS
+from data import ignore_signals, say, start_records
+from models import ALL_FILTERS, FILTERS, LINES, SPOTS
 
 TASK = "harmonizer"
 BEST_METRIC = "fmse"  # chooses best.pt
@@ -46,15 +46,16 @@ HIGHER_IS_BETTER = False
 @dataclass
 class Config:
     # Method
-    model: Literal["seam", "resnet18"] = "seam"  # seam: small, no download; resnet18: pretrained, cascade regressor
-    width: Count = 64  # of the seam model
-    weights: str = "timm/resnet18.a1_in1k"  # for resnet18: a hub name or a .safetensors file; empty: random
+    model: Literal["survey", "dino", "seam", "resnet18", "efficientnet"] = "survey"  # see build_model
+    width: Count = 64  # of survey, dino and seam
+    weights: str = "auto"  # of dino, resnet18 and efficientnet: a hub name or a .safetensors file; empty: random
     size: Count = 128  # the model sees a size x size copy
-    enhancer: bool = False  # correct the whole frame: no mask, no temperature
-    loss: Literal["fmse", "dynamic"] = "fmse"  # dynamic: the published loss over the six stages
-    loss_stride: Count = 4  # the filters act pixel by pixel, so a loss on every n-th row and column will do
+    enhancer: bool = False  # correct the whole frame: no mask, no temperature and no tint
+    loss: Literal["root", "fmse", "dynamic"] = "root"  # root: of fMSE; dynamic: the published loss over the six stages
+    loss_stride: Count = 4  # a loss on every n-th row and column will do; a survey has its own pixels
     real_share: Share = 0.125  # of each batch: the data's own composites, if it has any
-    transfer_share: Share = 0.8  # of synthetic composites: another object's colours; the rest: the filters
+    unchanged_share: Share = 0.25  # of synthetic surveys: nothing is wrong, so nothing should be done
+    transfer_share: Share = 0.25  # of the changes: another object's colours; the rest: another camera, or the filters
     invented_share: Share = 0.25  # of synthetic composites: an invented mask, even if the photo has one
     pasted_share: Share = 0.35  # of samples: the background is shifted, so that nothing continues across the edge
     jitter: Share = 0.2  # strength of the colour change to a whole training pair
@@ -64,7 +65,7 @@ class Config:
     val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
     max_samples: int = 0  # train on a stable subset of this size; 0: all
     init_from: str = ""  # start from this checkpoint's weights, with a fresh optimiser
-    max_steps: Count = 1500  # length of the schedule
+    max_steps: Count = 3000  # length of the schedule
     batch_size: Count = 32  # global: split over ranks and micro-steps
     grad_accum: Count = 1  # micro-steps in a step
     lr: float = 3e-3  # peak learning rate
@@ -92,111 +93,132 @@ class Config:
     output: str = ""  # the folder that predict, or eval, writes to
     mask: str = ""  # predict: a file, or a folder matched by stem; a video takes one image or a mask video
     arguments: str = ""  # predict: apply this edited JSON (or a folder of them) in place of the model's answer
+    strength: Share = 1.0  # eval and predict: scales the arguments, from 0 (no change) to 1
     cube: bool = False  # predict: for an image, also write a 33x33x33 look-up table
     smoothing: float = 1.0  # predict: seconds over which a video's arguments are smoothed; 0: none
 
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
-OPERATIONAL = {*data.OPERATIONAL, "mask", "arguments", "cube", "smoothing"}
+OPERATIONAL = {*data.OPERATIONAL, "mask", "arguments", "strength", "cube", "smoothing"}
+# What a setting was in release 0.1, for its checkpoints.
+FORMER_DEFAULTS: dict[str, object] = {
+    "model": "seam",
+    "weights": "timm/resnet18.a1_in1k",
+    "loss": "fmse",
+    "unchanged_share": 0.0,
+    "transfer_share": 0.8,
+    "max_steps": 1500,
+}
+MODEL_SETTINGS = ("model", "width", "size", "enhancer")  # init_from brings these along
+FIXED_FACTS: tuple[str, ...] = ()  # facts about the data that may not change when a run resumes
 
 # ---- Method
 
-SYNTHESIS_RANGES = (0.3, 0.5, 0.5, 0.6, 0.4, 0.4)  # of each filter's argument
+SURVEY_MODELS = ("survey", "dino")  # these read a survey (models.take_survey); the others read a small picture
+BACKBONES = {  # what --weights=auto stands for
+    "dino": "facebook/dinov2-small",
+    "resnet18": "timm/resnet18.a1_in1k",
+    "efficientnet": "timm/tf_efficientnet_b0.aa_in1k",
+}
 LARGEST_ARGUMENT = 0.95  # the gains are unbounded at 1
-MASK_VARIANTS = 16  # invented masks for each photo
-DONOR_SIZE = 32  # pixels across: enough for a mean and a deviation
 RGB_TO_YCBCR = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]])
 
 Batch = dict[str, Tensor]
 TrainSet = tuple[list[data.Photo], list[data.Photo]]  # all photos, and those that come with a composite
 
 
+def backbone_weights(cfg: Config) -> str:
+    return BACKBONES.get(cfg.model, "") if cfg.weights == "auto" else cfg.weights
+
+
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
-    if cfg.model == "seam":
+    if cfg.model == "survey":  # small, and no download
+        return models.SurveyNet(len(ALL_FILTERS), cfg.width)
+    if cfg.model == "dino":  # the same, told by a frozen DINOv2 what each patch shows
+        return models.SurveyNet(len(ALL_FILTERS), cfg.width, features=384)
+    if cfg.model == "seam":  # small, for loose masks
         return models.SeamNet(len(FILTERS), cfg.width)
-    return models.CascadeNet(len(FILTERS), cfg.weights if pretrained else "")
+    weights = backbone_weights(cfg) if pretrained else ""
+    if cfg.model == "resnet18":
+        return models.CascadeNet(len(FILTERS), weights)
+    return models.PublishedHarmonizer(weights)
 
 
-def predict_arguments(model: nn.Module, image: Tensor, mask: Tensor, cfg: Config) -> Tensor:
-    """The filters' arguments [B, 6] for composites [B, 3, size, size] and their masks."""
-    arguments = LARGEST_ARGUMENT * model(image, mask).float().tanh()
+def bound_arguments(outputs: Tensor, cfg: Config) -> Tensor:
+    """A network's outputs as the filters' arguments, in -1..1."""
+    if cfg.model == "efficientnet":
+        arguments = outputs.float().clamp(-1, 1)
+    else:
+        arguments = LARGEST_ARGUMENT * outputs.float().tanh()
     if cfg.enhancer:
-        arguments = F.pad(arguments[:, 1:], (1, 0))  # the temperature is 0
+        white_balance = models.filter_names(arguments).index("brightness")  # the filters before it
+        arguments = F.pad(arguments[:, white_balance:], (white_balance, 0))
     return arguments
 
 
 def load_data(cfg: Config) -> tuple[TrainSet, list[data.Photo], dict]:
     """The training set, the validation items, and facts about the data that the model needs."""
-    photos, val = data.load_splits(data.find_photos, cfg)
+    if cfg.mode == "train" and cfg.model in SURVEY_MODELS and cfg.loss == "dynamic":
+        raise UserError("--loss=dynamic needs the stages of --model=seam, resnet18 or efficientnet")
+    if cfg.model == "dino" and not cfg.weights:
+        raise UserError("--model=dino needs --weights; --model=survey is the same network without DINOv2")
+    photos, val = data.load_splits(functools.partial(data.find_photos, for_eval=cfg.mode == "eval"), cfg)
     composites = [photo for photo in photos if photo.composite]
     if cfg.mode == "train" and cfg.real_share == 1 and not composites:
         raise UserError(f"{cfg.data or 'the built-in data'}: has no composites, which --real_share=1 needs")
     return (photos, composites), val, {}
 
 
-@data.cached
-def small_photo(photo: data.Photo, size: int) -> tuple:
-    """The real image, its mask and its composite at size x size. None for what the photo lacks."""
-    return tuple(None if part is None else data.resize(part, size, size) for part in data.read_photo(photo))
-
-
-@data.cached
-def invented_mask(photo: data.Photo, size: int, variant: int) -> np.ndarray:
-    real, _, _ = small_photo(photo, size)
-    return data.invent_mask(real, np.random.default_rng(variant))
-
-
-def draw_change(rng: np.random.Generator, cfg: Config) -> dict:
-    """The random numbers from which `synthesize` makes one composite."""
-    arguments = rng.uniform(-1, 1, len(FILTERS)) * SYNTHESIS_RANGES
-    if cfg.enhancer:
-        arguments[0] = 0  # the temperature
-    return {
-        "arguments": arguments.astype(np.float32),
-        "transfer": rng.random() < cfg.transfer_share,
-        "in_ycbcr": rng.random() < 0.4,
-        "limit": np.float32(rng.uniform(0.03, 0.25)),  # on the root mean square change that a transfer makes
-    }
-
-
 def make_sample(train_set: TrainSet, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict:
-    """Small uint8 pictures and random numbers. The composite is made from them later, in batch on the device."""
+    """Small uint8 arrays and random numbers. The composite is made from them later, in batch on the device."""
     photos, composites = train_set
     is_real = bool(composites) and position < math.ceil(cfg.real_share * cfg.batch_size)
     pool = composites if is_real else photos
     photo = pool[rng.integers(len(pool))]
-    real, mask, composite = small_photo(photo, cfg.size)
-    if cfg.enhancer:
-        mask = data.whole_mask(real)
-    elif not is_real and (mask is None or rng.random() < cfg.invented_share):
-        mask = invented_mask(photo, cfg.size, int(rng.integers(MASK_VARIANTS)))
+    if cfg.model in SURVEY_MODELS:
+        return survey_sample(photo, is_real, photos, cfg, rng)
+    return picture_sample(photo, is_real, photos, cfg, rng)
 
-    # The donor is the object whose colours a transfer takes.
-    donor, donor_mask, _ = small_photo(photos[rng.integers(len(photos))], cfg.size)
-    if donor_mask is None:
-        donor_mask = mask
-    stride = max(cfg.size // DONOR_SIZE, 1)
 
-    change = draw_change(rng, cfg)
-    pasted = not is_real and rng.random() < cfg.pasted_share
-    flips = rng.random(3) < 0.5  # upside down, mirrored, transposed
-    log_gain = rng.normal(0, 1) + rng.normal(0, 0.25, 3)  # exposure, and a little white balance
-    return change | {
-        "real": real,
-        "mask": mask[..., None],
-        "composite": composite if is_real else real,
-        "is_real": is_real,
-        "donor": donor[::stride, ::stride],
-        "donor_mask": donor_mask[::stride, ::stride, None],
-        "pasted": pasted,
-        "flips": flips,
-        "gain": np.exp(cfg.jitter * log_gain).astype(np.float32),
-    }
+class Objective(nn.Module):
+    """A batch to its named loss terms. Every pass of a step is inside this one forward, as DDP needs."""
+
+    def __init__(self, model: nn.Module, cfg: Config) -> None:
+        super().__init__()
+        self.model = model
+        self.cfg = cfg
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        if self.cfg.model in SURVEY_MODELS:
+            return survey_losses(self.model, batch, self.cfg)
+        return picture_losses(self.model, batch, self.cfg)
+
+
+def error_loss(fmse: Tensor, cfg: Config) -> Tensor:
+    """Under a root, a small error pulls as hard as a large one. So the model learns to do nothing when in doubt."""
+    return 10 * (fmse + 1e-3).sqrt() if cfg.loss == "root" else 100 * fmse
+
+
+def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return torch.optim.AdamW(trainable, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
+
+
+def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
+    """The optimiser's settings at a step. `history` holds the evaluations so far."""
+    progress = step / cfg.max_steps
+    if cfg.schedule == "step":
+        drops = sum(progress >= epoch / 60 for epoch in (25, 50))  # of the published 60 epochs
+        decay = 0.1**drops
+    else:
+        decay = (1 + math.cos(math.pi * progress)) / 2
+    warmup = min((step + 1) / (cfg.warmup_steps + 1), 1)
+    return {"lr": cfg.lr * decay * warmup}
 
 
 def choose(flags: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
-    """For each sample, by flags [B], one of two images [B, C, H, W]."""
-    return torch.where(flags[:, None, None, None], if_true, if_false)
+    """For each sample, by flags [B], one of two tensors [B, ...]."""
+    return torch.where(flags.view(-1, *[1] * (if_true.ndim - 1)), if_true, if_false)
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
@@ -204,25 +226,6 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     total = (values * mask).sum((2, 3), keepdim=True)
     area = mask.sum((2, 3), keepdim=True)
     return total / (area + 1e-6)
-
-
-def augment(batch: Batch, cfg: Config) -> tuple[Tensor, Tensor, Tensor]:
-    """The real image, the data's own composite and the mask as floats [B, C, size, size], all changed alike."""
-    layers = torch.cat([batch[key].permute(0, 3, 1, 2) for key in ("real", "composite", "mask")], 1).contiguous()
-    upside_down, mirrored, transposed = batch["flips"].T
-    layers = choose(upside_down, layers.flip(2), layers)
-    layers = choose(mirrored, layers.flip(3), layers)
-    layers = choose(transposed, layers.mT, layers)
-    real, given, mask = (layers / 255).split(3, 1)
-
-    # Nothing continues across the edge of a real cut-out, so shift some backgrounds by half the frame.
-    shifted = layers.roll((cfg.size // 2, cfg.size // 2), (2, 3))
-    shifted_real, _, shifted_mask = shifted.split(3, 1)
-    replaced = batch["pasted"][:, None, None, None] & (shifted_mask == 0)  # no second copy of the object
-    real = real.lerp(shifted_real / 255, replaced * (1 - mask))
-
-    gain = batch["gain"][..., None, None]  # [B, 3, 1, 1]
-    return (real * gain).clamp(max=1), (given * gain).clamp(max=1), mask
 
 
 def colour_moments(image: Tensor, mask: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
@@ -254,6 +257,250 @@ def transfer_colours(real: Tensor, mask: Tensor, batch: Batch) -> Tensor:
     return (real + change * share).clamp(0, 1)
 
 
+# ---- Our training: recolour a photo's survey as another camera would
+
+SURVEY_VARIANTS = 4  # invented masks for each photo; each has a survey of its own
+WHOLE_FRAME = -1  # in place of a variant
+GAMMA = 2.2  # pixel values are about light ** (1 / GAMMA)
+CAMERA_SPREADS = {  # how far two cameras' pictures of one thing lie apart, as standard deviations
+    "exposure": 0.7,  # stops
+    "warmth": 0.22,  # log gain of red light, and of blue the other way; tungsten to daylight is about 0.45
+    "green": 0.1,  # log gain of green light
+    "gamma": 0.17,  # log of the tone curve's exponent
+    "contrast": 0.3,  # of an S-curve
+    "black": 0.02,  # flare, or crushed shadows
+    "saturation": 0.15,  # log factor
+}
+CHANNEL_SPREAD = 0.25  # each channel's gamma and black level stray by this share of those spreads
+
+
+def draw_camera(rng: np.random.Generator, severity: float) -> np.ndarray:
+    """The settings [7, 3] of `change_camera`, for each channel."""
+    settings = rng.standard_normal((len(CAMERA_SPREADS), 1)).repeat(3, 1)
+    for name in ("gamma", "black"):
+        settings[list(CAMERA_SPREADS).index(name)] += CHANNEL_SPREAD * rng.standard_normal(3)
+    spreads = np.array(list(CAMERA_SPREADS.values()))[:, None]
+    return (severity * spreads * settings).astype(np.float32)
+
+
+def change_camera(image: Tensor, settings: Tensor) -> Tensor:
+    """Colours [B, 3, H, W] as a camera with other settings [B, 7, 3] would have recorded them."""
+    exposure, warmth, green, gamma, contrast, black, saturation = settings[..., None, None].unbind(1)
+    red_to_blue, green_to_magenta = models.constant([[1, 0, -1], [-0.5, 1, -0.5]], image)[..., None, None]
+    log_gain = math.log(2) * exposure + warmth * red_to_blue + green * green_to_magenta
+    image = (image * (log_gain / GAMMA).exp()).clamp(max=1)
+    image = models.raise_to(image, gamma.exp())
+    image = image + contrast * image * (1 - image) * (2 * image - 1)
+    image = image + black * (1 - image)
+    return torch.lerp(image.mean(1, keepdim=True), image, saturation.exp()).clamp(0, 1)
+
+
+@data.stored
+def stored_survey(photo: data.Photo, size: int, variant: int | None, dino_weights: str) -> tuple:
+    """The survey of the real photo (colours, area, features), and then the colours of its composite if it has one.
+
+    `variant` numbers an invented mask; None is the photo's own mask, and WHOLE_FRAME the enhancer's.
+    """
+    real, mask, composite = data.read_photo(photo)
+    if variant == WHOLE_FRAME:
+        mask = data.whole_mask(real)
+    elif variant is not None or mask is None:
+        mask = data.invent_mask(real, np.random.default_rng(variant or 0))
+    dino = models.frozen_dino(dino_weights, torch.device("cpu")) if dino_weights else None
+    given = None if composite is None else models.take_survey(composite, mask, size)[0]
+    return *models.take_survey(real, mask, size, dino), given
+
+
+def load_survey(photo: data.Photo, is_real: bool, cfg: Config, rng: np.random.Generator) -> tuple:
+    """That, from only the files that are needed, under the photo's own mask or an invented one."""
+    variant = None
+    has_mask = photo.mask is not None or isinstance(photo.real, int)  # a built-in scene knows its own
+    if cfg.enhancer:
+        variant = WHOLE_FRAME
+    elif not is_real and (not has_mask or rng.random() < cfg.invented_share):
+        variant = int(rng.integers(SURVEY_VARIANTS))
+    mask = photo.mask if variant is None else None
+    files = data.Photo("", "", photo.real, mask, photo.composite if is_real else None)
+    return stored_survey(files, cfg.size, variant, backbone_weights(cfg) if cfg.model == "dino" else "")
+
+
+def survey_sample(
+    photo: data.Photo, is_real: bool, photos: list[data.Photo], cfg: Config, rng: np.random.Generator
+) -> dict:
+    real, area, features, given = load_survey(photo, is_real, cfg, rng)
+    transfer = not is_real and rng.random() < cfg.transfer_share
+    donor = load_survey(photos[rng.integers(len(photos))], False, cfg, rng)[0] if transfer else real
+
+    # Nothing continues across the edge of a real cut-out: it meets another part of the background, perhaps feathered.
+    real = real.copy()
+    if not is_real and rng.random() < cfg.pasted_share:
+        elsewhere = real[1, LINES] if rng.random() < 0.5 else real[1, SPOTS].repeat(2, axis=0)
+        real[1, LINES] = np.roll(elsewhere, rng.integers(20, 108), axis=0)
+        feathered = rng.choice(4, p=(0.7, 0.1, 0.1, 0.1))  # this many points of a line lie in the soft edge
+        real[:, LINES, :feathered] = real[:, LINES, feathered, None]
+
+    sample = {
+        "real": real,
+        "composite": given if is_real else real,
+        "is_real": is_real,
+        "area": area,
+        "jitter": draw_camera(rng, 3 * cfg.jitter),
+        "unchanged": rng.random() < cfg.unchanged_share,
+        "camera": draw_camera(rng, rng.uniform(0.5, 1.4)),
+        "transfer": transfer,
+        "donor": donor[0, SPOTS],
+        "donor_mask": np.full((1, 4, 1), 255, np.uint8).repeat(SPOTS.stop - SPOTS.start, axis=0),
+        "in_ycbcr": rng.random() < 0.4,
+        "limit": np.float32(rng.uniform(0.05, 0.25)),  # on the root mean square change that a transfer makes
+        "blur": (0.25 * rng.random(2) ** [3, 1]).astype(np.float32),  # across the edge, of brightness and of colour
+    }
+    if features is not None:
+        sample["features"] = features
+        sample["kept"] = rng.random(features.shape[2]) < 0.5  # dropout, or the photo is known by its features
+    return sample
+
+
+def blur_edge(survey: Tensor, amounts: Tensor) -> Tensor:
+    """Mix the two sides [B, 2, 3, rows, 4] next to the edge, as resampling and JPEG do. amounts: [B, 2]."""
+    of_brightness, of_colour = amounts.T[..., None, None, None, None]
+    lines = survey[:, :, :, LINES]
+    other_side = (lines.flip(1) - lines) * models.constant([1, 0.3, 0, 0], lines)  # it fades with depth
+    brightness = other_side.mean(2, keepdim=True)
+    lines = lines + of_brightness * brightness + of_colour * (other_side - brightness)
+    return torch.cat([lines.clamp(0, 1), survey[:, :, :, LINES.stop :]], 3)
+
+
+@models.full_precision
+def synthesize_survey(real: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """The surveys [B, 2, 3, rows, 4] of a composite and of its truth."""
+    jitter = batch["jitter"].repeat_interleave(2, 0)  # one more camera, for both sides alike
+    real = change_camera(real.flatten(0, 1), jitter).view_as(real)
+    given = change_camera(models.to_float(batch["composite"]).flatten(0, 1), jitter).view_as(real)
+
+    inside, outside = real.unbind(1)
+    spots = torch.zeros_like(inside[:, :1])
+    spots[:, :, SPOTS] = 1
+    transferred = transfer_colours(inside.contiguous(), spots, batch)
+    changed = choose(batch["transfer"], transferred, change_camera(inside, batch["camera"]))
+    changed = choose(batch["unchanged"], inside, changed)
+    synthetic = blur_edge(torch.stack([changed, outside], 1), batch["blur"])
+    return choose(batch["is_real"], given, synthetic), real
+
+
+def survey_losses(model: nn.Module, batch: Batch, cfg: Config) -> dict[str, Tensor]:
+    composite, real = synthesize_survey(models.to_float(batch["real"]), batch)
+    features = None
+    if "features" in batch:
+        features = batch["features"].float() * (2 * batch["kept"][:, None, None])
+    arguments = bound_arguments(model(composite, batch["area"], features), cfg)
+
+    # The spots stand for the frame: the object's in the first 4 columns, and the background's in the fifth.
+    spots = torch.cat([composite[:, 0, :, SPOTS], composite[:, 1, :, SPOTS, :1]], 3)
+    area = batch["area"][:, None, None, None]
+    weight = torch.cat([area.expand(-1, -1, -1, 4) / 4, 1 - area], 3) / spots.shape[2]
+    result = models.filter_stages(spots, arguments, weight=weight)[-1][..., :4]
+    fmse = (result - real[:, 0, :, SPOTS]).square().mean((1, 2, 3))  # [B]
+    return {"loss": error_loss(fmse, cfg).mean(), "fmse": 255**2 * fmse.mean()}
+
+
+# ---- The published training: recolour a small picture by the filters themselves
+
+SYNTHESIS_RANGES = (0.3, 0.5, 0.5, 0.6, 0.4, 0.4)  # of each filter's argument
+MASK_VARIANTS = 16  # invented masks for each photo
+DONOR_SIZE = 32  # pixels across: enough for a mean and a deviation
+
+
+def predict_arguments(model: nn.Module, image: Tensor, mask: Tensor, cfg: Config) -> Tensor:
+    """The filters' arguments [B, 6] for composites [B, 3, size, size] and their masks."""
+    return bound_arguments(model(image, mask), cfg)
+
+
+def shrink(image: np.ndarray, size: int, as_published: bool) -> np.ndarray:
+    return models.shrink_as_published(image, size) if as_published else data.resize(image, size, size)
+
+
+@data.stored
+def small_photo(photo: data.Photo, size: int, as_published: bool = False) -> tuple:
+    """The real image, its mask and its composite at size x size. None for what the photo lacks."""
+    return tuple(None if part is None else shrink(part, size, as_published) for part in data.read_photo(photo))
+
+
+@data.cached
+def invented_mask(photo: data.Photo, size: int, variant: int) -> np.ndarray:
+    real, _, _ = small_photo(photo, size, False)
+    return data.invent_mask(real, np.random.default_rng(variant))
+
+
+def draw_change(rng: np.random.Generator, cfg: Config) -> dict:
+    """The random numbers from which `synthesize` makes one composite."""
+    arguments = rng.uniform(-1, 1, len(FILTERS)) * SYNTHESIS_RANGES
+    if cfg.enhancer:
+        arguments[0] = 0  # the temperature
+    return {
+        "arguments": arguments.astype(np.float32),
+        "transfer": rng.random() < cfg.transfer_share,
+        "in_ycbcr": rng.random() < 0.4,
+        "limit": np.float32(rng.uniform(0.03, 0.25)),  # on the root mean square change that a transfer makes
+    }
+
+
+def picture_sample(
+    photo: data.Photo, is_real: bool, photos: list[data.Photo], cfg: Config, rng: np.random.Generator
+) -> dict:
+    as_published = cfg.model == "efficientnet"
+    files = data.Photo("", "", photo.real, photo.mask, photo.composite if is_real else None)  # only what is needed
+    real, mask, composite = small_photo(files, cfg.size, as_published)
+    if cfg.enhancer:
+        mask = data.whole_mask(real)
+    elif not is_real and (mask is None or rng.random() < cfg.invented_share):
+        mask = invented_mask(files, cfg.size, int(rng.integers(MASK_VARIANTS)))
+
+    # The donor is the object whose colours a transfer takes.
+    other = photos[rng.integers(len(photos))]
+    change = draw_change(rng, cfg)
+    donor = real
+    donor_mask = None
+    if change["transfer"] and not is_real:
+        donor, donor_mask, _ = small_photo(data.Photo("", "", other.real, other.mask), cfg.size, as_published)
+    if donor_mask is None:
+        donor_mask = mask
+    stride = max(cfg.size // DONOR_SIZE, 1)
+
+    pasted = not is_real and rng.random() < cfg.pasted_share
+    flips = rng.random(3) < 0.5  # upside down, mirrored, transposed
+    log_gain = rng.normal(0, 1) + rng.normal(0, 0.25, 3)  # exposure, and a little white balance
+    return change | {
+        "real": real,
+        "mask": mask[..., None],
+        "composite": composite if is_real else real,
+        "is_real": is_real,
+        "donor": donor[::stride, ::stride],
+        "donor_mask": donor_mask[::stride, ::stride, None],
+        "pasted": pasted,
+        "flips": flips,
+        "gain": np.exp(cfg.jitter * log_gain).astype(np.float32),
+    }
+
+
+def augment(batch: Batch, cfg: Config) -> tuple[Tensor, Tensor, Tensor]:
+    """The real image, the data's own composite and the mask as floats [B, C, size, size], all changed alike."""
+    layers = torch.cat([batch[key].permute(0, 3, 1, 2) for key in ("real", "composite", "mask")], 1).contiguous()
+    upside_down, mirrored, transposed = batch["flips"].T
+    layers = choose(upside_down, layers.flip(2), layers)
+    layers = choose(mirrored, layers.flip(3), layers)
+    layers = choose(transposed, layers.mT, layers)
+    real, given, mask = (layers / 255).split(3, 1)
+
+    # Nothing continues across the edge of a real cut-out, so shift some backgrounds by half the frame.
+    shifted = layers.roll((cfg.size // 2, cfg.size // 2), (2, 3))
+    shifted_real, _, shifted_mask = shifted.split(3, 1)
+    replaced = batch["pasted"][:, None, None, None] & (shifted_mask == 0)  # no second copy of the object
+    real = real.lerp(shifted_real / 255, replaced * (1 - mask))
+
+    gain = batch["gain"][..., None, None]  # [B, 3, 1, 1]
+    return (real * gain).clamp(max=1), (given * gain).clamp(max=1), mask
+
+
 @models.full_precision
 def synthesize(real: Tensor, mask: Tensor, batch: Batch) -> tuple[Tensor, list[Tensor]]:
     """A composite, and the whole-frame target of each filter: the same filters, run from last to first."""
@@ -275,59 +522,33 @@ def dynamic_loss(stage_losses: Tensor) -> Tensor:
     return added / (added.detach() + 1e-9)
 
 
-class Objective(nn.Module):
-    """A batch to its named loss terms. Every pass of a step is inside this one forward, as DDP needs."""
+def picture_losses(model: nn.Module, batch: Batch, cfg: Config) -> dict[str, Tensor]:
+    real, given, mask = augment(batch, cfg)
+    synthetic, targets = synthesize(real, mask, batch)
+    composite = choose(batch["is_real"], given, synthetic)
+    arguments = predict_arguments(model, composite, mask, cfg)
 
-    def __init__(self, model: nn.Module, cfg: Config) -> None:
-        super().__init__()
-        self.model = model
-        self.cfg = cfg
+    # The error after each filter, on every n-th row and column.
+    some = np.s_[..., :: cfg.loss_stride, :: cfg.loss_stride]
+    composite = composite[some].contiguous()
+    real = real[some]
+    mask = mask[some].contiguous()
+    errors = []
+    for stage, target in zip(models.filter_stages(composite, arguments)[1:], targets):
+        errors.append(torch.lerp(composite, stage, mask) - torch.lerp(real, target[some], mask))
+    stage_losses = torch.stack([criterion(error, mask) for error in errors])  # [6, B]
+    fmse = masked_mean(errors[-1] ** 2, mask).mean((1, 2, 3))  # [B]
 
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
-        cfg = self.cfg
-        real, given, mask = augment(batch, cfg)
-        synthetic, targets = synthesize(real, mask, batch)
-        composite = choose(batch["is_real"], given, synthetic)
-        arguments = predict_arguments(self.model, composite, mask, cfg)
-
-        # The error after each filter, on every n-th row and column.
-        some = np.s_[..., :: cfg.loss_stride, :: cfg.loss_stride]
-        composite = composite[some].contiguous()
-        real = real[some]
-        mask = mask[some].contiguous()
-        errors = []
-        for stage, target in zip(models.filter_stages(composite, arguments)[1:], targets):
-            errors.append(torch.lerp(composite, stage, mask) - torch.lerp(real, target[some], mask))
-        stage_losses = torch.stack([criterion(error, mask) for error in errors])  # [6, B]
-        fmse = masked_mean(errors[-1] ** 2, mask).mean((1, 2, 3))  # [B]
-
-        staged = ~(batch["is_real"] | batch["transfer"])  # the other composites have a last target only
-        if cfg.loss == "dynamic":
-            loss = torch.where(staged, dynamic_loss(stage_losses), 10 * stage_losses[-1])
-        else:
-            loss = 100 * fmse
-
-        terms = {"loss": loss.mean(), "fmse": 255**2 * fmse.mean()}
-        for name, stage_loss in zip(FILTERS, stage_losses):
-            terms[name] = (stage_loss * staged).sum() / staged.sum().clamp(min=1)
-        return terms
-
-
-def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return torch.optim.AdamW(trainable, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
-
-
-def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
-    """The optimiser's settings at a step. `history` holds the evaluations so far."""
-    progress = step / cfg.max_steps
-    if cfg.schedule == "step":
-        drops = sum(progress >= epoch / 60 for epoch in (25, 50))  # of the published 60 epochs
-        decay = 0.1**drops
+    staged = ~(batch["is_real"] | batch["transfer"])  # the other composites have a last target only
+    if cfg.loss == "dynamic":
+        loss = torch.where(staged, dynamic_loss(stage_losses), 10 * stage_losses[-1])
     else:
-        decay = (1 + math.cos(math.pi * progress)) / 2
-    warmup = min((step + 1) / (cfg.warmup_steps + 1), 1)
-    return {"lr": cfg.lr * decay * warmup}
+        loss = error_loss(fmse, cfg)
+
+    terms = {"loss": loss.mean(), "fmse": 255**2 * fmse.mean()}
+    for name, stage_loss in zip(FILTERS, stage_losses):
+        terms[name] = (stage_loss * staged).sum() / staged.sum().clamp(min=1)
+    return terms
 
 
 # ---- Evaluate
@@ -368,12 +589,23 @@ def compare(image: np.ndarray, real: np.ndarray, mask: np.ndarray, device: torch
 
 
 def image_arguments(model: nn.Module, image: np.ndarray, mask: np.ndarray, cfg: Config, device: torch.device) -> Tensor:
-    """The arguments [1, 6] for an image of any size."""
-    if not mask.any():
-        return torch.zeros(1, len(FILTERS), device=device)
-    small_image = models.to_tensor(data.resize(image, cfg.size, cfg.size), device)
-    small_mask = models.to_tensor(data.resize(mask, cfg.size, cfg.size)[..., None], device)
-    return predict_arguments(model, small_image, small_mask, cfg)
+    """The arguments [1, 6 or 7] for an image of any size, scaled by cfg.strength."""
+    if cfg.model not in SURVEY_MODELS:
+        as_published = cfg.model == "efficientnet"
+        small_image = models.to_tensor(shrink(image, cfg.size, as_published), device)
+        small_mask = models.to_tensor(shrink(mask, cfg.size, as_published)[..., None], device)
+        arguments = predict_arguments(model, small_image, small_mask, cfg)
+    else:
+        dino = models.frozen_dino(backbone_weights(cfg), device) if cfg.model == "dino" else None
+        colours, area, features = models.take_survey(image, mask, cfg.size, dino)
+        inputs = [models.to_tensor(colours, device), torch.tensor(area, device=device)[None]]
+        if features is not None:
+            inputs.append(torch.tensor(features, device=device)[None].float())
+        arguments = bound_arguments(model(*inputs), cfg)
+        if mask.min() == mask.max() > 0 and not cfg.enhancer:
+            data.warn_once("a mask covers its whole picture, so there is no background to match and nothing is changed")
+            return torch.zeros_like(arguments)
+    return cfg.strength * arguments if mask.any() else torch.zeros_like(arguments)
 
 
 def preview_row(composite: np.ndarray, real: np.ndarray, mask: np.ndarray, arguments: Tensor) -> list[np.ndarray]:
@@ -384,19 +616,35 @@ def preview_row(composite: np.ndarray, real: np.ndarray, mask: np.ndarray, argum
     return [models.to_image(alpha), *stages, data.resize(real, PREVIEW_SIZE, PREVIEW_SIZE)]
 
 
-def score(model: nn.Module, photo: data.Photo, index: int, cfg: Config, device: torch.device) -> tuple[dict, list]:
+def read_item(photo: data.Photo, cfg: Config, facts: dict) -> tuple:
+    return data.read_photo(photo)
+
+
+def validation_composite(
+    real: np.ndarray, mask: np.ndarray, cfg: Config, rng: np.random.Generator, device: torch.device
+) -> np.ndarray:
+    """For a photo that comes without one: changed as the model's own training changes it."""
+    if cfg.model in SURVEY_MODELS:
+        settings = torch.tensor(draw_camera(rng, 1)[None], device=device)
+        return models.recolour(real, mask, functools.partial(change_camera, settings=settings), device)
+    return models.harmonize(real, mask, torch.tensor(draw_change(rng, cfg)["arguments"][None], device=device))
+
+
+def score(
+    model: nn.Module, photo: data.Photo, index: int, cfg: Config, device: torch.device, loaded: tuple | None = None
+) -> tuple[dict, list]:
     """The scores of one validation item, and its row of the preview."""
     rng = np.random.default_rng(index)  # validation composites are the same in every run
-    real, mask, composite = data.read_photo(photo)
+    real, mask, composite = loaded or read_item(photo, cfg, {})
     if cfg.enhancer:
         mask = data.whole_mask(real)
     elif mask is None:
         mask = data.invent_mask(real, rng)
     if composite is None:
-        change = draw_change(rng, cfg)["arguments"]
-        composite = models.harmonize(real, mask, torch.tensor(change[None], device=device))
+        composite = validation_composite(real, mask, cfg, rng, device)
 
     arguments = image_arguments(model, composite, mask, cfg, device)  # from the full-size composite
+    needless_arguments = image_arguments(model, real, mask, cfg, device)
     if cfg.eval_size:
         real = data.resize(real, cfg.eval_size, cfg.eval_size)
         composite = data.resize(composite, cfg.eval_size, cfg.eval_size)
@@ -408,6 +656,9 @@ def score(model: nn.Module, photo: data.Photo, index: int, cfg: Config, device: 
     row = compare(result, real, mask, device)
     for key, value in compare(composite, real, mask, device).items():
         row[f"baseline_{key}"] = value
+    row["made_worse"] = float(row["fmse"] > row["baseline_fmse"])
+    # The harm that is done to a photo with nothing wrong in it.
+    row["untouched_fmse"] = compare(models.harmonize(real, mask, needless_arguments), real, mask, device)["fmse"]
     row["val_loss"] = 100 * row["fmse"] / 255**2
     return row, preview_row(composite, real, mask, arguments)
 
@@ -419,13 +670,38 @@ def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
 # ---- Predict
 
 
+@torch.no_grad()
+def harmonize(
+    model: nn.Module, cfg: Config, image: np.ndarray, mask: np.ndarray | None = None, arguments: dict | None = None
+) -> tuple[np.ndarray, dict[str, float]]:
+    """The harmonized image, and the arguments that made it, by name. Given `arguments` replace the model's.
+
+    image: uint8 RGB [H, W, 3]. mask: [H, W], bool or uint8 with 255 on the object; the enhancer needs none.
+    """
+    if image.dtype != np.uint8 or image.shape[2:] != (3,):
+        raise UserError(f"the image must be uint8 RGB [H, W, 3], not {image.dtype} {list(image.shape)}")
+    if mask is None:
+        mask = data.whole_mask(image)
+    if mask.dtype not in (np.uint8, bool) or mask.shape != image.shape[:2]:
+        raise UserError(f"the mask must be bool or uint8 {list(image.shape[:2])}, not {mask.dtype} {list(mask.shape)}")
+    if mask.max() == 1:  # True, or a label
+        mask = data.hard_mask(mask > 0)
+
+    device = next(model.parameters()).device
+    if arguments is None:
+        values = image_arguments(model, image, mask, cfg, device)
+    else:
+        values = cfg.strength * torch.tensor([data.check_arguments(arguments, ALL_FILTERS, "arguments")], device=device)
+    return models.harmonize(image, mask, values), dict(zip(models.filter_names(values), values[0].tolist()))
+
+
 def with_arguments(
     model: nn.Module, frames: Iterator, edited: Path | None, cfg: Config, device: torch.device
 ) -> Iterator[tuple[Fraction, np.ndarray, np.ndarray, Tensor]]:
     """Each (time, image, mask) with its arguments: the edited file's, or the model's, smoothed over time."""
-    arguments = torch.zeros(1, len(FILTERS), device=device)
+    arguments = torch.zeros(1, len(ALL_FILTERS if cfg.model in SURVEY_MODELS else FILTERS), device=device)
     if edited:
-        arguments = torch.tensor([data.read_arguments(edited, FILTERS)], device=device)
+        arguments = cfg.strength * torch.tensor([data.read_arguments(edited, ALL_FILTERS)], device=device)
     then = -math.inf  # seconds: when the model last answered
     for now, image, mask in frames:
         if not edited and mask.any():
@@ -440,7 +716,7 @@ def harmonize_video(path: Path, result: Path, frames: Iterator) -> list[Tensor]:
     applied = []
 
     def harmonized() -> Iterator[tuple[Fraction, np.ndarray]]:
-        for now, image, mask, arguments in frames:
+        for now, image, mask, arguments in data.progress(frames, total=data.video_length(path), unit="frame"):
             applied.append(arguments)
             yield now, models.harmonize(image, mask, arguments)
 
@@ -451,17 +727,20 @@ def harmonize_video(path: Path, result: Path, frames: Iterator) -> list[Tensor]:
 def predict_file(model: nn.Module, cfg: Config, device: torch.device, job: data.Job) -> None:
     path = job.inputs["image"]
     frames = data.read_masked(path, job.inputs.get("mask"))
-    frames_and_arguments = with_arguments(model, frames, job.inputs.get("arguments"), cfg, device)
+    edited = job.inputs.get("arguments")
     if data.is_video(path):
-        applied = harmonize_video(path, job.outputs["result"], frames_and_arguments)
+        rows = harmonize_video(path, job.outputs["result"], with_arguments(model, frames, edited, cfg, device))
+        applied = [dict(zip(models.filter_names(row), row[0].tolist())) for row in rows]
     else:
-        _, image, mask, arguments = next(frames_and_arguments)
-        applied = [arguments]
-        data.write_image(job.outputs["result"], models.harmonize(image, mask, arguments))
+        _, image, mask = next(frames)
+        given = dict(zip(ALL_FILTERS, data.read_arguments(edited, ALL_FILTERS))) if edited else None
+        result, arguments = harmonize(model, cfg, image, mask, given)
+        data.write_image(job.outputs["result"], result, like=path)  # with its alpha and colour profile
         if "cube" in job.outputs:
-            data.write_cube(job.outputs["cube"], models.colour_cube(image, arguments))
+            data.write_cube(job.outputs["cube"], models.colour_cube(image, torch.tensor([list(arguments.values())])))
+        applied = [arguments]
     if "arguments" in job.outputs:
-        data.write_arguments(job.outputs["arguments"], FILTERS, [row[0].tolist() for row in applied])
+        data.write_arguments(job.outputs["arguments"], applied)
 
 
 def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) -> None:
@@ -475,9 +754,11 @@ def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) ->
 RANK = int(os.environ.get("RANK", 0))  # torchrun sets these two
 WORLD = int(os.environ.get("WORLD_SIZE", 1))
 RUNS = Path("out", Path(__file__).stem)
+SOURCES = (__file__, models.__file__, data.__file__, configurator.__file__)  # kept with every run
 SETTINGS = list(asdict(Config()))
 IDENTITY = [name for name in SETTINGS if name not in OPERATIONAL]  # the settings that make a run what it is
-STOP = threading.Event()  # set by a signal: finish the step, save and leave
+STOP_SIGNALS = data.STOP_SIGNALS
+STOP = threading.Event()  # set by those signals: finish the step, save and leave
 PATIENCE = 25  # steps in a row without a finite loss and gradient, before the run gives up
 T = TypeVar("T")
 
@@ -485,25 +766,29 @@ T = TypeVar("T")
 def train(cfg: Config, device: torch.device) -> dict:
     """Train to cfg.max_steps, or until told to stop. Returns the last scores."""
     deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
-    if cfg.batch_size % (WORLD * cfg.grad_accum):
-        raise UserError(f"batch_size={cfg.batch_size} does not split into {WORLD} ranks x {cfg.grad_accum} grad_accum")
+    data.check_batch(cfg.batch_size, WORLD, cfg.grad_accum)
 
     # The run's folder. `state` is its last checkpoint, or empty if the run is new.
-    sources = data.read_sources(__file__, models.__file__, data.__file__, configurator.__file__)
+    sources = data.read_sources(*SOURCES)
     out, state = open_run(cfg, sources)
     step = state.get("step", 0)
     skipped = state.get("skipped", 0)
     history = state.get("history", [])  # one row for each evaluation
 
-    # Data and model.
+    # Data.
     train_set, val_items, facts = load_data(cfg)
-    facts = state.get("facts", data.plain(facts))
+    facts = data.keep_facts(out, state, facts, FIXED_FACTS)
+    files = gather(data.take_stock, cfg, state)[0]
+    if not state:
+        check_validation(val_items, cfg, facts)
+
+    # Model.
     torch.manual_seed(cfg.seed)
     model = build_model(cfg, facts, pretrained=not (state or cfg.init_from))
     if state:
         load_weights(model, state["model"], out)
     elif cfg.init_from:
-        load_weights(model, read_checkpoint(Path(cfg.init_from))["model"], cfg.init_from, may_add=True)
+        start_from(model, data.checkpoint_path(cfg.init_from, TASK))
 
     # DDP and compile wrap the objective, so `model` stays the bare network that is scored and saved.
     if device.type == "cuda" and WORLD > 1:
@@ -530,10 +815,8 @@ def train(cfg: Config, device: torch.device) -> dict:
     size = sum(parameter.numel() for parameter in model.parameters())
     say(f"{out}: {size:,} parameters, {WORLD} rank(s), {device.type}, {dtype}")
 
-    def save(name: str) -> None:
-        if RANK > 0:
-            return
-        checkpoint = {
+    def checkpoint() -> dict:
+        return {
             "format": 1,
             "task": TASK,
             "step": step,
@@ -546,32 +829,33 @@ def train(cfg: Config, device: torch.device) -> dict:
             "history": history,
             "skipped": skipped,
             "log_bytes": data.log_length(out),
+            "files": files,
+            "former_defaults": state.get("former_defaults", False),
         }
-        write_checkpoint(checkpoint, [out / name])
 
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: STOP.set())
+    data.on_stop_signals(lambda *_: STOP.set())
     if not state:
-        gather(save, "last.pt")  # claims the folder
+        save(checkpoint(), out / "last.pt")  # claims the folder
     writer = start_records(out, cfg, sources, step, state.get("log_bytes", 0)) if RANK == 0 else None
     log = data.RunLog(out, writer, cfg.batch_size)
     batches = load_batches(train_set, cfg, step, device)
     bar = data.progress(total=cfg.max_steps, initial=step)
-    last_finite_step = step
+    statistics = models.copy_buffers(model)  # BatchNorm's, as of the last update
+    failures = 0  # steps in a row that met a NaN
     stopping = False
 
-    with contextlib.closing(batches), contextlib.closing(log), bar, contextlib.suppress(KeyboardInterrupt):
+    try:
         while not stopping:
             # Evaluate, unless the checkpoint that we resumed from already has this step's scores.
             scored = history and history[-1]["step"] == step
             if due(step, cfg.eval_every, cfg) and not scored:
                 with log.paused():
-                    metrics, preview = evaluate(model, val_items, cfg, facts, device)
+                    metrics, preview = evaluate(model, val_items, cfg, facts, device, deadline)
                 history.append({"step": step} | metrics)
                 log.write("val", step, metrics, preview)
                 if best_row(history) is history[-1]:
-                    gather(save, "best.pt")
-                gather(save, "last.pt")
+                    save(checkpoint(), out / "best.pt")
+                save(checkpoint(), out / "last.pt")
                 say(f"step {step}: {BEST_METRIC} {metrics[BEST_METRIC]:.4g}")
             if step == cfg.max_steps:
                 return history[-1]
@@ -598,24 +882,26 @@ def train(cfg: Config, device: torch.device) -> dict:
             totals["grad_norm"] = nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
 
             # The ranks agree on the figures and on whether to stop. This is the step's one wait for the device.
-            wants_to_stop = STOP.is_set() or time.monotonic() > deadline
-            totals["stop"] = torch.full((), float(wants_to_stop), device=device)
+            totals["stop"] = torch.full((), float(should_stop(deadline)), device=device)
             figures = mean_over_ranks(totals)
             stopping = figures.pop("stop") > 0
 
             # Update the weights, or skip the step on every rank if any of them met a NaN.
-            step += 1
             if math.isfinite(sum(figures.values())):
                 optimizer.step()
-                last_finite_step = step
+                statistics = models.copy_buffers(model)
+                failures = 0
             else:
-                for buffer in model.buffers():
-                    buffer.nan_to_num_(0, 0, 0)  # BatchNorm's statistics would never recover
-                skipped += 1
-                if step - last_finite_step == PATIENCE or skipped == cfg.max_steps:
-                    raise UserError(f"no finite loss and gradient since step {last_finite_step}; try a lower --lr")
+                models.restore_buffers(model, statistics)
+                overflow = math.isfinite(figures["loss"]) and scaler.get_scale() > 1  # the scaler is finding its range
+                if not overflow:
+                    if failures + 1 == PATIENCE or skipped + 1 == cfg.max_steps:
+                        raise UserError(f"no finite loss and gradient since step {step - failures}; try a lower --lr")
+                    failures += 1
+                    skipped += 1
             scaler.update()
             optimizer.zero_grad()
+            step += 1
 
             # Log.
             bar.update()
@@ -624,12 +910,23 @@ def train(cfg: Config, device: torch.device) -> dict:
                 log.write("train", step, means | {"lr": optimizer.param_groups[0]["lr"], "skipped": skipped})
                 bar.set_postfix(loss=means["loss"], refresh=False)
 
-            # Save. An evaluation may fail, so a save also comes before each.
+            # Save. An evaluation may be cut short, so a save also comes before each.
             keep = cfg.keep_every and step % cfg.keep_every == 0
             if keep:
-                gather(save, f"step_{step:07}.pt")
+                save(checkpoint(), out / f"step_{step:07}.pt")
             if keep or stopping or due(step, cfg.save_every, cfg) or due(step, cfg.eval_every, cfg):
-                gather(save, "last.pt")
+                save(checkpoint(), out / "last.pt")
+    except KeyboardInterrupt:
+        say("the evaluation was cut short, and will start again")
+    except Exception:
+        with contextlib.suppress(Exception):  # if this fails too, the first error is the one to show
+            models.restore_buffers(model, statistics)
+            rescue(checkpoint(), out, device)
+        raise
+    finally:
+        batches.close()
+        bar.close()
+        log.close()
     say(f"stopped at step {step}; the same command resumes")
     return {"step": step, "stopped": True}
 
@@ -639,23 +936,33 @@ def due(step: int, every: int, cfg: Config) -> bool:
     return step == cfg.max_steps or (step > 0 and every > 0 and step % every == 0)
 
 
+def should_stop(deadline: float) -> bool:
+    return STOP.is_set() or time.monotonic() > deadline
+
+
 def best_row(history: list[dict]) -> dict:
+    """The evaluation with the best score. A NaN is never the best."""
+    sound = [row for row in history if math.isfinite(row[BEST_METRIC])]
     choose = max if HIGHER_IS_BETTER else min
-    return choose(history, key=lambda row: row[BEST_METRIC], default={})
+    return choose(sound, key=lambda row: row[BEST_METRIC], default={})
 
 
 # ---- Evaluation and prediction, shared out among the ranks
 
 
-def evaluate(model: nn.Module, items: list, cfg: Config, facts: dict, device: torch.device) -> tuple[dict, np.ndarray]:
-    """The metrics of the validation items, and a preview."""
+def evaluate(
+    model: nn.Module, items: list, cfg: Config, facts: dict, device: torch.device, deadline: float = math.inf
+) -> tuple[dict, np.ndarray]:
+    """The metrics of the validation items, in float32, and a preview."""
     if cfg.debug:
         items = items[:8]
     if WORLD > 1:
         for buffer in model.buffers():
             dist.broadcast(buffer, 0)  # score the BatchNorm statistics that are saved
     model.eval()
-    shares = gather(score_share, model, items, cfg, device)
+    allow_tf32(False)
+    shares = gather(score_share, model, items, cfg, facts, device, deadline)
+    allow_tf32(cfg.mode == "train")
     model.train()
 
     scored = data.interleave(shares)  # back in the order of the items
@@ -667,16 +974,32 @@ def evaluate(model: nn.Module, items: list, cfg: Config, facts: dict, device: to
 
 
 @torch.no_grad()
-def score_share(model: Any, items: list, cfg: Config, device: torch.device) -> list[tuple]:
+def score_share(model: Any, items: list, cfg: Config, facts: dict, device: torch.device, deadline: float) -> list:
     """Scores and preview rows of every WORLD-th item. Nothing is padded, so each item counts once."""
     preview_every = math.ceil(len(items) / 6)  # the preview has six rows
     share = []
-    for i in data.progress(range(RANK, len(items), WORLD), desc="eval", leave=False):
-        if STOP.is_set():
+    for i, loaded in read_share(items, cfg, facts):
+        if should_stop(deadline):
             raise KeyboardInterrupt
-        row, pictures = score(model, items[i], i, cfg, device)
+        if isinstance(loaded, data.BadFile):
+            raise loaded
+        row, pictures = score(model, items[i], i, cfg, device, loaded)
         share.append((row, data.picture_row(pictures) if i % preview_every == 0 else None))
     return share
+
+
+def read_share(items: list, cfg: Config, facts: dict) -> Iterator[tuple[int, tuple | data.BadFile]]:
+    """This rank's validation items with their numbers, read ahead by its workers."""
+    numbers = range(RANK, len(items), WORLD)
+    loaded = data.read_ahead(lambda i: read_item(items[i], cfg, facts), numbers, cfg.num_workers)
+    return zip(data.progress(numbers, desc="validation", leave=False), loaded)
+
+
+def check_validation(items: list, cfg: Config, facts: dict) -> None:
+    """Name all the bad validation files now, and not the first of them after hours of training."""
+    if (cfg.data or cfg.val_data) and not cfg.debug:
+        outcomes = (loaded for _, loaded in read_share(items, cfg, facts))
+        data.report_bad_files(data.interleave(gather(data.bad_files_among, outcomes)))
 
 
 def predict_all(
@@ -699,26 +1022,52 @@ def predict_all(
 
 def set_up_device(cfg: Config) -> torch.device:
     """Choose this rank's device, and join the other ranks."""
-    gpus = torch.cuda.device_count()
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # on this machine
+    data.keep_freed_memory()
+    store = meet_ranks() if WORLD > 1 else None
     device = torch.device("cpu")
-    if cfg.device != "cpu" and gpus >= ranks and torch.cuda.is_available():
+    if cfg.device != "cpu" and (problem := why_no_cuda()):
+        if cfg.device == "cuda":
+            raise UserError(f"--device=cuda needs a GPU for each rank: {problem}")
+        say(f"using the CPU: {problem}")
+    elif cfg.device != "cpu":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
-        torch.set_float32_matmul_precision("high")  # TF32
+        allow_tf32(cfg.mode == "train")
         torch.backends.cudnn.benchmark = cfg.mode == "train"
         if cfg.mode == "train" and not any(word.endswith(".py") for word in sys.argv[1:]):
             say(f"the defaults are sized for a laptop; config/{TASK}_gpu.py is made for GPUs")
-    elif cfg.device == "cuda":
-        raise UserError(f"--device=cuda needs a GPU for each of {ranks} rank(s), and this machine has {gpus}")
-    elif cfg.device == "auto":
-        say(f"using the CPU: {gpus} GPU(s) for {ranks} rank(s)")
-    data.keep_freed_memory()
     if WORLD > 1:
-        store, _, _ = next(dist.rendezvous("env://"))
-        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)  # no stale addresses
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=RANK, world_size=WORLD)
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=store,
+            rank=RANK,
+            world_size=WORLD,
+            device_id=device if device.type == "cuda" else None,
+            timeout=datetime.timedelta(hours=12),  # a rank may wait out another's evaluation, or its long video
+        )
     return device
+
+
+def why_no_cuda() -> str:
+    """Empty if every rank on this machine can have a GPU."""
+    gpus = torch.cuda.device_count()
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if gpus and not torch.cuda.is_available():
+        return f"CUDA cannot start on the {gpus} GPU(s); is the driver too old for torch's CUDA {torch.version.cuda}?"
+    return f"{gpus} GPU(s) for {ranks} rank(s)" if gpus < ranks else ""
+
+
+def meet_ranks() -> dist.Store:
+    """Where the ranks leave their addresses. torchrun's store outlives a restart, so each start has its own keys."""
+    store, _, _ = next(dist.rendezvous("env://"))
+    arrivals = store.add(f"arrivals/{WORLD}", 1)  # torchrun's own count of restarts differs between machines
+    return dist.PrefixStore(f"start/{WORLD}/{(arrivals - 1) // WORLD}", store)
+
+
+def allow_tf32(allowed: bool) -> None:
+    """TF32 keeps 10 of float32's 23 bits on a GPU: enough to train, but not to score."""
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    torch.backends.cudnn.allow_tf32 = allowed
 
 
 def choose_dtype(cfg: Config, device: torch.device) -> torch.dtype:
@@ -792,6 +1141,7 @@ class Samples(Dataset):
 
 def load_batches(train_set: Any, cfg: Config, first_step: int, device: torch.device) -> Generator[dict]:
     """This rank's micro-batches from `first_step` on: of every WORLD in a row, it takes the RANK-th."""
+    data.share_cache(cfg.num_workers)
     size = cfg.batch_size // (WORLD * cfg.grad_accum)
     first_sample = first_step * cfg.batch_size + RANK * size
     starts = range(first_sample, cfg.max_steps * cfg.batch_size, WORLD * size)
@@ -834,15 +1184,29 @@ def open_run(cfg: Config, sources: dict[str, bytes]) -> tuple[Path, dict]:
 def read_checkpoint(path: Path) -> dict:
     try:
         data.check_zip(path)  # torch.load does not look at the checksums
-        state = torch.load(path, map_location="cpu", weights_only=True)
-        task = state["task"]
-        version = state["format"]
+        with torch.serialization.safe_globals([argparse.Namespace]):  # other people's files hold their flags
+            state = dict(torch.load(path, map_location="cpu", weights_only=True))
     except Exception as error:  # unpickling raises many kinds
         cause = getattr(error, "strerror", None) or "it is damaged, or no checkpoint"
         raise UserError(f"{path}: cannot be loaded ({cause})") from error
-    if (task, version) != (TASK, 1):
-        raise UserError(f"{path}: a {task} checkpoint of format {version}; this script reads {TASK}, format 1")
+    state = models.from_authors(state)
+    data.check_checkpoint(path, state, TASK)
+    state["config"] = FORMER_DEFAULTS | state["config"]  # a setting that is newer than the file gets the old behaviour
+    state.setdefault("former_defaults", True)  # was the run begun by release 0.1?
     return state
+
+
+def save(state: dict, path: Path) -> None:
+    """All ranks call this, and the first one writes."""
+    gather(lambda: write_checkpoint(state, [path]) if RANK == 0 else None)
+
+
+def rescue(state: dict, out: Path, device: torch.device) -> None:
+    """Save after an error, without the other ranks."""
+    if RANK == 0 or device.type == "cuda":  # gloo tells rank 0 of another's failure; NCCL leaves it waiting
+        write_checkpoint(state, [out / f"rank{RANK}.pt"])
+        os.replace(out / f"rank{RANK}.pt", out / "last.pt")
+        say(f"saved step {state['step']}; the same command resumes")
 
 
 def write_checkpoint(state: dict, paths: list[Path]) -> None:
@@ -864,22 +1228,65 @@ def load_weights(model: nn.Module, weights: dict, path: Path | str, may_add: boo
         say(f"{len(added)} tensors are not in {path} and start fresh: {added[0]}, ...")
 
 
-# ---- Command line
-
-
-def eval_or_predict(given: dict, device: torch.device) -> dict | None:
-    path = data.choose_checkpoint(RUNS, Config(**given))
+def start_from(model: nn.Module, path: Path) -> None:
+    """Take another run's weights. A model with an `adopt` method fits them to its own data first."""
     state = read_checkpoint(path)
-    say(f"using {path}, step {state['step']}")
+    adopt = getattr(model, "adopt", None)
+    weights = adopt(state["model"], state["facts"]) if adopt else state["model"]
+    load_weights(model, weights, path, may_add=True)
+
+
+def restore(state: dict, path: Path, given: dict, device: torch.device) -> tuple[Any, Config]:
+    """A checkpoint's model, ready to answer, and its settings under those that were given."""
     cfg = Config(**data.inherit_settings(state["config"], given, IDENTITY))
     model = build_model(cfg, state["facts"], pretrained=False).to(device).eval()
     load_weights(model, state["model"], path)
+    return model, cfg
+
+
+def load(ckpt: str | Path = "pretrained", device: str = "cpu", **settings: object) -> tuple[Any, Config]:
+    """For use from Python: the model and the settings of a checkpoint, as predict has them."""
+    path = data.checkpoint_path(ckpt, TASK)
+    return restore(read_checkpoint(path), path, settings | {"mode": "predict"}, torch.device(device))
+
+
+# ---- Command line
+
+
+def settings_to_train(given: dict) -> Config:
+    """What is not given is a default, but for two cases in which a checkpoint knows better."""
+    cfg = Config(**given)
+    last = Path(cfg.out_dir, "debug" if cfg.debug else "", "last.pt")
+    state = read_checkpoint(last) if cfg.out_dir and last.exists() else {}
+    defaults = dict(FORMER_DEFAULTS) if state.get("former_defaults") else {}  # an old run goes on as it began
+    start = data.checkpoint_path(cfg.init_from, TASK)
+    if cfg.init_from and (state or start.exists()):  # the weights bring their network
+        saved = (state or read_checkpoint(start))["config"]
+        defaults |= {key: saved[key] for key in MODEL_SETTINGS if key in saved}
+    settings: dict = defaults | given
+    return Config(**settings)
+
+
+def lock_and_train(cfg: Config, device: torch.device) -> dict:
+    out = data.run_folder(RUNS, cfg, IDENTITY, data.read_sources(*SOURCES))
+    with contextlib.closing(data.FolderLock(out)) as lock:
+        gather(lock.take)
+        return train(cfg, device)
+
+
+def eval_or_predict(given: dict, device: torch.device) -> dict | None:
+    path = data.choose_checkpoint(RUNS, Config(**given), TASK)
+    state = read_checkpoint(path)
+    data.announce_checkpoint(path, state, given)
+    model, cfg = restore(state, path, given, device)
 
     if cfg.mode == "eval":
+        deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
         data.protect_folders([cfg.data, cfg.val_data], cfg.output)
         _, items, _ = load_data(cfg)
-        say(f"scoring {len(items)} validation items" + ("" if cfg.val_data else "; --val_data scores a whole folder"))
-        metrics, _ = evaluate(model, items, cfg, state["facts"], device)
+        data.announce_validation(items, cfg)
+        check_validation(items, cfg, state["facts"])
+        metrics, _ = evaluate(model, items, cfg, state["facts"], device, deadline)
         return {"step": state["step"]} | metrics
 
     if not cfg.output:
@@ -897,11 +1304,17 @@ def main() -> None:
         errors.debug = cfg.debug
         device = set_up_device(cfg)
         torch.set_anomaly_enabled(cfg.debug)
-        result = train(cfg, device) if cfg.mode == "train" else eval_or_predict(given, device)
+        result: dict | None
+        if cfg.mode == "train":
+            result = lock_and_train(settings_to_train(given), device)
+        else:
+            result = eval_or_predict(given, device)
         if result and RANK == 0:
-            print(json.dumps(result))
+            print(data.to_json(result))
         if WORLD > 1:
             dist.barrier()  # gloo's threads abort the process if they still hold tensors when Python exits
+        if result and not math.isfinite(result.get(BEST_METRIC, 0)):
+            raise UserError(f"the model's {BEST_METRIC} is {result[BEST_METRIC]}; try a lower --lr or --dtype=float32")
     if WORLD > 1:
         dist.destroy_process_group()  # not after an error: NCCL would wait for the other ranks
 

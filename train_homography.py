@@ -8,20 +8,21 @@
 After Koguciuk et al., "biHomE" (CVPRW 2021). Data layouts and figures: docs/homography.md.
 """
 
+import argparse
 import contextlib
+import datetime
 import functools
 import io
-import json
 import math
 import os
-import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from fractions import Fraction
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TextIO, TypeVar
 
 import numpy as np
 import torch
@@ -34,19 +35,19 @@ import configurator
 import data
 import models
 from configurator import Beta, Count, Share, UserError
-from data import STOP_SIGNALS, ignore_signals, say, start_records
+from data import ignore_signals, say, start_records
 
 TASK = "homography"
 BEST_METRIC = "mace"  # chooses best.pt
 HIGHER_IS_BETTER = False
-Model = Literal["deep_matcher", "matcher", "detone", "zeng", "zhang"]
+Estimator = Literal["deep_matcher", "matcher", "detone", "zeng", "zhang"]
 Loss = Literal["l1", "mse", "smooth_l1", "photometric", "perceptual", "cosine", "triplet", "ihome", "bihome"]
 
 
 @dataclass
 class Config:
     # Method
-    model: Model = "deep_matcher"  # matcher: shallower, for small warps; detone, zeng, zhang: the published ones
+    model: Estimator = "deep_matcher"  # matcher: shallower, for small warps; detone, zeng, zhang: the published ones
     width: Count = 32  # of the matcher
     depth: Literal[18, 34] = 18  # of the ResNet in the published estimators and in the loss network
     weights: str = "timm/resnet18.a1_in1k"  # of that ResNet: a hub name or a .safetensors file; empty: random
@@ -96,17 +97,20 @@ class Config:
     eval_every: int = 2000  # steps; 0: only at the end
     save_every: int = 500  # steps; 0: only with an evaluation or a stop
     keep_every: int = 0  # steps between numbered checkpoints; 0: none
-    input: str = ""  # predict: an image, or a folder of them
+    input: str = ""  # predict: an image, a video, or a folder of them
     output: str = ""  # the folder that predict, or eval, writes to
     target: str = ""  # predict: the image to align the input with, or a folder matched by stem
+    canvas: bool = False  # predict: also draw both photos on one canvas, to see a panorama whole
 
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
-OPERATIONAL = {*data.OPERATIONAL, "target"}
+OPERATIONAL = {*data.OPERATIONAL, "target", "canvas"}
 # What a checkpoint gets for a setting that it does not hold.
 FORMER_DEFAULTS: dict[str, object] = {"model": "matcher", "hard": 0.0, "batch_stats": False}
-# Facts about the data that a resumed run must find unchanged: the models need none.
+# The facts about the data that the model is built on: none.
 FIXED_FACTS: tuple[str, ...] = ()
+# The settings that decide the network's tensors. --init_from takes them from its checkpoint.
+MODEL_SETTINGS = ("model", "width", "depth", "learn_mask")
 
 # ---- Method
 
@@ -158,7 +162,7 @@ def load_data(cfg: Config) -> tuple[list[data.Pair], list[data.Pair], dict]:
         pair = held_out[i % len(held_out)]
         if has_real_pairs(cfg):  # they have no truth, so they are scored on warps of their first image
             pair = pair._replace(second=None)
-        val.append(pair._replace(name=f"{i}_{pair.name}"))
+        val.append(pair._replace(name=f"{i}_{pair.name}", seed=i))
     return pairs, val, {}
 
 
@@ -183,7 +187,9 @@ def draw_pair(pair: data.Pair, cfg: Config, rng: np.random.Generator, real: bool
         gap = int(rng.integers(1, cfg.frame_gap + 1))
         second_frame = min(first_frame + gap, last_frame) if real else first_frame
     first = data.read_covering(pair.first, first_frame, height, width)
-    second = data.read_covering(pair.second or pair.first, second_frame, height, width)
+    second = first
+    if pair.second or second_frame != first_frame:
+        second = data.read_covering(pair.second or pair.first, second_frame, height, width)
     top = rng.integers(height - side + 1)
     left = rng.integers(width - side + 1)
     photos = (second, first) if rng.random() < 0.5 else (first, second)
@@ -195,17 +201,12 @@ def draw_pair(pair: data.Pair, cfg: Config, rng: np.random.Generator, real: bool
     }
 
 
-def rotation(angle: float) -> np.ndarray:
-    return np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
-
-
 def draw_viewpoint(rng: np.random.Generator, size: int) -> np.ndarray:
-    """Offsets [4, 2] of a patch's corners under as much turn, zoom and tilt as lies between two views of the search."""
-    turn = rotation(math.radians(rng.uniform(-25, 25)))
+    """Offsets [4, 2] of a patch's corners, under as much turn, zoom and tilt as the search's views leave over."""
+    turn = rng.uniform(-25, 25)  # degrees
     zoom = 2 ** rng.uniform(-0.5, 0.5)
-    tilt = 2 ** rng.uniform(0, 0.5)  # longer one way and shorter the other: up to 2 to 1
-    axes = rotation(rng.uniform(0, math.pi))
-    change = zoom * turn @ axes @ np.diag([tilt, 1 / tilt]) @ axes.T
+    tilt = 2 ** rng.uniform(0, 1)
+    change = zoom * models.viewpoint(turn, tilt, direction=rng.uniform(0, 180))
     corners = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * size / 2
     return corners @ change.T - corners
 
@@ -470,34 +471,36 @@ def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
 
 # ---- Evaluate
 
-STRIP = 256  # rows that are warped at once, to spare memory
 WORST = 1e6  # pixels: the error of an estimate that is not finite
 
 
 def pictures_of(first: np.ndarray, second: np.ndarray, H: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """`first` warped onto `second`, and an overlay: grey where they agree, magenta and green where they do not."""
-    image = models.to_tensor(first, H.device)
-    back = torch.linalg.inv_ex(H).inverse
-    warped = np.empty_like(second)
-    for top in range(0, len(second), STRIP):
-        strip = warped[top : top + STRIP]
-        shift = models.constant([[1, 0, 0], [0, 1, top], [0, 0, 1]], H)
-        strip[:] = models.to_image(models.warp(image, back @ shift, strip.shape[:2]))
+    warped = models.warp_photo(first, H, second.shape[:2])
     return warped, np.dstack([warped[..., 1], second[..., 1], warped[..., 1]])
 
 
-def score(model: nn.Module, pair: data.Pair, index: int, cfg: Config, device: torch.device) -> tuple[dict, list]:
-    """The scores of one validation item, and its row of the preview."""
-    if pair.matrix:  # two whole photos
+def read_item(pair: data.Pair, cfg: Config, facts: dict) -> tuple:
+    """Two whole photos and their true H, or the one sample of a synthetic pair."""
+    if pair.matrix:
         assert isinstance(pair.first, Path) and pair.second
-        first = data.read_image(pair.first)
-        second = data.read_image(pair.second)
-        truth = torch.tensor(data.read_matrix(pair.matrix), device=device)[None]
+        return data.read_image(pair.first), data.read_image(pair.second), data.read_matrix(pair.matrix)
+    return (draw_pair(pair, cfg, np.random.default_rng(pair.seed), real=False),)  # the same pairs in every run
+
+
+def score(
+    model: nn.Module, pair: data.Pair, index: int, cfg: Config, device: torch.device, loaded: tuple | None = None
+) -> tuple[dict, list]:
+    """The scores of one validation item, and its row of the preview."""
+    loaded = loaded or read_item(pair._replace(seed=index), cfg, {})
+    if pair.matrix:
+        first, second, matrix = loaded
+        truth = torch.tensor(matrix, device=device)[None]
         H, _ = align(model, first, second, cfg, device)
         bottom, right = np.subtract(first.shape[:2], 1)  # HPatches scores the corner pixels
         corners = models.constant([[[0, 0], [right, 0], [right, bottom], [0, bottom]]], truth)
     else:
-        sample = draw_pair(pair, cfg, np.random.default_rng(index), real=False)  # the same pairs in every run
+        (sample,) = loaded
         batch = {key: torch.tensor(value[None], device=device) for key, value in sample.items()}
         fixed, window, truth = synthesize(batch, cfg)
         moving = middle(window, cfg)
@@ -526,7 +529,7 @@ def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
 
 # ---- Predict
 
-OK = 0.3  # the confidence from which an answer is `ok`
+OK = models.PLAUSIBLE  # the confidence from which an answer is `ok`
 HOPELESS = 0.15  # below this confidence, the identity is returned
 BLANK = 0.5 / 255  # an image whose deviation is smaller shows nothing
 
@@ -559,30 +562,90 @@ def align(
     else:  # a regressor sees one view of each, and is judged by how well their details then agree
         between_views = model(fixed, moving)[-1].H
         confidence = detail_agreement(fixed, models.warp(moving, between_views, size, "border"))
+        if not models.is_tame(between_views, models.corners_of(fixed)[0], math.inf):  # the horizon crosses the image
+            confidence = min(confidence, 0)
         H = to_far @ between_views @ to_near.inverse()
 
-    corners = F.pad(models.corners_of(fixed), (0, 1), value=1)  # [1, 4, 3]
-    depths = (corners @ (H @ to_near).mT)[..., 2]
-    in_front = (depths * depths[0, 0] > 0).all()  # else the horizon would cross the image
     H = H / H[0, 2, 2]
-    if confidence >= HOPELESS and H.isfinite().all() and in_front and H.det() != 0:
+    if confidence >= HOPELESS and H.isfinite().all() and H.det() != 0:
         return H, confidence
     return identity, min(confidence, HOPELESS) if confidence > 0 else 0.0
 
 
-def align_files(model: nn.Module, cfg: Config, device: torch.device, job: data.Job) -> None:
-    first = data.read_image(job.inputs["image"])
+class Alignment(NamedTuple):
+    H: np.ndarray  # [3, 3] from pixel (x, y, 1) of the image to the target, as in OpenCV
+    confidence: float  # 0..1
+    ok: bool
+
+
+@torch.no_grad()
+def register(model: nn.Module, cfg: Config, image: np.ndarray, target: np.ndarray) -> Alignment:
+    """Align two uint8 RGB arrays [height, width, 3], each of any size."""
+    for array in (image, target):
+        if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3:
+            raise UserError(f"register needs uint8 arrays [height, width, 3], not {array.dtype} {list(array.shape)}")
+    H, confidence = align(model, image, target, cfg, next(model.parameters()).device)
+    return Alignment(H[0].cpu().numpy(), confidence, confidence >= OK)
+
+
+def align_image(model: nn.Module, cfg: Config, device: torch.device, job: data.Job) -> dict[str, bool]:
+    source = job.inputs["image"]
+    first = data.read_image(source)
     second = data.read_image(job.inputs["target"])
-    H, confidence = align(model, first, second, cfg, device)
-    data.write_json(job.outputs["answer"], {"H": H[0].tolist(), "confidence": confidence, "ok": confidence >= OK})
+    found = register(model, cfg, first, second)
+    answer = found._asdict()
+    H = torch.tensor(found.H, device=device)[None]
+
+    first = data.with_alpha(first, source)
+    if cfg.canvas:
+        canvas, to_canvas = models.draw_canvas(first, data.with_alpha(second, job.inputs["target"]), H)
+        data.write_image(job.outputs["canvas"], canvas, like=source)
+        answer["target_to_canvas"] = to_canvas[0].tolist()
+        del canvas  # it may be huge
     warped, overlay = pictures_of(first, second, H)
-    data.write_image(job.outputs["warped"], warped)
+    data.write_image(job.outputs["warped"], warped, like=source)
     data.write_image(job.outputs["overlay"], overlay)
+    data.write_json(job.outputs["answer"], answer)
+    return {job.name: found.ok}
+
+
+def align_video(model: nn.Module, cfg: Config, device: torch.device, job: data.Job) -> dict[str, bool]:
+    """Each frame is aligned with the target on its own, so that errors do not add up."""
+    source = job.inputs["video"]
+    target = data.read_image(job.inputs["target"])
+    verdicts = {}
+
+    def warped_frames(answers: TextIO) -> Iterator[tuple[Fraction, np.ndarray]]:
+        frames = data.progress(data.read_video(source), total=data.video_length(source), unit="frame")
+        for number, (seconds, frame) in enumerate(frames):
+            found = register(model, cfg, frame, target)
+            print(data.to_json({"frame": number, "time": float(seconds)} | found._asdict()), file=answers)
+            verdicts[f"{job.name} frame {number}"] = found.ok
+            yield seconds, models.warp_photo(frame, torch.tensor(found.H, device=device)[None], target.shape[:2])
+
+    with data.replacing(job.outputs["answer"]) as partial, partial.open("w") as answers:
+        data.write_video(job.outputs["warped"], warped_frames(answers), data.video_rate(source), like=source)
+    return verdicts
+
+
+def align_files(model: nn.Module, cfg: Config, device: torch.device, job: data.Job) -> dict[str, bool]:
+    """Whether each pair of the job is ok, by name."""
+    work = align_video if "video" in job.inputs else align_image
+    return work(model, cfg, device, job)
+
+
+def report_failures(results: list[dict[str, bool]]) -> None:
+    verdicts = [verdict for result in results for verdict in result.items()]
+    failed = [name for name, ok in verdicts if not ok]
+    if failed:
+        say(f'{len(failed)} of {len(verdicts)} pairs could not be aligned ("ok": false): {data.some(failed, 20)}')
+    else:
+        say(f"aligned {data.counted(len(verdicts), 'pair')}")
 
 
 def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) -> None:
-    jobs = data.homography_jobs(cfg.input, cfg.target, cfg.output)
-    predict_all(jobs, functools.partial(align_files, model, cfg, device))
+    jobs = data.homography_jobs(cfg.input, cfg.target, cfg.output, cfg.canvas)
+    predict_all(jobs, functools.partial(align_files, model, cfg, device), report_failures)
 
 
 # ---- Train: from here on, the five scripts are the same
@@ -590,9 +653,11 @@ def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) ->
 RANK = int(os.environ.get("RANK", 0))  # torchrun sets these two
 WORLD = int(os.environ.get("WORLD_SIZE", 1))
 RUNS = Path("out", Path(__file__).stem)
+SOURCES = (__file__, models.__file__, data.__file__, configurator.__file__)  # kept with every run
 SETTINGS = list(asdict(Config()))
 IDENTITY = [name for name in SETTINGS if name not in OPERATIONAL]  # the settings that make a run what it is
-STOP = threading.Event()  # set by a signal: finish the step, save and leave
+STOP_SIGNALS = data.STOP_SIGNALS
+STOP = threading.Event()  # set by those signals: finish the step, save and leave
 PATIENCE = 25  # steps in a row without a finite loss and gradient, before the run gives up
 T = TypeVar("T")
 
@@ -600,25 +665,29 @@ T = TypeVar("T")
 def train(cfg: Config, device: torch.device) -> dict:
     """Train to cfg.max_steps, or until told to stop. Returns the last scores."""
     deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
-    if cfg.batch_size % (WORLD * cfg.grad_accum):
-        raise UserError(f"batch_size={cfg.batch_size} does not split into {WORLD} ranks x {cfg.grad_accum} grad_accum")
+    data.check_batch(cfg.batch_size, WORLD, cfg.grad_accum)
 
     # The run's folder. `state` is its last checkpoint, or empty if the run is new.
-    sources = data.read_sources(__file__, models.__file__, data.__file__, configurator.__file__)
+    sources = data.read_sources(*SOURCES)
     out, state = open_run(cfg, sources)
     step = state.get("step", 0)
     skipped = state.get("skipped", 0)
     history = state.get("history", [])  # one row for each evaluation
 
-    # Data and model.
+    # Data.
     train_set, val_items, facts = load_data(cfg)
-    facts = state.get("facts", data.plain(facts))
+    facts = data.keep_facts(out, state, facts, FIXED_FACTS)
+    files = gather(data.take_stock, cfg, state)[0]
+    if not state:
+        check_validation(val_items, cfg, facts)
+
+    # Model.
     torch.manual_seed(cfg.seed)
     model = build_model(cfg, facts, pretrained=not (state or cfg.init_from))
     if state:
         load_weights(model, state["model"], out)
     elif cfg.init_from:
-        load_weights(model, read_checkpoint(Path(cfg.init_from))["model"], cfg.init_from, may_add=True)
+        start_from(model, data.checkpoint_path(cfg.init_from, TASK))
 
     # DDP and compile wrap the objective, so `model` stays the bare network that is scored and saved.
     if device.type == "cuda" and WORLD > 1:
@@ -645,10 +714,8 @@ def train(cfg: Config, device: torch.device) -> dict:
     size = sum(parameter.numel() for parameter in model.parameters())
     say(f"{out}: {size:,} parameters, {WORLD} rank(s), {device.type}, {dtype}")
 
-    def save(name: str) -> None:
-        if RANK > 0:
-            return
-        checkpoint = {
+    def checkpoint() -> dict:
+        return {
             "format": 1,
             "task": TASK,
             "step": step,
@@ -661,32 +728,33 @@ def train(cfg: Config, device: torch.device) -> dict:
             "history": history,
             "skipped": skipped,
             "log_bytes": data.log_length(out),
+            "files": files,
+            "former_defaults": state.get("former_defaults", False),
         }
-        write_checkpoint(checkpoint, [out / name])
 
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: STOP.set())
+    data.on_stop_signals(lambda *_: STOP.set())
     if not state:
-        gather(save, "last.pt")  # claims the folder
+        save(checkpoint(), out / "last.pt")  # claims the folder
     writer = start_records(out, cfg, sources, step, state.get("log_bytes", 0)) if RANK == 0 else None
     log = data.RunLog(out, writer, cfg.batch_size)
     batches = load_batches(train_set, cfg, step, device)
     bar = data.progress(total=cfg.max_steps, initial=step)
-    last_finite_step = step
+    statistics = models.copy_buffers(model)  # BatchNorm's, as of the last update
+    failures = 0  # steps in a row that met a NaN
     stopping = False
 
-    with contextlib.closing(batches), contextlib.closing(log), bar, contextlib.suppress(KeyboardInterrupt):
+    try:
         while not stopping:
             # Evaluate, unless the checkpoint that we resumed from already has this step's scores.
             scored = history and history[-1]["step"] == step
             if due(step, cfg.eval_every, cfg) and not scored:
                 with log.paused():
-                    metrics, preview = evaluate(model, val_items, cfg, facts, device)
+                    metrics, preview = evaluate(model, val_items, cfg, facts, device, deadline)
                 history.append({"step": step} | metrics)
                 log.write("val", step, metrics, preview)
                 if best_row(history) is history[-1]:
-                    gather(save, "best.pt")
-                gather(save, "last.pt")
+                    save(checkpoint(), out / "best.pt")
+                save(checkpoint(), out / "last.pt")
                 say(f"step {step}: {BEST_METRIC} {metrics[BEST_METRIC]:.4g}")
             if step == cfg.max_steps:
                 return history[-1]
@@ -713,24 +781,26 @@ def train(cfg: Config, device: torch.device) -> dict:
             totals["grad_norm"] = nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
 
             # The ranks agree on the figures and on whether to stop. This is the step's one wait for the device.
-            wants_to_stop = STOP.is_set() or time.monotonic() > deadline
-            totals["stop"] = torch.full((), float(wants_to_stop), device=device)
+            totals["stop"] = torch.full((), float(should_stop(deadline)), device=device)
             figures = mean_over_ranks(totals)
             stopping = figures.pop("stop") > 0
 
             # Update the weights, or skip the step on every rank if any of them met a NaN.
-            step += 1
             if math.isfinite(sum(figures.values())):
                 optimizer.step()
-                last_finite_step = step
+                statistics = models.copy_buffers(model)
+                failures = 0
             else:
-                for buffer in model.buffers():
-                    buffer.nan_to_num_(0, 0, 0)  # BatchNorm's statistics would never recover
-                skipped += 1
-                if step - last_finite_step == PATIENCE or skipped == cfg.max_steps:
-                    raise UserError(f"no finite loss and gradient since step {last_finite_step}; try a lower --lr")
+                models.restore_buffers(model, statistics)
+                overflow = math.isfinite(figures["loss"]) and scaler.get_scale() > 1  # the scaler is finding its range
+                if not overflow:
+                    if failures + 1 == PATIENCE or skipped + 1 == cfg.max_steps:
+                        raise UserError(f"no finite loss and gradient since step {step - failures}; try a lower --lr")
+                    failures += 1
+                    skipped += 1
             scaler.update()
             optimizer.zero_grad()
+            step += 1
 
             # Log.
             bar.update()
@@ -739,12 +809,23 @@ def train(cfg: Config, device: torch.device) -> dict:
                 log.write("train", step, means | {"lr": optimizer.param_groups[0]["lr"], "skipped": skipped})
                 bar.set_postfix(loss=means["loss"], refresh=False)
 
-            # Save. An evaluation may fail, so a save also comes before each.
+            # Save. An evaluation may be cut short, so a save also comes before each.
             keep = cfg.keep_every and step % cfg.keep_every == 0
             if keep:
-                gather(save, f"step_{step:07}.pt")
+                save(checkpoint(), out / f"step_{step:07}.pt")
             if keep or stopping or due(step, cfg.save_every, cfg) or due(step, cfg.eval_every, cfg):
-                gather(save, "last.pt")
+                save(checkpoint(), out / "last.pt")
+    except KeyboardInterrupt:
+        say("the evaluation was cut short, and will start again")
+    except Exception:
+        with contextlib.suppress(Exception):  # if this fails too, the first error is the one to show
+            models.restore_buffers(model, statistics)
+            rescue(checkpoint(), out, device)
+        raise
+    finally:
+        batches.close()
+        bar.close()
+        log.close()
     say(f"stopped at step {step}; the same command resumes")
     return {"step": step, "stopped": True}
 
@@ -754,23 +835,33 @@ def due(step: int, every: int, cfg: Config) -> bool:
     return step == cfg.max_steps or (step > 0 and every > 0 and step % every == 0)
 
 
+def should_stop(deadline: float) -> bool:
+    return STOP.is_set() or time.monotonic() > deadline
+
+
 def best_row(history: list[dict]) -> dict:
+    """The evaluation with the best score. A NaN is never the best."""
+    sound = [row for row in history if math.isfinite(row[BEST_METRIC])]
     choose = max if HIGHER_IS_BETTER else min
-    return choose(history, key=lambda row: row[BEST_METRIC], default={})
+    return choose(sound, key=lambda row: row[BEST_METRIC], default={})
 
 
 # ---- Evaluation and prediction, shared out among the ranks
 
 
-def evaluate(model: nn.Module, items: list, cfg: Config, facts: dict, device: torch.device) -> tuple[dict, np.ndarray]:
-    """The metrics of the validation items, and a preview."""
+def evaluate(
+    model: nn.Module, items: list, cfg: Config, facts: dict, device: torch.device, deadline: float = math.inf
+) -> tuple[dict, np.ndarray]:
+    """The metrics of the validation items, in float32, and a preview."""
     if cfg.debug:
         items = items[:8]
     if WORLD > 1:
         for buffer in model.buffers():
             dist.broadcast(buffer, 0)  # score the BatchNorm statistics that are saved
     model.eval()
-    shares = gather(score_share, model, items, cfg, device)
+    allow_tf32(False)
+    shares = gather(score_share, model, items, cfg, facts, device, deadline)
+    allow_tf32(cfg.mode == "train")
     model.train()
 
     scored = data.interleave(shares)  # back in the order of the items
@@ -782,16 +873,32 @@ def evaluate(model: nn.Module, items: list, cfg: Config, facts: dict, device: to
 
 
 @torch.no_grad()
-def score_share(model: Any, items: list, cfg: Config, device: torch.device) -> list[tuple]:
+def score_share(model: Any, items: list, cfg: Config, facts: dict, device: torch.device, deadline: float) -> list:
     """Scores and preview rows of every WORLD-th item. Nothing is padded, so each item counts once."""
     preview_every = math.ceil(len(items) / 6)  # the preview has six rows
     share = []
-    for i in data.progress(range(RANK, len(items), WORLD), desc="eval", leave=False):
-        if STOP.is_set():
+    for i, loaded in read_share(items, cfg, facts):
+        if should_stop(deadline):
             raise KeyboardInterrupt
-        row, pictures = score(model, items[i], i, cfg, device)
+        if isinstance(loaded, data.BadFile):
+            raise loaded
+        row, pictures = score(model, items[i], i, cfg, device, loaded)
         share.append((row, data.picture_row(pictures) if i % preview_every == 0 else None))
     return share
+
+
+def read_share(items: list, cfg: Config, facts: dict) -> Iterator[tuple[int, tuple | data.BadFile]]:
+    """This rank's validation items with their numbers, read ahead by its workers."""
+    numbers = range(RANK, len(items), WORLD)
+    loaded = data.read_ahead(lambda i: read_item(items[i], cfg, facts), numbers, cfg.num_workers)
+    return zip(data.progress(numbers, desc="validation", leave=False), loaded)
+
+
+def check_validation(items: list, cfg: Config, facts: dict) -> None:
+    """Name all the bad validation files now, and not the first of them after hours of training."""
+    if (cfg.data or cfg.val_data) and not cfg.debug:
+        outcomes = (loaded for _, loaded in read_share(items, cfg, facts))
+        data.report_bad_files(data.interleave(gather(data.bad_files_among, outcomes)))
 
 
 def predict_all(
@@ -814,26 +921,52 @@ def predict_all(
 
 def set_up_device(cfg: Config) -> torch.device:
     """Choose this rank's device, and join the other ranks."""
-    gpus = torch.cuda.device_count()
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # on this machine
+    data.keep_freed_memory()
+    store = meet_ranks() if WORLD > 1 else None
     device = torch.device("cpu")
-    if cfg.device != "cpu" and gpus >= ranks and torch.cuda.is_available():
+    if cfg.device != "cpu" and (problem := why_no_cuda()):
+        if cfg.device == "cuda":
+            raise UserError(f"--device=cuda needs a GPU for each rank: {problem}")
+        say(f"using the CPU: {problem}")
+    elif cfg.device != "cpu":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
-        torch.set_float32_matmul_precision("high")  # TF32
+        allow_tf32(cfg.mode == "train")
         torch.backends.cudnn.benchmark = cfg.mode == "train"
         if cfg.mode == "train" and not any(word.endswith(".py") for word in sys.argv[1:]):
             say(f"the defaults are sized for a laptop; config/{TASK}_gpu.py is made for GPUs")
-    elif cfg.device == "cuda":
-        raise UserError(f"--device=cuda needs a GPU for each of {ranks} rank(s), and this machine has {gpus}")
-    elif cfg.device == "auto":
-        say(f"using the CPU: {gpus} GPU(s) for {ranks} rank(s)")
-    data.keep_freed_memory()
     if WORLD > 1:
-        store, _, _ = next(dist.rendezvous("env://"))
-        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)  # no stale addresses
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=RANK, world_size=WORLD)
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=store,
+            rank=RANK,
+            world_size=WORLD,
+            device_id=device if device.type == "cuda" else None,
+            timeout=datetime.timedelta(hours=12),  # a rank may wait out another's evaluation, or its long video
+        )
     return device
+
+
+def why_no_cuda() -> str:
+    """Empty if every rank on this machine can have a GPU."""
+    gpus = torch.cuda.device_count()
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if gpus and not torch.cuda.is_available():
+        return f"CUDA cannot start on the {gpus} GPU(s); is the driver too old for torch's CUDA {torch.version.cuda}?"
+    return f"{gpus} GPU(s) for {ranks} rank(s)" if gpus < ranks else ""
+
+
+def meet_ranks() -> dist.Store:
+    """Where the ranks leave their addresses. torchrun's store outlives a restart, so each start has its own keys."""
+    store, _, _ = next(dist.rendezvous("env://"))
+    arrivals = store.add(f"arrivals/{WORLD}", 1)  # torchrun's own count of restarts differs between machines
+    return dist.PrefixStore(f"start/{WORLD}/{(arrivals - 1) // WORLD}", store)
+
+
+def allow_tf32(allowed: bool) -> None:
+    """TF32 keeps 10 of float32's 23 bits on a GPU: enough to train, but not to score."""
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    torch.backends.cudnn.allow_tf32 = allowed
 
 
 def choose_dtype(cfg: Config, device: torch.device) -> torch.dtype:
@@ -907,6 +1040,7 @@ class Samples(Dataset):
 
 def load_batches(train_set: Any, cfg: Config, first_step: int, device: torch.device) -> Generator[dict]:
     """This rank's micro-batches from `first_step` on: of every WORLD in a row, it takes the RANK-th."""
+    data.share_cache(cfg.num_workers)
     size = cfg.batch_size // (WORLD * cfg.grad_accum)
     first_sample = first_step * cfg.batch_size + RANK * size
     starts = range(first_sample, cfg.max_steps * cfg.batch_size, WORLD * size)
@@ -949,15 +1083,29 @@ def open_run(cfg: Config, sources: dict[str, bytes]) -> tuple[Path, dict]:
 def read_checkpoint(path: Path) -> dict:
     try:
         data.check_zip(path)  # torch.load does not look at the checksums
-        state = torch.load(path, map_location="cpu", weights_only=True)
-        task = state["task"]
-        version = state["format"]
+        with torch.serialization.safe_globals([argparse.Namespace]):  # other people's files hold their flags
+            state = dict(torch.load(path, map_location="cpu", weights_only=True))
     except Exception as error:  # unpickling raises many kinds
         cause = getattr(error, "strerror", None) or "it is damaged, or no checkpoint"
         raise UserError(f"{path}: cannot be loaded ({cause})") from error
-    if (task, version) != (TASK, 1):
-        raise UserError(f"{path}: a {task} checkpoint of format {version}; this script reads {TASK}, format 1")
+    state = models.from_authors(state)
+    data.check_checkpoint(path, state, TASK)
+    state["config"] = FORMER_DEFAULTS | state["config"]  # a setting that is newer than the file gets the old behaviour
+    state.setdefault("former_defaults", True)  # was the run begun by release 0.1?
     return state
+
+
+def save(state: dict, path: Path) -> None:
+    """All ranks call this, and the first one writes."""
+    gather(lambda: write_checkpoint(state, [path]) if RANK == 0 else None)
+
+
+def rescue(state: dict, out: Path, device: torch.device) -> None:
+    """Save after an error, without the other ranks."""
+    if RANK == 0 or device.type == "cuda":  # gloo tells rank 0 of another's failure; NCCL leaves it waiting
+        write_checkpoint(state, [out / f"rank{RANK}.pt"])
+        os.replace(out / f"rank{RANK}.pt", out / "last.pt")
+        say(f"saved step {state['step']}; the same command resumes")
 
 
 def write_checkpoint(state: dict, paths: list[Path]) -> None:
@@ -979,22 +1127,65 @@ def load_weights(model: nn.Module, weights: dict, path: Path | str, may_add: boo
         say(f"{len(added)} tensors are not in {path} and start fresh: {added[0]}, ...")
 
 
-# ---- Command line
-
-
-def eval_or_predict(given: dict, device: torch.device) -> dict | None:
-    path = data.choose_checkpoint(RUNS, Config(**given))
+def start_from(model: nn.Module, path: Path) -> None:
+    """Take another run's weights. A model with an `adopt` method fits them to its own data first."""
     state = read_checkpoint(path)
-    say(f"using {path}, step {state['step']}")
+    adopt = getattr(model, "adopt", None)
+    weights = adopt(state["model"], state["facts"]) if adopt else state["model"]
+    load_weights(model, weights, path, may_add=True)
+
+
+def restore(state: dict, path: Path, given: dict, device: torch.device) -> tuple[Any, Config]:
+    """A checkpoint's model, ready to answer, and its settings under those that were given."""
     cfg = Config(**data.inherit_settings(state["config"], given, IDENTITY))
     model = build_model(cfg, state["facts"], pretrained=False).to(device).eval()
     load_weights(model, state["model"], path)
+    return model, cfg
+
+
+def load(ckpt: str | Path = "pretrained", device: str = "cpu", **settings: object) -> tuple[Any, Config]:
+    """For use from Python: the model and the settings of a checkpoint, as predict has them."""
+    path = data.checkpoint_path(ckpt, TASK)
+    return restore(read_checkpoint(path), path, settings | {"mode": "predict"}, torch.device(device))
+
+
+# ---- Command line
+
+
+def settings_to_train(given: dict) -> Config:
+    """What is not given is a default, but for two cases in which a checkpoint knows better."""
+    cfg = Config(**given)
+    last = Path(cfg.out_dir, "debug" if cfg.debug else "", "last.pt")
+    state = read_checkpoint(last) if cfg.out_dir and last.exists() else {}
+    defaults = dict(FORMER_DEFAULTS) if state.get("former_defaults") else {}  # an old run goes on as it began
+    start = data.checkpoint_path(cfg.init_from, TASK)
+    if cfg.init_from and (state or start.exists()):  # the weights bring their network
+        saved = (state or read_checkpoint(start))["config"]
+        defaults |= {key: saved[key] for key in MODEL_SETTINGS if key in saved}
+    settings: dict = defaults | given
+    return Config(**settings)
+
+
+def lock_and_train(cfg: Config, device: torch.device) -> dict:
+    out = data.run_folder(RUNS, cfg, IDENTITY, data.read_sources(*SOURCES))
+    with contextlib.closing(data.FolderLock(out)) as lock:
+        gather(lock.take)
+        return train(cfg, device)
+
+
+def eval_or_predict(given: dict, device: torch.device) -> dict | None:
+    path = data.choose_checkpoint(RUNS, Config(**given), TASK)
+    state = read_checkpoint(path)
+    data.announce_checkpoint(path, state, given)
+    model, cfg = restore(state, path, given, device)
 
     if cfg.mode == "eval":
+        deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
         data.protect_folders([cfg.data, cfg.val_data], cfg.output)
         _, items, _ = load_data(cfg)
-        say(f"scoring {len(items)} validation items" + ("" if cfg.val_data else "; --val_data scores a whole folder"))
-        metrics, _ = evaluate(model, items, cfg, state["facts"], device)
+        data.announce_validation(items, cfg)
+        check_validation(items, cfg, state["facts"])
+        metrics, _ = evaluate(model, items, cfg, state["facts"], device, deadline)
         return {"step": state["step"]} | metrics
 
     if not cfg.output:
@@ -1012,11 +1203,17 @@ def main() -> None:
         errors.debug = cfg.debug
         device = set_up_device(cfg)
         torch.set_anomaly_enabled(cfg.debug)
-        result = train(cfg, device) if cfg.mode == "train" else eval_or_predict(given, device)
+        result: dict | None
+        if cfg.mode == "train":
+            result = lock_and_train(settings_to_train(given), device)
+        else:
+            result = eval_or_predict(given, device)
         if result and RANK == 0:
-            print(json.dumps(result))
+            print(data.to_json(result))
         if WORLD > 1:
             dist.barrier()  # gloo's threads abort the process if they still hold tensors when Python exits
+        if result and not math.isfinite(result.get(BEST_METRIC, 0)):
+            raise UserError(f"the model's {BEST_METRIC} is {result[BEST_METRIC]}; try a lower --lr or --dtype=float32")
     if WORLD > 1:
         dist.destroy_process_group()  # not after an error: NCCL would wait for the other ranks
 

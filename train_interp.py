@@ -8,14 +8,14 @@
 After Choi et al., "Scene-Adaptive Video Frame Interpolation via Meta-Learning" (CVPR 2020). See docs/interp.md.
 """
 
+import argparse
 import contextlib
+import datetime
 import functools
 import io
-import json
 import math
 import os
 import re
-import signal
 import sys
 import threading
 import time
@@ -31,43 +31,46 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
-from tqdm import tqdm
 
 import configurator
 import data
 import models
 from configurator import Beta, Count, Share, UserError
-from data import STOP_SIGNALS, ignore_signals, say, start_records
+from data import ignore_signals, say, start_records
 
 TASK = "interp"
 BEST_METRIC = "psnr"  # chooses best.pt
 HIGHER_IS_BETTER = True
-Backbone = Literal["motion", "voxelflow", "superslomo", "rrin", "sepconv", "dain", "cain"]
+Backbone = Literal["splat", "motion", "voxelflow", "superslomo", "rrin", "sepconv", "dain", "cain"]
 
 
 @dataclass
 class Config:
     # Method
-    model: Backbone = "motion"  # or a published one: voxelflow, superslomo, rrin, sepconv, dain, cain
+    model: Backbone = "splat"  # the older motion, or a published one: voxelflow, superslomo, rrin, sepconv, dain, cain
     width: Count = 24  # of the U-Net's first level; the published ones have 32
     taps: Count = 51  # of sepconv's kernels
+    authors_cain: bool = False  # cain with its authors' padding and output; init_from sets it for their weights
     loss: str = "log_mse"  # a weighted sum of l1, charbonnier, mse, log_mse and ssim, such as 1*l1+0.1*ssim
     size: Count = 128  # of a training crop
-    whole_frames: bool = False  # the loader estimates motion on whole frames and caches it; else it is done on crops
+    whole_frames: bool = False  # the loader finds the motion of whole frames and stores it; else it is found on crops
     any_t_share: Share = 0.15  # of samples: a gap of 3 or 4 frames with the target anywhere in it
+    shrink_share: Share = 0.0  # of samples: frames at half their size, so with finer detail and slower motion
+    collage_share: Share = 0.0  # of samples: things moved over a photo, with fixed cameras, text and flat colours
+    cutouts: str = ""  # a folder with images/ and masks/, of things for the collages; empty: only strokes
     optimizer: Literal["adamw", "adamax", "sgd"] = "adamw"  # of the outer loop
     inner_steps: int = 0  # of adaptation to each scene; 0: plain training and prediction
     inner_lr: float = 1e-4  # the adam and adamax rules move every weight by about this much
     inner_rule: Literal["sgd", "adam", "adamax"] = "adam"  # the direction of an inner step
     rates: Literal["fixed", "per_tensor", "meta_sgd"] = "fixed"  # learned per tensor and step, or per weight
-    rates_lr: float = 0.03  # of the learned rates, relative to inner_lr; it follows no schedule
+    rates_lr: float = 0.03  # of the learned rates, relative to inner_lr; of the schedules, it follows only plateau
     second_order: bool = False  # differentiate through the inner gradients
     attenuate: bool = False  # L2F: scale each tensor down by what the scene's gradient says
     multi_step: int = 0  # steps over which the loss moves from every inner step to the last one
     support: Literal["direct", "cycle"] = "direct"  # adapt on gaps twice as long, or on interpolated frames
     support_size: Count = 256  # adapt on a central crop of at most this side
     # Data and training
-    data: str = ""  # a folder; empty: built-in data
+    data: str = ""  # a folder or a video; empty: built-in data
     val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
     max_samples: int = 0  # train on a stable subset of this size; 0: all
     init_from: str = ""  # start from this checkpoint's weights, with a fresh optimiser
@@ -106,12 +109,17 @@ class Config:
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
 OPERATIONAL = {*data.OPERATIONAL, "factor", "fps", "input_fps", "slow_motion", "tile"}
+FORMER_DEFAULTS: dict[str, object] = {"model": "motion"}  # what a run of an earlier release meant by saying nothing
+MODEL_SETTINGS = ("model", "width", "taps", "authors_cain")  # init_from takes these from its checkpoint
+FIXED_FACTS: tuple[str, ...] = ()  # facts about the data that a resumed run must find unchanged
 
 # ---- Method
 
 Weights = dict[str, Tensor]  # by name, in place of the backbone's own; empty: its own
 INNER_BETAS = (0.9, 0.99)  # of the inner adam and adamax rules
 INNER_LOSS_SCALE = 1024  # or fp16 would flush small gradients to zero
+COLLAGES_PER_CLIP = 10  # few enough to be stored
+FRAMES_AT_ONCE = 16  # new frames that predict makes from one look at a gap; it bounds the memory
 PLATEAU_PATIENCE = 5  # evaluations without a lower loss
 
 
@@ -172,18 +180,21 @@ def loss_terms(frame: Tensor, target: Tensor, cfg: Config) -> dict[str, Tensor]:
 
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> models.Adaptable:
     loss_weights(cfg.loss)  # a mistake in it is reported now
+    if cfg.tile < 16:
+        raise UserError(f"tile={cfg.tile}: a tile needs a side of at least 16 pixels, and works well from 512")
     if cfg.mode == "train" and not cfg.inner_steps and (cfg.rates != "fixed" or cfg.attenuate):
         raise UserError("learned rates and attenuation need --inner_steps=1 or more")
     if cfg.mode == "train" and cfg.inner_steps and cfg.compile:
         raise UserError("torch.compile cannot differentiate an inner loop; use --compile=false")
     backbones: dict[str, Callable[[int], nn.Module]] = {
+        "splat": models.SplatNet,
         "motion": models.MotionNet,
         "voxelflow": models.VoxelFlow,
         "superslomo": models.SuperSloMo,
         "rrin": models.RRIN,
         "sepconv": functools.partial(models.SepConv, taps=cfg.taps),
         "dain": models.DAIN,
-        "cain": models.CAIN,
+        "cain": models.PublishedCAIN if cfg.authors_cain else models.CAIN,
     }
     backbone = backbones[cfg.model](cfg.width)
     return models.Adaptable(backbone, cfg.rates, facts["trained_inner_steps"], cfg.attenuate)
@@ -195,9 +206,11 @@ def middle_only(cfg: Config) -> bool:
 
 def load_data(cfg: Config) -> tuple[list[data.Clip], list[data.Clip], dict]:
     """The training set, the validation items, and facts about the data that the model needs."""
-    clips, val_clips = data.load_splits(data.find_clips, cfg)
+    clips, val_clips = data.load_splits(data.find_clips, cfg, may_be_video=True)
     needed = 7 if cfg.inner_steps else 3  # frames
     clips = [clip for clip in clips if len(clip.frames) >= needed]
+    if cfg.mode == "train":
+        data.list_cutouts(cfg.cutouts)  # a mistake in it is reported now
     windows = []
     for clip in val_clips:  # every odd frame is a target; of a septuplet, only the middle one
         targets = [3] if len(clip.frames) == 7 else range(1, len(clip.frames) - 1, 2)
@@ -207,62 +220,97 @@ def load_data(cfg: Config) -> tuple[list[data.Clip], list[data.Clip], dict]:
     return clips, windows, {"trained_inner_steps": cfg.inner_steps}
 
 
-def whole_motion(clip: data.Clip, indices: tuple, t: float) -> np.ndarray:
-    """float16 [3, 2, H / 2, W / 2]: the motion between four whole frames."""
-    frames = stack_frames(data.read_frames(clip, indices), torch.device("cpu"))
+def motion_of(images: list[np.ndarray], t: float, backbone: str) -> np.ndarray:
+    """The motion that a backbone reads, of four whole frames: float16 [..., 2, H / 2, W / 2]."""
+    frames = stack_frames(images, torch.device("cpu"))
+    if backbone == "splat":
+        return models.track_motion(frames)[0].half().numpy()
     return models.estimate_motion(frames, torch.full((1, 1, 1, 1), t))[0].half().numpy()
 
 
-cached_motion = data.cached(whole_motion)
+def whole_motion(clip: data.Clip, indices: tuple, t: float, backbone: str = "motion") -> np.ndarray:
+    return motion_of(data.read_frames(clip, indices), t, backbone)
+
+
+cached_motion = data.stored(whole_motion)
 
 
 def choose_frames(length: int, cfg: Config, rng: np.random.Generator) -> tuple[list[int], int, float]:
     """In a clip of this length: the places of four inputs, the place of the target, and its time."""
     any_t = rng.random() < cfg.any_t_share and not middle_only(cfg)
     gap = int(rng.integers(3, 5)) if any_t else 2
-    if cfg.inner_steps:  # adaptation needs all four inputs
-        gap = min(gap, (length - 1) // 3)
-        first = int(rng.integers(gap, length - 2 * gap))
-    else:
-        gap = min(gap, length - 1)
-        first = int(rng.integers(0, length - gap))
+    gap = min(gap, (length - 1) // 3 if cfg.inner_steps else length - 1)
+    has_room = length > 3 * gap  # for four distinct inputs, as in validation and in the middle of a video
+    margin = gap if has_room and (cfg.inner_steps or cfg.model == "splat") else 0
+    first = int(rng.integers(margin, length - gap - margin))
     offset = int(rng.integers(1, gap))
     return data.window_around(first, gap, length), first + offset, offset / gap
 
 
+def choose_collage(clip: data.Clip, cfg: Config, rng: np.random.Generator) -> tuple[data.Clip, float]:
+    """One of the clip's collages, as a clip of four inputs and a target; and the target's time."""
+    own_rng = np.random.default_rng([rng.integers(COLLAGES_PER_CLIP), *clip.name.encode(errors="replace")])
+    known = data.list_cutouts(cfg.cutouts)
+    cutouts = tuple(known[i] for i in own_rng.integers(len(known), size=2)) if known else ()
+    t = 0.5 if middle_only(cfg) or own_rng.random() < 0.5 else own_rng.uniform(0.1, 0.9)
+    collage = data.Collage(clip, cutouts, int(own_rng.integers(2**31)), t)
+    return clip._replace(source=collage, frames=range(5)), t
+
+
+def choose_crop(a: np.ndarray, b: np.ndarray, cfg: Config, rng: np.random.Generator) -> tuple[int, int]:
+    """Its top and left: even, since the motion has half the size."""
+    height, width = a.shape[:2]
+    changes = {}
+    for _ in range(2 if cfg.model == "splat" else 1):  # the livelier of two: a fixed camera's frame is mostly still
+        top = 2 * int(rng.integers((height - cfg.size) // 2 + 1))
+        left = 2 * int(rng.integers((width - cfg.size) // 2 + 1))
+        probe = np.s_[top : top + cfg.size : 4, left : left + cfg.size : 4]
+        changes[top, left] = np.abs(a[probe].astype(int) - b[probe]).sum()
+    return max(changes, key=changes.__getitem__)
+
+
 def make_sample(
     train_set: list[data.Clip], cfg: Config, step: int, position: int, rng: np.random.Generator
-) -> dict[str, np.ndarray | np.float32]:
+) -> dict[str, np.ndarray]:
     """Four inputs and then the target, uint8 [5, size, size, 3]: cropped, flipped, and perhaps played backwards."""
     clip = train_set[rng.integers(len(train_set))]
-    indices, target, t = choose_frames(len(clip.frames), cfg, rng)
+    if cfg.collage_share and rng.random() < cfg.collage_share:
+        clip, t = choose_collage(clip, cfg, rng)
+        indices = [0, 1, 2, 3]
+        target = 4
+    else:
+        indices, target, t = choose_frames(len(clip.frames), cfg, rng)
+        if cfg.shrink_share and rng.random() < cfg.shrink_share:
+            clip = clip._replace(shrink=2)
     frames = data.read_frames(clip, [*indices, target])
-    if not cfg.inner_steps and rng.random() < 0.2:  # as in a clip of two frames
+    if not cfg.inner_steps and rng.random() < (0.35 if cfg.model == "splat" else 0.2):  # as in a clip of two frames
         frames[0] = frames[1]
         frames[3] = frames[2]
     too_small = min(frames[0].shape[:2]) < cfg.size
     if too_small:
         frames = [data.cover(frame, cfg.size, cfg.size) for frame in frames]
-    height, width = frames[0].shape[:2]
-    top = 2 * rng.integers((height - cfg.size) // 2 + 1)  # even, since the motion has half the size
-    left = 2 * rng.integers((width - cfg.size) // 2 + 1)
+    top, left = choose_crop(frames[1], frames[2], cfg, rng)
     crops = np.stack([frame[top : top + cfg.size, left : left + cfg.size] for frame in frames])
     turn, across, down = rng.choice([1, -1], 3)  # -1 reverses time, x or y
     order = [0, 1, 2, 3, 4] if turn > 0 else [3, 2, 1, 0, 4]
     early_weight = max(1 - step / cfg.multi_step, 0.03) if step < cfg.multi_step else 0
     sample = {
         "frames": crops[order, ::down, ::across].copy(),
-        "t": np.float32(t if turn > 0 else 1 - t),
-        "early_weight": np.float32(early_weight),
+        "t": np.array(t if turn > 0 else 1 - t, np.float32),
+        "early_weight": np.array(early_weight, np.float32),
     }
-    if cfg.whole_frames and cfg.model == "motion":
-        if too_small or cfg.size % 2:
-            raise UserError(f"{clip.name}: whole_frames needs an even size, and frames of at least that side")
-        estimate = cached_motion if indices[2] - indices[1] == 2 else whole_motion  # other gaps seldom come again
-        motion = estimate(clip, tuple(indices), t)
+    if cfg.whole_frames and cfg.model in ("splat", "motion"):
+        if cfg.size % 2:
+            raise UserError("whole_frames needs an even size")
+        if too_small:  # the crop is the whole frame
+            motion = motion_of(frames[:4], t, cfg.model)
+        else:
+            motion = cached_motion(clip, tuple(indices), t if cfg.model == "motion" else 0.5, cfg.model)
         motion = motion[..., top // 2 : (top + cfg.size) // 2, left // 2 : (left + cfg.size) // 2]
-        signs = turn * np.array([across, down])[:, None, None]
-        sample["motion"] = (motion[::turn, :, ::down, ::across] * signs).astype(np.float32)
+        signs = np.array([across, down], np.float32)[:, None, None]
+        if cfg.model == "motion":  # its flows all point forwards in time; splat's point from each frame to the other
+            signs *= turn
+        sample["motion"] = motion[::turn, ..., ::down, ::across] * signs
     return sample
 
 
@@ -386,10 +434,11 @@ class Objective(nn.Module):
 
 def build_optimizer(model: models.Adaptable, cfg: Config) -> torch.optim.Optimizer:
     weights = [parameter for name, parameter in model.named_parameters() if not name.startswith("rates.")]
-    groups: list[dict] = [
-        {"params": weights},
-        {"params": list(model.rates), "lr": cfg.rates_lr, "weight_decay": 0, "fixed_lr": True},
-    ]
+    rates = {"params": list(model.rates), "lr": cfg.rates_lr, "weight_decay": 0, "fixed_lr": cfg.schedule != "plateau"}
+    rates["eps"] = (
+        1e-8 * abs(cfg.inner_lr) or 1e-8
+    )  # their unit is inner_lr, which makes their gradients as much smaller
+    groups: list[dict] = [{"params": weights}, rates]
     if cfg.optimizer == "sgd":
         return torch.optim.SGD(groups, cfg.lr, momentum=cfg.betas[0], weight_decay=cfg.weight_decay)
     kind = torch.optim.AdamW if cfg.optimizer == "adamw" else torch.optim.Adamax
@@ -411,10 +460,8 @@ def plateau_decay(history: list[dict]) -> float:
 
 def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
     """The optimiser's settings at a step. `history` holds the evaluations so far."""
-    if cfg.schedule == "plateau":
-        decay = plateau_decay(history)
-    else:
-        decay = (1 + math.cos(math.pi * step / cfg.max_steps)) / 2
+    cosine = (1 + math.cos(math.pi * step / cfg.max_steps)) / 2
+    decay = plateau_decay(history) if cfg.schedule == "plateau" else cosine
     warmup = min((step + 1) / (cfg.warmup_steps + 1), 1)
     return {"lr": cfg.lr * decay * warmup}
 
@@ -430,13 +477,31 @@ def scene_weights(model: models.Adaptable, frames: Tensor, cfg: Config) -> Weigh
     return {name: weight.detach() for name, weight in weights.items()}
 
 
-def render(model: models.Adaptable, weights: Weights, frames: Tensor, t: float, cfg: Config, depth: int = 4) -> Tensor:
-    """The frame at t, for any t and any size."""
+def scene_motion(frames: Tensor, cfg: Config) -> Tensor | None:
+    """The motion that serves every t of a gap, if the backbone has such a thing."""
+    if cfg.model != "splat":
+        return None
+    is_pair = torch.equal(frames[:, ::3], frames[:, 1:3])  # no outer frames to track
+    return models.track_motion(frames[:, 1:3] if is_pair else frames)
+
+
+def render(
+    model: models.Adaptable,
+    weights: Weights,
+    frames: Tensor,
+    t: float,
+    cfg: Config,
+    depth: int = 4,
+    motion: Tensor | None = None,
+) -> Tensor:
+    """The frame at t, for any t and any size. `motion` is scene_motion(frames), if that is at hand."""
     if middle_only(cfg) and t != 0.5 and depth:  # close in on t by halving
         half = render(model, weights, frames, 0.5, cfg).clamp(0, 1)
         a, b = (frames[:, 1], half) if t < 0.5 else (half, frames[:, 2])
         return render(model, weights, torch.stack([a, a, b, b], 1), 2 * t % 1, cfg, depth - 1)
-    return models.in_tiles(functools.partial(interpolate, model, weights, t=t), frames, cfg.tile)
+    if motion is None:
+        motion = scene_motion(frames, cfg)
+    return models.in_tiles(lambda tile, *part: interpolate(model, weights, tile, t, *part), frames, cfg.tile, motion)
 
 
 def stack_frames(images: list[np.ndarray], device: torch.device) -> Tensor:
@@ -451,21 +516,32 @@ def quality(frame: Tensor, target: Tensor) -> tuple[float, float]:
     return psnr, ssim(rounded, target).item()
 
 
-def score(model: models.Adaptable, clip: data.Clip, index: int, cfg: Config, device: torch.device) -> tuple[dict, list]:
-    """The scores of one validation item, and its row of the preview."""
+def read_item(clip: data.Clip, cfg: Config, facts: dict) -> tuple[np.ndarray, ...]:
+    """The four inputs of a validation item, and then its target."""
     indices = data.window_around(clip.target - 1, 2, len(clip.frames))
-    *inputs, truth = data.read_frames(clip, [*indices, clip.target])
+    return tuple(data.read_frames(clip, [*indices, clip.target]))
+
+
+def score(
+    model: models.Adaptable, clip: data.Clip, index: int, cfg: Config, device: torch.device, loaded: tuple | None = None
+) -> tuple[dict, list]:
+    """The scores of one validation item, and its row of the preview."""
+    *inputs, truth = loaded or read_item(clip, cfg, {})
     frames = stack_frames(inputs, device)
     target = models.to_tensor(truth, device)
     weights = scene_weights(model, frames, cfg)
-    unadapted = render(model, {}, frames, 0.5, cfg)
-    frame = render(model, weights, frames, 0.5, cfg) if weights else unadapted
+    motion = scene_motion(frames, cfg)
+    unadapted = render(model, {}, frames, 0.5, cfg, motion=motion)
+    frame = render(model, weights, frames, 0.5, cfg, motion=motion) if weights else unadapted
     average = frames[:, 1:3].mean(1)
 
     row = {"val_loss": loss_terms(frame, target, cfg)["loss"].item()}
     row["psnr"], row["ssim"] = quality(frame, target)
     row["psnr_unadapted"], row["ssim_unadapted"] = quality(unadapted, target)
     row["baseline_psnr"], row["baseline_ssim"] = quality(average, target)
+    if clip.level:
+        row[f"psnr_{clip.level}"] = row["psnr"]
+        row[f"ssim_{clip.level}"] = row["ssim"]
     if cfg.mode == "eval" and cfg.output:
         data.write_image(Path(cfg.output, f"{clip.name}.png"), models.to_image(frame))
     error = 4 * (frame - target).abs()
@@ -473,10 +549,33 @@ def score(model: models.Adaptable, clip: data.Clip, index: int, cfg: Config, dev
 
 
 def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
-    return {key: float(np.mean([row[key] for row in rows])) for key in rows[0]}
+    keys = dict.fromkeys(key for row in rows for key in row)  # a level's keys are only in its own rows
+    return {key: float(np.mean([row[key] for row in rows if key in row])) for key in keys}
 
 
 # ---- Predict
+
+
+@torch.no_grad()
+def inbetween(
+    model: models.Adaptable, cfg: Config, images: Sequence[np.ndarray], times: Sequence[float] = (0.5,)
+) -> list[np.ndarray]:
+    """The frames at `times` in 0..1 between two images, or between the middle two of four. All uint8 [H, W, 3]."""
+    if len(images) not in (2, 4) or not all(0 <= t <= 1 for t in times):
+        raise UserError("inbetween needs two or four images, and times from 0 to 1")
+    if any(image.dtype != np.uint8 or image.shape != (*images[0].shape[:2], 3) for image in images):
+        raise UserError("inbetween needs uint8 images [height, width, 3] of one size")
+    if len(images) == 2:
+        images = [images[0], images[0], images[1], images[1]]
+    results = [images[2] if t == 1 else images[1] for t in times]
+    new = [i for i, t in enumerate(times) if 0 < t < 1]
+    if new and not np.array_equal(images[1], images[2]):
+        frames = stack_frames(list(images), next(model.parameters()).device)
+        weights = scene_weights(model, frames, cfg)
+        motion = scene_motion(frames, cfg)
+        for i in new:
+            results[i] = models.to_image(render(model, weights, frames, float(times[i]), cfg, motion=motion))
+    return results
 
 
 def cut_between(device: torch.device, a: np.ndarray, b: np.ndarray) -> bool:
@@ -495,43 +594,51 @@ def retime(
     """(time, image) pairs at a new rate. The last frame lasts `hold` seconds."""
     count = 0
     for start, end, images in data.gaps(frames, hold, functools.partial(cut_between, device)):
-        inputs = stack_frames(images, device)
-        weights = None  # adapted once a gap, and only if it needs a new frame
-        while count / rate < end:
-            t = float((count / rate - start) / (end - start))
-            image = images[1]
-            if t > 0 and not np.array_equal(images[1], images[2]):
-                if weights is None:
-                    weights = scene_weights(model, inputs, cfg)
-                image = models.to_image(render(model, weights, inputs, t, cfg))
-            yield count / rate, image
-            count += 1
+        numbers = range(count, math.ceil(end * rate))  # of the new frames in this gap
+        count += len(numbers)
+        for first in range(0, len(numbers), FRAMES_AT_ONCE):
+            seconds = [number / rate for number in numbers[first : first + FRAMES_AT_ONCE]]
+            times = [max(float((second - start) / (end - start)), 0) for second in seconds]
+            yield from zip(seconds, inbetween(model, cfg, images, times))
 
 
 def predict_clip(model: models.Adaptable, cfg: Config, device: torch.device, job: data.Job) -> None:
     """Retime one video, or one folder of frames."""
     video = job.inputs.get("video")
+    paths = list(job.inputs.values())
     if video:
         rate = data.video_rate(video)
+        length = data.video_length(video)
         frames = data.read_video(video)
     else:
         rate = Fraction(cfg.input_fps or 24).limit_denominator(1001)
-        frames = data.read_folder(list(job.inputs.values()), rate)
+        length = len(paths)
+        frames = data.read_folder(paths, rate)
     new_rate = Fraction(cfg.fps).limit_denominator(1001) or rate * cfg.factor
 
     if "video" in job.outputs:
+        if not video and data.read_channels(paths[0]).profile:
+            data.warn_once(f"{job.name}: the frames' colour profile is dropped in a video; a folder keeps it")
         stretch = new_rate / rate if cfg.slow_motion else 1
         results = retime(model, data.drop_repeats(frames), new_rate, 1 / rate, cfg, device)
-        timed = ((seconds * stretch, image) for seconds, image in tqdm(results, unit="frame", disable=None))
+        shown = data.progress(results, total=math.ceil(length * new_rate / rate), unit="frame")
+        timed = ((seconds * stretch, image) for seconds, image in shown)
         data.write_video(job.outputs["video"], timed, new_rate / stretch, like=video, audio=not cfg.slow_motion)
     else:
+        total = math.floor((length - 1) * new_rate / rate) + 1
+        data.check_no_leftover(job.outputs["frames"], total)
+        if video:
+            data.warn_frames_only(video)
         numbered = ((i / rate, image) for i, (_, image) in enumerate(frames))
         instant = Fraction(1, 10**9)  # so that the result ends at the last frame
-        results = retime(model, numbered, new_rate, instant, cfg, device)
-        data.write_frames(job.outputs["frames"], (image for _, image in tqdm(results, unit="frame", disable=None)))
+        shown = data.progress(retime(model, numbered, new_rate, instant, cfg, device), total=total, unit="frame")
+        data.write_frames(job.outputs["frames"], (image for _, image in shown), like=None if video else paths[0])
 
 
 def predict(model: models.Adaptable, cfg: Config, facts: dict, device: torch.device) -> None:
+    for name, rate in (("fps", cfg.fps), ("input_fps", cfg.input_fps)):
+        if rate and not 0.01 <= rate <= 50_000:
+            raise UserError(f"{name}={rate}: a frame rate must be between 0.01 and 50000")
     jobs = data.interp_jobs(cfg.input, cfg.output)
     predict_all(jobs, functools.partial(predict_clip, model, cfg, device))
 
@@ -541,9 +648,11 @@ def predict(model: models.Adaptable, cfg: Config, facts: dict, device: torch.dev
 RANK = int(os.environ.get("RANK", 0))  # torchrun sets these two
 WORLD = int(os.environ.get("WORLD_SIZE", 1))
 RUNS = Path("out", Path(__file__).stem)
+SOURCES = (__file__, models.__file__, data.__file__, configurator.__file__)  # kept with every run
 SETTINGS = list(asdict(Config()))
 IDENTITY = [name for name in SETTINGS if name not in OPERATIONAL]  # the settings that make a run what it is
-STOP = threading.Event()  # set by a signal: finish the step, save and leave
+STOP_SIGNALS = data.STOP_SIGNALS
+STOP = threading.Event()  # set by those signals: finish the step, save and leave
 PATIENCE = 25  # steps in a row without a finite loss and gradient, before the run gives up
 T = TypeVar("T")
 
@@ -551,25 +660,29 @@ T = TypeVar("T")
 def train(cfg: Config, device: torch.device) -> dict:
     """Train to cfg.max_steps, or until told to stop. Returns the last scores."""
     deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
-    if cfg.batch_size % (WORLD * cfg.grad_accum):
-        raise UserError(f"batch_size={cfg.batch_size} does not split into {WORLD} ranks x {cfg.grad_accum} grad_accum")
+    data.check_batch(cfg.batch_size, WORLD, cfg.grad_accum)
 
     # The run's folder. `state` is its last checkpoint, or empty if the run is new.
-    sources = data.read_sources(__file__, models.__file__, data.__file__, configurator.__file__)
+    sources = data.read_sources(*SOURCES)
     out, state = open_run(cfg, sources)
     step = state.get("step", 0)
     skipped = state.get("skipped", 0)
     history = state.get("history", [])  # one row for each evaluation
 
-    # Data and model.
+    # Data.
     train_set, val_items, facts = load_data(cfg)
-    facts = state.get("facts", data.plain(facts))
+    facts = data.keep_facts(out, state, facts, FIXED_FACTS)
+    files = gather(data.take_stock, cfg, state)[0]
+    if not state:
+        check_validation(val_items, cfg, facts)
+
+    # Model.
     torch.manual_seed(cfg.seed)
     model = build_model(cfg, facts, pretrained=not (state or cfg.init_from))
     if state:
         load_weights(model, state["model"], out)
     elif cfg.init_from:
-        load_weights(model, read_checkpoint(Path(cfg.init_from))["model"], cfg.init_from, may_add=True)
+        start_from(model, data.checkpoint_path(cfg.init_from, TASK))
 
     # DDP and compile wrap the objective, so `model` stays the bare network that is scored and saved.
     if device.type == "cuda" and WORLD > 1:
@@ -596,10 +709,8 @@ def train(cfg: Config, device: torch.device) -> dict:
     size = sum(parameter.numel() for parameter in model.parameters())
     say(f"{out}: {size:,} parameters, {WORLD} rank(s), {device.type}, {dtype}")
 
-    def save(name: str) -> None:
-        if RANK > 0:
-            return
-        checkpoint = {
+    def checkpoint() -> dict:
+        return {
             "format": 1,
             "task": TASK,
             "step": step,
@@ -612,32 +723,33 @@ def train(cfg: Config, device: torch.device) -> dict:
             "history": history,
             "skipped": skipped,
             "log_bytes": data.log_length(out),
+            "files": files,
+            "former_defaults": state.get("former_defaults", False),
         }
-        write_checkpoint(checkpoint, [out / name])
 
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: STOP.set())
+    data.on_stop_signals(lambda *_: STOP.set())
     if not state:
-        gather(save, "last.pt")  # claims the folder
+        save(checkpoint(), out / "last.pt")  # claims the folder
     writer = start_records(out, cfg, sources, step, state.get("log_bytes", 0)) if RANK == 0 else None
     log = data.RunLog(out, writer, cfg.batch_size)
     batches = load_batches(train_set, cfg, step, device)
     bar = data.progress(total=cfg.max_steps, initial=step)
-    last_finite_step = step
+    statistics = models.copy_buffers(model)  # BatchNorm's, as of the last update
+    failures = 0  # steps in a row that met a NaN
     stopping = False
 
-    with contextlib.closing(batches), contextlib.closing(log), bar, contextlib.suppress(KeyboardInterrupt):
+    try:
         while not stopping:
             # Evaluate, unless the checkpoint that we resumed from already has this step's scores.
             scored = history and history[-1]["step"] == step
             if due(step, cfg.eval_every, cfg) and not scored:
                 with log.paused():
-                    metrics, preview = evaluate(model, val_items, cfg, facts, device)
+                    metrics, preview = evaluate(model, val_items, cfg, facts, device, deadline)
                 history.append({"step": step} | metrics)
                 log.write("val", step, metrics, preview)
                 if best_row(history) is history[-1]:
-                    gather(save, "best.pt")
-                gather(save, "last.pt")
+                    save(checkpoint(), out / "best.pt")
+                save(checkpoint(), out / "last.pt")
                 say(f"step {step}: {BEST_METRIC} {metrics[BEST_METRIC]:.4g}")
             if step == cfg.max_steps:
                 return history[-1]
@@ -664,24 +776,26 @@ def train(cfg: Config, device: torch.device) -> dict:
             totals["grad_norm"] = nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
 
             # The ranks agree on the figures and on whether to stop. This is the step's one wait for the device.
-            wants_to_stop = STOP.is_set() or time.monotonic() > deadline
-            totals["stop"] = torch.full((), float(wants_to_stop), device=device)
+            totals["stop"] = torch.full((), float(should_stop(deadline)), device=device)
             figures = mean_over_ranks(totals)
             stopping = figures.pop("stop") > 0
 
             # Update the weights, or skip the step on every rank if any of them met a NaN.
-            step += 1
             if math.isfinite(sum(figures.values())):
                 optimizer.step()
-                last_finite_step = step
+                statistics = models.copy_buffers(model)
+                failures = 0
             else:
-                for buffer in model.buffers():
-                    buffer.nan_to_num_(0, 0, 0)  # BatchNorm's statistics would never recover
-                skipped += 1
-                if step - last_finite_step == PATIENCE or skipped == cfg.max_steps:
-                    raise UserError(f"no finite loss and gradient since step {last_finite_step}; try a lower --lr")
+                models.restore_buffers(model, statistics)
+                overflow = math.isfinite(figures["loss"]) and scaler.get_scale() > 1  # the scaler is finding its range
+                if not overflow:
+                    if failures + 1 == PATIENCE or skipped + 1 == cfg.max_steps:
+                        raise UserError(f"no finite loss and gradient since step {step - failures}; try a lower --lr")
+                    failures += 1
+                    skipped += 1
             scaler.update()
             optimizer.zero_grad()
+            step += 1
 
             # Log.
             bar.update()
@@ -690,12 +804,23 @@ def train(cfg: Config, device: torch.device) -> dict:
                 log.write("train", step, means | {"lr": optimizer.param_groups[0]["lr"], "skipped": skipped})
                 bar.set_postfix(loss=means["loss"], refresh=False)
 
-            # Save. An evaluation may fail, so a save also comes before each.
+            # Save. An evaluation may be cut short, so a save also comes before each.
             keep = cfg.keep_every and step % cfg.keep_every == 0
             if keep:
-                gather(save, f"step_{step:07}.pt")
+                save(checkpoint(), out / f"step_{step:07}.pt")
             if keep or stopping or due(step, cfg.save_every, cfg) or due(step, cfg.eval_every, cfg):
-                gather(save, "last.pt")
+                save(checkpoint(), out / "last.pt")
+    except KeyboardInterrupt:
+        say("the evaluation was cut short, and will start again")
+    except Exception:
+        with contextlib.suppress(Exception):  # if this fails too, the first error is the one to show
+            models.restore_buffers(model, statistics)
+            rescue(checkpoint(), out, device)
+        raise
+    finally:
+        batches.close()
+        bar.close()
+        log.close()
     say(f"stopped at step {step}; the same command resumes")
     return {"step": step, "stopped": True}
 
@@ -705,23 +830,33 @@ def due(step: int, every: int, cfg: Config) -> bool:
     return step == cfg.max_steps or (step > 0 and every > 0 and step % every == 0)
 
 
+def should_stop(deadline: float) -> bool:
+    return STOP.is_set() or time.monotonic() > deadline
+
+
 def best_row(history: list[dict]) -> dict:
+    """The evaluation with the best score. A NaN is never the best."""
+    sound = [row for row in history if math.isfinite(row[BEST_METRIC])]
     choose = max if HIGHER_IS_BETTER else min
-    return choose(history, key=lambda row: row[BEST_METRIC], default={})
+    return choose(sound, key=lambda row: row[BEST_METRIC], default={})
 
 
 # ---- Evaluation and prediction, shared out among the ranks
 
 
-def evaluate(model: nn.Module, items: list, cfg: Config, facts: dict, device: torch.device) -> tuple[dict, np.ndarray]:
-    """The metrics of the validation items, and a preview."""
+def evaluate(
+    model: nn.Module, items: list, cfg: Config, facts: dict, device: torch.device, deadline: float = math.inf
+) -> tuple[dict, np.ndarray]:
+    """The metrics of the validation items, in float32, and a preview."""
     if cfg.debug:
         items = items[:8]
     if WORLD > 1:
         for buffer in model.buffers():
             dist.broadcast(buffer, 0)  # score the BatchNorm statistics that are saved
     model.eval()
-    shares = gather(score_share, model, items, cfg, device)
+    allow_tf32(False)
+    shares = gather(score_share, model, items, cfg, facts, device, deadline)
+    allow_tf32(cfg.mode == "train")
     model.train()
 
     scored = data.interleave(shares)  # back in the order of the items
@@ -733,16 +868,32 @@ def evaluate(model: nn.Module, items: list, cfg: Config, facts: dict, device: to
 
 
 @torch.no_grad()
-def score_share(model: Any, items: list, cfg: Config, device: torch.device) -> list[tuple]:
+def score_share(model: Any, items: list, cfg: Config, facts: dict, device: torch.device, deadline: float) -> list:
     """Scores and preview rows of every WORLD-th item. Nothing is padded, so each item counts once."""
     preview_every = math.ceil(len(items) / 6)  # the preview has six rows
     share = []
-    for i in data.progress(range(RANK, len(items), WORLD), desc="eval", leave=False):
-        if STOP.is_set():
+    for i, loaded in read_share(items, cfg, facts):
+        if should_stop(deadline):
             raise KeyboardInterrupt
-        row, pictures = score(model, items[i], i, cfg, device)
+        if isinstance(loaded, data.BadFile):
+            raise loaded
+        row, pictures = score(model, items[i], i, cfg, device, loaded)
         share.append((row, data.picture_row(pictures) if i % preview_every == 0 else None))
     return share
+
+
+def read_share(items: list, cfg: Config, facts: dict) -> Iterator[tuple[int, tuple | data.BadFile]]:
+    """This rank's validation items with their numbers, read ahead by its workers."""
+    numbers = range(RANK, len(items), WORLD)
+    loaded = data.read_ahead(lambda i: read_item(items[i], cfg, facts), numbers, cfg.num_workers)
+    return zip(data.progress(numbers, desc="validation", leave=False), loaded)
+
+
+def check_validation(items: list, cfg: Config, facts: dict) -> None:
+    """Name all the bad validation files now, and not the first of them after hours of training."""
+    if (cfg.data or cfg.val_data) and not cfg.debug:
+        outcomes = (loaded for _, loaded in read_share(items, cfg, facts))
+        data.report_bad_files(data.interleave(gather(data.bad_files_among, outcomes)))
 
 
 def predict_all(
@@ -765,26 +916,52 @@ def predict_all(
 
 def set_up_device(cfg: Config) -> torch.device:
     """Choose this rank's device, and join the other ranks."""
-    gpus = torch.cuda.device_count()
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # on this machine
+    data.keep_freed_memory()
+    store = meet_ranks() if WORLD > 1 else None
     device = torch.device("cpu")
-    if cfg.device != "cpu" and gpus >= ranks and torch.cuda.is_available():
+    if cfg.device != "cpu" and (problem := why_no_cuda()):
+        if cfg.device == "cuda":
+            raise UserError(f"--device=cuda needs a GPU for each rank: {problem}")
+        say(f"using the CPU: {problem}")
+    elif cfg.device != "cpu":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
-        torch.set_float32_matmul_precision("high")  # TF32
+        allow_tf32(cfg.mode == "train")
         torch.backends.cudnn.benchmark = cfg.mode == "train"
         if cfg.mode == "train" and not any(word.endswith(".py") for word in sys.argv[1:]):
             say(f"the defaults are sized for a laptop; config/{TASK}_gpu.py is made for GPUs")
-    elif cfg.device == "cuda":
-        raise UserError(f"--device=cuda needs a GPU for each of {ranks} rank(s), and this machine has {gpus}")
-    elif cfg.device == "auto":
-        say(f"using the CPU: {gpus} GPU(s) for {ranks} rank(s)")
-    data.keep_freed_memory()
     if WORLD > 1:
-        store, _, _ = next(dist.rendezvous("env://"))
-        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)  # no stale addresses
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=RANK, world_size=WORLD)
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=store,
+            rank=RANK,
+            world_size=WORLD,
+            device_id=device if device.type == "cuda" else None,
+            timeout=datetime.timedelta(hours=12),  # a rank may wait out another's evaluation, or its long video
+        )
     return device
+
+
+def why_no_cuda() -> str:
+    """Empty if every rank on this machine can have a GPU."""
+    gpus = torch.cuda.device_count()
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if gpus and not torch.cuda.is_available():
+        return f"CUDA cannot start on the {gpus} GPU(s); is the driver too old for torch's CUDA {torch.version.cuda}?"
+    return f"{gpus} GPU(s) for {ranks} rank(s)" if gpus < ranks else ""
+
+
+def meet_ranks() -> dist.Store:
+    """Where the ranks leave their addresses. torchrun's store outlives a restart, so each start has its own keys."""
+    store, _, _ = next(dist.rendezvous("env://"))
+    arrivals = store.add(f"arrivals/{WORLD}", 1)  # torchrun's own count of restarts differs between machines
+    return dist.PrefixStore(f"start/{WORLD}/{(arrivals - 1) // WORLD}", store)
+
+
+def allow_tf32(allowed: bool) -> None:
+    """TF32 keeps 10 of float32's 23 bits on a GPU: enough to train, but not to score."""
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    torch.backends.cudnn.allow_tf32 = allowed
 
 
 def choose_dtype(cfg: Config, device: torch.device) -> torch.dtype:
@@ -858,6 +1035,7 @@ class Samples(Dataset):
 
 def load_batches(train_set: Any, cfg: Config, first_step: int, device: torch.device) -> Generator[dict]:
     """This rank's micro-batches from `first_step` on: of every WORLD in a row, it takes the RANK-th."""
+    data.share_cache(cfg.num_workers)
     size = cfg.batch_size // (WORLD * cfg.grad_accum)
     first_sample = first_step * cfg.batch_size + RANK * size
     starts = range(first_sample, cfg.max_steps * cfg.batch_size, WORLD * size)
@@ -900,15 +1078,29 @@ def open_run(cfg: Config, sources: dict[str, bytes]) -> tuple[Path, dict]:
 def read_checkpoint(path: Path) -> dict:
     try:
         data.check_zip(path)  # torch.load does not look at the checksums
-        state = torch.load(path, map_location="cpu", weights_only=True)
-        task = state["task"]
-        version = state["format"]
+        with torch.serialization.safe_globals([argparse.Namespace]):  # other people's files hold their flags
+            state = dict(torch.load(path, map_location="cpu", weights_only=True))
     except Exception as error:  # unpickling raises many kinds
         cause = getattr(error, "strerror", None) or "it is damaged, or no checkpoint"
         raise UserError(f"{path}: cannot be loaded ({cause})") from error
-    if (task, version) != (TASK, 1):
-        raise UserError(f"{path}: a {task} checkpoint of format {version}; this script reads {TASK}, format 1")
+    state = models.from_authors(state)
+    data.check_checkpoint(path, state, TASK)
+    state["config"] = FORMER_DEFAULTS | state["config"]  # a setting that is newer than the file gets the old behaviour
+    state.setdefault("former_defaults", True)  # was the run begun by release 0.1?
     return state
+
+
+def save(state: dict, path: Path) -> None:
+    """All ranks call this, and the first one writes."""
+    gather(lambda: write_checkpoint(state, [path]) if RANK == 0 else None)
+
+
+def rescue(state: dict, out: Path, device: torch.device) -> None:
+    """Save after an error, without the other ranks."""
+    if RANK == 0 or device.type == "cuda":  # gloo tells rank 0 of another's failure; NCCL leaves it waiting
+        write_checkpoint(state, [out / f"rank{RANK}.pt"])
+        os.replace(out / f"rank{RANK}.pt", out / "last.pt")
+        say(f"saved step {state['step']}; the same command resumes")
 
 
 def write_checkpoint(state: dict, paths: list[Path]) -> None:
@@ -930,22 +1122,65 @@ def load_weights(model: nn.Module, weights: dict, path: Path | str, may_add: boo
         say(f"{len(added)} tensors are not in {path} and start fresh: {added[0]}, ...")
 
 
-# ---- Command line
-
-
-def eval_or_predict(given: dict, device: torch.device) -> dict | None:
-    path = data.choose_checkpoint(RUNS, Config(**given))
+def start_from(model: nn.Module, path: Path) -> None:
+    """Take another run's weights. A model with an `adopt` method fits them to its own data first."""
     state = read_checkpoint(path)
-    say(f"using {path}, step {state['step']}")
+    adopt = getattr(model, "adopt", None)
+    weights = adopt(state["model"], state["facts"]) if adopt else state["model"]
+    load_weights(model, weights, path, may_add=True)
+
+
+def restore(state: dict, path: Path, given: dict, device: torch.device) -> tuple[Any, Config]:
+    """A checkpoint's model, ready to answer, and its settings under those that were given."""
     cfg = Config(**data.inherit_settings(state["config"], given, IDENTITY))
     model = build_model(cfg, state["facts"], pretrained=False).to(device).eval()
     load_weights(model, state["model"], path)
+    return model, cfg
+
+
+def load(ckpt: str | Path = "pretrained", device: str = "cpu", **settings: object) -> tuple[Any, Config]:
+    """For use from Python: the model and the settings of a checkpoint, as predict has them."""
+    path = data.checkpoint_path(ckpt, TASK)
+    return restore(read_checkpoint(path), path, settings | {"mode": "predict"}, torch.device(device))
+
+
+# ---- Command line
+
+
+def settings_to_train(given: dict) -> Config:
+    """What is not given is a default, but for two cases in which a checkpoint knows better."""
+    cfg = Config(**given)
+    last = Path(cfg.out_dir, "debug" if cfg.debug else "", "last.pt")
+    state = read_checkpoint(last) if cfg.out_dir and last.exists() else {}
+    defaults = dict(FORMER_DEFAULTS) if state.get("former_defaults") else {}  # an old run goes on as it began
+    start = data.checkpoint_path(cfg.init_from, TASK)
+    if cfg.init_from and (state or start.exists()):  # the weights bring their network
+        saved = (state or read_checkpoint(start))["config"]
+        defaults |= {key: saved[key] for key in MODEL_SETTINGS if key in saved}
+    settings: dict = defaults | given
+    return Config(**settings)
+
+
+def lock_and_train(cfg: Config, device: torch.device) -> dict:
+    out = data.run_folder(RUNS, cfg, IDENTITY, data.read_sources(*SOURCES))
+    with contextlib.closing(data.FolderLock(out)) as lock:
+        gather(lock.take)
+        return train(cfg, device)
+
+
+def eval_or_predict(given: dict, device: torch.device) -> dict | None:
+    path = data.choose_checkpoint(RUNS, Config(**given), TASK)
+    state = read_checkpoint(path)
+    data.announce_checkpoint(path, state, given)
+    model, cfg = restore(state, path, given, device)
 
     if cfg.mode == "eval":
+        deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
         data.protect_folders([cfg.data, cfg.val_data], cfg.output)
         _, items, _ = load_data(cfg)
-        say(f"scoring {len(items)} validation items" + ("" if cfg.val_data else "; --val_data scores a whole folder"))
-        metrics, _ = evaluate(model, items, cfg, state["facts"], device)
+        data.announce_validation(items, cfg)
+        check_validation(items, cfg, state["facts"])
+        metrics, _ = evaluate(model, items, cfg, state["facts"], device, deadline)
         return {"step": state["step"]} | metrics
 
     if not cfg.output:
@@ -963,11 +1198,17 @@ def main() -> None:
         errors.debug = cfg.debug
         device = set_up_device(cfg)
         torch.set_anomaly_enabled(cfg.debug)
-        result = train(cfg, device) if cfg.mode == "train" else eval_or_predict(given, device)
+        result: dict | None
+        if cfg.mode == "train":
+            result = lock_and_train(settings_to_train(given), device)
+        else:
+            result = eval_or_predict(given, device)
         if result and RANK == 0:
-            print(json.dumps(result))
+            print(data.to_json(result))
         if WORLD > 1:
             dist.barrier()  # gloo's threads abort the process if they still hold tensors when Python exits
+        if result and not math.isfinite(result.get(BEST_METRIC, 0)):
+            raise UserError(f"the model's {BEST_METRIC} is {result[BEST_METRIC]}; try a lower --lr or --dtype=float32")
     if WORLD > 1:
         dist.destroy_process_group()  # not after an error: NCCL would wait for the other ranks
 

@@ -1,24 +1,26 @@
-"""Shape sensing: the 3D centreline of a continuum robot from one fixed camera.
+"""Shape sensing: the 3D centreline of a continuum robot from one fixed camera, learnt from renderings of its rig.
 
-    python train_shape.py                                               # built-in simulator
-    python train_shape.py config/shape_cpu.py --data=my_rig
-    torchrun --nproc_per_node=4 train_shape.py --model=voting
+    python train_shape.py                                               # the MoSS data sets' rig
+    python train_shape.py --mode=predict --straight --rig=rig.json --input=photo.jpg --output=check
+    python train_shape.py config/shape_cpu.py --rig=rig.json            # your rig; no measured shapes are needed
+    torchrun --nproc_per_node=4 train_shape.py config/shape_gpu.py --rig=rig.json
     python train_shape.py --mode=predict --input=frames --output=result
 
-After Shentu et al., "MoSS" (RA-L 2024). Data layouts and figures: docs/shape.md.
+After Shentu et al., "MoSS" (RA-L 2024). Rigs, data layouts and the method: docs/shape.md.
 """
 
+import argparse
 import contextlib
+import datetime
 import functools
 import io
-import json
 import math
 import os
-import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -26,6 +28,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -33,7 +36,7 @@ import configurator
 import data
 import models
 from configurator import Beta, Count, Share, UserError
-from data import STOP_SIGNALS, ignore_signals, say, start_records
+from data import ignore_signals, say, start_records
 
 TASK = "shape"
 BEST_METRIC = "mers_mm"  # chooses best.pt
@@ -47,21 +50,30 @@ class Config:
     width: Count = 16  # of the first layer; the published voting model has 64
     decoders: Literal[1, 3] = 1  # voting: one for everything, or one each for point, arc length and weight
     patch: Count = 3  # voting: the first layer reads patches of this side; published: 1
-    vote_stride: Literal[1, 2, 4, 8] = 4  # voting: patches between votes; published: 1
+    vote_stride: Literal[1, 2, 4, 8] = 2  # voting: patches between votes; published: 1
     degree: Count = 6  # of the polynomial; published: 4
-    size: Count = 96  # the model sees a size x size copy
+    size: Count = 96  # the first network sees a size x size copy
     loss: Literal["distance", "mse"] = "distance"  # mean distance, or the published squared errors
     vote_weight: float = 0.0  # voting: of the votes' mean distance from the fitted curve
     jitter: Share = 0.0  # random change of brightness, contrast, saturation and hue; real footage wants 0.1
-    crop: tuple[int, ...] = ()  # left, top, right, bottom; empty: the published crop for MoSS, else the whole frame
-    unit: Literal["auto", "m", "cm", "mm"] = "auto"  # of a rig's CSVs; auto: m if the curve is shorter than 5, else mm
+    crop: tuple[int, ...] = ()  # left, top, right, bottom; empty: the rig's or MoSS's crop, else the whole frame
+    unit: Literal["auto", "m", "cm", "mm"] = "auto"  # of CSVs that state none; auto: m for a curve under 5, else mm
+    # The rig and its simulator
+    rig: str = ""  # a rig's JSON, or moss; empty: init_from's rig, else MoSS's, or none if data is given
+    simulator: Literal["varied", "plain"] = "varied"  # plain: one look, constant curvature, no rig and no strips
+    shapes: Count = 3000  # different ones to render
+    backgrounds: str = ""  # a folder of photos, such as the empty rig, beside the generated backgrounds
+    passes: int = 3  # with a rig: how often the curve is corrected from a strip of the picture along it
+    zoom: Count = 2  # the strips are cut from a view of zoom x size pixels
+    muon: bool = True  # the strips' readers learn by Muon; false: by AdamW, like the rest
+    teach: float = 1.0  # weight of the losses on the simulator's mask, arc length and point at each pixel
     # Data and training
-    data: str = ""  # a folder; empty: built-in data
+    data: str = ""  # a folder of labelled frames; empty: the simulator alone
     val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
     max_samples: int = 0  # train on a stable subset of this size; 0: all
     init_from: str = ""  # start from this checkpoint's weights, with a fresh optimiser
-    max_steps: Count = 1700  # length of the schedule
-    batch_size: Count = 64  # global: split over ranks and micro-steps
+    max_steps: Count = 1000  # length of the schedule
+    batch_size: Count = 32  # global: split over ranks and micro-steps
     grad_accum: Count = 1  # micro-steps in a step
     lr: float = 3e-3  # peak learning rate
     betas: tuple[Beta, Beta] = (0.9, 0.99)  # of AdamW
@@ -86,16 +98,28 @@ class Config:
     keep_every: int = 0  # steps between numbered checkpoints; 0: none
     input: str = ""  # predict: an image, a video, or a folder of them
     output: str = ""  # the folder that predict, or eval, writes to
+    straight: bool = False  # predict: only draw the rig's straight robot on the photos, to check a calibration
 
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
-OPERATIONAL = {*data.OPERATIONAL}
+OPERATIONAL = {*data.OPERATIONAL, "straight"}
+# What release 0.1 did, for its checkpoints and runs.
+FORMER_DEFAULTS: dict[str, object] = {"simulator": "plain", "vote_stride": 4, "batch_size": 64, "max_steps": 1700}
+FIXED_FACTS: tuple[str, ...] = ("rig",)  # a run cannot resume if these have changed
+# --init_from takes these from its checkpoint, unless they are given.
+MODEL_SETTINGS = ("model", "width", "decoders", "patch", "vote_stride", "degree", "size", "simulator", "passes", "zoom")
 
 # ---- Method
 
 KEY_POINTS = np.s_[:, 5::5]  # of a batch of curves, the ten that the paper scores: s = 0.1, 0.2, ..., 1
 LOSS_SCALE = 100  # as published; a distance then reads in centimetres
 MEAN_OF = 256  # training labels that make the mean curve
+LABELLED_SHARE = 0.5  # of the samples, when there are labelled frames as well as a rig
+EMPTY_SHARE = 0.06  # of the simulated samples: no robot in view
+PHOTO_SHARE = 0.7  # of the backgrounds, when there are photos
+SHAPES_A_BACKDROP = 8  # so many shapes are rendered for each generated background
+SIMULATED_VALIDATION = 300  # frames
+LENGTH_TOLERANCE = 0.1  # a curve that is longer or shorter than the robot by more than this share is not ok
 
 
 def build_network(cfg: Config) -> nn.Module:
@@ -108,42 +132,294 @@ def build_network(cfg: Config) -> nn.Module:
 
 
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> models.ShapeModel:
-    """The network, inside the wrapper that turns its coefficients into points in metres."""
-    return models.ShapeModel(build_network(cfg), facts["mean_curve"])
+    """The network, inside the wrapper that turns its coefficients into points in metres and corrects them."""
+    net = build_network(cfg)
+    rig = data.rig_from_facts(facts)
+    readers = [models.StripReader(rig, cfg.width, cfg.degree) for _ in range(cfg.passes)] if rig else []
+    if cfg.mode != "train" and not cfg.straight:
+        data.check_same_rig(cfg.rig, rig)
+    zoom = view_size(cfg, rig) // cfg.size
+    return models.ShapeModel(net, facts["mean_curve"], readers, zoom, facts)
 
 
-def load_data(cfg: Config) -> tuple[list[data.RobotFrame], list[data.RobotFrame], dict]:
-    """The training set, the validation items, and facts about the data that the model needs."""
-    frames, val = data.load_splits(data.find_robot_frames, cfg)
-    if cfg.mode != "train":
-        return frames, val, {}
-    if not cfg.data:  # rendering a shape costs more than learning from it, so a short run takes fewer
-        frames = frames[: max(cfg.max_steps * cfg.batch_size // 32, 256)]
+def view_size(cfg: Config, rig: data.Rig | None) -> int:
+    """The side of the picture that the model takes."""
+    return cfg.size * cfg.zoom if rig and cfg.passes else cfg.size
+
+
+def choose_rig(cfg: Config) -> data.Rig | None:
+    """The rig to simulate. None: learn from the labelled frames alone, or from the plain simulator."""
+    if cfg.simulator == "plain":
+        if cfg.rig or cfg.backgrounds:
+            raise UserError("--rig and --backgrounds need --simulator=varied")
+        return None
+    rig = None
+    if cfg.rig:
+        rig = data.find_rig(cfg.rig)
+    elif cfg.init_from:
+        rig = data.rig_from_facts(read_checkpoint(data.checkpoint_path(cfg.init_from, TASK))["facts"])
+    if rig is None and not cfg.data:
+        rig = data.MOSS_RIG
+    if rig is None and cfg.backgrounds:
+        raise UserError("--backgrounds are for the simulator, which needs --rig when --data is given")
+    return data.with_crop(rig, cfg.crop, "the rig") if rig and cfg.crop else rig
+
+
+def some_labels(frames: list[data.RobotFrame], unit: str) -> list[np.ndarray]:
+    """Up to MEAN_OF curves, from all over the set."""
     curves = []
     problems = []
     for frame in frames[:: math.ceil(len(frames) / MEAN_OF)]:
         try:
-            curves.append(data.read_label(frame, cfg.unit))
+            curves.append(data.read_label(frame, unit))
         except data.BadFile as error:
             problems.append(error)  # named when training meets it
     if not curves:
         raise problems[0]
-    say(f"the robot is {1000 * data.curve_length(curves[0]):.0f} mm long (if not, set --unit)")
-    facts = {"mean_curve": np.mean(curves, 0).tolist(), "is_moss": frames[0].is_moss or not cfg.data}
-    return frames, val, facts
+    return curves
+
+
+def load_data(cfg: Config) -> tuple[data.Simulation | list[data.RobotFrame], list, dict]:
+    """The training set, the validation items, and facts about the data that the model needs."""
+    if cfg.straight:
+        raise UserError("--straight draws on a photo: add --mode=predict --input=PHOTO --output=FOLDER")
+    val: list
+    frames, val = data.load_splits(data.find_robot_frames, cfg)
+    if cfg.simulator == "varied" and not cfg.data:
+        frames = []
+        if not cfg.val_data:
+            _, val_photos = data.find_backgrounds(cfg.backgrounds)
+            val = data.simulated_validation(val_photos, SIMULATED_VALIDATION)
+    if cfg.mode != "train":
+        return frames, val, {}
+
+    rig = choose_rig(cfg)
+    curves = some_labels(frames, cfg.unit) if frames else []
+    lengths = [data.curve_length(curve) for curve in curves]
+    if curves:
+        say(f"the robot is {1000 * lengths[0]:.0f} mm long (if not, set --unit)")
+    if rig is None:
+        facts = {
+            "mean_curve": np.mean(curves, 0).tolist(),
+            "lengths": [min(lengths), max(lengths)],
+            "is_moss": frames[0].is_moss or not cfg.data,
+        }
+        return frames, val, facts
+
+    data.check_labels_fit(rig, curves, cfg.data)
+    say(data.describe_rig(rig))
+    facts = {
+        "mean_curve": np.mean([data.simulated_curve(rig, seed) for seed in range(MEAN_OF)], 0).tolist(),
+        "lengths": [rig.length, rig.length],
+        "is_moss": False,  # the rig has its own crop
+        "rig": rig._asdict(),
+    }
+    photos, _ = data.find_backgrounds(cfg.backgrounds)
+    shapes = cfg.shapes if cfg.data else min(cfg.shapes, cfg.max_samples or cfg.shapes)
+    return data.Simulation(rig, shapes, photos, frames), val, facts
 
 
 def make_sample(
-    train_set: list[data.RobotFrame], cfg: Config, step: int, position: int, rng: np.random.Generator
+    train_set: data.Simulation | list[data.RobotFrame], cfg: Config, step: int, position: int, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
-    frame = train_set[rng.integers(len(train_set))]
-    sample = {
-        "curve": data.read_label(frame, cfg.unit),  # [51, 3], metres
-        "image": data.read_view(frame, cfg.crop, cfg.size),  # uint8 [size, size, 3]
-    }
+    if isinstance(train_set, data.Simulation):
+        sample = make_scene(train_set, cfg, rng)
+    else:
+        frame = train_set[rng.integers(len(train_set))]
+        sample = {
+            "curve": data.read_label(frame, cfg.unit),  # [51, 3], metres
+            "image": data.read_view(frame, cfg.crop, cfg.size),  # uint8 [size, size, 3]
+        }
     if cfg.jitter:
         sample["jitter"] = rng.uniform(-cfg.jitter, cfg.jitter, 4).astype(np.float32)
     return sample
+
+
+def make_scene(simulation: data.Simulation, cfg: Config, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """A scene for `paint`. A labelled frame travels as the background of one with no simulated robot."""
+    rig, shapes, photos, frames = simulation
+    size = view_size(cfg, rig)
+    labelled = bool(frames) and rng.random() < LABELLED_SHARE
+    simulated = not labelled and rng.random() > EMPTY_SHARE
+    shape = int(rng.integers(shapes)) if simulated else None
+    if labelled:
+        frame = frames[rng.integers(len(frames))]
+        view = data.read_rig_view(frame, cfg.crop, rig, size)
+        scene = data.simulated_scene(rig, shape, np.moveaxis(view, 2, 0), size, rng)
+        scene["curve"] = data.read_label(frame, cfg.unit)
+    else:
+        source: Path | int = int(rng.integers(math.ceil(shapes / SHAPES_A_BACKDROP)))
+        if photos and rng.random() < PHOTO_SHARE:
+            source = photos[rng.integers(len(photos))]
+        scene = data.simulated_scene(rig, shape, data.read_backdrop(source, rig, size), size, rng)
+    scene["labelled"] = np.array(labelled)
+    scene["simulated"] = np.array(simulated)
+    return scene
+
+
+# ---- Painting, in batch on the device. The arithmetic is in place where it can be: it is a quarter of a CPU step
+
+
+class Dice:
+    """A batch's random numbers [B, N] in 0..1, handed out in order, shaped [B, count, 1, 1] to act on images."""
+
+    def __init__(self, numbers: Tensor) -> None:
+        self.unused = numbers[..., None, None]
+
+    def uniform(self, low: float, high: float, count: int = 1) -> Tensor:
+        drawn = self.unused[:, :count]
+        self.unused = self.unused[:, count:]
+        return low + (high - low) * drawn
+
+    def sometimes(self, chance: float, high: float) -> Tensor:
+        """Up to `high` with this chance, and otherwise zero."""
+        return high * self.uniform(1 - 1 / chance, 1).clamp(min=0)
+
+    def colour(self) -> Tensor:
+        """Greys are likelier than strong colours."""
+        grey = self.uniform(0.03, 1)
+        tint = self.uniform(-0.6, 0.6, 3) * self.uniform(0, 1) ** 3
+        return (grey + tint).clamp(0, 1)
+
+
+def unpack_geometry(geometry: Tensor) -> tuple[Tensor, Tensor]:
+    """The coverage in 0..1 and the arc length, each [B, 1, H, W], from the bytes of `data.render_shape`."""
+    first, last = data.S_RANGE
+    return geometry[:, :1] / 255, geometry[:, 4:] * ((last - first) / 255) + first
+
+
+def paint_background(photo: Tensor, coverage: Tensor, dice: Dice) -> Tensor:
+    """Anything from a plain wall to the photo itself, in uneven light and with the robot's shadow."""
+    clutter = dice.uniform(-0.4, 1.6).clamp(0, 1)
+    gain = clutter * dice.uniform(0.4, 1.2) * dice.uniform(0.85, 1.15, 3)
+    background = (photo * (gain / 255)).add_((1 - clutter) * dice.colour())
+
+    # Light and shadow are soft, so they are made at a quarter of the size.
+    silhouette = coverage[:, :, ::4, ::4]
+    identity = torch.eye(2, 3, device=photo.device)
+    placement = identity + dice.uniform(-0.25, 0.25, 6).reshape(-1, 2, 3)
+    grid = F.affine_grid(placement, list(silhouette.shape), align_corners=False)
+    shadow = dice.sometimes(0.4, 0.6) * F.grid_sample(silhouette, grid, align_corners=False)
+    corners = 1 + dice.uniform(0, 0.3) * dice.uniform(-1, 1, 4).reshape(-1, 1, 2, 2)
+    light = models.resize(corners, shadow.shape[2:]) * (1 - shadow)
+    return background.mul_(models.resize(light, photo.shape[2:]))
+
+
+def paint_pattern(s: Tensor, dice: Dice) -> Tensor:
+    """How much of its second colour the robot shows at each arc length: in rings, on its mount and at its tip."""
+    ring_count = dice.uniform(2, 5.5) ** 2
+    phase = dice.uniform(0, 2 * math.pi)
+    waves = torch.cos(s * (2 * math.pi * ring_count) + phase)
+    thinness = dice.uniform(-0.5, 0.8)
+    sharpness = dice.uniform(0.5, 4)
+    contrast = dice.sometimes(0.5, 1)
+    rings = ((waves - thinness) * sharpness).clamp_(0, 1).mul_(contrast)
+    mount_until = dice.uniform(-0.4, 0.4).clamp(max=0)
+    tip_from = 1.3 - dice.sometimes(0.5, 0.36)  # mostly beyond the tip, where nothing shows
+    on_ends = (s < mount_until) | (s > tip_from)
+    return torch.maximum(rings, on_ends.float())
+
+
+def paint_robot(geometry: Tensor, s: Tensor, photo: Tensor, dice: Dice) -> Tensor:
+    """The tube's colour at every pixel, covered or not: patterned, lit, stained and glossy."""
+    pattern = paint_pattern(s, dice)
+    sideways = dice.uniform(-1, 1, 2) * dice.sometimes(0.8, 2)  # the light is near the camera, or far to one side
+    light = F.normalize(torch.cat([sideways, torch.ones_like(sideways[:, :1])], 1), dim=1)  # [B, 3, 1, 1]
+    lit = (geometry[:, 1:4] * (light / 127.5)).sum(1, keepdim=True)  # a normal is its bytes / 127.5 - 1
+    lit.sub_(light.sum(1, keepdim=True)).clamp_(0, 1)
+    ambient = dice.uniform(0.1, 0.9)
+    stains = 1 - dice.sometimes(0.3, 0.5) / 255 * photo[:, 1:2].flip(2)  # any texture will do
+    exposure = dice.uniform(0.9, 1.25)
+    shade = (lit * (1 - ambient)).add_(ambient).mul_(stains).mul_(exposure)
+    highlight = lit.square().square_().square_().square_()  # the 16th power; pow() is slower
+    gloss = highlight.mul_(dice.sometimes(0.4, 0.6))
+    first_colour = dice.colour()
+    second_colour = dice.colour()
+    colour = (pattern * (second_colour - first_colour)).add_(first_colour)  # [B, 3, H, W]
+    return colour.mul_(shade).add_(gloss)
+
+
+@models.full_precision
+def paint(geometry: Tensor, photo: Tensor, grain: Tensor, numbers: Tensor) -> Tensor:
+    """Scenes of `data.simulated_scene` to images [B, 3, H, W], each with a look of its own."""
+    dice = Dice(numbers)
+    coverage, s = unpack_geometry(geometry)
+    image = paint_background(photo, coverage, dice)
+    image.lerp_(paint_robot(geometry, s, photo, dice), coverage)
+
+    blur = dice.sometimes(0.4, 0.2)  # the share that each of four neighbours gets
+    neighbours = image[..., :-2, 1:-1] + image[..., 2:, 1:-1]
+    neighbours += image[..., 1:-1, :-2]
+    neighbours += image[..., 1:-1, 2:]
+    image[..., 1:-1, 1:-1].mul_(1 - 4 * blur).add_(neighbours.mul_(blur))
+    noise = grain[:, None] * (dice.sometimes(0.7, 0.025) / data.GRAIN_DEVIATION)
+    return image.add_(noise).clamp_(0, 1)
+
+
+# ---- Losses
+
+
+def total(terms: Iterable[Tensor]) -> Tensor:
+    return torch.stack([term.double() for term in terms]).sum()
+
+
+def curve_terms(miss: Tensor, loss: str) -> dict[str, Tensor]:
+    """The three published terms, of the difference [B, 51, 3] from the true curves."""
+    errors = miss.square().mean(2) if loss == "mse" else miss.norm(dim=2)
+    errors = LOSS_SCALE * errors  # [B, 51]
+    return {
+        "key_points": errors[KEY_POINTS].mean(),
+        "tip": errors[:, -1].mean(),
+        "dense": errors.mean(),
+    }
+
+
+@models.full_precision
+def vote_terms(geometry: Tensor, offsets: Tensor, known: Tensor, votes: list[Tensor]) -> dict[str, Tensor]:
+    """Teach each vote to weigh as much as the robot covers its cell, and there to name the right point.
+
+    `offsets` [B, 51, 3] are the true curves as the votes give them. `known` [B] is false where there is no mask.
+    """
+    weight, s, _, points = votes
+    coverage, true_s = unpack_geometry(geometry)
+    coverage = coverage * ((true_s >= 0) & (true_s <= 1))  # without the mount
+    cell = coverage.shape[2] // weight.shape[2]
+    mask = F.avg_pool2d(coverage, cell)  # [B, 1, h, w]
+    true_s = F.avg_pool2d(coverage * true_s, cell) / (mask + 1e-6)
+    nearest = (true_s.flatten(1) * (data.CURVE_POINTS - 1)).round().long()
+    true_points = offsets.float().gather(1, nearest[..., None].expand(-1, -1, 3))  # [B, h * w, 3]
+
+    mask_error = F.binary_cross_entropy_with_logits(weight.logit(1e-7), mask, reduction="none")
+    s_error = (s - true_s).abs().flatten(1)
+    point_error = (points - true_points).norm(dim=2)
+    share = mask.flatten(1) / (mask.sum((2, 3)) + 1e-6)  # sums to one over a robot
+    return {  # the factors bring each near the size of the curve's terms
+        "vote_mask": 30 * (mask_error.mean((1, 2, 3)) * known).mean(),
+        "vote_s": 10 * (s_error * share).sum(1).mean(),
+        "vote_point": 10 * (point_error * share).sum(1).mean(),
+    }
+
+
+@models.full_precision
+def band_loss(coverage: Tensor, known: Tensor, strip: models.Strip) -> Tensor:
+    """Teach a reader where the robot lies in each part of its strip, and how wide it is there, in radii."""
+    reader = models.StripReader
+    covered = F.grid_sample(coverage, strip.grid, align_corners=False)  # [B, 1, ROWS, COLUMNS]
+    profiles = covered.reshape(len(covered), reader.PARTS, -1, reader.COLUMNS).mean(2)  # [B, PARTS, COLUMNS]
+    across = torch.linspace(-reader.REACH, reader.REACH, reader.COLUMNS, device=coverage.device)
+    width = profiles.sum(2) * (across[1] - across[0])  # 2 where the curve is right
+    middle = (profiles * across).sum(2) / (profiles.sum(2) + 0.1)  # 0 beyond the robot's ends
+    errors = (strip.band - torch.stack([middle, width - 2], 1)).abs()
+    return 10 * (errors.mean((1, 2)) * known).mean()
+
+
+@models.full_precision
+def on_robot_loss(coverage: Tensor, labelled: Tensor, rig: data.Rig, strip: models.Strip) -> Tensor:
+    """Teach a reader to say whether most of its curve lies on a robot. A labelled frame always shows one."""
+    spots = models.view_grid(rig, strip.curve.detach())[:, None]  # [B, 1, 51, 2]
+    covered = F.grid_sample(coverage, spots, align_corners=False).mean((1, 2, 3))
+    is_on_robot = (covered > 0.5) | labelled
+    return F.binary_cross_entropy_with_logits(strip.on_robot, is_on_robot.float())
 
 
 class Objective(nn.Module):
@@ -160,27 +436,95 @@ class Objective(nn.Module):
         self.cfg = cfg
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        image = models.to_float(batch["image"])
-        if self.cfg.jitter:
-            image = models.jitter_colours(image, batch["jitter"])
-        curve, votes = self.model(image)
-        miss = curve - batch["curve"]  # [B, 51, 3], metres
-        errors = miss.square().mean(2) if self.cfg.loss == "mse" else miss.norm(dim=2)
-        errors = LOSS_SCALE * errors  # [B, 51]
-        terms = {
-            "key_points": errors[KEY_POINTS].mean(),
-            "tip": errors[:, -1].mean(),
-            "dense": errors.mean(),
-        }
-        if votes and self.cfg.vote_weight:
-            strays = votes[2]
-            terms["votes"] = self.cfg.vote_weight * strays.mean().double()
-        return {"loss": torch.stack(list(terms.values())).sum(), **terms}
+        reading = self.model.read(self.images(batch))
+        misses = [curve - batch["curve"] for curve in reading.curves]  # each [B, 51, 3], metres
+        if self.model.rig:
+            has_robot = batch["simulated"] | batch["labelled"]
+            misses = [miss * has_robot[:, None, None] for miss in misses]
+        terms = curve_terms(misses[-1], self.cfg.loss)
+        for number, miss in enumerate(misses[:-1], 1):
+            terms[f"before_strip_{number}"] = total(curve_terms(miss, self.cfg.loss).values())
+        if reading.votes and self.cfg.vote_weight:
+            strays = reading.votes[2]
+            terms["votes"] = self.cfg.vote_weight * strays.mean()
+        if self.model.rig:
+            terms |= self.taught_terms(batch, self.model.rig, reading)
+        return {"loss": total(terms.values()), **terms}
+
+    def images(self, batch: dict[str, Tensor]) -> Tensor:
+        if self.model.rig:
+            image = paint(batch["geometry"], batch["background"], batch["grain"], batch["dice"])
+            if self.cfg.data:
+                image = torch.where(batch["labelled"][:, None, None, None], batch["background"] / 255, image)
+        else:
+            image = models.to_float(batch["image"])
+        return models.jitter_colours(image, batch["jitter"]) if self.cfg.jitter else image
+
+    def taught_terms(self, batch: dict[str, Tensor], rig: data.Rig, reading: models.ShapeReading) -> dict[str, Tensor]:
+        """What only the simulator can teach, as it knows each pixel."""
+        terms = {}
+        if isinstance(self.model.net, models.CurveVoter):
+            offsets = (batch["curve"] - self.model.mean_curve) / self.model.length
+            for name, term in vote_terms(batch["geometry"], offsets, ~batch["labelled"], reading.votes).items():
+                terms[name] = self.cfg.teach * term
+        if reading.strips:
+            coverage = batch["geometry"][:, :1] / 255
+            bands = [band_loss(coverage, batch["simulated"], strip) for strip in reading.strips]
+            verdicts = [on_robot_loss(coverage, batch["labelled"], rig, strip) for strip in reading.strips]
+            terms["band"] = self.cfg.teach * total(bands)
+            terms["on_robot"] = total(verdicts)
+        return terms
+
+
+# ---- Optimiser
+
+
+def orthogonalize(matrix: Tensor) -> Tensor:
+    """The same directions with all singular values near 1, by Newton-Schulz iteration."""
+    matrix = matrix / (matrix.norm() + 1e-7)
+    for _ in range(5):
+        gram = matrix @ matrix.T
+        matrix = 3.4445 * matrix + (-4.775 * gram + 2.0315 * gram @ gram) @ matrix  # Muon's published coefficients
+    return matrix
+
+
+class MuonAdamW(torch.optim.AdamW):
+    """AdamW, but the last group steps along its orthogonalised momentum (Muon, by Jordan et al., 2024).
+
+    The strips' faint cues for depth are then learnt about as soon as the strong ones.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        group = self.param_groups[-1]
+        beta = group["betas"][0]
+        for weight in group["params"]:
+            state = self.state[weight]
+            if not state:
+                state.update(momentum=torch.zeros_like(weight), step=torch.zeros(()))  # AdamW's loader wants a step
+            state["step"] += 1
+            state["momentum"].lerp_(weight.grad, 1 - beta)
+            ahead = weight.grad.lerp(state["momentum"], beta).flatten(1)  # Nesterov's
+            scale = 0.2 * math.sqrt(max(ahead.shape))  # makes the step as long as AdamW's, so that one rate serves
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            weight.sub_(orthogonalize(ahead).view_as(weight), alpha=scale * group["lr"])
+            weight.grad = None  # so AdamW passes over it
+        super().step()
 
 
 def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return torch.optim.AdamW(trainable, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
+    others = []
+    matrices = []
+    for name, parameter in model.named_parameters():
+        is_hidden_matrix = name.startswith("readers.") and parameter.ndim > 1 and ".last." not in name
+        if parameter.requires_grad and cfg.muon and is_hidden_matrix:
+            matrices.append(parameter)
+        elif parameter.requires_grad:
+            others.append(parameter)
+    if not matrices:
+        return torch.optim.AdamW(others, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
+    groups = [{"params": others}, {"params": matrices}]
+    return MuonAdamW(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
 
 
 def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float | tuple[float, float]]:
@@ -220,50 +564,136 @@ def sense(model: nn.Module, view: np.ndarray, device: torch.device) -> tuple[np.
     return curve[0].cpu().numpy(), votes
 
 
+def read_item(frame: data.RobotFrame | data.SimulatedFrame, cfg: Config, facts: dict) -> tuple:
+    """A validation item's curve, and its view or else the scene to paint it from."""
+    rig = data.rig_from_facts(facts)
+    size = view_size(cfg, rig)
+    if isinstance(frame, data.SimulatedFrame):
+        rig = rig or data.MOSS_RIG
+        backdrop = data.read_backdrop(frame.backdrop, rig, size)
+        scene = data.simulated_scene(rig, frame.seed, backdrop, size, np.random.default_rng([frame.seed, 1]))
+        return scene["curve"], scene
+    truth = data.read_label(frame, cfg.unit)
+    if rig and isinstance(frame.image, Path):
+        return truth, data.read_rig_view(frame, cfg.crop, rig, size)
+    return truth, data.read_view(frame, cfg.crop, size)
+
+
+def paint_one(scene: dict[str, np.ndarray], device: torch.device) -> np.ndarray:
+    """uint8 [H, W, 3], as a camera would deliver it."""
+    parts = [torch.tensor(scene[key][None], device=device) for key in ("geometry", "background", "grain", "dice")]
+    return models.to_image(paint(*parts))
+
+
+def is_ok(model: models.ShapeModel, reading: models.ShapeReading) -> bool:
+    """Whether the first curve of a batch is as long as the robot and, as far as the model can tell, lies on it."""
+    shortest, longest = model.facts.get("lengths", [model.length, 1.3 * model.length])  # 0.1 kept only the mean curve
+    length = data.curve_length(reading.curves[-1][0].cpu().numpy())
+    possible = (1 - LENGTH_TOLERANCE) * shortest < length < (1 + LENGTH_TOLERANCE) * longest
+    return possible and (not reading.strips or bool(reading.strips[-1].on_robot[0] > 0))
+
+
 def score(
-    model: models.ShapeModel, frame: data.RobotFrame, index: int, cfg: Config, device: torch.device
+    model: models.ShapeModel,
+    frame: data.RobotFrame | data.SimulatedFrame,
+    index: int,
+    cfg: Config,
+    device: torch.device,
+    loaded: tuple | None = None,
 ) -> tuple[dict[str, float], list[np.ndarray]]:
     """The scores of one validation item, and its row of the preview."""
-    truth = data.read_label(frame, cfg.unit)
-    view = data.read_view(frame, cfg.crop, cfg.size)
-    curve, votes = sense(model, view, device)
+    truth, view = loaded or read_item(frame, cfg, model.facts)
+    if isinstance(view, dict):
+        view = paint_one(view, device)
+    reading = model.read(models.to_tensor(view, device))
+    curves = [curve[0].cpu().numpy() for curve in reading.curves]
+    curve = curves[-1]
+    ok = is_ok(model, reading)
     if cfg.mode == "eval" and cfg.output:
-        data.write_json(Path(cfg.output, f"{frame.name}.json"), {"points_mm": (1000 * curve).tolist()})
+        data.write_json(Path(cfg.output, f"{frame.name}.json"), {"points_mm": (1000 * curve).tolist(), "ok": ok})
 
+    distances = np.linalg.norm(curve - truth, axis=1)  # [51], metres
     row = errors_mm(curve, truth)
-    row["val_loss"] = float(LOSS_SCALE * np.linalg.norm(curve - truth, axis=1).mean())
+    row["max_mm"] = float(1000 * distances[KEY_POINTS[1]].max())
+    row["ok_share"] = float(ok)
+    row["val_loss"] = float(LOSS_SCALE * distances.mean())
+    if model.readers:
+        row["first_mers_mm"] = errors_mm(curves[0], truth)["mers_mm"]  # before the strips
     for key, value in errors_mm(model.mean_curve.cpu().numpy(), truth).items():
         row[f"baseline_{key}"] = value
-    vote_maps = [models.to_image(plane) for plane in votes[:2]]  # weight and arc length
+
+    if model.rig:
+        view = data.draw_on_photo(view, (0, 0, len(view), len(view)), model.rig, curve, "red")
+    vote_maps = [models.to_image(plane) for plane in reading.votes[:2]]  # weight and arc length
     return row, [view, *vote_maps, data.plot_curves([curve, truth], 160)]
 
 
 def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
-    return {key: float(np.mean([row[key] for row in rows])) for key in rows[0]}
+    metrics = {key: float(np.mean([row[key] for row in rows])) for key in rows[0]}
+    if "max_mm" in metrics:
+        metrics["max_mm"] = float(np.max([row["max_mm"] for row in rows]))
+    return metrics
 
 
 # ---- Predict
 
 
-def predict_file(model: nn.Module, cfg: Config, facts: dict, device: torch.device, job: data.Job) -> None:
+@torch.no_grad()
+def sense_shape(
+    model: models.ShapeModel, cfg: Config, image: np.ndarray, name: Path | str = "the image"
+) -> tuple[np.ndarray, bool]:
+    """A frame, uint8 RGB [H, W, 3], to 51 points in millimetres from base to tip, and whether to trust them."""
+    size = view_size(cfg, model.rig)
+    box = data.view_box(image, name, cfg.crop, model.facts["is_moss"], model.rig)
+    if model.rig and box is None:
+        data.warn_once(f"not ok: {data.misfit(model.rig, image)}")
+    view = data.resize(image, size, size, box)
+    reading = model.read(models.to_tensor(view, model.mean_curve.device))
+    points_mm = 1000 * reading.curves[-1][0].cpu().numpy()
+    return points_mm, box is not None and is_ok(model, reading)
+
+
+def predict_file(model: models.ShapeModel, cfg: Config, job: data.Job) -> Counter[bool]:
+    """Returns how many frames were ok, and how many not."""
     if "video" in job.inputs:
         path = job.inputs["video"]
+        verdicts: Counter[bool] = Counter()
+        frames = data.progress(data.read_video(path), total=data.video_length(path), desc=job.name, leave=False)
         with data.replacing(job.outputs["lines"]) as partial, partial.open("w") as file:
-            for seconds, image in data.read_video(path):
-                view = data.robot_view(image, path, cfg.crop, facts["is_moss"], cfg.size)
-                curve, _ = sense(model, view, device)
-                print(json.dumps({"seconds": float(seconds), "points_mm": (1000 * curve).tolist()}), file=file)
-    else:
-        path = job.inputs["image"]
-        view = data.robot_view(data.read_image(path), path, cfg.crop, facts["is_moss"], cfg.size)
-        curve, _ = sense(model, view, device)
-        data.write_json(job.outputs["points"], {"points_mm": (1000 * curve).tolist()})
-        data.write_image(job.outputs["picture"], data.picture_row([view, data.plot_curves([curve])], 256))
+            for seconds, image in frames:
+                points_mm, ok = sense_shape(model, cfg, image, path)
+                print(data.to_json({"seconds": float(seconds), "points_mm": points_mm, "ok": ok}), file=file)
+                verdicts[ok] += 1
+        return verdicts
+
+    path = job.inputs["image"]
+    image = data.read_image(path)
+    points_mm, ok = sense_shape(model, cfg, image, path)
+    data.write_json(job.outputs["points"], {"points_mm": points_mm.tolist(), "ok": ok})
+    box = data.view_box(image, path, cfg.crop, model.facts["is_moss"], model.rig)
+    data.write_shape_picture(job.outputs["picture"], image, box, model.rig, points_mm / 1000, ok)
+    return Counter([ok])
 
 
-def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) -> None:
+def report_doubts(results: list[Counter[bool]]) -> None:
+    verdicts = sum(results, Counter[bool]())
+    if verdicts[False]:
+        say(
+            f"{verdicts[False]} of {verdicts.total()} frames are not ok: no robot where the model expects one, or an "
+            "impossible length. A model serves only the rig that it was trained for; see docs/shape.md"
+        )
+
+
+def predict(model: models.ShapeModel, cfg: Config, facts: dict, device: torch.device) -> None:
+    if cfg.straight:
+        rig = data.find_rig(cfg.rig) if cfg.rig else model.rig
+        if rig is None:
+            raise UserError("--straight needs --rig=FILE.json")
+        say(data.describe_rig(rig))
+        predict_all(data.straight_robot_jobs(cfg.input, cfg.output), functools.partial(data.write_straight_robot, rig))
+        return
     jobs = data.shape_jobs(cfg.input, cfg.output)
-    predict_all(jobs, functools.partial(predict_file, model, cfg, facts, device))
+    predict_all(jobs, functools.partial(predict_file, model, cfg), report_doubts)
 
 
 # ---- Train: from here on, the five scripts are the same
@@ -271,9 +701,11 @@ def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) ->
 RANK = int(os.environ.get("RANK", 0))  # torchrun sets these two
 WORLD = int(os.environ.get("WORLD_SIZE", 1))
 RUNS = Path("out", Path(__file__).stem)
+SOURCES = (__file__, models.__file__, data.__file__, configurator.__file__)  # kept with every run
 SETTINGS = list(asdict(Config()))
 IDENTITY = [name for name in SETTINGS if name not in OPERATIONAL]  # the settings that make a run what it is
-STOP = threading.Event()  # set by a signal: finish the step, save and leave
+STOP_SIGNALS = data.STOP_SIGNALS
+STOP = threading.Event()  # set by those signals: finish the step, save and leave
 PATIENCE = 25  # steps in a row without a finite loss and gradient, before the run gives up
 T = TypeVar("T")
 
@@ -281,25 +713,29 @@ T = TypeVar("T")
 def train(cfg: Config, device: torch.device) -> dict:
     """Train to cfg.max_steps, or until told to stop. Returns the last scores."""
     deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
-    if cfg.batch_size % (WORLD * cfg.grad_accum):
-        raise UserError(f"batch_size={cfg.batch_size} does not split into {WORLD} ranks x {cfg.grad_accum} grad_accum")
+    data.check_batch(cfg.batch_size, WORLD, cfg.grad_accum)
 
     # The run's folder. `state` is its last checkpoint, or empty if the run is new.
-    sources = data.read_sources(__file__, models.__file__, data.__file__, configurator.__file__)
+    sources = data.read_sources(*SOURCES)
     out, state = open_run(cfg, sources)
     step = state.get("step", 0)
     skipped = state.get("skipped", 0)
     history = state.get("history", [])  # one row for each evaluation
 
-    # Data and model.
+    # Data.
     train_set, val_items, facts = load_data(cfg)
-    facts = state.get("facts", data.plain(facts))
+    facts = data.keep_facts(out, state, facts, FIXED_FACTS)
+    files = gather(data.take_stock, cfg, state)[0]
+    if not state:
+        check_validation(val_items, cfg, facts)
+
+    # Model.
     torch.manual_seed(cfg.seed)
     model = build_model(cfg, facts, pretrained=not (state or cfg.init_from))
     if state:
         load_weights(model, state["model"], out)
     elif cfg.init_from:
-        load_weights(model, read_checkpoint(Path(cfg.init_from))["model"], cfg.init_from, may_add=True)
+        start_from(model, data.checkpoint_path(cfg.init_from, TASK))
 
     # DDP and compile wrap the objective, so `model` stays the bare network that is scored and saved.
     if device.type == "cuda" and WORLD > 1:
@@ -326,10 +762,8 @@ def train(cfg: Config, device: torch.device) -> dict:
     size = sum(parameter.numel() for parameter in model.parameters())
     say(f"{out}: {size:,} parameters, {WORLD} rank(s), {device.type}, {dtype}")
 
-    def save(name: str) -> None:
-        if RANK > 0:
-            return
-        checkpoint = {
+    def checkpoint() -> dict:
+        return {
             "format": 1,
             "task": TASK,
             "step": step,
@@ -342,32 +776,33 @@ def train(cfg: Config, device: torch.device) -> dict:
             "history": history,
             "skipped": skipped,
             "log_bytes": data.log_length(out),
+            "files": files,
+            "former_defaults": state.get("former_defaults", False),
         }
-        write_checkpoint(checkpoint, [out / name])
 
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: STOP.set())
+    data.on_stop_signals(lambda *_: STOP.set())
     if not state:
-        gather(save, "last.pt")  # claims the folder
+        save(checkpoint(), out / "last.pt")  # claims the folder
     writer = start_records(out, cfg, sources, step, state.get("log_bytes", 0)) if RANK == 0 else None
     log = data.RunLog(out, writer, cfg.batch_size)
     batches = load_batches(train_set, cfg, step, device)
     bar = data.progress(total=cfg.max_steps, initial=step)
-    last_finite_step = step
+    statistics = models.copy_buffers(model)  # BatchNorm's, as of the last update
+    failures = 0  # steps in a row that met a NaN
     stopping = False
 
-    with contextlib.closing(batches), contextlib.closing(log), bar, contextlib.suppress(KeyboardInterrupt):
+    try:
         while not stopping:
             # Evaluate, unless the checkpoint that we resumed from already has this step's scores.
             scored = history and history[-1]["step"] == step
             if due(step, cfg.eval_every, cfg) and not scored:
                 with log.paused():
-                    metrics, preview = evaluate(model, val_items, cfg, facts, device)
+                    metrics, preview = evaluate(model, val_items, cfg, facts, device, deadline)
                 history.append({"step": step} | metrics)
                 log.write("val", step, metrics, preview)
                 if best_row(history) is history[-1]:
-                    gather(save, "best.pt")
-                gather(save, "last.pt")
+                    save(checkpoint(), out / "best.pt")
+                save(checkpoint(), out / "last.pt")
                 say(f"step {step}: {BEST_METRIC} {metrics[BEST_METRIC]:.4g}")
             if step == cfg.max_steps:
                 return history[-1]
@@ -394,24 +829,26 @@ def train(cfg: Config, device: torch.device) -> dict:
             totals["grad_norm"] = nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
 
             # The ranks agree on the figures and on whether to stop. This is the step's one wait for the device.
-            wants_to_stop = STOP.is_set() or time.monotonic() > deadline
-            totals["stop"] = torch.full((), float(wants_to_stop), device=device)
+            totals["stop"] = torch.full((), float(should_stop(deadline)), device=device)
             figures = mean_over_ranks(totals)
             stopping = figures.pop("stop") > 0
 
             # Update the weights, or skip the step on every rank if any of them met a NaN.
-            step += 1
             if math.isfinite(sum(figures.values())):
                 optimizer.step()
-                last_finite_step = step
+                statistics = models.copy_buffers(model)
+                failures = 0
             else:
-                for buffer in model.buffers():
-                    buffer.nan_to_num_(0, 0, 0)  # BatchNorm's statistics would never recover
-                skipped += 1
-                if step - last_finite_step == PATIENCE or skipped == cfg.max_steps:
-                    raise UserError(f"no finite loss and gradient since step {last_finite_step}; try a lower --lr")
+                models.restore_buffers(model, statistics)
+                overflow = math.isfinite(figures["loss"]) and scaler.get_scale() > 1  # the scaler is finding its range
+                if not overflow:
+                    if failures + 1 == PATIENCE or skipped + 1 == cfg.max_steps:
+                        raise UserError(f"no finite loss and gradient since step {step - failures}; try a lower --lr")
+                    failures += 1
+                    skipped += 1
             scaler.update()
             optimizer.zero_grad()
+            step += 1
 
             # Log.
             bar.update()
@@ -420,12 +857,23 @@ def train(cfg: Config, device: torch.device) -> dict:
                 log.write("train", step, means | {"lr": optimizer.param_groups[0]["lr"], "skipped": skipped})
                 bar.set_postfix(loss=means["loss"], refresh=False)
 
-            # Save. An evaluation may fail, so a save also comes before each.
+            # Save. An evaluation may be cut short, so a save also comes before each.
             keep = cfg.keep_every and step % cfg.keep_every == 0
             if keep:
-                gather(save, f"step_{step:07}.pt")
+                save(checkpoint(), out / f"step_{step:07}.pt")
             if keep or stopping or due(step, cfg.save_every, cfg) or due(step, cfg.eval_every, cfg):
-                gather(save, "last.pt")
+                save(checkpoint(), out / "last.pt")
+    except KeyboardInterrupt:
+        say("the evaluation was cut short, and will start again")
+    except Exception:
+        with contextlib.suppress(Exception):  # if this fails too, the first error is the one to show
+            models.restore_buffers(model, statistics)
+            rescue(checkpoint(), out, device)
+        raise
+    finally:
+        batches.close()
+        bar.close()
+        log.close()
     say(f"stopped at step {step}; the same command resumes")
     return {"step": step, "stopped": True}
 
@@ -435,23 +883,33 @@ def due(step: int, every: int, cfg: Config) -> bool:
     return step == cfg.max_steps or (step > 0 and every > 0 and step % every == 0)
 
 
+def should_stop(deadline: float) -> bool:
+    return STOP.is_set() or time.monotonic() > deadline
+
+
 def best_row(history: list[dict]) -> dict:
+    """The evaluation with the best score. A NaN is never the best."""
+    sound = [row for row in history if math.isfinite(row[BEST_METRIC])]
     choose = max if HIGHER_IS_BETTER else min
-    return choose(history, key=lambda row: row[BEST_METRIC], default={})
+    return choose(sound, key=lambda row: row[BEST_METRIC], default={})
 
 
 # ---- Evaluation and prediction, shared out among the ranks
 
 
-def evaluate(model: nn.Module, items: list, cfg: Config, facts: dict, device: torch.device) -> tuple[dict, np.ndarray]:
-    """The metrics of the validation items, and a preview."""
+def evaluate(
+    model: nn.Module, items: list, cfg: Config, facts: dict, device: torch.device, deadline: float = math.inf
+) -> tuple[dict, np.ndarray]:
+    """The metrics of the validation items, in float32, and a preview."""
     if cfg.debug:
         items = items[:8]
     if WORLD > 1:
         for buffer in model.buffers():
             dist.broadcast(buffer, 0)  # score the BatchNorm statistics that are saved
     model.eval()
-    shares = gather(score_share, model, items, cfg, device)
+    allow_tf32(False)
+    shares = gather(score_share, model, items, cfg, facts, device, deadline)
+    allow_tf32(cfg.mode == "train")
     model.train()
 
     scored = data.interleave(shares)  # back in the order of the items
@@ -463,16 +921,32 @@ def evaluate(model: nn.Module, items: list, cfg: Config, facts: dict, device: to
 
 
 @torch.no_grad()
-def score_share(model: Any, items: list, cfg: Config, device: torch.device) -> list[tuple]:
+def score_share(model: Any, items: list, cfg: Config, facts: dict, device: torch.device, deadline: float) -> list:
     """Scores and preview rows of every WORLD-th item. Nothing is padded, so each item counts once."""
     preview_every = math.ceil(len(items) / 6)  # the preview has six rows
     share = []
-    for i in data.progress(range(RANK, len(items), WORLD), desc="eval", leave=False):
-        if STOP.is_set():
+    for i, loaded in read_share(items, cfg, facts):
+        if should_stop(deadline):
             raise KeyboardInterrupt
-        row, pictures = score(model, items[i], i, cfg, device)
+        if isinstance(loaded, data.BadFile):
+            raise loaded
+        row, pictures = score(model, items[i], i, cfg, device, loaded)
         share.append((row, data.picture_row(pictures) if i % preview_every == 0 else None))
     return share
+
+
+def read_share(items: list, cfg: Config, facts: dict) -> Iterator[tuple[int, tuple | data.BadFile]]:
+    """This rank's validation items with their numbers, read ahead by its workers."""
+    numbers = range(RANK, len(items), WORLD)
+    loaded = data.read_ahead(lambda i: read_item(items[i], cfg, facts), numbers, cfg.num_workers)
+    return zip(data.progress(numbers, desc="validation", leave=False), loaded)
+
+
+def check_validation(items: list, cfg: Config, facts: dict) -> None:
+    """Name all the bad validation files now, and not the first of them after hours of training."""
+    if (cfg.data or cfg.val_data) and not cfg.debug:
+        outcomes = (loaded for _, loaded in read_share(items, cfg, facts))
+        data.report_bad_files(data.interleave(gather(data.bad_files_among, outcomes)))
 
 
 def predict_all(
@@ -495,26 +969,52 @@ def predict_all(
 
 def set_up_device(cfg: Config) -> torch.device:
     """Choose this rank's device, and join the other ranks."""
-    gpus = torch.cuda.device_count()
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # on this machine
+    data.keep_freed_memory()
+    store = meet_ranks() if WORLD > 1 else None
     device = torch.device("cpu")
-    if cfg.device != "cpu" and gpus >= ranks and torch.cuda.is_available():
+    if cfg.device != "cpu" and (problem := why_no_cuda()):
+        if cfg.device == "cuda":
+            raise UserError(f"--device=cuda needs a GPU for each rank: {problem}")
+        say(f"using the CPU: {problem}")
+    elif cfg.device != "cpu":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
-        torch.set_float32_matmul_precision("high")  # TF32
+        allow_tf32(cfg.mode == "train")
         torch.backends.cudnn.benchmark = cfg.mode == "train"
         if cfg.mode == "train" and not any(word.endswith(".py") for word in sys.argv[1:]):
             say(f"the defaults are sized for a laptop; config/{TASK}_gpu.py is made for GPUs")
-    elif cfg.device == "cuda":
-        raise UserError(f"--device=cuda needs a GPU for each of {ranks} rank(s), and this machine has {gpus}")
-    elif cfg.device == "auto":
-        say(f"using the CPU: {gpus} GPU(s) for {ranks} rank(s)")
-    data.keep_freed_memory()
     if WORLD > 1:
-        store, _, _ = next(dist.rendezvous("env://"))
-        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)  # no stale addresses
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=RANK, world_size=WORLD)
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=store,
+            rank=RANK,
+            world_size=WORLD,
+            device_id=device if device.type == "cuda" else None,
+            timeout=datetime.timedelta(hours=12),  # a rank may wait out another's evaluation, or its long video
+        )
     return device
+
+
+def why_no_cuda() -> str:
+    """Empty if every rank on this machine can have a GPU."""
+    gpus = torch.cuda.device_count()
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if gpus and not torch.cuda.is_available():
+        return f"CUDA cannot start on the {gpus} GPU(s); is the driver too old for torch's CUDA {torch.version.cuda}?"
+    return f"{gpus} GPU(s) for {ranks} rank(s)" if gpus < ranks else ""
+
+
+def meet_ranks() -> dist.Store:
+    """Where the ranks leave their addresses. torchrun's store outlives a restart, so each start has its own keys."""
+    store, _, _ = next(dist.rendezvous("env://"))
+    arrivals = store.add(f"arrivals/{WORLD}", 1)  # torchrun's own count of restarts differs between machines
+    return dist.PrefixStore(f"start/{WORLD}/{(arrivals - 1) // WORLD}", store)
+
+
+def allow_tf32(allowed: bool) -> None:
+    """TF32 keeps 10 of float32's 23 bits on a GPU: enough to train, but not to score."""
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    torch.backends.cudnn.allow_tf32 = allowed
 
 
 def choose_dtype(cfg: Config, device: torch.device) -> torch.dtype:
@@ -588,6 +1088,7 @@ class Samples(Dataset):
 
 def load_batches(train_set: Any, cfg: Config, first_step: int, device: torch.device) -> Generator[dict]:
     """This rank's micro-batches from `first_step` on: of every WORLD in a row, it takes the RANK-th."""
+    data.share_cache(cfg.num_workers)
     size = cfg.batch_size // (WORLD * cfg.grad_accum)
     first_sample = first_step * cfg.batch_size + RANK * size
     starts = range(first_sample, cfg.max_steps * cfg.batch_size, WORLD * size)
@@ -630,15 +1131,29 @@ def open_run(cfg: Config, sources: dict[str, bytes]) -> tuple[Path, dict]:
 def read_checkpoint(path: Path) -> dict:
     try:
         data.check_zip(path)  # torch.load does not look at the checksums
-        state = torch.load(path, map_location="cpu", weights_only=True)
-        task = state["task"]
-        version = state["format"]
+        with torch.serialization.safe_globals([argparse.Namespace]):  # other people's files hold their flags
+            state = dict(torch.load(path, map_location="cpu", weights_only=True))
     except Exception as error:  # unpickling raises many kinds
         cause = getattr(error, "strerror", None) or "it is damaged, or no checkpoint"
         raise UserError(f"{path}: cannot be loaded ({cause})") from error
-    if (task, version) != (TASK, 1):
-        raise UserError(f"{path}: a {task} checkpoint of format {version}; this script reads {TASK}, format 1")
+    state = models.from_authors(state)
+    data.check_checkpoint(path, state, TASK)
+    state["config"] = FORMER_DEFAULTS | state["config"]  # a setting that is newer than the file gets the old behaviour
+    state.setdefault("former_defaults", True)  # was the run begun by release 0.1?
     return state
+
+
+def save(state: dict, path: Path) -> None:
+    """All ranks call this, and the first one writes."""
+    gather(lambda: write_checkpoint(state, [path]) if RANK == 0 else None)
+
+
+def rescue(state: dict, out: Path, device: torch.device) -> None:
+    """Save after an error, without the other ranks."""
+    if RANK == 0 or device.type == "cuda":  # gloo tells rank 0 of another's failure; NCCL leaves it waiting
+        write_checkpoint(state, [out / f"rank{RANK}.pt"])
+        os.replace(out / f"rank{RANK}.pt", out / "last.pt")
+        say(f"saved step {state['step']}; the same command resumes")
 
 
 def write_checkpoint(state: dict, paths: list[Path]) -> None:
@@ -660,22 +1175,65 @@ def load_weights(model: nn.Module, weights: dict, path: Path | str, may_add: boo
         say(f"{len(added)} tensors are not in {path} and start fresh: {added[0]}, ...")
 
 
-# ---- Command line
-
-
-def eval_or_predict(given: dict, device: torch.device) -> dict | None:
-    path = data.choose_checkpoint(RUNS, Config(**given))
+def start_from(model: nn.Module, path: Path) -> None:
+    """Take another run's weights. A model with an `adopt` method fits them to its own data first."""
     state = read_checkpoint(path)
-    say(f"using {path}, step {state['step']}")
+    adopt = getattr(model, "adopt", None)
+    weights = adopt(state["model"], state["facts"]) if adopt else state["model"]
+    load_weights(model, weights, path, may_add=True)
+
+
+def restore(state: dict, path: Path, given: dict, device: torch.device) -> tuple[Any, Config]:
+    """A checkpoint's model, ready to answer, and its settings under those that were given."""
     cfg = Config(**data.inherit_settings(state["config"], given, IDENTITY))
     model = build_model(cfg, state["facts"], pretrained=False).to(device).eval()
     load_weights(model, state["model"], path)
+    return model, cfg
+
+
+def load(ckpt: str | Path = "pretrained", device: str = "cpu", **settings: object) -> tuple[Any, Config]:
+    """For use from Python: the model and the settings of a checkpoint, as predict has them."""
+    path = data.checkpoint_path(ckpt, TASK)
+    return restore(read_checkpoint(path), path, settings | {"mode": "predict"}, torch.device(device))
+
+
+# ---- Command line
+
+
+def settings_to_train(given: dict) -> Config:
+    """What is not given is a default, but for two cases in which a checkpoint knows better."""
+    cfg = Config(**given)
+    last = Path(cfg.out_dir, "debug" if cfg.debug else "", "last.pt")
+    state = read_checkpoint(last) if cfg.out_dir and last.exists() else {}
+    defaults = dict(FORMER_DEFAULTS) if state.get("former_defaults") else {}  # an old run goes on as it began
+    start = data.checkpoint_path(cfg.init_from, TASK)
+    if cfg.init_from and (state or start.exists()):  # the weights bring their network
+        saved = (state or read_checkpoint(start))["config"]
+        defaults |= {key: saved[key] for key in MODEL_SETTINGS if key in saved}
+    settings: dict = defaults | given
+    return Config(**settings)
+
+
+def lock_and_train(cfg: Config, device: torch.device) -> dict:
+    out = data.run_folder(RUNS, cfg, IDENTITY, data.read_sources(*SOURCES))
+    with contextlib.closing(data.FolderLock(out)) as lock:
+        gather(lock.take)
+        return train(cfg, device)
+
+
+def eval_or_predict(given: dict, device: torch.device) -> dict | None:
+    path = data.choose_checkpoint(RUNS, Config(**given), TASK)
+    state = read_checkpoint(path)
+    data.announce_checkpoint(path, state, given)
+    model, cfg = restore(state, path, given, device)
 
     if cfg.mode == "eval":
+        deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
         data.protect_folders([cfg.data, cfg.val_data], cfg.output)
         _, items, _ = load_data(cfg)
-        say(f"scoring {len(items)} validation items" + ("" if cfg.val_data else "; --val_data scores a whole folder"))
-        metrics, _ = evaluate(model, items, cfg, state["facts"], device)
+        data.announce_validation(items, cfg)
+        check_validation(items, cfg, state["facts"])
+        metrics, _ = evaluate(model, items, cfg, state["facts"], device, deadline)
         return {"step": state["step"]} | metrics
 
     if not cfg.output:
@@ -693,11 +1251,17 @@ def main() -> None:
         errors.debug = cfg.debug
         device = set_up_device(cfg)
         torch.set_anomaly_enabled(cfg.debug)
-        result = train(cfg, device) if cfg.mode == "train" else eval_or_predict(given, device)
+        result: dict | None
+        if cfg.mode == "train":
+            result = lock_and_train(settings_to_train(given), device)
+        else:
+            result = eval_or_predict(given, device)
         if result and RANK == 0:
-            print(json.dumps(result))
+            print(data.to_json(result))
         if WORLD > 1:
             dist.barrier()  # gloo's threads abort the process if they still hold tensors when Python exits
+        if result and not math.isfinite(result.get(BEST_METRIC, 0)):
+            raise UserError(f"the model's {BEST_METRIC} is {result[BEST_METRIC]}; try a lower --lr or --dtype=float32")
     if WORLD > 1:
         dist.destroy_process_group()  # not after an error: NCCL would wait for the other ranks
 

@@ -1,2 +1,4 @@
-# The default model, trained for longer. Use with --data=FOLDER.
-max_steps = 3000
+# The default model, on a finer survey and for longer. Use with --data=FOLDER of photos with exact masks.
+size = 256
+max_steps = 4000
+eval_every = 2000

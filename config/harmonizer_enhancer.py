@@ -2,3 +2,6 @@
 enhancer = True
 transfer_share = 0
 jitter = 0
+model = "seam"
+loss = "fmse"
+max_steps = 1500

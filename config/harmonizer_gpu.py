@@ -2,6 +2,7 @@
 width = 256
 size = 256
 real_share = 0.5
+invented_share = 0.1
 batch_size = 256
 lr = 1e-3
 warmup_steps = 500

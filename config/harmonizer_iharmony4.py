@@ -1,5 +1,5 @@
-# The published recipe (Ke et al., 2022), with ResNet-18 for EfficientNet-B0. Use with --data=iHarmony4.
-model = "resnet18"
+# The published network and recipe (Ke et al., 2022). Use with --data=iHarmony4.
+model = "efficientnet"
 size = 256
 loss = "dynamic"
 loss_stride = 1

@@ -1,6 +1,8 @@
 # The matcher with the biHomE loss and no labels. Use with --data=FOLDER.
+model = "matcher"
 loss = "bihome"
 mu = 0.001
-batch_size = 4
-lr = 2e-3
-max_steps = 1100
+size = 96
+rho = 24
+lr = 3e-3
+max_steps = 500

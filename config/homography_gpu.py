@@ -1,5 +1,6 @@
 # The matcher, wider and longer, for GPUs and all of COCO. Not yet run on a GPU.
 width = 96
+hard = 0.5
 batch_size = 64
 lr = 1e-3
 warmup_steps = 500

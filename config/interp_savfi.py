@@ -20,3 +20,4 @@ grad_clip = 0
 max_steps = 60 * 5000
 eval_every = 5000
 num_workers = 8
+dtype = "float32"  # half precision is coarser than an inner step of 1e-5

@@ -1,6 +1,11 @@
 # Stage 1 for small objects in images that have no up, such as cells. Use with --data=FOLDER --shots=10.
+view = (280, 280)
+crop = 96
 turns = True
-min_area = 0.0002
+exposure = 0.3
+contrast_window = 56
+min_area = 0.0003
 min_confidence = 0.8
 mirror = True
-max_steps = 1200
+muon = 3
+max_steps = 1000

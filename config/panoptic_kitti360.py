@@ -1,17 +1,24 @@
-# SPINO's stage 1 (Kaeppeler et al., 2024) on KITTI-360. For stage 2 add panoptic_spino_student.py --view=378,1400.
+# SPINO's stage 1 (Kaeppeler et al., 2024) carried over to KITTI-360, for which none was published.
+# For stage 2 add panoptic_spino_student.py --view=378,1400.
 backbone = "base"
 view = (378, 1400)
+object_size = 0
 crop = 0
 min_zoom = 0.2
 views = 50
-cache_gb = 8
-hidden = 300
+view_jitter = 0.2
+cache_gb = 0  # 500 steps draw from 500 views, so few come twice
+normed = False
+semantic_widths = (300, 300, 200)
+boundary_widths = (600, 600, 400)
 detail = 0
 dropout = 0
 points = 65_536
 rim = 4
+boundary_loss = "plain"
 interior = 0.93
 scales = (1, 2, 3)
+boundary_scales = (3, 4, 5)
 batch_size = 1
 lr = 1e-3
 betas = (0.9, 0.999)

@@ -8,7 +8,6 @@ from tiny_data import write_tiny_data
 import data
 
 os.environ["OMP_NUM_THREADS"] = "1"  # sums depend on the number of threads
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
 torch.set_num_threads(1)
 
 
@@ -20,6 +19,15 @@ def fresh_start(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(data, "SPARE_BYTES", 0)
     data.warn_once.cache_clear()
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def hidden_gpus(request, monkeypatch):
+    """Tests of exact bits and of many ranks run on the CPU. Those marked `gpu` take a GPU if there is one."""
+    torch.cuda.is_available()  # the driver reads the environment once, and must do so before it is changed
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
 
 
 @pytest.fixture(scope="session")

@@ -15,8 +15,11 @@ import threading
 from pathlib import Path
 from unittest import mock
 
+import huggingface_hub
 import pytest
 import torch
+
+import data
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = sorted(path.stem for path in ROOT.glob("train_*.py"))
@@ -38,6 +41,14 @@ def shared(name):
     return Path(os.environ["NANOVISION_SHARED"], name)
 
 
+def needs_dinov2():
+    """Skip if, and only if, the download fails."""
+    try:
+        huggingface_hub.hf_hub_download("facebook/dinov2-small", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"facebook/dinov2-small cannot be downloaded ({type(error).__name__})")
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -52,7 +63,7 @@ def torchrun(ranks, *options, port=None):
 def start(command, pythonpath=ROOT, **options):
     environment = os.environ | {"PYTHONPATH": str(pythonpath), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
-    return subprocess.Popen(list(map(str, command)), env=environment, **pipes, **options)
+    return subprocess.Popen(list(map(str, command)), env=environment, **pipes | options)
 
 
 def finish(process, ok=True):
@@ -72,7 +83,7 @@ def last_json(out):
 
 def call(module, *args):
     """main() in this process. Returns the JSON line; an error raises SystemExit with its message."""
-    handlers, out = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM)}, io.StringIO()
+    handlers, out = {n: signal.getsignal(n) for n in data.STOP_SIGNALS}, io.StringIO()
     try:
         with (
             mock.patch.object(sys, "argv", ["script", *map(str, args)]),
@@ -130,7 +141,7 @@ class Script:
 
     @functools.cached_property
     def checkpoint(self):
-        self.train(f"--out_dir={self.home / 'run'}")
+        self.train(f"--out_dir={self.home / 'run'}", "--device=cpu")
         return self.home / "run/last.pt"
 
     def eval(self, *args):

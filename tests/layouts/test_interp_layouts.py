@@ -31,6 +31,16 @@ def test_layouts():
     assert [clip.name for clip in data.find_clips(Path("davis"))[0]] == ["bear", "camel"]
 
 
+def test_snu_film_levels_are_scored_apart(tiny):
+    paths = [save(f"snu/test/GOPRO_test/scene/{i:06}.png", scene(0, 32, i)).relative_to("snu") for i in range(7)]
+    Path("snu/eval_modes").mkdir()
+    for level, triplet in (("easy", paths[:3]), ("hard", paths[::3])):
+        Path(f"snu/eval_modes/test-{level}.txt").write_text(" ".join(f"data/SNU-FILM/{path}" for path in triplet))
+    scores = tiny("train_interp").eval("--data=snu")
+    assert scores["psnr_easy"] > scores["psnr_hard"] and "psnr_medium" not in scores
+    assert scores["psnr"] == pytest.approx((scores["psnr_easy"] + scores["psnr_hard"]) / 2)
+
+
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
 def test_a_video_with_dropped_frames_keeps_its_pieces_and_its_times(name):
     places = [*range(3), *range(11, 48)]

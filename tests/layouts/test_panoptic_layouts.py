@@ -1,9 +1,12 @@
+import base64
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import refusal
+from skimage.measure import points_in_poly
 from tiny_data import save, scene
 
 import data
@@ -14,10 +17,11 @@ def script(tiny):
     return tiny("train_panoptic")
 
 
-def test_an_unknown_label_id_names_its_file(script):
+def test_a_bad_label_is_named_and_left_out(script, capsys):
     shutil.copytree(script.data, "set")
     save("set/classes/3.png", np.full((48, 48), 9, np.uint8))
-    assert "set/classes/3.png: unknown label id 9" in refusal(script.train, "--data=set")
+    assert script.train("--data=set")["step"] == 4
+    assert capsys.readouterr().err.count("left out: set/classes/3.png: unknown label id 9") == 1
 
 
 STREETS = {
@@ -52,4 +56,195 @@ def test_street_layouts(script, layout, values, expected):
     ids, classes, crowd = data.read_panoptic(item, categories)
     assert [("crowd of " * bool(crowd[i]) + categories[classes[i]].name) if i else None for i in ids[0]] == expected
     assert len(categories) == {"cityscapes": 19, "kitti": 14}[layout] and ids[0, 3] != ids[0, 4]
-    assert (ids[0, 1] == ids[0, 2]) == (layout == "kitti") and script.train(f"--data={layout}")["step"] == 4
+    assert (ids[0, 1] == ids[0, 2]) == (layout == "kitti")
+    assert script.train(f"--data={layout}", "--shots=@0", "--out_dir=run")["step"] == 4
+    if layout == "cityscapes":
+        script.eval("--ckpt=run/last.pt", "--output=result")
+        written = data.read_json(Path("result/panoptic.json"))
+        assert [entry["image_id"] for entry in written["annotations"]] == ["ulm_000001_000019"]
+        assert [c["id"] for c in written["categories"] if c["name"] in ("road", "car")] == [7, 26]
+
+
+# Two objects in a picture of 16 x 20: a box of 4 x 5 pixels, and one of 6 x 3.
+OBJECTS = np.zeros((16, 20), np.uint8)
+OBJECTS[2:6, 3:8] = 1
+OBJECTS[9:15, 12:15] = 2
+POLYGONS = [[[3, 2, 8, 2, 8, 6, 3, 6]], [[12, 9, 15, 9, 15, 15, 12, 15]]]
+RUNS = [[50, 4, 12, 4, 12, 4, 12, 4, 12, 4, 202], [201, 6, 10, 6, 10, 6, 81]]  # down the columns
+COMPRESSED = ["b14<0000000n5", "Y66:000W2"]
+
+
+def write_coco(path, folder, shapes=POLYGONS, prefix="", numbers=range(3), parent=()):
+    images = [{"id": i, "file_name": f"{prefix}{i}.png", "height": 16, "width": 20} for i in numbers]
+    annotations = [
+        {"id": 2 * i + k, "image_id": i, "category_id": 1, "area": 20, "segmentation": shape}
+        for i in numbers
+        for k, shape in enumerate(shapes)
+    ]
+    categories = [*parent, {"id": 1, "name": "cell", "supercategory": "cells"}]
+    data.write_json(Path(path), {"images": images, "annotations": annotations, "categories": categories})
+    for i in numbers:
+        save(f"{folder}/{i}.png", scene(i)[:16, :20])
+
+
+def write_labelme(path, shapes):
+    data.write_json(Path(path), {"version": "5.4.1", "shapes": shapes, "imageHeight": 16, "imageWidth": 20})
+
+
+def write_export(layout):
+    rles = {"rle": RUNS, "compressed": COMPRESSED}
+    if layout in rles:
+        shapes = [{"size": [16, 20], "counts": counts} for counts in rles[layout]]
+        write_coco("set/annotations/instances_train.json", "set/train", shapes)
+    elif layout == "cvat":
+        write_coco("set/annotations/instances_default.json", "set/images/default")
+    elif layout == "labelme2coco":
+        write_coco("set/annotations.json", "set/JPEGImages", prefix="JPEGImages\\")
+        save("set/Visualization/0.png", scene())
+    elif layout == "roboflow":
+        parent = [{"id": 0, "name": "cells", "supercategory": "none"}]
+        write_coco("set/train/_annotations.coco.json", "set/train", numbers=[0, 1], parent=parent)
+        write_coco("set/valid/_annotations.coco.json", "set/valid", numbers=[2], parent=parent)
+    elif layout == "labelme":
+        box = {"label": "cell", "shape_type": "rectangle", "points": [[8, 6], [3, 2]]}
+        polygon = {"label": "cell", "shape_type": "polygon", "points": [[12, 9], [15, 9], [15, 15], [12, 15]]}
+        for i in range(3):
+            save(f"set/{i}.png", scene(i)[:16, :20])
+            write_labelme(f"set/{i}.json", [box, polygon])
+    else:
+        image, mask, values = {
+            "cellpose": ("{}.tif", "{}_masks.png", OBJECTS.astype(np.uint16) * 300),
+            "instances": ("images/{}.png", "instances/{}.png", OBJECTS),
+            "0/1": ("images/{}.png", "masks/{}.png", np.sign(OBJECTS)),
+            "0/255": ("images/{}.png", "masks/{}_mask.png", np.sign(OBJECTS) * 255),
+        }[layout]
+        for i in range(3):
+            save("set/" + image.format(i), scene(i)[:16, :20])
+            save("set/" + mask.format(i), values)
+
+
+EXPORTS = ["rle", "compressed", "cvat", "labelme2coco", "roboflow", "labelme", "cellpose", "instances", "0/1", "0/255"]
+
+
+@pytest.mark.parametrize("layout", EXPORTS)
+def test_each_export_is_read_to_the_pixel_and_trains(script, layout, capsys):
+    write_export(layout)
+    train, val = data.find_scenes(Path("set"))
+    categories = data.read_categories(Path("set"))
+    assert [item.name for item in train + val] == ["0", "1", "2"] and len(val) == (layout == "roboflow")
+    assert [(c.id, c.isthing) for c in categories] == [(1, 1), (0, 0)]
+    _, label = data.read_scene(train[0], categories)
+    assert np.array_equal(label.classes[label.ids], OBJECTS == 0)
+    assert len(set(zip(label.ids.ravel(), OBJECTS.ravel()))) == len(np.unique(label.ids)) == 3
+
+    assert script.train("--data=set", "--max_steps=1")["step"] == 1
+    said = capsys.readouterr().err
+    assert re.search(r"(cell|object) +11.88% +4\n", said) and "validating on 1 image" in said
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_polygons_hold_the_pixels_that_scikit_image_finds_inside(seed):
+    corners = np.random.default_rng(seed).uniform(-5, 35, (7, 2))  # it crosses itself, and leaves the picture
+    mask = np.zeros((24, 30), bool)
+    mask[data.polygon_pixels(corners, 24, 30)] = True
+    centres = np.indices(mask.shape)[::-1].reshape(2, -1).T + 0.5
+    assert np.array_equal(mask.ravel(), points_in_poly(centres, corners))
+
+
+def test_compressed_runs_may_shrink():
+    assert data.decompress_runs("b1?5MN") == [50, 15, 5, 12, 3]  # M and N are -3 and -2
+
+
+def test_labelme_groups_circles_masks_and_ignored_regions():
+    save("set/a.png", scene()[:16, :20])
+    save("set/unlabelled.png", scene())
+    patch = base64.b64encode(save("patch.png", np.eye(3, dtype=bool)).read_bytes()).decode()
+    shapes = [
+        {"label": "b", "shape_type": "rectangle", "points": [[0, 0], [2, 2]], "group_id": 0},
+        {"label": "b", "shape_type": "mask", "points": [[4, 0], [6, 2]], "mask": patch, "group_id": 0},
+        {"label": "a", "shape_type": "rectangle", "points": [[9, 9], [11, 11]]},
+        {"label": "b", "shape_type": "circle", "points": [[10, 10], [14, 10]]},  # drawn later, but the small box stays
+        {"label": "__ignore__", "shape_type": "rectangle", "points": [[19, 0], [20, 16]]},
+        {"label": "c", "shape_type": "point", "points": [[1, 9]]},
+    ]
+    write_labelme("set/a.json", shapes)
+    (item, unlabelled), _ = data.find_scenes(Path("set"))
+    categories = data.read_categories(Path("set"))
+    label = data.read_panoptic(item, categories)
+    assert [c.name for c in categories] == ["a", "b", "background"] and unlabelled.label is None
+    assert sorted(zip(label.classes, np.bincount(label.ids.ravel())))[:4] == [(-1, 16), (0, 4), (1, 7), (1, 48)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "cause"),
+    [
+        ([], "a box but no outline"),
+        ({"size": [20, 16], "counts": [320]}, "not for an image of 20x16"),
+        ([[1]], "drawn"),
+    ],
+)
+def test_outlines_that_cannot_be_drawn_are_refused(script, shape, cause):
+    write_coco("set/annotations.json", "set", [shape])
+    assert cause in refusal(script.train, "--data=set")
+
+
+def write_class_maps(values, classes):
+    for i in range(3):
+        save(f"set/images/{i}.png", scene(i)[:16, :20])
+        save(f"set/classes/{i}.png", values)
+        save(f"set/instances/{i}.png", np.sign(OBJECTS) * 255)
+    Path("set/classes.txt").write_text(classes)
+
+
+@pytest.mark.parametrize(
+    ("values", "classes", "cause"),
+    [
+        (np.sign(OBJECTS) * 255, "0, background, stuff\n1, nucleus, thing", "no label holds nucleus"),
+        (np.sign(OBJECTS), "1, nucleus, thing\n2, background, stuff", "no label holds background, and 88% is void"),
+        (np.sign(OBJECTS)[..., None] * np.uint8([48, 112, 32]), "1, nucleus, thing", "the colour (48, 112, 32)"),
+    ],
+)
+def test_class_maps_that_would_teach_nothing_are_refused(script, values, classes, cause):
+    write_class_maps(values, classes)
+    assert cause in refusal(script.train, "--data=set")
+
+
+def test_things_alone_get_a_background_and_binary_instances_are_split():
+    write_class_maps(np.sign(OBJECTS), "1, nucleus, thing")
+    label = data.read_panoptic(data.find_scenes(Path("set"))[0][0], data.read_categories(Path("set")))
+    assert np.bincount(label.ids.ravel()).tolist() == [0, 20, 18, 282]
+
+
+def test_absent_classes_void_and_validation_on_the_shots_are_said(script, capsys):
+    write_class_maps(OBJECTS, "1, nucleus, thing\n2, dish, stuff\n3, dust, thing")
+    Path("shots.txt").write_text("0\n1\n2\n")
+    script.train("--data=set", "--shots=shots.txt", "--max_steps=1")
+    said = capsys.readouterr().err
+    assert "will not be learned: dust" in said and "88% of the shots' pixels are void" in said
+    assert "3 image(s) that are also trained on" in said
+
+
+@pytest.mark.parametrize(
+    ("other", "lack"),
+    [("a.xml", "export as COCO"), ("masks/b.png", "images of the same stems"), ("b.png", "have no labels")],
+)
+def test_an_unknown_folder_is_described(script, other, lack):
+    save("set/a.png", scene())
+    data.write_bytes(Path("set", other), Path("set/a.png").read_bytes())
+    message = refusal(script.train, "--data=set")
+    assert lack in message and ".png file" in message
+
+
+@pytest.mark.parametrize("kind", ["instances", "panoptic"])
+def test_eval_leaves_the_training_labels_unopened(script, kind):
+    if kind == "instances":
+        write_coco("set/annotations/instances_val.json", "set/val")
+    else:
+        script.predict(script.data / "images", "--output=set/annotations")
+        Path("set/annotations/panoptic.json").rename("set/annotations/panoptic_val.json")
+        Path("set/annotations/panoptic").rename("set/annotations/panoptic_val")
+        shutil.copytree(script.data / "images", "set/val")
+    Path(f"set/annotations/{kind}_train.json").write_text("must not be read")
+    _, items, _ = script.module.load_data(script.module.Config(mode="eval", data="set"))
+    assert len(items) == {"instances": 3, "panoptic": 7}[kind]
+    assert all(len(item.segments) <= 4 and "row" in item.segments._fields for item in items)  # a place, not the labels

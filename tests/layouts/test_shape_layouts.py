@@ -33,6 +33,60 @@ def test_a_malformed_label_is_named_with_its_line(line):
         label(f"x,y,z\n0,0,0\n{line}\n4,4,4\n5,5,5\n")
 
 
+POINTS = [(0, 0, 0), (1.25, -0.5, 50.5), (5.5, -2.25, 100.75), (12.5, -5.5, 150.25), (22.75, -9.5, 199.5)]
+
+
+def tip_mm(header, row, scale=1):
+    lines = [row.format(*(scale * value for value in point), t=0.01 * i) for i, point in enumerate(POINTS)]
+    Path("a.csv").write_text("\n".join([header, *lines]), encoding="utf-8")
+    return 1000 * data.read_label(data.RobotFrame("a", "a", Path("a.png"), Path("a.csv")), "auto")[-1]
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "scale"),
+    [
+        ("time,pos_x,pos_y,pos_z", "{t},{0},{1},{2}", 1),
+        ("Time (s);PosZ;PosY;PosX", "{t};{2};{1};{0}", 1),
+        ("index,tip.x,tip.y,tip.z", "{t},{0},{1},{2}", 1),
+        ("x_vel,y_vel,z_vel,px,py,pz", "9,9,9,{0},{1},{2}", 1),
+        ("# t x y z", "{t} {0} {1} {2}", 1),
+        ("x (cm),y (cm),z (cm)", "{0},{1},{2}", 0.1),
+        ("x (cm) y (cm) z (cm)", "{0} {1} {2}", 0.1),
+        ("s_mm,x_cm,y_cm,z_cm", "{t},{0},{1},{2}", 0.1),
+        ("x,y,z\ncm,cm,cm", "{0},{1},{2}", 0.1),
+        ("Shape in centimetres\nx,y,z", "{0},{1},{2}", 0.1),
+        ("# units: cm", "{0},{1},{2}", 0.1),
+        ("Robot M, run 2\nx,y,z", "{0},{1},{2}", 1),
+        ("X [µm],Y [µm],Z [µm]", "{0},{1},{2}", 1000),
+        ("x (in),y (in),z (in)", "{0},{1},{2}", 1 / 25.4),
+    ],
+)
+def test_a_header_names_the_columns_and_the_unit(header, row, scale):
+    assert tip_mm(header, row, scale) == pytest.approx(POINTS[-1])
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "cause"),
+    [
+        ("", "{t},{0},{1},{2}", "a row number or a time"),
+        ("time,east,north,up", "{t},{0},{1},{2}", "a row number or a time"),
+        ("time,pos_x,pos_y", "{t},{0},{1}", "does not name all"),
+        ("ax,ay,az,bx,by,bz", "{0},{1},{2},{0},{1},{2}", "both 'ax' and 'bx'"),
+        ("x (px),y (px),z (px)", "{0},{1},{2}", "no known unit"),
+        ("x (mm),y (mm),z (cm)", "{0},{1},{2}", "several units"),
+    ],
+)
+def test_a_table_that_could_be_misread_is_refused(header, row, cause):
+    with pytest.raises(data.BadFile, match=f"a.csv, line 1: .*{cause}"):
+        tip_mm(header, row)
+
+
+@pytest.mark.parametrize("count", [3, 5])
+def test_a_curve_laid_out_in_three_rows_is_refused(count):
+    with pytest.raises(data.BadFile, match="along rows"):
+        label("\n".join(",".join(map(str, axis)) for axis in zip(*POINTS[:count])))
+
+
 def test_a_spreadsheet_error_is_no_comment():
     with pytest.raises(data.BadFile, match="a.csv, line 2"):
         label("# made by a script\n#DIV/0!,0,0\n4,4,4\n5,5,5\n")

@@ -1,7 +1,12 @@
+import json
+import zlib
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, rows, shared
+from helpers import CPU, call, rows, shared
+from PIL import Image, ImageFilter
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 from tiny_data import save, scene
 
@@ -9,6 +14,7 @@ import data
 import models
 import train_harmonizer as harmonizer
 
+SQUARE = np.pad(np.full((24, 24), 255, np.uint8), 12)
 ARGUMENTS = torch.tensor([[0.1, -0.2, 0.25, 0.3, -0.15, 0.2]])
 
 
@@ -49,7 +55,7 @@ def test_synthesis_and_stage_losses_agree_with_the_published_ones(reference):
     torch.testing.assert_close(losses, reference["stage_loss"], atol=0, rtol=0.04)  # our contrast is smooth
 
 
-@pytest.mark.parametrize("name", models.FILTERS)
+@pytest.mark.parametrize("name", models.ALL_FILTERS)
 @pytest.mark.parametrize("value", [-0.95, 0.0, 0.3, 0.95])
 def test_every_filter_has_a_finite_slope_and_is_the_identity_at_zero(name, value):
     image, x = torch.rand(1, 3, 8, 8), torch.tensor(value, requires_grad=True)
@@ -87,13 +93,134 @@ def test_strips_equal_the_whole_frame():
     assert np.abs(result.astype(int) - expected).max() <= 1 and np.array_equal(result[:, :100], image[:, :100])
 
 
-@pytest.mark.parametrize("flags", ["--real_share=1", "--real_share=0", "--model=resnet18 --weights= --loss=dynamic"])
-def test_each_stream_alone_and_the_dynamic_loss_learn(script, flags):
-    mask = np.pad(np.full((24, 24), 255, np.uint8), 12)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--real_share=1 --max_steps=30",
+        "--real_share=0 --unchanged_share=0 --max_steps=120",
+        "--model=seam --loss=fmse --real_share=0",
+        "--model=resnet18 --weights= --loss=dynamic --lr=3e-4 --real_share=0.8 --max_steps=12",
+        "--model=efficientnet --weights= --loss=dynamic --lr=3e-4 --real_share=0.8 --max_steps=12",
+    ],
+)
+def test_each_stream_and_each_network_learns(script, flags):
     for i in range(4):
         save(f"set/real_images/p{i}.png", scene(i))
-        save(f"set/masks/p{i}_1.png", mask)
-        save(f"set/composite_images/p{i}_1_1.png", np.where(mask[..., None], scene(i) // 2, scene(i)))
-    extra = ["--data=set", "--max_steps=80", "--log_every=20", "--out_dir=run", "--width=32", "--invented_share=0"]
-    script.train(*flags.split(), *extra, *["--lr=3e-4", "--real_share=0.8", "--max_steps=40"] * ("resnet" in flags))
-    assert rows("run")[-1]["fmse"] < 0.8 * rows("run")[0]["fmse"]
+        save(f"set/masks/p{i}_1.png", SQUARE)
+        save(f"set/composite_images/p{i}_1_1.png", np.where(SQUARE[..., None], scene(i) // 2, scene(i)))
+    extra = ["--data=set", "--max_steps=80", "--out_dir=run", "--width=32", "--invented_share=0"]
+    script.train(*extra, *flags.split())
+    errors = [row["fmse"] for row in rows("run")]
+    quarter = len(errors) // 4
+    assert np.mean(errors[-quarter:]) < 0.8 * np.mean(errors[:quarter])
+
+
+def test_the_tint_moves_green_against_red_and_blue():
+    red, green, blue = one_filter("tint", torch.full((1, 3, 1, 1), 0.5), 0.4).flatten().tolist()
+    assert (red, green, blue) == pytest.approx(0.5 * np.exp([0.1, -0.2, 0.1]))
+
+
+def test_six_arguments_mean_what_seven_do_with_no_tint():
+    with_tint = torch.nn.functional.pad(ARGUMENTS, (1, 0))
+    assert np.array_equal(models.harmonize(scene(), SQUARE, ARGUMENTS), models.harmonize(scene(), SQUARE, with_tint))
+
+
+def test_one_stop_of_exposure_doubles_the_light():
+    settings = torch.zeros(1, 7, 3)
+    settings[:, 0] = 1
+    image = 0.7 * torch.rand(1, 3, 4, 4)
+    torch.testing.assert_close(harmonizer.change_camera(image, settings) ** 2.2, 2 * image**2.2)
+
+
+@pytest.mark.parametrize("feather", [0, 1, 6])
+def test_a_survey_never_mixes_the_object_with_its_background(feather):
+    mask = np.array(Image.fromarray(np.pad(SQUARE, 24).repeat(2, 0).repeat(2, 1)).filter(ImageFilter.BoxBlur(feather)))
+    alpha = mask[..., None] / 255
+    image = (alpha * [200, 120, 40] + (1 - alpha) * [100, 60, 90]).round().astype(np.uint8)
+    colours, area, _ = models.take_survey(image, mask, 64)
+    errors = np.abs(colours - np.array([[200, 120, 40], [100, 60, 90]])[:, None, None])
+    assert errors.max() <= 13 and errors.mean() < 3  # a pixel that is a tenth blended still counts
+    assert area == pytest.approx(1 / 16, rel=0.02)
+
+
+def test_recolouring_a_survey_gives_the_survey_of_the_recoloured_photo():
+    image, mask = data.built_in_photo(3)
+    gains = np.array([0.5, 0.7, 0.9])
+    recoloured = np.where(mask[..., None], image * gains, image).round().astype(np.uint8)
+    before, after = (models.take_survey(x, mask, 96)[0].astype(float) for x in (image, recoloured))
+    assert np.abs(after[0] - before[0] * gains).mean() < 1 and np.array_equal(after[1], before[1])
+    assert np.abs(models.ranked_grey(image, mask) - models.ranked_grey(recoloured, mask)).mean() < 0.04
+
+
+def test_eval_reports_the_harm_to_a_good_photo_and_whether_it_made_things_worse():
+    class Darkens(torch.nn.Module):
+        def forward(self, *_):
+            return torch.tensor([[0, 0, -0.1 / 0.95, 0, 0, 0, 0]]).atanh()
+
+    real, cfg = np.full((48, 48, 3), 100, np.uint8), harmonizer.Config(size=32, eval_size=0)
+    for level, error, worse in ((120, 8**2, 0), (90, 19**2, 1)):
+        loaded = real, SQUARE, np.where(SQUARE[..., None], np.uint8(level), real)
+        row, _ = harmonizer.score(Darkens(), None, 0, cfg, CPU, loaded)
+        assert (row["fmse"], row["untouched_fmse"], row["made_worse"]) == pytest.approx((error, 10**2, worse))
+
+
+def test_dino_runs_once_for_each_photo_and_stays_out_of_the_checkpoint(script, monkeypatch):
+    passes = []
+    dino = models.Dino("small")
+    del dino.layer[1:]
+    dino.register_forward_hook(lambda *_: passes.append(1))
+    monkeypatch.setattr(models, "frozen_dino", lambda weights, device: dino)
+    for i in range(3):
+        save(f"set/{i}.png", scene(i))
+        save(f"set/masks/{i}.png", SQUARE)
+    script.train("--model=dino", f"--weights={Path.cwd()}", "--data=set", "--invented_share=0", "--out_dir=run")
+    assert len(passes) == 2 + 2  # two training photos; one validation photo, changed and untouched
+    weights = torch.load("run/last.pt")["model"]
+    assert "meaning.weight" in weights and sum(value.numel() for value in weights.values()) < 20_000
+
+
+def test_the_published_network_gives_the_authors_outputs_from_their_file(reference):
+    expected = json.loads(shared("specs/published_weights.json").read_text())["harmonizer"]
+    torch.save(seeded_weights(expected["shapes"], expected["gain"]), "harmonizer.pth")
+    model, cfg = harmonizer.load("harmonizer.pth")
+    assert sum(parameter.numel() for parameter in model.parameters()) == 4_726_882
+    image, mask = (models.resize(reference[key], (cfg.size, cfg.size)) for key in ("image", "mask"))
+    torch.testing.assert_close(model(image, mask), torch.tensor(expected["output"]), atol=1e-3, rtol=0)
+
+    _, arguments = harmonizer.harmonize(model, cfg, scene(), SQUARE)
+    assert list(arguments) == list(models.FILTERS) and max(map(abs, arguments.values())) == 1
+    flags = ["--init_from=harmonizer.pth", "--size=32", "--batch_size=2", "--max_steps=1", "--lr=0", "--debug"]
+    call(harmonizer, *flags, "--eval_size=32", "--out_dir=run")
+    assert torch.equal(torch.load("run/debug/last.pt")["model"]["heads.5.weight"], model.heads[5].weight)
+
+
+def seeded_weights(shapes, gain):
+    weights = {}
+    for name, shape in shapes.items():
+        z = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape)
+        if len(shape) >= 2:
+            value = gain * z / np.sqrt(z[0].size)
+        else:
+            value = 0.1 * z + name.endswith(("weight", "running_var"))
+        weights[name] = torch.tensor(value, dtype=torch.float32) if shape else torch.tensor(0)
+    return weights
+
+
+def test_timms_names_reach_each_kind_of_layer():
+    names = {
+        "blocks.0.0.conv_dw.weight": (32, 1, 3, 3),
+        "blocks.0.0.conv_pw.weight": (16, 32, 1, 1),
+        "blocks.0.0.bn1.bias": (32,),
+        "blocks.0.0.bn2.bias": (16,),
+        "blocks.2.0.conv_pw.weight": (144, 24, 1, 1),
+        "blocks.2.0.bn1.weight": (144,),
+        "blocks.2.0.conv_dw.weight": (144, 1, 5, 5),
+        "blocks.2.0.se.conv_reduce.weight": (6, 144, 1, 1),
+        "blocks.2.0.se.conv_expand.bias": (144,),
+        "blocks.2.0.conv_pwl.weight": (40, 144, 1, 1),
+        "blocks.2.0.bn3.running_var": (40,),
+        "conv_head.weight": (1280, 320, 1, 1),
+        "bn2.weight": (1280,),
+    }
+    own = models.PublishedHarmonizer().state_dict()
+    assert {key: own[models.rename_by(models.PublishedHarmonizer.TIMM_NAMES, key)].shape for key in names} == names

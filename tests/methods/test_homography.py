@@ -2,12 +2,13 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from helpers import CPU
+from helpers import CPU, ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_data import scene
 from torch.utils.data import default_collate
 
+import configurator
 import data
 import models
 import train_homography as homography
@@ -113,3 +114,54 @@ def test_published_estimators_have_the_published_size_and_fit_a_batch(model, cou
         losses[-1].backward()
         optimizer.step()
     assert losses[-1] < 0.8 * losses[0]
+
+
+def test_a_match_along_an_edge_counts_only_across_it():
+    rng = np.random.default_rng(0)
+    points, angles = rng.uniform(0, 128, (1, 40, 2)), rng.uniform(0, np.pi, (1, 40))
+    truth = cv2.perspectiveTransform(points, cv2.getPerspectiveTransform(CORNERS, CORNERS**1.02))
+    across = np.stack([np.cos(angles), np.sin(angles)], -1)
+    slid = truth + across[..., ::-1] * [1, -1] * rng.normal(0, 0.5, (1, 40, 1))
+    weight = torch.tensor(across[..., None] * across[..., None, :])
+    H = models.fit_homography(torch.tensor(points), torch.tensor(slid), 128, weight)
+    assert models.project(H, torch.tensor(points)).numpy() == pytest.approx(truth, abs=0.02)
+
+
+def test_expected_error_is_the_scatter_of_noisy_fits():
+    rng = np.random.default_rng(0)
+    points, corner = rng.uniform(0, 200, (60, 2)), np.float64([[[400, 400]]])
+    fits = [cv2.findHomography(points, points + rng.normal(0, 0.5, points.shape))[0] for _ in range(300)]
+    scatter = np.sqrt(np.mean([np.square(cv2.perspectiveTransform(corner, H) - corner).sum() for H in fits]))
+    evidence = models.Evidence(torch.tensor(points), torch.tensor(points), torch.eye(2).double().repeat(60, 1, 1) * 4)
+    assert models.expected_error([evidence], torch.tensor(corner[0]), 400) == pytest.approx(scatter, rel=0.15)
+
+
+def test_the_search_loss_rewards_the_true_cell_and_ignores_hidden_ones():
+    features = torch.eye(16).view(1, 16, 4, 4)  # every cell is unlike every other
+    cells = models.cell_centres(features, 8)
+    found = models.Matches(None, 8, cells, None, None, None, None, (features, features.roll(1, 3)))
+    right, left = (torch.tensor([[[1, 0, x], [0, 1, 0], [0, 0, 1]]]).double() for x in (8, -8))
+    assert homography.search_loss(found, right, None) < 1e-4 < 1 < homography.search_loss(found, left, None)
+    assert homography.search_loss(found, left, torch.ones(1, 1, 32, 32, dtype=torch.bool)) == 0
+
+
+def test_hard_pairs_move_further_and_are_partly_hidden():
+    cfg = homography.Config(size=32, rho=4, hard=1.0)
+    batch = default_collate([homography.Samples([data.Pair("a", "a", 0)], cfg)[i] for i in range(24)])
+    assert batch["offsets"].abs().max() > 2 * cfg.rho
+    assert 0 < batch["blobs"].flatten(1).any(1).sum() < 24
+
+
+def preset(*names):
+    files = [f"{ROOT}/config/homography_{name}.py" for name in names]
+    return homography.Config(**configurator.parse(homography.Config, files))
+
+
+def test_published_recipes_weigh_and_normalise_as_the_original():
+    assert preset("pdscoco", "zhang").mu == 0.01 / 64
+    published = preset("pdscoco", "zhang", "bihome")
+    assert (published.mu, published.batch_stats, published.normalize) == (0.01, True, False)
+    grey = torch.randn(4, 1, 32, 32, generator=torch.Generator().manual_seed(0))
+    for batch_stats in (False, True):  # with the batch's statistics, lost contrast does not change the features
+        objective, _ = objective_and_batch(loss="bihome", normalize=False, batch_stats=batch_stats)
+        assert torch.allclose(objective.features(grey), objective.features(grey / 2), atol=0.02) == batch_stats

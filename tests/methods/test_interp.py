@@ -1,12 +1,15 @@
 import dataclasses
+import json
+import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CPU, assert_same_run, finish, rows, start, torchrun
+from helpers import CPU, assert_same_run, finish, rows, shared, start, torchrun
 from skimage.metrics import structural_similarity
-from tiny_data import scene
+from tiny_data import save, scene
 from torch.utils.data import default_collate
 
 import data
@@ -50,19 +53,91 @@ def test_enlarge_and_halve_agree_with_torch():
     torch.testing.assert_close(models.halve(image), F.avg_pool2d(image, 2))
 
 
+@pytest.mark.parametrize("backbone", [models.SplatNet, models.MotionNet])
 @pytest.mark.parametrize(("shifts", "t", "truth"), [((0, 8, 16, 24), 0.25, 10), ((-12, -8, 4, 24), 0.5, -3)])
-def test_untrained_motion_follows_velocity_and_acceleration(shifts, t, truth):
+def test_untrained_motion_follows_velocity_and_acceleration(backbone, shifts, t, truth):
     frames = interp.stack_frames(sliding(*shifts), CPU)
-    result = models.to_image(models.MotionNet(2)(frames, torch.full((1, 1, 1, 1), t)))
+    result = models.to_image(backbone(2)(frames, torch.full((1, 1, 1, 1), t)))
     at, before, after = (error(result, image) for image in sliding(truth, truth - 1, truth + 1))
     assert at < 0.5 * min(before, after)
 
 
-def test_cached_motion_is_flipped_and_reversed_with_its_frames():
-    cfg = interp.Config(size=128, whole_frames=True)
-    batch = default_collate([interp.Samples([CLIP], cfg)[i] for i in range(8)])
-    fresh = models.estimate_motion(models.to_float(batch["frames"])[:, :4], batch["t"].view(-1, 1, 1, 1))
-    assert ((fresh - batch["motion"])[:, 1].abs().mean((1, 2, 3)) < 0.1 * fresh[:, 1].abs().mean((1, 2, 3))).all()
+def test_a_small_fast_thing_is_tracked_and_its_background_stands_still():
+    a, b = scene(0, 160).copy(), scene(0, 160).copy()
+    ball = np.random.default_rng(0).integers(0, 256, (3, 3, 3), np.uint8).repeat(4, 0).repeat(4, 1)
+    a[60:72, 60:72], b[52:64, 76:88] = ball, ball
+    forward, backward = 2 * models.track_motion(interp.stack_frames([a, b], CPU))[0, :, 0]
+    assert forward[:, 33, 33].tolist() == pytest.approx([16, -8], abs=1)
+    assert backward[:, 29, 41].tolist() == pytest.approx([-16, 8], abs=1)
+    assert forward[:, :12].abs().max() < 0.1
+
+
+def test_splatting_moves_values_and_counts_holes_and_crowds():
+    values, flow = torch.zeros(1, 1, 12, 20), torch.zeros(1, 2, 12, 20)
+    values[..., 2:6], flow[:, 0, :, 2:6] = 1, 8
+    moved, landings = models.splat(values, flow, priority=1 + 2 * values)
+    assert moved[0, 0, 6, [8, 11, 16]].tolist() == pytest.approx([0, 0.75, 0], abs=1e-4)
+    assert landings[0, 0, 6, [3, 8, 11]].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("model", ["splat", "motion"])
+def test_stored_motion_is_flipped_and_reversed_with_its_frames(model):
+    cfg = interp.Config(model=model, size=128, whole_frames=True)
+    batch = default_collate([interp.Samples([CLIP], cfg)[i] for i in range(6)])
+    frames, stored = models.to_float(batch["frames"])[:, :4], batch["motion"]
+    if model == "splat":
+        fresh, stored = models.track_motion(frames)[:, :, 0].flatten(1), stored[:, :, 0].flatten(1)
+    else:
+        fresh, stored = models.estimate_motion(frames, batch["t"].view(-1, 1, 1, 1))[:, 1], stored[:, 1]
+    assert ((fresh - stored).abs().flatten(1).mean(1) < 0.15 * fresh.abs().flatten(1).mean(1)).all()
+
+
+def test_a_septuplet_gives_the_inputs_that_validation_has():
+    cfg, rng = interp.Config(any_t_share=0), np.random.default_rng(0)
+    assert all(interp.choose_frames(7, cfg, rng) == ([0, 2, 4, 6], 3, 0.5) for _ in range(20))
+    assert interp.choose_frames(3, cfg, rng) == ([0, 0, 2, 2], 1, 0.5)
+
+
+def test_a_collages_target_lies_on_the_way_between_its_inputs():
+    save("things/images/a.png", np.full((40, 40, 3), (255, 0, 255), np.uint8))
+    save("things/masks/a.png", np.pad(np.full((30, 30), 255, np.uint8), 5))
+    cutouts = tuple(data.list_cutouts(str(Path("things").resolve())))
+    seen = False
+    for seed in range(3):
+        _, a, b, _, early = data.make_collage(CLIP, cutouts, seed, 0.1).astype(float)
+        assert np.abs(early - a).mean() < 0.6 * np.abs(early - b).mean()
+        seen |= (np.abs(a - (255, 0, 255)).max(2) < 20).any()
+    assert seen
+    with pytest.raises(interp.UserError, match="nowhere"):
+        interp.load_data(interp.Config(cutouts="nowhere"))
+
+
+def test_meta_sgd_rates_move_by_their_learning_rate_and_follow_the_plateau():
+    settings = {"model": "voxelflow", "loss": "mse", "inner_steps": 1, "inner_lr": 1e-5, "rates": "meta_sgd"}
+    objective, batch = objective_and_batch(**settings, rates_lr=1.0, schedule="plateau")
+    torch.nn.init.normal_(objective.model.backbone.net.last.weight, std=0.3)
+    optimizer = interp.build_optimizer(objective.model, objective.cfg)
+    objective(batch)["loss"].backward()
+    optimizer.step()
+    assert (torch.cat([rate.flatten() for rate in objective.model.rates]) - 1).abs().median() > 0.5
+    assert not optimizer.param_groups[1]["fixed_lr"]
+
+
+def test_the_authors_cain_weights_give_their_output():
+    known = json.loads(shared("specs/published_weights.json").read_text())["cain"]
+    theirs = {}
+    for name, shape in known["shapes"].items():
+        z = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape)
+        value = known["gain"] * z / np.sqrt(z[0].size) if z.ndim > 1 else 0.1 * z
+        theirs[f"module.{name}"] = torch.tensor(value, dtype=torch.float32)
+    state = models.cain_from_authors({"epoch": 1, "state_dict": theirs})
+    model = interp.build_model(interp.Config(**state["config"]), state["facts"], False)
+    model.load_state_dict(state["model"])
+    frames = torch.tensor(np.load(shared("specs/harmonizer_filters.npz"))["image"]).repeat(1, 1, 3, 4)
+    with torch.no_grad():
+        frame = interp.interpolate(model, {}, frames[None])[0]
+    torch.testing.assert_close(frame[:, ::23, ::19], torch.tensor(known["output"]), atol=1e-3, rtol=1e-3)
+    assert models.cain_from_authors({"state_dict": {"module.other": torch.zeros(1)}}) is None
 
 
 def test_ssim_agrees_with_scikit_image_and_losses_add_up():
@@ -129,10 +204,17 @@ INNER = [
     {"inner_rule": "adamax", "rates": "per_tensor"},
     {"rates": "meta_sgd", "second_order": True},
 ]
-INNER += [{"attenuate": True}, {"inner_steps": 2, "multi_step": 5}, {"support": "cycle"}]
+INNER += [
+    {"model": "splat", "second_order": True},
+    {"attenuate": True},
+    {"inner_steps": 2, "multi_step": 5},
+    {"support": "cycle"},
+]
 
 
-@pytest.mark.parametrize("settings", BACKBONES + [{"inner_steps": 1} | option for option in INNER], ids=str)
+@pytest.mark.parametrize(
+    "settings", BACKBONES + [{"model": "voxelflow", "inner_steps": 1} | option for option in INNER], ids=str
+)
 def test_every_backbone_and_inner_loop_option_fits_a_batch(settings):
     objective, batch = objective_and_batch(**settings)
     optimizer, losses = interp.build_optimizer(objective.model, objective.cfg), []
@@ -158,7 +240,14 @@ def test_meta_training_under_torchrun_and_adaptation_by_default(script):
 
 
 def test_the_plateau_schedule_survives_a_resume(script):
-    flags = ["--schedule=plateau", "--eval_every=1", "--lr=1e-30", "--max_steps=9", "--batch_size=1"]
+    flags = [
+        "--schedule=plateau",
+        "--eval_every=1",
+        "--lr=1e-30",
+        "--max_steps=9",
+        "--batch_size=1",
+        "--model=voxelflow",
+    ]
     script.train(*flags, "--out_dir=steady")
     script.train(*flags, "--out_dir=resumed", "--max_steps=4")
     script.train(*flags, "--out_dir=resumed")

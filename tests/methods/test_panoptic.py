@@ -5,11 +5,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_run, refusal, rows, shared
+from helpers import CPU, ROOT, assert_same_run, refusal, rows, shared
 from huggingface_hub.errors import LocalEntryNotFoundError
 from scipy import ndimage
+from scipy.spatial import KDTree
 from skimage.measure import label as peer_components
+from tiny_data import scene
 
+import configurator
 import data
 import models
 import train_panoptic as panoptic
@@ -174,3 +177,86 @@ def test_freezing_holds_weights_and_statistics(script):
         if key.endswith(("weight", "mean"))
     )
     assert "'unit'" in refusal(script.train, "--freeze=unit")
+
+
+def test_the_nearest_site_is_exact_in_a_large_field():
+    rng = np.random.default_rng(0)
+    points = rng.uniform(0, 20_000, (20_000, 2))
+    sites = rng.uniform(0, 20_000, (2000, 2))
+    distances = np.linalg.norm(points - sites[models.nearest(points, sites)], axis=1)
+    assert distances == pytest.approx(KDTree(sites).query(points)[0], abs=0.05)
+
+
+def test_a_pixel_joins_no_peak_outside_its_blob():
+    on_thing = np.zeros((10, 40), bool)
+    on_thing[2:8, 0:20] = on_thing[2:8, 22:26] = True
+    centre = torch.zeros(1, 10, 40)
+    centre[0, 5, [4, 15]] = 1
+    expected = np.digitize(np.arange(40), [0, 10, 21]) * on_thing
+    assert same_partition(models.group_in_blobs(on_thing, centre, torch.zeros(2, 10, 40), 7), expected)
+
+
+def test_the_published_heads_have_the_published_sizes():
+    given = configurator.parse(panoptic.Config, [str(ROOT / "config/panoptic_cityscapes.py")])
+    with torch.device("meta"):
+        model = panoptic.build_model(panoptic.Config(**given), {"categories": [[i, "", 0] for i in range(19)]}, False)
+    sizes = [sum(p.numel() for p in head.parameters()) for head in (model.semantic, model.boundary)]
+    assert sizes == [385_019, 1_062_801]
+
+
+def test_the_boundary_head_has_its_own_scales():
+    cfg = panoptic.Config(backbone="tiny", view=(28, 28), detail=0, scales=(1,), boundary_scales=(2,))
+    model = panoptic.build_model(cfg, {"categories": CATEGORIES}, False)
+    maps = panoptic.network_maps(model, scene(), [28, 28], [28, 28], cfg, CPU)
+    coarse, fine = (model.probabilities(scene(), [28, 28], [28, 28], [n], CPU) for n in (1, 2))
+    assert torch.equal(maps, torch.cat([coarse[:2], fine[2:]])) and not torch.equal(coarse, fine)
+
+
+def test_the_plain_boundary_loss_counts_all_but_void():
+    instances = np.array([[0, 0, 0, 1, 1, 1, 2, -1]])
+    points = np.stack([np.zeros(8, int), np.arange(8)], 1)
+    plain, touching = (panoptic.teacher_targets(instances, instances, points, 1, flag) for flag in (True, False))
+    assert plain["interior"].tolist() == [1, 1, 0, 0, 1, 0, 0, 0]
+    assert plain["weight"].tolist() == [1, 1, 1, 1, 1, 1, 1, 0]
+    assert touching["weight"].tolist() == [0, 0, 1, 1, 1, 5, 5, 0]
+
+
+def test_small_instances_and_rare_classes_count_more(script):
+    def sample(**settings):
+        cfg = panoptic.Config(stage=2, data=str(script.data), view=(48, 48), crop=0, max_samples=1, **settings)
+        return panoptic.make_sample(panoptic.load_data(cfg)[0], cfg, 0, 0, np.random.default_rng(0))
+
+    instances = sample()["instances"]
+    numbers, areas = np.unique(instances[instances > 0], return_counts=True)
+    weight = sample(small_area=(areas.min() + 0.5) / 48**2)["semantic_weight"]
+    assert np.array_equal(weight, np.where(instances == numbers[areas.argmin()], 3, 1))
+    weight = sample(balance=1, min_zoom=1)
+    assert weight["semantic_weight"][weight["classes"] == 1].sum() == pytest.approx(48**2 / 2, rel=0.02)
+
+
+def test_other_classes_may_start_from_a_checkpoint_but_not_resume_it(script):
+    shutil.copytree(script.data, "set")
+    script.train("--data=set", "--out_dir=run")
+    Path("set/classes.txt").write_text("2, object, thing\n3, dust, thing\n1, backdrop, stuff\n")
+    assert "categories" in refusal(script.train, "--data=set", "--out_dir=run", "--max_steps=5")
+
+    script.train("--data=set", "--init_from=run/last.pt", "--lr=0", "--max_steps=1", "--out_dir=next")
+    old, new = (torch.load(f"{name}/last.pt")["model"] for name in ("run", "next"))
+    assert torch.equal(new["semantic.rest.4.weight"][[2, 0]], old["semantic.rest.4.weight"])
+    assert torch.equal(new["detail.last.weight"], old["detail.last.weight"])
+
+
+def test_muon_keeps_directions_and_evens_out_their_sizes():
+    left, right = torch.linalg.qr(torch.randn(4, 4)).Q, torch.linalg.qr(torch.randn(9, 4)).Q
+    evened = left.T @ panoptic.orthogonalize(left @ torch.tensor([9, 3, 1, 0.2]).diag() @ right.T) @ right
+    assert torch.allclose(evened, evened.diag().diag(), atol=1e-4) and 0.65 < evened.diag().min() < evened.max() < 1.25
+
+
+def test_the_shipped_recipe_resumes_exactly(script):
+    flags = ["--stage=2", "--backbone=none", "--width=2", "--muon=3", "--exposure=1", "--contrast_window=16"]
+    flags += ["--pixel_scale=0.5", "--keep_every=2"]  # the images are then smaller than a window
+    script.train(*flags, "--out_dir=whole")
+    shutil.copytree("whole", "resumed")
+    shutil.copy("whole/step_0000002.pt", "resumed/last.pt")
+    script.train(*flags, "--out_dir=resumed")
+    assert_same_run("whole", "resumed")

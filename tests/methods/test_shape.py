@@ -1,3 +1,4 @@
+import json
 import math
 from pathlib import Path
 
@@ -79,3 +80,10 @@ def test_a_model_without_the_wrapper_is_refused_before_the_first_step(script, mo
     monkeypatch.setattr(shape, "build_model", lambda cfg, facts, pretrained: models.CurveRegressor(2, 3, 16))
     assert "return your CurveRegressor from build_network" in refusal(script.train, "--out_dir=run")
     assert not Path("run/last.pt").exists()
+
+
+def test_the_largest_error_is_that_of_the_worst_frame(script):
+    result = script.eval(f"--val_data={script.data / 'train'}", "--output=scores")
+    guesses = [json.loads(Path(f"scores/{i}.json").read_text())["points_mm"] for i in range(6)]
+    misses = [np.linalg.norm(guess - 1000 * data.random_robot(i), axis=1)[5::5] for i, guess in enumerate(guesses)]
+    assert (result["max_mm"], result["mers_mm"]) == pytest.approx((np.max(misses), np.mean(misses)), abs=0.01)

@@ -5,13 +5,15 @@ import numpy as np
 import pytest
 import torch
 from helpers import call, refusal
-from PIL import Image, ImageFilter
-from tiny_data import save, scene
+from PIL import Image, ImageCms, ImageFilter
+from tiny_data import forget_notices, save, scene
 
 import data
 import models
 import train_harmonizer as harmonizer
+from configurator import UserError
 
+SQUARE = np.pad(np.full((24, 24), 255, np.uint8), 12)
 ARGUMENTS = torch.tensor([[0.1, -0.2, 0.25, 0.3, -0.15, 0.2]])
 
 
@@ -23,13 +25,13 @@ def script(tiny):
 def test_edited_arguments_and_the_cube_give_the_same_picture(script):
     flags = [f"--mask={save('mask.png', np.full((48, 48), 255, np.uint8))}", "--cube"]
     script.predict(save("a.png", scene()), *flags)
-    assert list(json.loads(Path("result/a.json").read_text())) == list(models.FILTERS)
+    assert list(json.loads(Path("result/a.json").read_text())) == list(models.ALL_FILTERS)
     Path("result/a.json").write_text(edit := '{"brightness": -0.5}')
     script.predict("a.png", *flags, "--arguments=result/a.json")
     assert np.abs(data.read_image(Path("result/a.png")) - scene() / 2).max() <= 0.5
     assert Path("result/a.json").read_text() == edit
 
-    Path("edit.json").write_text(json.dumps(dict(zip(models.FILTERS, ARGUMENTS[0].tolist()))))
+    Path("edit.json").write_text(json.dumps(dict(zip(models.FILTERS, ARGUMENTS[0].tolist()), tint=0.3)))
     script.predict("a.png", *flags, "--arguments=edit.json")
     table = ImageFilter.Color3DLUT(33, np.loadtxt("result/a.cube", skiprows=1).ravel().tolist())
     through_cube = np.asarray(Image.fromarray(scene()).filter(table), float)
@@ -49,4 +51,41 @@ def test_the_enhancer_needs_no_mask(script):
     script.train("--enhancer", "--out_dir=run")
     call(harmonizer, "--mode=predict", "--out_dir=run", f"--input={save('a.png', scene())}", "--output=result")
     arguments = json.loads(Path("result/a.json").read_text())
-    assert arguments["temperature"] == 0 != arguments["brightness"]
+    assert arguments["tint"] == arguments["temperature"] == 0 != arguments["brightness"]
+
+
+def test_strength_scales_the_arguments_and_python_gives_what_predict_writes(script):
+    script.predict(save("a.png", scene()), f"--mask={save('mask.png', SQUARE)}", "--strength=0.5")
+    _, whole = harmonizer.harmonize(*harmonizer.load(script.checkpoint), scene(), SQUARE > 0)
+    result, half = harmonizer.harmonize(*harmonizer.load(script.checkpoint, strength=0.5), scene(), SQUARE)
+    assert json.loads(Path("result/a.json").read_text()) == half == {name: x / 2 for name, x in whole.items()}
+    assert np.array_equal(result, data.read_image(Path("result/a.png"))) and all(whole.values())
+    assert np.array_equal(
+        harmonizer.harmonize(*harmonizer.load(script.checkpoint, strength=0), scene(), SQUARE)[0], scene()
+    )
+    assert "strength" in refusal(script.predict, "a.png", "--mask=mask.png", "--strength=1.5")
+    with pytest.raises(UserError, match="uint8 RGB"):
+        harmonizer.harmonize(*harmonizer.load(script.checkpoint), scene() / 255, SQUARE)
+
+
+def test_a_mask_with_no_background_changes_nothing_and_says_so(script, capsys):
+    forget_notices()
+    script.predict(save("a.png", scene()), f"--mask={save('all.png', np.full((48, 48), 255, np.uint8))}")
+    assert np.array_equal(data.read_image(Path("result/a.png")), scene()) and "no background" in capsys.readouterr().err
+
+
+def test_alpha_and_the_colour_profile_reach_the_output(script):
+    alpha = np.pad(np.full((40, 40), 200, np.uint8), 4)
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    Image.fromarray(np.dstack([scene(), alpha])).save("a.png", icc_profile=profile)
+    script.predict("a.png", f"--mask={save('mask.png', SQUARE)}")
+    with Image.open("result/a.png") as result:
+        assert np.array_equal(result.getchannel("A"), alpha) and result.info["icc_profile"] == profile
+
+
+def test_a_transparent_cut_out_is_a_soft_mask(script):
+    alpha = np.array(Image.fromarray(SQUARE).filter(ImageFilter.GaussianBlur(4)))
+    Image.fromarray(np.dstack([scene(1), alpha])).save("cutout.png")
+    Path("edit.json").write_text('{"brightness": -0.5}')
+    script.predict(save("a.png", scene()), "--mask=cutout.png", "--arguments=edit.json")
+    assert np.abs(data.read_image(Path("result/a.png")) - scene() * (1 - alpha[..., None] / 510)).max() <= 0.51

@@ -1,45 +1,157 @@
+import functools
 import json
 from pathlib import Path
 
 import cv2
 import numpy as np
 import pytest
-from helpers import ROOT, call
-from tiny_data import save, scene
+import torch
+from helpers import CPU, ROOT, call, refusal
+from PIL import Image, ImageCms
+from tiny_data import save, scene, write_video
 
+import data
+import models
 import train_homography as homography
 
+RELEASED = ROOT / "tests/checkpoints/homography.pt"
+pretrained = functools.cache(homography.load)
 
-def stored(*flags):
-    return call(homography, f"--ckpt={ROOT / 'tests/checkpoints/homography.pt'}", *flags)
+
+def predict(*flags, ckpt="pretrained"):
+    return call(homography, "--mode=predict", f"--ckpt={ckpt}", "--output=result", *flags)
 
 
-def test_rotation_zoom_and_different_sizes():
+def answer(stem):
+    return json.loads(Path(f"result/{stem}.json").read_text())
+
+
+def error(H, truth, width, height):
+    corners = np.float64([[[0, 0], [width - 1, 0], [width - 1, height - 1], [0, height - 1]]])
+    misses = cv2.perspectiveTransform(corners, np.array(H)) - cv2.perspectiveTransform(corners, np.float64(truth))
+    return np.linalg.norm(misses, axis=2).mean()
+
+
+def shift(x, y):
+    return np.float64([[1, 0, x], [0, 1, y], [0, 0, 1]])
+
+
+def pasted(image, background, degrees, x_scale, y_scale):
+    """The image in the middle of the background, drawn by OpenCV four times larger and then averaged; and its H."""
+    height, width = background.shape[:2]
+    turn = np.vstack([cv2.getRotationMatrix2D((0, 0), degrees, 1), [0, 0, 1]])
+    H = shift(width / 2, height / 2) @ turn @ np.diag([x_scale, y_scale, 1]) @ shift(*np.divide(image.shape[1::-1], -2))
+    large = cv2.resize(background, None, fx=4, fy=4)
+    enlarge = shift(1.5, 1.5) @ np.diag([4, 4, 1])
+    cv2.warpPerspective(image, enlarge @ H, large.shape[1::-1], large, borderMode=cv2.BORDER_TRANSPARENT)
+    return cv2.resize(large, (width, height), interpolation=cv2.INTER_AREA), H
+
+
+@pytest.mark.parametrize("ckpt", ["pretrained", RELEASED])
+def test_rotation_zoom_and_different_sizes(ckpt):
     first = scene(1, 400)[:300]
-    H = np.vstack([cv2.getRotationMatrix2D((200, 150), 115, 0.6) + [[0, 0, -40], [0, 0, 20]], [0, 0, 1]])
+    second, H = pasted(first, np.full((350, 330, 3), 90, np.uint8), 115, 0.6, 0.6)
     save("set/a/1.png", first)
-    save("set/a/2.png", cv2.warpPerspective(cv2.GaussianBlur(first, (0, 0), 0.6), H, (330, 350), borderValue=(90,) * 3))
+    save("set/a/2.png", second)
     np.savetxt("set/a/H_1_2", H)
-    stored("--mode=predict", "--input=set/a/1.png", "--target=set/a/2.png", "--output=result")
-    answer, corners = (
-        json.loads(Path("result/1.json").read_text()),
-        np.float64([[[0, 0], [399, 0], [399, 299], [0, 299]]]),
-    )
-    error = np.linalg.norm(
-        cv2.perspectiveTransform(corners, np.array(answer["H"])) - cv2.perspectiveTransform(corners, H), axis=2
-    )
-    assert answer["ok"] and error.mean() < 1.5
-    assert stored("--mode=eval", "--data=set")["mace"] == pytest.approx(error.mean())
+    predict("--input=set/a/1.png", "--target=set/a/2.png", ckpt=ckpt)
+    found = error(answer(1)["H"], H, 400, 300)
+    assert answer(1)["ok"] and found < 0.3
+    assert call(homography, "--mode=eval", f"--ckpt={ckpt}", "--data=set")["mace"] == pytest.approx(found)
 
 
-def test_unrelated_and_blank_images_are_not_ok():
-    noise = np.random.default_rng(0).integers(256, size=(2, 128, 128, 3), dtype=np.uint8)
+def test_from_python_the_shipped_weights_align_a_quarter_of_overlap():
+    model, cfg = pretrained()
+    photo = scene(2, 400)
+    H, confidence, ok = homography.register(model, cfg, photo[:300, :228], photo[20:320, 171:] // 2)
+    assert ok and confidence > 0.7 and error(H @ shift(171, 20), np.eye(3), 57, 280) < 0.1
+    with pytest.raises(homography.UserError, match="uint8"):
+        homography.register(model, cfg, photo / 255, photo)
+
+
+def test_the_shipped_weights_give_their_stored_result():
+    model, _ = pretrained()
+    fixed, moving = (models.to_tensor(scene(3, 160)[y : y + 128, x : x + 128], CPU) for x, y in ((20, 9), (0, 0)))
+    with torch.no_grad():
+        first_round = model(fixed, moving)[0]
+    assert first_round.moved[0, 0].tolist() == pytest.approx([20, 9], abs=5)
+
+
+@pytest.mark.parametrize("scales", [(1 / 6, 1 / 6), (0.75, 0.19)], ids=["zoom 6", "tilt 4"])
+def test_a_photo_is_found_in_clutter(scales):
+    photo = scene(1, 400)
+    clutter, H = pasted(photo, scene(2, 400), 200, *scales)
+    found = homography.register(*pretrained(), photo, clutter)
+    assert found.ok and error(found.H, H, 400, 400) < 0.5
+
+
+def test_large_photos_are_refined_at_full_resolution():
+    """Fine grain is shifted half a pixel further than the coarse picture, which is all that a small view shows."""
+    coarse = cv2.resize(scene(1, 400), (2000, 1500)) * np.float32(0.5) + 64
+    grain = cv2.GaussianBlur(np.random.default_rng(0).normal(0, 100, (1500, 2000)), (0, 0), 1.2)[..., None]
+    moved_grain = (grain + np.roll(grain, 1, 1)) / 2
+    first, second = ((coarse + layer).clip(0, 255).astype(np.uint8) for layer in (grain, moved_grain))
+    found = homography.register(*pretrained(), first, second)
+    assert error(found.H, shift(0.5, 0), 2000, 1500) < 0.1
+
+
+def test_unrelated_blank_and_tiny_images_are_not_ok_and_are_named(capsys):
+    noise = np.random.default_rng(0).integers(256, size=(1, 64, 3), dtype=np.uint8)
     blank = np.full((90, 70, 3), 128, np.uint8)
-    for i, (first, second) in enumerate(
-        [(scene(1, 200), scene(2, 200)), noise, (blank, blank), (scene(1, 200), blank)]
-    ):
+    photo = scene(1, 128)
+    pairs = [(photo, scene(2, 128)), (blank, blank), (photo, blank), (noise, photo), (photo, photo)]
+    for i, (first, second) in enumerate(pairs):
         save(f"a/{i}.png", first)
         save(f"b/{i}.png", second)
-    stored("--mode=predict", "--input=a", "--target=b", "--output=result")
-    answers = [json.loads(Path(f"result/{i}.json").read_text()) for i in range(4)]
-    assert not any(answer["ok"] for answer in answers) and answers[2]["H"] == np.eye(3).tolist()
+    predict("--input=a", "--target=b")
+    assert [answer(i)["ok"] for i in range(5)] == [False] * 4 + [True]
+    assert answer(1)["H"] == np.eye(3).tolist()
+    assert '4 of 5 pairs could not be aligned ("ok": false): 0, 1, 2, 3\n' in capsys.readouterr().err
+
+
+def test_the_canvas_restores_the_whole_photo_and_keeps_profile_and_alpha():
+    photo = scene(2, 400)[:200]
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    left = np.dstack([photo[:, :260], np.full((200, 260), 255, np.uint8)])
+    left[:20, 200:220, 3] = 0
+    save("left.png", left, icc_profile=profile)
+    save("right.png", photo[10:, 140:])
+    predict("--input=left.png", "--target=right.png", "--canvas")
+    canvas, warped = Image.open("result/left_canvas.png"), Image.open("result/left_warped.png")
+    assert canvas.info["icc_profile"] == warped.info["icc_profile"] == profile
+    assert answer("left")["target_to_canvas"] == pytest.approx(shift(140, 10))
+    canvas, warped = np.array(canvas), np.array(warped)
+    assert canvas.shape == (200, 400, 4) and np.abs(canvas[10:, :, :3] - photo[10:].astype(int)).mean() < 0.5
+    assert [canvas[y, x, 3] for x, y in ((5, 5), (210, 5), (210, 15), (390, 5))] == [255, 0, 255, 0]
+    assert [warped[y, x, 3] for x, y in ((30, 5), (70, 5), (200, 5))] == [255, 0, 0]
+
+
+def test_a_canvas_stays_bounded_when_the_horizon_crosses_the_photo(monkeypatch):
+    monkeypatch.setattr(models, "CANVAS_PIXELS", 20_000)
+    monkeypatch.setattr(models, "PIECE", 64)
+    H = torch.tensor([[[1, 0, 0], [0, 1, 0], [-1 / 40, 0, 1]]], dtype=torch.float64)
+    canvas, to_canvas = models.draw_canvas(scene(1), scene(2), H)
+    assert 19_000 < canvas[..., 0].size <= 20_000 and to_canvas[0, 0, 0] < 1 and canvas[-1, -1, 3] == 255
+
+
+def test_a_video_is_aligned_frame_by_frame(capsys):
+    photo = scene(2, 400)
+    frames = [photo[3 * i : 3 * i + 128, 5 * i : 5 * i + 160] for i in range(3)] + [np.zeros((128, 160, 3), np.uint8)]
+    write_video("shaky.mp4", frames)
+    save("still.png", photo[:120, :150])
+    predict("--input=shaky.mp4", "--target=still.png")
+    rows = [json.loads(line) for line in Path("result/shaky.jsonl").read_text().splitlines()]
+    assert [row["ok"] for row in rows] == [True, True, True, False]
+    assert all(error(row["H"], shift(5 * i, 3 * i), 160, 128) < 0.5 for i, row in enumerate(rows[:3]))
+    steady = [frame for _, frame in data.read_video(Path("result/shaky_warped.mp4"))]
+    assert len(steady) == 4 and np.abs(steady[2][10:, 14:] - photo[10:120, 14:150].astype(int)).mean() < 6
+    assert "shaky frame 3" in capsys.readouterr().err
+    assert "must be an image" in refusal(predict, "--input=still.png", "--target=shaky.mp4")
+
+
+def test_search_and_refine_can_be_called_on_their_own():
+    model, _ = pretrained()
+    near, far = models.Pyramid(scene(1, 128), CPU), models.Pyramid(np.rot90(scene(1, 128)), CPU)
+    with torch.no_grad():
+        H, confidence = models.refine(model, near, far, models.search(model, near, far, 3), 128, (8, 4))
+    assert confidence > 0.7 and error(H[0].numpy(), [[0, 1, 0], [-1, 0, 127], [0, 0, 1]], 128, 128) < 1

@@ -1,15 +1,18 @@
 import itertools
 from fractions import Fraction
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from helpers import refusal
+from PIL import Image, ImageCms
 from tiny_data import save, scene
 
 import data
 import models
+import train_interp as interp
 
 
 @pytest.fixture
@@ -33,15 +36,63 @@ def test_frames_keep_their_originals_and_order(script):
     frames = [data.read_image(path) for path in sorted(Path("result").iterdir())]
     assert len(frames) == 7 and np.array_equal(frames[::3], sliding(0, 6, 12))
     assert max(map(error, frames, sliding(*range(0, 13, 2)))) < 1.5
-    assert "longer result" in refusal(script.predict, "in", "--factor=2")
+    assert np.array_equal(interp.inbetween(*interp.load(script.checkpoint), frames[::3][:2], [0, 1]), frames[:4:3])
 
 
-def test_nothing_is_blended_across_a_cut(script):
-    for i, image in enumerate([*sliding(0, 4), scene(5, 160)[40:104, 40:136]]):
+def test_old_frames_are_refused_before_the_work_or_replaced_with_a_notice(script, capsys):
+    for i, image in enumerate(sliding(0, 6)):
         save(f"in/{i}.png", image)
+    script.predict("in", "--factor=3")
+    with mock.patch.object(interp, "inbetween", side_effect=AssertionError):
+        assert "longer result" in refusal(script.predict, "in", "--factor=2")
+    script.predict("in", "--factor=3")
+    assert "replacing 4 earlier" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flag", ["--tile=1", "--fps=0.0001", "--input_fps=0.0001", "--output=out.gif"])
+def test_what_cannot_work_is_refused(script, flag):
+    for i, image in enumerate(sliding(0, 6)):
+        save(f"in/{i}.png", image)
+    assert flag.split("=")[1] in refusal(script.predict, "in", flag)
+    assert [path.name for path in Path().iterdir()] == ["in"]
+
+
+def test_new_frames_have_the_colour_profile_and_the_scale_of_the_old(script):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    Path("in").mkdir()
+    Path("deep").mkdir()
+    for i, image in enumerate(sliding(0, 6)):
+        Image.fromarray(image).save(f"in/{i}.png", icc_profile=profile)
+        Image.fromarray(sliding(0)[0][..., 1].astype(np.uint16) * (i + 1) * 4).save(f"deep/{i}.png")
+    script.predict("in")
+    assert [Image.open(path).info["icc_profile"] for path in Path("result").iterdir()] == [profile] * 3
+    script.predict("deep")
+    first, last = (data.read_image(Path(f"result/00000{i}.png")).mean() for i in (0, 2))
+    assert last > 1.5 * first
+
+
+def test_the_motion_is_found_once_a_gap(script):
+    for i, image in enumerate(sliding(0, 6, 12)):
+        save(f"in/{i}.png", image)
+    script.checkpoint  # noqa: B018
+    with mock.patch.object(models, "track_motion", wraps=models.track_motion) as track:
+        script.predict("in", "--factor=8")
+    assert track.call_count == 2
+
+
+def test_tiles_share_the_motion_of_the_whole_frame(script):
+    model, cfg = interp.load(script.checkpoint, tile=49)
+    (frame,) = interp.inbetween(model, cfg, [image[:63, :95] for image in sliding(0, 8)])
+    assert error(frame, sliding(4)[0][:63, :95]) < 1.5
+
+
+@pytest.mark.parametrize("darker", [1, 5])
+def test_nothing_is_blended_across_a_cut(script, darker):
+    for i, image in enumerate([*sliding(0, 4), scene(5, 160)[40:104, 40:136]]):
+        save(f"in/{i}.png", image // darker)
     script.predict("in")
     frames = [data.read_image(path) for path in sorted(Path("result").iterdir())]
-    assert np.array_equal(frames[3], frames[2]) and error(frames[1], sliding(2)[0]) < 1.5
+    assert np.array_equal(frames[3], frames[2]) and error(frames[1], sliding(2)[0] // darker) < 1.5 / darker + 0.2
 
 
 def test_tiles_leave_no_seams():

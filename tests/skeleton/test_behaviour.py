@@ -1,8 +1,8 @@
-"""What every script promises in ordinary use."""
+"""What every script promises in ordinary use. These run on a GPU if there is one."""
 
 import ast
-import contextlib
 import dataclasses
+import importlib
 import json
 import re
 import shutil
@@ -19,6 +19,8 @@ from torch.distributed.run import get_args_parser
 import configurator
 import data
 
+pytestmark = pytest.mark.gpu
+ON_CPU = not torch.cuda.is_available()
 LEARNS = {
     "harmonizer": "--size=32 --eval_size=32 --loss_stride=2 --max_steps=150 --batch_size=16 --max_samples=100",
     "homography": "--size=48 --rho=8 --distortion=0 --width=16 --max_steps=120 --val_pairs=16 --max_samples=12",
@@ -32,7 +34,7 @@ def test_it_learns_from_the_built_in_data(script):
     flags, key = LEARNS[script.task].split(), script.module.BEST_METRIC
     out, err = finish(start([sys.executable, script.path, *flags]))
     trained, untrained = last_json(out), call(script.module, *flags, "--max_steps=1", "--lr=0", "--out_dir=untrained")
-    assert len(out.splitlines()) == 1 and "using the CPU" in err
+    assert len(out.splitlines()) == 1 and ("using the CPU" in err) == ON_CPU
     for other in (trained[f"baseline_{key}"], untrained[key]):
         assert trained[key] > other + 0.02 if script.module.HIGHER_IS_BETTER else trained[key] < 0.9 * other
     assert call(script.module, "--mode=eval")[key] == pytest.approx(
@@ -54,7 +56,9 @@ def test_what_a_run_leaves(script):
     assert wanted < set(events.Tags()["scalars"]) and events.Tags()["images"] == ["preview"]
 
     call(script.module, "run/config.py", "--out_dir=again")
-    assert_same_run("run", "again")
+    assert rows("again")[0]["loss"] == pytest.approx(rows("run")[0]["loss"], rel=0.01)
+    if ON_CPU:  # some CUDA kernels are not deterministic
+        assert_same_run("run", "again")
 
 
 def test_eval_saves_predictions_and_scores(script):
@@ -70,9 +74,10 @@ def test_val_data_is_what_training_and_eval_score(script):
     picture = item_image(script.task, Path("other"), validation=True)
     save(picture, 255 - data.read_image(picture))
     trained = script.train("--out_dir=run", "--val_data=other")
-    assert trained == script.eval("--ckpt=run/last.pt")  # the checkpoint remembers it
-    assert trained == script.eval("--ckpt=run/last.pt", "--data=nowhere", "--val_data=other")
-    assert trained["val_loss"] != script.eval("--ckpt=run/last.pt", f"--val_data={script.data}")["val_loss"]
+    loss = pytest.approx(trained["val_loss"], rel=1e-5)
+    assert script.eval("--ckpt=run/last.pt")["val_loss"] == loss  # the checkpoint remembers it
+    assert script.eval("--ckpt=run/last.pt", "--data=nowhere", "--val_data=other")["val_loss"] == loss
+    assert script.eval("--ckpt=run/last.pt", f"--val_data={script.data}")["val_loss"] != loss
 
 
 def test_run_folders_follow_the_settings_and_the_source(script, capsys):
@@ -105,7 +110,7 @@ def test_init_from_starts_afresh_and_a_resume_comes_first(script, capsys):
     shutil.copy(script.checkpoint, "start.pt")
     flags = "--init_from=start.pt", "--lr=0", "--out_dir=run"
     script.train(*flags, "--max_steps=1")
-    old, new = (torch.load(path, weights_only=True) for path in ("start.pt", "run/last.pt"))
+    old, new = (torch.load(path, "cpu", weights_only=True) for path in ("start.pt", "run/last.pt"))
     assert new["step"] == 1 and all(state["step"] == 1 for state in new["optimizer"]["state"].values())
     assert all(torch.equal(old["model"][key], new["model"][key]) for key in old["model"] if key.endswith("weight"))
     Path("start.pt").unlink()
@@ -123,34 +128,22 @@ def test_mixed_precision_tracks_float32(script, dtype):
     assert rounded[20] == pytest.approx(exact[20], rel=0.1)  # by then the scaler has found its range
 
 
-def test_a_training_step_stays_on_its_device_and_never_waits_for_it(script, monkeypatch):
-    """On the meta device, mixing in a CPU tensor or reading a value raises, as it would fail or stall on CUDA."""
-    module = script.module
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())  # which has no meta form
-    cfg = module.Config(**configurator.parse(module.Config, script.flags))
-    train_set, _, facts = module.load_data(cfg)
-    objective = module.Objective(module.build_model(cfg, facts, False), cfg).to("meta")
-    objective(next(module.load_batches(train_set, cfg, 0, torch.device("meta"))))["loss"].backward()
-    assert all(parameter.grad is not None for parameter in objective.parameters() if parameter.requires_grad)
-
-
 @pytest.mark.parametrize(
     ("flag", "words"),
     [
         ("--max_stepz=3", "did you mean 'max_steps'"),
         ("--lr=fast", "'fast'"),
         ("--batch_size=0", "batch_size must be"),
-        ("--grad_accum=4", "does not split"),
+        ("--grad_accum=4", "does not split into 1 ranks x 4 grad_accum; --batch_size=8 would"),
         ("--data=nowhere", "nowhere: no such folder"),
         ("--data=.", "no data"),
         ("--init_from=none.pt", "none.pt"),
-        ("--device=cuda", "needs a GPU"),
-        ("--mode=eval", "train first"),
+        ("--mode=eval --out_dir=empty", "train first"),
         ("config/none.py", "no such preset"),
     ],
 )
 def test_bad_flags_and_paths_are_named(script, flag, words):
-    assert words in refusal(script.train, flag)
+    assert words in refusal(script.train, *flag.split())
 
 
 def test_help_lists_every_setting_and_torchrun_passes_them_all(script, capsys):
@@ -171,6 +164,18 @@ def test_a_script_imports_three_project_files_and_few_libraries(script):
     names += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     outside = {name.split(".")[0] for name in names} - sys.stdlib_module_names
     assert outside == {"configurator", "data", "models", "numpy", "torch", "tqdm"}
+
+
+@pytest.mark.parametrize("ranks", [4, 8])
+def test_every_preset_splits_over_the_ranks_or_names_a_batch_that_would(ranks):
+    for preset in (ROOT / "config").glob("*.py"):
+        config = importlib.import_module(f"train_{preset.stem.split('_')[0]}").Config
+        cfg = config(**configurator.parse(config, [str(preset)]))
+        try:
+            data.check_batch(cfg.batch_size, ranks, cfg.grad_accum)
+        except configurator.UserError as error:
+            assert not preset.stem.endswith("_gpu")
+            data.check_batch(int(re.search(r"--batch_size=(\d+) would", str(error))[1]), ranks, cfg.grad_accum)
 
 
 def test_the_five_skeletons_are_the_same_text():

@@ -94,7 +94,9 @@ def test_every_released_setting_choice_and_preset_is_accepted(release, task):
             flags += [f"--{key}={choice}" for choice in typing.get_args(kind)]
     assert configurator.parse(new, flags) == configurator.parse(old, flags)
     for preset in release.glob(f"config/{task}_*.py"):
-        assert configurator.parse(new, [str(ROOT / "config" / preset.name)])
+        todays = str(ROOT / "config" / preset.name)
+        assert configurator.parse(new, [todays])
+        assert configurator.parse(old, [todays]) == configurator.parse(old, [str(preset)])
         assert configurator.parse(new, [str(preset)]) == configurator.parse(old, [str(preset)])
 
 

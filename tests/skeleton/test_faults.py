@@ -61,7 +61,7 @@ def test_three_ranks_resume_exactly_after_one_dies(script):
     assert f"left out: {path}" in err and "Traceback" not in err
     Path("die").touch()
     _, err = finish(start([*torchrun(3, "--max-restarts=1"), *flags, "--out_dir=restarted"]))
-    assert "resuming from step 2" in err
+    assert "resuming from step 3" in err  # rank 0 saved when it lost the other
     assert_same_run("steady", "restarted")
     assert torch.load("steady/last.pt")["skipped"] == 1
 
@@ -136,9 +136,27 @@ def test_endless_nan_stops_the_run(script, monkeypatch):
     assert "no finite loss" in refusal(script.train, "--out_dir=run", "--max_steps=40", "--batch_size=2")
 
 
-def test_a_bad_validation_file_is_an_error_that_loses_no_training(script):
+def test_a_bad_validation_file_is_named_before_training(script):
     path = damaged_copy(script, validation=True)
     assert str(path) in refusal(script.train, "--out_dir=run", "--data=damaged")
+    assert not Path("run").exists()
+
+
+def test_all_bad_validation_files_are_named_at_once(tiny, capsys):
+    script = tiny("train_harmonizer")
+    shutil.copytree(script.data, "damaged")
+    for name in "abc":
+        Path(f"damaged/val/{name}.png").write_text("no image")
+    said = refusal(script.train, "--data=damaged", "--num_workers=2") + capsys.readouterr().err
+    assert all(f"val/{name}.png" in said for name in "abc") and "3 of 4 failed" in said
+
+
+def test_a_validation_file_that_goes_bad_later_loses_no_training(tiny):
+    script = tiny("train_harmonizer")
+    shutil.copytree(script.data, "later")
+    script.train("--out_dir=run", "--data=later", "--max_minutes=1e-9")
+    Path("later/val/6.png").write_text("no image")
+    assert "later/val/6.png" in refusal(script.train, "--out_dir=run", "--data=later")
     assert torch.load("run/last.pt")["step"] == 4
 
 

@@ -6,12 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, TASKS, finish, last_json, start, torchrun
+from helpers import ROOT, TASKS, finish, last_json, needs_dinov2, start, torchrun
+from tiny_data import save, scene
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_every_task_and_finds_its_presets(source, tiny):
-    shutil.copytree(ROOT / "config", "project/config")
+def test_an_installed_copy_finds_its_presets_and_predicts_without_training(source, tiny):
+    for folder in ("config", "weights"):
+        shutil.copytree(ROOT / folder, f"project/{folder}")
     for path in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md", ROOT / "LICENSE"]:
         shutil.copy(path, "project")
     pip, offline = [sys.executable, "-m", "pip", "-q"], ["--no-deps", "--no-build-isolation", "--no-index"]
@@ -23,11 +25,22 @@ def test_an_installed_copy_runs_every_task_and_finds_its_presets(source, tiny):
             subprocess.run(["git", "-C", "project", *words.split()], check=True)
         package = f"git+{Path('project').resolve().as_uri()}"
     subprocess.run([*pip, "install", *offline, "--target=site", package], check=True)
+    site = Path("site").resolve()
+    launcher = [sys.executable, "-m"] if source == "wheel" else torchrun(1, "-m")
+    flags = ["config/shape_cpu.py", *tiny("train_shape").flags, "--max_steps=1", "--out_dir=run"]
+    assert last_json(finish(start([*launcher, "train_shape", *flags], pythonpath=site))[0])["step"] == 1
+    assert len(list(site.glob("config/**/*.py"))) == len(list(ROOT.glob("config/**/*.py")))
+
+    for time in range(2):
+        save(f"in/{time}.png", scene(0, 48, time))
+    commands = {task: [*tiny(f"train_{task}").predict_flags("in"), f"--output={task}"] for task in TASKS}
+    code = f"""
+import importlib, sys
+for task, flags in {commands}.items():
+    sys.argv[1:] = ["--mode=predict", *flags]
+    importlib.import_module("train_" + task).main()
+"""
+    needs_dinov2()
+    _, err = finish(start([sys.executable, "-c", code], pythonpath=site))
     for task in TASKS:
-        launcher = [sys.executable, "-m"] if source == "wheel" else torchrun(1, "-m")
-        flags = [f"config/{task}_cpu.py", *tiny(f"train_{task}").flags, "--max_steps=1", f"--out_dir={task}"]
-        code = f"import train_{task} as script; print(script.configurator.__file__)"
-        out, _ = finish(start([*launcher, f"train_{task}", *flags], pythonpath=Path("site").resolve()))
-        assert last_json(out)["step"] == 1
-    out, _ = finish(start([sys.executable, "-c", code], pythonpath=Path("site").resolve()))
-    assert Path(out.strip()).parent == Path("site").resolve()
+        assert f"using the pretrained {site}/weights/{task}.pt" in err and list(Path(task).rglob("*.png"))

@@ -1,11 +1,14 @@
 import itertools
 from fractions import Fraction
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import CPU
+from helpers import CPU, refusal
 from tiny_data import probe, save, scene, write_video
 
+import data
 import train_interp as interp
 
 
@@ -49,6 +52,50 @@ def test_a_repeated_frame_is_replaced_by_motion(script):
         *range(0, 17, 2),
         16,
     ]
+
+
+def test_animation_on_threes_moves_evenly(script):
+    script.predict(write_video("in.mp4", sliding(0, 0, 0, 6, 6, 6, 12, 12, 12, 18)), "--output=out.mp4")
+    views = sliding(*range(19))
+    places = [np.argmin([error(frame, view) for view in views]) for frame in probe("out.mp4")[0]]
+    assert places == [*range(19), 18]
+
+
+@pytest.mark.parametrize("before", [2, 3, 4, 20])
+def test_a_still_frame_before_a_caption_is_no_repeat(before):
+    (plain,) = sliding(0)
+    captioned = plain.copy()
+    captioned[48:56, 24:72] = 255
+    frames = list(enumerate([plain] * before + [captioned] * 5))
+    assert [time for time, _ in data.drop_repeats(iter(frames))] == list(range(before + 5))
+
+
+def test_a_folder_of_videos_and_a_video_of_any_suffix(script):
+    Path("clips").mkdir()
+    write_video("clips/a.mp4", sliding(0, 2, 4))
+    write_video("clips/b.mkv", sliding(0, 2))
+    script.predict("clips")
+    assert {path.name: data.video_length(path) for path in Path("result").iterdir()} == {"a.mp4": 6, "b.mkv": 4}
+    assert "folder" in refusal(script.predict, "clips", "--output=one.mp4")
+    assert "overwritten" in refusal(script.predict, "clips", "--output=clips")
+    script.predict(Path("clips/b.mkv").rename("b.unheard"), "--output=b.mp4")
+    assert len(probe("b.mp4")[0]) == 4
+
+
+def test_progress_knows_its_total(script):
+    source = write_video("in.mp4", sliding(0, 2, 4), 24)
+    script.checkpoint  # noqa: B018
+    with mock.patch.object(data, "progress", wraps=data.progress) as progress:
+        script.predict(source, "--output=out.mp4", "--fps=60")
+    assert progress.call_args.kwargs["total"] == len(probe("out.mp4")[0]) == 8
+
+
+def test_fine_tuning_on_one_video_holds_a_stretch_out(script):
+    write_video("in.mp4", [scene(0, 32, time - 12) for time in range(25)])
+    train, val, _ = interp.load_data(interp.Config(data="in.mp4"))
+    assert len(train) == 1 and train[0].stamp != val[0].stamp
+    scores = script.train("--data=in.mp4", f"--init_from={script.checkpoint}", "--out_dir=tuned")
+    assert scores["psnr"] > scores["baseline_psnr"]
 
 
 def test_retiming_streams():

@@ -1,0 +1,267 @@
+"""Rigs, the varied simulator and the strips, against OpenCV, closed forms and a ray tracer."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, assert_same_run, call, finish, last_json, refusal, rows, start
+from tiny_data import save
+
+import data
+import models
+import train_shape as shape
+from configurator import UserError
+
+# Another camera, with a strong lens, below a shorter robot of three segments that points up the picture.
+SECOND = {
+    "K": [[610, 0, 331.5], [0, 604, 228], [0, 0, 1]],
+    "distortion": [[-0.28, 0.09, 0.002, -0.001, 0.01]],
+    "rotation": [[1.25], [0.2], [-0.15]],
+    "translation_mm": [[-10], [70], [330]],
+    "image_size": [640, 480],
+    "length_mm": 140,
+    "radius_mm": 7,
+    "segments": 3,
+    "max_bend_degrees": 35,
+}
+
+
+def write_rig(**changes):
+    Path("rig.json").write_text(json.dumps({k: v for k, v in (SECOND | changes).items() if v is not None}))
+    return Path("rig.json")
+
+
+def opencv(points, **changes):
+    given = {key: np.array(value, float) for key, value in (SECOND | changes).items()}
+    pose = given["rotation"], given["translation_mm"]
+    return cv2.projectPoints(1000 * np.asarray(points), *pose, given["K"], given["distortion"])[0][:, 0]
+
+
+def planes_of(rig, seed, size):
+    scene = data.simulated_scene(rig, seed, np.zeros((3, size, size), np.uint8), size, np.random.default_rng(0))
+    return scene["curve"], scene["geometry"] / 255
+
+
+@pytest.fixture
+def exact(monkeypatch):
+    """The simulator with no calibration error and a bare tube with flat ends, past both caches."""
+    monkeypatch.setattr(data, "miscalibrate", lambda rig, rng: rig)
+    monkeypatch.setattr(data, "render_shape", data.render_shape.__wrapped__.__wrapped__)
+
+    def outline(rig, rng):
+        return np.array([[0, 0], [0, rig.radius], [rig.length, rig.radius], [rig.length, 0]])
+
+    monkeypatch.setattr(data, "random_outline", outline)
+
+
+@pytest.mark.parametrize(
+    "distortion", [SECOND["distortion"], [0.1, -0.05, 0.01, 0.02], [3, 1, 0.01, 0, 0.1, 3.2, 2, 0.3]]
+)
+def test_projection_agrees_with_opencv(distortion):
+    rig = data.read_rig(write_rig(distortion=distortion))
+    points = np.random.default_rng(0).uniform([-0.1, -0.1, 0], [0.1, 0.1, 0.14], (200, 3))
+    expected = opencv(points, distortion=distortion)
+    assert np.stack(data.project(rig, points), 1) == pytest.approx(expected, abs=1e-6)
+    assert torch.stack(data.project(rig, torch.tensor(points)), 1).numpy() == pytest.approx(expected, abs=1e-6)
+
+
+def test_the_rig_in_the_docs_is_the_default():
+    Path("rig.json").write_text(re.search(r"```json\n(.*?)```", (ROOT / "docs/shape.md").read_text(), re.S)[1])
+    for ours, theirs in zip(data.read_rig(Path("rig.json")), data.MOSS_RIG):
+        assert ours == pytest.approx(theirs, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"K": None}, "needs 'K'"),
+        ({"K": np.transpose(SECOND["K"]).tolist()}, "'K' must be"),
+        ({"length": 140}, "unknown key 'length'"),
+        ({"length_mm": "long"}, "needs 'length_mm'"),
+        ({"radius_mm": 0}, "above zero"),
+        ({"segments": 1.5}, "whole number"),
+        ({"distortion": [0] * 14}, "4, 5 or 8"),
+        ({"rotation": [1] * 9}, "no rotation"),
+        ({"translation_mm": [-0.01, 0.07, 0.33]}, "in millimetres"),
+        ({"length_mm": 0.14, "radius_mm": 0.007}, "in millimetres"),
+        ({"translation_mm": [900, 70, 330]}, "outside the picture"),
+        ({"crop": [0, 0, 641, 480]}, "crop="),
+    ],
+)
+def test_a_rig_that_cannot_be_right_is_refused(changes, cause):
+    with pytest.raises(UserError, match=f"rig.json: .*{cause}"):
+        data.read_rig(write_rig(**changes))
+
+
+def test_shapes_have_the_rigs_length_and_bends_that_drift():
+    rig = data.read_rig(write_rig(segments=1))
+    bends, drifts = [], []
+    for seed in range(60):
+        curve = data.simulated_curve(rig, seed)
+        assert data.curve_length(curve) == pytest.approx(0.14, rel=1e-3) and not curve[0].any()
+        tangents = np.diff(curve, axis=0) / 0.0028
+        bends.append(np.degrees(np.arccos(min(tangents[0] @ tangents[-1], 1))))
+        drifts.append(np.ptp(np.linalg.norm(np.diff(tangents, axis=0), axis=1)))
+    assert 30 < max(bends) < 36 and np.median(drifts) > 3e-4
+
+
+def test_the_tube_is_rendered_as_a_ray_tracer_sees_it(exact):
+    """A straight cylinder in closed form, along OpenCV's undistorted rays, at 4 x 4 rays a pixel."""
+    rig, size = data.read_rig(write_rig(max_bend_degrees=1e-9, crop=[200, 80, 440, 400])), 96
+    _, (coverage, *_, s) = planes_of(rig, 0, size)
+    along = (np.arange(4 * size) + 0.5) / (4 * size)
+    pixels = np.stack(np.meshgrid(200 + 240 * along - 0.5, 80 + 320 * along - 0.5), -1).reshape(-1, 1, 2)
+    rays = cv2.undistortPoints(pixels, np.array(SECOND["K"]), np.array(SECOND["distortion"]))[:, 0]
+    rotation = cv2.Rodrigues(np.array(SECOND["rotation"]))[0]
+    rays, eye = np.c_[rays, np.ones(len(rays))] @ rotation, -np.ravel(SECOND["translation_mm"]) @ rotation
+    a, b, c = (rays[:, :2] ** 2).sum(1), rays[:, :2] @ eye[:2], eye[:2] @ eye[:2] - 7**2
+    root = np.sqrt(np.maximum(b * b - a * c, 0))
+    enters, leaves = (eye[2] + rays[:, 2] * (-b + sign * root) / a for sign in (-1, 1))
+    hit = (root > 0) & (np.maximum(enters, leaves) > 0) & (np.minimum(enters, leaves) < 140)
+    mask = data.resize(hit.reshape(4 * size, -1).astype(np.float32), size, size)
+    assert np.abs(coverage - mask).max() < 0.15 and coverage.sum() == pytest.approx(mask.sum(), rel=0.03)
+    true_s = data.resize((enters.clip(0, 140) / 140).reshape(4 * size, -1).astype(np.float32), size, size)
+    assert np.abs(1.5 * s - 0.25 - true_s)[mask > 0.99].max() < 0.012  # the far side would be 0.03 off
+
+
+def test_a_strip_along_the_true_curve_holds_a_band_of_one_radius(exact):
+    rig = data.read_rig(write_rig())
+    curve, planes = planes_of(rig, 3, 192)
+    grid, axes = models.StripReader(rig, 2, 3).follow(torch.tensor(curve[None]).float())
+    strip = torch.nn.functional.grid_sample(torch.tensor(planes[None, :1]).float(), grid, align_corners=False)[0, 0]
+    radii = torch.linspace(-3, 3, 32)
+    assert (strip[14:106].sum(1) * 6 / 31).numpy() == pytest.approx(2, abs=0.06)
+    assert (strip[14:106] @ radii / strip[14:106].sum(1)).abs().max() < 0.04
+    assert strip[:4].max() == strip[-8:].max() == 0
+    assert (axes @ axes.mT).numpy() == pytest.approx(np.broadcast_to(np.eye(3), (1, 51, 3, 3)), abs=1e-5)
+
+
+def test_a_scene_is_painted_the_same_in_any_batch_and_differently_each_time():
+    cfg = shape.Config(size=16, shapes=1)
+    simulation = shape.load_data(cfg)[0]
+    scenes = [shape.make_sample(simulation, cfg, 0, 0, np.random.default_rng(i)) for i in range(4)]
+    batch = torch.utils.data.default_collate(scenes)
+    parts = [batch[key] for key in ("geometry", "background", "grain", "dice")]
+    images = shape.paint(*parts)
+    torch.testing.assert_close(images[2:3], shape.paint(*(part[2:3] for part in parts)))
+    on_robot = batch["geometry"][0, 0] > 250
+    assert on_robot.any() and images[:, :, on_robot].mean((1, 2)).std() > 0.05
+
+
+def test_backgrounds_come_from_photos_and_the_empty_rig_stays_in_place():
+    rig = data.read_rig(write_rig(crop=[320, 0, 640, 320]))
+    photo = np.zeros((480, 640, 3), np.uint8)
+    photo[:, 300:] = (250, 0, 9)
+    for i in range(20):
+        save(f"photos/{i}.png", photo)
+    train, val = data.find_backgrounds("photos")
+    assert (len(train), len(val), len({*train, *val})) == (18, 2, 20)
+    cfg, simulation = shape.Config(size=8), data.Simulation(rig, 2, train, [])
+    backgrounds = [shape.make_sample(simulation, cfg, 0, 0, np.random.default_rng(i))["background"] for i in range(30)]
+    assert 12 < sum((background.T == (250, 0, 9)).all() for background in backgrounds) < 30
+
+
+def test_a_second_rig_trains_from_its_json_alone(monkeypatch):
+    monkeypatch.setattr(shape, "SIMULATED_VALIDATION", 40)
+    flags = ["--size=32", "--width=8", "--batch_size=16", "--max_steps=120", "--warmup_steps=10", "--shapes=200"]
+    result = call(shape, f"--rig={write_rig()}", *flags, "--passes=1", "--out_dir=run")
+    assert result["mers_mm"] < 0.85 * result["baseline_mers_mm"]
+
+    Path("rig.json").unlink()  # the checkpoint brings it
+    save("a.png", np.zeros((480, 640, 3), np.uint8))
+    call(shape, "--mode=predict", "--out_dir=run", "--input=a.png", "--output=result")
+    points = json.loads(Path("result/a.json").read_text())["points_mm"]
+    assert data.curve_length(points) == pytest.approx(140, rel=0.15)
+    other = ["--mode=predict", "--out_dir=run", "--input=a.png", "--output=result", f"--rig={write_rig(length_mm=99)}"]
+    assert "trained for another rig" in refusal(call, shape, *other)
+
+
+def test_the_straight_robot_is_drawn_where_opencv_puts_it():
+    save("a.png", np.zeros((480, 640, 3), np.uint8))
+    flags = ["--mode=predict", "--ckpt=pretrained", "--straight", f"--rig={write_rig()}", "--output=check"]
+    call(shape, *flags, "--input=a.png")
+    green = (data.read_image(Path("check/a_straight.png")) == (0, 255, 0)).all(2)
+    spots = opencv(np.linspace([0, 0, 0.04], [0, 0, 0.14], 9)).round().astype(int)
+    assert all(green[y - 1 : y + 2, x - 1 : x + 2].any() for x, y in spots)
+    assert np.flatnonzero(green.any(1))[0] == pytest.approx(spots[-1, 1], abs=4)
+    assert "proportions" in refusal(call, shape, *flags, f"--input={save('b.png', np.zeros((90, 400, 3), np.uint8))}")
+
+
+@pytest.mark.parametrize("teach", [0, 1])
+def test_votes_trace_the_robot_only_when_taught(teach):
+    cfg = shape.Config(model="voting", size=32, patch=1, width=4, passes=0, teach=teach, lr=0.02)
+    simulation, _, facts = shape.load_data(cfg)
+    scenes = [shape.make_sample(simulation, cfg, 0, 0, np.random.default_rng(i)) for i in range(4)]
+    batch = torch.utils.data.default_collate(scenes)
+    objective = shape.Objective(shape.build_model(cfg, facts, False), cfg)
+    optimizer = shape.build_optimizer(objective.model, cfg)
+    for _ in range(60):
+        objective(batch)["loss"].backward()
+        torch.nn.utils.clip_grad_norm_(objective.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+    weight, s, *_ = (part.detach().numpy().ravel() for part in objective.model(objective.images(batch))[1])
+    planes = batch["geometry"].numpy() / 255
+    mask, true_s = (x.reshape(4, 16, 2, 16, 2).sum((2, 4)).ravel() for x in (planes[:, 0], planes[:, 0] * planes[:, 4]))
+    on = mask > 1
+    traces = np.corrcoef(weight, mask)[0, 1] > 0.45 and np.corrcoef(s[on], true_s[on] / mask[on])[0, 1] > 0.8
+    assert traces == bool(teach)
+
+
+def test_muon_takes_the_orthogonal_factor():
+    matrix = torch.randn(8, 30) * torch.logspace(0, -1.5, 8)[:, None]
+    u, _, vh = torch.linalg.svd(matrix, full_matrices=False)
+    assert (u.T @ shape.orthogonalize(matrix) @ vh.T).numpy() == pytest.approx(0.92 * np.eye(8), abs=0.3)
+
+
+def test_labelled_frames_fine_tune_the_simulated_model_with_its_rig(capsys):
+    """The labels lie 12 mm to one side of what the calibration says, which only they can teach."""
+    for i in range(10):
+        curve = data.random_robot(i)
+        save(f"frames/{'val' if i < 2 else 'train'}/{i}.png", data.render_robot(curve, 192))
+        np.savetxt(f"frames/{'val' if i < 2 else 'train'}/{i}.csv", 1000 * curve + [12, 0, 0], delimiter=",")
+    before = call(shape, "--mode=eval", "--ckpt=pretrained", "--data=frames")
+    flags = ["--init_from=pretrained", "--data=frames", "--shapes=8", "--batch_size=8", "--lr=5e-4", "--warmup_steps=0"]
+    after = call(shape, *flags, "--max_steps=30", "--log_every=30", "--out_dir=run")
+    assert after["mers_mm"] < 0.7 * before["mers_mm"] and rows("run")[-1]["band"] > 0
+    assert "start fresh" not in capsys.readouterr().err
+    assert "not of the rig's robot" in refusal(call, shape, *flags, f"--rig={write_rig()}")
+
+
+def test_settings_that_would_be_ignored_are_refused(tiny):
+    assert "add --mode=predict" in refusal(call, shape, "--straight")
+    assert "need --simulator=varied" in refusal(call, shape, "--simulator=plain", "--rig=moss")
+    assert "needs --rig" in refusal(tiny("train_shape").train, f"--backgrounds={tiny('train_shape').data}")
+
+
+def test_with_a_rig_a_step_never_waits_under_cudas_rules_and_reaches_every_parameter(tiny):
+    script = tiny("train_shape")
+    flags = [*script.flags, "--rig=moss", "--shapes=4", "--size=48", "--model=voting", "--passes=2", "--jitter=0.1"]
+    save("in/a.png", np.zeros((48, 48, 3), np.uint8))
+    arguments = [script.path.stem, json.dumps([flags]), json.dumps(script.predict_flags("in"))]
+    out, _ = finish(start([sys.executable, ROOT / "tests/pretend_cuda.py", *arguments]))
+    assert last_json(out) == [0]
+
+    cfg = shape.Config(size=16, width=2, shapes=4, batch_size=2)
+    simulation, _, facts = shape.load_data(cfg)
+    objective = shape.Objective(shape.build_model(cfg, facts, False), cfg)
+    objective(next(shape.load_batches(simulation, cfg, 0, torch.device("cpu"))))["loss"].backward()
+    assert all(parameter.grad is not None for parameter in objective.parameters())
+
+
+def test_a_run_with_a_rig_resumes_exactly_but_not_on_another_rig(tiny):
+    script = tiny("train_shape")
+    moss = re.search(r"```json\n(.*?)```", (ROOT / "docs/shape.md").read_text(), re.S)[1]
+    Path("rig.json").write_text(moss)
+    flags = ["--rig=rig.json", "--shapes=4", "--passes=1"]
+    script.train(*flags, "--out_dir=whole")
+    assert script.train(*flags, "--out_dir=parts", "--max_minutes=1e-9")["stopped"]
+    script.train(*flags, "--out_dir=parts")
+    assert_same_run("whole", "parts")
+    Path("rig.json").write_text(moss.replace("885.82", "900"))
+    assert "rig" in refusal(script.train, *flags, "--out_dir=parts", "--max_steps=6")

@@ -1,0 +1,158 @@
+import csv
+import dataclasses
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, call
+from PIL import Image
+from scipy import ndimage
+from skimage.measure import regionprops
+from tiny_data import forget_notices, save, scene
+
+import data
+import models
+import train_panoptic as panoptic
+
+CATEGORIES = [data.Category(1, "=cell", 1), data.Category(2, "background", 0)]
+
+
+@pytest.fixture
+def script(tiny):
+    return tiny("train_panoptic")
+
+
+def field(height, width, radius=6, brightness=120):
+    """Blurred, noisy discs, one in each cell of a grid. Returns the image and the discs' numbers."""
+    rng = np.random.default_rng(0)
+    ys, xs = np.indices((height, width))
+    pitch = 4 * radius
+    cells = ys // pitch * (width // pitch + 1) + xs // pitch
+    shifts = rng.uniform(1.3 * radius, 2.7 * radius, (2, cells.max() + 1))
+    inside = np.hypot(ys % pitch - shifts[0, cells], xs % pitch - shifts[1, cells]) < radius
+    grey = 6 + brightness * ndimage.gaussian_filter(inside.astype(float), radius / 7) + rng.normal(0, 1, inside.shape)
+    return grey.clip(0, 255).astype(np.uint8)[..., None].repeat(3, 2), (cells + 1) * inside
+
+
+@pytest.mark.parametrize("size", [(1, 1), (7, 200), (41, 42), (131, 97)])
+def test_tiles_blend_back_into_the_picture(size):
+    image = np.random.default_rng(0).random((*size, 3), np.float32)
+    seen = []
+
+    def run(tile):
+        seen.append(max(tile.shape))
+        return torch.tensor(tile).permute(2, 0, 1)
+
+    bands = list(models.blend_tiles(run, image, (32, 32), 8))
+    assert torch.cat(bands, 1).permute(1, 2, 0).numpy() == pytest.approx(image, abs=1e-6)
+    assert max(seen) <= 42 and max(band.shape[1] for band in bands) <= 42
+
+
+def test_tiles_that_disagree_leave_no_seam():
+    levels = itertools.cycle([0, 1])
+    (band,) = models.blend_tiles(
+        lambda t: torch.full((1, *t.shape), next(levels) * 1.0), np.zeros((4, 300)), (64, 64), 16
+    )
+    assert band.max() == 1 and band.diff().abs().max() < 0.15
+
+
+def test_small_objects_are_learned_and_predicted_at_one_pixel_scale(script, monkeypatch):
+    image, discs = field(72, 72, radius=3)
+    for i in range(2):
+        save(f"set/{i}.png", image)
+        save(f"set/{i}_masks.png", discs.astype(np.uint8))
+    script.train("--data=set", "--object_size=12", "--out_dir=run", "--max_steps=1")
+    facts = torch.load("run/last.pt")["facts"]
+    assert (facts["pixel_scale"], facts["tiled"]) == (2, True)
+
+    enlargements = []
+    probabilities = models.Teacher.probabilities
+
+    def spy(self, image, view, *rest):
+        enlargements.append(view[0] / image.shape[0])
+        assert max(view) <= 1.3 * 28 + 1
+        return probabilities(self, image, view, *rest)
+
+    monkeypatch.setattr(models.Teacher, "probabilities", spy)
+    save("wide/a.png", image[:30, :60])
+    for flags, expected in (([], 2), (["--pixel_scale=1"], 1)):
+        enlargements.clear()
+        script.predict("wide", "--ckpt=run/last.pt", *flags)
+        assert set(enlargements) == {expected} and len(enlargements) > 1
+
+
+def test_a_scene_model_says_when_it_shrinks_a_field(script, capsys):
+    forget_notices()
+    script.predict(save("a.png", scene()))
+    assert "--pixel_scale" not in capsys.readouterr().err
+    script.predict(save("b.png", np.tile(scene(), (4, 4, 1))))
+    assert "--pixel_scale=0.583" in capsys.readouterr().err
+
+
+def test_the_table_agrees_with_scikit_image_and_ids_never_collide(capsys):
+    image, discs = field(48, 72)
+    label = data.from_maps((discs == 0).astype(int), discs, np.array([True, False]))
+    results = []
+    for stem in ("01", "1", "@1"):
+        entry = data.write_panoptic(Path("out"), stem, image, label, CATEGORIES, np.full(8, 0.75))
+        results.append(entry | data.describe_image(data.Scene(stem, stem, Path(f"{stem}.tif")), image))
+    data.write_panoptic_summaries(Path("out"), CATEGORIES, results)
+
+    assert [entry["id"] for entry in data.read_json(Path("out/panoptic.json"))["images"]] == ["01", "1", "@1"]
+    assert "01.tif: 6 =cell" in capsys.readouterr().err
+    instances = np.array(Image.open("out/instances/01.png"))
+    assert instances.dtype == np.uint16 and np.array_equal(instances > 0, discs > 0)
+    table = list(csv.DictReader(Path("out/segments.csv").read_text().splitlines()))
+    assert [(row["image"], row["class"]) for row in table[-2:]] == [("'@1.tif", "'=cell"), ("'@1.tif", "background")]
+    for row, region in zip(table[:6], regionprops(instances), strict=True):
+        top, left, bottom, right = region.bbox
+        expected = [region.label, region.area, *region.centroid[::-1], left, top, right - left, bottom - top, 0.75]
+        columns = ["instance", "area", "centre_x", "centre_y", "left", "top", "width", "height", "confidence"]
+        assert [float(row[column]) for column in columns] == pytest.approx(expected, abs=0.006)
+
+
+def test_more_objects_than_16_bits_hold_keep_their_numbers():
+    instances = np.arange(1, 260 * 260 + 1).reshape(260, 260)
+    label = data.from_maps(np.zeros_like(instances), instances, np.array([True, False]))
+    data.write_panoptic(Path("out"), "a", np.zeros((260, 260, 3), np.uint8), label, CATEGORIES)
+    assert np.array_equal(data.read_ids(Path("out/instances/a.png")), instances)
+
+
+def test_eval_writes_what_predict_does(script):
+    script.eval("--output=scored")
+    (entry,) = data.read_json(Path("scored/panoptic.json"))["images"]
+    script.predict(script.data / "images" / entry["file_name"])
+    for name in ("panoptic.json", "segments.csv"):
+        assert Path("scored", name).read_text() == Path("result", name).read_text()
+
+
+# The shipped weights
+
+
+def pq_of_discs(instances, discs):
+    guess, truth = (data.from_maps((x == 0).astype(int), x, np.array([True, False])) for x in (instances, discs))
+    return panoptic.quality([panoptic.count_matches(guess, truth)], CATEGORIES)["per_class"]["=cell"]
+
+
+def test_three_lines_of_python_give_what_predict_writes():
+    image, discs = field(96, 120)
+    model, cfg = panoptic.load()
+    objects = panoptic.find_objects(model, cfg, image)
+    assert objects.instances.max() == 20
+    assert pq_of_discs(objects.instances, discs)["pq"] == pytest.approx(STORED_PQ, abs=0.5)
+
+    flags = [f"--ckpt={ROOT / 'weights/panoptic.pt'}", f"--input={save('a.png', image)}", "--output=out"]
+    call(panoptic, "--mode=predict", *flags)
+    assert np.array_equal(data.read_ids(Path("out/instances/a.png")), objects.instances)
+    assert data.read_json(Path("out/panoptic.json"))["annotations"][0]["segments_info"] == objects.segments
+
+
+@pytest.mark.parametrize(("radius", "brightness", "scale"), [(6, 30, 0), (6, 240, 0), (18, 120, 0.33), (3, 120, 2)])
+def test_no_object_is_cut_doubled_or_too_small_in_a_field_of_many_tiles(monkeypatch, radius, brightness, scale):
+    monkeypatch.setattr(panoptic, "CONV_TILE", 96)
+    image, discs = field(28 * radius, 36 * radius, radius, brightness)
+    model, cfg = panoptic.load()
+    objects = panoptic.find_objects(model, dataclasses.replace(cfg, pixel_scale=scale), image)
+    assert pq_of_discs(objects.instances, discs)["rq"] == 100

@@ -1,0 +1,205 @@
+"""What a run of days meets. The skeleton is the same text in every script, so most of this is tried on one."""
+
+import contextlib
+import json
+import math
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import assert_same_run, finish, free_port, last_json, refusal, rows, start, torchrun
+from tiny_data import save, scene
+
+import data
+
+
+@pytest.fixture
+def one(tiny):
+    return tiny("train_shape")
+
+
+def endless(script, *flags, **options):
+    """A run in `run` that has logged a step, and would never save or end by itself."""
+    log = Path("run/metrics.jsonl")
+    before = log.stat().st_mtime_ns if log.exists() else 0
+    flags = [*flags, "--out_dir=run", "--max_steps=1000000", "--save_every=0", "--eval_every=0", "--max_minutes=9"]
+    process = start([sys.executable, script.path, *script.flags, *flags], **options)
+    while process.poll() is None and not (log.exists() and log.stat().st_size and log.stat().st_mtime_ns != before):
+        time.sleep(0.01)
+    return process
+
+
+def test_a_folder_takes_one_run_at_a_time_and_a_kill_frees_it(one):
+    process = endless(one, "--num_workers=1")
+    flags = "--out_dir=run", "--max_steps=1000000", "--max_minutes=1e-9"
+    try:
+        assert "another run is using it" in refusal(one.train, *flags)
+        process.kill()  # the rank alone: its worker may live on for some seconds
+        process.wait()
+        assert one.train(*flags) == {"step": 1, "stopped": True}
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        finish(process, ok=False)
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGUSR1], ids=["SIGHUP", "SIGUSR1"])
+def test_a_hang_up_or_a_warning_saves_even_when_nobody_reads_stderr(one, number):
+    reader, writer = os.pipe()
+    os.close(reader)
+    process = endless(one, "--num_workers=1", stderr=writer, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL))
+    os.close(writer)
+    os.killpg(process.pid, number)
+    out, _ = finish(process)
+    assert last_json(out) == {"step": rows("run")[-1]["step"], "stopped": True}
+    assert torch.load("run/last.pt")["step"] == last_json(out)["step"] > 0
+
+
+def test_nohup_keeps_its_meaning(monkeypatch):
+    installed = []
+    monkeypatch.setattr(signal, "getsignal", lambda number: signal.SIG_IGN)
+    monkeypatch.setattr(signal, "signal", lambda number, handler: installed.append(number))
+    data.on_stop_signals(print)
+    assert installed == [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
+
+
+def fail_in_third_step(script, patch, error):
+    forward, calls = script.module.Objective.forward, []
+
+    def failing(*args):
+        calls.append(forward(*args))  # BatchNorm has seen the batch by now
+        if len(calls) == 3:
+            raise error
+        return calls[-1]
+
+    patch.setattr(script.module.Objective, "forward", failing)
+
+
+def test_any_error_saves_first_and_the_resume_is_exact(script, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        fail_in_third_step(script, patch, ZeroDivisionError())
+        script.train("--out_dir=run")
+    assert torch.load("run/last.pt")["step"] == 2
+    script.train("--out_dir=run")
+    assert_same_run("run", script.checkpoint.parent)
+
+
+def real_allocation_error():
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(2**60, dtype=torch.uint8)
+    return caught.value
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        (MemoryError(), "out of memory"),
+        (real_allocation_error(), "out of memory"),
+        (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate"), "--grad_accum"),
+        (torch.distributed.DistBackendError("NCCL error in: a.cpp\nLast error:\nNo space in /dev/shm"), "/dev/shm"),
+    ],
+)
+def test_a_lack_of_memory_and_nccls_cause_get_one_line(one, monkeypatch, error, words):
+    fail_in_third_step(one, monkeypatch, error)
+    assert words in refusal(one.train, "--out_dir=run")
+
+
+def test_the_time_limit_also_stops_an_evaluation(tiny, monkeypatch):
+    script, scored = tiny("train_homography"), []
+    score, clock = script.module.score, time.monotonic
+    with monkeypatch.context() as patch:
+        patch.setattr(script.module, "score", lambda *args: scored.append(1) or score(*args))
+        patch.setattr(time, "monotonic", lambda: clock() + 7200 * len(scored))  # an item takes two hours
+        assert script.train("--out_dir=run", "--max_minutes=60") == {"step": 4, "stopped": True}
+    assert len(scored) == 1
+    script.train("--out_dir=run")
+    assert_same_run("run", script.checkpoint.parent)
+
+
+def test_evaluation_reads_ahead_in_workers_with_the_same_scores(script, monkeypatch):
+    expected, read_item, threads = script.eval(), script.module.read_item, set()
+
+    def watched(*args):
+        threads.add(threading.current_thread())
+        return read_item(*args)
+
+    monkeypatch.setattr(script.module, "read_item", watched)
+    assert script.eval("--num_workers=2") == expected
+    assert threads and threading.main_thread() not in threads
+
+
+def test_reading_ahead_is_bounded_and_in_order():
+    taken = []
+    results = data.read_ahead(lambda i: i * i, (taken.append(i) or i for i in range(20)), workers=2)
+    assert (next(results), taken) == (0, [0, 1, 2])
+    assert list(results) == [i * i for i in range(1, 20)]
+
+
+def test_a_resume_on_changed_data_says_so(one, capsys):
+    shutil.copytree(one.data, "mine")
+    flags = "--data=mine", "--out_dir=mine/run", "--max_minutes=1e-9"
+    one.train(*flags)
+    one.train(*flags)
+    assert "has changed" not in capsys.readouterr().err
+    save("mine/train/3.png", scene(5, 32))
+    one.train(*flags)
+    assert "the data has changed since step 2" in capsys.readouterr().err
+
+
+def strict_json(text):
+    return json.loads(text, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
+
+
+def test_a_nan_score_is_never_best_and_fails_the_run_in_valid_json(one, monkeypatch):
+    scores, summarize = iter([math.nan, 5.0, math.nan, math.nan]), one.module.summarize
+    monkeypatch.setattr(one.module, "summarize", lambda *args: summarize(*args) | {"mers_mm": next(scores)})
+    assert "mers_mm is nan" in refusal(one.train, "--out_dir=run", "--eval_every=1")
+    assert (torch.load("run/best.pt")["step"], torch.load("run/last.pt")["best"]) == (2, 5.0)
+    logged = [strict_json(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
+    assert [row["mers_mm"] for row in logged if row["split"] == "val"] == [None, 5.0, None, None]
+    out, _ = finish(start([sys.executable, one.path, *one.flags, "--out_dir=run"]), ok=False)
+    assert strict_json(out)["mers_mm"] is None
+
+
+def test_the_scalers_warm_up_is_no_failure(tiny, monkeypatch):
+    one = tiny("train_homography")
+    scaler = torch.amp.GradScaler
+    monkeypatch.setattr(torch.amp, "GradScaler", lambda *args, **options: scaler(*args, init_scale=2.0**50, **options))
+    one.train("--out_dir=run", "--dtype=float16", "--max_steps=50", "--batch_size=2", f"--init_from={one.checkpoint}")
+    assert rows("run")[0]["step"] > one.module.PATIENCE and torch.load("run/last.pt")["skipped"] == 0
+
+
+@pytest.mark.parametrize("key", ["config", "model", "facts", "step", "optimizer"])
+def test_a_checkpoint_with_a_missing_key_gets_one_line(one, key):
+    shutil.copytree(one.checkpoint.parent, "run")
+    torch.save({k: v for k, v in torch.load("run/last.pt").items() if k != key}, "run/last.pt")
+    assert "run/last.pt: " in refusal(one.train, "--out_dir=run")
+    if key != "optimizer":
+        assert f"lacks {key}" in refusal(one.eval, "--ckpt=run/last.pt")
+
+
+def test_a_restart_on_two_nodes_resumes(one):
+    """Only the node that fails counts a restart."""
+    code = """
+def schedule(step, cfg, history, original=schedule):
+    if RANK == 1 and step == 2 and os.path.exists("die"):
+        os.remove("die")
+        os._exit(9)
+    if RANK == 0 and step == 2 and not os.path.exists("waited"):
+        Path("waited").touch()
+        STOP.wait(300)  # as under NCCL, until its torchrun ends it for the restart
+        os._exit(0)
+    return original(step, cfg, history)
+"""
+    Path("die").touch()
+    meeting = ["--nnodes=2", "--rdzv_backend=c10d", f"--rdzv_endpoint=127.0.0.1:{free_port()}", "--rdzv_id=test"]
+    launcher = torchrun(1, *meeting, "--max-restarts=2", "--local_addr=127.0.0.1", "--rdzv_conf=last_call_timeout=1")
+    command = [*launcher, one.edited(code), *one.flags, "--out_dir=run", "--save_every=2"]
+    outs, errs = zip(*[finish(node) for node in [start(command), start(command)]])
+    assert "resuming from step 2" in "".join(errs) and last_json("".join(outs))["step"] == 4

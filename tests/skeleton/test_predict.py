@@ -1,0 +1,65 @@
+"""Predict on many files: ranks share them, and a bad one costs only its own result."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import finish, refusal, start, torchrun
+from tiny_data import save, scene
+
+
+@pytest.fixture(params=["harmonizer", "homography", "panoptic", "shape"])
+def per_image(request, tiny):
+    """The scripts that take a folder of separate images, and five of those."""
+    for i in range(5):
+        save(f"in/{i}.png", scene(i))
+    return tiny(f"train_{request.param}")
+
+
+def written(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_a_bad_file_is_named_and_the_rest_is_done(per_image, capsys):
+    Path("in/1.png").unlink()
+    Path("in/2.png").unlink()
+    per_image.predict("in", "--output=good")
+    for i in (1, 2):
+        Path(f"in/{i}.png").write_text("no image")
+    said = refusal(per_image.predict, "in") + capsys.readouterr().err
+    assert "in/1.png" in said and "in/2.png" in said and "2 of 5 failed" in said
+    assert written("result") == written("good") != {}
+
+
+def test_replacing_earlier_files_is_said(per_image, capsys):
+    per_image.predict("in")
+    assert "replacing" not in capsys.readouterr().err
+    per_image.predict("in")
+    assert f"replacing {len(written('result'))} earlier file" in capsys.readouterr().err
+
+
+def test_a_failed_run_leaves_no_old_summary_beside_new_pictures(tiny, monkeypatch):
+    script = tiny("train_panoptic")
+    save("in/a.png", scene())
+    script.predict("in")
+    assert Path("result/panoptic.json").exists()
+    monkeypatch.setattr(script.module.data, "attempt_each", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        script.predict("in")
+    assert not Path("result/panoptic.json").exists()
+
+
+def test_two_ranks_share_the_files_and_write_what_one_does(tiny):
+    script = tiny("train_panoptic")
+    for i in range(5):
+        save(f"in/{i}.png", scene(i))
+    script.predict("in")
+    shutil.move("result", "alone")
+    spy = """
+def predict_all(jobs, work, *args, original=predict_all, **options):
+    original(jobs, lambda job: Path(f"{job.name} by {RANK}").touch() or work(job), *args, **options)
+"""
+    flags = ["--mode=predict", f"--ckpt={script.checkpoint}", *script.predict_flags("in")]
+    finish(start([*torchrun(2), script.edited(spy), *flags]))
+    assert written("result") == written("alone")
+    assert sorted(path.name for path in Path().glob("* by *")) == [f"{i} by {i % 2}" for i in range(5)]
