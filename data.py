@@ -1376,10 +1376,18 @@ def say(text: str) -> None:
         tqdm.write(text, file=sys.stderr)
 
 
+class LogLines:
+    """Where a bar goes when stderr is a file: each redraw becomes a line of its own."""
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+
+
 def progress(items: Iterable | None = None, **options: Any) -> tqdm:
     """A bar with the time left, on the first rank. In a log file it stays out of short work and is seldom redrawn."""
     if not sys.stderr.isatty():
-        options = {"mininterval": 30, "maxinterval": 30, "delay": 5} | options
+        options = {"file": LogLines(), "position": 0, "mininterval": 30, "maxinterval": 30, "delay": 5} | options
     return tqdm(items, disable=not is_first_rank(), **options)
 
 

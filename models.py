@@ -167,7 +167,7 @@ def restore_buffers(model: nn.Module, copies: list[Tensor]) -> None:
 
 def from_authors(loaded: dict) -> dict:
     """A published network's weight file as a checkpoint of ours. Anything else passes through."""
-    return cain_from_authors(loaded) or loaded
+    return harmonizer_from_authors(loaded) or cain_from_authors(loaded) or loaded
 
 
 def read_pretrained(name: str) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, TASKS, finish, last_json, needs_dinov2, start, torchrun
+from helpers import ROOT, TASKS, finish, last_json, start, torchrun
 from tiny_data import save, scene
 
 
@@ -40,7 +40,6 @@ for task, flags in {commands}.items():
     sys.argv[1:] = ["--mode=predict", *flags]
     importlib.import_module("train_" + task).main()
 """
-    needs_dinov2()
     _, err = finish(start([sys.executable, "-c", code], pythonpath=site))
     for task in TASKS:
         assert f"using the pretrained {site}/weights/{task}.pt" in err and list(Path(task).rglob("*.png"))

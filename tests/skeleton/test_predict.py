@@ -4,8 +4,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tqdm
 from helpers import finish, refusal, start, torchrun
 from tiny_data import save, scene
+
+import data
 
 
 @pytest.fixture(params=["harmonizer", "homography", "panoptic", "shape"])
@@ -63,3 +66,14 @@ def predict_all(jobs, work, *args, original=predict_all, **options):
     finish(start([*torchrun(2), script.edited(spy), *flags]))
     assert written("result") == written("alone")
     assert sorted(path.name for path in Path().glob("* by *")) == [f"{i} by {i % 2}" for i in range(5)]
+
+
+def test_long_work_shows_its_total_and_time_left_in_a_log_file(capsys, monkeypatch):
+    now = [0]
+    monkeypatch.setattr(tqdm.std, "time", lambda: now[0])
+    list(data.progress(range(3)))
+    assert capsys.readouterr().err == ""
+    for _ in data.progress(range(3)):
+        now[0] += 60
+    first, *_, last = capsys.readouterr().err.splitlines()
+    assert "1/3 [01:00<02:00" in first and "3/3" in last

@@ -28,7 +28,7 @@ def test_predict_falls_back_to_them_and_points_to_them_after_a_run_on_built_in_d
         assert "using out/train_homography" in said and ("--ckpt=pretrained" in said) == pointed
 
 
-@pytest.mark.parametrize("task", [task for task in TASKS if task != "harmonizer"])  # its backbone is a download
+@pytest.mark.parametrize("task", TASKS)
 def test_init_from_pretrained_brings_its_network(tiny, task):
     script = tiny(f"train_{task}")
     flags = [f"--data={script.data}", "--batch_size=2", "--max_steps=1", "--lr=0", "--debug", "--out_dir=run"]
