@@ -1,0 +1,2 @@
+# Last in a list of published presets: train that estimator with the biHomE loss.
+loss = "bihome"

@@ -1,0 +1,22 @@
+# SPINO's stage 1 (Kaeppeler et al., 2024) on Cityscapes. Add panoptic_spino_student.py for stage 2.
+backbone = "base"
+view = (1008, 2016)
+crop = 0
+min_zoom = 0.2
+views = 50
+cache_gb = 8
+hidden = 300
+detail = 0
+dropout = 0
+points = 65_536
+rim = 4
+interior = 0.93
+scales = (1, 2, 3)
+batch_size = 1
+lr = 1e-3
+betas = (0.9, 0.999)
+warmup_steps = 0
+weight_decay = 0
+grad_clip = 0
+max_steps = 500
+num_workers = 4

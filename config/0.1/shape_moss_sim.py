@@ -1,0 +1,21 @@
+# The published network and recipe (Shentu et al., 2024) for MoSS-Sim: 150 epochs of 30,000 frames.
+model = "voting"
+width = 64
+decoders = 3
+patch = 1
+vote_stride = 1
+degree = 4
+size = 128
+loss = "mse"
+batch_size = 4
+lr = 2e-4
+betas = (0.95, 0.999)
+schedule = "one_cycle"
+weight_decay = 5e-5
+grad_clip = 0
+dtype = "float32"
+seed = 5201314
+max_steps = 150 * 7500
+eval_every = 7500
+keep_every = 50 * 7500
+num_workers = 4
