@@ -2,7 +2,7 @@
 
 Images are float RGB [B, 3, H, W] in 0..1. Contents, each under a `# ----` banner:
 
-    Shared blocks            conversions, resampling, pretrained weights, ResNet, U-Net, DINOv2
+    Shared blocks            conversions, resampling, the Muon optimiser, pretrained weights, ResNet, U-Net, DINOv2
     Harmonization            the colour filters, and the networks that give their arguments
     Homography               geometry, the matcher and its search, the published estimators
     Interpolation            warps and optical flow, the backbones, tiling
@@ -163,6 +163,41 @@ def restore_buffers(model: nn.Module, copies: list[Tensor]) -> None:
     """Undo what a failed step did to BatchNorm's statistics, which would never recover from a NaN."""
     for buffer, copy in zip(model.buffers(), copies):
         buffer.copy_(copy)
+
+
+def newton_schulz(matrix: Tensor, rounds: int) -> Tensor:
+    """A matrix with the same directions, and all its singular values near 1."""
+    matrix = matrix / (matrix.norm() + 1e-7)
+    for _ in range(rounds):
+        gram = matrix @ matrix.T
+        matrix = 3.4445 * matrix + (-4.775 * gram + 2.0315 * gram @ gram) @ matrix  # Muon's published coefficients
+    return matrix
+
+
+class Muon(torch.optim.AdamW):
+    """AdamW, but the last group steps along its orthogonalised momentum (Muon, by Jordan et al., 2024).
+
+    Faint cues are then learnt about as soon as strong ones, so a small network needs far fewer steps. That group may
+    set "rounds" of Newton-Schulz iteration, and "like_adamw", which makes its steps as long as AdamW's at one rate.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        group = self.param_groups[-1]
+        beta = group["betas"][0]
+        for weight in group["params"]:
+            state = self.state[weight]
+            if not state:
+                state.update(momentum=torch.zeros_like(weight), step=torch.zeros(()))  # AdamW's loader wants a step
+            state["step"] += 1
+            state["momentum"].lerp_(weight.grad, 1 - beta)
+            ahead = weight.grad.lerp(state["momentum"], beta).flatten(1)  # Nesterov's
+            direction = newton_schulz(ahead, group.get("rounds", 5)).view_as(weight)
+            scale = 0.2 * math.sqrt(max(ahead.shape)) if group.get("like_adamw") else 1
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            weight.sub_(direction, alpha=scale * group["lr"])
+            weight.grad = None  # so AdamW passes over it
+        super().step()
 
 
 def from_authors(loaded: dict) -> dict:

@@ -8,6 +8,8 @@ import pytest
 import torch
 from helpers import rows
 
+import models
+
 
 def weights_before_and_after(script, *flags):
     """The trainable weights around one step, each as one vector."""
@@ -73,3 +75,18 @@ def test_mixed_precision_makes_the_update_of_float32(script, monkeypatch, dtype)
         Path("run").rename(name)
     exact, rounded = updates
     assert 0 < (rounded - exact).norm() < 0.5 * exact.norm()
+
+
+def test_muon_agrees_with_torchs_own():
+    start, gradients = torch.randn(8, 20), torch.randn(3, 8, 20)
+    ours, theirs, bias = (torch.nn.Parameter(x.clone()) for x in (start, start, start[0]))
+    optimizers = [
+        models.Muon([{"params": [bias]}, {"params": [ours], "like_adamw": True}], 0.1, weight_decay=0.1),
+        torch.optim.Muon([theirs], 0.1, weight_decay=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+    ]
+    for gradient in gradients:
+        ours.grad, theirs.grad, bias.grad = gradient.clone(), gradient.clone(), gradient[0]
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (ours - theirs).norm() < 0.03 * (theirs - start).norm()  # theirs iterates in bfloat16
+    assert not torch.equal(bias, start[0])
