@@ -187,10 +187,11 @@ def interp(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
 def panoptic_step_seconds(script: ModuleType, cfg: Any) -> float:
     """One training step on one sample, whose features are cached after the first."""
     train_set, _, facts = script.load_data(cfg)
-    model = script.build_model(cfg, facts, False)
+    model = script.build_model(cfg, facts, False).to(DEVICE)
     objective = script.Objective(model, cfg)
     optimizer = script.build_optimizer(model, cfg)
     batch = default_collate([script.Samples(train_set, cfg)[0]])
+    batch = {key: value.to(DEVICE) if torch.is_tensor(value) else value for key, value in batch.items()}
 
     @torch.enable_grad()
     def step() -> None:
@@ -212,16 +213,29 @@ def fusion_seconds() -> float:
     return seconds(lambda: models.fuse(classes, interior > 0, is_thing, 500))
 
 
+def large_field_figures() -> str:
+    """Predict with the shipped weights on 16 megapixels that hold about 6,000 nuclei, start-up included."""
+    field = np.full((4000, 4000), 6, np.uint8)
+    for x, y, radius, level in (
+        np.random.default_rng(0).integers([0, 0, 5, 60], [4000, 4000, 10, 200], (6000, 4)).tolist()
+    ):
+        cv2.circle(field, (x, y), radius, (level,), -1)
+    data.write_image(Path("field.png"), cv2.GaussianBlur(field, (0, 0), 1))
+    began = time.perf_counter()
+    peak, _ = run("panoptic", "--mode=predict", "--ckpt=pretrained", "--input=field.png", "--output=field")
+    return f"{time.perf_counter() - began:.0f} s, {peak:.2f} GB"
+
+
 def panoptic(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
     image = picture(256, 256)
-    small = dataclasses.replace(cfg, stage=2, backbone="none", view=(256, 256))
-    student = script.build_model(small, {"categories": model.categories}, False).eval()
-    wide = dataclasses.replace(cfg, view=(448, 896), crop=0)
+    shipped, shipped_cfg = script.load("pretrained", DEVICE.type)
+    wide = dataclasses.replace(cfg, mode="train", view=(448, 896), crop=0)
     published = dataclasses.replace(wide, detail=0, hidden=300, points=8192)
-    return seconds(lambda: script.segment(model, image, cfg, CPU)), {
-        "the same image with an (untrained) student": seconds(lambda: script.segment(student, image, small, CPU)),
+    return seconds(lambda: script.find_objects(model, cfg, image)), {
+        "the same image with the shipped student": seconds(lambda: script.find_objects(shipped, shipped_cfg, image)),
+        "16 megapixels with the shipped student": large_field_figures(),
         "a step on a cached 448x896 view, default heads": panoptic_step_seconds(script, wide),
-        "the same with the published heads": panoptic_step_seconds(script, published),
+        "the same with heads 300 wide and no U-Net": panoptic_step_seconds(script, published),
         "fusion of 30 instances at 1024x2048": fusion_seconds(),
     }
 

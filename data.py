@@ -3342,10 +3342,10 @@ def outlined_scenes(root: Path, for_eval: bool) -> Iterator[tuple[Scene, bool]]:
     if {"val", "test"} <= splits:
         warn_on_rank_0(f"{root}: its test split is not used")
 
-    labelled = {item.image for item in items}  # labelme leaves no trace of the others
-    for folder in sorted({item.image.parent for item in items if item.row < 0 and item.split == "train"}):
+    listed = {item.image for item in items}  # the images beside them are unlabelled too
+    for folder in sorted({item.image.parent for item in items if item.split == "train"}):
         for stem, image in by_stem(list_files(folder)).items():
-            if image not in labelled:
+            if image not in listed and not stems[stem, "train"]:
                 yield Scene(stem, stem, image), False
 
 
@@ -3863,6 +3863,11 @@ def panoptic_summaries(folder: Path) -> list[Path]:
 
 
 def panoptic_jobs(name: str, folder: Path) -> list[Job]:
+    is_data_set = child(folder, "images", "classes") and not (folder / "segments.csv").exists()
+    if is_data_set and child(folder, "instances"):
+        raise UserError(
+            f"{folder / 'instances'}: seems to hold your labels, and would be overwritten; choose another --output"
+        )
     inputs = list_scene_inputs(name)
     return [Job(stem, {"image": path}, panoptic_outputs(folder, stem)) for stem, path in inputs.items()]
 

@@ -1,8 +1,9 @@
 """Panoptic segmentation from a few labels: heads on frozen DINOv2, then a fast student on their pseudo-labels.
 
+    python train_panoptic.py --mode=predict --ckpt=pretrained --input=nuclei.tif --output=result
     python train_panoptic.py                                            # built-in scenes; downloads DINOv2
     python train_panoptic.py config/panoptic_cpu.py --data=cells --shots=10
-    python train_panoptic.py --mode=predict --input=cells/images --output=pseudo
+    python train_panoptic.py --mode=predict --input=cells --output=pseudo
     torchrun --nproc_per_node=4 train_panoptic.py config/panoptic_student_cpu.py --data=cells --pseudo_labels=pseudo
 
 After Kaeppeler et al., "SPINO" (ICRA 2024). Data layouts and figures: docs/panoptic.md.
@@ -268,7 +269,7 @@ def teacher_targets(
     steps = np.array([-rim, 0, rim])
     rows = (ys + steps[:, None, None]).clip(0, height - 1)  # [3, 1, N]
     columns = (xs + steps[:, None]).clip(0, width - 1)  # [3, N]
-    around = instances[rows, columns].reshape(9, -1)
+    around = instances.take(rows * width + columns).reshape(9, -1)
     own = instances[ys, xs]  # [N]: 0 on stuff, -1 if unknown
     beside_another = ((around > 0) & (around != own)).any(0)
 
@@ -353,7 +354,7 @@ def make_sample(train_set: TrainSet, cfg: Config, step: int, position: int, rng:
     sample |= teacher_targets(classes, instances, corner + points, cfg.rim, cfg.boundary_loss == "plain")
     return sample | {
         "key": f"{number} {variant}",  # names the view in the cache of features
-        "view": image.copy(),
+        "view": np.ascontiguousarray(image),
         "view_jitter": draw_jitter(np.random.default_rng([*seed, 1]), cfg.view_jitter),
         "kept": rng.random((channels, 1, 1)) >= cfg.dropout,  # drawn here, so that the ranks do not matter
         "places": ((corner + points + 0.5) / view)[:, ::-1].astype(np.float32),  # (x, y) in 0..1 of the view

@@ -1,6 +1,7 @@
 # Stage 1 for everyday photos with many classes. Use with --data=COCO.
 shots = "all"
 view = (392, 392)
+object_size = 0
 crop = 0
 min_zoom = 0.7
 views = 3

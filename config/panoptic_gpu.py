@@ -1,6 +1,7 @@
 # Stage 1 with DINOv2-base, larger views and three scales, for GPUs. Not yet run on a GPU.
 backbone = "base"
 view = (672, 672)
+object_size = 28
 crop = 336
 min_zoom = 0.3
 views = 256

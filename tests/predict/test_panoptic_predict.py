@@ -1,12 +1,13 @@
 import csv
 import dataclasses
 import itertools
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, call
+from helpers import ROOT, call, refusal
 from PIL import Image
 from scipy import ndimage
 from skimage.measure import regionprops
@@ -126,6 +127,11 @@ def test_eval_writes_what_predict_does(script):
     script.predict(script.data / "images" / entry["file_name"])
     for name in ("panoptic.json", "segments.csv"):
         assert Path("scored", name).read_text() == Path("result", name).read_text()
+
+
+def test_predict_does_not_write_over_a_data_set_s_instances(script):
+    shutil.copytree(script.data, "set")
+    assert "seems to hold your labels" in refusal(script.predict, "set/images", "--output=set")
 
 
 # The shipped weights
