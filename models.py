@@ -3079,6 +3079,35 @@ class Student(Segmenter):
         return [head(hidden).float() for head in (self.semantic, self.centre, self.offset)]
 
 
+def shifted_copies(maps: Tensor) -> list[Tensor]:
+    """maps [C, H, W], shifted in each of eight directions by 2 pixels and by 5."""
+    height, width = maps.shape[1:]
+    padded = F.pad(maps, [5] * 4, "replicate")
+    shifted = []
+    for distance, dy, dx in itertools.product((2, 5), (-1, 0, 1), (-1, 0, 1)):
+        if dy or dx:
+            top = 5 + distance * dy
+            left = 5 + distance * dx
+            shifted.append(padded[:, top : top + height, left : left + width])
+    return shifted
+
+
+def snap_to_edges(probabilities: Tensor, image: Tensor, rounds: int) -> Tensor:
+    """Average probabilities [C, H, W] among neighbours of like colour in image [3, H, W].
+
+    Outlines from 14-pixel patches then move onto the picture's own edges.
+    """
+    differences = torch.stack([(other - image).abs().mean(0) for other in shifted_copies(image)])  # [16, H, W]
+    tolerance = differences.mean(0) / 2 + 0.002  # relative, so that it works in shade too
+    weights = (-differences / tolerance).softmax(0)
+    for _ in range(rounds):
+        others = shifted_copies(probabilities)
+        probabilities = torch.zeros_like(probabilities)
+        for weight, other in zip(weights, others):
+            probabilities += weight * other
+    return probabilities
+
+
 def fading_spans(length: int, tile: int, overlap: int) -> list[tuple[slice, Tensor]]:
     """Overlapping parts of a length, each about `tile` long, with weights that fade to their ends and sum to 1."""
     count = max(math.ceil((length - overlap) / (1.3 * tile - overlap)), 1)  # a little over saves a whole row of tiles

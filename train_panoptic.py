@@ -65,6 +65,7 @@ class Config:
     hardest: Share = 0.2  # the semantic loss counts this share of each image's pixels
     balance: Share = 0.0  # and weighs a class by its share of the pixels to the power of minus this
     mirror: bool = False  # average with the answer for the mirrored image; a student does so only in tiles
+    snap: int = 0  # rounds in which the classes' outlines move onto the image's edges
     min_area: Share = 0.00024  # of a scene, or of a view when tiled: smaller things are void, smaller cores ignored
     min_stuff_area: Share = 0.0  # the same: smaller stuff is void
     min_confidence: Share = 0.0  # segments of a lower mean class probability are void
@@ -547,6 +548,10 @@ def picture_maps(model: Model, cfg: Config, device: torch.device, image: np.ndar
         if cfg.stage == 2:
             mirrored[-1] *= -1  # dx
         maps = (maps + mirrored) / 2
+    if cfg.snap:
+        classes = len(model.categories)
+        guide = models.to_tensor(data.resize(image, size[0], size[1]), device)[0]
+        maps[:classes] = models.snap_to_edges(maps[:classes], guide, cfg.snap)
     return maps
 
 

@@ -14,4 +14,4 @@ min_area = 0.0009
 min_confidence = 0.7
 lr = 4e-3
 muon = 3
-max_steps = 2800
+max_steps = 2400

@@ -260,3 +260,10 @@ def test_the_shipped_recipe_resumes_exactly(script):
     shutil.copy("whole/step_0000002.pt", "resumed/last.pt")
     script.train(*flags, "--out_dir=resumed")
     assert_same_run("whole", "resumed")
+
+
+def test_snapping_moves_an_outline_onto_the_edge():
+    columns = torch.arange(40.0).expand(1, 12, 40)
+    image = (columns >= 20).float().expand(3, -1, -1)
+    blurred = ((columns - 21.5) / 4).sigmoid()  # two pixels too far to the right
+    assert torch.equal(models.snap_to_edges(blurred, image, 3) > 0.5, columns >= 20)
