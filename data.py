@@ -2821,9 +2821,7 @@ class Collage(NamedTuple):
 
 class Mover(NamedTuple):
     picture: np.ndarray  # uint8 RGBA
-    path: (
-        np.ndarray
-    )  # [3, 2, 3]: the affine map from a collage into the picture at time 0, its speed, and its gain of speed
+    path: np.ndarray  # [3, 2, 3]: the affine map from the collage into the picture; its velocity; its acceleration
 
 
 @functools.cache
@@ -2840,7 +2838,7 @@ def make_mover(picture: np.ndarray, zoom: float, speed: float, is_backdrop: bool
     """A picture that drifts by about `speed` pixels a gap, and turns and stretches as it goes."""
     height, width = picture.shape[:2]
     picture = resize(picture, math.ceil(height * zoom), math.ceil(width * zoom))
-    spare = np.array(picture.shape[1::-1]) - COLLAGE_SIDE  # x, y
+    spare = np.array(picture.shape[1::-1]) - COLLAGE_SIDE  # (x, y); `corner` is the collage's top left in the picture
     corner = spare * rng.uniform(0.2, 0.8, 2) if is_backdrop else spare / 2 + rng.uniform(-70, 70, 2)
     start = np.column_stack([np.eye(2), corner])
     turn = rng.normal(0, speed / (1000 if is_backdrop else 120))  # radians a gap
@@ -2878,10 +2876,9 @@ def draw_overlay(rng: np.random.Generator) -> np.ndarray:
             pen.rectangle((left, top, right, bottom), outline=colour, width=int(rng.choice([1, 2, 30])))
         else:
             text = "".join(map(chr, rng.integers(48, 123, 14)))
-            outline = int(rng.integers(2))
-            pen.text(
-                (left - 20, top), text, colour, font_size=rng.uniform(9, 26), stroke_width=outline, stroke_fill="black"
-            )
+            edge = int(rng.integers(2))  # pixels
+            size = rng.uniform(9, 26)
+            pen.text((left - 20, top), text, colour, font_size=size, stroke_width=edge, stroke_fill="black")
     return np.array(overlay)
 
 
@@ -2949,9 +2946,10 @@ def make_collage(clip: Clip, cutouts: tuple[Cutout, ...], seed: int, t: float) -
         zoom = COLLAGE_SIDE * rng.uniform(0.4, 1.2) / min(picture.shape[:2])
         movers.append(make_mover(picture, zoom, pace * rng.uniform(0.3, 1.2), False, rng))
     if has_overlay:
-        movers.append(Mover(draw_overlay(rng), np.stack([np.eye(2, 3), np.zeros((2, 3)), np.zeros((2, 3))])))
+        at_rest = np.stack([np.eye(2, 3), np.zeros((2, 3)), np.zeros((2, 3))])
+        movers.append(Mover(draw_overlay(rng), at_rest))
 
-    shutter = 0 if is_cartoon else rng.choice([0, 0.25, 0.5])
+    shutter = 0 if is_cartoon else rng.choice([0, 0.25, 0.5])  # gaps
     grain = rng.choice([0, 0.5, 1.5])  # grey levels
     quality = int(rng.integers(80, 100))
     frames = []
