@@ -617,9 +617,9 @@ def split_layers(image: np.ndarray, mask: np.ndarray, size: int) -> Tensor:
     top = int(mask.max())
     margin = (top - low) / 10
     layers = []
-    for region in (mask >= top - margin, mask <= low + margin):
+    for region in (mask >= top - margin, mask < low + margin):  # a uniform mask leaves no background
         layer = data.resize(np.dstack([image, data.hard_mask(region)]), size, size)  # weights colours by their alpha
-        layers.append(to_float(torch.tensor(layer)))
+        layers.append(to_float(torch.tensor(layer * (layer[..., 3:] > 0))))  # no hidden colours
     return torch.stack(layers)
 
 

@@ -1,7 +1,7 @@
 """Image harmonization: match a pasted object to its background with seven readable colour filters.
 
     python train_harmonizer.py                                          # built-in scenes
-    python train_harmonizer.py config/harmonizer_cpu.py --data=photos
+    python train_harmonizer.py config/harmonizer_cpu.py --data=objects  # photos with exact masks
     torchrun --nproc_per_node=4 train_harmonizer.py --lr=3e-4
     python train_harmonizer.py --mode=predict --input=composite.jpg --mask=mask.png --output=result
 
@@ -109,7 +109,7 @@ FORMER_DEFAULTS: dict[str, object] = {
     "transfer_share": 0.8,
     "max_steps": 1500,
 }
-MODEL_SETTINGS = ("model", "width", "size", "enhancer")  # init_from brings these along
+MODEL_SETTINGS = ("model", "width", "weights", "size", "enhancer")  # init_from brings these along
 FIXED_FACTS: tuple[str, ...] = ()  # facts about the data that may not change when a run resumes
 
 # ---- Method

@@ -224,3 +224,9 @@ def test_timms_names_reach_each_kind_of_layer():
     }
     own = models.PublishedHarmonizer().state_dict()
     assert {key: own[models.rename_by(models.PublishedHarmonizer.TIMM_NAMES, key)].shape for key in names} == names
+
+
+@pytest.mark.parametrize("size", [32, 48])
+def test_the_enhancers_survey_has_no_background_to_read_the_truth_from(size):
+    colours, area, _ = models.take_survey(scene(), data.whole_mask(scene()), size)
+    assert colours[0].any() and not colours[1].any() and area == 1
