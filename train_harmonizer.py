@@ -261,6 +261,8 @@ def transfer_colours(real: Tensor, mask: Tensor, batch: Batch) -> Tensor:
 
 SURVEY_VARIANTS = 4  # invented masks for each photo; each has a survey of its own
 WHOLE_FRAME = -1  # in place of a variant
+FOREIGN_SHARE = 0.3  # of pasted samples: the whole background is another photo's
+COLOUR_WEIGHT = 3  # extra, on errors of hue and saturation: the eye forgives a wrong brightness sooner
 GAMMA = 2.2  # pixel values are about light ** (1 / GAMMA)
 CAMERA_SPREADS = {  # how far two cameras' pictures of one thing lie apart, as standard deviations
     "exposure": 0.7,  # stops
@@ -324,32 +326,48 @@ def load_survey(photo: data.Photo, is_real: bool, cfg: Config, rng: np.random.Ge
     return stored_survey(files, cfg.size, variant, backbone_weights(cfg) if cfg.model == "dino" else "")
 
 
+def cut_edge(survey: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Nothing continues across the edge of a real cut-out. It meets another part of the background, perhaps softly."""
+    survey = survey.copy()
+    elsewhere = survey[1, LINES] if rng.random() < 0.5 else survey[1, SPOTS].repeat(2, axis=0)
+    survey[1, LINES] = np.roll(elsewhere, rng.integers(20, 108), axis=0)
+    feathered = rng.choice(4, p=(0.7, 0.1, 0.1, 0.1))  # this many points of a line lie in the soft edge
+    survey[:, LINES, :feathered] = survey[:, LINES, feathered, None]
+    return survey
+
+
 def survey_sample(
     photo: data.Photo, is_real: bool, photos: list[data.Photo], cfg: Config, rng: np.random.Generator
 ) -> dict:
     real, area, features, given = load_survey(photo, is_real, cfg, rng)
     transfer = not is_real and rng.random() < cfg.transfer_share
-    donor = load_survey(photos[rng.integers(len(photos))], False, cfg, rng)[0] if transfer else real
+    pasted = not is_real and not cfg.enhancer and rng.random() < cfg.pasted_share
+    foreign = pasted and rng.random() < FOREIGN_SHARE
+    donor = real
+    if transfer or foreign:
+        donor, _, donor_features, _ = load_survey(photos[rng.integers(len(photos))], False, cfg, rng)
+    if foreign:  # the object keeps its own colours before a background that has nothing to do with it
+        real = np.stack([real[0], donor[1]])
+        features = None if features is None else np.stack([features[0], donor_features[1]])
+    if pasted:
+        real = cut_edge(real, rng)
 
-    # Nothing continues across the edge of a real cut-out: it meets another part of the background, perhaps feathered.
-    real = real.copy()
-    if not is_real and rng.random() < cfg.pasted_share:
-        elsewhere = real[1, LINES] if rng.random() < 0.5 else real[1, SPOTS].repeat(2, axis=0)
-        real[1, LINES] = np.roll(elsewhere, rng.integers(20, 108), axis=0)
-        feathered = rng.choice(4, p=(0.7, 0.1, 0.1, 0.1))  # this many points of a line lie in the soft edge
-        real[:, LINES, :feathered] = real[:, LINES, feathered, None]
+    # Either camera may be the odd one: a dim cut-out in a good photo, or a good cut-out in a dim photo.
+    difference = draw_camera(rng, severity=rng.lognormal(0.1, 0.4))
+    scene_share = 0 if is_real or cfg.enhancer else rng.uniform(0, 1)
+    scene_camera = draw_camera(rng, severity=2.5 * cfg.jitter) - scene_share * difference
 
     sample = {
         "real": real,
         "composite": given if is_real else real,
         "is_real": is_real,
         "area": area,
-        "jitter": draw_camera(rng, 3 * cfg.jitter),
+        "scene_camera": scene_camera,
+        "object_camera": scene_camera + difference,
         "unchanged": rng.random() < cfg.unchanged_share,
-        "camera": draw_camera(rng, rng.uniform(0.5, 1.4)),
         "transfer": transfer,
         "donor": donor[0, SPOTS],
-        "donor_mask": np.full((1, 4, 1), 255, np.uint8).repeat(SPOTS.stop - SPOTS.start, axis=0),
+        "donor_mask": np.full_like(donor[0, SPOTS, :, :1], 255),
         "in_ycbcr": rng.random() < 0.4,
         "limit": np.float32(rng.uniform(0.05, 0.25)),  # on the root mean square change that a transfer makes
         "blur": (0.25 * rng.random(2) ** [3, 1]).astype(np.float32),  # across the edge, of brightness and of colour
@@ -373,15 +391,16 @@ def blur_edge(survey: Tensor, amounts: Tensor) -> Tensor:
 @models.full_precision
 def synthesize_survey(real: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     """The surveys [B, 2, 3, rows, 4] of a composite and of its truth."""
-    jitter = batch["jitter"].repeat_interleave(2, 0)  # one more camera, for both sides alike
-    real = change_camera(real.flatten(0, 1), jitter).view_as(real)
-    given = change_camera(models.to_float(batch["composite"]).flatten(0, 1), jitter).view_as(real)
+    other_camera = change_camera(real[:, 0], batch["object_camera"])
+    scene_camera = batch["scene_camera"].repeat_interleave(2, 0)  # for both sides alike
+    real = change_camera(real.flatten(0, 1), scene_camera).view_as(real)
+    given = change_camera(models.to_float(batch["composite"]).flatten(0, 1), scene_camera).view_as(real)
 
     inside, outside = real.unbind(1)
     spots = torch.zeros_like(inside[:, :1])
     spots[:, :, SPOTS] = 1
     transferred = transfer_colours(inside.contiguous(), spots, batch)
-    changed = choose(batch["transfer"], transferred, change_camera(inside, batch["camera"]))
+    changed = choose(batch["transfer"], transferred, other_camera)
     changed = choose(batch["unchanged"], inside, changed)
     synthetic = blur_edge(torch.stack([changed, outside], 1), batch["blur"])
     return choose(batch["is_real"], given, synthetic), real
@@ -399,8 +418,11 @@ def survey_losses(model: nn.Module, batch: Batch, cfg: Config) -> dict[str, Tens
     area = batch["area"][:, None, None, None]
     weight = torch.cat([area.expand(-1, -1, -1, 4) / 4, 1 - area], 3) / spots.shape[2]
     result = models.filter_stages(spots, arguments, weight=weight)[-1][..., :4]
-    fmse = (result - real[:, 0, :, SPOTS]).square().mean((1, 2, 3))  # [B]
-    return {"loss": error_loss(fmse, cfg).mean(), "fmse": 255**2 * fmse.mean()}
+    error = result - real[:, 0, :, SPOTS]
+    fmse = error.square().mean((1, 2, 3))  # [B]
+    colour = (error - error.mean(1, keepdim=True)).square().mean((1, 2, 3))
+    loss = error_loss(fmse + COLOUR_WEIGHT * colour, cfg)
+    return {"loss": loss.mean(), "fmse": 255**2 * fmse.mean(), "colour": 255**2 * colour.mean()}
 
 
 # ---- The published training: recolour a small picture by the filters themselves

@@ -2,3 +2,4 @@
 size = 256
 max_steps = 4000
 eval_every = 2000
+invented_share = 0.1
