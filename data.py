@@ -3109,6 +3109,41 @@ def write_frames(folder: Path, images: Iterable[np.ndarray], like: Path | None =
             path.replace(folder / path.name)
 
 
+def retime_clip(
+    retime: Callable[..., Iterator[Timed]], factor: int, fps: float, input_fps: float, slow_motion: bool, job: Job
+) -> None:
+    """Read a video or a folder of frames, and write what retime(frames, new rate, last frame's seconds) makes of it."""
+    video = job.inputs.get("video")
+    paths = list(job.inputs.values())
+    if video:
+        rate = video_rate(video)
+        length = video_length(video)
+        frames = read_video(video)
+    else:
+        rate = Fraction(input_fps or 24).limit_denominator(1001)
+        length = len(paths)
+        frames = read_folder(paths, rate)
+    new_rate = Fraction(fps).limit_denominator(1001) or rate * factor
+
+    if "video" in job.outputs:
+        if not video and read_channels(paths[0]).profile:
+            warn_once(f"{job.name}: the frames' colour profile is dropped in a video; a folder keeps it")
+        stretch = new_rate / rate if slow_motion else 1
+        results = retime(drop_repeats(frames), new_rate, 1 / rate)
+        shown = progress(results, total=math.ceil(length * new_rate / rate), unit="frame")
+        timed = ((seconds * stretch, image) for seconds, image in shown)
+        write_video(job.outputs["video"], timed, new_rate / stretch, like=video, audio=not slow_motion)
+    else:
+        total = math.floor((length - 1) * new_rate / rate) + 1
+        check_no_leftover(job.outputs["frames"], total)
+        if video:
+            warn_frames_only(video)
+        numbered = ((i / rate, image) for i, (_, image) in enumerate(frames))
+        instant = Fraction(1, 10**9)  # so that the result ends at the last frame
+        shown = progress(retime(numbered, new_rate, instant), total=total, unit="frame")
+        write_frames(job.outputs["frames"], (image for _, image in shown), like=None if video else paths[0])
+
+
 # ---- Panoptic segmentation
 
 # In these tables a class is its name and the label ids that it covers; the first of them is its category id.

@@ -602,45 +602,15 @@ def retime(
             yield from zip(seconds, inbetween(model, cfg, images, times))
 
 
-def predict_clip(model: models.Adaptable, cfg: Config, device: torch.device, job: data.Job) -> None:
-    """Retime one video, or one folder of frames."""
-    video = job.inputs.get("video")
-    paths = list(job.inputs.values())
-    if video:
-        rate = data.video_rate(video)
-        length = data.video_length(video)
-        frames = data.read_video(video)
-    else:
-        rate = Fraction(cfg.input_fps or 24).limit_denominator(1001)
-        length = len(paths)
-        frames = data.read_folder(paths, rate)
-    new_rate = Fraction(cfg.fps).limit_denominator(1001) or rate * cfg.factor
-
-    if "video" in job.outputs:
-        if not video and data.read_channels(paths[0]).profile:
-            data.warn_once(f"{job.name}: the frames' colour profile is dropped in a video; a folder keeps it")
-        stretch = new_rate / rate if cfg.slow_motion else 1
-        results = retime(model, data.drop_repeats(frames), new_rate, 1 / rate, cfg, device)
-        shown = data.progress(results, total=math.ceil(length * new_rate / rate), unit="frame")
-        timed = ((seconds * stretch, image) for seconds, image in shown)
-        data.write_video(job.outputs["video"], timed, new_rate / stretch, like=video, audio=not cfg.slow_motion)
-    else:
-        total = math.floor((length - 1) * new_rate / rate) + 1
-        data.check_no_leftover(job.outputs["frames"], total)
-        if video:
-            data.warn_frames_only(video)
-        numbered = ((i / rate, image) for i, (_, image) in enumerate(frames))
-        instant = Fraction(1, 10**9)  # so that the result ends at the last frame
-        shown = data.progress(retime(model, numbered, new_rate, instant, cfg, device), total=total, unit="frame")
-        data.write_frames(job.outputs["frames"], (image for _, image in shown), like=None if video else paths[0])
-
-
 def predict(model: models.Adaptable, cfg: Config, facts: dict, device: torch.device) -> None:
     for name, rate in (("fps", cfg.fps), ("input_fps", cfg.input_fps)):
         if rate and not 0.01 <= rate <= 50_000:
             raise UserError(f"{name}={rate}: a frame rate must be between 0.01 and 50000")
     jobs = data.interp_jobs(cfg.input, cfg.output)
-    predict_all(jobs, functools.partial(predict_clip, model, cfg, device))
+    at_new_rate = functools.partial(retime, model, cfg=cfg, device=device)
+    predict_all(
+        jobs, functools.partial(data.retime_clip, at_new_rate, cfg.factor, cfg.fps, cfg.input_fps, cfg.slow_motion)
+    )
 
 
 # ---- Train: from here on, the five scripts are the same
