@@ -1683,9 +1683,8 @@ def polish(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess) -> tuple[T
     H = guess.H
     size = max(near.size)
     view, view_size = view_around(guess.support, near.size, WHOLE_SIDE)
-    for _ in range(2):
-        cells, _ = match_cells(model, near, far, H, view, view_size, 4)
-        H = fit_evidence(H, cells, size)
+    cells, _ = match_cells(model, near, far, H, view, view_size, 4)
+    H = fit_evidence(H, cells, size)
     anchors = cells._replace(precision=cells.precision / 50)  # neighbouring cells share their errors
 
     pixel = view.det().sqrt().item()  # both in the near photo's pixels

@@ -3,7 +3,7 @@
     python train_homography.py                                          # built-in scenes
     python train_homography.py config/homography_cpu.py --data=photos
     torchrun --nproc_per_node=4 train_homography.py --loss=bihome
-    python train_homography.py --mode=predict --input=a.jpg --target=b.jpg --output=result
+    python train_homography.py --mode=predict --input=a.jpg --target=b.jpg --output=result --canvas
 
 After Koguciuk et al., "biHomE" (CVPRW 2021). Data layouts and figures: docs/homography.md.
 """
