@@ -1347,8 +1347,9 @@ class Pyramid:
         return torch.cat(views)
 
 
-# Whole photos. The features bear a turn of 25 degrees, a zoom of 1.4 and a tilt of 2, so the search looks at one photo
-# in views that lie twice that far apart, and matches every cell of each with every cell of the other photo.
+# Whole photos: link, propose, grow, polish.
+# The features bear a turn of 25 degrees, a zoom of 1.4 and a tilt of 2, so the search looks at one photo in views that
+# lie twice that far apart, and compares every cell of each with every cell of the other photo.
 
 
 class View(NamedTuple):
@@ -1442,6 +1443,7 @@ def whole_cells(length: float) -> int:
 
 
 def describe(model: Matcher, photo: Pyramid, view: View) -> Cells:
+    """The features of the whole photo in one view, without the empty corners that a turn leaves."""
     linear = viewpoint(view.turn, view.tilt, view.direction) * view.side / side_of(photo.size)  # photo to view
     extent = np.array(photo.size[::-1])
     width, height = (whole_cells(length) for length in np.abs(linear) @ extent)
@@ -1570,15 +1572,17 @@ def fit_evidence(H: Tensor, evidence: Evidence, size: int, anchors: Evidence | N
         return H
     points = evidence.points
     moved = project(torch.linalg.inv_ex(H).inverse, evidence.targets[None])[0]
-    held = anchors.points if anchors else points[:0]
-    hold = anchors.precision if anchors else evidence.precision[:0]
+    if anchors is None:
+        anchors = Evidence(*(part[:0] for part in evidence))
+    sources = torch.cat([points, anchors.points])[None]
+    goals = torch.cat([moved, anchors.points])[None]
     fitted = points
     for _ in range(3):
         miss = fitted - moved
         surprise = (miss[..., None] * evidence.precision * miss[:, None]).sum((1, 2))  # squared standard deviations
         trust = 1 / (1 + surprise / (2 * surprise.median().clamp(min=1)))
-        weight = torch.cat([trust[:, None, None] * evidence.precision, hold])
-        change = fit_homography(torch.cat([points, held])[None], torch.cat([moved, held])[None], size, weight[None])
+        weight = torch.cat([trust[:, None, None] * evidence.precision, anchors.precision])
+        change = fit_homography(sources, goals, size, weight[None])
         fitted = project(change, points[None])[0]
     return H @ change if is_tame(change, points, 4) else H
 
@@ -1713,8 +1717,8 @@ def match_frames(model: nn.Module, near: Pyramid, far: Pyramid, size: int) -> Gu
 
 def all_guesses(model: Matcher, first: Pyramid, second: Pyramid, size: int) -> Iterator[Guess]:
     stages = guesses_by_stage(model, first, second, keep=3)
-    yield from next(stages)
-    yield from next(stages)
+    yield from next(stages)  # upright
+    yield from next(stages)  # turned
     yield match_frames(model, first, second, size)  # needs no distinctive cell, only frames that are nearly alike
     for guesses in stages:
         yield from guesses
@@ -1751,7 +1755,6 @@ def match_photos(model: Matcher, first: Pyramid, second: Pyramid, size: int) -> 
     if best.confidence == 0:
         return best.H, 0.0
     H, error = polish(model, first, second, best)
-    LOG[:] = [round(error, 2), round(best.confidence, 2), len(tried)]
     if error > DOUBTFUL:  # right where it is supported, but that leaves much of the overlap open
         return H, min(best.confidence, 0.9 * PLAUSIBLE)
     return H, best.confidence
@@ -1772,7 +1775,6 @@ def refine(model: Matcher, near: Pyramid, far: Pyramid, H: Tensor, side: int, st
     return best.H, best.confidence
 
 
-LOG = []
 PIECE = 1024  # pixels: a large picture is drawn in squares of this side, to spare memory
 CANVAS_PIXELS = 50_000_000
 
