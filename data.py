@@ -855,6 +855,7 @@ BT2020 = 9
 LIMITED_RANGE = 1  # black is 16 and white is 235
 HDR_CURVES = (16, 18)  # FFmpeg's numbers for PQ and HLG
 EXACT_COLOURS = 0x2 | 0x2000 | 0x40000  # BILINEAR, FULL_CHR_H_INT, ACCURATE_RND; the default darkens by a level
+AV_THREADS = 1  # a loader worker forked while FFmpeg has threads would wait for them for ever
 TICKS_PER_FRAME = 8  # the finest step between timestamps that we write
 JITTER = 0.15  # in frames: a timestamp this close to an even beat is put on it
 AUDIO_RATE = 48000  # samples a second, of audio that is encoded anew
@@ -901,6 +902,10 @@ def open_video(path: Path) -> Iterator[InputContainer]:
         with av.open(str(path.absolute()), metadata_errors="replace") as container:
             if not container.streams.video:
                 raise BadFile(f"{path}: holds no video")
+            decoder = container.streams.video[0].codec_context
+            if decoder is None:
+                raise BadFile(f"{path}: its video codec is one that PyAV cannot decode")
+            decoder.thread_count = AV_THREADS
             yield container
     except av.FFmpegError as error:
         raise BadFile(f"{path}: cannot be read as a video ({error.strerror})") from error
@@ -956,7 +961,9 @@ def orientation_of(frame: VideoFrame) -> tuple[bool, bool, bool]:
 def upright(frame: VideoFrame, size: tuple[int, int] | None = None) -> np.ndarray:
     """uint8 RGB [H, W, 3], as a player shows it. `size` is a (width, height) to scale it to before it is turned."""
     width, height = size or (frame.width, frame.height)
-    image = frame.to_ndarray(width=width, height=height, format="rgb24", interpolation=EXACT_COLOURS)
+    image = frame.to_ndarray(
+        width=width, height=height, format="rgb24", interpolation=EXACT_COLOURS, threads=AV_THREADS
+    )
     return mirrored(image, *orientation_of(frame))
 
 
@@ -1178,7 +1185,11 @@ def encoded_packets(
     matrix = encoder.colorspace if encoder.colorspace in (BT709, BT2020) else BT601_PAL
     for time, image in frames:
         frame = av.VideoFrame.from_ndarray(image, "rgb24").reformat(
-            format=video.pix_fmt, dst_colorspace=matrix, dst_color_range=LIMITED_RANGE, interpolation=EXACT_COLOURS
+            format=video.pix_fmt,
+            dst_colorspace=matrix,
+            dst_color_range=LIMITED_RANGE,
+            interpolation=EXACT_COLOURS,
+            threads=AV_THREADS,
         )
         frame.time_base = encoder.time_base
         frame.pts = round((start + time) / encoder.time_base)

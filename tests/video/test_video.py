@@ -2,12 +2,14 @@
 
 import contextlib
 import gc
+import sys
 from fractions import Fraction
 from pathlib import Path
 
 import av
 import numpy as np
 import pytest
+from helpers import finish, start
 from PIL import Image
 from tiny_data import forget_notices, probe, save, scene, set_display_matrix, write_video
 
@@ -152,8 +154,8 @@ def test_an_output_name_is_a_video_a_folder_or_an_error():
             data.names_video(Path(name))
 
 
-def film(name, start=0):
-    """Two audio languages and, where the container takes them, subtitles and chapters. `start` is in seconds."""
+def film(name, delay=0):
+    """Two audio languages and, where the container takes them, subtitles and chapters. `delay` is in seconds."""
     Path("lines.srt").write_text("1\n00:00:00,100 --> 00:00:00,200\nHello\n")
     plain = write_video("plain.mp4", CLIP, 25, audio=True)
     with av.open(name, "w") as container, contextlib.ExitStack() as stack:
@@ -168,8 +170,8 @@ def film(name, start=0):
             track = container.add_stream_from_template(getattr(source.streams, kind)[0])
             track.metadata["language"] = language
             for packet in list(source.demux(**{kind: 0}))[:-1]:
-                packet.pts += int(start / packet.time_base)
-                packet.dts += int(start / packet.time_base)
+                packet.pts += int(delay / packet.time_base)
+                packet.dts += int(delay / packet.time_base)
                 packet.stream = track
                 packets.append(packet)
         container.mux(packets)
@@ -202,7 +204,7 @@ def test_a_broadcast_that_starts_late_starts_at_once_and_in_sync(name):
         with av.open(str(path)) as container:
             return [float(track.start_time * track.time_base) for track in container.streams]
 
-    source = film("in.ts", start=5000)
+    source = film("in.ts", delay=5000)
     assert starts(copy(source, name)) == pytest.approx(np.array(starts(source)) - min(starts(source)), abs=0.003)
 
 
@@ -267,6 +269,21 @@ def test_a_change_of_size_is_undone_and_named(capsys):
     images = np.stack([image for _, image in data.read_video(Path("in.h264"))])
     assert np.abs(images.astype(int) - CLIP).mean() < 6
     assert "in.h264: changes size" in capsys.readouterr().err
+
+
+def test_a_forked_loader_worker_can_read_video_after_its_parent_has():
+    write_video("in.mp4", CLIP)
+    code = """
+import data, gc, os, pathlib, signal
+gc.disable()
+list(data.read_video(pathlib.Path("in.mp4")))
+if os.fork() == 0:
+    signal.alarm(60)  # only turns a hang into a failure
+    gc.collect()
+    os._exit(len(list(data.read_video(pathlib.Path("in.mp4")))))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert finish(start([sys.executable, "-c", code]))[0] == "8\n"
 
 
 def test_decoded_frames_are_freed_without_the_garbage_collector():
