@@ -68,7 +68,9 @@ def write_video(path, images, rate=24, audio=False, colorspace=None, rotation=0)
             video.codec_context.colorspace = colorspace
         sound = container.add_stream("aac", 8000, layout="mono") if audio else None
         for image in images:
-            frame = av.VideoFrame.from_ndarray(image, "rgb24").reformat(format="yuv444p", dst_colorspace=colorspace)
+            frame = av.VideoFrame.from_ndarray(image, "rgb24").reformat(
+                format="yuv444p", dst_colorspace=colorspace, threads=1
+            )
             container.mux(video.encode(frame))
         container.mux(video.encode())
         if sound:
@@ -93,7 +95,7 @@ def set_display_matrix(path, a, b, c, d):
 def probe(path):
     """A video's frames, rate, duration in seconds, and audio bytes, read without the project's code."""
     with av.open(str(path)) as container:
-        frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+        frames = [frame.to_ndarray(format="rgb24", threads=1) for frame in container.decode(video=0)]
         stream = container.streams.video[0]
         rate, seconds = stream.average_rate, float(stream.duration * stream.time_base)
     with av.open(str(path)) as container:
