@@ -1597,9 +1597,11 @@ def protect_folders(folders: list[str], output: str) -> None:
             raise UserError(f"{output}: lies inside the data; choose another --output")
 
 
-def write_scores(folder: Path, items: list, rows: list[dict]) -> None:
+def write_scores(folder: Path, items: list, rows: list[dict], facts: dict) -> None:
     lines = [to_json({"name": item.name} | plain(row)) + "\n" for item, row in zip(items, rows)]
     write_text(folder / "scores.jsonl", "".join(lines))
+    if "segments_info" in rows[0]:  # a panoptic evaluation also leaves what predict does
+        write_panoptic_summaries(folder, facts["categories"], rows)
 
 
 def log_length(out: Path) -> int:

@@ -868,7 +868,7 @@ def evaluate(
     rows = [row for row, _ in scored]
     pictures = [picture for _, picture in scored if picture is not None]
     if cfg.mode == "eval" and cfg.output and RANK == 0:
-        data.write_scores(Path(cfg.output), items, rows)
+        data.write_scores(Path(cfg.output), items, rows, facts)
     return data.plain(summarize(rows, facts)), data.stack_rows(pictures)
 
 
