@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,7 +20,7 @@ PHOTO = scene()[:37, :45]
 
 def test_bad_inputs_are_named(script):
     Path("in").mkdir()
-    assert "in: no images" in refusal(script.predict, "in")
+    assert re.match("error: in: .* nothing$", refusal(script.predict, "in"))
     save("in/a.jpg", scene(0, 128))
     whole = save("in/b.JPG", scene(0, 128)).read_bytes()
     Path("in/b.JPG").write_bytes(whole[: len(whole) // 2])

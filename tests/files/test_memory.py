@@ -3,17 +3,19 @@
 import shutil
 import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
-import pytest
 
 import data
 
 
 def test_ten_times_the_data_costs_only_its_listing(script, monkeypatch):
+    few_labels = {"shots": "2"} if script.task == "panoptic" else {}  # it takes a census of those that it trains on
+
     def peak_and_files(folder):
         tracemalloc.start()
-        assert script.module.load_data(script.module.Config(data=str(folder)))[1]
+        assert script.module.load_data(script.module.Config(data=str(folder), **few_labels))[1]
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return np.array([peak, len(list(Path(folder).rglob("*.*")))])
@@ -22,9 +24,11 @@ def test_ten_times_the_data_costs_only_its_listing(script, monkeypatch):
     for path in [*Path("large").glob("train/*"), *Path("large").glob("*s/*.png")]:
         for i in range(10):
             (shutil.copytree if path.is_dir() else shutil.copy)(path, path.with_stem(f"{path.stem}x{i}"))
-    monkeypatch.setattr(data, "read_planes", lambda path: pytest.fail(f"{path} was opened"))
+    monkeypatch.setattr(data, "read_planes", mock.Mock(wraps=data.read_planes))
+    peak_and_files(script.data)  # first imports are no part of the cost
     small = peak_and_files(script.data)
     more_bytes, more_files = peak_and_files("large") - small
+    assert data.read_planes.call_count <= (12 if few_labels else 0)  # 2 shots of 3 files, in 2 folders
     assert more_files >= 60 and more_bytes / more_files < 2500  # a decoded tiny image has 3,072 bytes or more
 
 
