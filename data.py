@@ -2009,7 +2009,7 @@ def index_coco_file(path: Path) -> tuple[np.ndarray, ...]:
         images = {image["id"]: image | {"annotations": []} for image in labels["images"]}
         for entry in labels["annotations"]:
             images[entry["image_id"]]["annotations"].append(entry)
-        objects = []
+        objects: list[list] = []
         for image in images.values():
             for entry in image["annotations"]:
                 share = (entry.get("area") or math.nan) / (image["width"] * image["height"])

@@ -15,9 +15,9 @@ import heapq
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -3264,6 +3264,164 @@ def majority_classes(classes: np.ndarray, instances: np.ndarray, count: int) -> 
     voted = classes.copy()
     voted[inside] = votes.argmax(1)[instances[inside]]
     return voted
+
+
+# From a picture of any size to its segments. The image is resized to the network's view, and its maps may be finer.
+
+CONV_TILE = 512  # pixels: without DINOv2, a tile need not be the size of a training view
+TILE_OVERLAP = 48  # pixels that two tiles share, in the network's view
+
+
+class SegmentSettings(Protocol):
+    """What the functions below read of train_panoptic.py's Config, where each is explained."""
+
+    view: tuple[int, int]
+    object_size: int
+    pixel_scale: float
+    scales: tuple[int, ...]
+    boundary_scales: tuple[int, ...]
+    mirror: bool
+    snap: int
+    interior: float
+    sigma: int
+    max_instances: int
+    min_area: float
+    min_stuff_area: float
+    min_confidence: float
+
+
+def view_size(height: int, width: int, cfg: SegmentSettings) -> list[int]:
+    """The height and width at which the network sees an image."""
+    to_cover_view = max(cfg.view[0] / height, cfg.view[1] / width)
+    scale = min(to_cover_view, 4 * max(cfg.view) / max(height, width))  # a thin strip must not grow without bound
+    return [max(round(side * scale), 1) for side in (height, width)]
+
+
+def tile_scale(model: Teacher | Student, cfg: SegmentSettings) -> float:
+    """The network's pixels for each of the image's, if it predicts in tiles; else 0."""
+    return cfg.pixel_scale or (model.pixel_scale if model.tiled and cfg.object_size else 0)
+
+
+def fineness(model: Teacher | Student, cfg: SegmentSettings) -> float:
+    """The pixels of the maps for each pixel of the network's view. Maps are never finer than the image."""
+    scale = tile_scale(model, cfg)
+    finest = 1.0
+    if isinstance(model, Teacher):
+        finest = max(cfg.scales + cfg.boundary_scales) / (1 if model.detail else 2)  # patches hold no finer detail
+    return min(2 * finest, 1 / scale) if scale else finest
+
+
+def network_maps(
+    model: Teacher | Student,
+    image: np.ndarray,
+    view: list[int],
+    size: list[int],
+    cfg: SegmentSettings,
+    device: torch.device,
+) -> Tensor:
+    """Maps [C, *size] of an image seen at `view`: class probabilities, then the interior's, or centre and offset."""
+    if isinstance(model, Teacher):
+        maps = model.probabilities(image, view, size, cfg.scales, device)
+        if cfg.boundary_scales:
+            maps[-1] = model.probabilities(image, view, size, cfg.boundary_scales, device)[-1]
+        return maps
+    logits, centre, offset = model(to_tensor(data.resize(image, view[0], view[1]), device))
+    maps = torch.cat([logits.softmax(1), centre, offset], 1)
+    return resize(maps, tuple(size))[0]
+
+
+def picture_maps(model: Teacher | Student, cfg: SegmentSettings, device: torch.device, image: np.ndarray) -> Tensor:
+    """The maps of a whole scene, or of one tile."""
+    height, width = image.shape[:2]
+    fine = fineness(model, cfg)
+    if tile_scale(model, cfg):  # a tile comes at the size of its maps
+        size = [height, width]
+        view = [max(round(side / fine), 1) for side in size]
+    else:
+        view = view_size(height, width, cfg)
+        size = [min(side, math.ceil(shown * fine)) for side, shown in zip(image.shape, view)]
+        if isinstance(model, Student):
+            size = view
+    maps = network_maps(model, image, view, size, cfg, device)
+    if cfg.mirror and (isinstance(model, Teacher) or tile_scale(model, cfg)):
+        mirrored = network_maps(model, image[:, ::-1], view, size, cfg, device).flip(2)
+        if isinstance(model, Student):
+            mirrored[-1] *= -1  # dx
+        maps = (maps + mirrored) / 2
+    if cfg.snap:
+        classes = len(model.categories)
+        guide = to_tensor(data.resize(image, size[0], size[1]), device)[0]
+        maps[:classes] = snap_to_edges(maps[:classes], guide, cfg.snap)
+    return maps
+
+
+def image_maps(
+    model: Teacher | Student, image: np.ndarray, cfg: SegmentSettings, device: torch.device
+) -> Iterator[Tensor]:
+    """An image's maps in bands of rows, so that a large one's class probabilities are never held all at once."""
+    run = functools.partial(picture_maps, model, cfg, device)
+    height, width = image.shape[:2]
+    scale = tile_scale(model, cfg)
+    if not scale:
+        is_shrunk = view_size(height, width, cfg)[0] < height * min(model.pixel_scale, 1) / 2
+        if is_shrunk and any(category.isthing for category in model.categories):
+            data.warn_once(
+                "large images are shrunk to the view, and small objects in them are lost; "
+                f"for a wider field of objects as large as in training, give --pixel_scale={model.pixel_scale:.3g}"
+            )
+        yield run(image)
+        return
+    fine = fineness(model, cfg)
+    image = data.resize(image, max(round(height * scale * fine), 1), max(round(width * scale * fine), 1))
+    view = cfg.view if isinstance(model.backbone, Dino) else (CONV_TILE, CONV_TILE)
+    tile = [max(round(side * fine), 4) for side in view]
+    overlap = max(min(round(TILE_OVERLAP * fine), min(tile) // 4), 1)
+    yield from blend_tiles(run, image, tile, overlap)
+
+
+def join_bands(bands: Iterable[Tensor], count: int) -> tuple[np.ndarray, np.ndarray, Tensor]:
+    """Each pixel's likeliest of `count` classes, its probability, and the maps that follow the classes'."""
+    classes = []
+    confidences = []
+    extras = []
+    for band in bands:
+        confidence, likeliest = band[:count].max(0)
+        classes.append(likeliest.short().cpu().numpy())
+        confidences.append(confidence.cpu().numpy())
+        extras.append(band[count:].to("cpu", copy=True))  # a view would keep the whole band alive
+    return np.concatenate(classes), np.concatenate(confidences), torch.cat(extras, 1)
+
+
+def to_segments(
+    model: Teacher | Student, bands: Iterable[Tensor], size: tuple, cfg: SegmentSettings
+) -> tuple[data.Panoptic, np.ndarray]:
+    """Segments at the image's `size`, and each one's mean class probability. Instances are found across all tiles."""
+    is_thing = data.thing_flags(model.categories)
+    classes, confidence, extra = join_bands(bands, len(is_thing))
+
+    tiled = tile_scale(model, cfg) > 0
+    fine = fineness(model, cfg)
+    unit_area = math.prod(cfg.view) * fine**2 if tiled else classes.size  # of which the minimum areas are shares
+    if isinstance(model, Teacher):
+        instances = fuse(classes, (extra[0] > cfg.interior).numpy(), is_thing, cfg.min_area * unit_area)
+    else:
+        centre = extra[:1]
+        offset = extra[1:].mul_(cfg.sigma * fine)  # in pixels of the maps
+        if tiled:
+            instances = group_in_blobs(is_thing[classes], centre, offset, round(PEAK_WINDOW * fine))
+        else:
+            instances = group(classes, centre, offset, is_thing, cfg.max_instances)
+        classes = majority_classes(classes, instances, len(is_thing))
+    ids, kinds, crowd = data.from_maps(classes, instances, is_thing)
+
+    # Void: segments that are small or unsure, and the thing pixels that found no instance.
+    areas = np.bincount(ids.ravel(), minlength=len(kinds))
+    confidences = np.bincount(ids.ravel(), confidence.ravel(), len(kinds)) / areas.clip(min=1)
+    min_areas = unit_area * np.where(is_thing[kinds], cfg.min_area, cfg.min_stuff_area)
+    kept = (areas >= min_areas) & (confidences >= cfg.min_confidence) & ~crowd
+    ids[~kept[ids]] = 0
+    ids = data.resize(ids, size[0], size[1], nearest=True)
+    return data.Panoptic(ids, kinds, np.zeros_like(crowd)), confidences
 
 
 # ---- Shape. A model maps an image to a curve: a polynomial in arc length s, in metres in the robot's base frame

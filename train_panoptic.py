@@ -19,7 +19,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -158,8 +158,6 @@ CENTRE_WEIGHT = 40
 OFFSET_WEIGHT = 0.5
 SMALL_INSTANCE_WEIGHT = 3  # in the semantic loss
 SMALL_OBJECT = 1 / 8  # of the image's shorter side: objects under this, on one background, are predicted in tiles
-CONV_TILE = 512  # pixels: without DINOv2, a tile need not be the size of a training view
-OVERLAP = 48  # pixels that two tiles share, in the network's view
 
 Model = models.Teacher | models.Student
 
@@ -439,45 +437,14 @@ class Objective(nn.Module):
         return {"loss": torch.stack(list(terms.values())).sum(), **terms}
 
 
-def orthogonalize(matrix: Tensor) -> Tensor:
-    """The same directions with all singular values near 1, by Newton-Schulz iteration."""
-    matrix = matrix / (matrix.norm() + 1e-7)
-    for _ in range(4):
-        gram = matrix @ matrix.T
-        matrix = 3.4445 * matrix + (-4.775 * gram + 2.0315 * gram @ gram) @ matrix  # Muon's published coefficients
-    return matrix
-
-
-class MuonAdamW(torch.optim.AdamW):
-    """AdamW, but the last group steps along its orthogonalised momentum (Muon, by Jordan et al., 2024).
-
-    A U-Net that starts from nothing then needs far fewer steps.
-    """
-
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        group = self.param_groups[-1]
-        beta = group["betas"][0]
-        for weight in group["params"]:
-            state = self.state[weight]
-            if not state:
-                state.update(momentum=torch.zeros_like(weight), step=torch.zeros(()))  # AdamW's loader wants a step
-            state["momentum"].lerp_(weight.grad, 1 - beta)
-            ahead = weight.grad.lerp(state["momentum"], beta)  # Nesterov's
-            weight.mul_(1 - group["lr"] * group["weight_decay"])
-            weight.sub_(orthogonalize(ahead.flatten(1)).view_as(weight), alpha=group["lr"])
-            weight.grad = None  # so AdamW passes over it
-        super().step()
-
-
 def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not cfg.muon:
         return torch.optim.AdamW(trainable, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
     kernels = [parameter for parameter in trainable if parameter.shape[2:] == (3, 3)]
     others = [parameter for parameter in trainable if parameter.shape[2:] != (3, 3)]
-    groups: list[dict] = [{"params": others}, {"params": kernels, "lr": cfg.muon * cfg.lr}]
-    return MuonAdamW(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
+    groups: list[dict] = [{"params": others}, {"params": kernels, "lr": cfg.muon * cfg.lr, "rounds": 4}]
+    return models.Muon(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
 
 
 def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
@@ -496,127 +463,10 @@ def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
 # ---- Evaluate
 
 
-def view_size(height: int, width: int, cfg: Config) -> list[int]:
-    """The height and width at which the network sees an image."""
-    to_cover_view = max(cfg.view[0] / height, cfg.view[1] / width)
-    scale = min(to_cover_view, 4 * max(cfg.view) / max(height, width))  # a thin strip must not grow without bound
-    return [max(round(side * scale), 1) for side in (height, width)]
-
-
-def tile_scale(model: Model, cfg: Config) -> float:
-    """The network's pixels for each of the image's, if it predicts in tiles; else 0."""
-    return cfg.pixel_scale or (model.pixel_scale if model.tiled and cfg.object_size else 0)
-
-
-def fineness(model: Model, cfg: Config) -> float:
-    """The pixels of the maps for each pixel of the network's view. Maps are never finer than the image."""
-    scale = tile_scale(model, cfg)
-    finest = 1.0
-    if cfg.stage == 1:
-        finest = max(cfg.scales + cfg.boundary_scales) / (1 if cfg.detail else 2)  # patches hold no finer detail
-    return min(2 * finest, 1 / scale) if scale else finest
-
-
-def network_maps(
-    model: Model, image: np.ndarray, view: list[int], size: list[int], cfg: Config, device: torch.device
-) -> Tensor:
-    """Maps [C, *size] of an image seen at `view`: class probabilities, then the interior's, or centre and offset."""
-    if isinstance(model, models.Teacher):
-        maps = model.probabilities(image, view, size, cfg.scales, device)
-        if cfg.boundary_scales:
-            maps[-1] = model.probabilities(image, view, size, cfg.boundary_scales, device)[-1]
-        return maps
-    logits, centre, offset = model(models.to_tensor(data.resize(image, view[0], view[1]), device))
-    maps = torch.cat([logits.softmax(1), centre, offset], 1)
-    return models.resize(maps, tuple(size))[0]
-
-
-def picture_maps(model: Model, cfg: Config, device: torch.device, image: np.ndarray) -> Tensor:
-    """The maps of a whole scene, or of one tile."""
-    height, width = image.shape[:2]
-    fine = fineness(model, cfg)
-    if tile_scale(model, cfg):  # a tile comes at the size of its maps
-        size = [height, width]
-        view = [max(round(side / fine), 1) for side in size]
-    else:
-        view = view_size(height, width, cfg)
-        size = [min(side, math.ceil(shown * fine)) for side, shown in zip(image.shape, view)]
-        size = size if cfg.stage == 1 else view
-    maps = network_maps(model, image, view, size, cfg, device)
-    if cfg.mirror and (cfg.stage == 1 or tile_scale(model, cfg)):
-        mirrored = network_maps(model, image[:, ::-1], view, size, cfg, device).flip(2)
-        if cfg.stage == 2:
-            mirrored[-1] *= -1  # dx
-        maps = (maps + mirrored) / 2
-    if cfg.snap:
-        classes = len(model.categories)
-        guide = models.to_tensor(data.resize(image, size[0], size[1]), device)[0]
-        maps[:classes] = models.snap_to_edges(maps[:classes], guide, cfg.snap)
-    return maps
-
-
-def image_maps(model: Model, image: np.ndarray, cfg: Config, device: torch.device) -> Iterator[Tensor]:
-    """An image's maps in bands of rows, so that a large one's class probabilities are never held all at once."""
-    run = functools.partial(picture_maps, model, cfg, device)
-    height, width = image.shape[:2]
-    scale = tile_scale(model, cfg)
-    if not scale:
-        is_shrunk = view_size(height, width, cfg)[0] < height * min(model.pixel_scale, 1) / 2
-        if is_shrunk and any(category.isthing for category in model.categories):
-            data.warn_once(
-                "large images are shrunk to the view, and small objects in them are lost; "
-                f"for a wider field of objects as large as in training, give --pixel_scale={model.pixel_scale:.3g}"
-            )
-        yield run(image)
-        return
-    fine = fineness(model, cfg)
-    image = data.resize(image, max(round(height * scale * fine), 1), max(round(width * scale * fine), 1))
-    view = cfg.view if isinstance(model.backbone, models.Dino) else (CONV_TILE, CONV_TILE)
-    tile = [max(round(side * fine), 4) for side in view]
-    overlap = max(min(round(OVERLAP * fine), min(tile) // 4), 1)
-    yield from models.blend_tiles(run, image, tile, overlap)
-
-
-def to_segments(model: Model, bands: Iterable[Tensor], size: tuple, cfg: Config) -> tuple[data.Panoptic, np.ndarray]:
-    """Segments at the image's `size`, and each one's mean class probability. Instances are found across all tiles."""
-    is_thing = data.thing_flags(model.categories)
-    reduced = []
-    for band in bands:
-        best = band[: len(is_thing)].max(0)
-        reduced.append((best.indices.short().cpu(), best.values.cpu(), band[len(is_thing) :].clone().cpu()))
-    class_map, confidence, extra = (torch.cat(parts, -2) for parts in zip(*reduced))
-    del reduced
-    classes = class_map.numpy()
-
-    tiled = tile_scale(model, cfg) > 0
-    fine = fineness(model, cfg)
-    unit_area = math.prod(cfg.view) * fine**2 if tiled else classes.size  # of which the minimum areas are shares
-    if cfg.stage == 1:
-        instances = models.fuse(classes, (extra[0] > cfg.interior).numpy(), is_thing, cfg.min_area * unit_area)
-    else:
-        centre = extra[:1]
-        offset = extra[1:].mul_(cfg.sigma * fine)  # in pixels of the maps
-        if tiled:
-            instances = models.group_in_blobs(is_thing[classes], centre, offset, round(models.PEAK_WINDOW * fine))
-        else:
-            instances = models.group(classes, centre, offset, is_thing, cfg.max_instances)
-        classes = models.majority_classes(classes, instances, len(is_thing))
-    ids, kinds, crowd = data.from_maps(classes, instances, is_thing)
-
-    # Void: segments that are small or unsure, and the thing pixels that found no instance.
-    areas = np.bincount(ids.ravel(), minlength=len(kinds))
-    confidences = np.bincount(ids.ravel(), confidence.numpy().ravel(), len(kinds)) / areas.clip(min=1)
-    min_areas = unit_area * np.where(is_thing[kinds], cfg.min_area, cfg.min_stuff_area)
-    kept = (areas >= min_areas) & (confidences >= cfg.min_confidence) & ~crowd
-    ids[~kept[ids]] = 0
-    ids = data.resize(ids, size[0], size[1], nearest=True)
-    return data.Panoptic(ids, kinds, np.zeros_like(crowd)), confidences
-
-
 def segment(model: Model, image: np.ndarray, cfg: Config, device: torch.device) -> tuple[data.Panoptic, Tensor]:
     """The segments at the image's own size, and the class probabilities at the working size."""
-    bands = list(image_maps(model, image, cfg, device))
-    label, _ = to_segments(model, bands, image.shape, cfg)
+    bands = list(models.image_maps(model, image, cfg, device))
+    label, _ = models.to_segments(model, bands, image.shape, cfg)
     return label, torch.cat(bands, 1)[: len(model.categories)]
 
 
@@ -659,8 +509,8 @@ def score(
 ) -> tuple[dict, list]:
     """The scores of one validation item, and its row of the preview."""
     image, truth = loaded or data.read_scene(scene, model.categories)
-    bands = list(image_maps(model, image, cfg, device))
-    guess, confidences = to_segments(model, bands, image.shape, cfg)
+    bands = list(models.image_maps(model, image, cfg, device))
+    guess, confidences = models.to_segments(model, bands, image.shape, cfg)
 
     probabilities = torch.cat(bands, 1)[: len(model.categories)]
     height, width = probabilities.shape[1:]
@@ -743,7 +593,7 @@ def find_objects(model: Model, cfg: Config, image: np.ndarray) -> Objects:
     if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3:
         raise ValueError(f"expected uint8 [H, W, 3], as data.read_image gives, not {image.dtype} {list(image.shape)}")
     device = next(model.parameters()).device
-    label, confidences = to_segments(model, image_maps(model, image, cfg, device), image.shape, cfg)
+    label, confidences = models.to_segments(model, models.image_maps(model, image, cfg, device), image.shape, cfg)
     segments = data.describe_segments(label, model.categories, confidences)
     return Objects(data.number_instances(label, segments), segments, label, confidences)
 

@@ -207,7 +207,7 @@ def test_the_published_heads_have_the_published_sizes():
 def test_the_boundary_head_has_its_own_scales():
     cfg = panoptic.Config(backbone="tiny", view=(28, 28), detail=0, scales=(1,), boundary_scales=(2,))
     model = panoptic.build_model(cfg, {"categories": CATEGORIES}, False)
-    maps = panoptic.network_maps(model, scene(), [28, 28], [28, 28], cfg, CPU)
+    maps = models.network_maps(model, scene(), [28, 28], [28, 28], cfg, CPU)
     coarse, fine = (model.probabilities(scene(), [28, 28], [28, 28], [n], CPU) for n in (1, 2))
     assert torch.equal(maps, torch.cat([coarse[:2], fine[2:]])) and not torch.equal(coarse, fine)
 
@@ -244,12 +244,6 @@ def test_other_classes_may_start_from_a_checkpoint_but_not_resume_it(script):
     old, new = (torch.load(f"{name}/last.pt")["model"] for name in ("run", "next"))
     assert torch.equal(new["semantic.rest.4.weight"][[2, 0]], old["semantic.rest.4.weight"])
     assert torch.equal(new["detail.last.weight"], old["detail.last.weight"])
-
-
-def test_muon_keeps_directions_and_evens_out_their_sizes():
-    left, right = torch.linalg.qr(torch.randn(4, 4)).Q, torch.linalg.qr(torch.randn(9, 4)).Q
-    evened = left.T @ panoptic.orthogonalize(left @ torch.tensor([9, 3, 1, 0.2]).diag() @ right.T) @ right
-    assert torch.allclose(evened, evened.diag().diag(), atol=1e-4) and 0.65 < evened.diag().min() < evened.max() < 1.25
 
 
 def test_the_shipped_recipe_resumes_exactly(script):

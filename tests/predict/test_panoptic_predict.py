@@ -157,7 +157,7 @@ def test_three_lines_of_python_give_what_predict_writes():
 
 @pytest.mark.parametrize(("radius", "brightness", "scale"), [(6, 30, 0), (6, 240, 0), (18, 120, 0.33), (3, 120, 2)])
 def test_no_object_is_cut_doubled_or_too_small_in_a_field_of_many_tiles(monkeypatch, radius, brightness, scale):
-    monkeypatch.setattr(panoptic, "CONV_TILE", 96)
+    monkeypatch.setattr(models, "CONV_TILE", 96)
     image, discs = field(28 * radius, 36 * radius, radius, brightness)
     model, cfg = panoptic.load()
     objects = panoptic.find_objects(model, dataclasses.replace(cfg, pixel_scale=scale), image)
