@@ -80,7 +80,7 @@ def test_small_objects_are_learned_and_predicted_at_one_pixel_scale(script, monk
     save("wide/a.png", image[:30, :60])
     for flags, expected in (([], 2), (["--pixel_scale=1"], 1)):
         enlargements.clear()
-        script.predict("wide", "--ckpt=run/last.pt", *flags)
+        call(panoptic, "--mode=predict", "--ckpt=run/last.pt", "--input=wide", "--output=result", *flags)
         assert set(enlargements) == {expected} and len(enlargements) > 1
 
 
@@ -147,7 +147,7 @@ def test_three_lines_of_python_give_what_predict_writes():
     model, cfg = panoptic.load()
     objects = panoptic.find_objects(model, cfg, image)
     assert objects.instances.max() == 20
-    assert pq_of_discs(objects.instances, discs)["pq"] == pytest.approx(0, abs=0.5)
+    assert pq_of_discs(objects.instances, discs)["pq"] == pytest.approx(98.99, abs=0.2)  # the stored result
 
     flags = [f"--ckpt={ROOT / 'weights/panoptic.pt'}", f"--input={save('a.png', image)}", "--output=out"]
     call(panoptic, "--mode=predict", *flags)
