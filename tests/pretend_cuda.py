@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import default_collate
 
 import configurator
+import models
 
 aten = torch.ops.aten
 CUDA = torch.device("cuda", 0)
@@ -141,6 +142,7 @@ def waits_in_a_step(script, flags, predict_flags):
 
 if __name__ == "__main__":
     pretend()
+    models.load_pretrained = lambda *_, **__: None  # random weights will do, and need no download
     with PretendCuda():
         check_the_pretence()
     script = importlib.import_module(sys.argv[1])

@@ -14,13 +14,13 @@ from tiny_data import save, scene
 
 import configurator
 
-# Beside every choice of `model`. Each needs no download.
+# Beside every choice of `model`.
 VARIANTS = {
     "harmonizer": ["--loss=dynamic"],
     "homography": ["--loss=bihome", "--model=zhang --loss=triplet", "--loss=photometric"],
     "panoptic": ["--detail=0", "--stage=2", "--stage=2 --backbone=none"],
 }
-SMALL = {"harmonizer": "--weights=", "homography": "--weights=", "interp": "--taps=3", "shape": "--size=48"}
+SMALL = {"interp": "--taps=3", "shape": "--size=48"}
 
 
 def test_every_model_trains_scores_and_predicts_under_cudas_rules_and_a_step_never_waits(script):

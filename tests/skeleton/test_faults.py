@@ -103,7 +103,8 @@ def write_checkpoint(state, paths, original=write_checkpoint):
     assert_same_run("run", script.checkpoint.parent)
 
 
-def test_a_full_disk_leaves_the_last_checkpoint_whole(script):
+def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny):
+    script = tiny("train_shape")
     script.train("--out_dir=run", "--max_minutes=1e-9")
     before = Path("run/last.pt").read_bytes()
     limit = "def start_records(*args, original=start_records):\n    writer = original(*args)\n"
