@@ -2266,6 +2266,25 @@ def compare_warps(warps: list[Tensor], average: Tensor, change: Tensor) -> tuple
     return evidence.contiguous(memory_format=torch.channels_last), errors
 
 
+@full_precision
+def overlay_logits(frames: Tensor, motion: Tensor, paths: list[Tensor]) -> Tensor:
+    """[B, 6, H, W]: a rule that pins an overlay, and keeps the warps from carrying it elsewhere.
+
+    An overlay is the same in all frames, though the background's motion misses it. In two, that is too often chance.
+    """
+    a = frames[:, 1]
+    pair = torch.cat([a, frames[:, 2]])
+    dominant = 2 * double(torch.cat(motion[:, :, 1].unbind(1)), a)
+    miss = torch.maximum(*distance(pair, backwarp(swapped(pair), dominant)).chunk(2))
+    brightness = frames.mean(2)  # [B, 4, H, W]; compression smears the colour of thin lines
+    change = brightness.amax(1, keepdim=True) - brightness.amin(1, keepdim=True)
+    has_outer = distance(brightness[:, ::3], brightness[:, 1:3]).amax((2, 3), keepdim=True) > 0
+    overlay = (10 * (miss - 4 * change - 0.15)).clamp(0, 1) * has_outer
+    fringed = (4 * blur(overlay)).clamp(max=1).repeat(2, 1, 1, 1)  # letters have soft edges
+    ghosts = [-ghost for path in paths for ghost in backwarp(fringed, path).chunk(2)]
+    return 16 * torch.cat([*ghosts, overlay, overlay], 1)
+
+
 class SplatNet(nn.Module):
     """Four frames, or two, and t to the frame at t. `motion` is track_motion(frames), if that is at hand.
 
@@ -2306,14 +2325,14 @@ class SplatNet(nn.Module):
         cues = known.cues.contiguous(memory_format=torch.channels_last)
         context = double(self.context(halve(cues)), cues)
         features = F.leaky_relu(self.local(cues) + context, 0.1)  # [B, 32, H / 2, W / 2]
-        paths = plan_paths(self.planner(features), t, known)
+        paths = [2 * double(path, a) for path in plan_paths(self.planner(features), t, known)]  # at full size
 
         # Warp. Each pixel takes along how much it changes where it stands, since an overlay must not travel.
         change = distance(a, b)
         pair = torch.cat([torch.cat([a, change], 1), torch.cat([b, change], 1)])  # [2B, 4, H, W]
         warps: list[Tensor] = []
         for path in paths:
-            warps += backwarp(pair, 2 * double(path, a), "bicubic").chunk(2)  # a bilinear warp would blur
+            warps += backwarp(pair, path, "bicubic").chunk(2)  # a bilinear warp would blur
 
         # Choose, at full size. Untrained, the weights favour the nearer frame, and a path along which a and b agree.
         evidence, (first_error, second_error) = compare_warps(warps, a.lerp(b, t), change)
@@ -2322,7 +2341,10 @@ class SplatNet(nn.Module):
         still_error = 2 * change + 0.05
         errors = torch.cat([first_error, first_error, second_error, second_error, still_error, still_error], 1)
         nearness = torch.cat([1 - t, t] * 3, 1).clamp(min=1e-6).log()
-        *shares, still_a, still_b = (4 * logits + nearness - 20 * errors).softmax(1).split(1, 1)
+        logits = 4 * logits + nearness - 20 * errors
+        if not self.training:  # thin text over a pan is too rare in training to be learned, so here is a rule
+            logits = logits + overlay_logits(frames, motion, paths)
+        *shares, still_a, still_b = logits.softmax(1).split(1, 1)
         frame = a * still_a + b * still_b
         for warp, share in zip(warps, shares):
             frame = torch.addcmul(frame, warp[:, :3], share)
