@@ -2107,9 +2107,10 @@ def read_record(item: Outlined) -> tuple[tuple | None, list[Outline]]:
         if shape.get("shape_type") in NOT_AREAS:
             warn_of_kind(item.file, "points and lines enclose nothing, and are left out")
             continue
-        key = (number,) if shape.get("group_id") is None else (shape["label"], shape["group_id"])
-        groups.setdefault(key, Outline(str(shape["label"]), False, [])).parts.append(shape)
-    size = (record["imageHeight"], record["imageWidth"]) if record.get("imageHeight") else None
+        name = shape["label"].strip()  # typed anew for each shape
+        key = (number,) if shape.get("group_id") is None else (name, shape["group_id"])
+        groups.setdefault(key, Outline(name, False, [])).parts.append(shape)
+    size = (int(record["imageHeight"]), int(record["imageWidth"])) if record.get("imageHeight") else None
     return size, list(groups.values())
 
 
@@ -2119,7 +2120,7 @@ def read_outlines(item: Outlined, size: tuple | None = None) -> list[Outline]:
         labelled_size, outlines = read_record(item)
     except UserError as error:
         raise BadFile(str(error)) from error
-    except (KeyError, TypeError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise BadFile(f"{item.file}: the labels of {item.image.name} cannot be read ({error!r})") from error
     if size and labelled_size and tuple(size) != labelled_size:
         height, width = labelled_size

@@ -50,10 +50,7 @@ class Config:
     backbone: Literal["small", "base", "tiny", "resnet18", "none"] = "small"  # DINOv2's size; the last two: stage 2
     weights: str = ""  # of the backbone: a hub name or a .safetensors file; empty: its usual name
     freeze: tuple[str, ...] = ()  # prefixes of the parameter names that are not trained
-    view: tuple[Count, Count] = (
-        336,
-        336,
-    )  # height and width that a scene is scaled to cover; for small objects, a tile's
+    view: tuple[Count, Count] = (336, 336)  # height and width that a scene is scaled to cover, or of a tile
     object_size: int = 18  # small objects are scaled to about this many pixels across, and tiled; 0: never
     pixel_scale: float = 0.0  # tile any image at this many times its own size; 0: as learned from object_size
     crop: int = 112  # side of the part of a view that a sample trains on; 0: all of it
@@ -81,9 +78,7 @@ class Config:
     dropout: Share = 0.3  # of the backbone's channels
     points: Count = 2048  # pixels of a sample at which the loss is taken
     rim: Count = 2  # pixels of a view: nearer than this to another instance is boundary
-    boundary_loss: Literal["touching", "plain"] = (
-        "touching"  # most where things meet; or alike everywhere, as published
-    )
+    boundary_loss: Literal["touching", "plain"] = "touching"  # most where things meet, or alike everywhere
     interior: Share = 0.5  # probability above which a pixel may belong to a core
     scales: tuple[Count, ...] = (1,)  # at scale n an image is n x n parts, each enlarged to the view
     boundary_scales: tuple[Count, ...] = ()  # the boundary head's own; empty: scales
@@ -224,7 +219,9 @@ def choose_scale(census: data.Census, categories: tuple[data.Category, ...], cfg
     backgrounds = sum(not category.isthing for category in categories)
     if not (cfg.object_size and backgrounds <= 1 and 0 < census.diameter < SMALL_OBJECT * min(census.size)):
         return to_cover_view, False
-    scale = min(max(cfg.object_size / census.diameter, to_cover_view), 4)
+    scale = min(cfg.object_size / census.diameter, 4)
+    if cfg.stage == 1:
+        scale = max(scale, to_cover_view)  # DINOv2 runs on a whole view, so let the image fill it
     return 2 ** (round(2 * math.log2(scale)) / 2), True  # in half octaves, so that nearly 1 needs no resampling
 
 

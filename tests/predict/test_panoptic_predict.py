@@ -162,3 +162,16 @@ def test_no_object_is_cut_doubled_or_too_small_in_a_field_of_many_tiles(monkeypa
     model, cfg = panoptic.load()
     objects = panoptic.find_objects(model, dataclasses.replace(cfg, pixel_scale=scale), image)
     assert pq_of_discs(objects.instances, discs)["rq"] == 100
+
+
+def test_the_shipped_weights_start_a_run_on_masks_of_another_class():
+    image, discs = field(144, 144, radius=8)
+    for i in range(2):
+        save(f"set/{i}.png", image)
+        save(f"set/{i}_masks.png", discs.astype(np.uint8))
+    call(panoptic, "--init_from=pretrained", "--data=set", "--max_steps=1", "--batch_size=1", "--lr=0", "--out_dir=run")
+    model, _ = panoptic.load("run/last.pt")
+    shipped, _ = panoptic.load()
+    assert [category.name for category in model.categories] == ["object", "background"] and model.tiled
+    assert torch.equal(model.offset.weight, shipped.offset.weight)
+    assert torch.equal(model.semantic.weight[1], shipped.semantic.weight[1])
