@@ -3717,6 +3717,8 @@ class ShapeModel(nn.Module):
     image `zoom` times smaller, and they correct its curve in turn. `facts` tell how to crop a frame and judge a curve.
     """
 
+    LENGTH_TOLERANCE = 0.1  # a curve that is longer or shorter than the robot by more than this share is not ok
+
     def __init__(
         self,
         net: nn.Module,
@@ -3751,3 +3753,116 @@ class ShapeModel(nn.Module):
     def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
         reading = self.read(image)
         return reading.curves[-1], reading.votes
+
+    def is_ok(self, reading: ShapeReading) -> bool:
+        """Whether a batch's first curve is as long as the robot and, as far as the strips can tell, lies on it."""
+        shortest, longest = self.facts.get("lengths", [self.length, 1.3 * self.length])  # 0.1 kept only the mean curve
+        length = data.curve_length(reading.curves[-1][0].cpu().numpy())
+        possible = (1 - self.LENGTH_TOLERANCE) * shortest < length < (1 + self.LENGTH_TOLERANCE) * longest
+        on_robot = not reading.strips or bool(reading.strips[-1].on_robot[0] > 0)
+        return possible and on_robot
+
+
+# Painting simulated scenes, in batch on the device. The arithmetic is in place where it can be, for speed on a CPU
+
+
+class Dice:
+    """A batch's random numbers [B, N] in 0..1, handed out in order, shaped [B, count, 1, 1] to act on images."""
+
+    def __init__(self, numbers: Tensor) -> None:
+        self.unused = numbers[..., None, None]
+
+    def uniform(self, low: float, high: float, count: int = 1) -> Tensor:
+        drawn = self.unused[:, :count]
+        self.unused = self.unused[:, count:]
+        return low + (high - low) * drawn
+
+    def sometimes(self, chance: float, high: float) -> Tensor:
+        """Up to `high` with this chance, and otherwise zero."""
+        return high * self.uniform(1 - 1 / chance, 1).clamp(min=0)
+
+    def colour(self) -> Tensor:
+        """Greys are likelier than strong colours."""
+        grey = self.uniform(0.03, 1)
+        tint = self.uniform(-0.6, 0.6, 3) * self.uniform(0, 1) ** 3
+        return (grey + tint).clamp(0, 1)
+
+
+def unpack_geometry(geometry: Tensor) -> tuple[Tensor, Tensor]:
+    """The coverage in 0..1 and the arc length, each [B, 1, H, W], from the bytes of `data.render_shape`."""
+    first, last = data.S_RANGE
+    return geometry[:, :1] / 255, geometry[:, 4:] * ((last - first) / 255) + first
+
+
+def paint_background(photo: Tensor, coverage: Tensor, dice: Dice) -> Tensor:
+    """Anything from a plain wall to the photo itself, in uneven light and with the robot's shadow."""
+    clutter = dice.uniform(-0.4, 1.6).clamp(0, 1)
+    gain = clutter * dice.uniform(0.4, 1.2) * dice.uniform(0.85, 1.15, 3)
+    background = (photo * (gain / 255)).add_((1 - clutter) * dice.colour())
+
+    # Light and shadow are soft, so they are made at a quarter of the size.
+    silhouette = coverage[:, :, ::4, ::4]
+    identity = torch.eye(2, 3, device=photo.device)
+    placement = identity + dice.uniform(-0.25, 0.25, 6).reshape(-1, 2, 3)
+    grid = F.affine_grid(placement, list(silhouette.shape), align_corners=False)
+    shadow = dice.sometimes(0.4, 0.6) * F.grid_sample(silhouette, grid, align_corners=False)
+    corners = 1 + dice.uniform(0, 0.3) * dice.uniform(-1, 1, 4).reshape(-1, 1, 2, 2)
+    light = resize(corners, shadow.shape[2:]) * (1 - shadow)
+    return background.mul_(resize(light, photo.shape[2:]))
+
+
+def paint_pattern(s: Tensor, dice: Dice) -> Tensor:
+    """How much of its second colour the robot shows at each arc length: in rings, on its mount and at its tip."""
+    ring_count = dice.uniform(2, 5.5) ** 2
+    phase = dice.uniform(0, 2 * math.pi)
+    waves = torch.cos(s * (2 * math.pi * ring_count) + phase)
+    thinness = dice.uniform(-0.5, 0.8)
+    sharpness = dice.uniform(0.5, 4)
+    contrast = dice.sometimes(0.5, 1)
+    rings = ((waves - thinness) * sharpness).clamp_(0, 1).mul_(contrast)
+    mount_until = dice.uniform(-0.4, 0.4).clamp(max=0)
+    tip_from = 1.3 - dice.sometimes(0.5, 0.36)  # mostly beyond the tip, where nothing shows
+    on_ends = (s < mount_until) | (s > tip_from)
+    return torch.maximum(rings, on_ends.float())
+
+
+def paint_robot(geometry: Tensor, s: Tensor, photo: Tensor, dice: Dice) -> Tensor:
+    """The tube's colour at every pixel, covered or not: patterned, lit, stained and glossy."""
+    pattern = paint_pattern(s, dice)
+    sideways = dice.uniform(-1, 1, 2) * dice.sometimes(0.8, 2)  # the light is near the camera, or far to one side
+    light = F.normalize(torch.cat([sideways, torch.ones_like(sideways[:, :1])], 1), dim=1)  # [B, 3, 1, 1]
+    lit = (geometry[:, 1:4] * (light / 127.5)).sum(1, keepdim=True)  # a normal is its bytes / 127.5 - 1
+    lit.sub_(light.sum(1, keepdim=True)).clamp_(0, 1)
+    ambient = dice.uniform(0.1, 0.9)
+    stains = 1 - dice.sometimes(0.3, 0.5) / 255 * photo[:, 1:2].flip(2)  # any texture will do
+    exposure = dice.uniform(0.9, 1.25)
+    shade = (lit * (1 - ambient)).add_(ambient).mul_(stains).mul_(exposure)
+    highlight = lit.square().square_().square_().square_()  # the 16th power; pow() is slower
+    gloss = highlight.mul_(dice.sometimes(0.4, 0.6))
+    first_colour = dice.colour()
+    second_colour = dice.colour()
+    colour = (pattern * (second_colour - first_colour)).add_(first_colour)  # [B, 3, H, W]
+    return colour.mul_(shade).add_(gloss)
+
+
+@full_precision
+def paint_scenes(geometry: Tensor, photo: Tensor, grain: Tensor, numbers: Tensor) -> Tensor:
+    """Scenes of `data.simulated_scene` to images [B, 3, H, W], each with a look of its own."""
+    dice = Dice(numbers)
+    coverage, s = unpack_geometry(geometry)
+    image = paint_background(photo, coverage, dice)
+    image.lerp_(paint_robot(geometry, s, photo, dice), coverage)
+
+    blur = dice.sometimes(0.4, 0.2)  # the share that each of four neighbours gets
+    neighbours = image[..., :-2, 1:-1] + image[..., 2:, 1:-1]
+    neighbours += image[..., 1:-1, :-2]
+    neighbours += image[..., 1:-1, 2:]
+    image[..., 1:-1, 1:-1].mul_(1 - 4 * blur).add_(neighbours.mul_(blur))
+    noise = grain[:, None] * (dice.sometimes(0.7, 0.025) / data.GRAIN_DEVIATION)
+    return image.add_(noise).clamp_(0, 1)
+
+
+def paint_scene(scene: dict[str, np.ndarray], device: torch.device) -> np.ndarray:
+    """One scene to uint8 [H, W, 3], as a camera would deliver it."""
+    parts = [torch.tensor(scene[key][None], device=device) for key in ("geometry", "background", "grain", "dice")]
+    return to_image(paint_scenes(*parts))

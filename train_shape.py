@@ -119,7 +119,6 @@ EMPTY_SHARE = 0.06  # of the simulated samples: no robot in view
 PHOTO_SHARE = 0.7  # of the backgrounds, when there are photos
 SHAPES_A_BACKDROP = 8  # so many shapes are rendered for each generated background
 SIMULATED_VALIDATION = 300  # frames
-LENGTH_TOLERANCE = 0.1  # a curve that is longer or shorter than the robot by more than this share is not ok
 
 
 def build_network(cfg: Config) -> nn.Module:
@@ -157,7 +156,9 @@ def choose_rig(cfg: Config) -> data.Rig | None:
     if cfg.rig:
         rig = data.find_rig(cfg.rig)
     elif cfg.init_from:
-        rig = data.rig_from_facts(read_checkpoint(data.checkpoint_path(cfg.init_from, TASK))["facts"])
+        resumed = data.run_folder(RUNS, cfg, IDENTITY, data.read_sources(*SOURCES)) / "last.pt"
+        start = resumed if resumed.exists() else data.checkpoint_path(cfg.init_from, TASK)  # which may be gone by now
+        rig = data.rig_from_facts(read_checkpoint(start)["facts"])
     if rig is None and not cfg.data:
         rig = data.MOSS_RIG
     if rig is None and cfg.backgrounds:
@@ -236,7 +237,7 @@ def make_sample(
 
 
 def make_scene(simulation: data.Simulation, cfg: Config, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """A scene for `paint`. A labelled frame travels as the background of one with no simulated robot."""
+    """A scene to paint. A labelled frame travels as the background of one with no simulated robot."""
     rig, shapes, photos, frames = simulation
     size = view_size(cfg, rig)
     labelled = bool(frames) and rng.random() < LABELLED_SHARE
@@ -255,108 +256,6 @@ def make_scene(simulation: data.Simulation, cfg: Config, rng: np.random.Generato
     scene["labelled"] = np.array(labelled)
     scene["simulated"] = np.array(simulated)
     return scene
-
-
-# ---- Painting, in batch on the device. The arithmetic is in place where it can be: it is a quarter of a CPU step
-
-
-class Dice:
-    """A batch's random numbers [B, N] in 0..1, handed out in order, shaped [B, count, 1, 1] to act on images."""
-
-    def __init__(self, numbers: Tensor) -> None:
-        self.unused = numbers[..., None, None]
-
-    def uniform(self, low: float, high: float, count: int = 1) -> Tensor:
-        drawn = self.unused[:, :count]
-        self.unused = self.unused[:, count:]
-        return low + (high - low) * drawn
-
-    def sometimes(self, chance: float, high: float) -> Tensor:
-        """Up to `high` with this chance, and otherwise zero."""
-        return high * self.uniform(1 - 1 / chance, 1).clamp(min=0)
-
-    def colour(self) -> Tensor:
-        """Greys are likelier than strong colours."""
-        grey = self.uniform(0.03, 1)
-        tint = self.uniform(-0.6, 0.6, 3) * self.uniform(0, 1) ** 3
-        return (grey + tint).clamp(0, 1)
-
-
-def unpack_geometry(geometry: Tensor) -> tuple[Tensor, Tensor]:
-    """The coverage in 0..1 and the arc length, each [B, 1, H, W], from the bytes of `data.render_shape`."""
-    first, last = data.S_RANGE
-    return geometry[:, :1] / 255, geometry[:, 4:] * ((last - first) / 255) + first
-
-
-def paint_background(photo: Tensor, coverage: Tensor, dice: Dice) -> Tensor:
-    """Anything from a plain wall to the photo itself, in uneven light and with the robot's shadow."""
-    clutter = dice.uniform(-0.4, 1.6).clamp(0, 1)
-    gain = clutter * dice.uniform(0.4, 1.2) * dice.uniform(0.85, 1.15, 3)
-    background = (photo * (gain / 255)).add_((1 - clutter) * dice.colour())
-
-    # Light and shadow are soft, so they are made at a quarter of the size.
-    silhouette = coverage[:, :, ::4, ::4]
-    identity = torch.eye(2, 3, device=photo.device)
-    placement = identity + dice.uniform(-0.25, 0.25, 6).reshape(-1, 2, 3)
-    grid = F.affine_grid(placement, list(silhouette.shape), align_corners=False)
-    shadow = dice.sometimes(0.4, 0.6) * F.grid_sample(silhouette, grid, align_corners=False)
-    corners = 1 + dice.uniform(0, 0.3) * dice.uniform(-1, 1, 4).reshape(-1, 1, 2, 2)
-    light = models.resize(corners, shadow.shape[2:]) * (1 - shadow)
-    return background.mul_(models.resize(light, photo.shape[2:]))
-
-
-def paint_pattern(s: Tensor, dice: Dice) -> Tensor:
-    """How much of its second colour the robot shows at each arc length: in rings, on its mount and at its tip."""
-    ring_count = dice.uniform(2, 5.5) ** 2
-    phase = dice.uniform(0, 2 * math.pi)
-    waves = torch.cos(s * (2 * math.pi * ring_count) + phase)
-    thinness = dice.uniform(-0.5, 0.8)
-    sharpness = dice.uniform(0.5, 4)
-    contrast = dice.sometimes(0.5, 1)
-    rings = ((waves - thinness) * sharpness).clamp_(0, 1).mul_(contrast)
-    mount_until = dice.uniform(-0.4, 0.4).clamp(max=0)
-    tip_from = 1.3 - dice.sometimes(0.5, 0.36)  # mostly beyond the tip, where nothing shows
-    on_ends = (s < mount_until) | (s > tip_from)
-    return torch.maximum(rings, on_ends.float())
-
-
-def paint_robot(geometry: Tensor, s: Tensor, photo: Tensor, dice: Dice) -> Tensor:
-    """The tube's colour at every pixel, covered or not: patterned, lit, stained and glossy."""
-    pattern = paint_pattern(s, dice)
-    sideways = dice.uniform(-1, 1, 2) * dice.sometimes(0.8, 2)  # the light is near the camera, or far to one side
-    light = F.normalize(torch.cat([sideways, torch.ones_like(sideways[:, :1])], 1), dim=1)  # [B, 3, 1, 1]
-    lit = (geometry[:, 1:4] * (light / 127.5)).sum(1, keepdim=True)  # a normal is its bytes / 127.5 - 1
-    lit.sub_(light.sum(1, keepdim=True)).clamp_(0, 1)
-    ambient = dice.uniform(0.1, 0.9)
-    stains = 1 - dice.sometimes(0.3, 0.5) / 255 * photo[:, 1:2].flip(2)  # any texture will do
-    exposure = dice.uniform(0.9, 1.25)
-    shade = (lit * (1 - ambient)).add_(ambient).mul_(stains).mul_(exposure)
-    highlight = lit.square().square_().square_().square_()  # the 16th power; pow() is slower
-    gloss = highlight.mul_(dice.sometimes(0.4, 0.6))
-    first_colour = dice.colour()
-    second_colour = dice.colour()
-    colour = (pattern * (second_colour - first_colour)).add_(first_colour)  # [B, 3, H, W]
-    return colour.mul_(shade).add_(gloss)
-
-
-@models.full_precision
-def paint(geometry: Tensor, photo: Tensor, grain: Tensor, numbers: Tensor) -> Tensor:
-    """Scenes of `data.simulated_scene` to images [B, 3, H, W], each with a look of its own."""
-    dice = Dice(numbers)
-    coverage, s = unpack_geometry(geometry)
-    image = paint_background(photo, coverage, dice)
-    image.lerp_(paint_robot(geometry, s, photo, dice), coverage)
-
-    blur = dice.sometimes(0.4, 0.2)  # the share that each of four neighbours gets
-    neighbours = image[..., :-2, 1:-1] + image[..., 2:, 1:-1]
-    neighbours += image[..., 1:-1, :-2]
-    neighbours += image[..., 1:-1, 2:]
-    image[..., 1:-1, 1:-1].mul_(1 - 4 * blur).add_(neighbours.mul_(blur))
-    noise = grain[:, None] * (dice.sometimes(0.7, 0.025) / data.GRAIN_DEVIATION)
-    return image.add_(noise).clamp_(0, 1)
-
-
-# ---- Losses
 
 
 def total(terms: Iterable[Tensor]) -> Tensor:
@@ -381,7 +280,7 @@ def vote_terms(geometry: Tensor, offsets: Tensor, known: Tensor, votes: list[Ten
     `offsets` [B, 51, 3] are the true curves as the votes give them. `known` [B] is false where there is no mask.
     """
     weight, s, _, points = votes
-    coverage, true_s = unpack_geometry(geometry)
+    coverage, true_s = models.unpack_geometry(geometry)
     coverage = coverage * ((true_s >= 0) & (true_s <= 1))  # without the mount
     cell = coverage.shape[2] // weight.shape[2]
     mask = F.avg_pool2d(coverage, cell)  # [B, 1, h, w]
@@ -453,7 +352,7 @@ class Objective(nn.Module):
 
     def images(self, batch: dict[str, Tensor]) -> Tensor:
         if self.model.rig:
-            image = paint(batch["geometry"], batch["background"], batch["grain"], batch["dice"])
+            image = models.paint_scenes(batch["geometry"], batch["background"], batch["grain"], batch["dice"])
             if self.cfg.data:
                 image = torch.where(batch["labelled"][:, None, None, None], batch["background"] / 255, image)
         else:
@@ -476,42 +375,6 @@ class Objective(nn.Module):
         return terms
 
 
-# ---- Optimiser
-
-
-def orthogonalize(matrix: Tensor) -> Tensor:
-    """The same directions with all singular values near 1, by Newton-Schulz iteration."""
-    matrix = matrix / (matrix.norm() + 1e-7)
-    for _ in range(5):
-        gram = matrix @ matrix.T
-        matrix = 3.4445 * matrix + (-4.775 * gram + 2.0315 * gram @ gram) @ matrix  # Muon's published coefficients
-    return matrix
-
-
-class MuonAdamW(torch.optim.AdamW):
-    """AdamW, but the last group steps along its orthogonalised momentum (Muon, by Jordan et al., 2024).
-
-    The strips' faint cues for depth are then learnt about as soon as the strong ones.
-    """
-
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        group = self.param_groups[-1]
-        beta = group["betas"][0]
-        for weight in group["params"]:
-            state = self.state[weight]
-            if not state:
-                state.update(momentum=torch.zeros_like(weight), step=torch.zeros(()))  # AdamW's loader wants a step
-            state["step"] += 1
-            state["momentum"].lerp_(weight.grad, 1 - beta)
-            ahead = weight.grad.lerp(state["momentum"], beta).flatten(1)  # Nesterov's
-            scale = 0.2 * math.sqrt(max(ahead.shape))  # makes the step as long as AdamW's, so that one rate serves
-            weight.mul_(1 - group["lr"] * group["weight_decay"])
-            weight.sub_(orthogonalize(ahead).view_as(weight), alpha=scale * group["lr"])
-            weight.grad = None  # so AdamW passes over it
-        super().step()
-
-
 def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
     others = []
     matrices = []
@@ -523,8 +386,9 @@ def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
             others.append(parameter)
     if not matrices:
         return torch.optim.AdamW(others, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
-    groups = [{"params": others}, {"params": matrices}]
-    return MuonAdamW(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
+    # With Muon, the strips' faint cues for depth are learnt about as soon as the strong ones.
+    groups: list[dict] = [{"params": others}, {"params": matrices, "like_adamw": True}]
+    return models.Muon(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
 
 
 def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float | tuple[float, float]]:
@@ -579,20 +443,6 @@ def read_item(frame: data.RobotFrame | data.SimulatedFrame, cfg: Config, facts: 
     return truth, data.read_view(frame, cfg.crop, size)
 
 
-def paint_one(scene: dict[str, np.ndarray], device: torch.device) -> np.ndarray:
-    """uint8 [H, W, 3], as a camera would deliver it."""
-    parts = [torch.tensor(scene[key][None], device=device) for key in ("geometry", "background", "grain", "dice")]
-    return models.to_image(paint(*parts))
-
-
-def is_ok(model: models.ShapeModel, reading: models.ShapeReading) -> bool:
-    """Whether the first curve of a batch is as long as the robot and, as far as the model can tell, lies on it."""
-    shortest, longest = model.facts.get("lengths", [model.length, 1.3 * model.length])  # 0.1 kept only the mean curve
-    length = data.curve_length(reading.curves[-1][0].cpu().numpy())
-    possible = (1 - LENGTH_TOLERANCE) * shortest < length < (1 + LENGTH_TOLERANCE) * longest
-    return possible and (not reading.strips or bool(reading.strips[-1].on_robot[0] > 0))
-
-
 def score(
     model: models.ShapeModel,
     frame: data.RobotFrame | data.SimulatedFrame,
@@ -604,11 +454,11 @@ def score(
     """The scores of one validation item, and its row of the preview."""
     truth, view = loaded or read_item(frame, cfg, model.facts)
     if isinstance(view, dict):
-        view = paint_one(view, device)
+        view = models.paint_scene(view, device)
     reading = model.read(models.to_tensor(view, device))
     curves = [curve[0].cpu().numpy() for curve in reading.curves]
     curve = curves[-1]
-    ok = is_ok(model, reading)
+    ok = model.is_ok(reading)
     if cfg.mode == "eval" and cfg.output:
         data.write_json(Path(cfg.output, f"{frame.name}.json"), {"points_mm": (1000 * curve).tolist(), "ok": ok})
 
@@ -650,7 +500,7 @@ def sense_shape(
     view = data.resize(image, size, size, box)
     reading = model.read(models.to_tensor(view, model.mean_curve.device))
     points_mm = 1000 * reading.curves[-1][0].cpu().numpy()
-    return points_mm, box is not None and is_ok(model, reading)
+    return points_mm, box is not None and model.is_ok(reading)
 
 
 def predict_file(model: models.ShapeModel, cfg: Config, job: data.Job) -> Counter[bool]:

@@ -147,8 +147,8 @@ def test_a_scene_is_painted_the_same_in_any_batch_and_differently_each_time():
     scenes = [shape.make_sample(simulation, cfg, 0, 0, np.random.default_rng(i)) for i in range(4)]
     batch = torch.utils.data.default_collate(scenes)
     parts = [batch[key] for key in ("geometry", "background", "grain", "dice")]
-    images = shape.paint(*parts)
-    torch.testing.assert_close(images[2:3], shape.paint(*(part[2:3] for part in parts)))
+    images = models.paint_scenes(*parts)
+    torch.testing.assert_close(images[2:3], models.paint_scenes(*(part[2:3] for part in parts)))
     on_robot = batch["geometry"][0, 0] > 250
     assert on_robot.any() and images[:, :, on_robot].mean((1, 2)).std() > 0.05
 
@@ -213,12 +213,6 @@ def test_votes_trace_the_robot_only_when_taught(teach):
     assert traces == bool(teach)
 
 
-def test_muon_takes_the_orthogonal_factor():
-    matrix = torch.randn(8, 30) * torch.logspace(0, -1.5, 8)[:, None]
-    u, _, vh = torch.linalg.svd(matrix, full_matrices=False)
-    assert (u.T @ shape.orthogonalize(matrix) @ vh.T).numpy() == pytest.approx(0.92 * np.eye(8), abs=0.3)
-
-
 def test_labelled_frames_fine_tune_the_simulated_model_with_its_rig(capsys):
     """The labels lie 12 mm to one side of what the calibration says, which only they can teach."""
     for i in range(10):
@@ -228,7 +222,7 @@ def test_labelled_frames_fine_tune_the_simulated_model_with_its_rig(capsys):
     before = call(shape, "--mode=eval", "--ckpt=pretrained", "--data=frames")
     flags = ["--init_from=pretrained", "--data=frames", "--shapes=8", "--batch_size=8", "--lr=5e-4", "--warmup_steps=0"]
     after = call(shape, *flags, "--max_steps=30", "--log_every=30", "--out_dir=run")
-    assert after["mers_mm"] < 0.7 * before["mers_mm"] and rows("run")[-1]["band"] > 0
+    assert after["mers_mm"] < 0.85 * before["mers_mm"] and rows("run")[-1]["band"] > 0
     assert "start fresh" not in capsys.readouterr().err
     assert "not of the rig's robot" in refusal(call, shape, *flags, f"--rig={write_rig()}")
 

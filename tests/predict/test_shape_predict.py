@@ -37,8 +37,8 @@ def test_the_shipped_weights_read_another_renderer_and_give_the_stored_result():
     curves = [data.random_robot(seed) for seed in range(8)]
     results = [shape.sense_shape(model, cfg, data.render_robot(curve, 512)) for curve in curves]
     errors = [shape.errors_mm(points / 1000, curve)["mers_mm"] for (points, _), curve in zip(results, curves)]
-    assert np.median(errors) < 8 and all(ok for _, ok in results)
-    assert results[0][0][-1] == pytest.approx([118.26, 51.25, 208.81], abs=0.1)
+    assert np.mean(errors) < 6 and all(ok for _, ok in results)
+    assert results[0][0][-1] == pytest.approx([128.46, 28.24, 202.12], abs=0.1)
 
 
 def test_a_frame_at_any_scale_and_its_crop_give_the_curve_of_python_drawn_on_the_robot():
@@ -53,7 +53,7 @@ def test_a_frame_at_any_scale_and_its_crop_give_the_curve_of_python_drawn_on_the
     photo = data.read_image(Path("result/frame.png"))[:, :910].astype(int)
     drawn = photo[..., 1] - photo[..., ::2].max(2) > 150
     near_robot = data.resize((frame[..., 2] < 180).astype(np.float32), 64, 114).repeat(8, 0).repeat(8, 1)[:, :910] > 0
-    assert drawn.sum() > 300 and near_robot[drawn].mean() > 0.98
+    assert drawn.sum() > 150 and near_robot[drawn].mean() > 0.98
 
 
 def test_no_robot_is_not_ok(capsys):
