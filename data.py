@@ -2616,6 +2616,37 @@ def with_alpha(image: np.ndarray, path: Path) -> np.ndarray:
     return image if alpha is None else np.dstack([image, alpha])
 
 
+def write_aligned_video(
+    job: Job, align: Callable[[np.ndarray, np.ndarray], tuple[dict, np.ndarray]]
+) -> dict[str, bool]:
+    """align(frame, target) gives a frame's answer and its warped picture. Returns whether each frame is ok."""
+    source = job.inputs["video"]
+    target = read_image(job.inputs["target"])
+    verdicts = {}
+
+    def warped_frames(answers: TextIO) -> Iterator[tuple[Fraction, np.ndarray]]:
+        frames = progress(read_video(source), total=video_length(source), unit="frame")
+        for number, (seconds, frame) in enumerate(frames):
+            answer, warped = align(frame, target)
+            print(to_json({"frame": number, "time": float(seconds)} | answer), file=answers)
+            verdicts[f"{job.name} frame {number}"] = answer["ok"]
+            yield seconds, warped
+
+    with replacing(job.outputs["answer"]) as partial, partial.open("w") as answers:
+        write_video(job.outputs["warped"], warped_frames(answers), video_rate(source), like=source)
+    return verdicts
+
+
+def report_alignments(results: list[dict[str, bool]]) -> None:
+    """Say how many pairs failed, and which."""
+    verdicts = [verdict for result in results for verdict in result.items()]
+    failed = [name for name, ok in verdicts if not ok]
+    if failed:
+        say(f'{len(failed)} of {len(verdicts)} pairs could not be aligned ("ok": false): {some(failed, 20)}')
+    else:
+        say(f"aligned {counted(len(verdicts), 'pair')}")
+
+
 # ---- Interpolation
 
 PIECE = 16  # frames: a video is cut into pieces this long, which are quick to decode

@@ -1418,6 +1418,8 @@ TILES = 12  # at each scale
 FINER = 3.5  # from one scale of tiles to the next
 DOUBTFUL = 1.5  # pixels: an answer with a larger expected error is not plausible
 PLAUSIBLE = 0.3  # the confidence from which a guess counts as a match
+HOPELESS = 0.15  # below this confidence, the identity is returned
+BLANK = 0.5 / 255  # an image whose deviation is smaller shows nothing
 SURE = 0.35  # the search stops at a guess that this share of the whole overlap agrees with
 LEAST_OVERLAP = 0.1  # if the overlap is this share of either photo
 
@@ -1773,6 +1775,44 @@ def refine(model: Matcher, near: Pyramid, far: Pyramid, H: Tensor, side: int, st
     grown = [grow(model, near, far, Guess(start, everywhere), side, strides) for start in H.split(1)]
     best = max(grown, key=merit)
     return best.H, best.confidence
+
+
+def detail_agreement(fixed: Tensor, warped: Tensor) -> float:
+    """The correlation of two patches [1, 3, H, W], less their blurs."""
+    greys = standard_grey(torch.cat([fixed, warped]))
+    blurred = F.avg_pool2d(greys, 15, stride=1, padding=7, count_include_pad=False)
+    details = (greys - blurred).flatten(1)
+    return F.cosine_similarity(details[0], details[1], dim=0).item()
+
+
+def align_photos(
+    model: nn.Module, first: np.ndarray, second: np.ndarray, side: int, device: torch.device
+) -> tuple[Tensor, float]:
+    """H and a confidence from any estimator that was trained on patches of that side. The identity if nothing fits."""
+    identity = torch.eye(3, dtype=torch.float64, device=device)[None]
+    size = (side, side)
+    near = Pyramid(first, device)
+    far = Pyramid(second, device)
+    to_near = stretch(size, near.size, device)
+    to_far = stretch(size, far.size, device)
+    fixed = near.look(to_near, size)
+    moving = far.look(to_far, size)
+    if fixed.std((2, 3)).max() < BLANK or moving.std((2, 3)).max() < BLANK:
+        return identity, 0.0
+
+    if isinstance(model, Matcher):
+        H, confidence = match_photos(model, near, far, side)
+    else:  # a regressor sees one view of each, and is judged by how well their details then agree
+        between_views = model(fixed, moving)[-1].H
+        confidence = detail_agreement(fixed, warp(moving, between_views, size, "border"))
+        if not is_tame(between_views, corners_of(fixed)[0], math.inf):  # the horizon crosses the image
+            confidence = min(confidence, 0)
+        H = to_far @ between_views @ to_near.inverse()
+
+    H = H / H[0, 2, 2]
+    if confidence >= HOPELESS and H.isfinite().all() and H.det() != 0:
+        return H, confidence
+    return identity, min(confidence, HOPELESS) if confidence > 0 else 0.0
 
 
 PIECE = 1024  # pixels: a large picture is drawn in squares of this side, to spare memory

@@ -20,9 +20,8 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from fractions import Fraction
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TextIO, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -530,46 +529,14 @@ def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
 # ---- Predict
 
 OK = models.PLAUSIBLE  # the confidence from which an answer is `ok`
-HOPELESS = 0.15  # below this confidence, the identity is returned
-BLANK = 0.5 / 255  # an image whose deviation is smaller shows nothing
-
-
-def detail_agreement(fixed: Tensor, warped: Tensor) -> float:
-    """The correlation of two patches [1, 3, H, W], less their blurs."""
-    greys = models.standard_grey(torch.cat([fixed, warped]))
-    blurred = F.avg_pool2d(greys, 15, stride=1, padding=7, count_include_pad=False)
-    details = (greys - blurred).flatten(1)
-    return F.cosine_similarity(details[0], details[1], dim=0).item()
+HOPELESS = models.HOPELESS  # below this one, H is the identity
 
 
 def align(
     model: nn.Module, first: np.ndarray, second: np.ndarray, cfg: Config, device: torch.device
 ) -> tuple[Tensor, float]:
     """H [1, 3, 3] from the pixels of `first` to those of `second`, at their own sizes, and a confidence in 0..1."""
-    identity = torch.eye(3, dtype=torch.float64, device=device)[None]
-    size = (cfg.size, cfg.size)
-    near = models.Pyramid(first, device)
-    far = models.Pyramid(second, device)
-    to_near = models.stretch(size, near.size, device)
-    to_far = models.stretch(size, far.size, device)
-    fixed = near.look(to_near, size)
-    moving = far.look(to_far, size)
-    if fixed.std((2, 3)).max() < BLANK or moving.std((2, 3)).max() < BLANK:
-        return identity, 0.0
-
-    if isinstance(model, models.Matcher):
-        H, confidence = models.match_photos(model, near, far, cfg.size)
-    else:  # a regressor sees one view of each, and is judged by how well their details then agree
-        between_views = model(fixed, moving)[-1].H
-        confidence = detail_agreement(fixed, models.warp(moving, between_views, size, "border"))
-        if not models.is_tame(between_views, models.corners_of(fixed)[0], math.inf):  # the horizon crosses the image
-            confidence = min(confidence, 0)
-        H = to_far @ between_views @ to_near.inverse()
-
-    H = H / H[0, 2, 2]
-    if confidence >= HOPELESS and H.isfinite().all() and H.det() != 0:
-        return H, confidence
-    return identity, min(confidence, HOPELESS) if confidence > 0 else 0.0
+    return models.align_photos(model, first, second, cfg.size, device)
 
 
 class Alignment(NamedTuple):
@@ -588,7 +555,16 @@ def register(model: nn.Module, cfg: Config, image: np.ndarray, target: np.ndarra
     return Alignment(H[0].cpu().numpy(), confidence, confidence >= OK)
 
 
-def align_image(model: nn.Module, cfg: Config, device: torch.device, job: data.Job) -> dict[str, bool]:
+def align_frame(model: nn.Module, cfg: Config, frame: np.ndarray, target: np.ndarray) -> tuple[dict, np.ndarray]:
+    """Each frame of a video is aligned with the target on its own, so that errors do not add up."""
+    found = register(model, cfg, frame, target)
+    return found._asdict(), models.warp_photo(frame, torch.tensor(found.H)[None], target.shape[:2])
+
+
+def align_files(model: nn.Module, cfg: Config, device: torch.device, job: data.Job) -> dict[str, bool]:
+    """Write one job's files. Returns whether each of its pairs is ok, by name."""
+    if "video" in job.inputs:
+        return data.write_aligned_video(job, functools.partial(align_frame, model, cfg))
     source = job.inputs["image"]
     first = data.read_image(source)
     second = data.read_image(job.inputs["target"])
@@ -609,43 +585,9 @@ def align_image(model: nn.Module, cfg: Config, device: torch.device, job: data.J
     return {job.name: found.ok}
 
 
-def align_video(model: nn.Module, cfg: Config, device: torch.device, job: data.Job) -> dict[str, bool]:
-    """Each frame is aligned with the target on its own, so that errors do not add up."""
-    source = job.inputs["video"]
-    target = data.read_image(job.inputs["target"])
-    verdicts = {}
-
-    def warped_frames(answers: TextIO) -> Iterator[tuple[Fraction, np.ndarray]]:
-        frames = data.progress(data.read_video(source), total=data.video_length(source), unit="frame")
-        for number, (seconds, frame) in enumerate(frames):
-            found = register(model, cfg, frame, target)
-            print(data.to_json({"frame": number, "time": float(seconds)} | found._asdict()), file=answers)
-            verdicts[f"{job.name} frame {number}"] = found.ok
-            yield seconds, models.warp_photo(frame, torch.tensor(found.H, device=device)[None], target.shape[:2])
-
-    with data.replacing(job.outputs["answer"]) as partial, partial.open("w") as answers:
-        data.write_video(job.outputs["warped"], warped_frames(answers), data.video_rate(source), like=source)
-    return verdicts
-
-
-def align_files(model: nn.Module, cfg: Config, device: torch.device, job: data.Job) -> dict[str, bool]:
-    """Whether each pair of the job is ok, by name."""
-    work = align_video if "video" in job.inputs else align_image
-    return work(model, cfg, device, job)
-
-
-def report_failures(results: list[dict[str, bool]]) -> None:
-    verdicts = [verdict for result in results for verdict in result.items()]
-    failed = [name for name, ok in verdicts if not ok]
-    if failed:
-        say(f'{len(failed)} of {len(verdicts)} pairs could not be aligned ("ok": false): {data.some(failed, 20)}')
-    else:
-        say(f"aligned {data.counted(len(verdicts), 'pair')}")
-
-
 def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) -> None:
     jobs = data.homography_jobs(cfg.input, cfg.target, cfg.output, cfg.canvas)
-    predict_all(jobs, functools.partial(align_files, model, cfg, device), report_failures)
+    predict_all(jobs, functools.partial(align_files, model, cfg, device), data.report_alignments)
 
 
 # ---- Train: from here on, the five scripts are the same
