@@ -1420,7 +1420,7 @@ DOUBTFUL = 1.5  # pixels: an answer with a larger expected error is not plausibl
 PLAUSIBLE = 0.3  # the confidence from which a guess counts as a match
 HOPELESS = 0.15  # below this confidence, the identity is returned
 BLANK = 0.5 / 255  # an image whose deviation is smaller shows nothing
-SURE = 0.35  # the search stops at a guess that this share of the whole overlap agrees with
+SURE = 0.2  # the search stops at a guess that this share of the whole overlap agrees with
 LEAST_OVERLAP = 0.1  # if the overlap is this share of either photo
 
 
@@ -1444,6 +1444,30 @@ def whole_cells(length: float) -> int:
     return 8 * max(round(length / 8), 2)
 
 
+def shows_detail(images: Tensor, stride: int) -> Tensor:
+    """[B, N]: the cells with more than smooth shading around them. Blank ones match anywhere, and prove nothing."""
+    grey = images.mean(1, keepdim=True)
+    along_x = grey[..., 1:-1, :].diff(2, dim=3)
+    along_y = grey[..., 1:-1].diff(2, dim=2)
+    curvature = F.pad(along_x.abs() + along_y.abs(), (1, 1, 1, 1))
+    detail = F.avg_pool2d(curvature, 2 * stride, stride, padding=stride // 2).flatten(1)
+    enough = (0.6 * detail.mean(1, keepdim=True)).clamp(max=3 / 255)  # three grey levels, or less in a faint image
+    return detail >= enough
+
+
+def local_mean(images: Tensor) -> Tensor:
+    """Over about 40 pixels."""
+    coarse = F.avg_pool2d(images, 8, ceil_mode=True)
+    return resize(F.avg_pool2d(coarse, 5, stride=1, padding=2, count_include_pad=False), images.shape[2:])
+
+
+def even_contrast(images: Tensor) -> Tensor:
+    """Without shading, and with faint parts strengthened: in a whole photo, one bright window would drown the rest."""
+    detail = images - local_mean(images)
+    contrast = local_mean(detail.abs().mean(1, keepdim=True))
+    return detail / (contrast + 0.3 * contrast.mean((2, 3), keepdim=True) + 1e-3)
+
+
 def describe(model: Matcher, photo: Pyramid, view: View) -> Cells:
     """The features of the whole photo in one view, without the empty corners that a turn leaves."""
     linear = viewpoint(view.turn, view.tilt, view.direction) * view.side / side_of(photo.size)  # photo to view
@@ -1454,10 +1478,10 @@ def describe(model: Matcher, photo: Pyramid, view: View) -> Cells:
     to_view[:2, 2] = (np.array([width, height]) - 1) / 2 - linear @ (extent - 1) / 2  # middle to middle
     to_photo = torch.tensor(np.linalg.inv(to_view)[None], device=photo.device)
 
-    maps = model.encode(photo.look(to_photo, (height, width)), 8)[8]
+    image = photo.look(to_photo, (height, width))
+    maps = model.encode(even_contrast(image), 8)[8]
     points = cell_centres(maps, 8)
-    reached = project(to_photo, points)[0]
-    shown = within(reached, photo.size)
+    shown = within(project(to_photo, points), photo.size)[0] & shows_detail(image, 8)[0]
     shown[len(shown) // 2] = True  # never none, even of a photo one pixel wide
     features = maps[0].flatten(1).T[shown]
     return Cells(to_photo, points[0, shown], F.normalize(features - features.mean(0), dim=1))
@@ -1552,17 +1576,20 @@ def view_around(support: Tensor, size: Sequence[int], side: int) -> tuple[Tensor
 
 
 def tile_views(support: Tensor, pixel: float, size: Sequence[int]) -> Tensor:
-    """Tiles on supporting points, each as far as can be from those before it."""
+    """Tiles that spread evenly over the supporting points: k-means, started from points that lie far apart."""
     span = TILE * pixel
-    last_corner = (constant(size[::-1], support) - span).clamp(min=0)
-    corners = torch.minimum((support - span / 2).clamp(min=0), last_corner).round() - 0.5
-    chosen = corners[:1]
-    while len(chosen) < TILES:
-        gap, farthest = torch.cdist(corners, chosen, p=math.inf).amin(1).max(0)
+    centres = support[:1]
+    while len(centres) < TILES:
+        gap, farthest = torch.cdist(support, centres, p=math.inf).amin(1).max(0)
         if gap < span / 2:
             break
-        chosen = torch.cat([chosen, corners[farthest][None]])
-    return view_at(chosen, pixel)
+        centres = torch.cat([centres, support[farthest][None]])
+    for _ in range(4):
+        members = F.one_hot(torch.cdist(support, centres).argmin(1), len(centres)).T.double()  # [T, N]
+        centres = members @ support / members.sum(1, keepdim=True).clamp(min=1)
+    last_corner = (constant(size[::-1], support) - span).clamp(min=0)
+    corners = torch.minimum((centres - span / 2).clamp(min=0), last_corner)
+    return view_at(corners.round() - 0.5, pixel)
 
 
 def fit_evidence(H: Tensor, evidence: Evidence, size: int, anchors: Evidence | None = None) -> Tensor:
@@ -1595,9 +1622,9 @@ def match_cells(
     """One round of the matcher in a view of `near`. Also gives which of the matches [N] are the ones that H gives."""
     start = H @ view
     images = torch.cat([near.look(view, size), far.look(start, size)])
-    fixed, moving = model.encode(images, stride)[stride].chunk(2)
+    fixed, moving = model.encode(even_contrast(images), stride)[stride].chunk(2)
     found = model.compare(fixed, moving, start, far.size, stride)
-    seen = found.inside > 0
+    seen = (found.inside > 0) & shows_detail(images, stride).all(0)
     variance = view.det() * (2 * found.log_scales[seen]).exp()
     evidence = Evidence(
         points=project(view, found.cells)[seen],
@@ -1662,11 +1689,12 @@ def grow(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int, s
         if len(support) < FEWEST:
             return guess._replace(confidence=0.0, area=0.0)
 
-        # Chance makes small clumps, so the support is weighed against its own extent or a third of the view.
-        area = len(support) * cell_area
-        extent = 12 * support.T.cov().det().abs().sqrt().item()  # the area of a parallelogram with that spread
-        confidence = min(area / max(extent, side**2 * view.det().item() / 3), 1.0)
-        guess = Guess(fit_evidence(guess.H, cells, max(near.size)), support, confidence, area)
+        # Chance makes small clumps, so support is weighed against the cells in its extent, or a quarter of the view.
+        from_middle = cells.points - support.mean(0)
+        spread = support.T.cov() + cell_area * torch.eye(2, device=support.device) / 12
+        in_extent = (from_middle @ spread.inverse() * from_middle).sum(1) < 2**2  # two standard deviations
+        confidence = len(support) / max(int(in_extent.sum()), len(support), (side / stride) ** 2 / 4)
+        guess = Guess(fit_evidence(guess.H, cells, max(near.size)), support, confidence, len(support) * cell_area)
     return guess
 
 

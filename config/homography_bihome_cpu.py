@@ -5,4 +5,4 @@ mu = 0.001
 size = 96
 rho = 24
 lr = 3e-3
-max_steps = 500
+max_steps = 400
