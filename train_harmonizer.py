@@ -36,7 +36,7 @@ import data
 import models
 from configurator import Beta, Count, Share, UserError
 from data import ignore_signals, say, start_records
-from models import ALL_FILTERS, FILTERS, LINES, SPOTS
+from models import ALL_FILTERS, FILTERS, SPOTS, change_camera, draw_camera, masked_mean, transfer_colours
 
 TASK = "harmonizer"
 BEST_METRIC = "fmse"  # chooses best.pt
@@ -121,7 +121,6 @@ BACKBONES = {  # what --weights=auto stands for
     "efficientnet": "timm/tf_efficientnet_b0.aa_in1k",
 }
 LARGEST_ARGUMENT = 0.95  # the gains are unbounded at 1
-RGB_TO_YCBCR = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]])
 
 Batch = dict[str, Tensor]
 TrainSet = tuple[list[data.Photo], list[data.Photo]]  # all photos, and those that come with a composite
@@ -221,80 +220,12 @@ def choose(flags: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
     return torch.where(flags.view(-1, *[1] * (if_true.ndim - 1)), if_true, if_false)
 
 
-def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """[B, C, H, W] to [B, C, 1, 1]."""
-    total = (values * mask).sum((2, 3), keepdim=True)
-    area = mask.sum((2, 3), keepdim=True)
-    return total / (area + 1e-6)
-
-
-def colour_moments(image: Tensor, mask: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and the deviation [B, 3, 1] of the colours under a mask, along the axes of basis [B, 3, 3]."""
-    channels = (basis @ image.flatten(2)).view_as(image)
-    mean = masked_mean(channels, mask)
-    variance = masked_mean((channels - mean) ** 2, mask)
-    return mean[..., 0], (variance[..., 0] + 1e-4).sqrt()
-
-
-def transfer_colours(real: Tensor, mask: Tensor, batch: Batch) -> Tensor:
-    """Give the foreground the mean and deviation of the donor's, channel by channel, in RGB or YCbCr."""
-    in_ycbcr = batch["in_ycbcr"][:, None, None]
-    identity = models.constant(np.eye(3), real)
-    into = torch.where(in_ycbcr, models.constant(RGB_TO_YCBCR, real), identity)  # [B, 3, 3]
-    back = torch.where(in_ycbcr, models.constant(np.linalg.inv(RGB_TO_YCBCR), real), identity)
-
-    some = np.s_[..., ::2, ::2]  # statistics need only a quarter of the pixels
-    mean, spread = colour_moments(real[some], mask[some], into)
-    donor = models.to_float(batch["donor"])
-    new_mean, new_spread = colour_moments(donor, models.to_float(batch["donor_mask"]), into)
-    gain = (new_spread / spread).clamp(0.4, 2.5)
-    matrix = back @ ((gain - 1) * into)  # [B, 3, 3]
-    offset = back @ (new_mean - gain * mean)  # [B, 3, 1]
-    change = (matrix @ real.flatten(2) + offset).view_as(real)
-
-    size = masked_mean(change[some] ** 2, mask[some]).mean(1, keepdim=True).sqrt()  # [B, 1, 1, 1]
-    share = (batch["limit"].view_as(size) / (size + 1e-6)).clamp(max=1)
-    return (real + change * share).clamp(0, 1)
-
-
 # ---- Our training: recolour a photo's survey as another camera would
 
 SURVEY_VARIANTS = 4  # invented masks for each photo; each has a survey of its own
 WHOLE_FRAME = -1  # in place of a variant
 FOREIGN_SHARE = 0.3  # of pasted samples: the whole background is another photo's
 COLOUR_WEIGHT = 3  # extra, on errors of hue and saturation: the eye forgives a wrong brightness sooner
-GAMMA = 2.2  # pixel values are about light ** (1 / GAMMA)
-CAMERA_SPREADS = {  # how far two cameras' pictures of one thing lie apart, as standard deviations
-    "exposure": 0.7,  # stops
-    "warmth": 0.22,  # log gain of red light, and of blue the other way; tungsten to daylight is about 0.45
-    "green": 0.1,  # log gain of green light
-    "gamma": 0.17,  # log of the tone curve's exponent
-    "contrast": 0.3,  # of an S-curve
-    "black": 0.02,  # flare, or crushed shadows
-    "saturation": 0.15,  # log factor
-}
-CHANNEL_SPREAD = 0.25  # each channel's gamma and black level stray by this share of those spreads
-
-
-def draw_camera(rng: np.random.Generator, severity: float) -> np.ndarray:
-    """The settings [7, 3] of `change_camera`, for each channel."""
-    settings = rng.standard_normal((len(CAMERA_SPREADS), 1)).repeat(3, 1)
-    for name in ("gamma", "black"):
-        settings[list(CAMERA_SPREADS).index(name)] += CHANNEL_SPREAD * rng.standard_normal(3)
-    spreads = np.array(list(CAMERA_SPREADS.values()))[:, None]
-    return (severity * spreads * settings).astype(np.float32)
-
-
-def change_camera(image: Tensor, settings: Tensor) -> Tensor:
-    """Colours [B, 3, H, W] as a camera with other settings [B, 7, 3] would have recorded them."""
-    exposure, warmth, green, gamma, contrast, black, saturation = settings[..., None, None].unbind(1)
-    red_to_blue, green_to_magenta = models.constant([[1, 0, -1], [-0.5, 1, -0.5]], image)[..., None, None]
-    log_gain = math.log(2) * exposure + warmth * red_to_blue + green * green_to_magenta
-    image = (image * (log_gain / GAMMA).exp()).clamp(max=1)
-    image = models.raise_to(image, gamma.exp())
-    image = image + contrast * image * (1 - image) * (2 * image - 1)
-    image = image + black * (1 - image)
-    return torch.lerp(image.mean(1, keepdim=True), image, saturation.exp()).clamp(0, 1)
 
 
 @data.stored
@@ -326,16 +257,6 @@ def load_survey(photo: data.Photo, is_real: bool, cfg: Config, rng: np.random.Ge
     return stored_survey(files, cfg.size, variant, backbone_weights(cfg) if cfg.model == "dino" else "")
 
 
-def cut_edge(survey: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Nothing continues across the edge of a real cut-out. It meets another part of the background, perhaps softly."""
-    survey = survey.copy()
-    elsewhere = survey[1, LINES] if rng.random() < 0.5 else survey[1, SPOTS].repeat(2, axis=0)
-    survey[1, LINES] = np.roll(elsewhere, rng.integers(20, 108), axis=0)
-    feathered = rng.choice(4, p=(0.7, 0.1, 0.1, 0.1))  # this many points of a line lie in the soft edge
-    survey[:, LINES, :feathered] = survey[:, LINES, feathered, None]
-    return survey
-
-
 def survey_sample(
     photo: data.Photo, is_real: bool, photos: list[data.Photo], cfg: Config, rng: np.random.Generator
 ) -> dict:
@@ -350,7 +271,7 @@ def survey_sample(
         real = np.stack([real[0], donor[1]])
         features = None if features is None else np.stack([features[0], donor_features[1]])
     if pasted:
-        real = cut_edge(real, rng)
+        real = models.cut_edge(real, rng)
 
     # Either camera may be the odd one: a dim cut-out in a good photo, or a good cut-out in a dim photo.
     difference = draw_camera(rng, severity=rng.lognormal(0.1, 0.4))
@@ -378,16 +299,6 @@ def survey_sample(
     return sample
 
 
-def blur_edge(survey: Tensor, amounts: Tensor) -> Tensor:
-    """Mix the two sides [B, 2, 3, rows, 4] next to the edge, as resampling and JPEG do. amounts: [B, 2]."""
-    of_brightness, of_colour = amounts.T[..., None, None, None, None]
-    lines = survey[:, :, :, LINES]
-    other_side = (lines.flip(1) - lines) * models.constant([1, 0.3, 0, 0], lines)  # it fades with depth
-    brightness = other_side.mean(2, keepdim=True)
-    lines = lines + of_brightness * brightness + of_colour * (other_side - brightness)
-    return torch.cat([lines.clamp(0, 1), survey[:, :, :, LINES.stop :]], 3)
-
-
 @models.full_precision
 def synthesize_survey(real: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     """The surveys [B, 2, 3, rows, 4] of a composite and of its truth."""
@@ -402,7 +313,7 @@ def synthesize_survey(real: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     transferred = transfer_colours(inside.contiguous(), spots, batch)
     changed = choose(batch["transfer"], transferred, other_camera)
     changed = choose(batch["unchanged"], inside, changed)
-    synthetic = blur_edge(torch.stack([changed, outside], 1), batch["blur"])
+    synthetic = models.blur_edge(torch.stack([changed, outside], 1), batch["blur"])
     return choose(batch["is_real"], given, synthetic), real
 
 
