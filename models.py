@@ -785,30 +785,27 @@ class SurveyNet(nn.Module):
 
     Each kind of evidence is pooled by itself: steps in colour across the edge, where a surface or a blur continues;
     the object's patches beside the background's; and the black and white points of both. With DINOv2's features
-    it also knows what each patch shows, and which colour things of that kind have in the background.
+    it also knows which colour each patch ought to have, such as skin's or grass's, and how sure that is.
     It sees no outline and no layout, so it has little to memorise in a small training set.
     """
 
     AXES = ((1 / 3, 1.5, -1.2), (1 / 3, 0.0, 2.4), (1 / 3, -1.5, -1.2))  # RGB to brightness, warmth and greenness
-    MEANINGS = 16  # numbers that are kept of a patch's features
-    SHARPNESSES = (5, 20)  # of the choice among background patches that look alike
 
     def __init__(self, outputs: int, width: int = 64, features: int = 0) -> None:
         super().__init__()
         stops = 2 * len(LINE_DEPTHS)
         patch = 9  # the darkest, mean and brightest colour
-        object_inputs = 3 * patch
-        background_inputs = patch
-        if features:
-            self.meaning = nn.Linear(features, self.MEANINGS)
-            object_inputs += self.MEANINGS + len(self.SHARPNESSES) * patch + 1
-            background_inputs += self.MEANINGS
+        evidence = 2 * width + 2 * (width // 2) + 4
         self.lines = SetPool(3 * stops + 3 * (stops - 1), width)
-        self.inside = SetPool(object_inputs, width)
-        self.outside = SetPool(background_inputs, width // 2)
+        self.inside = SetPool(3 * patch, width)
+        self.outside = SetPool(patch, width // 2)
         self.levels = mlp(2 * 6 * len(QUANTILES), width, width // 2)
-        self.head = mlp(2 * width + 2 * (width // 2) + 4, 2 * width, 2 * width, outputs)
+        self.head = mlp(evidence, 2 * width, 2 * width, outputs)
         zeroed(self.head[-1])
+        if features:
+            self.expected = zeroed(nn.Linear(features, 3))  # one layer: more would learn the photos by heart
+            self.knowledge = mlp(6, width, evidence)
+            zeroed(self.knowledge[-1])  # so that a network trained without features can go on with them
 
     @full_precision
     def opponents(self, rgb: Tensor) -> tuple[Tensor, Tensor]:
@@ -816,45 +813,44 @@ class SurveyNet(nn.Module):
         axes = constant(self.AXES, rgb)
         return (rgb - 0.45) @ (3.5 * axes), ((rgb + 0.05).log() + 0.9) @ (1.5 * axes)
 
-    def compare_alike(self, features: Tensor, inside: Tensor, outside: Tensor) -> list[Tensor]:
-        """For each of the object's patches: how it differs from the background's that look like it, and how alike."""
-        unit = F.normalize(features, dim=3)
-        likeness = unit[:, 0] @ unit[:, 1].mT  # [B, inside spots, outside spots], cosines
-        differences = [2 * (inside - (sharpness * likeness).softmax(2) @ outside) for sharpness in self.SHARPNESSES]
-        return [*differences, 4 * likeness.amax(2, keepdim=True) - 2]
+    def surprise(self, colours: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+        """How much warmer and greener each patch is than expected [B, 2, spots, 2], and the log of the precision."""
+        _, logs = self.opponents(colours[:, :, :, SPOTS].mean(4).mT)
+        expected, log_precision = self.expected(features / 8).float().split(2, 3)
+        return logs[..., 1:] - expected, log_precision
 
     def forward(self, colours: Tensor, area: Tensor, features: Tensor | None = None) -> Tensor:
-        colours = colours.movedim(2, 4)  # [B, 2, rows, 4, 3]
+        rows = colours.movedim(2, 4)  # [B, 2, rows, 4, 3]
 
-        across = torch.cat([colours[:, 1, LINES].flip(2), colours[:, 0, LINES]], 2)  # from outside to inside
+        across = torch.cat([rows[:, 1, LINES].flip(2), rows[:, 0, LINES]], 2)  # from outside to inside
         plain, logs = self.opponents(across)
         steps = 4 * logs.diff(dim=2)
         steps = steps / (1 + steps.abs()).sqrt()  # the small ones tell the most
         lines = torch.cat([plain.flatten(2), steps.flatten(2)], 2)  # [B, lines, inputs]
 
-        spots = colours[:, :, SPOTS]
+        spots = rows[:, :, SPOTS]
         plain, logs = self.opponents(torch.stack([spots.amin(3), spots.mean(3), spots.amax(3)], 3))
         own, around = logs.flatten(3).unbind(1)  # [B, spots, 9] each
         inside = [own, plain[:, 0].flatten(2), around.mean(1, keepdim=True).expand_as(own)]
-        outside = [around]
-        if features is not None:
-            meanings = self.meaning(features / 4).tanh()  # [B, 2, spots, MEANINGS]
-            inside += [meanings[:, 0], *self.compare_alike(features, own, around)]
-            outside += [meanings[:, 1]]
 
-        levels = torch.cat(self.opponents(colours[:, :, LEVELS]), 4).flatten(1)
+        levels = torch.cat(self.opponents(rows[:, :, LEVELS]), 4).flatten(1)
         means = spots.mean((2, 3))  # [B, 2, 3]
         _, frame = self.opponents(means[:, 1].lerp(means[:, 0], area[:, None]))  # two filters depend on this colour
 
-        evidence = [
+        pooled = [
             self.lines(lines),
             self.inside(torch.cat(inside, 2)),
-            self.outside(torch.cat(outside, 2)),
+            self.outside(around),
             self.levels(levels),
             frame,
             3 * area[:, None].sqrt() - 1.5,
         ]
-        return self.head(torch.cat(evidence, 1)) / 2
+        evidence = torch.cat(pooled, 1)
+        if features is not None:
+            surprise, log_precision = self.surprise(colours, features)
+            cast = (log_precision.softmax(2) * surprise).sum(2)  # [B, 2, 2]: on each side, by the surest patches
+            evidence = evidence + self.knowledge(torch.cat([2 * cast, log_precision.mean(2)], 2).flatten(1))
+        return self.head(evidence) / 2
 
 
 class SeamNet(nn.Module):

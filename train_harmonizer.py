@@ -22,7 +22,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 import torch
@@ -133,7 +133,7 @@ def backbone_weights(cfg: Config) -> str:
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
     if cfg.model == "survey":  # small, and no download
         return models.SurveyNet(len(ALL_FILTERS), cfg.width)
-    if cfg.model == "dino":  # the same, told by a frozen DINOv2 what each patch shows
+    if cfg.model == "dino":  # the same, told by a frozen DINOv2 which colours things have
         return models.SurveyNet(len(ALL_FILTERS), cfg.width, features=384)
     if cfg.model == "seam":  # small, for loose masks
         return models.SeamNet(len(FILTERS), cfg.width)
@@ -295,7 +295,6 @@ def survey_sample(
     }
     if features is not None:
         sample["features"] = features
-        sample["kept"] = rng.random(features.shape[2]) < 0.5  # dropout, or the photo is known by its features
     return sample
 
 
@@ -318,10 +317,9 @@ def synthesize_survey(real: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
 
 
 def survey_losses(model: nn.Module, batch: Batch, cfg: Config) -> dict[str, Tensor]:
-    composite, real = synthesize_survey(models.to_float(batch["real"]), batch)
-    features = None
-    if "features" in batch:
-        features = batch["features"].float() * (2 * batch["kept"][:, None, None])
+    original = models.to_float(batch["real"])
+    composite, real = synthesize_survey(original, batch)
+    features = batch["features"].float() if "features" in batch else None
     arguments = bound_arguments(model(composite, batch["area"], features), cfg)
 
     # The spots stand for the frame: the object's in the first 4 columns, and the background's in the fifth.
@@ -333,7 +331,13 @@ def survey_losses(model: nn.Module, batch: Batch, cfg: Config) -> dict[str, Tens
     fmse = error.square().mean((1, 2, 3))  # [B]
     colour = (error - error.mean(1, keepdim=True)).square().mean((1, 2, 3))
     loss = error_loss(fmse + COLOUR_WEIGHT * colour, cfg)
-    return {"loss": loss.mean(), "fmse": 255**2 * fmse.mean(), "colour": 255**2 * colour.mean()}
+    terms = {"loss": loss.mean(), "fmse": 255**2 * fmse.mean(), "colour": 255**2 * colour.mean()}
+
+    if features is not None:  # learn the colours of things from the photo as it was, by Gaussian likelihood
+        surprise, log_precision = cast(models.SurveyNet, model).surprise(original, features)
+        terms["surprise"] = (log_precision.exp() * surprise**2 - log_precision).mean()
+        terms["loss"] = terms["loss"] + terms["surprise"]
+    return terms
 
 
 # ---- The published training: recolour a small picture by the filters themselves

@@ -176,7 +176,7 @@ def test_dino_runs_once_for_each_photo_and_stays_out_of_the_checkpoint(script, m
     script.train("--model=dino", f"--weights={Path.cwd()}", "--data=set", "--invented_share=0", "--out_dir=run")
     assert len(passes) == 2 + 2  # two training photos; one validation photo, changed and untouched
     weights = torch.load("run/last.pt")["model"]
-    assert "meaning.weight" in weights and sum(value.numel() for value in weights.values()) < 20_000
+    assert "expected.weight" in weights and sum(value.numel() for value in weights.values()) < 20_000
 
 
 def test_the_published_network_gives_the_authors_outputs_from_their_file(reference):
