@@ -2792,7 +2792,10 @@ def video_piece(path: Path, stamp: int, count: int) -> np.ndarray:
         wanted = (frame for frame in container.decode(video=0) if frame.pts is None or frame.pts >= stamp)
         header = container.streams.video[0]
         size = (header.width, header.height)  # which a stream may leave on the way
-        images = [upright(frame, size) for frame in itertools.islice(wanted, count)]
+        images = []
+        for frame in itertools.islice(wanted, count):
+            warn_of_losses(path, frame, size)
+            images.append(upright(frame, size))
     if len(images) < count:
         raise BadFile(f"{path}: some of its frames cannot be decoded")
     return np.stack(images)

@@ -113,3 +113,27 @@ def test_a_video_with_dropped_frames_keeps_its_pieces_and_its_times(name):
     pieces = [data.read_frames(clip, range(len(clip.frames))) for clip in data.find_clips(Path.cwd())[0]]
     assert np.array_equal(np.concatenate(pieces), frames)
     assert [float(30 * time) for time in times] == pytest.approx(places, abs=0.7)
+
+
+def psnr(image, truth):
+    return 10 * np.log10(255**2 / np.mean((image.astype(float) - truth) ** 2))
+
+
+def test_the_shipped_weights_give_their_stored_result():
+    model, cfg = interp.load()
+    (frame,) = interp.inbetween(model, cfg, [scene(3, 96, time) for time in (-3, 0, 3, 6)], times=[1 / 3])
+    assert psnr(frame, scene(3, 96, 1)) == pytest.approx(27.64, abs=0.05)
+
+
+def test_the_shipped_weights_keep_still_things_still():
+    model, cfg = interp.load()
+    *panned, truth = sliding(0, 8, 16, 24, 12)
+    for image in (*panned, truth):
+        image[20:44, 48] = 255  # a thin line over a pan
+    (frame,) = interp.inbetween(model, cfg, panned)
+    assert frame[20:44, 48].min() > 245 and np.abs(frame.astype(int) - truth)[20:44, [44, 52]].mean() < 10
+
+    a, b = sliding(0, 0)
+    a[8:24, 8:24] = b[8:24, 14:30] = 255  # a mover before a fixed camera
+    (frame,) = interp.inbetween(model, cfg, [a, b])
+    assert np.abs(frame.astype(int) - a)[:, 48:].max() <= 1
