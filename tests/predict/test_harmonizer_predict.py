@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import call, refusal
+from helpers import CPU, call, needs_dinov2, refusal
 from PIL import Image, ImageCms, ImageFilter
 from tiny_data import forget_notices, save, scene
 
@@ -89,3 +89,26 @@ def test_a_transparent_cut_out_is_a_soft_mask(script):
     Path("edit.json").write_text('{"brightness": -0.5}')
     script.predict(save("a.png", scene()), "--mask=cutout.png", "--arguments=edit.json")
     assert np.abs(data.read_image(Path("result/a.png")) - scene() * (1 - alpha[..., None] / 510)).max() <= 0.51
+
+
+def dim_cut_out(feather):
+    """A scene whose largest thing is a stop too dark, and its mask."""
+    real, mask = data.built_in_photo(7)
+    alpha = np.array(Image.fromarray(mask).filter(ImageFilter.GaussianBlur(feather)))
+    return real, (real * (1 - 0.3 * alpha[..., None] / 255)).round().astype(np.uint8), alpha
+
+
+def test_the_shipped_weights_give_their_stored_result():
+    needs_dinov2()
+    _, composite, mask = dim_cut_out(feather=0)
+    _, arguments = harmonizer.harmonize(*harmonizer.load("pretrained"), composite, mask)
+    assert list(arguments.values()) == pytest.approx([0.001, 0.017, 0.144, -0.006, 0.008, 0.191, -0.054], abs=0.005)
+
+
+@pytest.mark.parametrize("feather", [0, 1, 3])
+def test_the_shipped_weights_mend_a_cut_out_at_any_soft_edge(feather):
+    needs_dinov2()
+    real, composite, mask = dim_cut_out(feather)
+    result, _ = harmonizer.harmonize(*harmonizer.load("pretrained"), composite, mask)
+    before, after = (harmonizer.compare(x, real, mask, CPU)["fmse"] for x in (composite, result))
+    assert after < 0.6 * before
