@@ -1,16 +1,17 @@
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, ROOT, assert_same_run, refusal, rows, shared
+from helpers import CPU, ROOT, assert_same_run, finish, last_json, refusal, rows, shared, start
 from huggingface_hub.errors import LocalEntryNotFoundError
 from scipy import ndimage
 from scipy.spatial import KDTree
 from skimage.measure import label as peer_components
-from tiny_data import scene
+from tiny_data import save, scene
 
 import configurator
 import data
@@ -261,3 +262,13 @@ def test_snapping_moves_an_outline_onto_the_edge():
     image = (columns >= 20).float().expand(3, -1, -1)
     blurred = ((columns - 21.5) / 4).sigmoid()  # two pixels too far to the right
     assert torch.equal(models.snap_to_edges(blurred, image, 3) > 0.5, columns >= 20)
+
+
+def test_tiles_and_the_presets_options_keep_cudas_rules_and_a_step_never_waits(script):
+    options = "--pixel_scale=0.7 --contrast_window=16 --exposure=1 --muon=3 --mirror=true --snap=1 --max_steps=2"
+    stages = ["--view_jitter=0.2 --balance=0.4 --boundary_scales=2", "--stage=2 --backbone=none --width=2"]
+    flags = [[*script.flags, *options.split(), *stage.split()] for stage in stages]
+    save("in/a.png", scene())
+    arguments = [script.path.stem, json.dumps(flags), json.dumps(script.predict_flags("in"))]
+    out, _ = finish(start([sys.executable, ROOT / "tests/pretend_cuda.py", *arguments]))
+    assert last_json(out) == [0, 0]
