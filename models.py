@@ -1497,6 +1497,7 @@ STAGES = [
     (turned(224)[1:], [224], False),  # any turn
     (turned(128), [256, 480, 800], True),  # zooms of 2, 4 and 6, and one photo as a small part of the other
     (turned(448), [448], False),  # an object that is small in both
+    (turned(400), [800], True),  # a zoom of 2 on nothing but fine detail, such as writing
     (tilted(160), [160, 320, 560], True),  # tilts up to 5, with zooms
 ]
 MOST_LINKS = 400  # between two views
