@@ -8,6 +8,7 @@ Images are uint8 RGB [H, W, 3]. Contents, each under a `# ----` banner:
     Runs                     a run's folder, records and messages
     Work on many files       predict's jobs, reading ahead, and what becomes of a bad file
     Built-in scenes          generated pictures with exact labels
+    Outlined objects         COCO instances and labelme's files, for two of the tasks
     Harmonization            then one section for each task: its layouts, labels and outputs
     Homography
     Interpolation

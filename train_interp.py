@@ -435,9 +435,7 @@ class Objective(nn.Module):
 def build_optimizer(model: models.Adaptable, cfg: Config) -> torch.optim.Optimizer:
     weights = [parameter for name, parameter in model.named_parameters() if not name.startswith("rates.")]
     rates = {"params": list(model.rates), "lr": cfg.rates_lr, "weight_decay": 0, "fixed_lr": cfg.schedule != "plateau"}
-    rates["eps"] = (
-        1e-8 * abs(cfg.inner_lr) or 1e-8
-    )  # their unit is inner_lr, which makes their gradients as much smaller
+    rates["eps"] = 1e-8 * (cfg.inner_lr or 1)  # their unit is inner_lr, which makes their gradients as much smaller
     groups: list[dict] = [{"params": weights}, rates]
     if cfg.optimizer == "sgd":
         return torch.optim.SGD(groups, cfg.lr, momentum=cfg.betas[0], weight_decay=cfg.weight_decay)

@@ -74,7 +74,25 @@ def test_the_shipped_weights_give_their_stored_result():
     fixed, moving = (models.to_tensor(scene(3, 160)[y : y + 128, x : x + 128], CPU) for x, y in ((20, 9), (0, 0)))
     with torch.no_grad():
         first_round = model(fixed, moving)[0]
-    assert first_round.moved[0, 0].tolist() == pytest.approx([20, 9], abs=5)
+    stored = [23.05, 9.39, 146.47, 9.06, 149.07, 139.25, 20.79, 137.23]  # the true corners are at (20, 9) and 128 on
+    assert first_round.moved.flatten().tolist() == pytest.approx(stored, abs=0.05)
+
+
+def test_a_close_up_of_thin_writing_is_found():
+    rng = np.random.default_rng(0)
+    board = np.full((1000, 1500, 3), 150, np.uint8)
+    for x, y in rng.integers([50, 60], [1250, 940], (30, 2)).tolist():
+        word = "".join(rng.choice(list("abcdefghiklmnoprstuvw"), 10))
+        cv2.putText(board, word, (x, y), cv2.FONT_HERSHEY_SCRIPT_SIMPLEX, 0.9, (40, 40, 90), 1, cv2.LINE_AA)
+    cv2.rectangle(board, (30, 30), (1440, 910), (50, 20, 15), 22)
+    H = np.vstack([cv2.getRotationMatrix2D((100, 100), 10, 1.6), [0, 0, 1]])
+    close_up = cv2.warpPerspective(board, H, (1500, 1000))
+    cv2.ellipse(close_up, (500, 1000), (450, 220), 0, 0, 360, (12, 10, 8), -1)  # someone's head
+    for photo, x, y in ((board, 600, 300), (close_up, 900, 200), (close_up, 300, 500)):
+        glare = cv2.ellipse(np.zeros_like(photo), (x, y), (300, 35), 0, 0, 360, (70, 70, 70), -1)
+        photo += cv2.blur(glare, (61, 61))
+    found = homography.register(*pretrained(), close_up, board)
+    assert found.ok and error(found.H, np.linalg.inv(H), 1500, 1000) < 1.5
 
 
 @pytest.mark.parametrize("scales", [(1 / 6, 1 / 6), (0.75, 0.19)], ids=["zoom 6", "tilt 4"])
