@@ -155,7 +155,7 @@ def dis_middle(flow: Any, a: np.ndarray, b: np.ndarray) -> None:
     """The peer's work for one frame: OpenCV's DIS flow both ways, and two warps."""
     grey_a = cv2.cvtColor(a, cv2.COLOR_RGB2GRAY)
     grey_b = cv2.cvtColor(b, cv2.COLOR_RGB2GRAY)
-    grid = models.pixel_grid(*a.shape[:2], torch.zeros(0)).numpy()
+    grid = models.pixel_grid(a.shape[0], a.shape[1], torch.zeros(0)).numpy()
     for image, start, end in ((a, grey_b, grey_a), (b, grey_a, grey_b)):
         places = grid + flow.calc(start, end, None) / 2
         cv2.remap(image, places, None, cv2.INTER_LINEAR)  # type: ignore[call-overload]

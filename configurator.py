@@ -112,17 +112,21 @@ def read_flag(flag: str, rest: list[str], kinds: dict) -> dict[str, str]:
 def show_help(config: type) -> None:
     """The script's docstring, and the fields of its dataclass written as flags."""
     _decorator, _heading, fields = inspect.getsource(config).split("\n", 2)
+    fields, _, _methods = fields.partition("\n    def ")
     print(sys.modules[config.__module__].__doc__)
     print(re.sub(r"(?m)^    (\w+): .*? = ", r"    --\1=", fields))
 
 
-def parse(config: type, argv: list[str]) -> dict[str, Any]:
-    """The settings that `argv` gives, converted by the field types of the dataclass `config`."""
+def parse(config: type, argv: list[str], former: bool = False) -> dict[str, Any]:
+    """The settings that `argv` gives, converted by the field types of the dataclass `config`.
+
+    With `former`, presets are read as they were in release 0.1.
+    """
     if "--help" in argv or "-h" in argv:
         show_help(config)
         sys.exit()
     kinds = get_type_hints(config, include_extras=True)
-    former = not hasattr(sys.modules[config.__module__], "OPERATIONAL")  # a copy of a script of release 0.1
+    former |= not hasattr(sys.modules[config.__module__], "OPERATIONAL")  # a copy of a script of release 0.1
     words = [word for word in argv if word != "--"]
     settings = {}
     while words:

@@ -52,7 +52,7 @@ from fractions import Fraction
 from pathlib import Path
 from time import monotonic
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TextIO, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TextIO, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -323,7 +323,26 @@ def list_inputs(name: str, flag: str, suffixes: set[str] = IMAGE_SUFFIXES) -> di
         others = [file for file in all_files if file.suffix.lower() not in suffixes | UNREAD_SUFFIXES]
         warn_of_skipped(path, others, "this script reads no such files")
         warn_of_skipped(path, folders, "predict does not look into subfolders")
-    return by_stem(files)
+    videos = [file for file in files if is_video(file)]
+    if suffixes >= VIDEO_SUFFIXES:
+        pictures = {stem_of(file) for file in set(files) - set(videos)}
+        unwanted = [video for video in videos if stem_of(video) in pictures]
+        warn_of_skipped(path, unwanted, "a picture has the same stem, as in a phone's Live Photo")
+    else:
+        unwanted = videos
+        warn_of_skipped(path, unwanted, "an animation is not one picture")
+    return by_stem(file for file in files if file not in unwanted)
+
+
+def without_stray_videos(inputs: dict[str, Path], name: str, flag: str) -> dict[str, Path]:
+    """Among pictures that are matched with the folder `name`, a video that has no match there is passed over."""
+    if not name or not Path(name).is_dir() or all(map(is_video, inputs.values())):
+        return inputs
+    matched = {stem_of(path) for path in list_files(Path(name), IMAGE_SUFFIXES | VIDEO_SUFFIXES)}
+    strays = [path for stem, path in inputs.items() if is_video(path) and stem not in matched]
+    if strays:
+        warn_of_skipped(strays[0].parent, strays, f"no {flag} of the same stem in {name}")
+    return {stem: path for stem, path in inputs.items() if path not in strays}
 
 
 def match_inputs(inputs: dict[str, Path], name: str, flag: str, suffixes: set[str] = IMAGE_SUFFIXES) -> dict[str, Path]:
@@ -418,8 +437,11 @@ def load_splits(
 
 LABELS_BELOW = 16  # a mask whose values all lie below this holds labels, such as 0/1/2
 OUTLIER_SHARE = 1e-4  # of a deep image's pixels, at most this many at each end may be taken for hot or dead ones
+SATURATED = 65535  # this value, and any up to the next, may mark a pixel that holds no measurement
+NO_DATA = -9999
 LUMA_WEIGHTS = (0.3, 0.59, 0.11)  # how bright red, green and blue look
-TIFF_GREY = 1  # values of a TIFF's PhotometricInterpretation
+TIFF_INVERTED = 0  # values of a TIFF's PhotometricInterpretation
+TIFF_GREY = 1
 TIFF_RGB = 2
 TIFF_DECODED = (1, 8, 32946)  # no compression and deflate; for LZW or JPEG, tifffile needs the imagecodecs package
 
@@ -556,6 +578,8 @@ def read_tiff(path: Path) -> Planes:
         check_one_picture(path, tiff)
         series = tiff.series[0]
         page = series.keyframe
+        if page.photometric == TIFF_INVERTED and page.bitspersample > 8:
+            warn_of_kind(path, "is marked to be shown as a negative, and is read with its values as stored")
         is_colour = page.photometric == TIFF_RGB
         is_scientific = page.photometric == TIFF_GREY or (is_colour and page.dtype != np.uint8)
         is_decoded = page.compression in TIFF_DECODED and page.predictor <= 2 and page.bitspersample % 8 == 0
@@ -608,7 +632,9 @@ def range_in_use(values: np.ndarray) -> tuple[float, float]:
     values = values[np.isfinite(values)]
     if not values.size:
         return 0.0, 0.0
-    low, high = np.quantile(values, [OUTLIER_SHARE, 1 - OUTLIER_SHARE], method="nearest").astype(float)
+    measured = values[(values != SATURATED) & (values > NO_DATA)]  # however many of these there are
+    measured = measured if measured.size else values
+    low, high = np.quantile(measured, [OUTLIER_SHARE, 1 - OUTLIER_SHARE], method="nearest").astype(float)
     span = high - low
     if span > 0:
         values = values[(values >= low - span) & (values <= high + span)]
@@ -928,9 +954,12 @@ def video_rate(path: Path) -> Fraction:
     with open_video(path) as container:
         stream = container.streams.video[0]
         stated = Fraction(stream.average_rate or stream.guessed_rate or 25)
+        is_gif = container.format.name == "gif"
         packets = itertools.islice(frame_packets(container), RATE_SAMPLE)
         times = sorted({seconds_of(packet.pts, stream.time_base) for packet in packets if packet.pts is not None})
     gaps = [later - earlier for earlier, later in itertools.pairwise(times)]  # seconds
+    if gaps and is_gif:  # it states the mean, and often rests on a frame
+        return 1 / statistics.median_low(gaps)
     if not gaps or statistics.median_low(gaps) * stated < 1.75:
         return stated
     return (1 / statistics.mean(gaps)).limit_denominator(1001)
@@ -1602,6 +1631,8 @@ def write_scores(folder: Path, items: list, rows: list[dict], facts: dict) -> No
     lines = [to_json({"name": item.name} | plain(row)) + "\n" for item, row in zip(items, rows)]
     write_text(folder / "scores.jsonl", "".join(lines))
     if "segments_info" in rows[0]:  # a panoptic evaluation also leaves what predict does
+        if (folder / "panoptic.json").exists():
+            say(f"replacing the earlier {folder / 'panoptic.json'} and segments.csv")
         write_panoptic_summaries(folder, facts["categories"], rows)
 
 
@@ -2000,6 +2031,11 @@ def used_classes(labels: dict) -> list[list]:
     return [[category["id"], str(category["name"]), int(category.get("isthing", 1))] for category in kept]
 
 
+def is_crowd(entry: dict) -> bool:
+    """CVAT, which gives every object an `occluded` attribute, marks whatever was drawn with its brush as a crowd."""
+    return bool(entry.get("iscrowd")) and "occluded" not in (entry.get("attributes") or ())
+
+
 @stored
 def index_coco_file(path: Path) -> tuple[np.ndarray, ...]:
     """The fields of a CocoIndex. A JSON file of another kind has no images."""
@@ -2015,7 +2051,7 @@ def index_coco_file(path: Path) -> tuple[np.ndarray, ...]:
             for entry in image["annotations"]:
                 share = (entry.get("area") or math.nan) / (image["width"] * image["height"])
                 number = entry["id"] if isinstance(entry.get("id"), int) else len(objects)
-                objects.append([number, share, entry.get("iscrowd") or 0])
+                objects.append([number, share, is_crowd(entry)])
         file_names = np.array([image["file_name"].replace("\\", "/") for image in images.values()], str)
         classes, _ = pack([used_classes(labels)])
     except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
@@ -2099,7 +2135,7 @@ def read_record(item: Outlined) -> tuple[tuple | None, list[Outline]]:
         for entry in record["annotations"]:
             shape = entry.get("segmentation") or []
             parts = [shape] if isinstance(shape, dict) else [{"points": polygon} for polygon in shape]
-            outlines.append(Outline(names[entry["category_id"]], bool(entry.get("iscrowd")), parts))
+            outlines.append(Outline(names[entry["category_id"]], is_crowd(entry), parts))
         return (record["height"], record["width"]), outlines
 
     record = read_json(item.file)
@@ -2438,7 +2474,7 @@ def read_masked(path: Path, mask_path: Path | None) -> Iterator[tuple[Fraction, 
 def harmonizer_jobs(source: str, mask: str | None, arguments: str, output: Path, cube: bool) -> list[Job]:
     """One job for each image or video. `mask` is None where none is needed, and `arguments` may be empty."""
     media = IMAGE_SUFFIXES | VIDEO_SUFFIXES
-    images = list_inputs(source, "input", media)
+    images = without_stray_videos(list_inputs(source, "input", media), mask or "", "mask")
     found = {"image": images}  # by role, then by stem
     if mask is not None:
         found["mask"] = match_inputs(images, mask, "mask", media)
@@ -2591,6 +2627,7 @@ def read_matrix(path: Path) -> np.ndarray:
 def homography_jobs(source: str, target: str, output: str, canvas: bool = False) -> list[Job]:
     """One job for each input image or video, with the target of the same stem or the one target."""
     inputs = list_inputs(source, "input", IMAGE_SUFFIXES | VIDEO_SUFFIXES)
+    inputs = without_stray_videos(inputs, target, "target")
     targets = match_inputs(inputs, target, "target")
     jobs = []
     for stem, path in inputs.items():
@@ -2842,7 +2879,7 @@ def read_frames(clip: Clip, indices: Iterable[int]) -> list[np.ndarray]:
         return list(make_collage(*clip.source)[list(indices)])
     if isinstance(clip.source, tuple):
         paths = [clip.source[clip.frames[i]] for i in indices]
-        levels = clip_levels(file_version(clip.source[0]), clip.source)
+        levels = clip_levels(file_version(cast(Path, clip.source[0])), clip.source)
         images = [cached_image(path, clip.shrink, levels) for path in paths]
         for image, path in zip(images, paths):
             check_sizes(images[0], paths[0], image, path)
@@ -2943,7 +2980,7 @@ def film(movers: list[Mover], time: float, shutter: float) -> np.ndarray:
     """float32 [side, side, 3]: the movers at a time, back to front, blurred over `shutter` gaps."""
     from PIL import Image
 
-    image = np.zeros((COLLAGE_SIDE, COLLAGE_SIDE, 3), np.float32)
+    image: np.ndarray = np.zeros((COLLAGE_SIDE, COLLAGE_SIDE, 3), np.float32)
     for mover in movers:
         picture = Image.fromarray(mover.picture).convert("RGBa")  # times its alpha, so that exposures add up
         blurred = shutter > 0 and mover.path[1].any()
@@ -2952,7 +2989,7 @@ def film(movers: list[Mover], time: float, shutter: float) -> np.ndarray:
             back = np.tensordot([1, moment, moment**2 / 2], mover.path, 1).ravel().tolist()
             method = Image.Resampling.BILINEAR if blurred else Image.Resampling.BICUBIC
             exposures.append(np.asarray(picture.transform(image.shape[:2], Image.Transform.AFFINE, back, method)))
-        layer = np.mean(exposures, 0, np.float32)
+        layer = np.stack(exposures).mean(0, np.float32)
         image = image * (1 - layer[..., 3:] / 255) + layer[..., :3]
     return image
 
@@ -2974,7 +3011,7 @@ def make_collage(clip: Clip, cutouts: tuple[Cutout, ...], seed: int, t: float) -
     """
     rng = np.random.default_rng(seed)
     photos = read_frames(clip, rng.integers(len(clip.frames), size=2))
-    masks = [limbs_mask(*photo.shape[:2], rng) for photo in photos]
+    masks = [limbs_mask(photo.shape[0], photo.shape[1], rng) for photo in photos]
     for cutout in cutouts:
         photos.append(read_image(cutout.image))
         masks.append(read_mask(cutout.mask))
@@ -3398,7 +3435,7 @@ def masks_in(folder: Path) -> list[Scene]:
 
 def mask_scenes(root: Path) -> Iterator[tuple[Scene, bool]]:
     train_folder = child(root, "train") or root
-    val_folder = child(root, "val", "valid", "test")
+    val_folder = child(root, "val", "valid", "validation", "test")
     yield from ((scene, False) for scene in masks_in(train_folder))
     yield from ((scene, True) for scene in (masks_in(val_folder) if val_folder else []))
 
@@ -3408,12 +3445,16 @@ def outlined_scenes(root: Path, for_eval: bool) -> Iterator[tuple[Scene, bool]]:
     items = find_outlined(root, for_eval)
     splits = {item.split for item in items}
     val_split = "val" if "val" in splits else "test"
+    files: dict[Path, Path] = {}  # by image
+    for item in items:
+        if files.setdefault(item.image, item.file) != item.file:
+            raise UserError(f"{files[item.image]} and {item.file} both label {item.image}; keep only one of them")
     stems = collections.Counter((stem_of(item.image), item.split) for item in items)
     empty = 0
     for item in items:
         name = stem_of(item.image)
         if stems[name, item.split] > 1:
-            name = f"{item.image.parent.name}_{item.image.name}"
+            name = os.path.relpath(item.image, root).replace(os.sep, "_").lstrip("._")
         is_labelled = item.row < 0 or len(list_objects(item)) > 0
         empty += not is_labelled
         if item.split in ("train", val_split):
@@ -3424,10 +3465,11 @@ def outlined_scenes(root: Path, for_eval: bool) -> Iterator[tuple[Scene, bool]]:
     if {"val", "test"} <= splits:
         warn_on_rank_0(f"{root}: its test split is not used")
 
-    listed = {item.image for item in items}  # the images beside them are unlabelled too
+    # The images beside them are unlabelled too.
     for folder in sorted({item.image.parent for item in items if item.split == "train"}):
         for stem, image in by_stem(list_files(folder)).items():
-            if image not in listed and not stems[stem, "train"]:
+            if image not in files and not stems[stem, "train"]:
+                stems[stem, "train"] += 1
                 yield Scene(stem, stem, image), False
 
 
@@ -3495,7 +3537,7 @@ def read_class_list(path: Path) -> list[Category]:
         raise UserError(f"{path}: is missing; write one line for each class, such as: 1, nucleus, thing")
     categories: list[Category] = []
     for line in read_list(path):
-        found = re.fullmatch(r'(\d+)[",;\s]+(.+?)[",;\s]+(thing|stuff)', line, re.IGNORECASE)
+        found = re.fullmatch(r'(\d+)[",;\s]+([^",;\s].*?)[",;\s]+(thing|stuff)', line, re.IGNORECASE)
         is_header = not categories and not re.search(r"^\d|(thing|stuff)$", line.lower())
         if found and all(int(found[1]) != category.id for category in categories):
             categories.append(Category(int(found[1]), found[2], int(found[3].lower() == "thing")))
@@ -3527,6 +3569,8 @@ def outlined_categories(items: list[Outlined]) -> list[Category]:
             names |= {outline.name for outline in read_outlines(item)} if item.row < 0 else set()
     for number, name in enumerate(sorted(names - {"__ignore__"}), 1):
         categories[name] = Category(number, name, 1)
+    if not categories:
+        raise UserError(f"{items[0].file.parent}: its labels outline no object; draw polygons or masks")
     return list(categories.values())
 
 
@@ -3638,10 +3682,20 @@ def read_coco_panoptic(path: Path, segments: Sequence, index: dict[int, int]) ->
     return Panoptic(ids, np.append(-1, classes), np.append(False, crowd > 0))
 
 
+def has_soft_edges(numbers: np.ndarray) -> bool:
+    """Whether it is white on black, with greys that come in specks and not as objects."""
+    if numbers.max() not in (0xFF, 0xFFFF, 0xFFFFFF):
+        return False
+    is_grey = (numbers > 0) & (numbers < numbers.max())
+    return bool(is_grey.any()) and is_grey.sum() < 4 * len(np.unique(components(numbers)[is_grey]))
+
+
 def read_instances(path: Path) -> np.ndarray:
     """Instance numbers, 0 on the background. A binary mask is split into its connected parts."""
     is_lossy = path.suffix.lower() in (".jpg", ".jpeg")  # it can hold no more than a binary mask
     numbers = (read_mask(path) > 127).astype(np.int32) if is_lossy else read_ids(path)
+    if has_soft_edges(numbers):
+        numbers = (numbers > numbers.max() / 2).astype(np.int32)
     if ((numbers > 0) & (numbers < numbers.max())).any():
         return numbers.clip(min=0)
     parts = np.where(numbers > 0, components(numbers) + 1, 0)
@@ -3798,9 +3852,15 @@ def report_census(census: Census, categories: Sequence[Category], counted: str) 
     say("\n".join([*lines, f"{'void':{width}}  {void:7.2%}"]))
 
     absent = [category.name for category, share in zip(categories, shares) if not share]
-    advice = "in a class map, 0 and 255 are void unless classes.txt lists them"
+    advice = (
+        "an instance mask needs 0 on the background; in a class map, 0 and 255 are void unless classes.txt lists them"
+    )
     if len(categories) - len(absent) < min(len(categories), 2):
         raise UserError(f"nothing to tell apart: no label holds {some(absent)}, and {void:.0%} is void; {advice}")
+    if len(categories) == 1 and not categories[0].isthing:
+        say(f"{categories[0].name} is the only class, so any answer scores 100")
+    if any(category.isthing and share for category, share in zip(categories, shares)) and not census.objects.any():
+        say("every thing is labelled as a crowd, so no single object is learned or scored")
     if absent:
         say(f"{len(absent)} class(es) occur in no label of {counted}, and will not be learned: {', '.join(absent)}")
     if void > 0.5:
@@ -3926,7 +3986,15 @@ SEGMENT_COLUMNS = "image,segment,instance,class,area,centre_x,centre_y,left,top,
 
 def list_scene_inputs(name: str) -> dict[str, Path]:
     """Images to predict. Of a whole data set, the training images, under the names that stage 2 looks for."""
-    scenes = find_scenes(Path(name))[0] if name and Path(name).is_dir() else []
+    root = Path(name)
+    if not name or not root.is_dir():
+        return list_inputs(name, "input")
+    if list_files(root) and not child(root, "annotations", "images", "leftImg8bit", "data_2d_raw"):
+        inputs = list_inputs(name, "input")  # its own pictures, whatever lies beside or below them
+        masks = [path for stem, path in inputs.items() if is_mask(stem)] if masks_in(root) else []
+        warn_of_skipped(root, masks, "they are labels of the other pictures")
+        return {stem: path for stem, path in inputs.items() if path not in masks}
+    scenes, _ = find_scenes(root)
     if scenes:
         say(f"{name} is a data set: segmenting its {len(scenes)} training images")
     return {scene.name: Path(str(scene.image)) for scene in scenes} or list_inputs(name, "input")
@@ -4089,6 +4157,7 @@ def say_counts(counts: dict[str, collections.Counter]) -> None:
 CURVE_POINTS = 51
 UNITS_PER_METRE = {"m": 1, "cm": 100, "mm": 1000, "um": 1e6, "inch": 1 / 0.0254}
 AXIS_OR_TIME = r"(^|[^a-z]|pos)([xyz]|t|time)($|[^a-z])"  # in a column's name
+OTHER_UNIT = r"[(\[]|[xyz][\W_]+(ft|feet|px|pixels?|nm|dm)$"  # in a column's name that has none of the next
 UNIT_WORDS = {  # as a table's header may spell them
     "m": r"(?:^|[xyz] |in |units? )m$|met(?:er|re)s?",  # a title may hold a stray M
     "cm": r"cm|centimet(?:er|re)s?",
@@ -4383,7 +4452,13 @@ def read_rig(path: Path) -> Rig:
         raise UserError(f"{path}: most of the straight robot lies outside the picture; check the pose and the units")
     if 2 * rig.radius * fx / depths.max() < 1:
         raise UserError(f"{path}: the robot is under one pixel wide; are its sizes in millimetres?")
-    return with_crop(rig, rig.crop or reach_box(rig), path)
+    if rig.length <= 2 * rig.radius:
+        raise UserError(f"{path}: the robot is no longer than it is wide; is 'length_mm' in millimetres?")
+    rig = with_crop(rig, rig.crop or reach_box(rig), path)
+    in_crop = ((spots >= rig.crop[:2]) & (spots < rig.crop[2:])).all(1)
+    if in_crop.mean() < 0.25:
+        raise UserError(f"{path}: the straight robot lies outside its 'crop'; that is left, top, right, bottom")
+    return rig
 
 
 def find_rig(name: str) -> Rig:
@@ -4797,6 +4872,8 @@ def table_rows(text: str) -> tuple[list[tuple[int, list[str]]], str]:
 
 def stated_units(heading: str) -> set[str]:
     """The units that a heading names as a word of its own, as in "x (cm)" or "pos_x_mm"."""
+    heading = re.sub(r"\d\s*[^\W\d_]+", " ", heading)  # "robot of 250 mm" gives a length, not the table's unit
+    heading = re.sub(r"([xyz])([cmu]?m)\b", r"\1 \2", heading)  # "xcm"
     words = " ".join(re.findall(r"[^\W\d_]+", heading))
     return {unit for unit, spelling in UNIT_WORDS.items() if re.search(rf"\b(?:{spelling})\b", words)}
 
@@ -4836,7 +4913,7 @@ def read_header(path: Path, rows: list[tuple[int, list[str]]]) -> tuple[list[int
             headings = [cells[column] for column in columns]  # the header, or a row of units below it
         for heading in headings:
             units |= stated_units(heading)
-            if named and re.search(r"[(\[]", heading) and not stated_units(heading):
+            if named and re.search(OTHER_UNIT, heading) and not stated_units(heading):
                 raise BadFile(f"{path}, line {number}: {heading!r} is in no known unit; use m, cm or mm")
     if len(units) > 1:
         raise BadFile(f"{path}, line 1: the header names several units ({', '.join(sorted(units))}); use one")
@@ -4869,7 +4946,11 @@ def read_table(path: Path, text: str) -> tuple[np.ndarray, str]:
         if line.startswith("# "):  # where NumPy writes a header
             above.append((number, split_cells(line[2:], delimiter)))
     columns, width, unit = read_header(path, sorted(above))
+    if columns and len(rows[0][1]) == width + 1 and [cells[0] for _, cells in rows[:2]] == ["1", "2"]:
+        columns = [column + 1 for column in columns]  # R writes row numbers, and no name above them
+        width += 1
     width = width or len(rows[0][1])
+    unit = unit or next((cell for cell in rows[0][1] if cell in UNITS_PER_METRE), "")  # a column of units
 
     points = []
     for number, cells in rows:

@@ -1258,11 +1258,11 @@ class InstanceNorm(nn.GroupNorm):
         return super().forward(x.contiguous() if x.requires_grad else x)
 
 
-def feature_layer(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
+def feature_layer(inputs: int, outputs: int, stride: int = 1, deep: bool = True) -> nn.Sequential:
     kernel = 2 + stride  # 4 at stride 2, so that a cell is centred on its pixels
     return nn.Sequential(
         nn.Conv2d(inputs, outputs, kernel, stride, padding=1, bias=False),
-        InstanceNorm(outputs),
+        InstanceNorm(outputs) if deep else nn.GroupNorm(outputs, outputs),  # a run of `matcher` keeps its rounding
         nn.ReLU(inplace=True),
     )
 
@@ -1306,19 +1306,20 @@ class Matcher(nn.Module):
 
     def __init__(self, width: int = 32, deep: bool = False) -> None:
         super().__init__()
+        layer = functools.partial(feature_layer, deep=deep)
         self.to_4 = nn.Sequential(
-            feature_layer(3, width // 2, stride=2),
-            feature_layer(width // 2, width, stride=2),
-            feature_layer(width, width),
+            layer(3, width // 2, stride=2),
+            layer(width // 2, width, stride=2),
+            layer(width, width),
         )
         self.to_8 = nn.Sequential(
-            feature_layer(width, 2 * width, stride=2),
-            feature_layer(2 * width, 2 * width),
+            layer(width, 2 * width, stride=2),
+            layer(2 * width, 2 * width),
         )
         self.context = nn.ModuleList()  # residual; with them a cell sees 78 pixels across, without them 46
         if deep:
-            self.context.append(feature_layer(2 * width, 2 * width))
-            self.context.append(feature_layer(2 * width, 2 * width))
+            self.context.append(layer(2 * width, 2 * width))
+            self.context.append(layer(2 * width, 2 * width))
         self.outputs = nn.ModuleDict()  # by stride
         self.outputs["4"] = nn.Conv2d(width, width, 1)
         self.outputs["8"] = nn.Conv2d(2 * width, 2 * width, 1)
@@ -2468,6 +2469,7 @@ class SplatNet(nn.Module):
             zeroed(nn.Conv2d(16, 6 + 2, 1)),  # a logit for each picture, and two amounts of blur
         )
         nn.init.normal_(self.context.last.weight, std=0.02)
+        assert self.planner.bias is not None
         with torch.no_grad():  # the paths must start apart: the first leans to a's flow, the second to b's
             self.planner.bias[0] = 0.5
             self.planner.bias[6 + 1] = 0.5

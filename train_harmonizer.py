@@ -97,6 +97,11 @@ class Config:
     cube: bool = False  # predict: for an image, also write a 33x33x33 look-up table
     smoothing: float = 1.0  # predict: seconds over which a video's arguments are smoothed; 0: none
 
+    def __post_init__(self) -> None:
+        if self.loss == "dynamic" and self.model == "survey":
+            data.warn_on_rank_0("--loss=dynamic needs a model that trains on pictures, so this is --model=seam")
+            self.model = "seam"
+
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
 OPERATIONAL = {*data.OPERATIONAL, "mask", "arguments", "strength", "cube", "smoothing"}
@@ -348,8 +353,12 @@ DONOR_SIZE = 32  # pixels across: enough for a mean and a deviation
 
 
 def predict_arguments(model: nn.Module, image: Tensor, mask: Tensor, cfg: Config) -> Tensor:
-    """The filters' arguments [B, 6] for composites [B, 3, size, size] and their masks."""
-    return bound_arguments(model(image, mask), cfg)
+    """The filters' arguments [B, 6 or 7] for composites [B, 3, size, size] and their masks."""
+    if cfg.model not in SURVEY_MODELS:
+        return bound_arguments(model(image, mask), cfg)
+    images = map(models.to_image, image.split(1))
+    masks = (models.to_image(plane)[..., 0] for plane in mask.split(1))
+    return torch.cat([survey_arguments(model, *pair, cfg, image.device) for pair in zip(images, masks)])
 
 
 def shrink(image: np.ndarray, size: int, as_published: bool) -> np.ndarray:
@@ -525,6 +534,17 @@ def compare(image: np.ndarray, real: np.ndarray, mask: np.ndarray, device: torch
     return {"mse": mse, "fmse": fmse, "psnr": psnr, "ssim": similarity}
 
 
+def survey_arguments(
+    model: nn.Module, image: np.ndarray, mask: np.ndarray, cfg: Config, device: torch.device
+) -> Tensor:
+    dino = models.frozen_dino(backbone_weights(cfg), device) if cfg.model == "dino" else None
+    colours, area, features = models.take_survey(image, mask, cfg.size, dino)
+    inputs = [models.to_tensor(colours, device), torch.tensor(area, device=device)[None]]
+    if features is not None:
+        inputs.append(torch.tensor(features, device=device)[None].float())
+    return bound_arguments(model(*inputs), cfg)
+
+
 def image_arguments(model: nn.Module, image: np.ndarray, mask: np.ndarray, cfg: Config, device: torch.device) -> Tensor:
     """The arguments [1, 6 or 7] for an image of any size, scaled by cfg.strength."""
     if cfg.model not in SURVEY_MODELS:
@@ -533,12 +553,7 @@ def image_arguments(model: nn.Module, image: np.ndarray, mask: np.ndarray, cfg: 
         small_mask = models.to_tensor(shrink(mask, cfg.size, as_published)[..., None], device)
         arguments = predict_arguments(model, small_image, small_mask, cfg)
     else:
-        dino = models.frozen_dino(backbone_weights(cfg), device) if cfg.model == "dino" else None
-        colours, area, features = models.take_survey(image, mask, cfg.size, dino)
-        inputs = [models.to_tensor(colours, device), torch.tensor(area, device=device)[None]]
-        if features is not None:
-            inputs.append(torch.tensor(features, device=device)[None].float())
-        arguments = bound_arguments(model(*inputs), cfg)
+        arguments = survey_arguments(model, image, mask, cfg, device)
         if mask.min() == mask.max() > 0 and not cfg.enhancer:
             data.warn_once("a mask covers its whole picture, so there is no background to match and nothing is changed")
             return torch.zeros_like(arguments)
@@ -596,7 +611,7 @@ def score(
     row["made_worse"] = float(row["fmse"] > row["baseline_fmse"])
     # The harm that is done to a photo with nothing wrong in it.
     row["untouched_fmse"] = compare(models.harmonize(real, mask, needless_arguments), real, mask, device)["fmse"]
-    row["val_loss"] = 100 * row["fmse"] / 255**2
+    row["val_loss"] = 100 * row["fmse"] / 255**2 if arguments.isfinite().all() else math.nan
     return row, preview_row(composite, real, mask, arguments)
 
 
@@ -907,7 +922,11 @@ def evaluate(
     pictures = [picture for _, picture in scored if picture is not None]
     if cfg.mode == "eval" and cfg.output and RANK == 0:
         data.write_scores(Path(cfg.output), items, rows, facts)
-    return data.plain(summarize(rows, facts)), data.stack_rows(pictures)
+    metrics = data.plain(summarize(rows, facts))
+    has_sound_weights = all(parameter.isfinite().all() for parameter in model.parameters())
+    if not has_sound_weights or not math.isfinite(metrics.get("val_loss", 0)):
+        metrics[BEST_METRIC] = math.nan  # NaN answers, once rounded to pixels or labels, would still get a score
+    return metrics, data.stack_rows(pictures)
 
 
 @torch.no_grad()
@@ -1191,11 +1210,16 @@ def load(ckpt: str | Path = "pretrained", device: str = "cpu", **settings: objec
 
 
 def settings_to_train(given: dict) -> Config:
-    """What is not given is a default, but for two cases in which a checkpoint knows better."""
+    """What is not given is a default, unless an earlier run knows better."""
     cfg = Config(**given)
     last = Path(cfg.out_dir, "debug" if cfg.debug else "", "last.pt")
     state = read_checkpoint(last) if cfg.out_dir and last.exists() else {}
-    defaults = dict(FORMER_DEFAULTS) if state.get("former_defaults") else {}  # an old run goes on as it began
+    defaults = {}
+    if state.get("former_defaults"):  # a run of release 0.1 goes on with that release's defaults and presets
+        defaults = dict(FORMER_DEFAULTS)
+        given = configurator.parse(Config, sys.argv[1:], former=True)
+    elif {"mode", "ckpt", "debug"} <= given.keys():  # a run's config.py, which lacks only what is newer than the run
+        defaults = dict(FORMER_DEFAULTS)
     start = data.checkpoint_path(cfg.init_from, TASK)
     if cfg.init_from and (state or start.exists()):  # the weights bring their network
         saved = (state or read_checkpoint(start))["config"]
@@ -1230,7 +1254,7 @@ def eval_or_predict(given: dict, device: torch.device) -> dict | None:
         raise UserError("predict needs --output=FOLDER")
     with torch.no_grad():
         predict(model, cfg, state["facts"], device)
-    say(f"wrote {cfg.output}")
+    say(f"wrote the folder {cfg.output}" if Path(cfg.output).is_dir() else f"wrote {cfg.output}")
     return None
 
 

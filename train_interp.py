@@ -832,7 +832,11 @@ def evaluate(
     pictures = [picture for _, picture in scored if picture is not None]
     if cfg.mode == "eval" and cfg.output and RANK == 0:
         data.write_scores(Path(cfg.output), items, rows, facts)
-    return data.plain(summarize(rows, facts)), data.stack_rows(pictures)
+    metrics = data.plain(summarize(rows, facts))
+    has_sound_weights = all(parameter.isfinite().all() for parameter in model.parameters())
+    if not has_sound_weights or not math.isfinite(metrics.get("val_loss", 0)):
+        metrics[BEST_METRIC] = math.nan  # NaN answers, once rounded to pixels or labels, would still get a score
+    return metrics, data.stack_rows(pictures)
 
 
 @torch.no_grad()
@@ -1116,11 +1120,16 @@ def load(ckpt: str | Path = "pretrained", device: str = "cpu", **settings: objec
 
 
 def settings_to_train(given: dict) -> Config:
-    """What is not given is a default, but for two cases in which a checkpoint knows better."""
+    """What is not given is a default, unless an earlier run knows better."""
     cfg = Config(**given)
     last = Path(cfg.out_dir, "debug" if cfg.debug else "", "last.pt")
     state = read_checkpoint(last) if cfg.out_dir and last.exists() else {}
-    defaults = dict(FORMER_DEFAULTS) if state.get("former_defaults") else {}  # an old run goes on as it began
+    defaults = {}
+    if state.get("former_defaults"):  # a run of release 0.1 goes on with that release's defaults and presets
+        defaults = dict(FORMER_DEFAULTS)
+        given = configurator.parse(Config, sys.argv[1:], former=True)
+    elif {"mode", "ckpt", "debug"} <= given.keys():  # a run's config.py, which lacks only what is newer than the run
+        defaults = dict(FORMER_DEFAULTS)
     start = data.checkpoint_path(cfg.init_from, TASK)
     if cfg.init_from and (state or start.exists()):  # the weights bring their network
         saved = (state or read_checkpoint(start))["config"]
@@ -1155,7 +1164,7 @@ def eval_or_predict(given: dict, device: torch.device) -> dict | None:
         raise UserError("predict needs --output=FOLDER")
     with torch.no_grad():
         predict(model, cfg, state["facts"], device)
-    say(f"wrote {cfg.output}")
+    say(f"wrote the folder {cfg.output}" if Path(cfg.output).is_dir() else f"wrote {cfg.output}")
     return None
 
 

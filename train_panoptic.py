@@ -157,10 +157,15 @@ SMALL_OBJECT = 1 / 8  # of the image's shorter side: objects under this, on one 
 Model = models.Teacher | models.Student
 
 
-class TrainSet(NamedTuple):
+class Labels(NamedTuple):
     shots: list[data.Scene]  # with true labels
     pool: list[data.Scene]  # with the teacher's labels
     categories: tuple[data.Category, ...]
+
+
+class TrainSet(Labels):
+    """It unpacks as the labels alone."""
+
     tile_scale: float = 0.0  # the pixel scale of a small-object model; 0 for a scene model
     class_shares: np.ndarray | None = None  # [classes + 1] of the shots' pixels; the last is void
 
@@ -229,8 +234,6 @@ def load_data(cfg: Config) -> tuple[TrainSet, list[data.Scene], dict]:
     """The training set, the validation items, and facts about the data that the model needs."""
     scenes, val = data.split_scenes(cfg)
     if cfg.mode != "train":
-        for path in data.panoptic_summaries(Path(cfg.output)) if cfg.output else []:
-            path.unlink(missing_ok=True)  # if this evaluation fails, they must not seem to describe its pictures
         return TrainSet([], [], ()), val, {}
     categories = tuple(data.read_categories(Path(cfg.data) if cfg.data else None))
     limit = cfg.max_samples or None
@@ -253,7 +256,10 @@ def load_data(cfg: Config) -> tuple[TrainSet, list[data.Scene], dict]:
     else:
         say(f"images are seen whole, at about {scale:.3g} times their size")
     facts = {"categories": [list(category) for category in categories], "pixel_scale": scale, "tiled": tiled}
-    return TrainSet(shots, pool, categories, scale if tiled else 0, census.shares), val, facts
+    train_set = TrainSet(shots, pool, categories)
+    train_set.tile_scale = scale if tiled else 0
+    train_set.class_shares = census.shares
+    return train_set, val, facts
 
 
 def teacher_targets(
@@ -315,7 +321,8 @@ def draw_jitter(rng: np.random.Generator, amount: float) -> np.ndarray:
 
 
 def make_sample(train_set: TrainSet, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict:
-    shots, pool, categories, scale, _ = train_set
+    shots, pool, categories = train_set
+    scale = train_set.tile_scale
     is_labelled = not pool or position < math.ceil(cfg.labelled_share * cfg.batch_size)
     scenes = shots if is_labelled else pool
     number = int(rng.integers(len(scenes)))
@@ -833,7 +840,11 @@ def evaluate(
     pictures = [picture for _, picture in scored if picture is not None]
     if cfg.mode == "eval" and cfg.output and RANK == 0:
         data.write_scores(Path(cfg.output), items, rows, facts)
-    return data.plain(summarize(rows, facts)), data.stack_rows(pictures)
+    metrics = data.plain(summarize(rows, facts))
+    has_sound_weights = all(parameter.isfinite().all() for parameter in model.parameters())
+    if not has_sound_weights or not math.isfinite(metrics.get("val_loss", 0)):
+        metrics[BEST_METRIC] = math.nan  # NaN answers, once rounded to pixels or labels, would still get a score
+    return metrics, data.stack_rows(pictures)
 
 
 @torch.no_grad()
@@ -1117,11 +1128,16 @@ def load(ckpt: str | Path = "pretrained", device: str = "cpu", **settings: objec
 
 
 def settings_to_train(given: dict) -> Config:
-    """What is not given is a default, but for two cases in which a checkpoint knows better."""
+    """What is not given is a default, unless an earlier run knows better."""
     cfg = Config(**given)
     last = Path(cfg.out_dir, "debug" if cfg.debug else "", "last.pt")
     state = read_checkpoint(last) if cfg.out_dir and last.exists() else {}
-    defaults = dict(FORMER_DEFAULTS) if state.get("former_defaults") else {}  # an old run goes on as it began
+    defaults = {}
+    if state.get("former_defaults"):  # a run of release 0.1 goes on with that release's defaults and presets
+        defaults = dict(FORMER_DEFAULTS)
+        given = configurator.parse(Config, sys.argv[1:], former=True)
+    elif {"mode", "ckpt", "debug"} <= given.keys():  # a run's config.py, which lacks only what is newer than the run
+        defaults = dict(FORMER_DEFAULTS)
     start = data.checkpoint_path(cfg.init_from, TASK)
     if cfg.init_from and (state or start.exists()):  # the weights bring their network
         saved = (state or read_checkpoint(start))["config"]
@@ -1156,7 +1172,7 @@ def eval_or_predict(given: dict, device: torch.device) -> dict | None:
         raise UserError("predict needs --output=FOLDER")
     with torch.no_grad():
         predict(model, cfg, state["facts"], device)
-    say(f"wrote {cfg.output}")
+    say(f"wrote the folder {cfg.output}" if Path(cfg.output).is_dir() else f"wrote {cfg.output}")
     return None
 
 

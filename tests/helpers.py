@@ -20,19 +20,19 @@ import pytest
 import torch
 
 import data
+import models
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = sorted(path.stem for path in ROOT.glob("train_*.py"))
 TASKS = ["harmonizer", "homography", "interp", "panoptic", "shape"]
 CPU = torch.device("cpu")
-RELEASED_TINY = {  # only settings that release 0.1 has
+TINY = {  # only settings that release 0.1 has
     "harmonizer": "--size=32 --width=8 --eval_size=32 --loss_stride=2",
     "homography": "--size=32 --rho=4 --width=4 --val_pairs=2",
     "interp": "--size=16 --width=2",
     "panoptic": "--backbone=tiny --view=28,28 --crop=0 --views=2 --hidden=8 --detail=2 --points=64",
     "shape": "--size=16 --width=2",
 }
-TINY = RELEASED_TINY | {}
 
 
 def shared(name):
@@ -134,7 +134,6 @@ class Script:
             pytest.skip(f"add {self.task!r} to TINY in tests/helpers.py and to tests/tiny_data.py")
         short = [f"--data={self.data}", "--batch_size=6", "--max_steps=4", "--log_every=1", "--warmup_steps=0"]
         self.flags = [*TINY[self.task].split(), *short]
-        self.released_flags = [*RELEASED_TINY.get(self.task, "").split(), *short]
 
     def train(self, *args):
         return call(self.module, *self.flags, *args)
@@ -153,7 +152,9 @@ class Script:
         return [f"--input={images}", "--output=result", *second]
 
     def predict(self, images, *args):
-        return call(self.module, "--mode=predict", f"--ckpt={self.checkpoint}", *self.predict_flags(images), *args)
+        flags = ["--mode=predict", f"--ckpt={self.checkpoint}", *self.predict_flags(images), *args]
+        with mock.patch.object(models, "STAGES", models.STAGES[:1] * 2):  # an untrained matcher would try every view
+            return call(self.module, *flags)
 
     def edited(self, code, name="train_copy.py"):
         """A copy of the script with `code` added before its guard."""

@@ -175,3 +175,15 @@ def test_a_torn_tiff_is_named_and_nothing_else_is_printed(share, capsys, caplog)
     with pytest.raises(data.BadFile, match=r"a\.tif: cannot be read"):
         data.read_image(Path("a.tif"))
     assert not capsys.readouterr().err and not caplog.records
+
+
+@pytest.mark.parametrize(("dtype", "marker"), [(np.uint16, 65535), (np.int16, -32768), (np.float32, -9999)])
+def test_many_saturated_or_missing_pixels_do_not_set_the_range(dtype, marker):
+    counts = np.vstack([COUNTS * 16, COUNTS[:2]]).astype(dtype)
+    counts[-2:] = marker
+    assert np.array_equal(data.read_image(tiff("a.tif", counts))[:-2], as_rgb(GREY))
+
+
+def test_a_deep_negative_is_named(capsys):
+    data.read_image(tiff("a.tif", COUNTS * 16, photometric="miniswhite"))
+    assert "shown as a negative" in capsys.readouterr().err

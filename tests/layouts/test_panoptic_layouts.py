@@ -248,3 +248,56 @@ def test_eval_leaves_the_training_labels_unopened(script, kind):
     _, items, _ = script.module.load_data(script.module.Config(mode="eval", data="set"))
     assert len(items) == {"instances": 3, "panoptic": 7}[kind]
     assert all(len(item.segments) <= 4 and "row" in item.segments._fields for item in items)  # a place, not the labels
+
+
+@pytest.mark.parametrize(("attributes", "objects"), [({"occluded": False}, 6), ({}, 0)])
+def test_cvats_brush_draws_objects_and_other_crowds_are_said(attributes, objects, capsys):
+    write_export("rle")
+    path = Path("set/annotations/instances_train.json")
+    labels = data.read_json(path)
+    for entry in labels["annotations"]:
+        entry |= {"iscrowd": 1, "attributes": attributes}
+    data.write_json(path, labels)
+    census = data.take_census(data.find_scenes(Path("set"))[0], tuple(data.read_categories(Path("set"))))
+    assert census.objects.sum() == objects
+    assert ("labelled as a crowd" in capsys.readouterr().err) == (not objects)
+
+
+def test_a_binary_mask_with_soft_edges_holds_two_objects():
+    ys, xs = np.indices((40, 60))
+    distance = np.minimum(np.hypot(ys - 20.3, xs - 15.2), np.hypot(ys - 19.6, xs - 45.1))
+    soft = (255 * (8.5 - distance).clip(0, 1)).round().astype(np.uint8)
+    instances = data.read_instances(save("mask.png", soft))
+    assert np.array_equal(instances > 0, distance < 8) and len(np.unique(instances)) == 3
+    assert np.array_equal(data.read_instances(save("two.png", OBJECTS // 2 * 253 + OBJECTS)) == 1, OBJECTS == 1)
+
+
+def test_names_stay_apart_and_an_image_labelled_twice_is_refused(script):
+    images = [{"id": i, "file_name": f"{day}/well/1.png", "height": 16, "width": 20} for i, day in enumerate("ab")]
+    for image in images:
+        save(f"set/{image['file_name']}", scene()[:16, :20])
+    labels = {"images": images, "annotations": [], "categories": [{"id": 1, "name": "cell"}]}
+    data.write_json(Path("set/annotations.json"), labels)
+    assert len({item.name for item in data.find_scenes(Path("set"))[0]}) == 2
+    data.write_json(Path("set/train.json"), labels)
+    assert "both label" in refusal(script.train, "--data=set")
+
+
+def test_labels_that_enclose_nothing_are_refused(script):
+    for i in range(3):
+        save(f"set/{i}.png", scene(i)[:16, :20])
+        write_labelme(f"set/{i}.json", [{"label": "cell", "shape_type": "point", "points": [[1, 9]]}])
+    assert "outline no object" in refusal(script.train, "--data=set")
+
+
+def test_predict_takes_a_folders_own_pictures_whatever_lies_below_them():
+    write_export("roboflow")
+    for name in ("new", "old", "old_masks"):
+        save(f"set/{name}.png", OBJECTS)
+    Path("set/result.json").write_text("no JSON")
+    assert list(data.list_scene_inputs("set")) == ["new", "old"]
+
+
+def test_the_training_set_unpacks_into_three(script):
+    shots, pool, categories = script.module.load_data(script.module.Config(shots="2"))[0]
+    assert (len(shots), pool, len(categories)) == (2, [], len(data.SCENE_CLASSES))

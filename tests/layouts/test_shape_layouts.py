@@ -37,7 +37,7 @@ POINTS = [(0, 0, 0), (1.25, -0.5, 50.5), (5.5, -2.25, 100.75), (12.5, -5.5, 150.
 
 
 def tip_mm(header, row, scale=1):
-    lines = [row.format(*(scale * value for value in point), t=0.01 * i) for i, point in enumerate(POINTS)]
+    lines = [row.format(*(scale * value for value in point), t=0.01 * i, n=i + 1) for i, point in enumerate(POINTS)]
     Path("a.csv").write_text("\n".join([header, *lines]), encoding="utf-8")
     return 1000 * data.read_label(data.RobotFrame("a", "a", Path("a.png"), Path("a.csv")), "auto")[-1]
 
@@ -57,6 +57,10 @@ def tip_mm(header, row, scale=1):
         ("Shape in centimetres\nx,y,z", "{0},{1},{2}", 0.1),
         ("# units: cm", "{0},{1},{2}", 0.1),
         ("Robot M, run 2\nx,y,z", "{0},{1},{2}", 1),
+        ("Robot of 25 cm\nx,y,z", "{0},{1},{2}", 1),
+        ("xcm,ycm,zcm", "{0},{1},{2}", 0.1),
+        ("x,y,z,unit", "{0},{1},{2},cm", 0.1),
+        ('"x" "y" "z"', "{n} {0} {1} {2}", 1),
         ("X [µm],Y [µm],Z [µm]", "{0},{1},{2}", 1000),
         ("x (in),y (in),z (in)", "{0},{1},{2}", 1 / 25.4),
     ],
@@ -73,6 +77,7 @@ def test_a_header_names_the_columns_and_the_unit(header, row, scale):
         ("time,pos_x,pos_y", "{t},{0},{1}", "does not name all"),
         ("ax,ay,az,bx,by,bz", "{0},{1},{2},{0},{1},{2}", "both 'ax' and 'bx'"),
         ("x (px),y (px),z (px)", "{0},{1},{2}", "no known unit"),
+        ("x_ft,y_ft,z_ft", "{0},{1},{2}", "no known unit"),
         ("x (mm),y (mm),z (cm)", "{0},{1},{2}", "several units"),
     ],
 )

@@ -91,6 +91,8 @@ def test_the_rig_in_the_docs_is_the_default():
         ({"length_mm": 0.14, "radius_mm": 0.007}, "in millimetres"),
         ({"translation_mm": [900, 70, 330]}, "outside the picture"),
         ({"crop": [0, 0, 641, 480]}, "crop="),
+        ({"crop": [0, 0, 40, 40]}, "outside its 'crop'"),
+        ({"length_mm": 0.14}, "no longer than it is wide"),
     ],
 )
 def test_a_rig_that_cannot_be_right_is_refused(changes, cause):

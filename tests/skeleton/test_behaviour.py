@@ -26,7 +26,7 @@ LEARNS = {
     "homography": "--size=48 --rho=8 --distortion=0 --width=16 --max_steps=120 --val_pairs=16 --max_samples=12",
     "interp": "--size=48 --width=4 --max_steps=40 --max_samples=8",
     "panoptic": "--backbone=tiny --view=56,56 --crop=0 --hidden=16 --detail=4 --points=256 --rim=1 --max_steps=80",
-    "shape": "--size=32 --width=4 --passes=1 --max_steps=120 --batch_size=16 --max_samples=300 --warmup_steps=9",
+    "shape": "--size=32 --width=8 --passes=1 --max_steps=120 --batch_size=16 --max_samples=200 --warmup_steps=9",
 }
 
 

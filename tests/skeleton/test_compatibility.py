@@ -14,6 +14,7 @@ import typing
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import ROOT, TASKS, call, finish, import_file, last_json, rows, start
 from tiny_data import save, scene
 
@@ -103,7 +104,7 @@ def test_a_copy_of_a_released_script_trains_and_predicts_beside_todays_files(rel
     script = tiny(f"train_{task}")
     copy = import_file(release / f"train_{task}.py", f"released_{task}")
     assert Path(copy.models.__file__).parent == ROOT
-    assert call(copy, *script.released_flags, "--out_dir=run")["step"] == 4
+    assert call(copy, *script.flags, "--out_dir=run")["step"] == 4
     for i in range(2):
         save(f"in/{i}.png", scene(0, 48, i))
     call(copy, "--mode=predict", "--out_dir=run", *script.predict_flags("in"))
@@ -122,12 +123,19 @@ shutil.copytree("ours", "theirs")
 sys.argv[1:] = [*flags, "--out_dir=theirs"]
 script.main()
 """
-    out, _ = finish(start([sys.executable, "-c", code, *script.released_flags], pythonpath=release))
-    assert call(script.module, *script.released_flags, "--out_dir=ours", "--max_minutes=1e-9")["step"] == 2
-    ours = call(script.module, *script.released_flags, "--out_dir=ours")
-    assert [row["loss"] for row in rows("ours")] == pytest.approx([row["loss"] for row in rows("theirs")], rel=1e-3)
+    flags = [f"config/{task}_cpu.py", *script.flags]  # a preset that has changed since
+    if task == "shape":
+        flags += ["--data=", "--debug"]  # the old simulator
+    out, _ = finish(start([sys.executable, "-c", code, *flags], pythonpath=release))
+    assert call(script.module, *flags, "--out_dir=ours", "--max_minutes=1e-9")["step"] == 2
+    ours = call(script.module, *flags, "--out_dir=ours")
+    folder = "debug" if task == "shape" else ""
+    losses = [[row["loss"] for row in rows(Path(name, folder))] for name in ("ours", "theirs")]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
     key = script.module.BEST_METRIC
     assert ours.keys() >= last_json(out).keys() and ours[key] == pytest.approx(last_json(out)[key], rel=1e-3)
+    call(script.module, Path("theirs", folder, "config.py"), "--out_dir=repeat")
+    assert [row["loss"] for row in rows(Path("repeat", folder))] == pytest.approx(losses[1], rel=1e-3)
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -149,3 +157,12 @@ def test_a_format_1_checkpoint_predicts_scores_and_resumes(task, tiny):
     Path("preset.py").write_text("".join(f"{key} = {value!r}\n" for key, value in state["config"].items()))
     flags = ["--out_dir=run", f"--max_steps={state['step'] + 2}", "--max_minutes=1e-9"]
     assert call(script.module, "preset.py", *flags) == {"step": state["step"] + 1, "stopped": True}
+
+
+def test_the_harmonizers_released_calls_work_with_todays_defaults(tiny):
+    script = tiny("train_harmonizer")
+    assert script.train("--loss=dynamic")["step"] == 4
+    cfg = script.module.Config()
+    model = script.module.build_model(cfg, {}, False).eval()
+    image = torch.rand(2, 3, 32, 32)
+    assert script.module.predict_arguments(model, image, (image[:, :1] > 0.5).float(), cfg).shape == (2, 7)

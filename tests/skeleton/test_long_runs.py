@@ -203,3 +203,12 @@ def schedule(step, cfg, history, original=schedule):
     command = [*launcher, one.edited(code), *one.flags, "--out_dir=run", "--save_every=2"]
     outs, errs = zip(*[finish(node) for node in [start(command), start(command)]])
     assert "resuming from step 2" in "".join(errs) and last_json("".join(outs))["step"] == 4
+
+
+def test_a_model_that_answers_nan_gets_no_score(script):
+    state = torch.load(script.checkpoint)
+    for tensor in state["model"].values():
+        if tensor.is_floating_point():
+            tensor.fill_(math.nan)
+    torch.save(state, "nan.pt")
+    assert f"{script.module.BEST_METRIC} is nan" in refusal(script.eval, "--ckpt=nan.pt")

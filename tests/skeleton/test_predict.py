@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import tqdm
 from helpers import finish, refusal, start, torchrun
-from tiny_data import save, scene
+from PIL import Image
+from tiny_data import save, scene, write_video
 
 import data
 
@@ -77,3 +78,23 @@ def test_long_work_shows_its_total_and_time_left_in_a_log_file(capsys, monkeypat
         now[0] += 60
     first, *_, last = capsys.readouterr().err.splitlines()
     assert "1/3 [01:00<02:00" in first and "3/3" in last
+
+
+def test_a_live_photos_film_is_passed_over(script, capsys):
+    for i in range(2):
+        save(f"in/{i}.png", scene(0, 48, i))
+    script.predict("in", "--output=clean")
+    write_video("in/0.mov", [scene()] * 2)
+    script.predict("in")
+    assert written("result") == written("clean") and "0.mov" in capsys.readouterr().err
+
+
+def test_a_video_without_a_partner_and_an_animation_among_frames_are_passed_over(capsys):
+    for folder in ("in", "second"):
+        for i in range(2):
+            save(f"{folder}/{i}.png", scene(i))
+    save("in/preview.gif", scene(), save_all=True, append_images=[Image.fromarray(scene(1))])
+    assert [job.name for job in data.homography_jobs("in", "second", "out")] == ["0", "1"]
+    assert [job.name for job in data.harmonizer_jobs("in", "second", "", Path("out"), False)] == ["0", "1"]
+    assert len(data.interp_jobs("in", "out")[0].inputs) == 2
+    assert capsys.readouterr().err.count("preview.gif") == 3

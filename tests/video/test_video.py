@@ -295,3 +295,9 @@ def test_decoded_frames_are_freed_without_the_garbage_collector():
         assert sum(type(thing) is av.VideoFrame for thing in gc.get_objects()) <= 1  # the decoder keeps a spare
     finally:
         gc.enable()
+
+
+def test_a_gif_that_rests_on_its_last_frame_keeps_its_rate():
+    first, *others = (Image.fromarray(scene(0, 48, time)) for time in range(5))
+    first.save("in.gif", save_all=True, append_images=others, duration=[100, 100, 100, 100, 2000])
+    assert data.video_rate(Path("in.gif")) == 10
