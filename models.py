@@ -1504,7 +1504,9 @@ STAGES = [
 MOST_LINKS = 400  # between two views
 FEWEST = 8  # matches from which a homography is fitted
 CHECKED_SIDE = 160  # pixels: the view on which a guess is grown and judged
-WHOLE_SIDE = 256  # pixels: the largest view that the network matches; finer ones are tiles
+FINE_SIDE = 400  # pixels: the view for a second try, if more links support the guess than chance gives
+MANY_LINKS = 50
+WHOLE_SIDE = 256  # pixels: the view on which polishing begins; finer ones are tiles
 TILE = 144  # pixels
 BOX = 12  # pixels: the squares of a tile that each give one match
 TILES = 12  # at each scale
@@ -1786,7 +1788,7 @@ def grow(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int, s
         from_middle = cells.points - support.mean(0)
         spread = support.T.cov() + cell_area * torch.eye(2, device=support.device) / 12
         in_extent = (from_middle @ spread.inverse() * from_middle).sum(1) < 2**2  # two standard deviations
-        confidence = len(support) / max(int(in_extent.sum()), len(support), (side / stride) ** 2 / 4)
+        confidence = len(support) / max(int(in_extent.sum()), len(support), (min(side, CHECKED_SIDE) / stride) ** 2 / 4)
         guess = Guess(fit_evidence(guess.H, cells, max(near.size)), support, confidence, len(support) * cell_area)
     return guess
 
@@ -1802,14 +1804,14 @@ def expected_error(evidence: Sequence[Evidence], places: Tensor, size: int) -> f
     return variances.abs().max().sqrt().nan_to_num(math.inf).item()
 
 
-def polish(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess) -> tuple[Tensor, float]:
-    """Refine on the whole shared region, and then on ever finer tiles of it, down to the coarser photo's pixels.
+def polish(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int) -> tuple[Tensor, float]:
+    """Refine on a view of the whole shared region, and then on ever finer tiles of it, down to the coarser photo's pixels.
 
     Returns H and its expected error anywhere in the overlap, in those pixels.
     """
     H = guess.H
     size = max(near.size)
-    view, view_size = view_around(guess.support, near.size, WHOLE_SIDE)
+    view, view_size = view_around(guess.support, near.size, side)
     cells, _ = match_cells(model, near, far, H, view, view_size, 4)
     H = fit_evidence(H, cells, size)
     anchors = cells._replace(precision=cells.precision / 50)  # neighbouring cells share their errors
@@ -1869,15 +1871,23 @@ def is_sure(guess: Guess, near: Pyramid, far: Pyramid) -> bool:
 
 def match_photos(model: Matcher, first: Pyramid, second: Pyramid, size: int) -> tuple[Tensor, float]:
     """H [1, 3, 3] from the pixels of `first` to those of `second`, and a confidence in 0..1."""
-    tried = []
+    tried = []  # each grown guess, and the side of the view that it was grown on
     for guess in all_guesses(model, first, second, size):
-        tried.append(grow(model, first, second, guess, CHECKED_SIDE, (8, 8)))
-        if is_sure(tried[-1], first, second):
+        side = CHECKED_SIDE
+        grown = grow(model, first, second, guess, side, (8, 8))
+        if len(guess.support) >= MANY_LINKS and not is_sure(grown, first, second):  # on detail too fine for that view?
+            finer = grow(model, first, second, guess, FINE_SIDE, (8, 8))
+            if finer.confidence >= PLAUSIBLE:
+                side = FINE_SIDE
+                grown = finer
+        tried.append((grown, side))
+        if is_sure(grown, first, second):
             break
-    best = grow(model, first, second, max(tried, key=merit), CHECKED_SIDE, (8, 4, 8))
+    best, side = max(tried, key=lambda entry: merit(entry[0]))
+    best = grow(model, first, second, best, side, (8, 4, 8))
     if best.confidence == 0:
         return best.H, 0.0
-    H, error = polish(model, first, second, best)
+    H, error = polish(model, first, second, best, max(side, WHOLE_SIDE))
     if error > DOUBTFUL:  # right where it is supported, but that leaves much of the overlap open
         return H, min(best.confidence, 0.9 * PLAUSIBLE)
     return H, best.confidence

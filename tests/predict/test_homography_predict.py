@@ -78,10 +78,11 @@ def test_the_shipped_weights_give_their_stored_result():
     assert first_round.moved.flatten().tolist() == pytest.approx(stored, abs=0.05)
 
 
-def test_a_close_up_of_thin_writing_is_found():
-    rng = np.random.default_rng(0)
+@pytest.mark.parametrize(("seed", "words"), [(0, 30), (3, 16)], ids=["full", "sparse"])
+def test_a_close_up_of_thin_writing_is_found(seed, words):
+    rng = np.random.default_rng(seed)
     board = np.full((1000, 1500, 3), 150, np.uint8)
-    for x, y in rng.integers([50, 60], [1250, 940], (30, 2)).tolist():
+    for x, y in rng.integers([50, 60], [1250, 940], (words, 2)).tolist():
         word = "".join(rng.choice(list("abcdefghiklmnoprstuvw"), 10))
         cv2.putText(board, word, (x, y), cv2.FONT_HERSHEY_SCRIPT_SIMPLEX, 0.9, (40, 40, 90), 1, cv2.LINE_AA)
     cv2.rectangle(board, (30, 30), (1440, 910), (50, 20, 15), 22)
