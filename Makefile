@@ -11,7 +11,7 @@ run: .venv/run-ready
 	@echo "  $(BIN)/python train_harmonizer.py --mode=predict --input=composite.jpg --mask=mask.png --output=result"
 
 test: .venv/dev-ready
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check .

@@ -1805,7 +1805,7 @@ def expected_error(evidence: Sequence[Evidence], places: Tensor, size: int) -> f
 
 
 def polish(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int) -> tuple[Tensor, float]:
-    """Refine on a view of the whole shared region, and then on ever finer tiles of it, down to the coarser photo's pixels.
+    """Refine on one view of the shared region, and then on ever finer tiles, down to the coarser photo's pixels.
 
     Returns H and its expected error anywhere in the overlap, in those pixels.
     """

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, assert_same_run, finish, free_port, last_json, refusal, rows, start, torchrun
+from helpers import ROOT, SCRIPTS, TASKS, assert_same_run, finish, free_port, last_json, refusal, rows, start, torchrun
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny_data import item_image
 
@@ -31,6 +31,14 @@ def schedule(step, cfg, history, original=schedule):
     current_step = step
     return original(step, cfg, history)
 """
+
+
+def only(*tasks):
+    """For a slow test of the skeleton, whose text the five scripts share: these of them, and any copy."""
+    stems = [
+        stem for stem in SCRIPTS if stem.removeprefix("train_") in tasks or stem.removeprefix("train_") not in TASKS
+    ]
+    return pytest.mark.parametrize("script", stems, indirect=True)
 
 
 def damaged_copy(script, validation=False):
@@ -53,6 +61,7 @@ def test_two_ranks_agree_with_one(script):
     assert script.eval("--ckpt=two/last.pt") == last_json(out) and result.keys() == last_json(out).keys()
 
 
+@only("panoptic", "shape")
 def test_three_ranks_resume_exactly_after_one_dies(script):
     """With a NaN on one rank, an unreadable training file, and fewer validation items than ranks."""
     path = damaged_copy(script)
@@ -66,6 +75,7 @@ def test_three_ranks_resume_exactly_after_one_dies(script):
     assert torch.load("steady/last.pt")["skipped"] == 1
 
 
+@only("harmonizer", "interp")
 def test_signals_at_random_moments_lose_nothing(script):
     flags, rng = ["--max_steps=60", "--save_every=1", "--eval_every=7"], random.Random(0)
     command = [sys.executable, script.path, *script.flags, *flags, "--out_dir=shaken", "--num_workers=1"]
