@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, TINY, call, finish, import_file, last_json, rows, start, torchrun
+from helpers import ROOT, TINY, call, finish, import_file, last_json, needs_dinov2, rows, start, torchrun
 from tiny_data import save, scene, write_video
 
 
@@ -73,7 +73,18 @@ def test_the_readmes_commands():
     save("composite.jpg", scene())
     save("mask.png", scene()[..., 0])
     write_video("clip.mp4", [scene(0, 48, time) for time in range(3)])
-    assert len(follow((ROOT / "README.md").read_text())) >= 4 and Path("result/composite.png").exists()
+    for name in ("left.jpg", "right.jpg", "nuclei.tif", "robot.png"):
+        save(name, scene())
+    needs_dinov2()
+    follow((ROOT / "README.md").read_text())
+    results = [
+        "result/composite.png",
+        "panorama/left_canvas.png",
+        "slow.mp4",
+        "objects/segments.csv",
+        "shape/robot.json",
+    ]
+    assert all(Path(name).exists() for name in results) and len(list(Path("out").glob("*/*/last.pt"))) == 2
 
 
 def test_a_setting_and_a_loss_term():
