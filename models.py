@@ -3890,6 +3890,7 @@ class ShapeModel(nn.Module):
     """
 
     LENGTH_TOLERANCE = 0.1  # a curve that is longer or shorter than the robot by more than this share is not ok
+    ON_ROBOT = 4  # the logit from which a curve lies on a robot: 98 %, as some things in photos look much like one
 
     def __init__(
         self,
@@ -3931,7 +3932,7 @@ class ShapeModel(nn.Module):
         shortest, longest = self.facts.get("lengths", [self.length, 1.3 * self.length])  # 0.1 kept only the mean curve
         length = data.curve_length(reading.curves[-1][0].cpu().numpy())
         possible = (1 - self.LENGTH_TOLERANCE) * shortest < length < (1 + self.LENGTH_TOLERANCE) * longest
-        on_robot = not reading.strips or bool(reading.strips[-1].on_robot[0] > 0)
+        on_robot = not reading.strips or bool(reading.strips[-1].on_robot[0] > self.ON_ROBOT)
         return possible and on_robot
 
 

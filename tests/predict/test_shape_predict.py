@@ -38,7 +38,7 @@ def test_the_shipped_weights_read_another_renderer_and_give_the_stored_result():
     results = [shape.sense_shape(model, cfg, data.render_robot(curve, 512)) for curve in curves]
     errors = [shape.errors_mm(points / 1000, curve)["mers_mm"] for (points, _), curve in zip(results, curves)]
     assert np.mean(errors) < 6 and all(ok for _, ok in results)
-    assert results[0][0][-1] == pytest.approx([128.46, 28.24, 202.12], abs=0.1)
+    assert results[0][0][-1] == pytest.approx([126.12, 28.80, 202.42], abs=0.1)
 
 
 def test_a_frame_at_any_scale_and_its_crop_give_the_curve_of_python_drawn_on_the_robot():
