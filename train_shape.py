@@ -498,7 +498,8 @@ def sense_shape(
     size = view_size(cfg, model.rig)
     box = data.view_box(image, name, cfg.crop, model.facts["is_moss"], model.rig)
     if model.rig and box is None:
-        data.warn_once(f"not ok: {data.misfit(model.rig, image)}")
+        width, height = model.rig.image_size
+        data.warn_of_kind(Path(name), f"not ok: it has the proportions of neither {width}x{height} nor the rig's crop")
     view = data.resize(image, size, size, box)
     reading = model.read(models.to_tensor(view, model.mean_curve.device))
     points_mm = 1000 * reading.curves[-1][0].cpu().numpy()

@@ -66,7 +66,7 @@ def test_no_robot_is_not_ok(capsys):
 
 def test_a_picture_of_another_camera_is_not_ok(capsys):
     assert predict(save("a.png", data.resize(data.render_robot(data.random_robot(1), 512), 500, 400)))["ok"] is False
-    assert "400x500 has the proportions of neither" in capsys.readouterr().err
+    assert "a.png (and any like it): not ok: it has the proportions of neither 1280x720" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("stretch", "ok"), [(0.8, False), (1, True), (1.2, False), (np.nan, False)])
