@@ -186,7 +186,8 @@ def interp(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
 
 def panoptic_step_seconds(script: ModuleType, cfg: Any) -> float:
     """One training step on one sample, whose features are cached after the first."""
-    train_set, _, facts = script.load_data(cfg)
+    with contextlib.redirect_stderr(io.StringIO()):
+        train_set, _, facts = script.load_data(cfg)
     model = script.build_model(cfg, facts, False).to(DEVICE)
     objective = script.Objective(model, cfg)
     optimizer = script.build_optimizer(model, cfg)

@@ -3958,6 +3958,7 @@ def draw_window(
 
 
 @cached
+@stored  # a run draws each view many times; 9 bytes a pixel
 def cached_view(
     scene: Scene, categories: tuple, seed: tuple, view: tuple, min_zoom: float, turns: bool, scale: float = 0
 ) -> tuple[np.ndarray, ...]:
