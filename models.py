@@ -1511,6 +1511,7 @@ TILE = 144  # pixels
 BOX = 12  # pixels: the squares of a tile that each give one match
 TILES = 12  # at each scale
 FINER = 3.5  # from one scale of tiles to the next
+ALIKE = 1 / 3  # a smaller share of the boxes may look alike by chance, as between modalities
 DOUBTFUL = 1.5  # pixels: an answer with a larger expected error is not plausible
 PLAUSIBLE = 0.3  # the confidence from which a guess counts as a match
 HOPELESS = 0.15  # below this confidence, the identity is returned
@@ -1744,8 +1745,11 @@ def box_slopes(photo: Pyramid, tiles: Tensor) -> Tensor:
     return boxes / (boxes[:, :, :1].square().mean(3, keepdim=True) + 1e-7).sqrt()
 
 
-def match_boxes(fixed: Tensor, near: Pyramid, far: Pyramid, H: Tensor, tiles: Tensor) -> Evidence:
-    """Lucas-Kanade in each box of the tiles, given their `box_slopes` in `near`. It reaches only a pixel or two."""
+def match_boxes(fixed: Tensor, near: Pyramid, far: Pyramid, H: Tensor, tiles: Tensor) -> tuple[Evidence, float]:
+    """Lucas-Kanade in each box of the tiles, given their `box_slopes` in `near`. It reaches only a pixel or two.
+
+    Returns the matches of the boxes that look alike in both photos, and their share of those that show anything.
+    """
     starts = H @ tiles
     moving = box_slopes(far, starts)
     difference = fixed[:, :, :1] - moving[:, :, :1]  # [T, boxes, 1, BOX * BOX]
@@ -1760,16 +1764,17 @@ def match_boxes(fixed: Tensor, near: Pyramid, far: Pyramid, H: Tensor, tiles: Te
     covariance = noise * spread + 0.03**2 * identity  # interpolation itself errs by that many pixels
 
     centres = (pixel_grid(TILE // BOX, TILE // BOX, H).view(1, -1, 2) + 0.5) * BOX - 0.5
-    has_contrast = torch.minimum(fixed[:, :, 0].square().mean(2), moving[:, :, 0].square().mean(2)) > 0.9
-    usable = has_contrast & (unexplained < 0.5)
+    shown = torch.minimum(fixed[:, :, 0].square().mean(2), moving[:, :, 0].square().mean(2)) > 0.9  # not blank
     for corner in constant([[-1, -1], [1, -1], [1, 1], [-1, 1]], H) * BOX / 2:
-        usable &= within(project(tiles, centres + corner), near.size)
-        usable &= within(project(starts, centres + corner), far.size)
-    return Evidence(
+        shown &= within(project(tiles, centres + corner), near.size)
+        shown &= within(project(starts, centres + corner), far.size)
+    usable = shown & (unexplained < 0.5)
+    evidence = Evidence(
         points=project(tiles, centres)[usable],
         targets=project(starts, centres + shifts[..., 0])[usable],
         precision=torch.linalg.inv_ex(covariance[usable] * tiles[0].det()).inverse,
     )
+    return evidence, len(evidence.points) / max(int(shown.sum()), 1)
 
 
 def grow(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int, strides: Sequence[int]) -> Guess:
@@ -1816,19 +1821,23 @@ def polish(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int)
     H = fit_evidence(H, cells, size)
     anchors = cells._replace(precision=cells.precision / 50)  # neighbouring cells share their errors
 
-    pixel = view.det().sqrt().item()  # both in the near photo's pixels
+    coarsest = view.det().sqrt().item()  # all three in the near photo's pixels
+    pixel = coarsest
     finest = max(area_scales(H, guess.support).abs().median().item() ** -0.5, 1)
     for _ in range(max(math.ceil(math.log(pixel / finest, FINER)), 1)):
         pixel = max(pixel / FINER, finest)
         tiles = tile_views(guess.support, pixel, near.size)
         fixed = box_slopes(near, tiles)
         for _ in range(3):
-            boxes = match_boxes(fixed, near, far, H, tiles)
+            boxes, alike = match_boxes(fixed, near, far, H, tiles)
             H = fit_evidence(H, boxes, size, anchors)
 
     grid = grid_over(near.size, near.device)
     overlap = torch.cat([grid[within(project(H, grid), far.size)], guess.support])
-    return H, expected_error([anchors, boxes], overlap, size) / finest
+    error = expected_error([anchors, boxes], overlap, size) / finest
+    if alike < ALIKE:  # these boxes claim a precision that they lack, so the cells must also suffice in their own view
+        error = max(error, expected_error([anchors], overlap, size) / max(coarsest, finest))
+    return H, error
 
 
 def match_frames(model: nn.Module, near: Pyramid, far: Pyramid, size: int) -> Guess:

@@ -114,6 +114,18 @@ def test_large_photos_are_refined_at_full_resolution():
     assert error(found.H, shift(0.5, 0), 2000, 1500) < 0.1
 
 
+def test_boxes_that_look_alike_by_chance_do_not_vouch_for_an_answer(monkeypatch):
+    """Two unrelated patterns, laid on each other as a model trained across modalities might lay them."""
+    noise = np.random.default_rng(0).normal(128, 400, (2, 300, 400))
+    patterns = [cv2.GaussianBlur(plane, (0, 0), 3).clip(0, 255).astype(np.uint8) for plane in noise]
+    near, far = (models.Pyramid(np.dstack([pattern] * 3), CPU) for pattern in patterns)
+    guess = models.Guess(torch.eye(3, dtype=torch.float64)[None], models.grid_over((300, 400), CPU)[0])
+    polish = torch.no_grad()(functools.partial(models.polish, pretrained()[0], near, far, guess, 256))
+    assert polish()[1] > models.DOUBTFUL
+    monkeypatch.setattr(models, "ALIKE", 0)
+    assert polish()[1] < models.DOUBTFUL
+
+
 def test_unrelated_blank_and_tiny_images_are_not_ok_and_are_named(capsys):
     noise = np.random.default_rng(0).integers(256, size=(1, 64, 3), dtype=np.uint8)
     blank = np.full((90, 70, 3), 128, np.uint8)
