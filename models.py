@@ -2129,7 +2129,7 @@ def backwarp(image: Tensor, flow: Tensor, mode: str = "bilinear") -> Tensor:
     ys = (2 * torch.arange(height, device=flow.device, dtype=flow.dtype) + 1) / height - 1
     xs = xs.add(flow[:, 0], alpha=2 / width)  # [B, H, W]
     ys = ys[:, None].add(flow[:, 1], alpha=2 / height)
-    grid = torch.stack([xs, ys], 1).nan_to_num().permute(0, 2, 3, 1)  # faster than stacking along the last axis
+    grid = torch.stack([xs, ys], 1).nan_to_num_().permute(0, 2, 3, 1)  # faster than stacking along the last axis
     return F.grid_sample(image, grid, mode, padding_mode="border", align_corners=False)
 
 
@@ -2137,8 +2137,8 @@ def blur(x: Tensor, times: int = 1) -> Tensor:
     """By the kernel [1, 2, 1] / 4 along both axes."""
     for _ in range(times):
         x = F.pad(x, (1, 1, 1, 1), mode="replicate")
-        x = (x[..., 2:] + x[..., :-2]).add(x[..., 1:-1], alpha=2)
-        x = (x[..., 2:, :] + x[..., :-2, :]).add(x[..., 1:-1, :], alpha=2) / 16
+        x = (x[..., 2:] + x[..., :-2]).add_(x[..., 1:-1], alpha=2)
+        x = (x[..., 2:, :] + x[..., :-2, :]).add_(x[..., 1:-1, :], alpha=2).div_(16)
     return x
 
 
@@ -2201,12 +2201,12 @@ FLOW_PIXELS = 600_000  # a larger level only inherits the flow of the one below
 
 def distance(x: Tensor, y: Tensor) -> Tensor:
     """[B, 1, H, W]: the mean absolute difference over the channels."""
-    return (x - y).abs().mean(1, keepdim=True)
+    return (x - y).abs_().mean(1, keepdim=True)
 
 
 def log_scale(size: Tensor, floor: float) -> Tensor:
     """Sizes from about `floor` up, as a network's input: -1 for none, and 1 for 54 floors."""
-    return (size / floor + 1).log() / 2 - 1
+    return (size / floor).add_(1).log_().div_(2).sub_(1)  # in place, as these maps are large
 
 
 def search_flow(source: Tensor, target: Tensor) -> Tensor:
@@ -2454,7 +2454,7 @@ def overlay_logits(frames: Tensor, motion: Tensor, paths: list[Tensor]) -> Tenso
     """
     a = frames[:, 1]
     pair = torch.cat([a, frames[:, 2]])
-    dominant = 2 * double(torch.cat(motion[:, :, 1].unbind(1)), a)
+    dominant = double(2 * torch.cat(motion[:, :, 1].unbind(1)), a)
     miss = torch.maximum(*distance(pair, backwarp(swapped(pair), dominant)).chunk(2))
     brightness = frames.mean(2)  # [B, 4, H, W]; compression smears the colour of thin lines
     change = brightness.amax(1, keepdim=True) - brightness.amin(1, keepdim=True)
@@ -2462,7 +2462,7 @@ def overlay_logits(frames: Tensor, motion: Tensor, paths: list[Tensor]) -> Tenso
     overlay = (10 * (miss - 4 * change - 0.15)).clamp(0, 1) * has_outer
     fringed = (4 * blur(overlay)).clamp(max=1).repeat(2, 1, 1, 1)  # letters have soft edges
     ghosts = [-ghost for path in paths for ghost in backwarp(fringed, path).chunk(2)]
-    return 16 * torch.cat([*ghosts, overlay, overlay], 1)
+    return torch.cat([*ghosts, overlay, overlay], 1).mul_(16)
 
 
 class SplatNet(nn.Module):
@@ -2482,9 +2482,9 @@ class SplatNet(nn.Module):
         self.notes = nn.Conv2d(32, 16, 1)  # what the planner tells the chooser
         self.reader = nn.Conv2d(16, 16, 3, padding=1)  # the chooser's first layer
         self.chooser = nn.Sequential(
-            nn.LeakyReLU(0.1),
+            nn.LeakyReLU(0.1, inplace=True),
             nn.Conv2d(16, 16, 3, padding=1),
-            nn.LeakyReLU(0.1),
+            nn.LeakyReLU(0.1, inplace=True),
             zeroed(nn.Conv2d(16, 6 + 2, 1)),  # a logit for each picture, and two amounts of blur
         )
         nn.init.normal_(self.context.last.weight, std=0.02)
@@ -2505,8 +2505,9 @@ class SplatNet(nn.Module):
         known = survey(frames, t, motion)
         cues = known.cues.contiguous(memory_format=torch.channels_last)
         context = double(self.context(halve(cues)), cues)
-        features = F.leaky_relu(self.local(cues) + context, 0.1)  # [B, 32, H / 2, W / 2]
-        paths = [2 * double(path, a) for path in plan_paths(self.planner(features), t, known)]  # at full size
+        features = F.leaky_relu_(self.local(cues).add_(context), 0.1)  # [B, 32, H / 2, W / 2]
+        paths = [double(2 * path, a) for path in plan_paths(self.planner(features), t, known)]  # at full size
+        del known, cues, context  # 130 MB at 720p, which the next steps can then reuse
 
         # Warp. Each pixel takes along how much it changes where it stands, since an overlay must not travel.
         change = distance(a, b)
@@ -2517,7 +2518,7 @@ class SplatNet(nn.Module):
 
         # Choose, at full size. Untrained, the weights favour the nearer frame, and a path along which a and b agree.
         evidence, (first_error, second_error) = compare_warps(warps, a.lerp(b, t), change)
-        choice = self.chooser(self.reader(evidence) + double(self.notes(features), a))
+        choice = self.chooser(self.reader(evidence).add_(double(self.notes(features), a)))
         logits, amounts = choice.to(a.dtype).contiguous().split([6, 2], 1)
         still_error = 2 * change + 0.05
         errors = torch.cat([first_error, first_error, second_error, second_error, still_error, still_error], 1)
