@@ -595,7 +595,7 @@ class Objects(NamedTuple):
 def find_objects(model: Model, cfg: Config, image: np.ndarray) -> Objects:
     """Segment one uint8 RGB image [H, W, 3] of any size."""
     if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3:
-        raise ValueError(f"expected uint8 [H, W, 3], as data.read_image gives, not {image.dtype} {list(image.shape)}")
+        raise UserError(f"expected uint8 [H, W, 3], as data.read_image gives, not {image.dtype} {list(image.shape)}")
     device = next(model.parameters()).device
     label, confidences = models.to_segments(model, models.image_maps(model, image, cfg, device), image.shape, cfg)
     segments = data.describe_segments(label, model.categories, confidences)

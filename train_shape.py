@@ -495,6 +495,8 @@ def sense_shape(
     model: models.ShapeModel, cfg: Config, image: np.ndarray, name: Path | str = "the image"
 ) -> tuple[np.ndarray, bool]:
     """A frame, uint8 RGB [H, W, 3], to 51 points in millimetres from base to tip, and whether to trust them."""
+    if image.dtype != np.uint8 or image.shape[2:] != (3,):
+        raise UserError(f"{name} must be uint8 RGB [H, W, 3], not {image.dtype} {list(image.shape)}")
     size = view_size(cfg, model.rig)
     box = data.view_box(image, name, cfg.crop, model.facts["is_moss"], model.rig)
     if model.rig and box is None:

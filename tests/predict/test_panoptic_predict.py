@@ -148,6 +148,8 @@ def test_three_lines_of_python_give_what_predict_writes():
     objects = panoptic.find_objects(model, cfg, image)
     assert objects.instances.max() == 20
     assert pq_of_discs(objects.instances, discs)["pq"] == pytest.approx(98.99, abs=0.2)  # the stored result
+    with pytest.raises(panoptic.UserError, match="uint8"):
+        panoptic.find_objects(model, cfg, image / 255)
 
     flags = [f"--ckpt={ROOT / 'weights/panoptic.pt'}", f"--input={save('a.png', image)}", "--output=out"]
     call(panoptic, "--mode=predict", *flags)

@@ -56,6 +56,13 @@ def test_a_frame_at_any_scale_and_its_crop_give_the_curve_of_python_drawn_on_the
     assert drawn.sum() > 150 and near_robot[drawn].mean() > 0.98
 
 
+def test_an_array_that_is_not_uint8_rgb_is_refused():
+    model, cfg = shape.load()
+    for image in (scene() / 255, scene()[..., 0], np.zeros((72, 128, 4), np.uint8)):
+        with pytest.raises(shape.UserError, match="uint8 RGB"):
+            shape.sense_shape(model, cfg, image)
+
+
 def test_no_robot_is_not_ok(capsys):
     model, cfg = shape.load()
     empty = [data.robot_backdrop(512), np.zeros((720, 1280, 3), np.uint8), *(scene(i, 256) for i in range(8))]
