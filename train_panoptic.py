@@ -416,11 +416,10 @@ class Objective(nn.Module):
         features = self.features(batch) * batch["kept"] / max(1 - self.cfg.dropout, 1e-3)
         logits = self.model(features, pixels, batch["places"], batch["pixel_places"]).float()  # [B, N, classes + 1]
         boundary = F.binary_cross_entropy_with_logits(logits[..., -1], batch["interior"], reduction="none")
+        class_logits = logits[..., :-1].mT  # [B, classes, N]
         return {
             "boundary": BOUNDARY_WEIGHT * (boundary * batch["weight"]).mean(),
-            "semantic": hardest_pixel_loss(
-                logits[..., :-1].mT, batch["classes"], self.cfg.hardest, batch["semantic_weight"]
-            ),
+            "semantic": hardest_pixel_loss(class_logits, batch["classes"], self.cfg.hardest, batch["semantic_weight"]),
         }
 
     def student_terms(self, batch: dict) -> dict[str, Tensor]:
@@ -468,7 +467,10 @@ def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
 
 
 def segment(model: Model, image: np.ndarray, cfg: Config, device: torch.device) -> tuple[data.Panoptic, Tensor]:
-    """The segments at the image's own size, and the class probabilities at the working size."""
+    """The segments at the image's own size, and the class probabilities at the working size.
+
+    Kept for programs written against release 0.1. This script does not call it.
+    """
     bands = list(models.image_maps(model, image, cfg, device))
     label, _ = models.to_segments(model, bands, image.shape, cfg)
     return label, torch.cat(bands, 1)[: len(model.categories)]
@@ -497,9 +499,9 @@ def count_matches(guess: data.Panoptic, truth: data.Panoptic) -> dict[int, list[
         both = overlap[true][:, guessed].sum()
         either = true_area[true].sum() + overlap[1:, guessed].sum() - both
         summed_iou = (iou * matched)[true].sum()
-        counts[int(kind)] = [
-            float(x) for x in (summed_iou, matched[true].sum(), false.sum(), missed.sum(), both, either)
-        ]
+        hits = matched[true].sum()
+        figures = (summed_iou, hits, false.sum(), missed.sum(), both, either)
+        counts[int(kind)] = [float(figure) for figure in figures]
     return counts
 
 

@@ -425,7 +425,10 @@ def errors_mm(curve: np.ndarray, truth: np.ndarray) -> dict[str, float]:
 
 
 def sense(model: nn.Module, view: np.ndarray, device: torch.device) -> tuple[np.ndarray, list[Tensor]]:
-    """One view, uint8 [size, size, 3], to its curve [51, 3] in metres, and the votes."""
+    """One view, uint8 [size, size, 3], to its curve [51, 3] in metres, and the votes.
+
+    Kept for programs written against release 0.1. This script does not call it.
+    """
     curve, votes = model(models.to_tensor(view, device))
     return curve[0].cpu().numpy(), votes
 
