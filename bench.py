@@ -35,6 +35,8 @@ from torch.utils.data import default_collate
 import configurator
 import data
 import models
+from legacy.shape import random_robot
+from toolbox.files import write_text
 
 ROOT = Path(__file__).resolve().parent
 CPU = torch.device("cpu")
@@ -261,18 +263,18 @@ def write_like_the_real_set(task: str, root: Path) -> str:
         name = "COCO, 640x480"
     elif task == "interp":
         files = {f"sequences/0000{{}}/0001/im{time + 1}.png": picture(256, 448, time) for time in range(7)}
-        data.write_text(root / "sep_trainlist.txt", "".join(f"0000{i}/0001\n" for i in range(8)))
+        write_text(root / "sep_trainlist.txt", "".join(f"0000{i}/0001\n" for i in range(8)))
         name = "Vimeo septuplets, 448x256"
     elif task == "panoptic":
         blocks = data.resize(np.arange(48, dtype=np.uint8).reshape(6, 8), 480, 640, nearest=True)
         files = {"images/{}.jpg": picture(480, 640), "classes/{}.png": blocks % 2 + 1, "instances/{}.png": blocks}
-        data.write_text(root / "classes.txt", "1, ground, stuff\n2, block, thing\n")
+        write_text(root / "classes.txt", "1, ground, stuff\n2, block, thing\n")
         name = "COCO, 640x480"
     else:
         files = {"img/{}_0.png": picture(720, 1280)}
         for i in range(8):
-            rows = [f"{x},{y},{z}\n" for x, y, z in data.random_robot(i)]
-            data.write_text(root / f"state/{i}.csv", "".join(rows))
+            rows = [f"{x},{y},{z}\n" for x, y, z in random_robot(i)]
+            write_text(root / f"state/{i}.csv", "".join(rows))
         name = "MoSS, 1280x720"
     for pattern, image in files.items():
         for i in range(8):
@@ -311,8 +313,8 @@ def start_up(script: Any, count: int) -> str:
         for i in range(count):
             if i % 1000 == 0:  # a file's number of links is limited
                 data.write_image(Path("seed.png"), np.zeros((32, 32), np.uint8))
-                data.write_text(Path("seed.csv"), "0,0,0\n0,0,250\n")
-                data.write_text(root / "classes.txt", "0, ground, stuff\n")
+                write_text(Path("seed.csv"), "0,0,0\n0,0,250\n")
+                write_text(root / "classes.txt", "0, ground, stuff\n")
             for name in (f"images/{i}.png", f"images/{i}.csv", f"classes/{i}.png"):
                 (root / name).parent.mkdir(exist_ok=True)
                 (root / name).hardlink_to(Path(name).with_stem("seed").name)

@@ -2,15 +2,23 @@
 
 import codecs
 import difflib
+import functools
+import importlib
 import inspect
 import math
 import os
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType, NoneType
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
-Count = Annotated[int, 1, math.inf]  # plain int and float settings run from 0 up
+ROOT = Path(__file__).resolve().parent
+RELEASE = "0.3"
+Count = Annotated[int, 1, math.inf]  # a type with its lowest and highest value; a plain int or float has no bounds
+Whole = Annotated[int, 0, math.inf]
+Amount = Annotated[float, 0, math.inf]
 Share = Annotated[float, 0, 1]
 Beta = Annotated[float, 0, 0.99999]
 BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -32,6 +40,9 @@ def read_text(path: Path) -> str:
 
 def convert(value: object, kind: Any) -> Any:
     """A flag's text or a preset's value, as the field's type. ValueError says what was expected."""
+    if NoneType in get_args(kind):  # such as float | None
+        is_none = str(value).lower() in ("none", "")
+        return None if is_none else convert(value, next(part for part in get_args(kind) if part is not NoneType))
     if get_origin(kind) is tuple:
         return to_tuple(value, get_args(kind))
     if get_origin(kind) is Literal:
@@ -43,7 +54,7 @@ def convert(value: object, kind: Any) -> Any:
         return os.path.expanduser(text) if text.startswith("~/") else text  # shells leave --data=~/x alone
     if get_origin(kind) is Annotated:
         return to_number(value, *get_args(kind))
-    return to_number(value, kind, 0, math.inf)
+    return to_number(value, kind, -math.inf, math.inf)
 
 
 def to_tuple(value: object, kinds: tuple) -> tuple:
@@ -74,17 +85,17 @@ def to_number(value: object, kind: type, low: float, high: float) -> float:
     if not (math.isfinite(number) and low <= number <= high and number == kind(number)):
         noun = "a whole number" if kind is int else "a number"
         limit = "up" if high == math.inf else f"to {high}"
-        raise ValueError(f"{noun} from {low} {limit}")
+        raise ValueError(noun if low == -math.inf else f"{noun} from {low} {limit}")
     return kind(text) if text.isdecimal() else kind(number)  # a float would round a long integer
 
 
-def read_preset(name: str, former: bool = False) -> dict[str, Any]:
-    """With `former`, a preset that has changed since release 0.1 is read as it was then."""
+def read_preset(name: str, former: bool | str = False) -> dict[str, Any]:
+    """`former` names an earlier release. A preset that has changed since is read as it was then."""
     path = Path(name)
     if not path.exists():
-        path = Path(__file__).parent / name  # installed presets lie beside us
-    if former and (path.parent / "0.1" / path.name).is_file():
-        path = path.parent / "0.1" / path.name
+        path = ROOT / name  # installed presets lie beside us
+    if former:
+        path = ask_legacy("as_released", path, former) or path
     if not path.is_file():
         raise UserError(f"{name}: no such preset (settings are written --key=value)")
     values: dict[str, Any] = {}
@@ -117,16 +128,13 @@ def show_help(config: type) -> None:
     print(re.sub(r"(?m)^    (\w+): .*? = ", r"    --\1=", fields))
 
 
-def parse(config: type, argv: list[str], former: bool = False) -> dict[str, Any]:
-    """The settings that `argv` gives, converted by the field types of the dataclass `config`.
-
-    With `former`, presets are read as they were in release 0.1.
-    """
+def parse(config: type, argv: list[str], former: bool | str = False) -> dict[str, Any]:
+    """The settings that `argv` gives, converted by the field types of the dataclass `config`."""
     if "--help" in argv or "-h" in argv:
         show_help(config)
         sys.exit()
     kinds = get_type_hints(config, include_extras=True)
-    former |= not hasattr(sys.modules[config.__module__], "OPERATIONAL")  # a copy of a script of release 0.1
+    former = former or ask_legacy("release_of_script", sys.modules[config.__module__])
     words = [word for word in argv if word != "--"]
     settings = {}
     while words:
@@ -141,3 +149,40 @@ def parse(config: type, argv: list[str], former: bool = False) -> dict[str, Any]
             except ValueError as error:
                 raise UserError(f"{word}: {name} must be {error}, not {value!r}") from error
     return settings
+
+
+# ---- The one door to legacy/
+
+
+def ask_legacy(question: str, *args: object) -> Any:
+    """What that function of legacy/releases.py answers. None if the folder has been deleted."""
+    if not (ROOT / "legacy/releases.py").exists():
+        return None
+    return getattr(importlib.import_module("legacy.releases"), question)(*args)
+
+
+class _Forwarding(ModuleType):
+    """Assigning to a name reaches the file that now holds it."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not ask_legacy("assign", vars(self), name, value):
+            super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if not ask_legacy("unassign", vars(self), name):
+            super().__delattr__(name)
+
+
+def _look_up(namespace: dict, name: str) -> Any:
+    found = ask_legacy("look_up", namespace, name)
+    if not found:
+        raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
+    return found[0]
+
+
+def moved_names(namespace: dict) -> Callable[[str], Any]:
+    """The `__getattr__` of the module with these globals. It finds the names that now live in other files."""
+    module = sys.modules.get(namespace["__name__"])
+    if module and vars(module) is namespace:
+        module.__class__ = _Forwarding
+    return functools.partial(_look_up, namespace)

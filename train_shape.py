@@ -9,34 +9,32 @@
 After Shentu et al., "MoSS" (RA-L 2024). Rigs, data layouts and the method: docs/shape.md.
 """
 
-import argparse
 import contextlib
 import datetime
 import functools
-import io
 import math
 import os
-import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, Dataset
 
 import configurator
 import data
 import models
-from configurator import Beta, Count, Share, UserError
-from data import ignore_signals, say, start_records
+from configurator import Amount, Beta, Count, Share, UserError, Whole
+from data import gather, save_scores, say
 
 TASK = "shape"
 BEST_METRIC = "mers_mm"  # chooses best.pt
@@ -54,48 +52,48 @@ class Config:
     degree: Count = 6  # of the polynomial; published: 4
     size: Count = 96  # the first network sees a size x size copy
     loss: Literal["distance", "mse"] = "distance"  # mean distance, or the published squared errors
-    vote_weight: float = 0.0  # voting: of the votes' mean distance from the fitted curve
+    vote_weight: Amount = 0.0  # voting: of the votes' mean distance from the fitted curve
     jitter: Share = 0.0  # random change of brightness, contrast, saturation and hue; real footage wants 0.1
-    crop: tuple[int, ...] = ()  # left, top, right, bottom; empty: the rig's or MoSS's crop, else the whole frame
+    crop: tuple[Whole, ...] = ()  # left, top, right, bottom; empty: the rig's or MoSS's crop, else the whole frame
     unit: Literal["auto", "m", "cm", "mm"] = "auto"  # of CSVs that state none; auto: m for a curve under 5, else mm
     # The rig and its simulator
     rig: str = ""  # a rig's JSON, or moss; empty: init_from's rig, else MoSS's, or none if data is given
     simulator: Literal["varied", "plain"] = "varied"  # plain: one look, constant curvature, no rig and no strips
     shapes: Count = 3000  # different ones to render
     backgrounds: str = ""  # a folder of photos, such as the empty rig, beside the generated backgrounds
-    passes: int = 3  # with a rig: how often the curve is corrected from a strip of the picture along it
+    passes: Whole = 3  # with a rig: how often the curve is corrected from a strip of the picture along it
     zoom: Count = 2  # the strips are cut from a view of zoom x size pixels
     muon: bool = True  # the strips' readers learn by Muon; false: by AdamW, like the rest
-    teach: float = 1.0  # weight of the losses on the simulator's mask, arc length and point at each pixel
+    teach: Amount = 1.0  # weight of the losses on the simulator's mask, arc length and point at each pixel
     # Data and training
     data: str = ""  # a folder of labelled frames; empty: the simulator alone
     val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
-    max_samples: int = 0  # train on a stable subset of this size; 0: all
+    max_samples: Whole = 0  # train on a stable subset of this size; 0: all
     init_from: str = ""  # start from this checkpoint's weights, with a fresh optimiser
     max_steps: Count = 1000  # length of the schedule
     batch_size: Count = 32  # global: split over ranks and micro-steps
     grad_accum: Count = 1  # micro-steps in a step
-    lr: float = 3e-3  # peak learning rate
+    lr: Amount = 3e-3  # peak learning rate
     betas: tuple[Beta, Beta] = (0.9, 0.99)  # of AdamW
     schedule: Literal["cosine", "one_cycle"] = "cosine"  # one_cycle: rises for 30 % of the run, and cycles beta 1
-    warmup_steps: int = 100  # linear
-    weight_decay: float = 0.01  # decoupled
-    grad_clip: float = 1.0  # largest gradient norm; 0: no limit
+    warmup_steps: Whole = 100  # linear
+    weight_decay: Amount = 0.01  # decoupled
+    grad_clip: Amount = 1.0  # largest gradient norm; 0: no limit
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # auto: half precision on CUDA only
-    seed: int = 0  # of the first weights and of every sample
+    seed: Whole = 0  # of the first weights and of every sample
     debug: bool = False  # anomaly detection, tracebacks and a short evaluation, in a run folder of its own
     # Operational
     mode: Literal["train", "eval", "predict"] = "train"  # eval and predict start from a checkpoint's settings
     out_dir: str = ""  # empty: out/<script>/<changed settings>-<hash of settings and source>
     ckpt: str = ""  # for eval and predict; empty: the newest best.pt
-    max_minutes: float = 0.0  # save and stop after this long; 0: no limit
+    max_minutes: Amount = 0.0  # save and stop after this long; 0: no limit
     device: Literal["auto", "cpu", "cuda"] = "auto"  # auto: CUDA if every rank can have a GPU
     compile: bool = False  # torch.compile the training step
-    num_workers: int = 0  # loader processes for each rank
-    log_every: int = 50  # steps; 0: only at the end
-    eval_every: int = 2500  # steps; 0: only at the end
-    save_every: int = 1000  # steps; 0: only with an evaluation or a stop
-    keep_every: int = 0  # steps between numbered checkpoints; 0: none
+    num_workers: Whole = 0  # loader processes for each rank
+    log_every: Whole = 50  # steps; 0: only at the end
+    eval_every: Whole = 2500  # steps; 0: only at the end
+    save_every: Whole = 1000  # steps; 0: only with an evaluation or a stop
+    keep_every: Whole = 0  # steps between numbered checkpoints; 0: none
     input: str = ""  # predict: an image, a video, or a folder of them
     output: str = ""  # the folder that predict, or eval, writes to
     straight: bool = False  # predict: only draw the rig's straight robot on the photos, to check a calibration
@@ -103,8 +101,6 @@ class Config:
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
 OPERATIONAL = {*data.OPERATIONAL, "straight"}
-# What release 0.1 did, for its checkpoints and runs.
-FORMER_DEFAULTS: dict[str, object] = {"simulator": "plain", "vote_stride": 4, "batch_size": 64, "max_steps": 1700}
 FIXED_FACTS: tuple[str, ...] = ("rig",)  # a run cannot resume if these have changed
 # --init_from takes these from its checkpoint, unless they are given.
 MODEL_SETTINGS = ("model", "width", "decoders", "patch", "vote_stride", "degree", "size", "simulator", "passes", "zoom")
@@ -156,9 +152,7 @@ def choose_rig(cfg: Config) -> data.Rig | None:
     if cfg.rig:
         rig = data.find_rig(cfg.rig)
     elif cfg.init_from:
-        resumed = data.run_folder(RUNS, cfg, IDENTITY, data.read_sources(*SOURCES)) / "last.pt"
-        start = resumed if resumed.exists() else data.checkpoint_path(cfg.init_from, TASK)  # which may be gone by now
-        rig = data.rig_from_facts(read_checkpoint(start)["facts"])
+        rig = data.rig_from_facts(run.starting_point(cfg)["facts"])
     if rig is None and not cfg.data:
         rig = data.MOSS_RIG
     if rig is None and cfg.backgrounds:
@@ -389,7 +383,7 @@ def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
     if not matrices:
         return torch.optim.AdamW(others, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
     # With Muon, the strips' faint cues for depth are learnt about as soon as the strong ones.
-    groups: list[dict] = [{"params": others}, {"params": matrices, "like_adamw": True}]
+    groups: list[dict] = [{"params": others}, {"params": matrices, "muon": True, "like_adamw": True}]
     return models.Muon(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
 
 
@@ -422,15 +416,6 @@ def errors_mm(curve: np.ndarray, truth: np.ndarray) -> dict[str, float]:
     distances = 1000 * np.linalg.norm(curve - truth, axis=1)  # [51]
     at_key_points = distances[KEY_POINTS[1]]
     return {"mers_mm": float(at_key_points.mean()), "mert_mm": float(distances[-1])}
-
-
-def sense(model: nn.Module, view: np.ndarray, device: torch.device) -> tuple[np.ndarray, list[Tensor]]:
-    """One view, uint8 [size, size, 3], to its curve [51, 3] in metres, and the votes.
-
-    Kept for programs written against release 0.1. This script does not call it.
-    """
-    curve, votes = model(models.to_tensor(view, device))
-    return curve[0].cpu().numpy(), votes
 
 
 def read_item(frame: data.RobotFrame | data.SimulatedFrame, cfg: Config, facts: dict) -> tuple:
@@ -548,121 +533,100 @@ def predict(model: models.ShapeModel, cfg: Config, facts: dict, device: torch.de
         if rig is None:
             raise UserError("--straight needs --rig=FILE.json")
         say(data.describe_rig(rig))
-        predict_all(data.straight_robot_jobs(cfg.input, cfg.output), functools.partial(data.write_straight_robot, rig))
+        data.predict_all(
+            data.straight_robot_jobs(cfg.input, cfg.output), functools.partial(data.write_straight_robot, rig)
+        )
         return
     jobs = data.shape_jobs(cfg.input, cfg.output)
-    predict_all(jobs, functools.partial(predict_file, model, cfg), report_doubts)
+    data.predict_all(jobs, functools.partial(predict_file, model, cfg), report_doubts)
 
 
 # ---- Train: from here on, the five scripts are the same
 
 RANK = int(os.environ.get("RANK", 0))  # torchrun sets these two
 WORLD = int(os.environ.get("WORLD_SIZE", 1))
-RUNS = Path("out", Path(__file__).stem)
-SOURCES = (__file__, models.__file__, data.__file__, configurator.__file__)  # kept with every run
-SETTINGS = list(asdict(Config()))
-IDENTITY = [name for name in SETTINGS if name not in OPERATIONAL]  # the settings that make a run what it is
-STOP_SIGNALS = data.STOP_SIGNALS
-STOP = threading.Event()  # set by those signals: finish the step, save and leave
+STOP = threading.Event()  # set by Ctrl-C and its like: finish the step, save and leave
 PATIENCE = 25  # steps in a row without a finite loss and gradient, before the run gives up
-T = TypeVar("T")
 
 
 def train(cfg: Config, device: torch.device) -> dict:
     """Train to cfg.max_steps, or until told to stop. Returns the last scores."""
     deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
-    data.check_batch(cfg.batch_size, WORLD, cfg.grad_accum)
-
-    # The run's folder. `state` is its last checkpoint, or empty if the run is new.
-    sources = data.read_sources(*SOURCES)
-    out, state = open_run(cfg, sources)
+    state = run.open(cfg)  # the last checkpoint in the run's folder; empty if the run is new
     step = state.get("step", 0)
     skipped = state.get("skipped", 0)
     history = state.get("history", [])  # one row for each evaluation
 
-    # Data.
+    # Data and model.
     train_set, val_items, facts = load_data(cfg)
-    facts = data.keep_facts(out, state, facts, FIXED_FACTS)
-    files = gather(data.take_stock, cfg, state)[0]
+    facts = run.check_data(cfg, state, facts)
     if not state:
-        check_validation(val_items, cfg, facts)
-
-    # Model.
+        run.check_validation(read_item, val_items, cfg, facts)
     torch.manual_seed(cfg.seed)
     model = build_model(cfg, facts, pretrained=not (state or cfg.init_from))
     if state:
-        load_weights(model, state["model"], out)
+        models.load_weights(model, state["model"], run.folder)
     elif cfg.init_from:
-        start_from(model, data.checkpoint_path(cfg.init_from, TASK))
+        models.adopt_weights(model, read_checkpoint(run.path_of(cfg.init_from)), cfg.init_from)
 
     # DDP and compile wrap the objective, so `model` stays the bare network that is scored and saved.
     if device.type == "cuda" and WORLD > 1:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     objective: nn.Module = Objective(model, cfg).to(device)
-    models.refuse_stray_parameters(objective, model)
+    extras = models.trained_beside(objective, model)  # such as a critic; mostly empty
     if WORLD > 1:
         objective = distribute(objective, device)
     forward = torch.compile(objective) if cfg.compile else objective
 
-    # Precision. Only float16 needs the scaler; otherwise it does nothing.
+    # Precision and optimiser. Each group follows the schedule at its own multiple of cfg.lr, unless it has "fixed_lr".
     dtype = choose_dtype(cfg, device)
-    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-
-    # Optimiser. Each group follows the schedule at its own multiple of cfg.lr, unless it has "fixed_lr".
+    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)  # otherwise it does nothing
     optimizer = build_optimizer(model, cfg)
-    multiples = {}
-    for i, group in enumerate(optimizer.param_groups):
-        if not group.get("fixed_lr"):
-            multiples[i] = group["lr"] / (cfg.lr or 1)
+    if list(extras.parameters()):
+        optimizer.add_param_group({"params": extras.parameters()})
+    multiples = [group["lr"] / (cfg.lr or 1) for group in optimizer.param_groups]
     if state:
+        models.load_weights(extras, state.get("extras", {}), run.folder)
         optimizer.load_state_dict(state["optimizer"])
         scaler.load_state_dict(state["scaler"] or scaler.state_dict())
     size = sum(parameter.numel() for parameter in model.parameters())
-    say(f"{out}: {size:,} parameters, {WORLD} rank(s), {device.type}, {dtype}")
+    say(f"{run.folder}: {size:,} parameters, {WORLD} rank(s), {device.type}, {dtype}")
 
-    def checkpoint() -> dict:
-        return {
-            "format": 1,
-            "task": TASK,
-            "step": step,
-            "config": asdict(cfg),
-            "facts": facts,
-            "model": model.state_dict(),
-            "optimizer": optimizer.state_dict(),
-            "scaler": scaler.state_dict(),
-            "best": best_row(history).get(BEST_METRIC),
-            "history": history,
-            "skipped": skipped,
-            "log_bytes": data.log_length(out),
-            "files": files,
-            "former_defaults": state.get("former_defaults", False),
-        }
+    def write(name: str) -> None:
+        checkpoint = {"step": step, "skipped": skipped, "config": asdict(cfg), "facts": facts}
+        checkpoint |= {"model": model.state_dict(), "extras": extras.state_dict()}
+        checkpoint |= {"optimizer": optimizer.state_dict(), "scaler": scaler.state_dict()}
+        with run.writing(name) as file:
+            torch.save(checkpoint | run.records(history), file)
+
+    def save(name: str) -> None:
+        gather(lambda: write(name) if RANK == 0 else None)  # so that a full disk stops every rank
 
     data.on_stop_signals(lambda *_: STOP.set())
     if not state:
-        save(checkpoint(), out / "last.pt")  # claims the folder
-    writer = start_records(out, cfg, sources, step, state.get("log_bytes", 0)) if RANK == 0 else None
-    log = data.RunLog(out, writer, cfg.batch_size)
+        save("last.pt")  # claims the folder
+    log = run.start_log(cfg, state)
     batches = load_batches(train_set, cfg, step, device)
     bar = data.progress(total=cfg.max_steps, initial=step)
-    statistics = models.copy_buffers(model)  # BatchNorm's, as of the last update
+    statistics = models.copy_buffers(objective)  # BatchNorm's, as of the last update
     failures = 0  # steps in a row that met a NaN
+    updating = False
     stopping = False
 
     try:
         while not stopping:
             # Evaluate, unless the checkpoint that we resumed from already has this step's scores.
-            scored = history and history[-1]["step"] == step
-            if due(step, cfg.eval_every, cfg) and not scored:
+            if due(step, cfg.eval_every, cfg) and not (history and history[-1]["step"] == step):
                 with log.paused():
                     metrics, preview = evaluate(model, val_items, cfg, facts, device, deadline)
                 history.append({"step": step} | metrics)
                 log.write("val", step, metrics, preview)
-                if best_row(history) is history[-1]:
-                    save(checkpoint(), out / "best.pt")
-                save(checkpoint(), out / "last.pt")
+                if run.best_row(history) is history[-1]:
+                    save("best.pt")
+                save("last.pt")
                 say(f"step {step}: {BEST_METRIC} {metrics[BEST_METRIC]:.4g}")
             if step == cfg.max_steps:
+                run.warn_if_no_better(history)
                 return history[-1]
 
             # This step's data, seed and learning rate. All three follow from `step`, so a resume is exact.
@@ -670,13 +634,14 @@ def train(cfg: Config, device: torch.device) -> dict:
             began = time.monotonic()
             torch.manual_seed(hash((cfg.seed, step, RANK)) % 2**32)  # for dropout
             settings = schedule(step, cfg, history)
-            for i, multiple in multiples.items():
-                optimizer.param_groups[i].update(settings, lr=settings["lr"] * multiple)
+            for group, multiple in zip(optimizer.param_groups, multiples):
+                if not group.get("fixed_lr"):
+                    group.update(settings, lr=settings["lr"] * multiple)
 
             # Forward and backward.
             totals: dict[str, Tensor] = {}
             for batch in micro_batches:
-                if isinstance(objective, nn.parallel.DistributedDataParallel):
+                if isinstance(objective, DDP):
                     objective.require_backward_grad_sync = batch is micro_batches[-1]  # average once a step
                 with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
                     terms = forward(batch)
@@ -684,7 +649,7 @@ def train(cfg: Config, device: torch.device) -> dict:
                 for name, term in terms.items():
                     totals[name] = totals.get(name, 0) + term.detach().float() / cfg.grad_accum
             scaler.unscale_(optimizer)
-            totals["grad_norm"] = nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
+            totals["grad_norm"] = nn.utils.clip_grad_norm_(objective.parameters(), cfg.grad_clip or math.inf)
 
             # The ranks agree on the figures and on whether to stop. This is the step's one wait for the device.
             totals["stop"] = torch.full((), float(should_stop(deadline)), device=device)
@@ -692,46 +657,50 @@ def train(cfg: Config, device: torch.device) -> dict:
             stopping = figures.pop("stop") > 0
 
             # Update the weights, or skip the step on every rank if any of them met a NaN.
+            updating = True
             if math.isfinite(sum(figures.values())):
                 optimizer.step()
-                statistics = models.copy_buffers(model)
+                statistics = models.copy_buffers(objective)
                 failures = 0
             else:
-                models.restore_buffers(model, statistics)
+                models.restore_buffers(objective, statistics)
                 overflow = math.isfinite(figures["loss"]) and scaler.get_scale() > 1  # the scaler is finding its range
                 if not overflow:
-                    if failures + 1 == PATIENCE or skipped + 1 == cfg.max_steps:
-                        raise UserError(f"no finite loss and gradient since step {step - failures}; try a lower --lr")
                     failures += 1
                     skipped += 1
             scaler.update()
             optimizer.zero_grad()
             step += 1
+            updating = False
+            if failures == PATIENCE or skipped == cfg.max_steps:
+                raise UserError(f"no finite loss and gradient since step {step - failures}; try a lower --lr")
 
-            # Log.
+            # Log and save. An evaluation may be cut short, so a save also comes before each.
             bar.update()
             log.add(figures, began)
             if due(step, cfg.log_every, cfg) and (means := log.means()):
                 log.write("train", step, means | {"lr": optimizer.param_groups[0]["lr"], "skipped": skipped})
                 bar.set_postfix(loss=means["loss"], refresh=False)
-
-            # Save. An evaluation may be cut short, so a save also comes before each.
             keep = cfg.keep_every and step % cfg.keep_every == 0
             if keep:
-                save(checkpoint(), out / f"step_{step:07}.pt")
+                save(f"step_{step:07}.pt")
             if keep or stopping or due(step, cfg.save_every, cfg) or due(step, cfg.eval_every, cfg):
-                save(checkpoint(), out / "last.pt")
+                save("last.pt")
     except KeyboardInterrupt:
         say("the evaluation was cut short, and will start again")
     except Exception:
-        with contextlib.suppress(Exception):  # if this fails too, the first error is the one to show
-            models.restore_buffers(model, statistics)
-            rescue(checkpoint(), out, device)
+        # Save the finished steps, but never half of one. NCCL, unlike gloo, leaves rank 0 waiting for a failed rank.
+        if not updating and skipped < cfg.max_steps and (RANK == 0 or device.type == "cuda"):
+            with contextlib.suppress(Exception):  # if this fails too, the first error is the one to show
+                models.restore_buffers(objective, statistics)
+                write("last.pt")
+                say(f"saved step {step}; the same command resumes")
         raise
     finally:
         batches.close()
         bar.close()
         log.close()
+        run.close()
     say(f"stopped at step {step}; the same command resumes")
     return {"step": step, "stopped": True}
 
@@ -743,191 +712,6 @@ def due(step: int, every: int, cfg: Config) -> bool:
 
 def should_stop(deadline: float) -> bool:
     return STOP.is_set() or time.monotonic() > deadline
-
-
-def best_row(history: list[dict]) -> dict:
-    """The evaluation with the best score. A NaN is never the best."""
-    sound = [row for row in history if math.isfinite(row[BEST_METRIC])]
-    choose = max if HIGHER_IS_BETTER else min
-    return choose(sound, key=lambda row: row[BEST_METRIC], default={})
-
-
-# ---- Evaluation and prediction, shared out among the ranks
-
-
-def evaluate(
-    model: nn.Module, items: list, cfg: Config, facts: dict, device: torch.device, deadline: float = math.inf
-) -> tuple[dict, np.ndarray]:
-    """The metrics of the validation items, in float32, and a preview."""
-    if cfg.debug:
-        items = items[:8]
-    if WORLD > 1:
-        for buffer in model.buffers():
-            dist.broadcast(buffer, 0)  # score the BatchNorm statistics that are saved
-    model.eval()
-    allow_tf32(False)
-    shares = gather(score_share, model, items, cfg, facts, device, deadline)
-    allow_tf32(cfg.mode == "train")
-    model.train()
-
-    scored = data.interleave(shares)  # back in the order of the items
-    rows = [row for row, _ in scored]
-    pictures = [picture for _, picture in scored if picture is not None]
-    if cfg.mode == "eval" and cfg.output and RANK == 0:
-        data.write_scores(Path(cfg.output), items, rows, facts)
-    metrics = data.plain(summarize(rows, facts))
-    has_sound_weights = all(parameter.isfinite().all() for parameter in model.parameters())
-    if not has_sound_weights or not math.isfinite(metrics.get("val_loss", 0)):
-        metrics[BEST_METRIC] = math.nan  # NaN answers, once rounded to pixels or labels, would still get a score
-    return metrics, data.stack_rows(pictures)
-
-
-@torch.no_grad()
-def score_share(model: Any, items: list, cfg: Config, facts: dict, device: torch.device, deadline: float) -> list:
-    """Scores and preview rows of every WORLD-th item. Nothing is padded, so each item counts once."""
-    preview_every = math.ceil(len(items) / 6)  # the preview has six rows
-    share = []
-    for i, loaded in read_share(items, cfg, facts):
-        if should_stop(deadline):
-            raise KeyboardInterrupt
-        if isinstance(loaded, data.BadFile):
-            raise loaded
-        row, pictures = score(model, items[i], i, cfg, device, loaded)
-        share.append((row, data.picture_row(pictures) if i % preview_every == 0 else None))
-    return share
-
-
-def read_share(items: list, cfg: Config, facts: dict) -> Iterator[tuple[int, tuple | data.BadFile]]:
-    """This rank's validation items with their numbers, read ahead by its workers."""
-    numbers = range(RANK, len(items), WORLD)
-    loaded = data.read_ahead(lambda i: read_item(items[i], cfg, facts), numbers, cfg.num_workers)
-    return zip(data.progress(numbers, desc="validation", leave=False), loaded)
-
-
-def check_validation(items: list, cfg: Config, facts: dict) -> None:
-    """Name all the bad validation files now, and not the first of them after hours of training."""
-    if (cfg.data or cfg.val_data) and not cfg.debug:
-        outcomes = (loaded for _, loaded in read_share(items, cfg, facts))
-        data.report_bad_files(data.interleave(gather(data.bad_files_among, outcomes)))
-
-
-def predict_all(
-    jobs: list[data.Job],
-    work: Callable[[data.Job], T],
-    finish: Callable[[list[T]], None] | None = None,
-    summaries: Sequence[Path] = (),
-) -> None:
-    """Do each job on one of the ranks. `finish` then gets the results, and writes the `summaries`."""
-    gather(data.prepare_outputs, jobs, summaries)
-    outcomes = data.interleave(gather(data.attempt_each, jobs[RANK::WORLD], work))
-    results = [outcome for outcome in outcomes if not isinstance(outcome, data.BadFile)]
-    if finish and results and RANK == 0:
-        finish(results)
-    data.report_bad_files(outcomes)
-
-
-# ---- Devices and ranks
-
-
-def set_up_device(cfg: Config) -> torch.device:
-    """Choose this rank's device, and join the other ranks."""
-    data.keep_freed_memory()
-    store = meet_ranks() if WORLD > 1 else None
-    device = torch.device("cpu")
-    if cfg.device != "cpu" and (problem := why_no_cuda()):
-        if cfg.device == "cuda":
-            raise UserError(f"--device=cuda needs a GPU for each rank: {problem}")
-        say(f"using the CPU: {problem}")
-    elif cfg.device != "cpu":
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.cuda.set_device(device)
-        allow_tf32(cfg.mode == "train")
-        torch.backends.cudnn.benchmark = cfg.mode == "train"
-        if cfg.mode == "train" and not any(word.endswith(".py") for word in sys.argv[1:]):
-            say(f"the defaults are sized for a laptop; config/{TASK}_gpu.py is made for GPUs")
-    if WORLD > 1:
-        dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo",
-            store=store,
-            rank=RANK,
-            world_size=WORLD,
-            device_id=device if device.type == "cuda" else None,
-            timeout=datetime.timedelta(hours=12),  # a rank may wait out another's evaluation, or its long video
-        )
-    return device
-
-
-def why_no_cuda() -> str:
-    """Empty if every rank on this machine can have a GPU."""
-    gpus = torch.cuda.device_count()
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if gpus and not torch.cuda.is_available():
-        return f"CUDA cannot start on the {gpus} GPU(s); is the driver too old for torch's CUDA {torch.version.cuda}?"
-    return f"{gpus} GPU(s) for {ranks} rank(s)" if gpus < ranks else ""
-
-
-def meet_ranks() -> dist.Store:
-    """Where the ranks leave their addresses. torchrun's store outlives a restart, so each start has its own keys."""
-    store, _, _ = next(dist.rendezvous("env://"))
-    arrivals = store.add(f"arrivals/{WORLD}", 1)  # torchrun's own count of restarts differs between machines
-    return dist.PrefixStore(f"start/{WORLD}/{(arrivals - 1) // WORLD}", store)
-
-
-def allow_tf32(allowed: bool) -> None:
-    """TF32 keeps 10 of float32's 23 bits on a GPU: enough to train, but not to score."""
-    torch.backends.cuda.matmul.allow_tf32 = allowed
-    torch.backends.cudnn.allow_tf32 = allowed
-
-
-def choose_dtype(cfg: Config, device: torch.device) -> torch.dtype:
-    if cfg.dtype != "auto":
-        return getattr(torch, cfg.dtype)
-    if device.type == "cpu":
-        return torch.float32
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-
-
-def distribute(objective: nn.Module, device: torch.device) -> nn.Module:
-    """Wrap the objective so that its backward pass averages the gradients over the ranks."""
-    wrapped = nn.parallel.DistributedDataParallel(objective, gradient_as_bucket_view=True)
-    wrapped.broadcast_buffers = False  # only evaluation reads BatchNorm's statistics, and it sends them itself
-    if device.type == "cpu" and WORLD > 2:  # a sum of two has no order
-        wrapped.register_comm_hook(None, mean_in_rank_order)
-    return wrapped
-
-
-def mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """DDP regroups its buckets after a start, which reorders an all-reduce's sums. This keeps a resume exact."""
-    parts = [torch.empty_like(bucket.buffer()) for _ in range(WORLD)]
-    dist.all_gather(parts, bucket.buffer())
-    result: torch.futures.Future[Tensor] = torch.futures.Future()
-    result.set_result(functools.reduce(torch.add, parts) / WORLD)
-    return result
-
-
-def mean_over_ranks(scalars: dict[str, Tensor]) -> dict[str, float]:
-    means = torch.stack(list(scalars.values())) / WORLD
-    if WORLD > 1:
-        dist.all_reduce(means)
-    return dict(zip(scalars, means.tolist()))
-
-
-def gather(work: Callable[..., T], *args: object) -> list[T]:
-    """What work(*args) returns on each rank. One rank's failure is raised on all, so that none is left waiting."""
-    outcomes: list = [None] * WORLD
-    try:
-        outcomes[RANK] = work(*args)
-    except (UserError, OSError, KeyboardInterrupt) as error:
-        outcomes[RANK] = error
-    if WORLD > 1:
-        dist.all_gather_object(outcomes, outcomes[RANK])
-    for outcome in outcomes:
-        if isinstance(outcome, BaseException):
-            raise outcome
-    return outcomes
-
-
-# ---- Batches
 
 
 class Samples(Dataset):
@@ -950,188 +734,180 @@ class Samples(Dataset):
 
 def load_batches(train_set: Any, cfg: Config, first_step: int, device: torch.device) -> Generator[dict]:
     """This rank's micro-batches from `first_step` on: of every WORLD in a row, it takes the RANK-th."""
-    data.share_cache(cfg.num_workers)
     size = cfg.batch_size // (WORLD * cfg.grad_accum)
-    first_sample = first_step * cfg.batch_size + RANK * size
-    starts = range(first_sample, cfg.max_steps * cfg.batch_size, WORLD * size)
+    starts = range(first_step * cfg.batch_size + RANK * size, cfg.max_steps * cfg.batch_size, WORLD * size)
     loader = DataLoader(
         Samples(train_set, cfg),
         batch_sampler=(list(range(start, start + size)) for start in starts),
         num_workers=cfg.num_workers,
         pin_memory=device.type == "cuda",
-        worker_init_fn=ignore_signals,  # the rank must outlive a signal to save, and so must its loader
+        worker_init_fn=data.ignore_signals,  # the rank must outlive a signal to save, and so must its loader
     )
     batches = iter(loader)
     try:
         for batch in batches:
-            for key, value in batch.items():
-                if isinstance(value, Tensor):
-                    batch[key] = value.to(device, non_blocking=True)
-            yield batch
+            yield {key: x.to(device, non_blocking=True) if torch.is_tensor(x) else x for key, x in batch.items()}
     finally:
         if hasattr(batches, "_shutdown_workers"):
             batches._shutdown_workers()  # they ignore SIGTERM, so an exit would wait for them for ever
 
 
-# ---- Checkpoints
+def evaluate(
+    model: nn.Module, items: list, cfg: Config, facts: dict, device: torch.device, deadline: float = math.inf
+) -> tuple[dict, np.ndarray]:
+    """The metrics of the validation items, in float32, and a preview. Each rank scores its share."""
+    if cfg.debug:
+        items = items[:8]
+    if WORLD > 1:
+        for buffer in model.buffers():
+            dist.broadcast(buffer, 0)  # score the BatchNorm statistics that are saved
+    model.eval()
+    allow_tf32(False)
+    scored = data.interleave(gather(score_share, model, items, cfg, facts, device, deadline))
+    allow_tf32(cfg.mode == "train")
+    model.train()
+
+    rows = [row for row, _ in scored]
+    if cfg.mode == "eval" and cfg.output and RANK == 0:
+        save_scores(Path(cfg.output), items, rows, facts)
+    metrics = data.plain(summarize(rows, facts))
+    has_sound_weights = all(parameter.isfinite().all() for parameter in model.parameters())
+    if not has_sound_weights or not math.isfinite(metrics.get("val_loss", 0)):
+        metrics[BEST_METRIC] = math.nan  # NaN answers, once rounded to pixels or labels, would still get a score
+    return metrics, data.stack_rows([picture for _, picture in scored if picture is not None])
 
 
-def open_run(cfg: Config, sources: dict[str, bytes]) -> tuple[Path, dict]:
-    """The run's folder, and its last checkpoint if it has one."""
-    out = data.run_folder(RUNS, cfg, IDENTITY, sources)
-    state = {}
-    if (out / "last.pt").exists():
-        state = read_checkpoint(out / "last.pt")
-        data.check_same_run(out, cfg, IDENTITY, state)
-        say(f"resuming from step {state['step']}" + (", not from init_from" if cfg.init_from else ""))
-    steps_seen = gather(state.get, "step")
-    if len(set(steps_seen)) > 1:
-        raise UserError(f"{out}: the ranks see different checkpoints; out_dir must be on a shared file system")
-    return out, state
+@torch.no_grad()
+def score_share(model: Any, items: list, cfg: Config, facts: dict, device: torch.device, deadline: float) -> list:
+    preview_every = math.ceil(len(items) / 6)  # the preview has six rows
+    share = []
+    for i, loaded in run.read_share(read_item, items, cfg, facts):
+        if should_stop(deadline):
+            raise KeyboardInterrupt
+        if isinstance(loaded, data.BadFile):
+            raise loaded
+        row, pictures = score(model, items[i], i, cfg, device, loaded)
+        share.append((row, data.picture_row(pictures) if i % preview_every == 0 else None))
+    return share
+
+
+# ---- Devices and ranks
+
+
+def set_up_device(cfg: Config) -> torch.device:
+    """Choose this rank's device, and join the other ranks."""
+    data.keep_freed_memory()
+    device = torch.device("cpu")
+    if data.takes_cuda(cfg, TASK):  # if not, it says why
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+        allow_tf32(cfg.mode == "train")
+        torch.backends.cudnn.benchmark = cfg.mode == "train"
+    if WORLD > 1:
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=data.meet_ranks(),
+            rank=RANK,
+            world_size=WORLD,
+            device_id=device if device.type == "cuda" else None,
+            timeout=datetime.timedelta(hours=12),  # a rank may wait out another's evaluation, or its long video
+        )
+    return device
+
+
+def allow_tf32(allowed: bool) -> None:
+    """TF32 keeps 10 of float32's 23 bits on a GPU: enough to train, but not to score."""
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    torch.backends.cudnn.allow_tf32 = allowed
+
+
+def choose_dtype(cfg: Config, device: torch.device) -> torch.dtype:
+    if cfg.dtype != "auto":
+        return getattr(torch, cfg.dtype)
+    if device.type == "cpu":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def distribute(objective: nn.Module, device: torch.device) -> nn.Module:
+    """Wrap the objective so that its backward pass averages the gradients over the ranks."""
+    wrapped = DDP(objective, gradient_as_bucket_view=True)
+    wrapped.broadcast_buffers = False  # only evaluation reads BatchNorm's statistics, and it sends them itself
+    if device.type == "cpu" and WORLD > 2:  # a sum of two has no order
+        wrapped.register_comm_hook(None, mean_in_rank_order)
+    return wrapped
+
+
+def mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """DDP regroups its buckets after a start, which reorders an all-reduce's sums. This keeps a resume exact."""
+    parts = [torch.empty_like(bucket.buffer()) for _ in range(WORLD)]
+    dist.all_gather(parts, bucket.buffer())
+    result: torch.futures.Future[Tensor] = torch.futures.Future()
+    result.set_result(functools.reduce(torch.add, parts) / WORLD)
+    return result
+
+
+def mean_over_ranks(scalars: dict[str, Tensor]) -> dict[str, float]:
+    means = torch.stack(list(scalars.values())) / WORLD
+    if WORLD > 1:
+        dist.all_reduce(means)
+    return dict(zip(scalars, means.tolist()))
+
+
+# ---- Checkpoints and the command line
 
 
 def read_checkpoint(path: Path) -> dict:
-    try:
-        data.check_zip(path)  # torch.load does not look at the checksums
-        with torch.serialization.safe_globals([argparse.Namespace]):  # other people's files hold their flags
-            state = dict(torch.load(path, map_location="cpu", weights_only=True))
-    except Exception as error:  # unpickling raises many kinds
-        cause = getattr(error, "strerror", None) or "it is damaged, or no checkpoint"
-        raise UserError(f"{path}: cannot be loaded ({cause})") from error
-    state = models.from_authors(state)
-    data.check_checkpoint(path, state, TASK)
-    state["config"] = FORMER_DEFAULTS | state["config"]  # a setting that is newer than the file gets the old behaviour
-    state.setdefault("former_defaults", True)  # was the run begun by release 0.1?
-    return state
-
-
-def save(state: dict, path: Path) -> None:
-    """All ranks call this, and the first one writes."""
-    gather(lambda: write_checkpoint(state, [path]) if RANK == 0 else None)
-
-
-def rescue(state: dict, out: Path, device: torch.device) -> None:
-    """Save after an error, without the other ranks."""
-    if RANK == 0 or device.type == "cuda":  # gloo tells rank 0 of another's failure; NCCL leaves it waiting
-        write_checkpoint(state, [out / f"rank{RANK}.pt"])
-        os.replace(out / f"rank{RANK}.pt", out / "last.pt")
-        say(f"saved step {state['step']}; the same command resumes")
-
-
-def write_checkpoint(state: dict, paths: list[Path]) -> None:
-    content = io.BytesIO()  # torch.save would report a full disk obscurely
-    torch.save(state, content)
-    for path in paths:
-        data.write_bytes(path, content.getvalue())  # under a temporary name, synced, then renamed
-
-
-def load_weights(model: nn.Module, weights: dict, path: Path | str, may_add: bool = False) -> None:
-    """With `may_add`, tensors that the checkpoint lacks keep their first values."""
-    own = model.state_dict()
-    misfits = [key for key in weights if key not in own or own[key].shape != weights[key].shape]
-    added = [key for key in own if key not in weights]
-    if misfits or (added and not may_add):
-        raise UserError(f"{path}: does not fit the model that these settings build, at {(misfits + added)[0]}")
-    model.load_state_dict(own | weights)
-    if added:
-        say(f"{len(added)} tensors are not in {path} and start fresh: {added[0]}, ...")
-
-
-def start_from(model: nn.Module, path: Path) -> None:
-    """Take another run's weights. A model with an `adopt` method fits them to its own data first."""
-    state = read_checkpoint(path)
-    adopt = getattr(model, "adopt", None)
-    weights = adopt(state["model"], state["facts"]) if adopt else state["model"]
-    load_weights(model, weights, path, may_add=True)
+    with run.reading(path):
+        state = dict(torch.load(path, map_location="cpu", weights_only=True))
+    return run.complete(models.from_authors(state), path)
 
 
 def restore(state: dict, path: Path, given: dict, device: torch.device) -> tuple[Any, Config]:
     """A checkpoint's model, ready to answer, and its settings under those that were given."""
-    cfg = Config(**data.inherit_settings(state["config"], given, IDENTITY))
+    cfg = run.settings_of(state, given)
     model = build_model(cfg, state["facts"], pretrained=False).to(device).eval()
-    load_weights(model, state["model"], path)
+    models.load_weights(model, state["model"], path)
+    allow_tf32(False)
     return model, cfg
 
 
 def load(ckpt: str | Path = "pretrained", device: str = "cpu", **settings: object) -> tuple[Any, Config]:
     """For use from Python: the model and the settings of a checkpoint, as predict has them."""
-    path = data.checkpoint_path(ckpt, TASK)
+    path = run.path_of(ckpt)
     return restore(read_checkpoint(path), path, settings | {"mode": "predict"}, torch.device(device))
 
 
-# ---- Command line
-
-
-def settings_to_train(given: dict) -> Config:
-    """What is not given is a default, unless an earlier run knows better."""
-    cfg = Config(**given)
-    last = Path(cfg.out_dir, "debug" if cfg.debug else "", "last.pt")
-    state = read_checkpoint(last) if cfg.out_dir and last.exists() else {}
-    defaults = {}
-    if state.get("former_defaults"):  # a run of release 0.1 goes on with that release's defaults and presets
-        defaults = dict(FORMER_DEFAULTS)
-        given = configurator.parse(Config, sys.argv[1:], former=True)
-    elif {"mode", "ckpt", "debug"} <= given.keys():  # a run's config.py, which lacks only what is newer than the run
-        defaults = dict(FORMER_DEFAULTS)
-    start = data.checkpoint_path(cfg.init_from, TASK)
-    if cfg.init_from and (state or start.exists()):  # the weights bring their network
-        saved = (state or read_checkpoint(start))["config"]
-        defaults |= {key: saved[key] for key in MODEL_SETTINGS if key in saved}
-    settings: dict = defaults | given
-    return Config(**settings)
-
-
-def lock_and_train(cfg: Config, device: torch.device) -> dict:
-    out = data.run_folder(RUNS, cfg, IDENTITY, data.read_sources(*SOURCES))
-    with contextlib.closing(data.FolderLock(out)) as lock:
-        gather(lock.take)
-        return train(cfg, device)
-
-
 def eval_or_predict(given: dict, device: torch.device) -> dict | None:
-    path = data.choose_checkpoint(RUNS, Config(**given), TASK)
-    state = read_checkpoint(path)
-    data.announce_checkpoint(path, state, given)
+    path, state = run.choose_checkpoint(Config(**given))
     model, cfg = restore(state, path, given, device)
-
-    if cfg.mode == "eval":
-        deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
-        data.protect_folders([cfg.data, cfg.val_data], cfg.output)
-        _, items, _ = load_data(cfg)
-        data.announce_validation(items, cfg)
-        check_validation(items, cfg, state["facts"])
-        metrics, _ = evaluate(model, items, cfg, state["facts"], device, deadline)
-        return {"step": state["step"]} | metrics
-
-    if not cfg.output:
-        raise UserError("predict needs --output=FOLDER")
-    with torch.no_grad():
-        predict(model, cfg, state["facts"], device)
-    say(f"wrote the folder {cfg.output}" if Path(cfg.output).is_dir() else f"wrote {cfg.output}")
-    return None
+    if cfg.mode == "predict":
+        with torch.no_grad(), run.predicting(cfg):
+            predict(model, cfg, state["facts"], device)
+        return None
+    deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
+    _, items, _ = load_data(cfg)
+    run.check_validation(read_item, items, cfg, state["facts"])
+    metrics, _ = evaluate(model, items, cfg, state["facts"], device, deadline)
+    return {"step": state["step"]} | metrics
 
 
 def main() -> None:
-    with data.plain_errors() as errors:  # Ctrl-C, a bad file or a lost rank: one line and no traceback
-        given = configurator.parse(Config, sys.argv[1:])
-        cfg = Config(**given)
-        errors.debug = cfg.debug
+    with run.from_command_line() as cfg:
         device = set_up_device(cfg)
         torch.set_anomaly_enabled(cfg.debug)
-        result: dict | None
-        if cfg.mode == "train":
-            result = lock_and_train(settings_to_train(given), device)
-        else:
-            result = eval_or_predict(given, device)
-        if result and RANK == 0:
-            print(data.to_json(result))
-        if WORLD > 1:
-            dist.barrier()  # gloo's threads abort the process if they still hold tensors when Python exits
-        if result and not math.isfinite(result.get(BEST_METRIC, 0)):
-            raise UserError(f"the model's {BEST_METRIC} is {result[BEST_METRIC]}; try a lower --lr or --dtype=float32")
+        result = train(cfg, device) if cfg.mode == "train" else eval_or_predict(run.given, device)
+        run.report(cfg, result)
     if WORLD > 1:
+        dist.barrier()
         dist.destroy_process_group()  # not after an error: NCCL would wait for the other ranks
 
+
+# The run's folder, name, lock and records, and the choice of a checkpoint.
+run = data.Run(
+    __file__, Config, TASK, BEST_METRIC, HIGHER_IS_BETTER, OPERATIONAL, MODEL_SETTINGS, FIXED_FACTS, read_checkpoint
+)
+__getattr__ = configurator.moved_names(globals())  # names that now live in other files
 
 if __name__ == "__main__":
     main()

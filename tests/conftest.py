@@ -6,6 +6,7 @@ from helpers import SCRIPTS, Script
 from tiny_data import write_tiny_data
 
 import data
+from toolbox.messages import warn_once
 
 os.environ["OMP_NUM_THREADS"] = "1"  # sums depend on the number of threads
 torch.set_num_threads(1)
@@ -17,7 +18,7 @@ def fresh_start(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("NANOVISION_CACHE", str(tmp_path_factory.mktemp("store")))
     monkeypatch.setenv("NANOVISION_PROCESSES", "1")
     monkeypatch.setattr(data, "SPARE_BYTES", 0)
-    data.warn_once.cache_clear()
+    warn_once.cache_clear()
     torch.manual_seed(0)
 
 

@@ -19,8 +19,8 @@ import huggingface_hub
 import pytest
 import torch
 
-import data
 import models
+from toolbox.process import STOP_SIGNALS
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = sorted(path.stem for path in ROOT.glob("train_*.py"))
@@ -83,7 +83,7 @@ def last_json(out):
 
 def call(module, *args):
     """main() in this process. Returns the JSON line; an error raises SystemExit with its message."""
-    handlers, out = {n: signal.getsignal(n) for n in data.STOP_SIGNALS}, io.StringIO()
+    handlers, out = {n: signal.getsignal(n) for n in STOP_SIGNALS}, io.StringIO()
     try:
         with (
             mock.patch.object(sys, "argv", ["script", *map(str, args)]),

@@ -10,13 +10,16 @@ import av
 import numpy as np
 from PIL import Image
 
-import data
+from legacy.shape import random_robot, render_robot
+from toolbox.files import stable_order
+from toolbox.messages import first_of_kind, warn_once
+from toolbox.scenes import draw_scene, make_scene
 
 
 def forget_notices():
     """Each notice is given once in a process; a test that expects one starts afresh."""
-    data.warn_once.cache_clear()
-    data.first_of_kind.clear()
+    warn_once.cache_clear()
+    first_of_kind.clear()
 
 
 def save(path, array, **options):
@@ -27,7 +30,7 @@ def save(path, array, **options):
 
 @functools.cache
 def scene(seed=0, size=48, time=0):
-    return data.draw_scene(data.make_scene(seed, size), size, time)[0]
+    return draw_scene(make_scene(seed, size), size, time)[0]
 
 
 def write_tiny_data(task, root):
@@ -40,21 +43,21 @@ def write_tiny_data(task, root):
             for time in range(7):
                 save(split / f"{i}/{time}.png", scene(i, 32, time))
         elif task == "panoptic":
-            layers = data.make_scene(i, 48)
-            image, owner = data.draw_scene(layers, 48)
+            layers = make_scene(i, 48)
+            image, owner = draw_scene(layers, 48)
             save(root / f"images/{i}.png", image)
             save(root / f"classes/{i}.png", np.uint8([1 + (layer.label > 1) for layer in layers])[owner])
             save(root / f"instances/{i}.png", owner.astype(np.uint8))
             (root / "classes.txt").write_text("1, backdrop, stuff\n2, object, thing\n")
         else:
-            save(split / f"{i}.png", data.render_robot(data.random_robot(i), 32))
-            np.savetxt(split / f"{i}.csv", 1000 * data.random_robot(i), delimiter=",")
+            save(split / f"{i}.png", render_robot(random_robot(i), 32))
+            np.savetxt(split / f"{i}.csv", 1000 * random_robot(i), delimiter=",")
 
 
 def item_image(task, root, validation):
     names = {"interp": ("train/3/2.png", "val/6/2.png"), "panoptic": ("images/3.png", "images/4.png")}
     if task == "panoptic" and validation:
-        return root / f"images/{data.stable_order(map(str, range(7)), str)[0]}.png"
+        return root / f"images/{stable_order(map(str, range(7)), str)[0]}.png"
     return root / names.get(task, ("train/3.png", "val/6.png"))[validation]
 
 

@@ -9,7 +9,8 @@ import tifffile
 from PIL import Image
 from tiny_data import forget_notices, save, scene
 
-import data
+from toolbox.files import BadFile
+from toolbox.images import levels_of, read_alpha, read_ids, read_image, read_mask
 
 PHOTO = scene(1, 128)[:120]
 GREY = cv2.normalize(PHOTO[..., 1], None, 0, 255, cv2.NORM_MINMAX)
@@ -48,7 +49,7 @@ SLIVERS = {
 @pytest.mark.parametrize("options", [{}, {"compression": "zlib", "byteorder": ">"}])
 def test_a_sliver_of_the_range_is_stretched_and_that_is_said_once(kind, options, capsys):
     for name in ("a.tif", "b.tif"):
-        assert np.array_equal(data.read_image(tiff(name, SLIVERS[kind], **options)), as_rgb(GREY))
+        assert np.array_equal(read_image(tiff(name, SLIVERS[kind], **options)), as_rgb(GREY))
     (notice,) = capsys.readouterr().err.splitlines()
     assert "a.tif" in notice and "stretched" in notice
 
@@ -56,20 +57,20 @@ def test_a_sliver_of_the_range_is_stretched_and_that_is_said_once(kind, options,
 @pytest.mark.parametrize("name", ["a.png", "lzw.tif", "a.pgm"])
 def test_twelve_bits_in_other_formats(name):
     cv2.imwrite(name, COUNTS * 16)  # its TIFFs are LZW
-    assert np.array_equal(data.read_image(Path(name)), as_rgb(GREY))
+    assert np.array_equal(read_image(Path(name)), as_rgb(GREY))
 
 
 @pytest.mark.parametrize("name", ["a.png", "lzw.tif", "plain.tif"])
 def test_deep_colour_keeps_its_balance(name):
     colour = np.dstack([COUNTS, COUNTS // 2, COUNTS // 4])
     cv2.imwrite(name, colour[..., ::-1] * 13, [cv2.IMWRITE_TIFF_COMPRESSION, 1] if name == "plain.tif" else [])
-    assert np.array_equal(data.read_image(Path(name)), colour)
+    assert np.array_equal(read_image(Path(name)), colour)
 
 
 @pytest.mark.parametrize(("dtype", "unit"), [(np.uint16, 257), (np.float32, 1), (np.float64, 1 / 255)])
 def test_a_full_range_picture_is_not_stretched(dtype, unit):
     hazy = 60 + PHOTO // 2
-    assert np.array_equal(data.read_image(tiff("a.tif", hazy.astype(dtype) * unit, photometric="rgb")), hazy)
+    assert np.array_equal(read_image(tiff("a.tif", hazy.astype(dtype) * unit, photometric="rgb")), hazy)
 
 
 def test_hot_pixels_and_missing_values_do_not_set_the_range():
@@ -79,12 +80,12 @@ def test_hot_pixels_and_missing_values_do_not_set_the_range():
     counts[7, 7] = -np.inf
     expected = GREY.copy()
     expected[[5, 6, 7], [5, 6, 7]] = 255, 0, 0
-    assert np.array_equal(data.read_image(tiff("a.tif", counts)), as_rgb(expected))
+    assert np.array_equal(read_image(tiff("a.tif", counts)), as_rgb(expected))
 
 
 @pytest.mark.parametrize("value", [0, 300, 65535])
 def test_a_flat_image_is_read_as_stored(value):
-    assert (data.read_image(tiff("a.tif", np.full((5, 6), value, np.uint16))) == round(value / 257)).all()
+    assert (read_image(tiff("a.tif", np.full((5, 6), value, np.uint16))) == round(value / 257)).all()
 
 
 def test_frames_share_one_scale_and_so_do_not_flicker():
@@ -92,10 +93,10 @@ def test_frames_share_one_scale_and_so_do_not_flicker():
     flash = quiet.copy()
     flash[:10, :10] = 500 + 255 * 8
     paths = [tiff(f"{i}.tif", frame) for i, frame in enumerate([quiet, flash, quiet])]
-    levels = data.levels_of(paths)
+    levels = levels_of(paths)
     for path in paths:
-        assert np.array_equal(data.read_image(path, levels)[10:], as_rgb(np.minimum(GREY, 100))[10:])
-    assert data.levels_of([save("a.png", PHOTO)]) is None
+        assert np.array_equal(read_image(path, levels)[10:], as_rgb(np.minimum(GREY, 100))[10:])
+    assert levels_of([save("a.png", PHOTO)]) is None
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -103,7 +104,7 @@ def test_a_deep_tiff_is_turned_as_its_8_bit_twin_is(orientation):
     exif = Image.Exif()
     exif[274] = orientation
     deep = tiff("a.tif", COUNTS * 257, extratags=[(274, "H", 1, orientation)])
-    assert np.array_equal(data.read_image(deep), data.read_image(save("a.png", GREY, exif=exif)))
+    assert np.array_equal(read_image(deep), read_image(save("a.png", GREY, exif=exif)))
 
 
 CHANNEL_WRITERS = {
@@ -118,25 +119,25 @@ CHANNEL_WRITERS = {
 def test_every_channel_is_used(writer, capsys):
     write = CHANNEL_WRITERS[writer]
     bright_and_faint = [COUNTS * 257, OTHER.astype(np.uint16) + 100]
-    assert np.array_equal(data.read_image(write(bright_and_faint)), np.dstack([GREY, OTHER, 0 * GREY]))
+    assert np.array_equal(read_image(write(bright_and_faint)), np.dstack([GREY, OTHER, 0 * GREY]))
     assert "2 channels" in capsys.readouterr().err
-    assert np.array_equal(data.read_image(write([np.full_like(GREY, 4), GREY])), as_rgb(GREY))
-    assert np.array_equal(data.read_image(write([np.full_like(COUNTS, 4), COUNTS * 16])), as_rgb(GREY))
+    assert np.array_equal(read_image(write([np.full_like(GREY, 4), GREY])), as_rgb(GREY))
+    assert np.array_equal(read_image(write([np.full_like(COUNTS, 4), COUNTS * 16])), as_rgb(GREY))
 
 
 def test_a_real_alpha_in_a_tiff_is_no_channel():
     alpha = np.where(GREY > 100, 255, 0).astype(np.uint8)
     path = save("a.tif", np.dstack([GREY, alpha]))
-    assert np.array_equal(data.read_image(path), as_rgb(GREY))
-    assert np.array_equal(data.read_alpha(path), alpha)
+    assert np.array_equal(read_image(path), as_rgb(GREY))
+    assert np.array_equal(read_alpha(path), alpha)
 
 
 def test_too_many_channels_are_named():
-    with pytest.raises(data.BadFile, match=r"a\.tif: has 5 channels"):
-        data.read_image(CHANNEL_WRITERS["Fiji"]([GREY] * 5))
+    with pytest.raises(BadFile, match=r"a\.tif: has 5 channels"):
+        read_image(CHANNEL_WRITERS["Fiji"]([GREY] * 5))
 
 
-@pytest.mark.parametrize("read", [data.read_image, data.read_mask, data.read_ids])
+@pytest.mark.parametrize("read", [read_image, read_mask, read_ids])
 def test_a_stack_or_an_animation_is_not_cut_to_its_first_page(read):
     tiff("fiji.tif", np.stack([COUNTS] * 5), imagej=True, metadata={"axes": "ZYX"})
     for _ in range(5):
@@ -145,35 +146,35 @@ def test_a_stack_or_an_animation_is_not_cut_to_its_first_page(read):
     for name in ("pillow.tif", "a.gif", "a.png", "a.webp"):
         pages[0].save(name, save_all=True, append_images=pages[1:])
     for path in Path().iterdir():
-        with pytest.raises(data.BadFile, match=f"{path}: is (a stack of 5 pages|an animation of 5 frames)"):
+        with pytest.raises(BadFile, match=f"{path}: is (a stack of 5 pages|an animation of 5 frames)"):
             read(path)
 
 
 def test_a_preview_inside_a_photo_is_no_stack():
     for name, form in (("a.tif", "TIFF"), ("a.jpg", "MPO")):
         save(name, PHOTO, format=form, save_all=True, append_images=[Image.fromarray(PHOTO[::4, ::4])])
-        assert data.read_image(Path(name)).shape == PHOTO.shape
+        assert read_image(Path(name)).shape == PHOTO.shape
 
 
 @pytest.mark.parametrize("dtype", [np.uint16, np.int32, np.uint32, np.int64, np.uint64, np.float32, np.float64])
 def test_label_ids_are_never_scaled(dtype):
-    assert np.array_equal(data.read_ids(tiff("a.tif", (COUNTS * 3).astype(dtype))), COUNTS * 3)
+    assert np.array_equal(read_ids(tiff("a.tif", (COUNTS * 3).astype(dtype))), COUNTS * 3)
 
 
 def test_labels_that_are_no_ids_are_refused():
     for values in (GREY / 255, COUNTS.astype(np.int64) << 40):
-        with pytest.raises(data.BadFile, match=f"whole numbers.*{values.dtype}"):
-            data.read_ids(tiff("a.tif", values))
-    with pytest.raises(data.BadFile, match="2 channels"):
-        data.read_ids(CHANNEL_WRITERS["Fiji"]([GREY, OTHER]))
+        with pytest.raises(BadFile, match=f"whole numbers.*{values.dtype}"):
+            read_ids(tiff("a.tif", values))
+    with pytest.raises(BadFile, match="2 channels"):
+        read_ids(CHANNEL_WRITERS["Fiji"]([GREY, OTHER]))
 
 
 @pytest.mark.parametrize("share", [0, 0.001, 0.5])
 def test_a_torn_tiff_is_named_and_nothing_else_is_printed(share, capsys, caplog):
     whole = tiff("a.tif", COUNTS).read_bytes()
     Path("a.tif").write_bytes(whole[: int(len(whole) * share)])
-    with pytest.raises(data.BadFile, match=r"a\.tif: cannot be read"):
-        data.read_image(Path("a.tif"))
+    with pytest.raises(BadFile, match=r"a\.tif: cannot be read"):
+        read_image(Path("a.tif"))
     assert not capsys.readouterr().err and not caplog.records
 
 
@@ -181,9 +182,9 @@ def test_a_torn_tiff_is_named_and_nothing_else_is_printed(share, capsys, caplog)
 def test_many_saturated_or_missing_pixels_do_not_set_the_range(dtype, marker):
     counts = np.vstack([COUNTS * 16, COUNTS[:2]]).astype(dtype)
     counts[-2:] = marker
-    assert np.array_equal(data.read_image(tiff("a.tif", counts))[:-2], as_rgb(GREY))
+    assert np.array_equal(read_image(tiff("a.tif", counts))[:-2], as_rgb(GREY))
 
 
 def test_a_deep_negative_is_named(capsys):
-    data.read_image(tiff("a.tif", COUNTS * 16, photometric="miniswhite"))
+    read_image(tiff("a.tif", COUNTS * 16, photometric="miniswhite"))
     assert "shown as a negative" in capsys.readouterr().err

@@ -12,7 +12,7 @@ from helpers import finish, start
 from PIL import Image, ImageCms
 from tiny_data import forget_notices, save, scene
 
-import data
+from toolbox.images import read_ids, read_image, read_mask, resize, write_image
 
 PHOTO = scene()[:37, :45]
 GREY = PHOTO[..., 1]
@@ -55,7 +55,7 @@ def test_an_ordinary_file_gives_the_same_result_as_a_clean_one(script, name):
 @pytest.mark.parametrize("size", [(1, 1), (2, 7), (3, 200), (131, 5)])
 def test_tiny_and_odd_sizes(script, size):
     for i in range(2):
-        save(f"in/{i}.png", data.resize(scene(0, 48, i), *size))
+        save(f"in/{i}.png", resize(scene(0, 48, i), *size))
     script.predict("in")
     pictures = [Image.open(path).size[::-1] for path in Path("result").rglob("*.png")]
     assert pictures and (script.task == "shape" or set(pictures) == {size})
@@ -86,10 +86,10 @@ def test_masks_in_every_mode():
     ]
     forms += [np.dstack([full, 0 * full, 0 * full]), (inside * (1 + GREY % 2)).astype(np.uint8)]
     for i, form in enumerate(forms):
-        assert np.array_equal(data.read_mask(save(f"{i}.png", form)), full), i
-    assert np.array_equal(data.read_mask(save("soft.png", GREY)), GREY)
-    assert np.array_equal(data.read_ids(save("palette.png", palette)), 2 * inside)
-    assert data.read_ids(save("wide.png", inside.astype(np.uint16) * 26001)).max() == 26001
+        assert np.array_equal(read_mask(save(f"{i}.png", form)), full), i
+    assert np.array_equal(read_mask(save("soft.png", GREY)), GREY)
+    assert np.array_equal(read_ids(save("palette.png", palette)), 2 * inside)
+    assert read_ids(save("wide.png", inside.astype(np.uint16) * 26001)).max() == 26001
 
 
 INSIDE = np.median(GREY) < GREY
@@ -112,19 +112,19 @@ TWO_VALUES = {
 def test_any_two_values_make_a_hard_mask(kind):
     stored = TWO_VALUES[kind][INSIDE.astype(int)]
     tifffile.imwrite("mask.tif", stored)
-    assert np.array_equal(data.read_mask(Path("mask.tif")), INSIDE * 255)
+    assert np.array_equal(read_mask(Path("mask.tif")), INSIDE * 255)
     if stored.itemsize <= 2:
-        assert np.array_equal(data.read_mask(save("mask.png", stored)), INSIDE * 255)
+        assert np.array_equal(read_mask(save("mask.png", stored)), INSIDE * 255)
 
 
 def test_labels_are_hard_and_a_faint_soft_mask_is_named(capsys):
     forget_notices()
     for labels in (np.uint8([18, 40]), np.uint16([300, 301])):
-        assert np.array_equal(data.read_mask(save("labels.png", INSIDE * labels[GREY % 2])), INSIDE * 255)
-    assert np.array_equal(data.read_mask(save("empty.png", 0 * GREY)), 0 * GREY)
-    assert (data.read_mask(save("full.png", GREY | 255)) == 255).all()
+        assert np.array_equal(read_mask(save("labels.png", INSIDE * labels[GREY % 2])), INSIDE * 255)
+    assert np.array_equal(read_mask(save("empty.png", 0 * GREY)), 0 * GREY)
+    assert (read_mask(save("full.png", GREY | 255)) == 255).all()
     assert not capsys.readouterr().err
-    assert np.array_equal(data.read_mask(save("faint.png", GREY.astype(np.uint16) // 2 * 257)), GREY // 2)
+    assert np.array_equal(read_mask(save("faint.png", GREY.astype(np.uint16) // 2 * 257)), GREY // 2)
     assert "faint.png" in capsys.readouterr().err
 
 
@@ -134,7 +134,7 @@ PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 @pytest.mark.parametrize("name", ["in.png", "in.tif", "in.webp"])
 def test_alpha_and_profile_reach_the_output_upright(name):
     source = save(name, np.rot90(np.dstack([PHOTO, GREY])), icc_profile=PROFILE, lossless=True, **sideways())
-    data.write_image(Path("out.png"), 255 - data.read_image(source), like=source)
+    write_image(Path("out.png"), 255 - read_image(source), like=source)
     with Image.open("out.png") as result:
         assert np.array_equal(result, np.dstack([255 - PHOTO, GREY]))
         assert result.info["icc_profile"] == PROFILE
@@ -142,7 +142,7 @@ def test_alpha_and_profile_reach_the_output_upright(name):
 
 def test_an_opaque_photo_gives_its_profile_and_no_alpha():
     source = save("in.jpg", PHOTO, icc_profile=PROFILE)
-    data.write_image(Path("out.png"), PHOTO, like=source)
+    write_image(Path("out.png"), PHOTO, like=source)
     with Image.open("out.png") as result:
         assert (result.mode, result.info["icc_profile"]) == ("RGB", PROFILE)
 
@@ -151,7 +151,7 @@ def test_what_an_output_cannot_carry_is_named(capsys):
     forget_notices()
     grey_profile = PROFILE[:16] + b"GRAY" + PROFILE[20:]
     source = save("in.png", np.dstack([GREY, GREY]), icc_profile=grey_profile)
-    data.write_image(Path("out.jpg"), PHOTO, like=source)
+    write_image(Path("out.jpg"), PHOTO, like=source)
     notices = capsys.readouterr().err
     assert "profile is dropped" in notices and "transparency is dropped" in notices
     with Image.open("out.jpg") as result:

@@ -14,6 +14,10 @@ from tiny_data import forget_notices, save, scene
 
 import data
 from configurator import UserError
+from predict.jobs import list_inputs
+from toolbox.files import BadFile, list_files, read_json, read_list, write_json
+from toolbox.images import read_image
+from toolbox.video import is_video
 
 PHOTO = scene()[:37, :45]
 
@@ -40,17 +44,17 @@ def test_predict_never_overwrites_its_inputs(script):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_lists_and_json_as_windows_and_spreadsheets_save_them(encoding):
     Path("list.txt").write_bytes('a\\b.jpg\r\n\r\n"é c.jpg",,\r\n d.jpg ;\r\n;;\r\n'.encode(encoding))
-    assert data.read_list(Path("list.txt")) == ["a/b.jpg", "é c.jpg", "d.jpg"]
+    assert read_list(Path("list.txt")) == ["a/b.jpg", "é c.jpg", "d.jpg"]
     Path("a.json").write_bytes(
         json.dumps({"é": 1}, indent=1, ensure_ascii=False).replace("\n", "\r\n").encode(encoding)
     )
-    assert data.read_json(Path("a.json")) == {"é": 1}
+    assert read_json(Path("a.json")) == {"é": 1}
 
 
 def test_names_sort_naturally():
     for name in ("f10", "f2", "f1"):
         save(f"{name}.png", PHOTO)
-    assert [path.stem for path in data.list_files(Path())] == ["f1", "f2", "f10"]
+    assert [path.stem for path in list_files(Path())] == ["f1", "f2", "f10"]
 
 
 def test_phone_formats_are_read_and_whatever_is_skipped_is_named_once(capsys):
@@ -60,21 +64,21 @@ def test_phone_formats_are_read_and_whatever_is_skipped_is_named_once(capsys):
     for name in ("f.HEIC", "g.dng", "notes.txt", ".DS_Store"):
         Path("in", name).write_bytes(b"something")
     for _ in range(2):
-        inputs = data.list_inputs("in", "input")
+        inputs = list_inputs("in", "input")
     assert list(inputs) == ["a", "b", "c", "d"]
     for path in inputs.values():
-        assert not data.is_video(path) and np.abs(data.read_image(path).astype(int) - PHOTO).mean() < 10
+        assert not is_video(path) and np.abs(read_image(path).astype(int) - PHOTO).mean() < 10
     assert capsys.readouterr().err.splitlines() == [
         "in: skipped 2 (f.HEIC, g.dng): this picture format is not read; convert to PNG, JPEG or TIFF",
         "in: skipped 1 (notes.txt): this script reads no such files",
         "in: skipped 1 (older): predict does not look into subfolders",
     ]
-    with pytest.raises(data.BadFile, match="f.HEIC.*convert to"):
-        data.read_image(Path("in/f.HEIC"))
+    with pytest.raises(BadFile, match="f.HEIC.*convert to"):
+        read_image(Path("in/f.HEIC"))
 
 
 def listed(folder):
-    return sorted(path.name for path in data.list_files(Path(folder), deep=True))
+    return sorted(path.name for path in list_files(Path(folder), deep=True))
 
 
 def test_link_loops_neither_hang_nor_leak_validation_into_training(capsys):
@@ -128,5 +132,5 @@ def test_data_may_be_one_video_only_where_the_script_says_so():
 
 def test_json_is_always_valid():
     value = {"a": np.float32("nan"), "b": (np.int64(1), -np.inf), "c": np.array([[0.5, np.nan]]), "d": '"NaN"'}
-    data.write_json(Path("a.json"), value)
+    write_json(Path("a.json"), value)
     assert json.loads(Path("a.json").read_text()) == {"a": None, "b": [1, None], "c": [[0.5, None]], "d": '"NaN"'}

@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 
 import data
+from toolbox.cache import cached
 
 
 def test_ten_times_the_data_costs_only_its_listing(script, monkeypatch):
@@ -35,5 +36,5 @@ def test_ten_times_the_data_costs_only_its_listing(script, monkeypatch):
 def test_the_cache_is_bounded(monkeypatch):
     monkeypatch.setattr(data, "cached_bytes", 0)
     monkeypatch.setattr(data, "CACHE_BYTES", 3000)
-    make = data.cached(lambda i: np.zeros(1000, np.uint8))
+    make = cached(lambda i: np.zeros(1000, np.uint8))
     assert [make(i) is make(i) for i in range(5)] == [True, True, True, False, False]

@@ -7,6 +7,7 @@ from tiny_data import forget_notices, save, scene
 
 import data
 import train_harmonizer as harmonizer
+from toolbox.files import write_json
 
 
 def test_layouts():
@@ -27,7 +28,7 @@ def write_coco(path, file_name, segmentations):
         for i, outline in enumerate(segmentations)
     ]
     images = [{"id": 1, "file_name": file_name, "width": 48, "height": 48}]
-    data.write_json(Path(path), {"images": images, "annotations": things, "categories": [{"id": 1, "name": "box"}]})
+    write_json(Path(path), {"images": images, "annotations": things, "categories": [{"id": 1, "name": "box"}]})
 
 
 def test_coco_polygons_and_rle_give_the_same_mask_and_crowds_are_counted(capsys):

@@ -8,8 +8,11 @@ from helpers import CPU, shared
 from tiny_data import save, scene
 
 import data
-import models
 import train_interp as interp
+from predict.interp import is_cut
+from toolbox.images import resize
+from toolbox.tensors import to_tensor
+from toolbox.video import read_video, write_video
 
 
 def test_layouts():
@@ -44,8 +47,8 @@ def test_snu_film_levels_are_scored_apart(tiny):
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
 def test_a_video_with_dropped_frames_keeps_its_pieces_and_its_times(name):
     places = [*range(3), *range(11, 48)]
-    data.write_video(Path(name), ((Fraction(i, 30), scene(0, 32, i)) for i in places), Fraction(30), like=None)
-    times, frames = zip(*data.read_video(Path(name)))
+    write_video(Path(name), ((Fraction(i, 30), scene(0, 32, i)) for i in places), Fraction(30), like=None)
+    times, frames = zip(*read_video(Path(name)))
     pieces = [data.read_frames(clip, range(len(clip.frames))) for clip in data.find_clips(Path.cwd())[0]]
     assert np.array_equal(np.concatenate(pieces), frames)
     assert [float(30 * time) for time in times] == pytest.approx(places, abs=0.7)
@@ -56,8 +59,5 @@ def test_shared_layouts_and_the_cut():
         len(interp.load_data(interp.Config(data=str(shared(f"data/{n}")), mode="eval"))[1])
         for n in ("clips", "middlebury")
     ]
-    frames = [
-        models.to_tensor(data.resize(image, 72, 96), CPU)
-        for _, image in data.read_video(shared("data/clips/files/with_cut.mp4"))
-    ]
-    assert counts == [120, 12] and [i for i in range(47) if models.is_cut(*frames[i : i + 2])] == [23]
+    frames = [to_tensor(resize(image, 72, 96), CPU) for _, image in read_video(shared("data/clips/files/with_cut.mp4"))]
+    assert counts == [120, 12] and [i for i in range(47) if is_cut(*frames[i : i + 2])] == [23]

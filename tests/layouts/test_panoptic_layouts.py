@@ -10,6 +10,10 @@ from skimage.measure import points_in_poly
 from tiny_data import save, scene
 
 import data
+from predict.panoptic import list_scene_inputs
+from toolbox.files import read_json, write_bytes, write_json
+from toolbox.outlines import decompress_runs, polygon_pixels
+from toolbox.scenes import SCENE_CLASSES
 
 
 @pytest.fixture
@@ -60,7 +64,7 @@ def test_street_layouts(script, layout, values, expected):
     assert script.train(f"--data={layout}", "--shots=@0", "--out_dir=run")["step"] == 4
     if layout == "cityscapes":
         script.eval("--ckpt=run/last.pt", "--output=result")
-        written = data.read_json(Path("result/panoptic.json"))
+        written = read_json(Path("result/panoptic.json"))
         assert [entry["image_id"] for entry in written["annotations"]] == ["ulm_000001_000019"]
         assert [c["id"] for c in written["categories"] if c["name"] in ("road", "car")] == [7, 26]
 
@@ -82,13 +86,13 @@ def write_coco(path, folder, shapes=POLYGONS, prefix="", numbers=range(3), paren
         for k, shape in enumerate(shapes)
     ]
     categories = [*parent, {"id": 1, "name": "cell", "supercategory": "cells"}]
-    data.write_json(Path(path), {"images": images, "annotations": annotations, "categories": categories})
+    write_json(Path(path), {"images": images, "annotations": annotations, "categories": categories})
     for i in numbers:
         save(f"{folder}/{i}.png", scene(i)[:16, :20])
 
 
 def write_labelme(path, shapes):
-    data.write_json(Path(path), {"version": "5.4.1", "shapes": shapes, "imageHeight": 16, "imageWidth": 20})
+    write_json(Path(path), {"version": "5.4.1", "shapes": shapes, "imageHeight": 16, "imageWidth": 20})
 
 
 def write_export(layout):
@@ -146,13 +150,13 @@ def test_each_export_is_read_to_the_pixel_and_trains(script, layout, capsys):
 def test_polygons_hold_the_pixels_that_scikit_image_finds_inside(seed):
     corners = np.random.default_rng(seed).uniform(-5, 35, (7, 2))  # it crosses itself, and leaves the picture
     mask = np.zeros((24, 30), bool)
-    mask[data.polygon_pixels(corners, 24, 30)] = True
+    mask[polygon_pixels(corners, 24, 30)] = True
     centres = np.indices(mask.shape)[::-1].reshape(2, -1).T + 0.5
     assert np.array_equal(mask.ravel(), points_in_poly(centres, corners))
 
 
 def test_compressed_runs_may_shrink():
-    assert data.decompress_runs("b1?5MN") == [50, 15, 5, 12, 3]  # M and N are -3 and -2
+    assert decompress_runs("b1?5MN") == [50, 15, 5, 12, 3]  # M and N are -3 and -2
 
 
 def test_labelme_groups_circles_masks_and_ignored_regions():
@@ -230,7 +234,7 @@ def test_absent_classes_void_and_validation_on_the_shots_are_said(script, capsys
 )
 def test_an_unknown_folder_is_described(script, other, lack):
     save("set/a.png", scene())
-    data.write_bytes(Path("set", other), Path("set/a.png").read_bytes())
+    write_bytes(Path("set", other), Path("set/a.png").read_bytes())
     message = refusal(script.train, "--data=set")
     assert lack in message and ".png file" in message
 
@@ -254,10 +258,10 @@ def test_eval_leaves_the_training_labels_unopened(script, kind):
 def test_cvats_brush_draws_objects_and_other_crowds_are_said(attributes, objects, capsys):
     write_export("rle")
     path = Path("set/annotations/instances_train.json")
-    labels = data.read_json(path)
+    labels = read_json(path)
     for entry in labels["annotations"]:
         entry |= {"iscrowd": 1, "attributes": attributes}
-    data.write_json(path, labels)
+    write_json(path, labels)
     census = data.take_census(data.find_scenes(Path("set"))[0], tuple(data.read_categories(Path("set"))))
     assert census.objects.sum() == objects
     assert ("labelled as a crowd" in capsys.readouterr().err) == (not objects)
@@ -277,9 +281,9 @@ def test_names_stay_apart_and_an_image_labelled_twice_is_refused(script):
     for image in images:
         save(f"set/{image['file_name']}", scene()[:16, :20])
     labels = {"images": images, "annotations": [], "categories": [{"id": 1, "name": "cell"}]}
-    data.write_json(Path("set/annotations.json"), labels)
+    write_json(Path("set/annotations.json"), labels)
     assert len({item.name for item in data.find_scenes(Path("set"))[0]}) == 2
-    data.write_json(Path("set/train.json"), labels)
+    write_json(Path("set/train.json"), labels)
     assert "both label" in refusal(script.train, "--data=set")
 
 
@@ -295,9 +299,9 @@ def test_predict_takes_a_folders_own_pictures_whatever_lies_below_them():
     for name in ("new", "old", "old_masks"):
         save(f"set/{name}.png", OBJECTS)
     Path("set/result.json").write_text("no JSON")
-    assert list(data.list_scene_inputs("set")) == ["new", "old"]
+    assert list(list_scene_inputs("set")) == ["new", "old"]
 
 
 def test_the_training_set_unpacks_into_three(script):
     shots, pool, categories = script.module.load_data(script.module.Config(shots="2"))[0]
-    assert (len(shots), pool, len(categories)) == (2, [], len(data.SCENE_CLASSES))
+    assert (len(shots), pool, len(categories)) == (2, [], len(SCENE_CLASSES))

@@ -5,11 +5,14 @@ import pytest
 from helpers import shared
 
 import data
+from legacy.shape import read_curve
+from toolbox.files import BadFile
+from toolbox.images import read_image
 
 
 def label(text, encoding="utf-8"):
     Path("a.csv").write_bytes(text.encode(encoding))
-    return data.read_curve(data.RobotFrame("a", "a", Path("a.png"), Path("a.csv")))
+    return read_curve(data.RobotFrame("a", "a", Path("a.png"), Path("a.csv")))
 
 
 @pytest.mark.parametrize(
@@ -29,7 +32,7 @@ def test_a_csv_as_people_save_it(text, encoding):
 
 @pytest.mark.parametrize("line", ["1,2", "1,two,3", "1,nan,3", "1,,3", "1,5,0,0,2,5"])
 def test_a_malformed_label_is_named_with_its_line(line):
-    with pytest.raises(data.BadFile, match="a.csv, line 3"):
+    with pytest.raises(BadFile, match="a.csv, line 3"):
         label(f"x,y,z\n0,0,0\n{line}\n4,4,4\n5,5,5\n")
 
 
@@ -82,25 +85,25 @@ def test_a_header_names_the_columns_and_the_unit(header, row, scale):
     ],
 )
 def test_a_table_that_could_be_misread_is_refused(header, row, cause):
-    with pytest.raises(data.BadFile, match=f"a.csv, line 1: .*{cause}"):
+    with pytest.raises(BadFile, match=f"a.csv, line 1: .*{cause}"):
         tip_mm(header, row)
 
 
 @pytest.mark.parametrize("count", [3, 5])
 def test_a_curve_laid_out_in_three_rows_is_refused(count):
-    with pytest.raises(data.BadFile, match="along rows"):
+    with pytest.raises(BadFile, match="along rows"):
         label("\n".join(",".join(map(str, axis)) for axis in zip(*POINTS[:count])))
 
 
 def test_a_spreadsheet_error_is_no_comment():
-    with pytest.raises(data.BadFile, match="a.csv, line 2"):
+    with pytest.raises(BadFile, match="a.csv, line 2"):
         label("# made by a script\n#DIV/0!,0,0\n4,4,4\n5,5,5\n")
 
 
 def test_a_missing_label_is_named_and_units_are_recognised():
     frame = data.RobotFrame("a", "a", Path("a.png"), Path("a.csv").resolve())
-    with pytest.raises(data.BadFile, match="a.csv: the label of a.png is missing"):
-        data.read_curve(frame)
+    with pytest.raises(BadFile, match="a.csv: the label of a.png is missing"):
+        read_curve(frame)
     for name, tip, unit in (("m", 0.25, "auto"), ("mm", 250, "auto"), ("cm", 25, "cm")):
         Path(name).write_text(f"0,0,0\n0,0,{tip}\n")
         assert data.read_label(frame._replace(label=Path(name).resolve()), unit)[-1, 2] == 0.25
@@ -108,6 +111,6 @@ def test_a_missing_label_is_named_and_units_are_recognised():
 
 def test_both_moss_sets_come_into_one_frame():
     (sim,), (real,) = (data.find_robot_frames(shared(f"data/moss/MoSS-{name}"))[1] for name in ("Sim", "Real"))
-    assert data.read_curve(sim)[[0, -1]] == pytest.approx(np.array([[0, 0, 0], [0.0167158, -0.122299, 0.200497]]))
-    assert data.read_curve(real)[-1] == pytest.approx([-0.0039, 0.0134, 0.2494])
-    assert np.array_equal(data.read_view(sim, (), 512), data.read_image(sim.image)[68:580, 397:909])
+    assert read_curve(sim)[[0, -1]] == pytest.approx(np.array([[0, 0, 0], [0.0167158, -0.122299, 0.200497]]))
+    assert read_curve(real)[-1] == pytest.approx([-0.0039, 0.0134, 0.2494])
+    assert np.array_equal(data.read_view(sim, (), 512), read_image(sim.image)[68:580, 397:909])

@@ -13,6 +13,10 @@ from tiny_data import save, scene
 import data
 import models
 import train_harmonizer as harmonizer
+from toolbox.backbones import Dino
+from toolbox.images import resize
+from toolbox.tensors import resize_maps, to_image, to_tensor
+from toolbox.weights import rename_by
 
 SQUARE = np.pad(np.full((24, 24), 255, np.uint8), 12)
 ARGUMENTS = torch.tensor([[0.1, -0.2, 0.25, 0.3, -0.15, 0.2]])
@@ -85,10 +89,10 @@ def test_metrics_agree_with_scikit_image():
 
 
 def test_strips_equal_the_whole_frame():
-    image, mask = data.resize(scene(), 700, 600), data.resize(scene(1)[..., 0], 700, 600)
+    image, mask = resize(scene(), 700, 600), resize(scene(1)[..., 0], 700, 600)
     mask[:, :100] = 0
-    whole = models.filter_stages(models.to_tensor(image, CPU), ARGUMENTS)
-    expected = models.to_image(whole[0].lerp(whole[-1], models.to_tensor(mask[..., None], CPU)))
+    whole = models.filter_stages(to_tensor(image, CPU), ARGUMENTS)
+    expected = to_image(whole[0].lerp(whole[-1], to_tensor(mask[..., None], CPU)))
     result = models.harmonize(image, mask, ARGUMENTS)
     assert np.abs(result.astype(int) - expected).max() <= 1 and np.array_equal(result[:, :100], image[:, :100])
 
@@ -166,7 +170,7 @@ def test_eval_reports_the_harm_to_a_good_photo_and_whether_it_made_things_worse(
 
 def test_dino_runs_once_for_each_photo_and_stays_out_of_the_checkpoint(script, monkeypatch):
     passes = []
-    dino = models.Dino("small")
+    dino = Dino("small")
     del dino.layer[1:]
     dino.register_forward_hook(lambda *_: passes.append(1))
     monkeypatch.setattr(models, "frozen_dino", lambda weights, device: dino)
@@ -184,7 +188,7 @@ def test_the_published_network_gives_the_authors_outputs_from_their_file(referen
     torch.save(seeded_weights(expected["shapes"], expected["gain"]), "harmonizer.pth")
     model, cfg = harmonizer.load("harmonizer.pth")
     assert sum(parameter.numel() for parameter in model.parameters()) == 4_726_882
-    image, mask = (models.resize(reference[key], (cfg.size, cfg.size)) for key in ("image", "mask"))
+    image, mask = (resize_maps(reference[key], (cfg.size, cfg.size)) for key in ("image", "mask"))
     torch.testing.assert_close(model(image, mask), torch.tensor(expected["output"]), atol=1e-3, rtol=0)
 
     _, arguments = harmonizer.harmonize(model, cfg, scene(), SQUARE)
@@ -223,7 +227,7 @@ def test_timms_names_reach_each_kind_of_layer():
         "bn2.weight": (1280,),
     }
     own = models.PublishedHarmonizer().state_dict()
-    assert {key: own[models.rename_by(models.PublishedHarmonizer.TIMM_NAMES, key)].shape for key in names} == names
+    assert {key: own[rename_by(models.PublishedHarmonizer.TIMM_NAMES, key)].shape for key in names} == names
 
 
 @pytest.mark.parametrize("size", [32, 48])

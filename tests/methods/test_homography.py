@@ -12,6 +12,9 @@ import configurator
 import data
 import models
 import train_homography as homography
+from toolbox.alignment import Evidence, expected_error
+from toolbox.geometry import cell_centres, fit_homography, project, warp
+from toolbox.tensors import to_image, to_tensor
 
 CORNERS = np.float32([[0, 0], [128, 0], [128, 128], [0, 128]])
 LABEL_FREE = ["photometric", "perceptual", "cosine", "triplet", "ihome", "bihome"]
@@ -29,15 +32,13 @@ def objective_and_batch(**settings):
 @settings(derandomize=True, deadline=None, database=None, max_examples=40)
 @given(offsets)
 def test_solves_and_warps_agree_with_opencv(d):
-    H = models.fit_homography(torch.tensor(CORNERS[None]), torch.tensor((CORNERS + d)[None]), 128)
+    H = fit_homography(torch.tensor(CORNERS[None]), torch.tensor((CORNERS + d)[None]), 128)
     expected = cv2.getPerspectiveTransform(CORNERS, CORNERS + d)
     inner = np.float64([[[10, 20], [100, 64], [64, 120]]])
-    assert models.project(H, torch.tensor(inner)).numpy() == pytest.approx(
-        cv2.perspectiveTransform(inner, expected), abs=1e-3
-    )
+    assert project(H, torch.tensor(inner)).numpy() == pytest.approx(cv2.perspectiveTransform(inner, expected), abs=1e-3)
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     theirs = cv2.warpPerspective(scene(0, 128)[:100], expected, (120, 90), flags=flags)
-    ours = models.to_image(models.warp(models.to_tensor(scene(0, 128)[:100], CPU), H, (90, 120)))
+    ours = to_image(warp(to_tensor(scene(0, 128)[:100], CPU), H, (90, 120)))
     assert np.abs(ours.astype(int) - theirs).mean() < 0.3
 
 
@@ -45,12 +46,10 @@ def test_weights_leave_outliers_out_and_degenerate_corners_stay_finite():
     points = torch.rand(1, 50, 2) * 128
     moved, weight = points * 1.1 + 3, torch.ones(1, 50)
     moved[:, :10], weight[:, :10] = 0, 0
-    assert models.project(models.fit_homography(points, moved, 128, weight), points) == pytest.approx(
-        points * 1.1 + 3, abs=1e-3
-    )
+    assert project(fit_homography(points, moved, 128, weight), points) == pytest.approx(points * 1.1 + 3, abs=1e-3)
     for flat in (torch.zeros(1, 4, 2), torch.arange(4.0)[None, :, None].repeat(1, 1, 2)):
-        H = models.fit_homography(torch.tensor(CORNERS[None]), flat.requires_grad_(), 128)
-        models.warp(torch.rand(1, 1, 8, 8), H, (8, 8)).sum().backward()
+        H = fit_homography(torch.tensor(CORNERS[None]), flat.requires_grad_(), 128)
+        warp(torch.rand(1, 1, 8, 8), H, (8, 8)).sum().backward()
         assert H.isfinite().all() and flat.grad.isfinite().all()
 
 
@@ -78,7 +77,7 @@ def test_the_distortion_agrees_with_opencvs_hsv():
 def test_the_true_h_maps_the_fixed_patch_onto_the_moving_one():
     objective, batch = objective_and_batch(distortion=0, clip=False)
     fixed, window, H = homography.synthesize(batch, objective.cfg)
-    warped = models.warp(homography.middle(window, objective.cfg), H, (32, 32))
+    warped = warp(homography.middle(window, objective.cfg), H, (32, 32))
     torch.testing.assert_close(warped[..., 6:-6, 6:-6], fixed[..., 6:-6, 6:-6], atol=1e-4, rtol=0)
     assert objective_and_batch(porosity=0.25)[1]["blobs"].float().mean() == pytest.approx(0.25, abs=0.01)
 
@@ -123,8 +122,8 @@ def test_a_match_along_an_edge_counts_only_across_it():
     across = np.stack([np.cos(angles), np.sin(angles)], -1)
     slid = truth + across[..., ::-1] * [1, -1] * rng.normal(0, 0.5, (1, 40, 1))
     weight = torch.tensor(across[..., None] * across[..., None, :])
-    H = models.fit_homography(torch.tensor(points), torch.tensor(slid), 128, weight)
-    assert models.project(H, torch.tensor(points)).numpy() == pytest.approx(truth, abs=0.02)
+    H = fit_homography(torch.tensor(points), torch.tensor(slid), 128, weight)
+    assert project(H, torch.tensor(points)).numpy() == pytest.approx(truth, abs=0.02)
 
 
 def test_expected_error_is_the_scatter_of_noisy_fits():
@@ -132,13 +131,13 @@ def test_expected_error_is_the_scatter_of_noisy_fits():
     points, corner = rng.uniform(0, 200, (60, 2)), np.float64([[[400, 400]]])
     fits = [cv2.findHomography(points, points + rng.normal(0, 0.5, points.shape))[0] for _ in range(300)]
     scatter = np.sqrt(np.mean([np.square(cv2.perspectiveTransform(corner, H) - corner).sum() for H in fits]))
-    evidence = models.Evidence(torch.tensor(points), torch.tensor(points), torch.eye(2).double().repeat(60, 1, 1) * 4)
-    assert models.expected_error([evidence], torch.tensor(corner[0]), 400) == pytest.approx(scatter, rel=0.15)
+    evidence = Evidence(torch.tensor(points), torch.tensor(points), torch.eye(2).double().repeat(60, 1, 1) * 4)
+    assert expected_error([evidence], torch.tensor(corner[0]), 400) == pytest.approx(scatter, rel=0.15)
 
 
 def test_the_search_loss_rewards_the_true_cell_and_ignores_hidden_ones():
     features = torch.eye(16).view(1, 16, 4, 4)  # every cell is unlike every other
-    cells = models.cell_centres(features, 8)
+    cells = cell_centres(features, 8)
     found = models.Matches(None, 8, cells, None, None, None, None, (features, features.roll(1, 3)))
     right, left = (torch.tensor([[[1, 0, x], [0, 1, 0], [0, 0, 1]]]).double() for x in (8, -8))
     assert homography.search_loss(found, right, None) < 1e-4 < 1 < homography.search_loss(found, left, None)

@@ -15,6 +15,9 @@ from torch.utils.data import default_collate
 import data
 import models
 import train_interp as interp
+from legacy.interp import MotionNet, enlarge, estimate_motion
+from toolbox.flow import backwarp, track_motion
+from toolbox.tensors import halve, to_float, to_image, to_tensor
 
 CLIP = data.Clip("a", "a", 0, range(9))
 
@@ -41,23 +44,23 @@ def objective_and_batch(**settings):
 
 def test_backwarp_has_no_half_pixel_offset():
     image, flow = torch.rand(1, 3, 7, 9), torch.zeros(1, 2, 7, 9)
-    torch.testing.assert_close(models.backwarp(image, flow), image)
+    torch.testing.assert_close(backwarp(image, flow), image)
     torch.testing.assert_close(
-        models.backwarp(image, flow + torch.tensor([2, 1])[:, None, None])[..., :-1, :-2], image[..., 1:, 2:]
+        backwarp(image, flow + torch.tensor([2, 1])[:, None, None])[..., :-1, :-2], image[..., 1:, 2:]
     )
 
 
 def test_enlarge_and_halve_agree_with_torch():
     image = torch.rand(2, 3, 6, 10)
-    torch.testing.assert_close(models.enlarge(image), F.interpolate(image, scale_factor=2, mode="bicubic"))
-    torch.testing.assert_close(models.halve(image), F.avg_pool2d(image, 2))
+    torch.testing.assert_close(enlarge(image), F.interpolate(image, scale_factor=2, mode="bicubic"))
+    torch.testing.assert_close(halve(image), F.avg_pool2d(image, 2))
 
 
-@pytest.mark.parametrize("backbone", [models.SplatNet, models.MotionNet])
+@pytest.mark.parametrize("backbone", [models.SplatNet, MotionNet])
 @pytest.mark.parametrize(("shifts", "t", "truth"), [((0, 8, 16, 24), 0.25, 10), ((-12, -8, 4, 24), 0.5, -3)])
 def test_untrained_motion_follows_velocity_and_acceleration(backbone, shifts, t, truth):
     frames = interp.stack_frames(sliding(*shifts), CPU)
-    result = models.to_image(backbone(2)(frames, torch.full((1, 1, 1, 1), t)))
+    result = to_image(backbone(2)(frames, torch.full((1, 1, 1, 1), t)))
     at, before, after = (error(result, image) for image in sliding(truth, truth - 1, truth + 1))
     assert at < 0.5 * min(before, after)
 
@@ -66,7 +69,7 @@ def test_a_small_fast_thing_is_tracked_and_its_background_stands_still():
     a, b = scene(0, 160).copy(), scene(0, 160).copy()
     ball = np.random.default_rng(0).integers(0, 256, (3, 3, 3), np.uint8).repeat(4, 0).repeat(4, 1)
     a[60:72, 60:72], b[52:64, 76:88] = ball, ball
-    forward, backward = 2 * models.track_motion(interp.stack_frames([a, b], CPU))[0, :, 0]
+    forward, backward = 2 * track_motion(interp.stack_frames([a, b], CPU))[0, :, 0]
     assert forward[:, 33, 33].tolist() == pytest.approx([16, -8], abs=1)
     assert backward[:, 29, 41].tolist() == pytest.approx([-16, 8], abs=1)
     assert forward[:, :12].abs().max() < 0.1
@@ -84,11 +87,11 @@ def test_splatting_moves_values_and_counts_holes_and_crowds():
 def test_stored_motion_is_flipped_and_reversed_with_its_frames(model):
     cfg = interp.Config(model=model, size=128, whole_frames=True)
     batch = default_collate([interp.Samples([CLIP], cfg)[i] for i in range(6)])
-    frames, stored = models.to_float(batch["frames"])[:, :4], batch["motion"]
+    frames, stored = to_float(batch["frames"])[:, :4], batch["motion"]
     if model == "splat":
-        fresh, stored = models.track_motion(frames)[:, :, 0].flatten(1), stored[:, :, 0].flatten(1)
+        fresh, stored = track_motion(frames)[:, :, 0].flatten(1), stored[:, :, 0].flatten(1)
     else:
-        fresh, stored = models.estimate_motion(frames, batch["t"].view(-1, 1, 1, 1))[:, 1], stored[:, 1]
+        fresh, stored = estimate_motion(frames, batch["t"].view(-1, 1, 1, 1))[:, 1], stored[:, 1]
     assert ((fresh - stored).abs().flatten(1).mean(1) < 0.15 * fresh.abs().flatten(1).mean(1)).all()
 
 
@@ -145,9 +148,7 @@ def test_ssim_agrees_with_scikit_image_and_losses_add_up():
     expected = structural_similarity(
         a, b, channel_axis=2, data_range=255, gaussian_weights=True, use_sample_covariance=False
     )
-    terms = interp.loss_terms(
-        models.to_tensor(a, CPU), models.to_tensor(b, CPU), interp.Config(loss="2*L1 + 1e-1*SSIM")
-    )
+    terms = interp.loss_terms(to_tensor(a, CPU), to_tensor(b, CPU), interp.Config(loss="2*L1 + 1e-1*SSIM"))
     assert terms["loss"].item() == pytest.approx(2 * np.abs(a / 255 - b / 255).mean() + 0.05 * (1 - expected), abs=1e-5)
     with pytest.raises(interp.UserError, match="vgg"):
         interp.loss_weights("1*l1+vgg")
@@ -187,7 +188,7 @@ def test_second_order_meta_gradients_match_finite_differences(settings):
 def test_an_inner_step_is_the_optimisers_step():
     for rule, kind in (("sgd", torch.optim.SGD), ("adam", torch.optim.Adam), ("adamax", torch.optim.Adamax)):
         objective, batch = objective_and_batch(model="voxelflow", inner_steps=3, inner_rule=rule)
-        model, frames = objective.model.double(), models.to_float(batch["frames"])[0, :4].double()
+        model, frames = objective.model.double(), to_float(batch["frames"])[0, :4].double()
         torch.nn.init.normal_(model.backbone.net.last.weight, std=0.3)
         ours = {key: value.detach() for key, value in interp.adapt(model, frames, objective.cfg)[-1].items()}
         optimizer = kind(model.parameters(), 1e-4, **{} if rule == "sgd" else {"betas": (0.9, 0.99)})

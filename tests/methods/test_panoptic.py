@@ -18,8 +18,13 @@ import data
 import models
 import train_panoptic as panoptic
 from configurator import UserError
+from toolbox.backbones import Dino
+from toolbox.coco import write_panoptic
+from toolbox.files import read_json
+from toolbox.images import read_ids
+from toolbox.segments import Category, components, from_maps, fuse, group, group_in_blobs, nearest, snap_to_edges
 
-CATEGORIES = [data.Category(1, "backdrop", 0), data.Category(7, "object", 1)]
+CATEGORIES = [Category(1, "backdrop", 0), Category(7, "object", 1)]
 IS_THING = np.array([False, True])
 
 
@@ -34,7 +39,7 @@ def same_partition(a, b):
 
 def test_dinov2_matches_its_reference_values():
     try:
-        dino = models.Dino("small", "facebook/dinov2-small")
+        dino = Dino("small", "facebook/dinov2-small")
     except UserError as error:
         if not isinstance(error.__cause__, LocalEntryNotFoundError):  # the hub's word for: not cached, and no network
             raise
@@ -46,8 +51,8 @@ def test_dinov2_matches_its_reference_values():
 def test_weights_load_from_a_file_and_a_missing_one_says_what_to_do(script):
     from safetensors.torch import save_file
 
-    save_file((first := models.Dino("tiny")).state_dict(), "w.safetensors")
-    torch.testing.assert_close(models.Dino("tiny", "w.safetensors").state_dict(), first.state_dict())
+    save_file((first := Dino("tiny")).state_dict(), "w.safetensors")
+    torch.testing.assert_close(Dino("tiny", "w.safetensors").state_dict(), first.state_dict())
     assert "give its path as --weights" in refusal(script.train, "--weights=none.safetensors")
     assert "do not fit" in refusal(script.train, "--weights=w.safetensors", "--backbone=small")
 
@@ -55,9 +60,7 @@ def test_weights_load_from_a_file_and_a_missing_one_says_what_to_do(script):
 @pytest.mark.parametrize("name", ["pred_same", "pred_shifted", "pred_mixed"])
 def test_quality_equals_the_official_evaluator(name):
     root = shared("data/panopticapi_sample")
-    categories = [
-        data.Category(c["id"], c["name"], c["isthing"]) for c in data.read_json(root / "panoptic_coco_categories.json")
-    ]
+    categories = [Category(c["id"], c["name"], c["isthing"]) for c in read_json(root / "panoptic_coco_categories.json")]
     guesses, truths = (
         [
             data.read_panoptic(data.Scene(s, s, 0, **fields), categories)
@@ -67,7 +70,7 @@ def test_quality_equals_the_official_evaluator(name):
     )
     ours, expected = (
         panoptic.quality(list(map(panoptic.count_matches, guesses, truths)), categories),
-        data.read_json(root / "expected.json")[name],
+        read_json(root / "expected.json")[name],
     )
     wanted = [*(expected["All"][key] for key in ("pq", "sq", "rq")), expected["Things"]["pq"], expected["Stuff"]["pq"]]
     assert [ours[key] / 100 for key in ("pq", "sq", "rq", "pq_things", "pq_stuff")] == pytest.approx(wanted, abs=1e-6)
@@ -75,9 +78,7 @@ def test_quality_equals_the_official_evaluator(name):
 
 def test_quality_in_closed_form_and_with_nothing_to_count():
     def scores(guess, truth):
-        labels = (
-            data.from_maps(np.sign(np.array([ids])), np.array([ids]).clip(min=0), IS_THING) for ids in (guess, truth)
-        )
+        labels = (from_maps(np.sign(np.array([ids])), np.array([ids]).clip(min=0), IS_THING) for ids in (guess, truth))
         return panoptic.quality([panoptic.count_matches(*labels)], CATEGORIES)
 
     result = scores([1, 1, 1, 0, 0, 0, 0, 0, 3, 3], [1, 1, 1, 1, 2, 0, 0, 0, -1, -1])  # a match, a miss, one on void
@@ -89,14 +90,14 @@ def test_quality_in_closed_form_and_with_nothing_to_count():
 @pytest.mark.parametrize("seed", range(5))
 def test_components_agree_with_scikit_image(seed):
     values = np.random.default_rng(seed).integers(3, size=(40, 50))
-    assert same_partition(models.components(values), peer_components(values + 1, connectivity=1))
+    assert same_partition(components(values), peer_components(values + 1, connectivity=1))
 
 
 def test_fusion_gives_each_pixel_the_nearest_core():
     classes, interior = np.zeros((30, 60), int), np.zeros((30, 60), bool)
     classes[2:28, 2:40] = classes[5:9, 50:55] = 1
     interior[5:12, 5:10] = interior[15:25, 25:36] = interior[20, 5] = True
-    instances = models.fuse(classes, interior, IS_THING, 4)
+    instances = fuse(classes, interior, IS_THING, 4)
     first = ndimage.distance_transform_edt(~np.pad(np.ones((7, 5), bool), ((5, 18), (5, 50))))
     second = ndimage.distance_transform_edt(~np.pad(np.ones((10, 11), bool), ((15, 5), (25, 24))))
     expected = np.where(np.arange(60) > 45, 3, 1 + (second < first)) * classes
@@ -107,13 +108,11 @@ def test_more_than_255_instances_survive_targets_grouping_and_files():
     instances = np.pad(np.arange(1, 301).reshape(15, 20).repeat(8, 0).repeat(8, 1), 3)
     classes = np.sign(instances)
     targets = panoptic.student_targets(classes, instances, np.s_[:, :], 2)
-    found = models.group(
-        classes, torch.tensor(targets["centre"])[None], 2 * torch.tensor(targets["offset"]), IS_THING, 2000
+    found = group(classes, torch.tensor(targets["centre"])[None], 2 * torch.tensor(targets["offset"]), IS_THING, 2000)
+    entry = write_panoptic(
+        Path("out"), "a", np.zeros((*classes.shape, 3), np.uint8), from_maps(classes, found, IS_THING), CATEGORIES
     )
-    entry = data.write_panoptic(
-        Path("out"), "a", np.zeros((*classes.shape, 3), np.uint8), data.from_maps(classes, found, IS_THING), CATEGORIES
-    )
-    assert same_partition(data.read_ids(Path("out/panoptic/a.png")), instances)
+    assert same_partition(read_ids(Path("out/panoptic/a.png")), instances)
     assert [s["category_id"] for s in entry["segments_info"]] == [1] + [7] * 300 and entry["segments_info"][1]["bbox"][
         2:
     ] == [8, 8]
@@ -184,7 +183,7 @@ def test_the_nearest_site_is_exact_in_a_large_field():
     rng = np.random.default_rng(0)
     points = rng.uniform(0, 20_000, (20_000, 2))
     sites = rng.uniform(0, 20_000, (2000, 2))
-    distances = np.linalg.norm(points - sites[models.nearest(points, sites)], axis=1)
+    distances = np.linalg.norm(points - sites[nearest(points, sites)], axis=1)
     assert distances == pytest.approx(KDTree(sites).query(points)[0], abs=0.05)
 
 
@@ -194,7 +193,7 @@ def test_a_pixel_joins_no_peak_outside_its_blob():
     centre = torch.zeros(1, 10, 40)
     centre[0, 5, [4, 15]] = 1
     expected = np.digitize(np.arange(40), [0, 10, 21]) * on_thing
-    assert same_partition(models.group_in_blobs(on_thing, centre, torch.zeros(2, 10, 40), 7), expected)
+    assert same_partition(group_in_blobs(on_thing, centre, torch.zeros(2, 10, 40), 7), expected)
 
 
 def test_the_published_heads_have_the_published_sizes():
@@ -261,7 +260,7 @@ def test_snapping_moves_an_outline_onto_the_edge():
     columns = torch.arange(40.0).expand(1, 12, 40)
     image = (columns >= 20).float().expand(3, -1, -1)
     blurred = ((columns - 21.5) / 4).sigmoid()  # two pixels too far to the right
-    assert torch.equal(models.snap_to_edges(blurred, image, 3) > 0.5, columns >= 20)
+    assert torch.equal(snap_to_edges(blurred, image, 3) > 0.5, columns >= 20)
 
 
 def test_tiles_and_the_presets_options_keep_cudas_rules_and_a_step_never_waits(script):

@@ -7,9 +7,10 @@ import pytest
 import torch
 from helpers import refusal, rows
 
-import data
 import models
 import train_shape as shape
+from legacy.shape import random_robot, render_robot, robot_curve
+from toolbox.rig import MOSS_ROTATION, MOSS_SHIFT, curve_length
 
 
 @pytest.fixture
@@ -18,16 +19,16 @@ def script(tiny):
 
 
 def test_kinematics_in_closed_form():
-    tips = [1000 * data.robot_curve(bends, [0, 0])[-1] for bends in ([math.pi / 2, 0], [math.pi / 2] * 2, [0, 0])]
+    tips = [1000 * robot_curve(bends, [0, 0])[-1] for bends in ([math.pi / 2, 0], [math.pi / 2] * 2, [0, 0])]
     assert np.array(tips) == pytest.approx(np.array([[204.577, 0, 79.577], [159.155, 0, 0], [0, 0, 250]]), abs=1e-3)
-    assert all(data.curve_length(data.random_robot(seed)) == pytest.approx(0.25, abs=1e-4) for seed in range(9))
+    assert all(curve_length(random_robot(seed)) == pytest.approx(0.25, abs=1e-4) for seed in range(9))
 
 
 def test_the_tube_is_drawn_where_the_camera_sees_it_and_as_wide():
-    curve = data.robot_curve([0, 0], [0, 0])
-    x, y, depth = data.MOSS_ROTATION @ curve[25] + data.MOSS_SHIFT
+    curve = robot_curve([0, 0], [0, 0])
+    x, y, depth = MOSS_ROTATION @ curve[25] + MOSS_SHIFT
     column, row = np.array([x, y]) / depth * 885.82 + [635.25 - 397, 356.62 - 68]
-    dark = np.flatnonzero(data.render_robot(curve, 512)[:, round(column), 2] < 190)
+    dark = np.flatnonzero(render_robot(curve, 512)[:, round(column), 2] < 190)
     assert dark.mean() == pytest.approx(row, abs=1) and len(dark) == pytest.approx(0.02 * 885.82 / depth, abs=2)
 
 
@@ -43,7 +44,7 @@ def test_the_fit_agrees_with_numpy_and_survives_collapsed_votes():
 
 
 def test_a_constant_offset_of_1_mm_scores_1_mm():
-    curve = data.random_robot(0)
+    curve = random_robot(0)
     assert shape.errors_mm(curve + [0.0006, 0, 0.0008], curve) == pytest.approx({"mers_mm": 1, "mert_mm": 1})
 
 
@@ -85,5 +86,5 @@ def test_a_model_without_the_wrapper_is_refused_before_the_first_step(script, mo
 def test_the_largest_error_is_that_of_the_worst_frame(script):
     result = script.eval(f"--val_data={script.data / 'train'}", "--output=scores")
     guesses = [json.loads(Path(f"scores/{i}.json").read_text())["points_mm"] for i in range(6)]
-    misses = [np.linalg.norm(guess - 1000 * data.random_robot(i), axis=1)[5::5] for i, guess in enumerate(guesses)]
+    misses = [np.linalg.norm(guess - 1000 * random_robot(i), axis=1)[5::5] for i, guess in enumerate(guesses)]
     assert (result["max_mm"], result["mers_mm"]) == pytest.approx((np.max(misses), np.mean(misses)), abs=0.01)

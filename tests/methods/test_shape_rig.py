@@ -16,6 +16,10 @@ import data
 import models
 import train_shape as shape
 from configurator import UserError
+from legacy.shape import random_robot, render_robot
+from toolbox.images import read_image, resize
+from toolbox.rig import MOSS_RIG, curve_length, read_rig, to_pixels
+from toolbox.simulator import paint_scenes, simulated_curve, simulated_scene
 
 # Another camera, with a strong lens, below a shorter robot of three segments that points up the picture.
 SECOND = {
@@ -43,7 +47,7 @@ def opencv(points, **changes):
 
 
 def planes_of(rig, seed, size):
-    scene = data.simulated_scene(rig, seed, np.zeros((3, size, size), np.uint8), size, np.random.default_rng(0))
+    scene = simulated_scene(rig, seed, np.zeros((3, size, size), np.uint8), size, np.random.default_rng(0))
     return scene["curve"], scene["geometry"] / 255
 
 
@@ -63,16 +67,16 @@ def exact(monkeypatch):
     "distortion", [SECOND["distortion"], [0.1, -0.05, 0.01, 0.02], [3, 1, 0.01, 0, 0.1, 3.2, 2, 0.3]]
 )
 def test_projection_agrees_with_opencv(distortion):
-    rig = data.read_rig(write_rig(distortion=distortion))
+    rig = read_rig(write_rig(distortion=distortion))
     points = np.random.default_rng(0).uniform([-0.1, -0.1, 0], [0.1, 0.1, 0.14], (200, 3))
     expected = opencv(points, distortion=distortion)
-    assert np.stack(data.project(rig, points), 1) == pytest.approx(expected, abs=1e-6)
-    assert torch.stack(data.project(rig, torch.tensor(points)), 1).numpy() == pytest.approx(expected, abs=1e-6)
+    assert np.stack(to_pixels(rig, points), 1) == pytest.approx(expected, abs=1e-6)
+    assert torch.stack(to_pixels(rig, torch.tensor(points)), 1).numpy() == pytest.approx(expected, abs=1e-6)
 
 
 def test_the_rig_in_the_docs_is_the_default():
     Path("rig.json").write_text(re.search(r"```json\n(.*?)```", (ROOT / "docs/shape.md").read_text(), re.S)[1])
-    for ours, theirs in zip(data.read_rig(Path("rig.json")), data.MOSS_RIG):
+    for ours, theirs in zip(read_rig(Path("rig.json")), MOSS_RIG):
         assert ours == pytest.approx(theirs, abs=1e-5)
 
 
@@ -97,15 +101,15 @@ def test_the_rig_in_the_docs_is_the_default():
 )
 def test_a_rig_that_cannot_be_right_is_refused(changes, cause):
     with pytest.raises(UserError, match=f"rig.json: .*{cause}"):
-        data.read_rig(write_rig(**changes))
+        read_rig(write_rig(**changes))
 
 
 def test_shapes_have_the_rigs_length_and_bends_that_drift():
-    rig = data.read_rig(write_rig(segments=1))
+    rig = read_rig(write_rig(segments=1))
     bends, drifts = [], []
     for seed in range(60):
-        curve = data.simulated_curve(rig, seed)
-        assert data.curve_length(curve) == pytest.approx(0.14, rel=1e-3) and not curve[0].any()
+        curve = simulated_curve(rig, seed)
+        assert curve_length(curve) == pytest.approx(0.14, rel=1e-3) and not curve[0].any()
         tangents = np.diff(curve, axis=0) / 0.0028
         bends.append(np.degrees(np.arccos(min(tangents[0] @ tangents[-1], 1))))
         drifts.append(np.ptp(np.linalg.norm(np.diff(tangents, axis=0), axis=1)))
@@ -114,7 +118,7 @@ def test_shapes_have_the_rigs_length_and_bends_that_drift():
 
 def test_the_tube_is_rendered_as_a_ray_tracer_sees_it(exact):
     """A straight cylinder in closed form, along OpenCV's undistorted rays, at 4 x 4 rays a pixel."""
-    rig, size = data.read_rig(write_rig(max_bend_degrees=1e-9, crop=[200, 80, 440, 400])), 96
+    rig, size = read_rig(write_rig(max_bend_degrees=1e-9, crop=[200, 80, 440, 400])), 96
     _, (coverage, *_, s) = planes_of(rig, 0, size)
     along = (np.arange(4 * size) + 0.5) / (4 * size)
     pixels = np.stack(np.meshgrid(200 + 240 * along - 0.5, 80 + 320 * along - 0.5), -1).reshape(-1, 1, 2)
@@ -125,14 +129,14 @@ def test_the_tube_is_rendered_as_a_ray_tracer_sees_it(exact):
     root = np.sqrt(np.maximum(b * b - a * c, 0))
     enters, leaves = (eye[2] + rays[:, 2] * (-b + sign * root) / a for sign in (-1, 1))
     hit = (root > 0) & (np.maximum(enters, leaves) > 0) & (np.minimum(enters, leaves) < 140)
-    mask = data.resize(hit.reshape(4 * size, -1).astype(np.float32), size, size)
+    mask = resize(hit.reshape(4 * size, -1).astype(np.float32), size, size)
     assert np.abs(coverage - mask).max() < 0.15 and coverage.sum() == pytest.approx(mask.sum(), rel=0.03)
-    true_s = data.resize((enters.clip(0, 140) / 140).reshape(4 * size, -1).astype(np.float32), size, size)
+    true_s = resize((enters.clip(0, 140) / 140).reshape(4 * size, -1).astype(np.float32), size, size)
     assert np.abs(1.5 * s - 0.25 - true_s)[mask > 0.99].max() < 0.012  # the far side would be 0.03 off
 
 
 def test_a_strip_along_the_true_curve_holds_a_band_of_one_radius(exact):
-    rig = data.read_rig(write_rig())
+    rig = read_rig(write_rig())
     curve, planes = planes_of(rig, 3, 192)
     grid, axes = models.StripReader(rig, 2, 3).follow(torch.tensor(curve[None]).float())
     strip = torch.nn.functional.grid_sample(torch.tensor(planes[None, :1]).float(), grid, align_corners=False)[0, 0]
@@ -149,14 +153,14 @@ def test_a_scene_is_painted_the_same_in_any_batch_and_differently_each_time():
     scenes = [shape.make_sample(simulation, cfg, 0, 0, np.random.default_rng(i)) for i in range(4)]
     batch = torch.utils.data.default_collate(scenes)
     parts = [batch[key] for key in ("geometry", "background", "grain", "dice")]
-    images = models.paint_scenes(*parts)
-    torch.testing.assert_close(images[2:3], models.paint_scenes(*(part[2:3] for part in parts)))
+    images = paint_scenes(*parts)
+    torch.testing.assert_close(images[2:3], paint_scenes(*(part[2:3] for part in parts)))
     on_robot = batch["geometry"][0, 0] > 250
     assert on_robot.any() and images[:, :, on_robot].mean((1, 2)).std() > 0.05
 
 
 def test_backgrounds_come_from_photos_and_the_empty_rig_stays_in_place():
-    rig = data.read_rig(write_rig(crop=[320, 0, 640, 320]))
+    rig = read_rig(write_rig(crop=[320, 0, 640, 320]))
     photo = np.zeros((480, 640, 3), np.uint8)
     photo[:, 300:] = (250, 0, 9)
     for i in range(20):
@@ -178,7 +182,7 @@ def test_a_second_rig_trains_from_its_json_alone(monkeypatch):
     save("a.png", np.zeros((480, 640, 3), np.uint8))
     call(shape, "--mode=predict", "--out_dir=run", "--input=a.png", "--output=result")
     points = json.loads(Path("result/a.json").read_text())["points_mm"]
-    assert data.curve_length(points) == pytest.approx(140, rel=0.15)
+    assert curve_length(points) == pytest.approx(140, rel=0.15)
     other = ["--mode=predict", "--out_dir=run", "--input=a.png", "--output=result", f"--rig={write_rig(length_mm=99)}"]
     assert "trained for another rig" in refusal(call, shape, *other)
 
@@ -187,7 +191,7 @@ def test_the_straight_robot_is_drawn_where_opencv_puts_it():
     save("a.png", np.zeros((480, 640, 3), np.uint8))
     flags = ["--mode=predict", "--ckpt=pretrained", "--straight", f"--rig={write_rig()}", "--output=check"]
     call(shape, *flags, "--input=a.png")
-    green = (data.read_image(Path("check/a_straight.png")) == (0, 255, 0)).all(2)
+    green = (read_image(Path("check/a_straight.png")) == (0, 255, 0)).all(2)
     spots = opencv(np.linspace([0, 0, 0.04], [0, 0, 0.14], 9)).round().astype(int)
     assert all(green[y - 1 : y + 2, x - 1 : x + 2].any() for x, y in spots)
     assert np.flatnonzero(green.any(1))[0] == pytest.approx(spots[-1, 1], abs=4)
@@ -218,8 +222,8 @@ def test_votes_trace_the_robot_only_when_taught(teach):
 def test_labelled_frames_fine_tune_the_simulated_model_with_its_rig(capsys):
     """The labels lie 12 mm to one side of what the calibration says, which only they can teach."""
     for i in range(10):
-        curve = data.random_robot(i)
-        save(f"frames/{'val' if i < 2 else 'train'}/{i}.png", data.render_robot(curve, 192))
+        curve = random_robot(i)
+        save(f"frames/{'val' if i < 2 else 'train'}/{i}.png", render_robot(curve, 192))
         np.savetxt(f"frames/{'val' if i < 2 else 'train'}/{i}.csv", 1000 * curve + [12, 0, 0], delimiter=",")
     before = call(shape, "--mode=eval", "--ckpt=pretrained", "--data=frames")
     flags = ["--init_from=pretrained", "--data=frames", "--shapes=8", "--batch_size=8", "--lr=5e-4", "--warmup_steps=0"]

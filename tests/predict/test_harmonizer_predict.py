@@ -12,6 +12,7 @@ import data
 import models
 import train_harmonizer as harmonizer
 from configurator import UserError
+from toolbox.images import read_image
 
 SQUARE = np.pad(np.full((24, 24), 255, np.uint8), 12)
 ARGUMENTS = torch.tensor([[0.1, -0.2, 0.25, 0.3, -0.15, 0.2]])
@@ -28,21 +29,21 @@ def test_edited_arguments_and_the_cube_give_the_same_picture(script):
     assert list(json.loads(Path("result/a.json").read_text())) == list(models.ALL_FILTERS)
     Path("result/a.json").write_text(edit := '{"brightness": -0.5}')
     script.predict("a.png", *flags, "--arguments=result/a.json")
-    assert np.abs(data.read_image(Path("result/a.png")) - scene() / 2).max() <= 0.5
+    assert np.abs(read_image(Path("result/a.png")) - scene() / 2).max() <= 0.5
     assert Path("result/a.json").read_text() == edit
 
     Path("edit.json").write_text(json.dumps(dict(zip(models.FILTERS, ARGUMENTS[0].tolist()), tint=0.3)))
     script.predict("a.png", *flags, "--arguments=edit.json")
     table = ImageFilter.Color3DLUT(33, np.loadtxt("result/a.cube", skiprows=1).ravel().tolist())
     through_cube = np.asarray(Image.fromarray(scene()).filter(table), float)
-    assert np.abs(through_cube - data.read_image(Path("result/a.png"))).mean() < 0.5
+    assert np.abs(through_cube - read_image(Path("result/a.png"))).mean() < 0.5
     Path("edit.json").write_text('{"brightness": "high"}')
     assert "edit.json: brightness" in refusal(script.predict, "a.png", *flags, "--arguments=edit.json")
 
 
 def test_an_empty_mask_returns_the_photo_and_another_size_is_named(script):
     script.predict(save("a.png", scene()), f"--mask={save('empty.png', np.zeros((48, 48), np.uint8))}")
-    assert np.array_equal(data.read_image(Path("result/a.png")), scene())
+    assert np.array_equal(read_image(Path("result/a.png")), scene())
     message = refusal(script.predict, "a.png", f"--mask={save('small.png', np.ones((8, 9), np.uint8))}")
     assert "a.png is 48x48 but small.png is 9x8" in message
 
@@ -59,7 +60,7 @@ def test_strength_scales_the_arguments_and_python_gives_what_predict_writes(scri
     _, whole = harmonizer.harmonize(*harmonizer.load(script.checkpoint), scene(), SQUARE > 0)
     result, half = harmonizer.harmonize(*harmonizer.load(script.checkpoint, strength=0.5), scene(), SQUARE)
     assert json.loads(Path("result/a.json").read_text()) == half == {name: x / 2 for name, x in whole.items()}
-    assert np.array_equal(result, data.read_image(Path("result/a.png"))) and all(whole.values())
+    assert np.array_equal(result, read_image(Path("result/a.png"))) and all(whole.values())
     assert np.array_equal(
         harmonizer.harmonize(*harmonizer.load(script.checkpoint, strength=0), scene(), SQUARE)[0], scene()
     )
@@ -71,7 +72,7 @@ def test_strength_scales_the_arguments_and_python_gives_what_predict_writes(scri
 def test_a_mask_with_no_background_changes_nothing_and_says_so(script, capsys):
     forget_notices()
     script.predict(save("a.png", scene()), f"--mask={save('all.png', np.full((48, 48), 255, np.uint8))}")
-    assert np.array_equal(data.read_image(Path("result/a.png")), scene()) and "no background" in capsys.readouterr().err
+    assert np.array_equal(read_image(Path("result/a.png")), scene()) and "no background" in capsys.readouterr().err
 
 
 def test_alpha_and_the_colour_profile_reach_the_output(script):
@@ -88,7 +89,7 @@ def test_a_transparent_cut_out_is_a_soft_mask(script):
     Image.fromarray(np.dstack([scene(1), alpha])).save("cutout.png")
     Path("edit.json").write_text('{"brightness": -0.5}')
     script.predict(save("a.png", scene()), "--mask=cutout.png", "--arguments=edit.json")
-    assert np.abs(data.read_image(Path("result/a.png")) - scene() * (1 - alpha[..., None] / 510)).max() <= 0.51
+    assert np.abs(read_image(Path("result/a.png")) - scene() * (1 - alpha[..., None] / 510)).max() <= 0.51
 
 
 def dim_cut_out(feather):

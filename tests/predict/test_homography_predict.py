@@ -10,9 +10,15 @@ from helpers import CPU, ROOT, call, refusal
 from PIL import Image, ImageCms
 from tiny_data import save, scene, write_video
 
-import data
 import models
+import toolbox.alignment
 import train_homography as homography
+from legacy.homography import refine, search
+from predict.homography import draw_canvas
+from toolbox.alignment import DOUBTFUL, Guess
+from toolbox.geometry import Pyramid, grid_over
+from toolbox.tensors import to_tensor
+from toolbox.video import read_video
 
 RELEASED = ROOT / "tests/checkpoints/homography.pt"
 pretrained = functools.cache(homography.load)
@@ -71,7 +77,7 @@ def test_from_python_the_shipped_weights_align_a_quarter_of_overlap():
 
 def test_the_shipped_weights_give_their_stored_result():
     model, _ = pretrained()
-    fixed, moving = (models.to_tensor(scene(3, 160)[y : y + 128, x : x + 128], CPU) for x, y in ((20, 9), (0, 0)))
+    fixed, moving = (to_tensor(scene(3, 160)[y : y + 128, x : x + 128], CPU) for x, y in ((20, 9), (0, 0)))
     with torch.no_grad():
         first_round = model(fixed, moving)[0]
     stored = [23.05, 9.39, 146.47, 9.06, 149.07, 139.25, 20.79, 137.23]  # the true corners are at (20, 9) and 128 on
@@ -118,12 +124,12 @@ def test_boxes_that_look_alike_by_chance_do_not_vouch_for_an_answer(monkeypatch)
     """Two unrelated patterns, laid on each other as a model trained across modalities might lay them."""
     noise = np.random.default_rng(0).normal(128, 400, (2, 300, 400))
     patterns = [cv2.GaussianBlur(plane, (0, 0), 3).clip(0, 255).astype(np.uint8) for plane in noise]
-    near, far = (models.Pyramid(np.dstack([pattern] * 3), CPU) for pattern in patterns)
-    guess = models.Guess(torch.eye(3, dtype=torch.float64)[None], models.grid_over((300, 400), CPU)[0])
-    polish = torch.no_grad()(functools.partial(models.polish, pretrained()[0], near, far, guess, 256))
-    assert polish()[1] > models.DOUBTFUL
+    near, far = (Pyramid(np.dstack([pattern] * 3), CPU) for pattern in patterns)
+    guess = Guess(torch.eye(3, dtype=torch.float64)[None], grid_over((300, 400), CPU)[0])
+    polish = torch.no_grad()(functools.partial(toolbox.alignment.polish, pretrained()[0], near, far, guess, 256))
+    assert polish()[1] > DOUBTFUL
     monkeypatch.setattr(models, "ALIKE", 0)
-    assert polish()[1] < models.DOUBTFUL
+    assert polish()[1] < DOUBTFUL
 
 
 def test_unrelated_blank_and_tiny_images_are_not_ok_and_are_named(capsys):
@@ -161,7 +167,7 @@ def test_a_canvas_stays_bounded_when_the_horizon_crosses_the_photo(monkeypatch):
     monkeypatch.setattr(models, "CANVAS_PIXELS", 20_000)
     monkeypatch.setattr(models, "PIECE", 64)
     H = torch.tensor([[[1, 0, 0], [0, 1, 0], [-1 / 40, 0, 1]]], dtype=torch.float64)
-    canvas, to_canvas = models.draw_canvas(scene(1), scene(2), H)
+    canvas, to_canvas = draw_canvas(scene(1), scene(2), H)
     assert 19_000 < canvas[..., 0].size <= 20_000 and to_canvas[0, 0, 0] < 1 and canvas[-1, -1, 3] == 255
 
 
@@ -174,7 +180,7 @@ def test_a_video_is_aligned_frame_by_frame(capsys):
     rows = [json.loads(line) for line in Path("result/shaky.jsonl").read_text().splitlines()]
     assert [row["ok"] for row in rows] == [True, True, True, False]
     assert all(error(row["H"], shift(5 * i, 3 * i), 160, 128) < 0.5 for i, row in enumerate(rows[:3]))
-    steady = [frame for _, frame in data.read_video(Path("result/shaky_warped.mp4"))]
+    steady = [frame for _, frame in read_video(Path("result/shaky_warped.mp4"))]
     assert len(steady) == 4 and np.abs(steady[2][10:, 14:] - photo[10:120, 14:150].astype(int)).mean() < 6
     assert "shaky frame 3" in capsys.readouterr().err
     assert "must be an image" in refusal(predict, "--input=still.png", "--target=shaky.mp4")
@@ -182,7 +188,7 @@ def test_a_video_is_aligned_frame_by_frame(capsys):
 
 def test_search_and_refine_can_be_called_on_their_own():
     model, _ = pretrained()
-    near, far = models.Pyramid(scene(1, 128), CPU), models.Pyramid(np.rot90(scene(1, 128)), CPU)
+    near, far = Pyramid(scene(1, 128), CPU), Pyramid(np.rot90(scene(1, 128)), CPU)
     with torch.no_grad():
-        H, confidence = models.refine(model, near, far, models.search(model, near, far, 3), 128, (8, 4))
+        H, confidence = refine(model, near, far, search(model, near, far, 3), 128, (8, 4))
     assert confidence > 0.7 and error(H[0].numpy(), [[0, 1, 0], [-1, 0, 127], [0, 0, 1]], 128, 128) < 1

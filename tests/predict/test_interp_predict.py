@@ -13,6 +13,9 @@ from tiny_data import save, scene
 import data
 import models
 import train_interp as interp
+from toolbox.images import read_image
+from toolbox.tiles import in_tiles
+from toolbox.video import read_video, write_video
 
 
 @pytest.fixture
@@ -33,7 +36,7 @@ def test_frames_keep_their_originals_and_order(script):
     for number, image in zip((1, 2, 10), sliding(0, 6, 12)):
         save(f"in/f{number}.png", image)
     script.predict("in", "--factor=3")
-    frames = [data.read_image(path) for path in sorted(Path("result").iterdir())]
+    frames = [read_image(path) for path in sorted(Path("result").iterdir())]
     assert len(frames) == 7 and np.array_equal(frames[::3], sliding(0, 6, 12))
     assert max(map(error, frames, sliding(*range(0, 13, 2)))) < 1.5
     assert np.array_equal(interp.inbetween(*interp.load(script.checkpoint), frames[::3][:2], [0, 1]), frames[:4:3])
@@ -67,7 +70,7 @@ def test_new_frames_have_the_colour_profile_and_the_scale_of_the_old(script):
     script.predict("in")
     assert [Image.open(path).info["icc_profile"] for path in Path("result").iterdir()] == [profile] * 3
     script.predict("deep")
-    first, last = (data.read_image(Path(f"result/00000{i}.png")).mean() for i in (0, 2))
+    first, last = (read_image(Path(f"result/00000{i}.png")).mean() for i in (0, 2))
     assert last > 1.5 * first
 
 
@@ -91,25 +94,23 @@ def test_nothing_is_blended_across_a_cut(script, darker):
     for i, image in enumerate([*sliding(0, 4), scene(5, 160)[40:104, 40:136]]):
         save(f"in/{i}.png", image // darker)
     script.predict("in")
-    frames = [data.read_image(path) for path in sorted(Path("result").iterdir())]
+    frames = [read_image(path) for path in sorted(Path("result").iterdir())]
     assert np.array_equal(frames[3], frames[2]) and error(frames[1], sliding(2)[0] // darker) < 1.5 / darker + 0.2
 
 
 def test_tiles_leave_no_seams():
     frames = torch.rand(1, 4, 3, 50, 77)
-    torch.testing.assert_close(models.in_tiles(lambda tile: tile[:, 1], frames, 32), frames[:, 1])
+    torch.testing.assert_close(in_tiles(lambda tile: tile[:, 1], frames, 32), frames[:, 1])
     counter = itertools.count()
-    levels = models.in_tiles(
-        lambda tile: torch.full_like(tile[:, 1], next(counter) % 2), torch.zeros(1, 4, 1, 8, 400), 128
-    )
+    levels = in_tiles(lambda tile: torch.full_like(tile[:, 1], next(counter) % 2), torch.zeros(1, 4, 1, 8, 400), 128)
     assert levels.diff().abs().max() < 0.07 and levels.max() == 1
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
 def test_a_video_with_dropped_frames_keeps_its_pieces_and_its_times(name):
     places = [*range(3), *range(11, 48)]
-    data.write_video(Path(name), ((Fraction(i, 30), scene(0, 32, i)) for i in places), Fraction(30), like=None)
-    times, frames = zip(*data.read_video(Path(name)))
+    write_video(Path(name), ((Fraction(i, 30), scene(0, 32, i)) for i in places), Fraction(30), like=None)
+    times, frames = zip(*read_video(Path(name)))
     pieces = [data.read_frames(clip, range(len(clip.frames))) for clip in data.find_clips(Path.cwd())[0]]
     assert np.array_equal(np.concatenate(pieces), frames)
     assert [float(30 * time) for time in times] == pytest.approx(places, abs=0.7)

@@ -16,8 +16,13 @@ from tiny_data import forget_notices, save, scene
 import data
 import models
 import train_panoptic as panoptic
+from toolbox.coco import write_panoptic, write_panoptic_summaries
+from toolbox.files import read_json
+from toolbox.images import read_ids
+from toolbox.segments import Category, from_maps
+from toolbox.tiles import blend_tiles
 
-CATEGORIES = [data.Category(1, "=cell", 1), data.Category(2, "background", 0)]
+CATEGORIES = [Category(1, "=cell", 1), Category(2, "background", 0)]
 
 
 @pytest.fixture
@@ -46,16 +51,14 @@ def test_tiles_blend_back_into_the_picture(size):
         seen.append(max(tile.shape))
         return torch.tensor(tile).permute(2, 0, 1)
 
-    bands = list(models.blend_tiles(run, image, (32, 32), 8))
+    bands = list(blend_tiles(run, image, (32, 32), 8))
     assert torch.cat(bands, 1).permute(1, 2, 0).numpy() == pytest.approx(image, abs=1e-6)
     assert max(seen) <= 42 and max(band.shape[1] for band in bands) <= 42
 
 
 def test_tiles_that_disagree_leave_no_seam():
     levels = itertools.cycle([0, 1])
-    (band,) = models.blend_tiles(
-        lambda t: torch.full((1, *t.shape), next(levels) * 1.0), np.zeros((4, 300)), (64, 64), 16
-    )
+    (band,) = blend_tiles(lambda t: torch.full((1, *t.shape), next(levels) * 1.0), np.zeros((4, 300)), (64, 64), 16)
     assert band.max() == 1 and band.diff().abs().max() < 0.15
 
 
@@ -94,14 +97,14 @@ def test_a_scene_model_says_when_it_shrinks_a_field(script, capsys):
 
 def test_the_table_agrees_with_scikit_image_and_ids_never_collide(capsys):
     image, discs = field(48, 72)
-    label = data.from_maps((discs == 0).astype(int), discs, np.array([True, False]))
+    label = from_maps((discs == 0).astype(int), discs, np.array([True, False]))
     results = []
     for stem in ("01", "1", "@1"):
-        entry = data.write_panoptic(Path("out"), stem, image, label, CATEGORIES, np.full(8, 0.75))
+        entry = write_panoptic(Path("out"), stem, image, label, CATEGORIES, np.full(8, 0.75))
         results.append(entry | data.describe_image(data.Scene(stem, stem, Path(f"{stem}.tif")), image))
-    data.write_panoptic_summaries(Path("out"), CATEGORIES, results)
+    write_panoptic_summaries(Path("out"), CATEGORIES, results)
 
-    assert [entry["id"] for entry in data.read_json(Path("out/panoptic.json"))["images"]] == ["01", "1", "@1"]
+    assert [entry["id"] for entry in read_json(Path("out/panoptic.json"))["images"]] == ["01", "1", "@1"]
     assert "01.tif: 6 =cell" in capsys.readouterr().err
     instances = np.array(Image.open("out/instances/01.png"))
     assert instances.dtype == np.uint16 and np.array_equal(instances > 0, discs > 0)
@@ -116,14 +119,14 @@ def test_the_table_agrees_with_scikit_image_and_ids_never_collide(capsys):
 
 def test_more_objects_than_16_bits_hold_keep_their_numbers():
     instances = np.arange(1, 260 * 260 + 1).reshape(260, 260)
-    label = data.from_maps(np.zeros_like(instances), instances, np.array([True, False]))
-    data.write_panoptic(Path("out"), "a", np.zeros((260, 260, 3), np.uint8), label, CATEGORIES)
-    assert np.array_equal(data.read_ids(Path("out/instances/a.png")), instances)
+    label = from_maps(np.zeros_like(instances), instances, np.array([True, False]))
+    write_panoptic(Path("out"), "a", np.zeros((260, 260, 3), np.uint8), label, CATEGORIES)
+    assert np.array_equal(read_ids(Path("out/instances/a.png")), instances)
 
 
 def test_eval_writes_what_predict_does(script):
     script.eval("--output=scored")
-    (entry,) = data.read_json(Path("scored/panoptic.json"))["images"]
+    (entry,) = read_json(Path("scored/panoptic.json"))["images"]
     script.predict(script.data / "images" / entry["file_name"])
     for name in ("panoptic.json", "segments.csv"):
         assert Path("scored", name).read_text() == Path("result", name).read_text()
@@ -138,7 +141,7 @@ def test_predict_does_not_write_over_a_data_set_s_instances(script):
 
 
 def pq_of_discs(instances, discs):
-    guess, truth = (data.from_maps((x == 0).astype(int), x, np.array([True, False])) for x in (instances, discs))
+    guess, truth = (from_maps((x == 0).astype(int), x, np.array([True, False])) for x in (instances, discs))
     return panoptic.quality([panoptic.count_matches(guess, truth)], CATEGORIES)["per_class"]["=cell"]
 
 
@@ -153,8 +156,8 @@ def test_three_lines_of_python_give_what_predict_writes():
 
     flags = [f"--ckpt={ROOT / 'weights/panoptic.pt'}", f"--input={save('a.png', image)}", "--output=out"]
     call(panoptic, "--mode=predict", *flags)
-    assert np.array_equal(data.read_ids(Path("out/instances/a.png")), objects.instances)
-    assert data.read_json(Path("out/panoptic.json"))["annotations"][0]["segments_info"] == objects.segments
+    assert np.array_equal(read_ids(Path("out/instances/a.png")), objects.instances)
+    assert read_json(Path("out/panoptic.json"))["annotations"][0]["segments_info"] == objects.segments
 
 
 @pytest.mark.parametrize(("radius", "brightness", "scale"), [(6, 30, 0), (6, 240, 0), (18, 120, 0.33), (3, 120, 2)])

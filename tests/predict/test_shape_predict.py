@@ -7,9 +7,10 @@ import torch
 from helpers import call, refusal
 from tiny_data import save, scene, write_video
 
-import data
 import models
 import train_shape as shape
+from legacy.shape import random_robot, render_robot, robot_backdrop
+from toolbox.images import read_image, resize
 
 
 @pytest.fixture
@@ -18,7 +19,7 @@ def script(tiny):
 
 
 def test_predict_on_an_image_and_a_video(script):
-    image = data.render_robot(data.random_robot(0), 32)
+    image = render_robot(random_robot(0), 32)
     script.predict(save("a.png", image))
     script.predict(write_video("b.mp4", [image] * 3))
     points = np.array(json.loads(Path("result/a.json").read_text())["points_mm"])
@@ -34,25 +35,25 @@ def predict(images, *flags):
 
 def test_the_shipped_weights_read_another_renderer_and_give_the_stored_result():
     model, cfg = shape.load("pretrained")
-    curves = [data.random_robot(seed) for seed in range(8)]
-    results = [shape.sense_shape(model, cfg, data.render_robot(curve, 512)) for curve in curves]
+    curves = [random_robot(seed) for seed in range(8)]
+    results = [shape.sense_shape(model, cfg, render_robot(curve, 512)) for curve in curves]
     errors = [shape.errors_mm(points / 1000, curve)["mers_mm"] for (points, _), curve in zip(results, curves)]
     assert np.mean(errors) < 6 and all(ok for _, ok in results)
     assert results[0][0][-1] == pytest.approx([126.12, 28.80, 202.42], abs=0.1)
 
 
 def test_a_frame_at_any_scale_and_its_crop_give_the_curve_of_python_drawn_on_the_robot():
-    curve = data.random_robot(1)
-    crop = data.render_robot(curve, 512)
+    curve = random_robot(1)
+    crop = render_robot(curve, 512)
     frame = np.pad(crop, ((68, 140), (397, 371), (0, 0)), "edge")
     expected, ok = shape.sense_shape(*shape.load(), frame)
     assert ok and predict(save("frame.png", frame)) == {"points_mm": expected.tolist(), "ok": True}
-    for image in (crop, data.resize(frame, 1080, 1920)):
+    for image in (crop, resize(frame, 1080, 1920)):
         assert predict(save("other.png", image))["points_mm"] == pytest.approx(expected, abs=4)
 
-    photo = data.read_image(Path("result/frame.png"))[:, :910].astype(int)
+    photo = read_image(Path("result/frame.png"))[:, :910].astype(int)
     drawn = photo[..., 1] - photo[..., ::2].max(2) > 150
-    near_robot = data.resize((frame[..., 2] < 180).astype(np.float32), 64, 114).repeat(8, 0).repeat(8, 1)[:, :910] > 0
+    near_robot = resize((frame[..., 2] < 180).astype(np.float32), 64, 114).repeat(8, 0).repeat(8, 1)[:, :910] > 0
     assert drawn.sum() > 150 and near_robot[drawn].mean() > 0.98
 
 
@@ -65,20 +66,20 @@ def test_an_array_that_is_not_uint8_rgb_is_refused():
 
 def test_no_robot_is_not_ok(capsys):
     model, cfg = shape.load()
-    empty = [data.robot_backdrop(512), np.zeros((720, 1280, 3), np.uint8), *(scene(i, 256) for i in range(8))]
+    empty = [robot_backdrop(512), np.zeros((720, 1280, 3), np.uint8), *(scene(i, 256) for i in range(8))]
     assert not any(shape.sense_shape(model, cfg, image)[1] for image in empty)
     assert predict(save("a.png", empty[0]))["ok"] is False
     assert "1 of 1 frames are not ok" in capsys.readouterr().err
 
 
 def test_a_picture_of_another_camera_is_not_ok(capsys):
-    assert predict(save("a.png", data.resize(data.render_robot(data.random_robot(1), 512), 500, 400)))["ok"] is False
+    assert predict(save("a.png", resize(render_robot(random_robot(1), 512), 500, 400)))["ok"] is False
     assert "a.png (and any like it): not ok: it has the proportions of neither 1280x720" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("stretch", "ok"), [(0.8, False), (1, True), (1.2, False), (np.nan, False)])
 def test_an_impossible_length_is_not_ok(script, monkeypatch, stretch, ok):
     model, cfg = shape.load(script.checkpoint)
-    curve = torch.tensor(stretch * data.random_robot(0)[None])
+    curve = torch.tensor(stretch * random_robot(0)[None])
     monkeypatch.setattr(model, "read", lambda image: models.ShapeReading([curve], [], []))
     assert shape.sense_shape(model, cfg, scene())[1] is ok

@@ -17,7 +17,8 @@ from tiny_data import item_image, save
 from torch.distributed.run import get_args_parser
 
 import configurator
-import data
+from toolbox.images import read_image
+from toolbox.ranks import check_batch
 
 pytestmark = pytest.mark.gpu
 ON_CPU = not torch.cuda.is_available()
@@ -72,7 +73,7 @@ def test_eval_saves_predictions_and_scores(script):
 def test_val_data_is_what_training_and_eval_score(script):
     shutil.copytree(script.data, "other")
     picture = item_image(script.task, Path("other"), validation=True)
-    save(picture, 255 - data.read_image(picture))
+    save(picture, 255 - read_image(picture))
     trained = script.train("--out_dir=run", "--val_data=other")
     loss = pytest.approx(trained["val_loss"], rel=1e-5)
     assert script.eval("--ckpt=run/last.pt")["val_loss"] == loss  # the checkpoint remembers it
@@ -172,10 +173,10 @@ def test_every_preset_splits_over_the_ranks_or_names_a_batch_that_would(ranks):
         config = importlib.import_module(f"train_{preset.stem.split('_')[0]}").Config
         cfg = config(**configurator.parse(config, [str(preset)]))
         try:
-            data.check_batch(cfg.batch_size, ranks, cfg.grad_accum)
+            check_batch(cfg.batch_size, ranks, cfg.grad_accum)
         except configurator.UserError as error:
             assert not preset.stem.endswith("_gpu")
-            data.check_batch(int(re.search(r"--batch_size=(\d+) would", str(error))[1]), ranks, cfg.grad_accum)
+            check_batch(int(re.search(r"--batch_size=(\d+) would", str(error))[1]), ranks, cfg.grad_accum)
 
 
 def test_the_five_skeletons_are_the_same_text():

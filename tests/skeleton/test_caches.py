@@ -10,6 +10,9 @@ from helpers import assert_same_run, finish, start
 from tiny_data import save, scene
 
 import data
+from toolbox.cache import cached, share_cache, store_folder, stored
+from toolbox.files import BadFile
+from toolbox.images import read_image, resize
 
 
 @pytest.fixture
@@ -19,16 +22,16 @@ def reads():
 
 @pytest.fixture
 def read(reads):
-    @data.stored
+    @stored
     def read(path, size):
         reads.append(path)
-        return data.resize(data.read_image(path), size, size), None, np.float32([size])
+        return resize(read_image(path), size, size), None, np.float32([size])
 
     return read
 
 
 def entries():
-    return list(data.store_folder().glob("*/*"))
+    return list(store_folder().glob("*/*"))
 
 
 def test_an_entry_is_used_until_its_file_or_arguments_change(read, reads):
@@ -41,7 +44,7 @@ def test_an_entry_is_used_until_its_file_or_arguments_change(read, reads):
     os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
     assert np.array_equal(read(path, 48)[0], scene(1))
     path.unlink()
-    with pytest.raises(data.BadFile):
+    with pytest.raises(BadFile):
         read(path, 48)
 
 
@@ -82,8 +85,8 @@ def test_ten_times_the_workers_cache_no_more(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     for processes_a_rank in (2, 20):
         monkeypatch.setattr(data, "cached_bytes", 0)
-        data.share_cache(workers=processes_a_rank - 1)
-        make = data.cached(lambda i: np.zeros(1000, np.uint8))
+        share_cache(workers=processes_a_rank - 1)
+        make = cached(lambda i: np.zeros(1000, np.uint8))
         kept = sum(make(i) is make(i) for i in range(100))
         assert 4 * processes_a_rank * kept * 1000 == 80_000
 

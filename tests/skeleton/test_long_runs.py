@@ -16,7 +16,8 @@ import torch
 from helpers import assert_same_run, finish, free_port, last_json, refusal, rows, start, torchrun
 from tiny_data import save, scene
 
-import data
+from toolbox.process import on_stop_signals
+from toolbox.ranks import read_ahead
 
 
 @pytest.fixture
@@ -65,7 +66,7 @@ def test_nohup_keeps_its_meaning(monkeypatch):
     installed = []
     monkeypatch.setattr(signal, "getsignal", lambda number: signal.SIG_IGN)
     monkeypatch.setattr(signal, "signal", lambda number, handler: installed.append(number))
-    data.on_stop_signals(print)
+    on_stop_signals(print)
     assert installed == [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
 
 
@@ -136,7 +137,7 @@ def test_evaluation_reads_ahead_in_workers_with_the_same_scores(script, monkeypa
 
 def test_reading_ahead_is_bounded_and_in_order():
     taken = []
-    results = data.read_ahead(lambda i: i * i, (taken.append(i) or i for i in range(20)), workers=2)
+    results = read_ahead(lambda i: i * i, (taken.append(i) or i for i in range(20)), workers=2)
     assert (next(results), taken) == (0, [0, 1, 2])
     assert list(results) == [i * i for i in range(1, 20)]
 

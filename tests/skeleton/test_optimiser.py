@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import rows
 
-import models
+from toolbox.optim import Muon
 
 
 def weights_before_and_after(script, *flags):
@@ -81,7 +81,7 @@ def test_muon_agrees_with_torchs_own():
     start, gradients = torch.randn(8, 20), torch.randn(3, 8, 20)
     ours, theirs, bias = (torch.nn.Parameter(x.clone()) for x in (start, start, start[0]))
     optimizers = [
-        models.Muon([{"params": [bias]}, {"params": [ours], "like_adamw": True}], 0.1, weight_decay=0.1),
+        Muon([{"params": [bias]}, {"params": [ours], "like_adamw": True}], 0.1, weight_decay=0.1),
         torch.optim.Muon([theirs], 0.1, weight_decay=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
     ]
     for gradient in gradients:

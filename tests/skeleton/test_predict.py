@@ -9,7 +9,10 @@ from helpers import finish, refusal, start, torchrun
 from PIL import Image
 from tiny_data import save, scene, write_video
 
-import data
+from predict.harmonizer import harmonizer_jobs
+from predict.homography import homography_jobs
+from predict.interp import interp_jobs
+from toolbox.messages import progress
 
 
 @pytest.fixture(params=["harmonizer", "homography", "panoptic", "shape"])
@@ -72,9 +75,9 @@ def predict_all(jobs, work, *args, original=predict_all, **options):
 def test_long_work_shows_its_total_and_time_left_in_a_log_file(capsys, monkeypatch):
     now = [0]
     monkeypatch.setattr(tqdm.std, "time", lambda: now[0])
-    list(data.progress(range(3)))
+    list(progress(range(3)))
     assert capsys.readouterr().err == ""
-    for _ in data.progress(range(3)):
+    for _ in progress(range(3)):
         now[0] += 60
     first, *_, last = capsys.readouterr().err.splitlines()
     assert "1/3 [01:00<02:00" in first and "3/3" in last
@@ -94,7 +97,7 @@ def test_a_video_without_a_partner_and_an_animation_among_frames_are_passed_over
         for i in range(2):
             save(f"{folder}/{i}.png", scene(i))
     save("in/preview.gif", scene(), save_all=True, append_images=[Image.fromarray(scene(1))])
-    assert [job.name for job in data.homography_jobs("in", "second", "out")] == ["0", "1"]
-    assert [job.name for job in data.harmonizer_jobs("in", "second", "", Path("out"), False)] == ["0", "1"]
-    assert len(data.interp_jobs("in", "out")[0].inputs) == 2
+    assert [job.name for job in homography_jobs("in", "second", "out")] == ["0", "1"]
+    assert [job.name for job in harmonizer_jobs("in", "second", "", Path("out"), False)] == ["0", "1"]
+    assert len(interp_jobs("in", "out")[0].inputs) == 2
     assert capsys.readouterr().err.count("preview.gif") == 3

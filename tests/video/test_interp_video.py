@@ -10,6 +10,8 @@ from tiny_data import probe, save, scene, write_video
 
 import data
 import train_interp as interp
+from predict.interp import drop_repeats
+from toolbox.video import video_length
 
 
 @pytest.fixture
@@ -67,7 +69,7 @@ def test_a_still_frame_before_a_caption_is_no_repeat(before):
     captioned = plain.copy()
     captioned[48:56, 24:72] = 255
     frames = list(enumerate([plain] * before + [captioned] * 5))
-    assert [time for time, _ in data.drop_repeats(iter(frames))] == list(range(before + 5))
+    assert [time for time, _ in drop_repeats(iter(frames))] == list(range(before + 5))
 
 
 def test_a_folder_of_videos_and_a_video_of_any_suffix(script):
@@ -75,7 +77,7 @@ def test_a_folder_of_videos_and_a_video_of_any_suffix(script):
     write_video("clips/a.mp4", sliding(0, 2, 4))
     write_video("clips/b.mkv", sliding(0, 2))
     script.predict("clips")
-    assert {path.name: data.video_length(path) for path in Path("result").iterdir()} == {"a.mp4": 6, "b.mkv": 4}
+    assert {path.name: video_length(path) for path in Path("result").iterdir()} == {"a.mp4": 6, "b.mkv": 4}
     assert "folder" in refusal(script.predict, "clips", "--output=one.mp4")
     assert "overwritten" in refusal(script.predict, "clips", "--output=clips")
     script.predict(Path("clips/b.mkv").rename("b.unheard"), "--output=b.mp4")

@@ -15,6 +15,8 @@ from tiny_data import forget_notices, probe, save, scene, set_display_matrix, wr
 
 import data
 from configurator import UserError
+from toolbox.images import read_image, resize
+from toolbox.video import is_video, names_video, read_video, video_length, video_rate, video_suffix, warn_frames_only
 
 PHOTO = scene()[:37, :45]
 
@@ -23,7 +25,7 @@ PHOTO = scene()[:37, :45]
 def test_a_video_keeps_its_colours_audio_and_rate(colorspace):
     colour = np.full((35, 47, 3), (200, 40, 90), np.uint8)
     source = write_video("in.mp4", [colour] * 12, 25, audio=True, colorspace=colorspace)
-    data.write_video(Path("out.mp4"), data.read_video(source), data.video_rate(source), like=source)
+    data.write_video(Path("out.mp4"), read_video(source), video_rate(source), like=source)
     frames, rate, seconds, sound = probe("out.mp4")
     assert (len(frames), rate, seconds) == (12, 25, pytest.approx(0.48)) and sound == probe(source)[3] != b""
     assert np.abs(frames[5].astype(int) - colour).max() <= 3
@@ -34,7 +36,7 @@ def test_a_rotated_video_is_read_as_players_show_it():
 
     source = write_video("in.mp4", [PHOTO] * 3, rotation=90)
     shown = cv2.VideoCapture(str(source)).read()[1][..., ::-1]
-    assert shown.shape == (45, 37, 3) and np.abs(next(data.read_video(source))[1].astype(int) - shown).mean() < 3
+    assert shown.shape == (45, 37, 3) and np.abs(next(read_video(source))[1].astype(int) - shown).mean() < 3
 
 
 @pytest.mark.parametrize("name", ["in.mp4", "in.mkv"])
@@ -42,7 +44,7 @@ def test_a_torn_video_is_an_error_and_leaves_no_output(name):
     source = write_video(name, [scene(i, 64) for i in range(30)])
     source.write_bytes(source.read_bytes()[: source.stat().st_size * 2 // 3])
     with pytest.raises(UserError, match=name):
-        data.write_video(Path("out/a.mp4"), data.read_video(source), data.video_rate(source), like=source)
+        data.write_video(Path("out/a.mp4"), read_video(source), video_rate(source), like=source)
     assert not list(Path("out").glob("*"))
 
 
@@ -69,7 +71,7 @@ def encode(path, codec, images=CLIP, pixels="yuv420p", stamps=None, rate=25, opt
 
 
 def copy(source, name, **options):
-    data.write_video(Path(name), data.read_video(source), data.video_rate(source), like=source, **options)
+    data.write_video(Path(name), read_video(source), video_rate(source), like=source, **options)
     return Path(name)
 
 
@@ -95,7 +97,7 @@ def test_bt_709_is_decoded_by_its_own_matrix():
         container.mux([*video.encode(frame), *video.encode()])
     luma, blue, red = (y - 16) / 219, (u - 128) / 224, (v - 128) / 224
     expected = 255 * np.array([luma + 1.5748 * red, luma - 0.1873 * blue - 0.4681 * red, luma + 1.8556 * blue])
-    assert next(data.read_video(Path("in.mp4")))[1][8, 8] == pytest.approx(expected, abs=1)
+    assert next(read_video(Path("in.mp4")))[1][8, 8] == pytest.approx(expected, abs=1)
 
 
 @pytest.mark.parametrize("sign_x", [1, -1])
@@ -103,12 +105,12 @@ def test_bt_709_is_decoded_by_its_own_matrix():
 @pytest.mark.parametrize("swap", [False, True])
 def test_all_eight_turns_and_flips_are_read_as_ffmpeg_s_matrix_says(sign_x, sign_y, swap):
     source = write_video("in.mp4", [PHOTO])
-    stored = next(data.read_video(source))[1]
+    stored = next(read_video(source))[1]
     a, b, c, d = (0, sign_y, sign_x, 0) if swap else (sign_x, 0, 0, sign_y)
     set_display_matrix(source, a, b, c, d)
     y, x = np.indices(stored.shape[:2])
     shown_x, shown_y = a * x + c * y, b * x + d * y
-    assert np.array_equal(next(data.read_video(source))[1][shown_y - shown_y.min(), shown_x - shown_x.min()], stored)
+    assert np.array_equal(next(read_video(source))[1][shown_y - shown_y.min(), shown_x - shown_x.min()], stored)
 
 
 @pytest.mark.parametrize("name", ["out.mp4", "out.mkv", "out.mov", "out.avi"])
@@ -123,15 +125,15 @@ def test_the_pixel_aspect_ratio_is_kept_and_turns_with_the_picture(name):
 def test_a_pixel_aspect_ratio_that_is_lost_is_named(capsys):
     source = encode("in.mp4", "libx264", CLIP[:2], sample_aspect_ratio=Fraction(32, 27))
     copy(source, "out.webm")
-    data.warn_frames_only(source)
+    warn_frames_only(source)
     assert capsys.readouterr().err.count("32/27 is dropped") == 2
 
 
 def test_the_rate_of_a_browser_s_recording_is_measured():
     source = encode("in.webm", "libvpx", stamps=[0, 45, 71, 98, 140, 165, 201, 231], rate=1000)
-    assert data.video_rate(source) == pytest.approx(7 / 0.231, abs=0.01)
+    assert video_rate(source) == pytest.approx(7 / 0.231, abs=0.01)
     dropped_frames = encode("in.mkv", "libx264", stamps=[0, 40, 80, 200, 240, 280, 320, 480])
-    assert data.video_rate(dropped_frames) == 25
+    assert video_rate(dropped_frames) == 25
 
 
 CONTAINERS = {"ts": "libx264", "MTS": "libx264", "flv": "flv", "mpg": "mpeg2video", "wmv": "wmv2", "gif": "gif"}
@@ -141,17 +143,17 @@ CONTAINERS |= {"3gp": "mpeg4", "mxf": "mpeg2video", "y4m": "rawvideo", "h264": "
 @pytest.mark.parametrize("suffix", CONTAINERS)
 def test_other_containers_are_read_counted_and_rewritten(suffix):
     source = encode(f"in.{suffix}", CONTAINERS[suffix], pixels="rgb8" if suffix == "gif" else "yuv420p")
-    assert data.is_video(source) and data.video_length(source) == 8
-    assert [time for time, _ in data.read_video(source)] == [Fraction(i, 25) for i in range(8)]
-    with av.open(str(copy(source, "out" + data.video_suffix(source)))) as result:
+    assert is_video(source) and video_length(source) == 8
+    assert [time for time, _ in read_video(source)] == [Fraction(i, 25) for i in range(8)]
+    with av.open(str(copy(source, "out" + video_suffix(source)))) as result:
         assert len(list(result.decode(video=0))) == 8
 
 
 def test_an_output_name_is_a_video_a_folder_or_an_error():
-    assert data.names_video(Path("out.MP4")) and not data.names_video(Path("out")) | data.names_video(Path("v1.5"))
+    assert names_video(Path("out.MP4")) and not names_video(Path("out")) | names_video(Path("v1.5"))
     for name in ("out.gif", "out.png", "out.wmv"):
         with pytest.raises(UserError, match=f"{name}.*cannot be written.*mp4"):
-            data.names_video(Path(name))
+            names_video(Path(name))
 
 
 def film(name, delay=0):
@@ -243,7 +245,7 @@ def test_frames_with_exif_are_read_as_their_jpegs_are(orientation):
     exif[274] = orientation
     photo = save("a.jpg", CLIP[0], exif=exif)
     Path("in.mjpeg").write_bytes(photo.read_bytes() * 2)
-    assert np.abs(next(data.read_video(Path("in.mjpeg")))[1].astype(int) - data.read_image(photo)).mean() < 3
+    assert np.abs(next(read_video(Path("in.mjpeg")))[1].astype(int) - read_image(photo)).mean() < 3
 
 
 @pytest.mark.parametrize(
@@ -264,9 +266,9 @@ def test_interlacing_and_depth_are_named_once(settings, notice, capsys):
 
 def test_a_change_of_size_is_undone_and_named(capsys):
     large = encode("a.h264", "libx264", CLIP[:4], options={"crf": "5"})
-    small = encode("b.h264", "libx264", [data.resize(image, 24, 32) for image in CLIP[4:]], options={"crf": "5"})
+    small = encode("b.h264", "libx264", [resize(image, 24, 32) for image in CLIP[4:]], options={"crf": "5"})
     Path("in.h264").write_bytes(large.read_bytes() + small.read_bytes())
-    images = np.stack([image for _, image in data.read_video(Path("in.h264"))])
+    images = np.stack([image for _, image in read_video(Path("in.h264"))])
     assert np.abs(images.astype(int) - CLIP).mean() < 6
     assert "in.h264: changes size" in capsys.readouterr().err
 
@@ -291,7 +293,7 @@ def test_decoded_frames_are_freed_without_the_garbage_collector():
     gc.collect()
     gc.disable()
     try:
-        assert len(list(data.read_video(source))) == 8
+        assert len(list(read_video(source))) == 8
         assert sum(type(thing) is av.VideoFrame for thing in gc.get_objects()) <= 1  # the decoder keeps a spare
     finally:
         gc.enable()
@@ -300,4 +302,4 @@ def test_decoded_frames_are_freed_without_the_garbage_collector():
 def test_a_gif_that_rests_on_its_last_frame_keeps_its_rate():
     first, *others = (Image.fromarray(scene(0, 48, time)) for time in range(5))
     first.save("in.gif", save_all=True, append_images=others, duration=[100, 100, 100, 100, 2000])
-    assert data.video_rate(Path("in.gif")) == 10
+    assert video_rate(Path("in.gif")) == 10

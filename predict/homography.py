@@ -1,0 +1,127 @@
+"""Aligning people's photos and videos, and joining them on a canvas."""
+
+import functools
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from configurator import UserError
+from predict.jobs import Job, list_inputs, match_inputs, without_stray_videos
+from toolbox.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, replacing, to_json
+from toolbox.geometry import Pyramid, area_scales, draw_in_pieces, grid_over, project, view_at
+from toolbox.images import read_alpha, read_image
+from toolbox.messages import counted, progress, say, some, warn_on_rank_0, warn_once
+from toolbox.tensors import constant, pixel_grid
+from toolbox.video import is_video, read_video, video_length, video_rate, video_suffix, write_video
+
+CANVAS_PIXELS = 50_000_000
+
+
+def homography_jobs(source: str, target: str, output: str, canvas: bool = False) -> list[Job]:
+    """One job for each input image or video, with the target of the same stem or the one target."""
+    inputs = list_inputs(source, "input", IMAGE_SUFFIXES | VIDEO_SUFFIXES)
+    inputs = without_stray_videos(inputs, target, "target")
+    targets = match_inputs(inputs, target, "target")
+    jobs = []
+    for stem, path in inputs.items():
+        if is_video(targets[stem]):
+            raise UserError(f"{targets[stem]}: the target must be an image; only the input may be a video")
+        if is_video(path):
+            role = "video"
+            endings = {"answer": ".jsonl", "warped": f"_warped{video_suffix(path)}"}
+            if canvas:
+                warn_on_rank_0("--canvas is for images; a video gets none")
+        else:
+            role = "image"
+            endings = {"answer": ".json", "warped": "_warped.png", "overlay": "_overlay.png"}
+            if canvas:
+                endings["canvas"] = "_canvas.png"
+        outputs = {kind: Path(output, stem + ending) for kind, ending in endings.items()}
+        jobs.append(Job(stem, {role: path, "target": targets[stem]}, outputs))
+    return jobs
+
+
+def with_alpha(image: np.ndarray, path: Path) -> np.ndarray:
+    """The image that was read from `path`, as RGBA if that file has transparency."""
+    alpha = read_alpha(path)
+    return image if alpha is None else np.dstack([image, alpha])
+
+
+def blend(photos: list[Pyramid], to_photos: list[Tensor], shift: Tensor, size: tuple[int, int]) -> Tensor:
+    """RGBA [1, 4, height, width]: the photos' mean, in which each fades towards its own edges."""
+    pixels = pixel_grid(*size, shift).view(1, -1, 2)
+    colours = []
+    opacities = []
+    weights = []
+    for photo, to_photo in zip(photos, to_photos):
+        layer = photo.look(to_photo @ shift, size)
+        places = (project(to_photo @ shift, pixels) + 0.5) / constant(photo.size[::-1], shift)  # 0..1 in the photo
+        from_edge = torch.minimum(places, 1 - places).amin(2).clamp(min=0).view(1, 1, *size).float()
+        opacity = (from_edge > 0) * (layer[:, 3:] if layer.shape[1] == 4 else 1.0)
+        colours.append(layer[:, :3])
+        opacities.append(opacity)
+        weights.append(from_edge * opacity)
+    weight = torch.stack(weights)
+    colour = (torch.stack(colours) * weight).sum(0) / weight.sum(0).clamp(min=1e-12)
+    return torch.cat([colour, torch.stack(opacities).amax(0)], 1)
+
+
+def draw_canvas(first: np.ndarray, second: np.ndarray, H: Tensor) -> tuple[np.ndarray, Tensor]:
+    """Both photos, RGB or RGBA, on one RGBA picture in the plane of `second`; and the matrix from `second` to it."""
+    height, width = first.shape[:2]
+    corners = constant([[[0, 0], [width, 0], [width, height], [0, height]]], H) - 0.5
+    points = torch.cat([corners, grid_over((height, width), H.device)], 1)
+    points = points[:, area_scales(H, points[0]) > 0]  # not those beyond the horizon
+    extent = constant(second.shape[1::-1], H)
+    reached = torch.cat([project(H, points)[0] + 0.5, extent[None], 0 * extent[None]])
+    low, high = reached.round().aminmax(dim=0)
+    if (low < -3 * extent).any() or (high > 4 * extent).any():
+        warn_once("a canvas is cut off at three times the target's size beyond each of its sides")
+    low = torch.maximum(low, -3 * extent)
+    high = torch.minimum(high, 4 * extent)
+    pixel = max(((high - low).prod().item() / CANVAS_PIXELS) ** 0.5, 1)  # in those of `second`
+    if pixel > 1:
+        warn_once(f"a canvas is scaled down to {CANVAS_PIXELS // 10**6} megapixels")
+
+    to_second = view_at(low[None] - 0.5, pixel)
+    photos = [Pyramid(first, H.device), Pyramid(second, H.device)]
+    to_photos = [torch.linalg.inv_ex(H).inverse @ to_second, to_second]
+    width, height = ((high - low) / pixel).int().tolist()
+    canvas = draw_in_pieces(functools.partial(blend, photos, to_photos), np.empty((height, width, 4), np.uint8), H)
+    return canvas, to_second.inverse()
+
+
+def write_aligned_video(
+    job: Job, align: Callable[[np.ndarray, np.ndarray], tuple[dict, np.ndarray]]
+) -> dict[str, bool]:
+    """align(frame, target) gives a frame's answer and its warped picture. Returns whether each frame is ok."""
+    source = job.inputs["video"]
+    target = read_image(job.inputs["target"])
+    verdicts = {}
+
+    def warped_frames(answers: TextIO) -> Iterator[tuple[Fraction, np.ndarray]]:
+        frames = progress(read_video(source), total=video_length(source), unit="frame")
+        for number, (seconds, frame) in enumerate(frames):
+            answer, warped = align(frame, target)
+            print(to_json({"frame": number, "time": float(seconds)} | answer), file=answers)
+            verdicts[f"{job.name} frame {number}"] = answer["ok"]
+            yield seconds, warped
+
+    with replacing(job.outputs["answer"]) as partial, partial.open("w") as answers:
+        write_video(job.outputs["warped"], warped_frames(answers), video_rate(source), like=source)
+    return verdicts
+
+
+def report_alignments(results: list[dict[str, bool]]) -> None:
+    """Say how many pairs failed, and which."""
+    verdicts = [verdict for result in results for verdict in result.items()]
+    failed = [name for name, ok in verdicts if not ok]
+    if failed:
+        say(f'{len(failed)} of {len(verdicts)} pairs could not be aligned ("ok": false): {some(failed, 20)}')
+    else:
+        say(f"aligned {counted(len(verdicts), 'pair')}")

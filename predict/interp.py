@@ -1,0 +1,232 @@
+"""People's videos and folders of frames at a new rate, with their cuts and held frames."""
+
+import collections
+import itertools
+import math
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from configurator import UserError
+from predict.jobs import Job, list_inputs, protect
+from toolbox.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, describe_folder, list_files
+from toolbox.flow import backwarp, blur, estimate_flow
+from toolbox.images import check_sizes, levels_of, read_channels, read_image, resize, write_image
+from toolbox.messages import counted, progress, warn_once
+from toolbox.video import (
+    is_video,
+    names_video,
+    read_video,
+    video_length,
+    video_rate,
+    video_suffix,
+    warn_frames_only,
+    write_video,
+)
+
+LONGEST_HOLD = 3  # frames: animation is drawn on twos or threes; a picture that stays for longer has stopped
+Timed = tuple[Fraction, np.ndarray]  # a frame, after its time in seconds
+
+
+def clip_job(name: str, inputs: dict[str, Path], out: Path) -> Job:
+    if names_video(out):
+        return Job(name, inputs, {"video": out})
+    earlier = {path.name: path for path in sorted(out.glob("*.png")) if re.fullmatch(r"[0-9]{6,}", path.stem)}
+    return Job(name, inputs, {"frames": out} | earlier)
+
+
+def interp_jobs(source: str, output: str) -> list[Job]:
+    """A video or a folder's frames, to a video or a folder of frames; or a folder's videos, to a folder of videos."""
+    out = Path(output)
+    if not source or not Path(source).is_dir():
+        (path,) = list_inputs(source, "input").values()
+        if path.suffix.lower() in IMAGE_SUFFIXES and not is_video(path):
+            raise UserError(f"{source}: interpolation needs a video, or a folder of at least two frames")
+        return [clip_job(source, {"video": path}, out)]  # whatever its suffix, PyAV may read it
+
+    protect([Path(source)], [out])
+    if sum(not is_video(path) for path in list_files(Path(source))) > 1:
+        frames = list_inputs(source, "input").values()
+        return [clip_job(source, {f"frame {i}": path for i, path in enumerate(frames)}, out)]
+    if not any(map(is_video, list_files(Path(source), VIDEO_SUFFIXES))):
+        raise UserError(
+            f"{source}: interpolation needs videos, or at least two frames; found {describe_folder(Path(source))}"
+        )
+    videos = list_inputs(source, "input", VIDEO_SUFFIXES)
+    if names_video(out):
+        raise UserError(f"{source}: a folder of videos needs a folder as --output, not {output}")
+    return [Job(stem, {"video": path}, {"video": out / (stem + video_suffix(path))}) for stem, path in videos.items()]
+
+
+def read_folder(paths: list[Path], rate: Fraction) -> Iterator[Timed]:
+    levels = levels_of(paths)
+    first = read_image(paths[0], levels)
+    for i, path in enumerate(paths):
+        image = read_image(path, levels) if i else first
+        check_sizes(first, paths[0], image, path)
+        yield i / rate, image
+
+
+def is_cut(a: Tensor, b: Tensor) -> bool:
+    """Do two frames [1, 3, H, W] still disagree in their structure once motion is allowed for?"""
+    a = F.adaptive_avg_pool2d(a, (72, 96))
+    b = F.adaptive_avg_pool2d(b, (72, 96))
+    contrast = torch.cat([a, b]).std((2, 3)).mean(1).max()
+    gain = (0.2 / contrast).clamp(1, 16)  # dark footage is judged as if it were well lit; mere noise is not
+    a = gain * a
+    b = gain * b
+    flow = blur(estimate_flow(a, b, 0.5), 8)  # stiff, or it would bend any picture into any other
+    from_a = backwarp(a, -flow / 2)
+    from_b = backwarp(b, flow / 2)
+    detail_a = from_a - blur(from_a, 16)
+    detail_b = from_b - blur(from_b, 16)
+    likeness = F.cosine_similarity(detail_a.flatten(), detail_b.flatten(), dim=0)
+    difference = (from_a - from_b).abs().mean()
+    return bool(likeness < 0.45 and difference > 0.05)
+
+
+def largest_change(a: np.ndarray, b: np.ndarray) -> int:
+    """In grey levels, between small copies of two frames, in which the noise of compression averages out."""
+    small_a = resize(a, 36, 48).astype(int)
+    small_b = resize(b, 36, 48).astype(int)
+    return np.abs(small_a - small_b).max()
+
+
+def is_repeat(changes: dict[int, int], index: int) -> bool:
+    """Whether a frame belongs to a short hold in a moving shot. changes[i] is from frame i - 1 to frame i."""
+    if index == 0 or changes[index] >= 8:
+        return False
+    jumps = [i for i, change in changes.items() if change > 8 * changes[index] + 4]
+    start = max((i for i in jumps if i < index), default=0)
+    ends = [i for i in jumps if i > index]
+    if not ends or ends[0] - start > LONGEST_HOLD:
+        return False
+    # One jump alone is no motion: it may be a caption that appears.
+    return start > 0 or (len(ends) > 1 and ends[1] - ends[0] <= LONGEST_HOLD)
+
+
+def drop_repeats(frames: Iterator[Timed]) -> Iterator[Timed]:
+    """Leave out frames that repeat the one before while the picture moves, so that their time is interpolated."""
+    waiting: collections.deque[tuple[int, Timed]] = collections.deque()  # until enough later frames have been seen
+    changes = {}
+    dropped = 0
+    for count, frame in enumerate(itertools.chain(frames, [None])):
+        if frame:
+            changes[count] = largest_change(waiting[-1][1][1], frame[1]) if waiting else 0
+            changes.pop(count - 4 * LONGEST_HOLD, None)
+            waiting.append((count, frame))
+        while len(waiting) > (2 * LONGEST_HOLD if frame else 0):
+            index, oldest = waiting.popleft()
+            if is_repeat(changes, index):
+                dropped += 1
+            else:
+                yield oldest
+    if dropped:
+        warn_once(f"replaced by motion: {counted(dropped, 'repeated frame')}; a folder as --output keeps repeats")
+
+
+class Gap(NamedTuple):
+    start: Fraction  # seconds
+    end: Fraction
+    a: np.ndarray  # the frame at its start
+    b: np.ndarray  # the frame at its end, or `a` itself if that is to be held
+
+
+def frame_pairs(frames: Iterator[Timed], hold: Fraction, is_cut: Callable[..., bool]) -> Iterator[Gap]:
+    start, a = next(frames)
+    for end, b in frames:
+        yield Gap(start, end, a, a if is_cut(a, b) else b)
+        start = end
+        a = b
+    yield Gap(start, start + hold, a, a)
+
+
+def same_length(gap: Gap, other: Gap) -> bool:
+    return abs((other.end - other.start) / (gap.end - gap.start) - 1) < 0.1
+
+
+def gaps(
+    frames: Iterator[Timed], hold: Fraction, is_cut: Callable[..., bool]
+) -> Iterator[tuple[Fraction, Fraction, list[np.ndarray]]]:
+    """The start and end of each gap between frames, and the four images around it.
+
+    An outer image that is missing, unevenly spaced or beyond a cut is replaced by its neighbour. Before a cut, and for
+    `hold` seconds at the end, all four are the frame to hold.
+    """
+    pairs = frame_pairs(frames, hold, is_cut)
+    before = None
+    gap = next(pairs, None)
+    while gap:
+        after = next(pairs, None)
+        images = [gap.a, gap.a, gap.b, gap.b]
+        if gap.b is not gap.a:
+            if before and before.b is gap.a and same_length(gap, before):
+                images[0] = before.a
+            if after and same_length(gap, after):
+                images[3] = after.b
+        yield gap.start, gap.end, images
+        before = gap
+        gap = after
+
+
+def check_no_leftover(folder: Path, count: int) -> None:
+    """Frames past the first `count` would seem to belong to the new result."""
+    leftover = folder / f"{count:06}.png"
+    if leftover.exists():
+        raise UserError(f"{leftover}: frames of a longer result lie here; choose another --output")
+
+
+def write_frames(folder: Path, images: Iterable[np.ndarray], like: Path | None = None) -> None:
+    """000000.png and so on, with the colour profile of the image `like`. They appear together, at the end."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as partial:
+        count = 0
+        for image in images:
+            write_image(Path(partial, f"{count:06}.png"), image, like, alpha=False)
+            count += 1
+        check_no_leftover(folder, count)
+        for path in list(Path(partial).iterdir()):
+            path.replace(folder / path.name)
+
+
+def retime_clip(
+    retime: Callable[..., Iterator[Timed]], factor: int, fps: float, input_fps: float, slow_motion: bool, job: Job
+) -> None:
+    """Read a video or a folder of frames, and write what retime(frames, new rate, last frame's seconds) makes of it."""
+    video = job.inputs.get("video")
+    paths = list(job.inputs.values())
+    if video:
+        rate = video_rate(video)
+        length = video_length(video)
+        frames = read_video(video)
+    else:
+        rate = Fraction(input_fps or 24).limit_denominator(1001)
+        length = len(paths)
+        frames = read_folder(paths, rate)
+    new_rate = Fraction(fps).limit_denominator(1001) or rate * factor
+
+    if "video" in job.outputs:
+        if not video and read_channels(paths[0]).profile:
+            warn_once(f"{job.name}: the frames' colour profile is dropped in a video; a folder keeps it")
+        stretch = new_rate / rate if slow_motion else 1
+        results = retime(drop_repeats(frames), new_rate, 1 / rate)
+        shown = progress(results, total=math.ceil(length * new_rate / rate), unit="frame")
+        timed = ((seconds * stretch, image) for seconds, image in shown)
+        write_video(job.outputs["video"], timed, new_rate / stretch, like=video, audio=not slow_motion)
+    else:
+        total = math.floor((length - 1) * new_rate / rate) + 1
+        check_no_leftover(job.outputs["frames"], total)
+        if video:
+            warn_frames_only(video)
+        numbered = ((i / rate, image) for i, (_, image) in enumerate(frames))
+        instant = Fraction(1, 10**9)  # so that the result ends at the last frame
+        shown = progress(retime(numbered, new_rate, instant), total=total, unit="frame")
+        write_frames(job.outputs["frames"], (image for _, image in shown), like=None if video else paths[0])

@@ -1,0 +1,505 @@
+"""The search that aligns two whole photos with a matcher of patches: link, propose, grow, polish.
+
+The features bear a turn of 25 degrees, a zoom of 1.4 and a tilt of 2, so the search looks at one photo in views that
+lie twice that far apart, and compares every cell of each with every cell of the other photo.
+"""
+
+import functools
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from toolbox.geometry import (
+    Pyramid,
+    area_scales,
+    cell_centres,
+    corners_of,
+    equations,
+    fit_homography,
+    grid_over,
+    is_tame,
+    project,
+    standard_grey,
+    stretch,
+    view_at,
+    viewpoint,
+    warp,
+    within,
+)
+from toolbox.tensors import constant, pixel_grid, resize_maps
+
+
+@runtime_checkable
+class Matcher(Protocol):
+    """What the search asks of a network. models.Matcher says what each gives."""
+
+    def encode(self, image: Tensor, *strides: int) -> dict[int, Tensor]: ...
+
+    def compare(self, fixed: Tensor, moving: Tensor, start: Tensor, limits: Sequence[int], stride: int) -> Any: ...
+
+    def __call__(self, fixed: Tensor, moving: Tensor) -> Any: ...
+
+
+class View(NamedTuple):
+    side: int  # pixels: the root of the photo's area in this view
+    turn: int = 0  # degrees
+    tilt: float = 1.0  # how many times longer one direction becomes than the other
+    direction: int = 0  # degrees: that direction
+
+
+class Cells(NamedTuple):
+    """What one view of a photo shows."""
+
+    to_photo: Tensor  # [1, 3, 3] from the view's pixels
+    points: Tensor  # [N, 2] in the view
+    features: Tensor  # [N, C]
+
+
+class Links(NamedTuple):
+    """Cells of two views that are each other's nearest neighbour."""
+
+    near: Cells
+    far: Cells
+    points: Tensor  # [M, 2] in the near view
+    moved: Tensor  # [M, 2] in the far view
+    clusters: Tensor  # [3, M] bool: the largest groups of links that lie together and move together
+
+
+class Guess(NamedTuple):
+    H: Tensor  # [1, 3, 3] from the near photo to the far one
+    support: Tensor  # [N, 2]: the points of the near photo that agree with H
+    confidence: float = 0.0  # the share of the cells around them that agree
+    area: float = 0.0  # of the cells that agree, in pixels of the near photo
+
+
+class Evidence(NamedTuple):
+    """Matches between two photos, in their own pixels."""
+
+    points: Tensor  # [N, 2] in the near photo
+    targets: Tensor  # [N, 2] in the far photo
+    precision: Tensor  # [N, 2, 2]: the inverse of each match's covariance, in the near photo
+
+
+def turned(side: int) -> list[View]:
+    return [View(side, turn) for turn in range(0, 360, 45)]
+
+
+def tilted(side: int) -> list[View]:
+    return [View(side, turn, 3.0, direction) for turn in range(0, 360, 45) for direction in range(0, 180, 30)]
+
+
+# Views of one photo, the sides of upright views of the other, and whether the photos also swap roles. Cheapest first.
+STAGES = [
+    ([View(224)], [224], False),  # panoramas, bursts
+    (turned(224)[1:], [224], False),  # any turn
+    (turned(128), [256, 480, 800], True),  # zooms of 2, 4 and 6, and one photo as a small part of the other
+    (turned(448), [448], False),  # an object that is small in both
+    (turned(400), [800], True),  # a zoom of 2 on nothing but fine detail, such as writing
+    (tilted(160), [160, 320, 560], True),  # tilts up to 5, with zooms
+]
+MOST_LINKS = 400  # between two views
+FEWEST = 8  # matches from which a homography is fitted
+CHECKED_SIDE = 160  # pixels: the view on which a guess is grown and judged
+FINE_SIDE = 400  # pixels: the view for a second try, if more links support the guess than chance gives
+MANY_LINKS = 50
+WHOLE_SIDE = 256  # pixels: the view on which polishing begins; finer ones are tiles
+TILE = 144  # pixels
+BOX = 12  # pixels: the squares of a tile that each give one match
+TILES = 12  # at each scale
+FINER = 3.5  # from one scale of tiles to the next
+ALIKE = 1 / 3  # a smaller share of the boxes may look alike by chance, as between modalities
+DOUBTFUL = 1.5  # pixels: an answer with a larger expected error is not plausible
+PLAUSIBLE = 0.3  # the confidence from which a guess counts as a match
+HOPELESS = 0.15  # below this confidence, the identity is returned
+BLANK = 0.5 / 255  # an image whose deviation is smaller shows nothing
+SURE = 0.2  # the search stops at a guess that this share of the whole overlap agrees with
+LEAST_OVERLAP = 0.1  # if the overlap is this share of either photo
+
+
+def side_of(size: Sequence[float]) -> float:
+    """The side of a square of the same area; of a long strip, a third of its length."""
+    return max(math.sqrt(size[0] * size[1]), max(size) / 3)
+
+
+def whole_cells(length: float) -> int:
+    return 8 * max(round(length / 8), 2)
+
+
+def shows_detail(images: Tensor, stride: int) -> Tensor:
+    """[B, N]: the cells with more than smooth shading around them. Blank ones match anywhere, and prove nothing."""
+    grey = images.mean(1, keepdim=True)
+    along_x = grey[..., 1:-1, :].diff(2, dim=3)
+    along_y = grey[..., 1:-1].diff(2, dim=2)
+    curvature = F.pad(along_x.abs() + along_y.abs(), (1, 1, 1, 1))
+    detail = F.avg_pool2d(curvature, 2 * stride, stride, padding=stride // 2).flatten(1)
+    enough = (0.6 * detail.mean(1, keepdim=True)).clamp(max=3 / 255)  # three grey levels, or less in a faint image
+    return detail >= enough
+
+
+def local_mean(images: Tensor) -> Tensor:
+    """Over about 40 pixels."""
+    coarse = F.avg_pool2d(images, 8, ceil_mode=True)
+    return resize_maps(F.avg_pool2d(coarse, 5, stride=1, padding=2, count_include_pad=False), images.shape[2:])
+
+
+def even_contrast(images: Tensor) -> Tensor:
+    """Without shading, and with faint parts strengthened: in a whole photo, one bright window would drown the rest."""
+    detail = images - local_mean(images)
+    contrast = local_mean(detail.abs().mean(1, keepdim=True))
+    return detail / (contrast + 0.3 * contrast.mean((2, 3), keepdim=True) + 1e-3)
+
+
+def cells_in_view(model: Matcher, photo: Pyramid, view: View) -> Cells:
+    """The features of the whole photo in one view, without the empty corners that a turn leaves."""
+    linear = viewpoint(view.turn, view.tilt, view.direction) * view.side / side_of(photo.size)  # photo to view
+    extent = np.array(photo.size[::-1])
+    width, height = (whole_cells(length) for length in np.abs(linear) @ extent)
+    to_view = np.eye(3)
+    to_view[:2, :2] = linear
+    to_view[:2, 2] = (np.array([width, height]) - 1) / 2 - linear @ (extent - 1) / 2  # middle to middle
+    to_photo = torch.tensor(np.linalg.inv(to_view)[None], device=photo.device)
+
+    image = photo.look(to_photo, (height, width))
+    maps = model.encode(even_contrast(image), 8)[8]
+    points = cell_centres(maps, 8)
+    shown = within(project(to_photo, points), photo.size)[0] & shows_detail(image, 8)[0]
+    shown[len(shown) // 2] = True  # never none, even of a photo one pixel wide
+    features = maps[0].flatten(1).T[shown]
+    return Cells(to_photo, points[0, shown], F.normalize(features - features.mean(0), dim=1))
+
+
+def link(near: Cells, far: Cells) -> Links:
+    similarity = near.features @ far.features.T
+    best, partner = similarity.max(1)
+    mutual = (best == similarity.amax(0)[partner]).nonzero()[:, 0]
+    kept = mutual[best[mutual].argsort(descending=True)[:MOST_LINKS]]
+    points = near.points[kept]
+    moved = far.points[partner[kept]]
+
+    # The two views are nearly alike, so true links that lie close together have nearly the same shift.
+    apart = torch.cdist(points, points)  # [M, M] pixels
+    differ = torch.cdist(moved - points, moved - points)
+    allies = ((apart < 56) & (differ < 6 + 0.4 * apart)).float()
+    free = allies.new_ones(len(kept))  # 1 for the links that are in no cluster yet
+    clusters = []
+    for _ in range(3):
+        cluster = allies[(allies @ free).argmax()] * free
+        free = free - cluster
+        clusters.append(cluster > 0)
+    return Links(near, far, points, moved, torch.stack(clusters))
+
+
+def propose(links: Links) -> Guess | None:
+    """Spread each cluster's homography to the links that fit it. The one that gathers most wins."""
+    points = links.points[None].expand(len(links.clusters), -1, -1)
+    moved = links.moved[None]
+    size = max(points.max().item(), moved.max().item())
+    inliers = links.clusters
+    for tolerance in (12, 12, 10, 8):  # pixels
+        H = fit_homography(points, moved, size, inliers.double(), stiffness=0.1)
+        inliers = (project(H, points) - moved).norm(dim=2) < tolerance
+    winner = inliers.sum(1).argmax()
+    H = H[winner][None]
+    support = links.points[inliers[winner]]
+    if len(support) < FEWEST or not is_tame(H, support, 8):
+        return None
+    to_near = links.near.to_photo
+    return Guess(links.far.to_photo @ H @ to_near.inverse(), project(to_near, support[None])[0])
+
+
+def guesses_by_stage(model: Matcher, first: Pyramid, second: Pyramid, keep: int) -> Iterator[list[Guess]]:
+    """For each stage of the search, the `keep` guesses from `first` to `second` that most links support."""
+    cells = functools.cache(functools.partial(cells_in_view, model))
+    for views, sides, both_ways in STAGES:
+        guesses = []
+        for near, far in [(first, second), (second, first)] if both_ways else [(first, second)]:
+            useful = [side for side in sides if side <= max(2 * side_of(far.size), WHOLE_SIDE)]  # more shows no more
+            linked = (link(cells(near, view), cells(far, View(side))) for view in views for side in useful)
+            for links in heapq.nlargest(2 * keep, linked, key=lambda links: int(links.clusters[0].sum())):
+                guess = propose(links)
+                if guess and near is first:
+                    guesses.append(guess)
+                elif guess:
+                    guesses.append(Guess(guess.H.inverse(), project(guess.H, guess.support[None])[0]))
+        yield heapq.nlargest(keep, guesses, key=lambda guess: len(guess.support))
+
+
+def view_around(support: Tensor, size: Sequence[int], side: int) -> tuple[Tensor, tuple[int, int]]:
+    """A view of about side x side pixels, and its size. It shows the points and a margin, within a photo of `size`."""
+    low, high = support.aminmax(dim=0)
+    margin = 0.2 * side_of((high - low).tolist()) + 1
+    low = (low - margin).clamp(min=-0.5)
+    high = torch.minimum(high + margin, constant(size[::-1], high) - 0.5)
+    extent = (high - low).clamp(min=1)
+    lengths = extent.tolist()
+    width, height = (whole_cells(length * side / side_of(lengths)) for length in lengths)
+    return view_at(low[None], extent / constant([width, height], extent)), (height, width)
+
+
+def tile_views(support: Tensor, pixel: float, size: Sequence[int]) -> Tensor:
+    """Tiles that spread evenly over the supporting points: k-means, started from points that lie far apart."""
+    span = TILE * pixel
+    centres = support[:1]
+    while len(centres) < TILES:
+        gap, farthest = torch.cdist(support, centres, p=math.inf).amin(1).max(0)
+        if gap < span / 2:
+            break
+        centres = torch.cat([centres, support[farthest][None]])
+    for _ in range(4):
+        members = F.one_hot(torch.cdist(support, centres).argmin(1), len(centres)).T.double()  # [T, N]
+        centres = members @ support / members.sum(1, keepdim=True).clamp(min=1)
+    last_corner = (constant(size[::-1], support) - span).clamp(min=0)
+    corners = torch.minimum((centres - span / 2).clamp(min=0), last_corner)
+    return view_at(corners.round() - 0.5, pixel)
+
+
+def fit_evidence(H: Tensor, evidence: Evidence, size: int, anchors: Evidence | None = None) -> Tensor:
+    """Improve H by Cauchy reweighting. It starts from H, so that it stays on an object that most matches miss.
+
+    `anchors` hold H in place at their points, which tells wherever the evidence says little.
+    """
+    if len(evidence.points) < FEWEST:
+        return H
+    points = evidence.points
+    moved = project(torch.linalg.inv_ex(H).inverse, evidence.targets[None])[0]
+    if anchors is None:
+        anchors = Evidence(*(part[:0] for part in evidence))
+    sources = torch.cat([points, anchors.points])[None]
+    goals = torch.cat([moved, anchors.points])[None]
+    fitted = points
+    for _ in range(3):
+        miss = fitted - moved
+        surprise = (miss[..., None] * evidence.precision * miss[:, None]).sum((1, 2))  # squared standard deviations
+        trust = 1 / (1 + surprise / (2 * surprise.median().clamp(min=1)))
+        weight = torch.cat([trust[:, None, None] * evidence.precision, anchors.precision])
+        change = fit_homography(sources, goals, size, weight[None])
+        fitted = project(change, points[None])[0]
+    return H @ change if is_tame(change, points, 4) else H
+
+
+def match_cells(
+    model: Matcher, near: Pyramid, far: Pyramid, H: Tensor, view: Tensor, size: tuple[int, int], stride: int
+) -> tuple[Evidence, Tensor]:
+    """One round of the matcher in a view of `near`. Also gives which of the matches [N] are the ones that H gives."""
+    start = H @ view
+    images = torch.cat([near.look(view, size), far.look(start, size)])
+    fixed, moving = model.encode(even_contrast(images), stride)[stride].chunk(2)
+    found = model.compare(fixed, moving, start, far.size, stride)
+    seen = (found.inside > 0) & shows_detail(images, stride).all(0)
+    variance = view.det() * (2 * found.log_scales[seen]).exp()
+    evidence = Evidence(
+        points=project(view, found.cells)[seen],
+        targets=project(start, found.cells + found.offsets)[seen],
+        precision=torch.eye(2, device=H.device) / variance[:, None, None],
+    )
+    centred = found.logits.argmax(2) == found.logits.shape[2] // 2
+    return evidence, centred[seen]
+
+
+def box_slopes(photo: Pyramid, tiles: Tensor) -> Tensor:
+    """[T, boxes, 3, BOX * BOX]: the grey levels in each box and their slopes along x and y, free of gain and offset."""
+    rim = constant([[1, 0, -2], [0, 1, -2], [0, 0, 1]], tiles)  # the blur and the slopes each use up a pixel
+    grey = photo.look(tiles @ rim, (TILE + 4, TILE + 4)).mean(1)
+    grey = (grey[:, :-2] + 2 * grey[:, 1:-1] + grey[:, 2:]) / 4
+    grey = (grey[..., :-2] + 2 * grey[..., 1:-1] + grey[..., 2:]) / 4
+    along_x = (grey[:, 1:-1, 2:] - grey[:, 1:-1, :-2]) / 2
+    along_y = (grey[:, 2:, 1:-1] - grey[:, :-2, 1:-1]) / 2
+    planes = torch.stack([grey[:, 1:-1, 1:-1], along_x, along_y], 1)  # [T, 3, TILE, TILE]
+    boxes = planes.unfold(2, BOX, BOX).unfold(3, BOX, BOX).permute(0, 2, 3, 1, 4, 5).flatten(4).flatten(1, 2)
+    boxes = boxes - boxes.mean(3, keepdim=True)
+    return boxes / (boxes[:, :, :1].square().mean(3, keepdim=True) + 1e-7).sqrt()
+
+
+def match_boxes(fixed: Tensor, near: Pyramid, far: Pyramid, H: Tensor, tiles: Tensor) -> tuple[Evidence, float]:
+    """Lucas-Kanade in each box of the tiles, given their `box_slopes` in `near`. It reaches only a pixel or two.
+
+    Returns the matches of the boxes that look alike in both photos, and their share of those that show anything.
+    """
+    starts = H @ tiles
+    moving = box_slopes(far, starts)
+    difference = fixed[:, :, :1] - moving[:, :, :1]  # [T, boxes, 1, BOX * BOX]
+    slopes = (fixed[:, :, 1:] + moving[:, :, 1:]) / 2  # [T, boxes, 2, BOX * BOX]
+    identity = torch.eye(2, dtype=torch.float64, device=H.device)
+    structure = (slopes @ slopes.mT).double() + 0.1 * identity  # invertible even along a straight edge
+    pull = (slopes * difference).sum(3, keepdim=True).double()
+    spread = torch.linalg.inv_ex(structure).inverse
+    shifts = spread @ pull  # [T, boxes, 2, 1] pixels
+    unexplained = (difference.square().sum((2, 3)) - (shifts * pull).sum((2, 3))) / BOX**2  # 0 if alike, 2 if unrelated
+    noise = 4 * unexplained[..., None, None]  # after the blur, four pixels count as one
+    covariance = noise * spread + 0.03**2 * identity  # interpolation itself errs by that many pixels
+
+    centres = (pixel_grid(TILE // BOX, TILE // BOX, H).view(1, -1, 2) + 0.5) * BOX - 0.5
+    shown = torch.minimum(fixed[:, :, 0].square().mean(2), moving[:, :, 0].square().mean(2)) > 0.9  # not blank
+    for corner in constant([[-1, -1], [1, -1], [1, 1], [-1, 1]], H) * BOX / 2:
+        shown &= within(project(tiles, centres + corner), near.size)
+        shown &= within(project(starts, centres + corner), far.size)
+    usable = shown & (unexplained < 0.5)
+    evidence = Evidence(
+        points=project(tiles, centres)[usable],
+        targets=project(starts, centres + shifts[..., 0])[usable],
+        precision=torch.linalg.inv_ex(covariance[usable] * tiles[0].det()).inverse,
+    )
+    return evidence, len(evidence.points) / max(int(shown.sum()), 1)
+
+
+def grow(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int, strides: Sequence[int]) -> Guess:
+    """Match around a guess's support, refit it, and take the cells that agree as its support; once for each stride."""
+    for stride in strides:
+        view, size = view_around(guess.support, near.size, side)
+        cells, agrees = match_cells(model, near, far, guess.H, view, size, stride)
+        cell_area = stride**2 * view.det().item()  # in the near photo's pixels
+        agreeing = cells.points[agrees]
+        neighbours = torch.cdist(agreeing, agreeing) < 1.5 * cell_area**0.5
+        support = agreeing[neighbours.sum(1) >= 4]  # lone cells agree by chance
+        if len(support) < FEWEST:
+            return guess._replace(confidence=0.0, area=0.0)
+
+        # Chance makes small clumps, so support is weighed against the cells in its extent, or a quarter of the view.
+        from_middle = cells.points - support.mean(0)
+        spread = support.T.cov() + cell_area * torch.eye(2, device=support.device) / 12
+        in_extent = (from_middle @ spread.inverse() * from_middle).sum(1) < 2**2  # two standard deviations
+        confidence = len(support) / max(int(in_extent.sum()), len(support), (min(side, CHECKED_SIDE) / stride) ** 2 / 4)
+        guess = Guess(fit_evidence(guess.H, cells, max(near.size)), support, confidence, len(support) * cell_area)
+    return guess
+
+
+def expected_error(evidence: Sequence[Evidence], places: Tensor, size: int) -> float:
+    """The largest standard deviation at places [N, 2] of a homography fitted to the evidence, in the near photo."""
+    points, _, precision = (torch.cat(parts) for parts in zip(*evidence))
+    x, y = (2 * torch.cat([points, places])[None] / size - 1).unbind(-1)
+    slopes = equations(x, y, x, y)[0].unflatten(1, (2, -1)).permute(2, 1, 0)  # [N, 2, 8]: of a point by each unknown
+    known, asked = slopes.split([len(points), len(places)])
+    information = (known.mT @ precision @ known).sum(0)  # [8, 8]
+    variances = (asked @ torch.linalg.inv_ex(information).inverse * asked).sum((1, 2))
+    return variances.abs().max().sqrt().nan_to_num(math.inf).item()
+
+
+def polish(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int) -> tuple[Tensor, float]:
+    """Refine on one view of the shared region, and then on ever finer tiles, down to the coarser photo's pixels.
+
+    Returns H and its expected error anywhere in the overlap, in those pixels.
+    """
+    H = guess.H
+    size = max(near.size)
+    view, view_size = view_around(guess.support, near.size, side)
+    cells, _ = match_cells(model, near, far, H, view, view_size, 4)
+    H = fit_evidence(H, cells, size)
+    anchors = cells._replace(precision=cells.precision / 50)  # neighbouring cells share their errors
+
+    coarsest = view.det().sqrt().item()  # all three in the near photo's pixels
+    pixel = coarsest
+    finest = max(area_scales(H, guess.support).abs().median().item() ** -0.5, 1)
+    for _ in range(max(math.ceil(math.log(pixel / finest, FINER)), 1)):
+        pixel = max(pixel / FINER, finest)
+        tiles = tile_views(guess.support, pixel, near.size)
+        fixed = box_slopes(near, tiles)
+        for _ in range(3):
+            boxes, alike = match_boxes(fixed, near, far, H, tiles)
+            H = fit_evidence(H, boxes, size, anchors)
+
+    grid = grid_over(near.size, near.device)
+    overlap = torch.cat([grid[within(project(H, grid), far.size)], guess.support])
+    error = expected_error([anchors, boxes], overlap, size) / finest
+    if alike < ALIKE:  # these boxes claim a precision that they lack, so the cells must also suffice in their own view
+        error = max(error, expected_error([anchors], overlap, size) / max(coarsest, finest))
+    return H, error
+
+
+def match_frames(model: Matcher, near: Pyramid, far: Pyramid, size: int) -> Guess:
+    """What any estimator makes of the two whole frames, each squeezed into one patch."""
+    to_near = stretch((size, size), near.size, near.device)
+    to_far = stretch((size, size), far.size, far.device)
+    fixed = near.look(to_near, (size, size))
+    between_views = model(fixed, far.look(to_far, (size, size)))[-1].H
+    return Guess(to_far @ between_views @ to_near.inverse(), project(to_near, corners_of(fixed))[0])
+
+
+def all_guesses(model: Matcher, first: Pyramid, second: Pyramid, size: int) -> Iterator[Guess]:
+    stages = guesses_by_stage(model, first, second, keep=3)
+    yield from next(stages)  # upright
+    yield from next(stages)  # turned
+    yield match_frames(model, first, second, size)  # needs no distinctive cell, only frames that are nearly alike
+    for guesses in stages:
+        yield from guesses
+
+
+def merit(guess: Guess) -> tuple[float, float]:
+    """Of plausible guesses the widest wins, as one window of a house also matches the next."""
+    return min(guess.confidence, PLAUSIBLE), guess.area
+
+
+def is_sure(guess: Guess, near: Pyramid, far: Pyramid) -> bool:
+    """Does the guess explain so much of the overlap that it claims, that no other need be tried?"""
+    back = torch.linalg.inv_ex(guess.H).inverse
+    of_near = within(project(guess.H, grid_over(near.size, near.device)), far.size).float().mean().item()
+    of_far = within(project(back, grid_over(far.size, far.device)), near.size).float().mean().item()
+    is_explained = guess.area >= SURE * of_near * math.prod(near.size)
+    return guess.confidence >= PLAUSIBLE and is_explained and max(of_near, of_far) >= LEAST_OVERLAP
+
+
+def match_photos(model: Matcher, first: Pyramid, second: Pyramid, size: int) -> tuple[Tensor, float]:
+    """H [1, 3, 3] from the pixels of `first` to those of `second`, and a confidence in 0..1."""
+    tried = []  # each grown guess, and the side of the view that it was grown on
+    for guess in all_guesses(model, first, second, size):
+        side = CHECKED_SIDE
+        grown = grow(model, first, second, guess, side, (8, 8))
+        if len(guess.support) >= MANY_LINKS and not is_sure(grown, first, second):  # on detail too fine for that view?
+            finer = grow(model, first, second, guess, FINE_SIDE, (8, 8))
+            if finer.confidence >= PLAUSIBLE:
+                side = FINE_SIDE
+                grown = finer
+        tried.append((grown, side))
+        if is_sure(grown, first, second):
+            break
+    best, side = max(tried, key=lambda entry: merit(entry[0]))
+    best = grow(model, first, second, best, side, (8, 4, 8))
+    if best.confidence == 0:
+        return best.H, 0.0
+    H, error = polish(model, first, second, best, max(side, WHOLE_SIDE))
+    if error > DOUBTFUL:  # right where it is supported, but that leaves much of the overlap open
+        return H, min(best.confidence, 0.9 * PLAUSIBLE)
+    return H, best.confidence
+
+
+def detail_agreement(fixed: Tensor, warped: Tensor) -> float:
+    """The correlation of two patches [1, 3, H, W], less their blurs."""
+    greys = standard_grey(torch.cat([fixed, warped]))
+    blurred = F.avg_pool2d(greys, 15, stride=1, padding=7, count_include_pad=False)
+    details = (greys - blurred).flatten(1)
+    return F.cosine_similarity(details[0], details[1], dim=0).item()
+
+
+def align_photos(
+    model: nn.Module, first: np.ndarray, second: np.ndarray, side: int, device: torch.device
+) -> tuple[Tensor, float]:
+    """H and a confidence from any estimator that was trained on patches of that side. The identity if nothing fits."""
+    identity = torch.eye(3, dtype=torch.float64, device=device)[None]
+    size = (side, side)
+    near = Pyramid(first, device)
+    far = Pyramid(second, device)
+    to_near = stretch(size, near.size, device)
+    to_far = stretch(size, far.size, device)
+    fixed = near.look(to_near, size)
+    moving = far.look(to_far, size)
+    if fixed.std((2, 3)).max() < BLANK or moving.std((2, 3)).max() < BLANK:
+        return identity, 0.0
+
+    if isinstance(model, Matcher):
+        H, confidence = match_photos(model, near, far, side)
+    else:  # a regressor sees one view of each, and is judged by how well their details then agree
+        between_views = model(fixed, moving)[-1].H
+        confidence = detail_agreement(fixed, warp(moving, between_views, size, "border"))
+        if not is_tame(between_views, corners_of(fixed)[0], math.inf):  # the horizon crosses the image
+            confidence = min(confidence, 0)
+        H = to_far @ between_views @ to_near.inverse()
+
+    H = H / H[0, 2, 2]
+    if confidence >= HOPELESS and H.isfinite().all() and H.det() != 0:
+        return H, confidence
+    return identity, min(confidence, HOPELESS) if confidence > 0 else 0.0

@@ -1,0 +1,99 @@
+"""Cut-outs that move in front of a photo, filmed at any time."""
+
+import io
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from toolbox.images import resize
+
+COLLAGE_SIDE = 192  # pixels
+COLLAGE_TIMES = (-1, 0, 1, 2)  # of the four inputs, in gaps
+
+
+class Mover(NamedTuple):
+    picture: np.ndarray  # uint8 RGBA
+    path: np.ndarray  # [3, 2, 3]: the affine map from the collage into the picture; its velocity; its acceleration
+
+
+def make_mover(picture: np.ndarray, zoom: float, speed: float, is_backdrop: bool, rng: np.random.Generator) -> Mover:
+    """A picture that drifts by about `speed` pixels a gap, and turns and stretches as it goes."""
+    height, width = picture.shape[:2]
+    picture = resize(picture, math.ceil(height * zoom), math.ceil(width * zoom))
+    spare = np.array(picture.shape[1::-1]) - COLLAGE_SIDE  # (x, y); `corner` is the collage's top left in the picture
+    corner = spare * rng.uniform(0.2, 0.8, 2) if is_backdrop else spare / 2 + rng.uniform(-70, 70, 2)
+    start = np.column_stack([np.eye(2), corner])
+    turn = rng.normal(0, speed / (1000 if is_backdrop else 120))  # radians a gap
+    linear = np.array([[0, -turn], [turn, 0]]) + rng.normal(0, speed / (1500 if is_backdrop else 300), (2, 2))
+    pivot = spare / 2 - corner + COLLAGE_SIDE / 2  # the picture's centre, in the collage
+    velocity = np.column_stack([linear, rng.normal(0, speed, 2) - linear @ pivot])
+    acceleration = velocity * rng.normal(0, 0.15)
+    acceleration[:, 2] += rng.normal(0, speed / 15, 2)
+    return Mover(picture, np.stack([start, velocity, acceleration]))
+
+
+def limbs_mask(height: int, width: int, rng: np.random.Generator) -> np.ndarray:
+    """A few thick and thin strokes from the middle outwards."""
+    from PIL import Image, ImageDraw
+
+    mask = Image.new("L", (width, height))
+    for _ in range(rng.integers(1, 4)):
+        points = np.cumsum([[0.5, 0.5], *rng.normal(0, 0.17, (2, 2))], 0).clip(0.05, 0.95) * (width, height)
+        thickness = math.ceil(min(height, width) * rng.uniform(0.03, 0.2))
+        ImageDraw.Draw(mask).line(points.ravel().tolist(), 255, thickness, joint="curve")
+    return np.array(mask)
+
+
+def draw_overlay(rng: np.random.Generator) -> np.ndarray:
+    """uint8 RGBA: lines of text and frames, as captions and games have them."""
+    from PIL import Image, ImageDraw
+
+    overlay = Image.new("RGBA", (COLLAGE_SIDE, COLLAGE_SIDE))
+    pen = ImageDraw.Draw(overlay)
+    for _ in range(rng.integers(2, 6)):
+        left, top = rng.integers(0, COLLAGE_SIDE - 30, 2).tolist()
+        colour = (255, 255, 255) if rng.random() < 0.5 else tuple(rng.integers(0, 256, 3).tolist())
+        if rng.random() < 0.3:
+            right, bottom = (rng.integers(1, 60, 2) + [left, top]).tolist()
+            pen.rectangle((left, top, right, bottom), outline=colour, width=int(rng.choice([1, 2, 30])))
+        else:
+            text = "".join(map(chr, rng.integers(48, 123, 14)))
+            edge = int(rng.integers(2))  # pixels
+            size = rng.uniform(9, 26)
+            pen.text((left - 20, top), text, colour, font_size=size, stroke_width=edge, stroke_fill="black")
+    return np.array(overlay)
+
+
+def flatten_colours(picture: np.ndarray) -> np.ndarray:
+    """A photo as a cartoon: a few flat colours."""
+    from PIL import Image, ImageFilter
+
+    smooth = Image.fromarray(picture).filter(ImageFilter.GaussianBlur(2))
+    return np.array(smooth.quantize(6, Image.Quantize.FASTOCTREE).convert("RGB"))
+
+
+def film(movers: list[Mover], time: float, shutter: float) -> np.ndarray:
+    """float32 [side, side, 3]: the movers at a time, back to front, blurred over `shutter` gaps."""
+    from PIL import Image
+
+    image: np.ndarray = np.zeros((COLLAGE_SIDE, COLLAGE_SIDE, 3), np.float32)
+    for mover in movers:
+        picture = Image.fromarray(mover.picture).convert("RGBa")  # times its alpha, so that exposures add up
+        blurred = shutter > 0 and mover.path[1].any()
+        exposures = []
+        for moment in time + shutter * np.array([-1 / 3, 0, 1 / 3] if blurred else [0]):
+            back = np.tensordot([1, moment, moment**2 / 2], mover.path, 1).ravel().tolist()
+            method = Image.Resampling.BILINEAR if blurred else Image.Resampling.BICUBIC
+            exposures.append(np.asarray(picture.transform(image.shape[:2], Image.Transform.AFFINE, back, method)))
+        layer = np.stack(exposures).mean(0, np.float32)
+        image = image * (1 - layer[..., 3:] / 255) + layer[..., :3]
+    return image
+
+
+def compressed(image: np.ndarray, quality: int) -> np.ndarray:
+    from PIL import Image
+
+    file = io.BytesIO()
+    Image.fromarray(image).save(file, "JPEG", quality=quality)
+    return np.array(Image.open(file))

@@ -1,0 +1,246 @@
+"""Listing folders, and reading and writing plain files safely."""
+
+import collections
+import contextlib
+import hashlib
+import json
+import math
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from configurator import UserError, read_text
+from toolbox.messages import counted, some, warn_on_rank_0
+
+T = TypeVar("T")
+
+
+TIFF_SUFFIXES = {".tif", ".tiff"}
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".avif", ".gif", ".ppm", ".pgm"} | TIFF_SUFFIXES
+WRITTEN_VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".mkv", ".avi", ".webm"}
+VIDEO_SUFFIXES = WRITTEN_VIDEO_SUFFIXES | {".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".m2v", ".vob", ".mxf", ".dv"}
+VIDEO_SUFFIXES |= {".flv", ".f4v", ".wmv", ".asf", ".3gp", ".3g2", ".ogv", ".rm", ".rmvb", ".qt", ".gif"}
+VIDEO_SUFFIXES |= {".y4m", ".nut", ".ivf", ".h264", ".264", ".h265", ".hevc", ".mjpeg", ".mjpg"}
+UNREAD_SUFFIXES = {".heic", ".heif", ".jxl", ".jp2", ".apng", ".tga", ".psd", ".exr", ".hdr"}  # pictures to convert
+UNREAD_SUFFIXES |= {".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"}  # from cameras
+UNREAD_SUFFIXES |= {".czi", ".nd2", ".lif", ".lsm", ".dcm"}  # from instruments
+UNREAD_ADVICE = "this picture format is not read; convert to PNG, JPEG or TIFF"
+
+
+class BadFile(UserError):
+    """A file that cannot be read. Training leaves it out; everywhere else it is an error."""
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary name to write to. `path` appears whole and synced, or stays as it was."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".partial-{path.name}")  # the suffix stays, as it tells writers the format
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise UserError(f"{path}: cannot be written ({error.strerror or error})") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def plain(value: Any) -> Any:
+    """Python's own numbers and lists in place of NumPy's and torch's, which would make a checkpoint unloadable."""
+    if isinstance(value, dict):
+        return {plain(key): plain(part) for key, part in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [plain(part) for part in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def json_value(value: object) -> object:
+    """NumPy's values as Python's, and None for NaN and the infinities, which JSON lacks."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: json_value(part) for key, part in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [json_value(part) for part in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
+
+
+def to_json(value: object, indent: int | None = None) -> str:
+    return json.dumps(json_value(value), indent=indent)
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, to_json(value, indent=1) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except ValueError as error:
+        raise UserError(f"{path}: not valid JSON ({error})") from error
+
+
+def read_list(path: Path) -> list[str]:
+    """One name a line. Blank lines and # comments are dropped."""
+    names = []
+    for line in read_text(path).split("\n"):
+        name = line.strip().rstrip(",;\t ")  # a spreadsheet's empty cells
+        name = name.strip('"').strip()  # and its quotes
+        if name and not name.startswith("# "):
+            names.append(name.replace("\\", "/"))  # Windows paths
+    return names
+
+
+def stem_of(path: Path) -> str:
+    return unicodedata.normalize("NFC", path.stem)  # macOS and Windows spell accents differently
+
+
+def natural_order(path: Path) -> list:
+    """A sort key that puts frame2 before frame10."""
+    parts = re.split(r"([0-9]+)", str(path))  # text, digits, text, ...
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)]
+
+
+def find_folder(name: str | Path) -> Path:
+    path = Path(name)
+    if not path.is_dir():
+        raise UserError(f"{name}: is a file, and a folder is needed" if path.is_file() else f"{name}: no such folder")
+    return path
+
+
+def visible_entries(folder: Path) -> tuple[list[Path], list[Path]]:
+    """A folder's files and its subfolders, in no order, without hidden ones such as macOS's ._photo.jpg."""
+    files = []
+    folders = []
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.name.startswith("."):
+                    continue
+                is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # a link may lead nowhere
+                if is_folder:
+                    folders.append(folder / entry.name)
+                else:
+                    files.append(folder / entry.name)
+    except OSError as error:
+        raise UserError(f"{folder}: cannot be listed ({error.strerror})") from error
+    return files, folders
+
+
+def is_link_loop(path: Path) -> bool:
+    """Whether it is a link to a folder that it lies in, by the path as given or by the real one."""
+    if not path.is_symlink():
+        return False
+    target = path.resolve()
+    return any(parent.resolve().is_relative_to(target) for parent in path.parents)
+
+
+def subfolders(folder: Path) -> list[Path]:
+    _, folders = visible_entries(folder)
+    found = []
+    for path in sorted(folders, key=natural_order):
+        if is_link_loop(path):
+            warn_on_rank_0(f"{path}: skipped, as it links back to a folder above it")
+        elif not os.access(path, os.R_OK | os.X_OK):
+            warn_on_rank_0(f"{path}: skipped, as there is no permission to read it")
+        else:
+            found.append(path)
+    return found
+
+
+def walk(folder: Path) -> list[Path]:
+    """The folder and all below it, depth first. Each comes once, however many links lead to it."""
+    found: dict[Path, Path] = {}  # by real path
+    repeats = []
+    waiting = [folder]
+    while waiting:
+        path = waiting.pop()
+        real = path.resolve()
+        if real in found:
+            repeats.append(path)
+        else:
+            found[real] = path
+            waiting += reversed(subfolders(path))
+    if repeats:
+        warn_on_rank_0(f"{counted(len(repeats), 'folder')} skipped, as listed under another name: {some(repeats)}")
+    return list(found.values())
+
+
+def child(folder: Path, *names: str) -> Path | None:
+    """The first of these subfolders that exists."""
+    for name in names:
+        if (folder / name).is_dir():
+            return folder / name
+    return None
+
+
+def warn_of_skipped(folder: Path, skipped: Sequence[Path], reason: str) -> None:
+    if skipped:
+        names = [path.relative_to(folder) for path in sorted(skipped, key=natural_order)]
+        warn_on_rank_0(f"{folder}: skipped {len(skipped)} ({some(names)}): {reason}")
+
+
+def list_files(folder: Path, suffixes: set[str] = IMAGE_SUFFIXES, deep: bool = False) -> list[Path]:
+    """The folder's files with one of these suffixes; if `deep`, then those of the folders below it too."""
+    files = []
+    for place in walk(folder) if deep else [folder]:
+        files_here, _ = visible_entries(place)
+        files += sorted(files_here, key=natural_order)
+    if suffixes >= IMAGE_SUFFIXES:
+        unread = [path for path in files if path.suffix.lower() in UNREAD_SUFFIXES]
+        warn_of_skipped(folder, unread, UNREAD_ADVICE)
+    return [path for path in files if path.suffix.lower() in suffixes]
+
+
+def describe_folder(folder: Path) -> str:
+    """What a folder holds, for a message: "3 .tif files, 1 .txt file, 2 folders (images/, masks/)"."""
+    files, folders = visible_entries(folder)
+    counts = collections.Counter(sorted(path.suffix.lower() or "other" for path in files))
+    parts = [counted(count, f"{suffix} file") for suffix, count in counts.most_common()]
+    if folders:
+        names = [f"{path.name}/" for path in sorted(folders, key=natural_order)]
+        parts.insert(0, f"{counted(len(folders), 'folder')} ({some(names, 6)})")
+    return some(parts, 6) or "nothing"
+
+
+def by_stem(paths: Iterable[Path]) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for path in paths:
+        stem = stem_of(path)
+        if stem in found and found[stem] != path:
+            raise UserError(f"{found[stem]} and {path} have the same stem; rename one")
+        found[stem] = path
+    return found
+
+
+def if_present(path: Path) -> Path | None:
+    return path if path.exists() else None
+
+
+def identity_of(path: Path) -> tuple[int, int]:
+    """Device and inode: the same for every name of a file or folder, links included."""
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def stable_order(items: Iterable[T], key: Callable[[T], str]) -> list[T]:
+    """Shuffled by name, so the order is the same on every machine and barely changes as files are added."""
+    return sorted(items, key=lambda item: hashlib.sha256(key(item).encode(errors="replace")).digest())

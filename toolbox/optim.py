@@ -1,0 +1,72 @@
+"""The Muon optimiser, and what a training loop keeps beside the weights."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def newton_schulz(matrix: Tensor, rounds: int) -> Tensor:
+    """A matrix with the same directions, and all its singular values near 1."""
+    matrix = matrix / (matrix.norm() + 1e-7)
+    for _ in range(rounds):
+        gram = matrix @ matrix.T
+        matrix = 3.4445 * matrix + (-4.775 * gram + 2.0315 * gram @ gram) @ matrix  # Muon's published coefficients
+    return matrix
+
+
+class Muon(torch.optim.AdamW):
+    """AdamW, but a group with "muon": True steps along its orthogonalised momentum (Muon, by Jordan et al., 2024).
+
+    Faint cues are then learnt about as soon as strong ones, so a small network needs far fewer steps. Such a group may
+    set "rounds" of Newton-Schulz iteration, and "like_adamw", which makes its steps as long as AdamW's at one rate.
+    """
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        marked = [i for i, group in enumerate(self.param_groups) if group.get("muon")]
+        self._marked = marked or [len(self.param_groups) - 1]  # released callers mark none, and mean the last
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for i in self._marked:
+            self._orthogonal_step(self.param_groups[i])
+        super().step()
+
+    def _orthogonal_step(self, group: dict) -> None:
+        beta = group["betas"][0]
+        for weight in group["params"]:
+            state = self.state[weight]
+            if not state:
+                state.update(momentum=torch.zeros_like(weight), step=torch.zeros(()))  # AdamW's loader wants a step
+            state["step"] += 1
+            state["momentum"].lerp_(weight.grad, 1 - beta)
+            ahead = weight.grad.lerp(state["momentum"], beta).flatten(1)  # Nesterov's
+            direction = newton_schulz(ahead, group.get("rounds", 5)).view_as(weight)
+            scale = 0.2 * math.sqrt(max(ahead.shape)) if group.get("like_adamw") else 1
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            weight.sub_(direction, alpha=scale * group["lr"])
+            weight.grad = None  # so AdamW passes over it
+
+
+def copy_buffers(model: nn.Module) -> list[Tensor]:
+    return [buffer.clone() for buffer in model.buffers()]
+
+
+def restore_buffers(model: nn.Module, copies: list[Tensor]) -> None:
+    """Undo what a failed step did to BatchNorm's statistics, which would never recover from a NaN."""
+    for buffer, copy in zip(model.buffers(), copies):
+        buffer.copy_(copy)
+
+
+def trained_beside(objective: nn.Module, model: nn.Module) -> nn.Module:
+    """The trainable parts of an objective that are not the model's, such as a critic. Only training uses them."""
+    owned = set(model.parameters())
+    parts = nn.Module()
+    for name, parameter in objective.named_parameters(recurse=False):
+        parts.register_parameter(name, parameter)
+    for name, child in objective.named_children():
+        if any(parameter.requires_grad and parameter not in owned for parameter in child.parameters()):
+            parts.add_module(name, child)
+    return parts

@@ -1,0 +1,341 @@
+"""Pictures of a rig's robot. A shape's geometry is rendered once, and painted anew for every sample."""
+
+import functools
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from toolbox.cache import cached, stored
+from toolbox.images import cover, read_image, resize
+from toolbox.rig import CURVE_POINTS, CURVE_STEPS, Rig, bend_robot, project_to_view, rotation_matrices, straight_robot
+from toolbox.tensors import full_precision, resize_maps, to_image
+
+S_RANGE = (-0.25, 1.25)  # the arc lengths that a byte holds: mount and cap reach beyond 0..1
+GRAIN_DEVIATION = 32
+SPLAT_SPACING = 0.6  # pixels between samples of the surface, where it is nearest
+
+
+def simulated_curve(rig: Rig, seed: int) -> np.ndarray:
+    """[CURVE_POINTS, 3]: the label of what `render_shape` draws from this seed."""
+    return bend_robot(rig, np.random.default_rng(seed))[0][::2]
+
+
+def miscalibrate(rig: Rig, rng: np.random.Generator) -> Rig:
+    """The camera as it may really be, given what the calibration says."""
+    sloppiness = rng.lognormal(0, 0.5)
+    tilt = rotation_matrices(rng.normal(0, sloppiness * math.radians(0.4), 3))  # about the base
+    rotation = np.reshape(rig.rotation, (3, 3)) @ tilt
+    shift = rig.shift + rng.normal(0, sloppiness * 0.003 * rig.length, 3)
+    focal = np.array(rig.focal) * rng.normal(1, 0.02)
+    return rig._replace(
+        focal=tuple(focal.tolist()),
+        rotation=tuple(rotation.ravel().tolist()),
+        shift=tuple(shift.tolist()),
+    )
+
+
+def random_outline(rig: Rig, rng: np.random.Generator) -> np.ndarray:
+    """[N, 2] in metres: places along the centreline and the radius there, from the mount's end to the tip's cap."""
+    s = np.linspace(0, 1, CURVE_POINTS)
+    radii = np.full(CURVE_POINTS, rig.radius * rng.uniform(0.9, 1.2))  # a sleeve adds more than a ruler is out
+    if rng.random() < 0.3:  # a loose sleeve
+        bumps = rng.normal(1, rng.uniform(0, 0.05), rng.integers(2, 24))
+        radii *= np.interp(s, np.linspace(0, 1, len(bumps)), bumps)
+    body = np.stack([rig.length * s, radii], 1)
+    if rng.random() < 0.4:  # a mount behind the base
+        mount_radius = radii[0] * max(rng.uniform(0.6, 1.7), 1)
+        mount_length = rig.length * rng.uniform(0, 0.2)
+        body = np.vstack([[-mount_length, mount_radius], [0, mount_radius], body])
+    roundness = np.clip(rng.uniform(-1.5, 1.2), 0, 1)  # 0: flat ends; 1: half a sphere
+    angles = np.linspace(0, np.pi / 2, 8)[1:]
+    cap = np.stack([roundness * np.sin(angles), np.cos(angles) - 1], 1)  # from the rim to the axis, in radii
+    base_cap = body[0] + body[0, 1] * cap[::-1] * [-1, 1]
+    tip_cap = body[-1] + body[-1, 1] * cap
+    return np.vstack([base_cap, body, tip_cap])
+
+
+def sweep_tube(
+    centres: np.ndarray, axes: np.ndarray, outline: np.ndarray, length: float, spacing: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The outline turned about the centreline: points [3, rings, spokes] `spacing` apart, and each ring's s."""
+    walked = np.concatenate([[0], np.linalg.norm(np.diff(outline, axis=0), axis=1).cumsum()])
+    even = np.linspace(0, walked[-1], math.ceil(walked[-1] / spacing) + 2)
+    s = np.interp(even, walked, outline[:, 0]) / length
+    radii = np.interp(even, walked, outline[:, 1])
+    nearest = np.clip(s * CURVE_STEPS, 0, CURVE_STEPS).round().astype(int)
+    beyond = (s - nearest / CURVE_STEPS) * length  # the tube runs straight on from the nearest point
+    middles = centres[nearest] + beyond[:, None] * axes[nearest, :, 2]  # [rings, 3]
+    angles = np.linspace(0, 2 * np.pi, math.ceil(2 * np.pi * radii.max() / spacing) + 8)
+    spokes = (radii[:, None, None] * axes[nearest, :, :2]).swapaxes(0, 1)  # [3, rings, 2]
+    surface = middles.T[..., None] + spokes @ np.stack([np.cos(angles), np.sin(angles)])
+    return surface.astype(np.float32), s
+
+
+def spread_over_pixels(spots: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
+    """Share values [C, N] among the four pixels around spots [2, N]: [C, size, size]. `resize` filters alike."""
+    side = size + 4  # what is out of view lands on a margin of two pixels
+    columns, rows = spots.clip(-2, size) + 2
+    left = np.floor(columns)
+    top = np.floor(rows)
+    corners = (top * side + left).astype(int) + np.array([0, 1, side, side + 1])[:, None]  # [4, N]
+    across = np.stack([left + 1 - columns, columns - left])
+    down = np.stack([top + 1 - rows, rows - top])
+    shares = (down[:, None] * across).reshape(4, -1)
+    sums = [np.bincount(corners.ravel(), (shares * channel).ravel(), side * side) for channel in values]
+    return np.reshape(sums, (-1, side, side))[:, 2:-2, 2:-2]
+
+
+class Facets(NamedTuple):
+    """The pieces of a surface that face the camera."""
+
+    spots: np.ndarray  # [2, N]: column and row in the view
+    places: np.ndarray  # [3, N] in the camera's frame
+    normals: np.ndarray  # [3, N]
+    areas: np.ndarray  # [N] in pixels
+    s: np.ndarray  # [N]
+
+
+def visible_facets(camera: Rig, surface: np.ndarray, s: np.ndarray, size: int, min_depth: float) -> Facets:
+    """A facet of `sweep_tube`'s surface lies between two rings and two spokes; its diagonals give area and normal."""
+    rotation = np.reshape(camera.rotation, (3, 3)).astype(np.float32)
+    shift = np.array(camera.shift, np.float32)
+    places = np.tensordot(rotation, surface, 1) + shift[:, None, None]
+    spots = np.stack(project_to_view(camera, np.moveaxis(surface, 0, -1), size, size))
+    corners = np.concatenate([spots, places])  # [5, rings, spokes]: column, row, x, y, depth
+    first = corners[:, 1:, 1:] - corners[:, :-1, :-1]
+    second = corners[:, 1:, :-1] - corners[:, :-1, 1:]
+    middles = corners[:, :-1, :-1] + first / 2
+    areas = (first[1] * second[0] - first[0] * second[1]) / 2  # negative where the facet faces away
+    shown = (areas > 0) & (middles[4] > min_depth)
+
+    middles = middles[:, shown]
+    normals = np.cross(first[2:, shown], second[2:, shown], axis=0)
+    normals /= np.linalg.norm(normals, axis=0) + 1e-20
+    between_rings = (s[1:, None] + s[:-1, None]) / 2
+    return Facets(middles[:2], middles[2:], normals, areas[shown], np.broadcast_to(between_rings, shown.shape)[shown])
+
+
+@cached
+@stored
+def render_shape(rig: Rig, seed: int, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A random robot in a view of size x size: its curve, the pixels it touches [N], and their bytes [5, N].
+
+    The bytes hold coverage in 0..1, the normal's parts to the right, down and towards the camera in -1..1, and the arc
+    length in S_RANGE. The surface is cut into facets smaller than a pixel, and each adds its area where it lands.
+    """
+    rng = np.random.default_rng(seed)
+    centres, axes = bend_robot(rig, rng)
+    camera = miscalibrate(rig, rng)
+    outline = random_outline(rig, rng)
+    left, top, right, bottom = rig.crop
+    focal = max(rig.focal) * size / min(right - left, bottom - top)  # in the view's pixels
+    depths = centres @ camera.rotation[6:] + camera.shift[2]
+    nearest = max(depths.min(), rig.length / 4)  # a robot that reaches the lens would need endless facets
+    surface, s = sweep_tube(centres, axes, outline, rig.length, SPLAT_SPACING * nearest / focal)
+    facets = visible_facets(camera, surface, s, size, nearest / 2)
+
+    spread = rng.random()  # a light at the camera is a lamp (1), or far behind it (0)
+    from_camera = facets.places * np.array([[spread], [spread], [1]], np.float32)
+    facing = -(facets.normals * from_camera).sum(0) / np.linalg.norm(from_camera, axis=0)
+    normals = np.stack([facets.normals[0], facets.normals[1], facing])
+    looks = np.vstack([(normals + 1) / 2, np.interp(facets.s, S_RANGE, (0, 1))])  # [4, facets] in 0..1
+
+    # Where the tube passes in front of itself, the nearer part outweighs the farther.
+    behind = (facets.places[2].astype(float) - nearest) / (2 * rig.radius)  # in widths of the tube
+    weights = facets.areas * np.exp(-np.minimum(behind, 600))  # any more would round to zero
+    sums = spread_over_pixels(facets.spots, np.vstack([facets.areas, weights, weights * looks]), size).reshape(
+        -1, size * size
+    )
+    pixels = np.flatnonzero(sums[0] > 1 / 255)
+    coverage, total_weight, *weighted = sums[:, pixels]
+    planes = np.vstack([1.03 * coverage, weighted / total_weight])  # the facets' sum ripples by 3 %
+    return centres[::2], pixels.astype(np.int32), (255 * planes.clip(0, 1)).round().astype(np.uint8)
+
+
+def draw_clutter(seed: int, side: int) -> np.ndarray:
+    """[side, side, 3]: patches, boxes and cables of every size, mottled. Its statistics are near a photograph's."""
+    from PIL import Image, ImageDraw
+
+    rng = np.random.default_rng(seed)
+    large = 2 * side  # for smooth edges
+    palette = rng.uniform(0, 255, (12, 1)) + rng.normal(0, rng.uniform(5, 60), (12, 3))
+    picture = Image.new("RGB", (large, large), tuple(palette[0].astype(int).clip(0, 255)))
+    pen = ImageDraw.Draw(picture)
+    extents = large * 0.015 / rng.uniform(0.0005, 1, rng.integers(30, 500)) ** 0.65  # many small, a few large
+    for extent in sorted(extents, key=lambda extent: -extent * rng.lognormal()):
+        colour = tuple((palette[rng.integers(12)] + rng.normal(0, 12)).astype(int).clip(0, 255))
+        corners = rng.uniform(0, large, 2) + rng.normal(0, extent, (4, 2))
+        box = [*corners.min(0), *corners.max(0)]
+        thickness = math.ceil(rng.uniform(0, 0.25) * min(extent, 0.3 * large))
+        kind = rng.integers(5)
+        if kind == 0:
+            pen.ellipse(box, colour)
+        elif kind == 1:
+            pen.rectangle(box, colour)
+        elif kind == 2:
+            pen.polygon(corners.ravel().tolist(), colour)
+        elif kind == 3:
+            pen.line(corners[:2].ravel().tolist(), colour, thickness)
+        else:
+            start = rng.uniform(0, 360)
+            pen.arc(box, start, start + rng.uniform(40, 200), colour, thickness)
+    image = resize(np.array(picture), side, side).astype(np.float32)
+    for cells in (4, 12, 40, 120):
+        mottle = resize(rng.standard_normal((cells, cells), np.float32), side, side)
+        image += rng.uniform(0, 20) * mottle[..., None]
+    return image.clip(0, 255).astype(np.uint8)
+
+
+@cached
+@stored
+def read_backdrop(source: Path | int, rig: Rig, size: int) -> np.ndarray:
+    """uint8 [3, side, side] to cut backgrounds of this size from: a photo, or the clutter of a seed."""
+    side = 3 * size // 2
+    if isinstance(source, int):
+        image = draw_clutter(source, side)
+    else:
+        image = read_image(source)
+        if image.shape[1::-1] == rig.image_size:  # the empty rig, as the model will see it
+            image = resize(image, size, size, rig.crop)
+        else:
+            image = cover(image, side, side)
+    return np.ascontiguousarray(np.moveaxis(image, 2, 0))
+
+
+@functools.cache
+def grain(size: int) -> np.ndarray:
+    """int8 [2 * size, 2 * size] of Gaussian noise. Cutting from it is much faster than drawing it anew."""
+    return np.random.default_rng(0).normal(0, GRAIN_DEVIATION, (2 * size, 2 * size)).clip(-127, 127).astype(np.int8)
+
+
+def random_window(planes: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
+    top, left = rng.integers(planes.shape[-1] - size + 1, size=2)
+    return planes[..., top : top + size, left : left + size]
+
+
+def simulated_scene(
+    rig: Rig, shape: int | None, backdrop: np.ndarray, size: int, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
+    """What painting needs. With no shape, the rig is empty."""
+    curve = straight_robot(rig)
+    geometry = np.zeros((5, size * size), np.uint8)
+    if shape is not None:
+        curve, pixels, values = render_shape(rig, shape, size)
+        geometry[:, pixels] = values
+    return {
+        "curve": curve,
+        "geometry": geometry.reshape(5, size, size),
+        "background": random_window(backdrop, size, rng).copy(),
+        "grain": random_window(grain(size), size, rng).copy(),
+        "dice": rng.random(64, np.float32),  # they choose the look
+    }
+
+
+# Painting simulated scenes, in batch on the device. The arithmetic is in place where it can be, for speed on a CPU
+
+
+class Dice:
+    """A batch's random numbers [B, N] in 0..1, handed out in order, shaped [B, count, 1, 1] to act on images."""
+
+    def __init__(self, numbers: Tensor) -> None:
+        self.unused = numbers[..., None, None]
+
+    def uniform(self, low: float, high: float, count: int = 1) -> Tensor:
+        drawn = self.unused[:, :count]
+        self.unused = self.unused[:, count:]
+        return low + (high - low) * drawn
+
+    def sometimes(self, chance: float, high: float) -> Tensor:
+        """Up to `high` with this chance, and otherwise zero."""
+        return high * self.uniform(1 - 1 / chance, 1).clamp(min=0)
+
+    def colour(self) -> Tensor:
+        """Greys are likelier than strong colours."""
+        grey = self.uniform(0.03, 1)
+        tint = self.uniform(-0.6, 0.6, 3) * self.uniform(0, 1) ** 3
+        return (grey + tint).clamp(0, 1)
+
+
+def unpack_geometry(geometry: Tensor) -> tuple[Tensor, Tensor]:
+    """The coverage in 0..1 and the arc length, each [B, 1, H, W], from the bytes of `render_shape`."""
+    first, last = S_RANGE
+    return geometry[:, :1] / 255, geometry[:, 4:] * ((last - first) / 255) + first
+
+
+def paint_background(photo: Tensor, coverage: Tensor, dice: Dice) -> Tensor:
+    """Anything from a plain wall to the photo itself, in uneven light and with the robot's shadow."""
+    clutter = dice.uniform(-0.4, 1.6).clamp(0, 1)
+    gain = clutter * dice.uniform(0.4, 1.2) * dice.uniform(0.85, 1.15, 3)
+    background = (photo * (gain / 255)).add_((1 - clutter) * dice.colour())
+
+    # Light and shadow are soft, so they are made at a quarter of the size.
+    silhouette = coverage[:, :, ::4, ::4]
+    identity = torch.eye(2, 3, device=photo.device)
+    placement = identity + dice.uniform(-0.25, 0.25, 6).reshape(-1, 2, 3)
+    grid = F.affine_grid(placement, list(silhouette.shape), align_corners=False)
+    shadow = dice.sometimes(0.4, 0.6) * F.grid_sample(silhouette, grid, align_corners=False)
+    corners = 1 + dice.uniform(0, 0.3) * dice.uniform(-1, 1, 4).reshape(-1, 1, 2, 2)
+    light = resize_maps(corners, shadow.shape[2:]) * (1 - shadow)
+    return background.mul_(resize_maps(light, photo.shape[2:]))
+
+
+def paint_pattern(s: Tensor, dice: Dice) -> Tensor:
+    """How much of its second colour the robot shows at each arc length: in rings, on its mount and at its tip."""
+    ring_count = dice.uniform(2, 5.5) ** 2
+    phase = dice.uniform(0, 2 * math.pi)
+    waves = torch.cos(s * (2 * math.pi * ring_count) + phase)
+    thinness = dice.uniform(-0.5, 0.8)
+    sharpness = dice.uniform(0.5, 4)
+    contrast = dice.sometimes(0.5, 1)
+    rings = ((waves - thinness) * sharpness).clamp_(0, 1).mul_(contrast)
+    mount_until = dice.uniform(-0.4, 0.4).clamp(max=0)
+    tip_from = 1.3 - dice.sometimes(0.5, 0.36)  # mostly beyond the tip, where nothing shows
+    on_ends = (s < mount_until) | (s > tip_from)
+    return torch.maximum(rings, on_ends.float())
+
+
+def paint_robot(geometry: Tensor, s: Tensor, photo: Tensor, dice: Dice) -> Tensor:
+    """The tube's colour at every pixel, covered or not: patterned, lit, stained and glossy."""
+    pattern = paint_pattern(s, dice)
+    sideways = dice.uniform(-1, 1, 2) * dice.sometimes(0.8, 2)  # the light is near the camera, or far to one side
+    light = F.normalize(torch.cat([sideways, torch.ones_like(sideways[:, :1])], 1), dim=1)  # [B, 3, 1, 1]
+    lit = (geometry[:, 1:4] * (light / 127.5)).sum(1, keepdim=True)  # a normal is its bytes / 127.5 - 1
+    lit.sub_(light.sum(1, keepdim=True)).clamp_(0, 1)
+    ambient = dice.uniform(0.1, 0.9)
+    stains = 1 - dice.sometimes(0.3, 0.5) / 255 * photo[:, 1:2].flip(2)  # any texture will do
+    exposure = dice.uniform(0.9, 1.25)
+    shade = (lit * (1 - ambient)).add_(ambient).mul_(stains).mul_(exposure)
+    highlight = lit.square().square_().square_().square_()  # the 16th power; pow() is slower
+    gloss = highlight.mul_(dice.sometimes(0.4, 0.6))
+    first_colour = dice.colour()
+    second_colour = dice.colour()
+    colour = (pattern * (second_colour - first_colour)).add_(first_colour)  # [B, 3, H, W]
+    return colour.mul_(shade).add_(gloss)
+
+
+@full_precision
+def paint_scenes(geometry: Tensor, photo: Tensor, grain: Tensor, numbers: Tensor) -> Tensor:
+    """Scenes of `simulated_scene` to images [B, 3, H, W], each with a look of its own."""
+    dice = Dice(numbers)
+    coverage, s = unpack_geometry(geometry)
+    image = paint_background(photo, coverage, dice)
+    image.lerp_(paint_robot(geometry, s, photo, dice), coverage)
+
+    blur = dice.sometimes(0.4, 0.2)  # the share that each of four neighbours gets
+    neighbours = image[..., :-2, 1:-1] + image[..., 2:, 1:-1]
+    neighbours += image[..., 1:-1, :-2]
+    neighbours += image[..., 1:-1, 2:]
+    image[..., 1:-1, 1:-1].mul_(1 - 4 * blur).add_(neighbours.mul_(blur))
+    noise = grain[:, None] * (dice.sometimes(0.7, 0.025) / GRAIN_DEVIATION)
+    return image.add_(noise).clamp_(0, 1)
+
+
+def paint_scene(scene: dict[str, np.ndarray], device: torch.device) -> np.ndarray:
+    """One scene to uint8 [H, W, 3], as a camera would deliver it."""
+    parts = [torch.tensor(scene[key][None], device=device) for key in ("geometry", "background", "grain", "dice")]
+    return to_image(paint_scenes(*parts))

@@ -1,0 +1,68 @@
+"""Filling a network with weights: pretrained ones by name, or a checkpoint's."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from configurator import UserError
+from toolbox.messages import say
+
+
+def read_pretrained(name: str) -> dict[str, Tensor]:
+    """The tensors of a Hugging Face model, or of a local .safetensors file or its folder."""
+    from safetensors.torch import load_file
+
+    path = Path(name)
+    try:
+        if path.is_dir():
+            path = path / "model.safetensors"
+        elif not path.exists() and path.suffix != ".safetensors":
+            from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+            known = try_to_load_from_cache(name, "model.safetensors")  # asks no server
+            path = Path(known if isinstance(known, str) else hf_hub_download(name, "model.safetensors"))
+        return load_file(path)
+    except Exception as error:  # the hub client and the file reader raise many kinds
+        raise UserError(
+            f"{name}: cannot load these weights ({type(error).__name__}); without a network, copy the model's "
+            "model.safetensors from huggingface.co and give its path as --weights"
+        ) from error
+
+
+def load_pretrained(module: nn.Module, name: str, rename: Callable[[str], str] = str, skip: tuple = ()) -> None:
+    """Fill all of `module` but `skip` with pretrained weights. `rename` turns their keys into ours."""
+    weights = {rename(key): value for key, value in read_pretrained(name).items()}
+    for key, value in module.state_dict().items():
+        if key in skip:
+            continue
+        if key not in weights or weights[key].shape != value.shape:
+            raise UserError(f"{name}: these weights do not fit the model, at {key}")
+        value.copy_(weights[key])
+
+
+def rename_by(patterns: tuple[tuple[str, str], ...], key: str) -> str:
+    for pattern, replacement in patterns:
+        if re.search(pattern, key):
+            return re.sub(pattern, replacement, key, count=1)
+    return key
+
+
+def load_weights(model: nn.Module, weights: dict, path: Path | str, may_add: bool = False) -> None:
+    """With `may_add`, tensors that the checkpoint at `path` lacks keep their first values."""
+    own = model.state_dict()
+    misfits = [key for key in weights if key not in own or own[key].shape != weights[key].shape]
+    added = [key for key in own if key not in weights]
+    if misfits or (added and not may_add):
+        raise UserError(f"{path}: does not fit the model that these settings build, at {(misfits + added)[0]}")
+    model.load_state_dict(own | weights)
+    if added:
+        say(f"{len(added)} tensors are not in {path} and start fresh: {added[0]}, ...")
+
+
+def adopt_weights(model: nn.Module, state: dict, path: Path | str) -> None:
+    """Start from another run's checkpoint. A model with an `adopt` method fits the weights to its own data first."""
+    adopt = getattr(model, "adopt", None)
+    weights = adopt(state["model"], state["facts"]) if adopt else state["model"]
+    load_weights(model, weights, path, may_add=True)
