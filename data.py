@@ -28,7 +28,7 @@ from typing import Any, NamedTuple, Protocol, cast
 import numpy as np
 
 from configurator import UserError, moved_names, read_text
-from toolbox.cache import cached, file_version, stored
+from toolbox.cache import cached, stored
 from toolbox.coco import (
     describe_segments,
     number_instances,
@@ -69,11 +69,13 @@ from toolbox.files import (
     walk,
     write_json,
 )
+from toolbox.fingerprint import file_version
 from toolbox.images import (
     Levels,
     check_sizes,
     cover,
     hard_mask,
+    is_deep,
     levels_of,
     picture_row,
     read_ids,
@@ -659,13 +661,21 @@ def clip_levels(version: str, paths: tuple[Path, ...]) -> Levels | None:
     return levels_of(paths)
 
 
+@functools.lru_cache(maxsize=1024)
+def _starts_deep(version: str, first: Path) -> bool:
+    """Asked first, since even to look up `clip_levels` takes longer with every frame of the clip."""
+    return is_deep(first)
+
+
 def read_frames(clip: Clip, indices: Iterable[int]) -> list[np.ndarray]:
     """The clip's frames at these places, counted from its own start."""
     if isinstance(clip.source, Collage):
         return list(make_collage(*clip.source)[list(indices)])
     if isinstance(clip.source, tuple):
         paths = [clip.source[clip.frames[i]] for i in indices]
-        levels = clip_levels(file_version(cast(Path, clip.source[0])), clip.source)
+        first = cast(Path, clip.source[0])
+        version = file_version(first)
+        levels = clip_levels(version, clip.source) if _starts_deep(version, first) else None
         images = [cached_image(path, clip.shrink, levels) for path in paths]
         for image, path in zip(images, paths):
             check_sizes(images[0], paths[0], image, path)

@@ -21,7 +21,7 @@ from legacy.releases import as_released, defaults_of
 from toolbox.coco import write_panoptic_summaries
 from toolbox.files import write_bytes
 from toolbox.messages import is_first_rank, say
-from toolbox.provenance import fingerprint_files
+from toolbox.provenance import collect_sources, fingerprint_files
 from toolbox.records import save_scores
 from toolbox.runs import WEIGHTS, check_same_run
 from toolbox.weights import adopt_weights
@@ -107,6 +107,21 @@ def refuse_stray_parameters(objective: nn.Module, model: nn.Module) -> None:
     for name, parameter in objective.named_parameters():
         if parameter.requires_grad and parameter not in owned:
             raise UserError(f"Objective.{name} would not be trained or saved; add it to the model, or freeze it")
+
+
+def code_version(source: str) -> str:
+    """A hash of the code that a function in the file `source` can reach."""
+    return hashlib.sha256(repr(collect_sources(Path(source))).encode()).hexdigest()
+
+
+def leaves(value: object) -> Iterator[object]:
+    """What nested tuples and lists hold. Their lengths come too, so that (1, (2, 3)) differs from ((1, 2), 3)."""
+    if isinstance(value, (tuple, list)):
+        yield len(value)
+        for part in value:
+            yield from leaves(part)
+    else:
+        yield value
 
 
 # ---- What a script had

@@ -78,7 +78,17 @@ def finish(process, ok=True):
 
 
 def last_json(out):
-    return json.loads(out.splitlines()[-1]) if out.strip() else None
+    """Without the run's folder, so that two runs can be compared."""
+    if not out.strip():
+        return None
+    result = json.loads(out.splitlines()[-1])
+    return {key: value for key, value in result.items() if key != "out_dir"} if isinstance(result, dict) else result
+
+
+def only(*tasks):
+    """For a test of the skeleton, whose text the five scripts share: these of them, and any copy."""
+    others = {f"train_{task}" for task in TASKS if task not in tasks}
+    return pytest.mark.parametrize("script", [stem for stem in SCRIPTS if stem not in others], indirect=True)
 
 
 def call(module, *args):

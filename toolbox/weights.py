@@ -9,6 +9,19 @@ from torch import Tensor, nn
 from configurator import UserError
 from toolbox.messages import say
 
+_REVISIONS = {"facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056"}  # what the shipped weights saw
+
+
+def _fetch(name: str) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    revision = _REVISIONS.get(name)
+    known = try_to_load_from_cache(name, "model.safetensors", revision=revision)  # asks no server
+    if isinstance(known, str):
+        return Path(known)
+    say(f"downloading {name}; on a machine without a network, HF_HUB_OFFLINE=1 makes this fail at once")
+    return Path(hf_hub_download(name, "model.safetensors", revision=revision))
+
 
 def read_pretrained(name: str) -> dict[str, Tensor]:
     """The tensors of a Hugging Face model, or of a local .safetensors file or its folder."""
@@ -19,10 +32,7 @@ def read_pretrained(name: str) -> dict[str, Tensor]:
         if path.is_dir():
             path = path / "model.safetensors"
         elif not path.exists() and path.suffix != ".safetensors":
-            from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-            known = try_to_load_from_cache(name, "model.safetensors")  # asks no server
-            path = Path(known if isinstance(known, str) else hf_hub_download(name, "model.safetensors"))
+            path = _fetch(name)
         return load_file(path)
     except Exception as error:  # the hub client and the file reader raise many kinds
         raise UserError(

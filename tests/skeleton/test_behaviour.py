@@ -1,6 +1,5 @@
 """What every script promises in ordinary use. These run on a GPU if there is one."""
 
-import ast
 import dataclasses
 import importlib
 import json
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, TASKS, assert_same_run, call, finish, last_json, refusal, rows, start
+from helpers import ROOT, assert_same_run, call, finish, last_json, only, refusal, rows, start
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny_data import item_image, save
 from torch.distributed.run import get_args_parser
@@ -81,6 +80,7 @@ def test_val_data_is_what_training_and_eval_score(script):
     assert script.eval("--ckpt=run/last.pt", f"--val_data={script.data}")["val_loss"] != trained["val_loss"]
 
 
+@only("homography")
 def test_run_folders_follow_the_settings_and_the_source(script, capsys):
     def folders():
         return len(list(Path("out").glob("*/*")))
@@ -95,6 +95,7 @@ def test_run_folders_follow_the_settings_and_the_source(script, capsys):
     assert folders() == 4
 
 
+@only("homography")
 def test_an_out_dir_is_never_taken_over(script):
     script.train("--out_dir=run")
     before = Path("run/last.pt").read_bytes()
@@ -143,6 +144,7 @@ def test_mixed_precision_tracks_float32(script, dtype):
         ("config/none.py", "no such preset"),
     ],
 )
+@only("homography")
 def test_bad_flags_and_paths_are_named(script, flag, words):
     assert words in refusal(script.train, *flag.split())
 
@@ -159,14 +161,6 @@ def test_help_lists_every_setting_and_torchrun_passes_them_all(script, capsys):
     assert all((ROOT / name).exists() for name in re.findall(r"(?:config|docs)/\w+\.\w+", script.module.__doc__))
 
 
-def test_a_script_imports_three_project_files_and_few_libraries(script):
-    nodes = list(ast.walk(ast.parse(script.path.read_text())))
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    outside = {name.split(".")[0] for name in names} - sys.stdlib_module_names
-    assert outside - {"tqdm"} == {"configurator", "data", "models", "numpy", "torch"}
-
-
 @pytest.mark.parametrize("ranks", [4, 8])
 def test_every_preset_splits_over_the_ranks_or_names_a_batch_that_would(ranks):
     for preset in (ROOT / "config").glob("*.py"):
@@ -177,10 +171,6 @@ def test_every_preset_splits_over_the_ranks_or_names_a_batch_that_would(ranks):
         except configurator.UserError as error:
             assert not preset.stem.endswith("_gpu")
             check_batch(int(re.search(r"--batch_size=(\d+) would", str(error))[1]), ranks, cfg.grad_accum)
-
-
-def test_the_five_skeletons_are_the_same_text():
-    assert len({(ROOT / f"train_{task}.py").read_text().split("# ---- Train")[1] for task in TASKS}) == 1
 
 
 @pytest.mark.parametrize("preset", sorted((ROOT / "config").glob("*.py")), ids=lambda path: path.stem)

@@ -2,11 +2,13 @@
 
 import os
 import sys
+import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import assert_same_run, finish, start
+from helpers import SCRIPTS, assert_same_run, finish, import_file, start
 from tiny_data import save, scene
 
 import data
@@ -31,7 +33,7 @@ def read(reads):
 
 
 def entries():
-    return list(store_folder().glob("*/*"))
+    return list(store_folder().glob("*/*/*"))
 
 
 def test_an_entry_is_used_until_its_file_or_arguments_change(read, reads):
@@ -46,24 +48,6 @@ def test_an_entry_is_used_until_its_file_or_arguments_change(read, reads):
     path.unlink()
     with pytest.raises(BadFile):
         read(path, 48)
-
-
-def test_processes_share_entries_and_edited_code_does_not():
-    Path("mine.py").write_text(
-        "import data\n@data.stored\ndef f(x):\n    print('run')\n    return data.np.ones(x)\nf(3)"
-    )
-    printed = [finish(start([sys.executable, "mine.py"]))[0] for _ in range(2)]
-    Path("mine.py").write_text(Path("mine.py").read_text() + "\n# edited")
-    assert [*printed, finish(start([sys.executable, "mine.py"]))[0]] == ["run\n", "", "run\n"]
-
-
-def test_a_torn_entry_is_made_again(read):
-    path = save("a.png", scene())
-    read(path, 48)
-    (entry,) = entries()
-    for length in (1000, 0):
-        os.truncate(entry, length)
-        assert np.array_equal(read(path, 48)[0], scene())
 
 
 def test_the_store_is_bounded_and_says_so(read, monkeypatch, capsys):
@@ -101,3 +85,96 @@ def test_a_run_is_the_same_without_the_store_and_with_it_cold_or_warm(script, mo
     assert_same_run("cold", "without")
     assert_same_run("warm", "without")
     assert not Path("unused").exists()
+
+
+def test_processes_share_entries_whatever_the_comments_but_not_after_an_edit_to_a_helper():
+    code = "import data, helper\n@data.stored\ndef f(x):\n    print('run')\n    return helper.make(x)\nprint(f(1))"
+    printed = []
+    for comment, gain in (("", 1), ("# a remark\n", 1), ("", 22)):
+        Path("mine.py").write_text(comment + code)
+        Path("helper.py").write_text(
+            f"{comment}import numpy\nGAIN = {gain}\ndef make(x): return numpy.int32([x * GAIN])"
+        )
+        printed.append(finish(start([sys.executable, "mine.py"]))[0].split())
+    assert printed == [["run", "[1]"], ["[1]"], ["run", "[22]"]]
+
+
+def test_the_code_of_every_script_has_the_same_hash_in_every_process():
+    code = f"""
+import importlib
+from toolbox.fingerprint import Fingerprint
+for name in {[*SCRIPTS, "data"]}:
+    for value in list(vars(importlib.import_module(name)).values()):
+        if "remembered" in repr(getattr(value, "__code__", "")):
+            print(Fingerprint(value).digest)
+"""
+    first, second = (finish(start([sys.executable, "-c", code]))[0] for _ in range(2))
+    assert first == second and len(set(first.split())) > 10
+
+
+def test_a_replaced_reader_neither_gets_nor_leaves_the_stock_entries(monkeypatch):
+    path, read_image = save("a.png", scene()), data.read_image
+    for _ in range(2):
+        with monkeypatch.context() as patch:
+            patch.setattr(data, "read_image", lambda *args: 255 - read_image(*args))
+            assert np.array_equal(data.read_covering(path, 0, 48, 48), 255 - scene())
+        assert np.array_equal(data.read_covering(path, 0, 48, 48), scene())
+
+
+def test_an_edit_after_the_start_does_not_rename_the_loaded_codes_entries():
+    code = "import data, numpy\n@data.stored\ndef f(): return numpy.int32([{}])"
+    Path("mine.py").write_text(code.format(1))
+    running = import_file(Path("mine.py").resolve(), "mine")
+    Path("mine.py").write_text(code.format(22))
+    assert running.f() == 1 and import_file(Path("mine.py").resolve(), "mine").f() == 22
+
+
+def test_files_that_are_named_by_a_string_or_only_opened_count():
+    @data.stored
+    def read(weights):
+        return np.int64([os.path.getsize(weights), int(Path(weights).with_suffix(".gain").read_text())])
+
+    for weights, gain in (("a", 1), ("ab", 1), ("ab", 22)):
+        for name, text in (("net.bin", weights), ("net.gain", str(gain))):
+            if not Path(name).exists() or Path(name).read_text() != text:
+                Path(name).write_text(text)
+        assert read("net.bin").tolist() == [len(weights), gain]
+
+
+def test_a_torn_or_flipped_entry_is_made_again(read):
+    path = save("a.png", scene())
+    read(path, 48)
+    (entry,) = entries()
+    whole = entry.read_bytes()
+    for damaged in (whole[:1000], b"", whole[:3000] + bytes([whole[3000] ^ 1]) + whole[3001:]):
+        entry.write_bytes(damaged)
+        assert np.array_equal(read(path, 48)[0], scene())
+
+
+def test_an_idle_generation_makes_room(monkeypatch):
+    monkeypatch.setenv("NANOVISION_CACHE_GB", "2e-5")
+    data.stored(lambda: np.zeros(15_000, np.uint8))()
+    (old,) = entries()
+    newer = data.stored(lambda: np.ones(15_000, np.uint8))
+    newer()
+    assert entries() == [old]  # another run may still be using it
+    os.utime(old.parents[1] / "ledger", (0, time.time() - 3600))
+    newer()
+    assert len(entries()) == 1 and not old.exists()
+
+
+def test_when_off_the_store_reads_nothing_and_needs_no_home(read, reads, monkeypatch):
+    path = save("a.png", scene())
+    read(path, 48)
+    monkeypatch.setenv("NANOVISION_CACHE_GB", "0")
+    monkeypatch.setattr("toolbox.cache.store_folder", lambda: 1 / 0)
+    read(path, 48)
+    assert len(reads) == 2
+
+
+def test_a_look_up_does_not_visit_every_frame_of_a_long_clip(monkeypatch):
+    frames = tuple(Path(f"{i}.png") for i in range(1000))
+    look_up = data.stored(lambda frames, i: np.int32([i]))
+    look_up(frames, 0)
+    monkeypatch.setattr(os, "stat", mock.Mock(wraps=os.stat))
+    assert look_up(frames, 0) == 0 and os.stat.call_count < 10

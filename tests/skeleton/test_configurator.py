@@ -6,12 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from configurator import Count, Share, UserError, parse
+from configurator import Amount, Count, Share, UserError, parse
 
 
 @dataclass
 class Config:
-    lr: float = 0.1
+    lr: Amount = 0.1
+    shift: float = 0.0
+    limit: Count | None = None
     max_steps: Count = 10
     share: Share = 0.5
     compile: bool = False
@@ -75,3 +77,11 @@ def test_any_value_survives_a_flag_and_then_a_preset(tmp_path_factory, text, num
     assert (
         parse(Config, [f"--{key}={value}" for key, value in values.items()]) == parse(Config, [str(preset)]) == values
     )
+
+
+def test_a_setting_may_be_negative_or_optional():
+    assert parse(Config, ["--shift", "-1.5", "--limit=3"]) == {"shift": -1.5, "limit": 3}
+    Path("a.py").write_text("limit = None")
+    assert parse(Config, ["a.py"]) == parse(Config, ["--limit=none"]) == {"limit": None}
+    with pytest.raises(UserError, match="from 1 up"):
+        parse(Config, ["--limit=0"])

@@ -1,12 +1,17 @@
 """A copied and edited script does what its author meant."""
 
+import json
 import re
+import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import call, import_file, refusal
+from helpers import assert_same_run, call, finish, import_file, only, refusal, start
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tiny_data import save, scene
 from torch import nn
 
 
@@ -17,6 +22,7 @@ def copy_with(script, old, new):
     return import_file(Path("train_copy.py").resolve(), "train_copy")
 
 
+@only("shape")
 def test_every_parameter_group_follows_the_schedule_at_its_own_rate(script, monkeypatch):
     def three_groups(model, cfg):
         first, second, *rest = (parameter for parameter in model.parameters() if parameter.requires_grad)
@@ -31,6 +37,7 @@ def test_every_parameter_group_follows_the_schedule_at_its_own_rate(script, monk
     assert rates == pytest.approx([0.25e-4, 7e-5, 0.25e-3])  # (1 + cos(120 degrees)) / 2 is a quarter
 
 
+@only("shape")
 def test_a_setting_at_the_end_of_config_is_part_of_the_runs_name(script):
     copy = copy_with(script, r"\n+(?=# These settings may change)", "\n    gain: float = 1.0  # mine\n\n\n")
     for gain in (0.5, 0.1):
@@ -40,6 +47,7 @@ def test_a_setting_at_the_end_of_config_is_part_of_the_runs_name(script):
     assert "gain=0.5" in refusal(call, copy, *script.flags, "--gain=0.1", "--out_dir=run")
 
 
+@only("shape")
 def test_numpy_and_torch_values_among_the_metrics_become_plain(script, monkeypatch):
     summarize = script.module.summarize
     mine = {"single": np.float32(0.5), "double": np.float64(0.25), "tensor": torch.tensor(2), "row": np.arange(2)}
@@ -49,17 +57,85 @@ def test_numpy_and_torch_values_among_the_metrics_become_plain(script, monkeypat
     assert saved == printed and [saved[key] for key in mine] == [0.5, 0.25, 2, [0, 1]]
 
 
-def test_a_parameter_that_only_the_objective_owns_is_refused_by_name(script, monkeypatch):
+@only("shape")
+def test_a_choice_with_capitals_can_be_selected(script):
+    copy = copy_with(script, r"    seed: ", '    net: Literal["plain", "ConvNet"] = "plain"  # mine\n    seed: ')
+    for spelling in ("ConvNet", "convnet"):
+        assert copy.configurator.parse(copy.Config, [f"--net={spelling}"]) == {"net": "ConvNet"}
+
+
+@only("shape")
+def test_what_only_the_objective_trains_is_resumed_and_stays_out_of_the_model(script, monkeypatch):
     class Weighted(script.module.Objective):
         def __init__(self, model, cfg):
             super().__init__(model, cfg)
             self.log_variance = nn.Parameter(torch.zeros(()))
 
-    monkeypatch.setattr(script.module, "Objective", Weighted)
-    assert "Objective.log_variance" in refusal(script.train)
+        def forward(self, batch):
+            return {"loss": super().forward(batch)["loss"] * (-self.log_variance).exp() + self.log_variance}
+
+    with monkeypatch.context() as patch:
+        patch.setattr(script.module, "Objective", Weighted)
+        trained = script.train("--out_dir=steady")
+        script.train("--out_dir=stopped", "--max_minutes=1e-9")
+        script.train("--out_dir=stopped")
+    assert_same_run("steady", "stopped")
+    assert torch.load("steady/last.pt")["extras"]["log_variance"] != 0
+    assert script.eval("--ckpt=steady/last.pt")["val_loss"] == trained["val_loss"]
 
 
-def test_a_choice_with_capitals_can_be_selected(script):
-    copy = copy_with(script, r"    seed: ", '    net: Literal["plain", "ConvNet"] = "plain"  # mine\n    seed: ')
-    for spelling in ("ConvNet", "convnet"):
-        assert copy.configurator.parse(copy.Config, [f"--net={spelling}"]) == {"net": "ConvNet"}
+@only("shape")
+def test_a_module_of_the_users_own_is_part_of_the_run(script, capsys):
+    Path("nets").mkdir()
+    Path("nets/__init__.py").write_text("from . import blocks")
+    Path("nets/blocks.py").write_text("GAIN = 1")
+    copy = import_file(Path(script.edited("def later():\n    import nets")).resolve(), "train_copy")
+    call(copy, *script.flags, "--max_minutes=1e-9")
+    (first,) = Path("out").glob("*/*")
+    assert (first / "source/nets/blocks.py").read_text() == "GAIN = 1" and (first / "source/toolbox/runs.py").exists()
+
+    Path("nets/blocks.py").write_text("GAIN = 2")
+    call(copy, *script.flags)
+    said = capsys.readouterr().err
+    assert f"--out_dir={first}" in said and "resuming" not in said
+    assert call(copy, *script.flags, f"--out_dir={first}")["step"] == 4
+    Path("nets/blocks.py").write_text("GAIN = 3")
+    assert "finished with other source" in refusal(call, copy, *script.flags, f"--out_dir={first}")
+
+
+@only("shape")
+def test_a_script_that_is_edited_as_it_starts_is_refused(script):
+    copy = import_file(Path(script.edited("GAIN = 1")).resolve(), "train_copy")
+    script.edited("GAIN = 2")
+    assert "edited after this run started" in refusal(call, copy, *script.flags)
+
+
+def test_a_finished_run_does_not_repeat_its_score_on_changed_data(tiny):
+    script = tiny("train_shape")
+    shutil.copytree(script.data, "mine")
+    assert script.train("--data=mine") == script.train("--data=mine")
+    label = next(Path("mine").rglob("*.csv"))
+    label.write_text(label.read_text().replace("1", "2"))  # of the same size
+    assert "its scores are old" in refusal(script.train, "--data=mine")
+
+
+def test_a_sweeps_runs_are_named_by_presets_and_flags(tiny):
+    script = tiny("train_shape")
+    Path("shape_small.py").write_text("size = 16\nwidth = 2\nmax_steps = 1\nbatch_size = 2")
+    out, _ = finish(start([sys.executable, script.path, "shape_small.py", f"--data={script.data}", "--seed", "3"]))
+    folder = Path(json.loads(out)["out_dir"])
+    assert folder.name.startswith("small,data=data,seed=3-") and (folder / "last.pt").exists()
+    assert "_hparams_/session_start_info" in EventAccumulator(str(folder)).Reload().PluginTagToContent("hparams")
+    call(script.module, "--seed=3", "shape_small.py", f"--data={script.data}", "--log_every=1")  # the same settings
+    assert list(Path("out").glob("*/*")) == [folder]
+
+
+def test_predict_says_when_the_newest_run_never_beat_its_baseline(tiny, monkeypatch, capsys):
+    script = tiny("train_shape")
+    save("in/a.png", scene())
+    for error in (9.0, 11.0):
+        monkeypatch.setattr(script.module, "summarize", lambda *_, e=error: {"mers_mm": e, "baseline_mers_mm": 10.0})
+        script.train(f"--seed={error}")
+        capsys.readouterr()
+        call(script.module, "--mode=predict", *script.predict_flags("in"))
+        assert ("never beat doing nothing" in capsys.readouterr().err) == (error > 10)

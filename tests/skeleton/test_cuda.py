@@ -62,7 +62,8 @@ def test_nccl_gets_its_device_and_hours_to_wait(tiny, monkeypatch):
     monkeypatch.setattr(module, "WORLD", 2)
     monkeypatch.setattr(module.dist, "init_process_group", join)
     with (
-        mock.patch.multiple(module, meet_ranks=mock.Mock(), allow_tf32=mock.Mock()),
+        mock.patch.object(module, "allow_tf32"),
+        mock.patch.object(module.data, "meet_ranks"),
         mock.patch.multiple(torch.cuda, device_count=lambda: 2, is_available=lambda: True, set_device=mock.Mock()),
     ):
         device = module.set_up_device(module.Config(mode="eval"))
@@ -97,3 +98,10 @@ def test_on_every_gpu_of_this_machine(script, flag):
     out, _ = finish(start([*torchrun(gpus), script.path, *flags]))
     on_cpu = script.eval("--ckpt=run/last.pt", "--device=cpu")
     assert last_json(out)["val_loss"] == pytest.approx(on_cpu["val_loss"], rel=0.02)
+
+
+def test_a_model_loaded_from_python_answers_without_tf32(tiny):
+    module = tiny("train_shape").module
+    module.allow_tf32(True)
+    module.load()
+    assert not torch.backends.cudnn.allow_tf32 and not torch.backends.cuda.matmul.allow_tf32

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, SCRIPTS, TASKS, assert_same_run, finish, free_port, last_json, refusal, rows, start, torchrun
+from helpers import ROOT, assert_same_run, finish, free_port, last_json, only, refusal, rows, start, torchrun
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny_data import item_image
 
@@ -31,14 +31,6 @@ def schedule(step, cfg, history, original=schedule):
     current_step = step
     return original(step, cfg, history)
 """
-
-
-def only(*tasks):
-    """For a slow test of the skeleton, whose text the five scripts share: these of them, and any copy."""
-    stems = [
-        stem for stem in SCRIPTS if stem.removeprefix("train_") in tasks or stem.removeprefix("train_") not in TASKS
-    ]
-    return pytest.mark.parametrize("script", stems, indirect=True)
 
 
 def damaged_copy(script, validation=False):
@@ -61,7 +53,7 @@ def test_two_ranks_agree_with_one(script):
     assert script.eval("--ckpt=two/last.pt") == last_json(out) and result.keys() == last_json(out).keys()
 
 
-@only("panoptic", "shape")
+@only("shape")
 def test_three_ranks_resume_exactly_after_one_dies(script):
     """With a NaN on one rank, an unreadable training file, and fewer validation items than ranks."""
     path = damaged_copy(script)
@@ -75,7 +67,7 @@ def test_three_ranks_resume_exactly_after_one_dies(script):
     assert torch.load("steady/last.pt")["skipped"] == 1
 
 
-@only("harmonizer", "interp")
+@only("harmonizer")
 def test_signals_at_random_moments_lose_nothing(script):
     flags, rng = ["--max_steps=60", "--save_every=1", "--eval_every=7"], random.Random(0)
     command = [sys.executable, script.path, *script.flags, *flags, "--out_dir=shaken", "--num_workers=1"]
@@ -101,10 +93,12 @@ def test_a_kill_in_the_middle_of_a_save_and_spawned_workers(script):
     code = """
 torch.multiprocessing.set_start_method("spawn", force=True)
 
-def write_checkpoint(state, paths, original=write_checkpoint):
+def save_and_die(state, file, original=torch.save):
     if state["step"] == 3:
-        os.fsync = lambda file: (os.ftruncate(file, 99), os.killpg(0, signal.SIGKILL))
-    original(state, paths)
+        os.fsync = lambda file: (os.ftruncate(file, 99), os.killpg(0, 9))
+    original(state, file)
+
+torch.save = save_and_die
 """
     flags = ["--out_dir=run", "--save_every=1", "--num_workers=1"]
     finish(start([sys.executable, script.edited(code), *script.flags, *flags]), ok=False)
@@ -117,8 +111,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny):
     script = tiny("train_shape")
     script.train("--out_dir=run", "--max_minutes=1e-9")
     before = Path("run/last.pt").read_bytes()
-    limit = "def start_records(*args, original=start_records):\n    writer = original(*args)\n"
-    limit += f"    __import__('resource').setrlimit({resource.RLIMIT_FSIZE}, (5000, 5000))\n    return writer"
+    limit = "def load_batches(*args, original=load_batches):\n"
+    limit += f"    __import__('resource').setrlimit({resource.RLIMIT_FSIZE}, (5000, 5000))\n    return original(*args)"
     command = [sys.executable, script.edited(limit), *script.flags, "--out_dir=run", "--save_every=1"]
     _, err = finish(start([*command, "--num_workers=0"]), ok=False)
     assert "run/last.pt: cannot be written" in err.splitlines()[-1] and "Traceback" not in err
@@ -128,6 +122,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny):
 
 
 @pytest.mark.parametrize("damage", ["torn", "flipped", "other task", "newer format"])
+@only("shape")
 def test_a_bad_checkpoint_is_named_and_left_alone(script, damage):
     shutil.copytree(script.checkpoint.parent, "run")
     path, content = Path("run/last.pt"), bytearray(script.checkpoint.read_bytes())
@@ -141,6 +136,7 @@ def test_a_bad_checkpoint_is_named_and_left_alone(script, damage):
     assert path.read_bytes() == before
 
 
+@only("shape")
 def test_endless_nan_stops_the_run(script, monkeypatch):
     forward = script.module.Objective.forward
     monkeypatch.setattr(script.module.Objective, "forward", lambda *args: {"loss": forward(*args)["loss"] * torch.nan})

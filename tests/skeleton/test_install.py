@@ -11,8 +11,8 @@ from tiny_data import save, scene
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_finds_its_presets_and_predicts_without_training(source, tiny):
-    for folder in ("config", "weights"):
+def test_an_installed_copy_trains_from_its_presets_and_predicts_with_its_weights(source, tiny):
+    for folder in ("config", "legacy", "predict", "toolbox", "weights"):
         shutil.copytree(ROOT / folder, f"project/{folder}")
     for path in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md", ROOT / "LICENSE"]:
         shutil.copy(path, "project")
@@ -34,9 +34,12 @@ def test_an_installed_copy_finds_its_presets_and_predicts_without_training(sourc
     for time in range(2):
         save(f"in/{time}.png", scene(0, 48, time))
     commands = {task: [*tiny(f"train_{task}").predict_flags("in"), f"--output={task}"] for task in TASKS}
+    training = {task: tiny(f"train_{task}").flags for task in TASKS}
     code = f"""
 import importlib, sys
 for task, flags in {commands}.items():
+    sys.argv[1:] = [f"config/{{task}}_cpu.py", *{training}[task], "--max_steps=1", f"--out_dir=run_{{task}}"]
+    importlib.import_module("train_" + task).main()
     sys.argv[1:] = ["--mode=predict", *flags]
     importlib.import_module("train_" + task).main()
 """

@@ -1,6 +1,7 @@
 """What a run of days meets. The skeleton is the same text in every script, so most of this is tried on one."""
 
 import contextlib
+import errno
 import json
 import math
 import os
@@ -10,13 +11,14 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
-from helpers import assert_same_run, finish, free_port, last_json, refusal, rows, start, torchrun
+from helpers import assert_same_run, finish, free_port, last_json, only, refusal, rows, start, torchrun
 from tiny_data import save, scene
 
-from toolbox.process import on_stop_signals
+from toolbox.process import on_stop_signals, plain_errors
 from toolbox.ranks import read_ahead
 
 
@@ -82,6 +84,7 @@ def fail_in_third_step(script, patch, error):
     patch.setattr(script.module.Objective, "forward", failing)
 
 
+@only("shape")
 def test_any_error_saves_first_and_the_resume_is_exact(script, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         fail_in_third_step(script, patch, ZeroDivisionError())
@@ -103,6 +106,7 @@ def real_allocation_error():
         (MemoryError(), "out of memory"),
         (real_allocation_error(), "out of memory"),
         (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate"), "--grad_accum"),
+        (RuntimeError("derivative for aten::grid_sampler_2d_backward is not implemented"), "--second_order"),
         (torch.distributed.DistBackendError("NCCL error in: a.cpp\nLast error:\nNo space in /dev/shm"), "/dev/shm"),
     ],
 )
@@ -186,8 +190,13 @@ def test_a_checkpoint_with_a_missing_key_gets_one_line(one, key):
 
 
 def test_a_restart_on_two_nodes_resumes(one):
-    """Only the node that fails counts a restart."""
+    """A rank dies before the ranks have met, and then in a step. Only the node that fails counts a restart."""
     code = """
+if RANK == 1 and os.path.exists("die early"):
+    os.remove("die early")
+    time.sleep(2)  # by then the other rank waits for this one
+    os._exit(9)
+
 def schedule(step, cfg, history, original=schedule):
     if RANK == 1 and step == 2 and os.path.exists("die"):
         os.remove("die")
@@ -199,8 +208,9 @@ def schedule(step, cfg, history, original=schedule):
     return original(step, cfg, history)
 """
     Path("die").touch()
+    Path("die early").touch()
     meeting = ["--nnodes=2", "--rdzv_backend=c10d", f"--rdzv_endpoint=127.0.0.1:{free_port()}", "--rdzv_id=test"]
-    launcher = torchrun(1, *meeting, "--max-restarts=2", "--local_addr=127.0.0.1", "--rdzv_conf=last_call_timeout=1")
+    launcher = torchrun(1, *meeting, "--max-restarts=4", "--local_addr=127.0.0.1", "--rdzv_conf=last_call_timeout=1")
     command = [*launcher, one.edited(code), *one.flags, "--out_dir=run", "--save_every=2"]
     outs, errs = zip(*[finish(node) for node in [start(command), start(command)]])
     assert "resuming from step 2" in "".join(errs) and last_json("".join(outs))["step"] == 4
@@ -213,3 +223,49 @@ def test_a_model_that_answers_nan_gets_no_score(script):
             tensor.fill_(math.nan)
     torch.save(state, "nan.pt")
     assert f"{script.module.BEST_METRIC} is nan" in refusal(script.eval, "--ckpt=nan.pt")
+
+
+def test_an_error_inside_the_update_never_saves_half_a_step(one, monkeypatch):
+    step, calls = torch.optim.AdamW.step, []
+
+    def failing(optimizer):
+        calls.append(step(optimizer))
+        if len(calls) == 3:
+            raise ZeroDivisionError
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(torch.optim.AdamW, "step", failing)
+        one.train("--out_dir=run", "--save_every=2")
+    one.train("--out_dir=run")
+    assert_same_run("run", one.checkpoint.parent)
+
+
+def test_a_file_system_without_locks_gets_a_warning(one, monkeypatch, capsys):
+    monkeypatch.setattr(os, "lockf", mock.Mock(side_effect=OSError(errno.ENOSYS, "Function not implemented")))
+    assert one.train("--out_dir=run")["step"] == 4
+    assert "cannot be locked" in capsys.readouterr().err
+
+
+def test_loader_workers_never_come_from_a_forkserver(one):
+    code = 'torch.multiprocessing.set_start_method("forkserver")\nmain()\nprint(torch.multiprocessing.get_start_method())\nexit()'
+    out, _ = finish(start([sys.executable, one.edited(code), *one.flags, "--num_workers=1"]))
+    assert out.splitlines()[-1] == "fork"
+
+
+def test_no_thread_of_the_process_group_outlives_a_run(one):
+    """One that still held a tensor as Python exited would abort the process."""
+    code = """
+main()
+print(*(path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")))
+exit()
+"""
+    out, _ = finish(start([*torchrun(3), one.edited(code), *one.flags]))
+    assert "python" in out and "gloo" not in out
+
+
+def test_a_threads_crash_is_shown(capsys):
+    with mock.patch.object(threading, "excepthook"), mock.patch.object(signal, "signal"), plain_errors():
+        thread = threading.Thread(target=lambda: 1 / 0)
+        thread.start()
+        thread.join()
+    assert "ZeroDivisionError" in capsys.readouterr().err

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import rows
+from helpers import only, rows
 
 from toolbox.optim import Muon
 
@@ -21,6 +21,7 @@ def weights_before_and_after(script, *flags):
 
 
 @pytest.mark.parametrize("share", [0, 0.25])
+@only("homography")
 def test_grad_clip_limits_the_norm_of_the_gradient(script, monkeypatch, share):
     monkeypatch.setattr(
         script.module, "build_optimizer", lambda model, cfg: torch.optim.SGD(model.parameters(), cfg.lr)
@@ -81,7 +82,7 @@ def test_muon_agrees_with_torchs_own():
     start, gradients = torch.randn(8, 20), torch.randn(3, 8, 20)
     ours, theirs, bias = (torch.nn.Parameter(x.clone()) for x in (start, start, start[0]))
     optimizers = [
-        Muon([{"params": [bias]}, {"params": [ours], "like_adamw": True}], 0.1, weight_decay=0.1),
+        Muon([{"params": [ours], "muon": True, "like_adamw": True}, {"params": [bias]}], 0.1, weight_decay=0.1),
         torch.optim.Muon([theirs], 0.1, weight_decay=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
     ]
     for gradient in gradients:

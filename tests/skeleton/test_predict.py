@@ -50,7 +50,7 @@ def test_a_failed_run_leaves_no_old_summary_beside_new_pictures(tiny, monkeypatc
     save("in/a.png", scene())
     script.predict("in")
     assert Path("result/panoptic.json").exists()
-    monkeypatch.setattr(script.module.data, "attempt_each", lambda *_: 1 / 0)
+    monkeypatch.setattr("predict.jobs.attempt_each", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         script.predict("in")
     assert not Path("result/panoptic.json").exists()
@@ -63,8 +63,10 @@ def test_two_ranks_share_the_files_and_write_what_one_does(tiny):
     script.predict("in")
     shutil.move("result", "alone")
     spy = """
-def predict_all(jobs, work, *args, original=predict_all, **options):
-    original(jobs, lambda job: Path(f"{job.name} by {RANK}").touch() or work(job), *args, **options)
+def spy(jobs, work, *args, original=data.attempt_each):
+    return original(jobs, lambda job: Path(f"{job.name} by {RANK}").touch() or work(job), *args)
+
+data.attempt_each = spy
 """
     flags = ["--mode=predict", f"--ckpt={script.checkpoint}", *script.predict_flags("in")]
     finish(start([*torchrun(2), script.edited(spy), *flags]))
