@@ -22,7 +22,7 @@ from toolbox.images import mirrored, open_header
 from toolbox.messages import counted, warn_once
 
 if TYPE_CHECKING:  # at run time, these are imported only when needed
-    from av import Packet, VideoFrame, VideoStream
+    from av import Packet, VideoCodecContext, VideoFrame, VideoStream
     from av.container import InputContainer, OutputContainer
     from av.stream import Stream
 
@@ -39,6 +39,7 @@ AV_THREADS = 1  # a loader worker forked while FFmpeg has threads would wait for
 TICKS_PER_FRAME = 8  # the finest step between timestamps that we write
 JITTER = 0.15  # in frames: a timestamp this close to an even beat is put on it
 AUDIO_RATE = 48000  # samples a second, of audio that is encoded anew
+LIBVPX = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 RATE_SAMPLE = 300  # frames from which a rate is measured
 
 
@@ -141,16 +142,16 @@ def orientation_of(frame: VideoFrame) -> tuple[bool, bool, bool]:
     return False, a < 0, d < 0
 
 
-def upright(frame: VideoFrame, size: tuple[int, int] | None = None) -> np.ndarray:
-    """uint8 RGB [H, W, 3], as a player shows it. `size` is a (width, height) to scale it to before it is turned."""
+def upright(frame: VideoFrame, size: tuple[int, int] | None = None, alpha: bool = False) -> np.ndarray:
+    """uint8 RGB or RGBA, as a player shows it. `size` is a (width, height) to scale it to before it is turned."""
     width, height = size or (frame.width, frame.height)
     image = frame.to_ndarray(
-        width=width, height=height, format="rgb24", interpolation=EXACT_COLOURS, threads=AV_THREADS
+        width=width, height=height, format="rgba" if alpha else "rgb24", interpolation=EXACT_COLOURS, threads=AV_THREADS
     )
     return mirrored(image, *orientation_of(frame))
 
 
-def warn_of_losses(path: Path, frame: VideoFrame, size: tuple[int, int]) -> None:
+def warn_of_losses(path: Path, frame: VideoFrame, size: tuple[int, int], alpha: bool = False) -> None:
     """Say what `upright` does not keep of this frame."""
     bits = max(component.bits for component in frame.format.components)
     if frame.color_trc in HDR_CURVES:
@@ -161,8 +162,18 @@ def warn_of_losses(path: Path, frame: VideoFrame, size: tuple[int, int]) -> None
         warn_once(f"{path}: is interlaced, so motion will look combed; deinterlace it first (ffmpeg -vf bwdif)")
     if (frame.width, frame.height) != size:
         warn_once(f"{path}: changes size in mid-stream; all frames are scaled to the first one's {size[0]}x{size[1]}")
-    if any(component.is_alpha for component in frame.format.components):
+    if not alpha and any(component.is_alpha for component in frame.format.components):
         warn_once(f"{path}: any transparency is dropped")
+
+
+def _decoder_of(path: Path, stream: VideoStream) -> VideoCodecContext:
+    """WebM keeps transparency beside the picture, where only libvpx looks for it."""
+    tags = {key.lower(): value for key, value in stream.metadata.items()}
+    if tags.get("alpha_mode") != "1" or stream.name not in LIBVPX:
+        return stream.codec_context
+    decoder = import_av(path).CodecContext.create(LIBVPX[stream.name], "r")
+    decoder.thread_count = AV_THREADS
+    return decoder
 
 
 def decode_whole(path: Path, rate: Fraction) -> Iterator[tuple[Fraction, VideoFrame]]:
@@ -172,6 +183,7 @@ def decode_whole(path: Path, rate: Fraction) -> Iterator[tuple[Fraction, VideoFr
     end = Fraction(0)  # seconds, of whichever track ends last
     with open_video(path) as container:
         stream = container.streams.video[0]
+        decoder = _decoder_of(path, stream)
         start = seconds_of(stream.start_time, stream.time_base)
         for packet in container.demux():
             if packet.pts is not None:
@@ -180,7 +192,7 @@ def decode_whole(path: Path, rate: Fraction) -> Iterator[tuple[Fraction, VideoFr
                 continue
             if packet.size:
                 packets += 1
-            for frame in stream.decode(packet):
+            for frame in decoder.decode(packet):
                 if packet.is_corrupt or frame.is_corrupt:
                     raise BadFile(f"{path}: frame {count} of the video is damaged")
                 stamp = count / rate if frame.pts is None else seconds_of(frame.pts, stream.time_base) - start
@@ -192,15 +204,18 @@ def decode_whole(path: Path, rate: Fraction) -> Iterator[tuple[Fraction, VideoFr
             raise BadFile(f"{path}: the video is cut short after {count} frames")
 
 
-def read_video(path: Path) -> Iterator[tuple[Fraction, np.ndarray]]:
-    """Upright frames with their times in seconds. Jitter in the timestamps is removed; real gaps are kept."""
+def read_video(path: Path, alpha: bool = False) -> Iterator[tuple[Fraction, np.ndarray]]:
+    """Upright frames with their times in seconds. Jitter in the timestamps is removed; real gaps are kept.
+
+    With `alpha`, they are RGBA [H, W, 4]; a video without transparency has 255 there.
+    """
     rate = video_rate(path)
     time = -1 / rate  # of the frame before
     last_stamp = time
     size = None
     for stamp, frame in decode_whole(path, rate):
         size = size or (frame.width, frame.height)
-        warn_of_losses(path, frame, size)
+        warn_of_losses(path, frame, size, alpha)
         gap = (stamp - last_stamp) * rate  # frames
         on_beat = time + round(gap) / rate
         drift = abs(on_beat - stamp) * rate  # frames
@@ -208,7 +223,7 @@ def read_video(path: Path) -> Iterator[tuple[Fraction, np.ndarray]]:
         earliest = time + 1 / rate / TICKS_PER_FRAME  # an encoder needs times that rise
         time = max(on_beat if is_jitter else stamp, earliest)
         last_stamp = stamp
-        yield time, upright(frame, size)
+        yield time, upright(frame, size, alpha)
 
 
 def video_piece(path: Path, stamp: int, count: int) -> np.ndarray:

@@ -63,7 +63,7 @@ def encode(path, codec, images=CLIP, pixels="yuv420p", stamps=None, rate=25, opt
         video.height, video.width = images[0].shape[:2]
         video.pix_fmt = pixels
         for i, image in enumerate(images):
-            frame = av.VideoFrame.from_ndarray(image, "rgb24")
+            frame = av.VideoFrame.from_ndarray(image, "rgba" if image.shape[2] == 4 else "rgb24")
             frame.pts, frame.time_base = (stamps[i], Fraction(1, 1000)) if stamps else (i, Fraction(1, rate))
             container.mux(video.encode(frame))
         container.mux(video.encode())
@@ -303,3 +303,29 @@ def test_a_gif_that_rests_on_its_last_frame_keeps_its_rate():
     first, *others = (Image.fromarray(scene(0, 48, time)) for time in range(5))
     first.save("in.gif", save_all=True, append_images=others, duration=[100, 100, 100, 100, 2000])
     assert video_rate(Path("in.gif")) == 10
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "pixels"),
+    [
+        ("in.mov", "prores_ks", "yuva444p10le"),
+        ("in.mov", "png", "rgba"),
+        ("in.webm", "libvpx-vp9", "yuva420p"),
+        ("in.webm", "libvpx", "yuva420p"),
+    ],
+)
+def test_transparency_is_given_on_request_and_otherwise_named(name, codec, pixels, capsys):
+    alpha = np.zeros((48, 64), np.uint8)
+    alpha[16:32, 16:48] = 255
+    source = encode(
+        name, codec, [np.dstack([image, alpha]) for image in CLIP[:3]], pixels, options={"auto-alt-ref": "0"}
+    )
+    images = np.stack([image for _, image in read_video(source, alpha=True)]).astype(int)
+    assert np.abs(images[..., 3] - alpha).max() <= 4 and np.abs(images[..., :3] - CLIP[:3]).mean() < 6
+    assert "transparency" not in capsys.readouterr().err
+    assert next(read_video(source))[1].shape == (48, 64, 3)
+    assert "transparency is dropped" in capsys.readouterr().err
+
+
+def test_an_opaque_video_has_full_alpha():
+    assert next(read_video(encode("in.mp4", "libx264"), alpha=True))[1][..., 3].min() == 255
