@@ -19,7 +19,7 @@ import numpy as np
 from configurator import UserError
 from toolbox.files import IMAGE_SUFFIXES, UNREAD_SUFFIXES, VIDEO_SUFFIXES, WRITTEN_VIDEO_SUFFIXES, BadFile, replacing
 from toolbox.images import mirrored, open_header
-from toolbox.messages import counted, warn_once
+from toolbox.messages import counted, some, warn_once
 
 if TYPE_CHECKING:  # at run time, these are imported only when needed
     from av import Packet, VideoCodecContext, VideoFrame, VideoStream
@@ -41,6 +41,12 @@ JITTER = 0.15  # in frames: a timestamp this close to an even beat is put on it
 AUDIO_RATE = 48000  # samples a second, of audio that is encoded anew
 LIBVPX = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 RATE_SAMPLE = 300  # frames from which a rate is measured
+OVERLAP = Fraction(1, 5)  # seconds by which timestamps may go back; beyond that, their clock has started again
+FASTEST_RATE = 250  # frames a second; timestamps that say more come in bursts
+ENCODER_OPTIONS = {"crf": "16", "preset": "fast"}  # each encoder takes those that it knows
+QUICK_ENCODER_OPTIONS = {"crf": "15", "preset": "veryfast", "cpu-used": "5"}  # above 720p: as exact, a larger file
+# These describe the file, and would be wrong in a new one.
+FILE_TAGS = {"major_brand", "minor_version", "compatible_brands", "encoder", "software", "duration", "timecode"}
 
 
 def is_video(path: Path) -> bool:
@@ -104,7 +110,10 @@ def video_length(path: Path) -> int:
 
 
 def video_rate(path: Path) -> Fraction:
-    """Frames a second: as stated, unless the timestamps say far fewer. A browser's WebM states its clock's 1000."""
+    """Frames a second: as stated, unless the timestamps disagree.
+
+    A browser's WebM states its clock's 1000, and a recording with pauses states its mean.
+    """
     with open_video(path) as container:
         stream = container.streams.video[0]
         stated = Fraction(stream.average_rate or stream.guessed_rate or 25)
@@ -112,11 +121,15 @@ def video_rate(path: Path) -> Fraction:
         packets = itertools.islice(frame_packets(container), RATE_SAMPLE)
         times = sorted({seconds_of(packet.pts, stream.time_base) for packet in packets if packet.pts is not None})
     gaps = [later - earlier for earlier, later in itertools.pairwise(times)]  # seconds
-    if gaps and is_gif:  # it states the mean, and often rests on a frame
-        return 1 / statistics.median_low(gaps)
-    if not gaps or statistics.median_low(gaps) * stated < 1.75:
+    if not gaps:
         return stated
-    return (1 / statistics.mean(gaps)).limit_denominator(1001)
+    usual = statistics.median_low(gaps)
+    if is_gif:  # it states the mean, and often rests on a frame
+        return 1 / usual
+    if usual * stated >= 1.75:
+        return (1 / statistics.mean(gap for gap in gaps if gap < 8 * usual)).limit_denominator(1001)
+    between_pauses = (1 / statistics.mean(gap for gap in gaps if gap < 1.75 * usual)).limit_denominator(1001)
+    return between_pauses if 1.05 * stated < between_pauses < FASTEST_RATE else stated
 
 
 def seconds_of(ticks: int | None, time_base: Fraction | None) -> Fraction:
@@ -124,13 +137,17 @@ def seconds_of(ticks: int | None, time_base: Fraction | None) -> Fraction:
     return Fraction((ticks or 0) * (time_base or 0))
 
 
-def orientation_of(frame: VideoFrame) -> tuple[bool, bool, bool]:
-    """How a player turns and flips the frame, as the arguments of `mirrored`."""
+def _side_data(frame: VideoFrame, kind: str) -> Any:
+    """Not frame.side_data, which makes a reference cycle, so that frames pile up until they are collected."""
     from av.sidedata.sidedata import SideDataContainer
 
+    return SideDataContainer(frame).get(kind)  # type: ignore[call-arg]
+
+
+def orientation_of(frame: VideoFrame) -> tuple[bool, bool, bool]:
+    """How a player turns and flips the frame, as the arguments of `mirrored`."""
     try:
-        # Not frame.side_data, which makes a reference cycle, so that frames pile up until they are collected.
-        matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
+        matrix = _side_data(frame, "DISPLAYMATRIX")
     except ValueError:  # PyAV lists nothing if one kind is new to it, such as EXIF; it still tells the turn
         turn = round(frame.rotation / 90) % 4
         return turn in (1, 3), turn in (2, 3), turn in (1, 2)
@@ -142,9 +159,17 @@ def orientation_of(frame: VideoFrame) -> tuple[bool, bool, bool]:
     return False, a < 0, d < 0
 
 
+def _matrix_of(colorspace: int, width: int, height: int) -> int:
+    """Where a file names none, players take BT.709 for HD and BT.601 for anything smaller."""
+    if colorspace != UNSPECIFIED:
+        return colorspace
+    return BT709 if max(width, height) >= 1280 or min(width, height) > 576 else BT601_PAL
+
+
 def upright(frame: VideoFrame, size: tuple[int, int] | None = None, alpha: bool = False) -> np.ndarray:
     """uint8 RGB or RGBA, as a player shows it. `size` is a (width, height) to scale it to before it is turned."""
     width, height = size or (frame.width, frame.height)
+    frame.colorspace = _matrix_of(frame.colorspace, frame.width, frame.height)
     image = frame.to_ndarray(
         width=width, height=height, format="rgba" if alpha else "rgb24", interpolation=EXACT_COLOURS, threads=AV_THREADS
     )
@@ -164,6 +189,9 @@ def warn_of_losses(path: Path, frame: VideoFrame, size: tuple[int, int], alpha: 
         warn_once(f"{path}: changes size in mid-stream; all frames are scaled to the first one's {size[0]}x{size[1]}")
     if not alpha and any(component.is_alpha for component in frame.format.components):
         warn_once(f"{path}: any transparency is dropped")
+    with contextlib.suppress(ValueError):  # as in `orientation_of`
+        if _side_data(frame, "SPHERICAL") is not None or _side_data(frame, "STEREO3D") is not None:
+            warn_once(f"{path}: its mark as a 360-degree or 3D video is dropped, so players will show a flat picture")
 
 
 def _decoder_of(path: Path, stream: VideoStream) -> VideoCodecContext:
@@ -192,8 +220,9 @@ def decode_whole(path: Path, rate: Fraction) -> Iterator[tuple[Fraction, VideoFr
                 continue
             if packet.size:
                 packets += 1
+            is_torn = packet.is_corrupt and container.format.name != "mpegts"  # which marks every seam of segments so
             for frame in decoder.decode(packet):
-                if packet.is_corrupt or frame.is_corrupt:
+                if is_torn or frame.is_corrupt:
                     raise BadFile(f"{path}: frame {count} of the video is damaged")
                 stamp = count / rate if frame.pts is None else seconds_of(frame.pts, stream.time_base) - start
                 yield stamp, frame
@@ -212,8 +241,13 @@ def read_video(path: Path, alpha: bool = False) -> Iterator[tuple[Fraction, np.n
     rate = video_rate(path)
     time = -1 / rate  # of the frame before
     last_stamp = time
+    shift = Fraction(0)  # seconds
     size = None
     for stamp, frame in decode_whole(path, rate):
+        if stamp + shift < last_stamp - max(OVERLAP, 4 / rate):
+            warn_once(f"{path}: its clock starts again on the way; the parts are joined, and sound may slip a little")
+            shift = last_stamp + 1 / rate - stamp
+        stamp += shift
         size = size or (frame.width, frame.height)
         warn_of_losses(path, frame, size, alpha)
         gap = (stamp - last_stamp) * rate  # frames
@@ -245,8 +279,9 @@ def add_video_track(container: OutputContainer, suffix: str, rate: Fraction, ima
     """An encoder for frames the size of `image`: H.264, or VP9 in WebM, at a quality that hides its losses."""
     rate = rate.limit_denominator(65535)
     codec = "libvpx-vp9" if suffix == ".webm" else "libx264"
+    options = QUICK_ENCODER_OPTIONS if image.shape[0] * image.shape[1] > 1280 * 720 else ENCODER_OPTIONS
     try:
-        video: Any = container.add_stream(codec, rate, {"crf": "16", "preset": "fast"})
+        video: Any = container.add_stream(codec, rate, dict(options))
     except ValueError as error:
         raise UserError(f"a video cannot be written as {suffix} ({error}); choose .mp4") from error
     video.height, video.width = image.shape[:2]
@@ -277,6 +312,17 @@ def pixel_aspect(path: Path) -> Fraction:
         return 1 / aspect if is_transposed else aspect
 
 
+def _tags_of(container: InputContainer) -> dict[str, str]:
+    """Such as the title, the date and the place. MP4 lists some of them twice, once with a language."""
+    tags = {key.lower().removesuffix("-eng"): value for key, value in container.metadata.items()}
+    return {key: value for key, value in tags.items() if key not in FILE_TAGS}
+
+
+def _warn_of_lost_tags(path: Path, source: InputContainer, kept: Iterable[str]) -> None:
+    if lost := sorted(_tags_of(source).keys() - kept):
+        warn_once(f"{path}: tags that the result cannot hold are dropped: {some(lost, 6)}")
+
+
 def warn_of_dropped(path: Path, source: InputContainer, kept: Iterable[int], keeps_chapters: bool) -> None:
     """Name the tracks and chapters of the video at `path` that its result lacks. `kept` are tracks' indices."""
     chapters = source.chapters()
@@ -295,6 +341,7 @@ def warn_frames_only(path: Path) -> None:
     """Say what is lost when a video's frames are saved as images."""
     with open_video(path) as source:
         warn_of_dropped(path, source, kept=[], keeps_chapters=False)
+        _warn_of_lost_tags(path, source, kept=[])
     if (aspect := pixel_aspect(path)) != 1:
         warn_once(f"{path}: its pixel aspect ratio of {aspect} is dropped, so the frames will look squeezed")
 
@@ -328,6 +375,9 @@ def add_other_tracks(like: Path, source: InputContainer, container: OutputContai
         decoder: Any = track.codec_context
         if decoder is None:  # a codec that FFmpeg does not know, such as a phone's spatial audio
             continue
+        if track.type == "audio" and not decoder.channels:  # announced, but never sent
+            warn_once(f"{like}: has an empty audio track")
+            continue
         if can_copy(like, track, container):
             new = NewTrack(container.add_stream_from_template(track), is_copy=True)
         elif track.type == "audio":
@@ -349,10 +399,20 @@ def other_packets(source: InputContainer, new_tracks: dict[int, NewTrack], skip:
     """The content of the new tracks, `skip` seconds earlier than in the source."""
     if not new_tracks:
         return
+    latest: dict[int, int] = {}  # each track's last timestamp, in its own ticks
+    shifts: collections.Counter[int] = collections.Counter()
     for packet in source.demux(*new_tracks):
-        stream, is_copy = new_tracks[packet.stream.index]
+        track = packet.stream.index
+        stream, is_copy = new_tracks[track]
         is_last = packet.size == 0  # each track ends with an empty packet
-        ticks = round(skip / packet.time_base)
+        if packet.dts is not None and stream.type == "audio":
+            back = latest.get(track, packet.dts) - packet.dts
+            if 0 < back * packet.time_base < OVERLAP:  # sound that the segment before has played
+                continue
+            if back > 0:  # the clock starts again
+                shifts[track] += back + (packet.duration or 1)
+            latest[track] = packet.dts
+        ticks = round(skip / packet.time_base) - shifts[track]
         if packet.pts is not None:
             packet.pts -= ticks
         if packet.dts is not None:
@@ -372,6 +432,7 @@ def carry_over(
 ) -> tuple[Fraction, Iterator[Packet]]:
     """Make the new video like the source. Returns the second at which its picture starts, and the packets to copy."""
     original = source.streams.video[0]
+    container.metadata.update(_tags_of(source))
     copy_colour_description(original, video)
     aspect = pixel_aspect(like)
     if aspect != 1:
@@ -395,11 +456,13 @@ def encoded_packets(
     import av
 
     encoder = video.codec_context
-    matrix = encoder.colorspace if encoder.colorspace in (BT709, BT2020) else BT601_PAL
+    matrix = _matrix_of(encoder.colorspace, video.width, video.height)
+    converter = av.video.reformatter.VideoReformatter()  # one for all frames, as setting it up is slow
     for time, image in frames:
-        frame = av.VideoFrame.from_ndarray(image, "rgb24").reformat(
+        frame = converter.reformat(
+            av.VideoFrame.from_ndarray(image, "rgb24"),
             format=video.pix_fmt,
-            dst_colorspace=matrix,
+            dst_colorspace=matrix if matrix in (BT709, BT2020) else BT601_PAL,
             dst_color_range=LIMITED_RANGE,
             interpolation=EXACT_COLOURS,
             threads=AV_THREADS,
@@ -415,7 +478,7 @@ def write_video(
 ) -> None:
     """Encode (seconds, image) pairs, with the colour description and pixel shape of the video `like`.
 
-    Its audio, subtitles and chapters are copied too. Where they would no longer fit in time, set `audio` to False.
+    Its tags are copied too; and its audio, subtitles and chapters, unless `audio` is False as they would no longer fit.
     """
     av = import_av(path)
     first = next(frames)
@@ -435,3 +498,6 @@ def write_video(
                     container.mux(packet)
         except av.FFmpegError as error:
             raise UserError(f"{path}: cannot be written ({error.strerror})") from error
+        if like and source and _tags_of(source):
+            with open_video(partial) as result:  # each kind of container has its own list
+                _warn_of_lost_tags(like, source, _tags_of(result))

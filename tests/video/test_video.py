@@ -329,3 +329,79 @@ def test_transparency_is_given_on_request_and_otherwise_named(name, codec, pixel
 
 def test_an_opaque_video_has_full_alpha():
     assert next(read_video(encode("in.mp4", "libx264"), alpha=True))[1][..., 3].min() == 255
+
+
+def test_a_pause_does_not_lower_the_rate():
+    stamps = [0, 40, 80, 120, 5000, 5040, 5080, 5120]
+    source = encode("in.mp4", "libx264", stamps=stamps, options={"bf": "0"})
+    assert probe(source)[1] < 2 and video_rate(source) == 25
+    assert [1000 * time for time, _ in read_video(source)] == stamps
+
+
+def write_segment(first, sound=True):
+    """Eight frames of a broadcast, from frame number `first` on."""
+    with av.open("segment.ts", "w") as container:
+        video = container.add_stream("libx264", 25, {"crf": "5"}, width=64, height=48)
+        audio = container.add_stream("aac", 16000, layout="mono")
+        for i, image in enumerate(CLIP, first):
+            frame = av.VideoFrame.from_ndarray(image, "rgb24")
+            frame.pts, frame.time_base = i, Fraction(1, 25)
+            container.mux(video.encode(frame))
+        container.mux(video.encode())
+        if sound:
+            frame = av.AudioFrame.from_ndarray(np.sin(np.arange(4096, dtype=np.float32))[None], "fltp", "mono")
+            frame.sample_rate, frame.pts, frame.time_base = 16000, first * 640, Fraction(1, 16000)
+            container.mux([*audio.encode(frame), *audio.encode()])
+    return Path("segment.ts").read_bytes()
+
+
+def test_an_empty_audio_track_is_dropped_with_a_notice(capsys):
+    Path("in.ts").write_bytes(write_segment(25, sound=False))
+    assert len(probe(copy(Path("in.ts"), "out.mp4"))[0]) == 8
+    assert "an empty audio track" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("second_start", [33, 25])
+def test_joined_segments_play_one_after_the_other(second_start, capsys):
+    Path("in.ts").write_bytes(write_segment(25) + write_segment(second_start))
+    assert [time for time, _ in read_video(Path("in.ts"))] == [Fraction(i, 25) for i in range(16)]
+    with av.open(str(copy(Path("in.ts"), "out.mp4"))) as result:
+        assert [float(s.duration * s.time_base) for s in result.streams] == pytest.approx([0.64, 0.64], abs=0.01)
+    assert ("clock starts again" in capsys.readouterr().err) == (second_start == 25)
+
+
+def test_a_broadcast_with_lost_packets_is_still_refused():
+    whole = write_segment(25, sound=False)
+    Path("in.ts").write_bytes(whole[: 188 * 9] + whole[188 * 11 :])
+    with pytest.raises(UserError, match="damaged"):
+        list(read_video(Path("in.ts")))
+
+
+@pytest.mark.parametrize(("width", "red_gain", "blue_gain"), [(1280, 1.5748, 1.8556), (720, 1.402, 1.772)])
+def test_an_untagged_video_has_the_matrix_that_players_assume(width, red_gain, blue_gain):
+    y, u, v = 100, 90, 180
+    with av.open("in.mp4", "w") as container:
+        video = container.add_stream("libx264", 25, {"qp": "0"}, width=width, height=16, pix_fmt="yuv444p")
+        frame = av.VideoFrame.from_ndarray(np.tile(np.uint8([y, u, v])[:, None, None], (1, 16, width)), "yuv444p")
+        container.mux([*video.encode(frame), *video.encode()])
+    expected = 255 * ((y - 16) / 219 + np.array([red_gain * (v - 128), blue_gain * (u - 128)]) / 224)
+    assert next(read_video(Path("in.mp4")))[1][8, 8, ::2] == pytest.approx(expected, abs=1)
+    with av.open(str(copy(Path("in.mp4"), "out.mp4"))) as result:
+        planes = next(result.decode(video=0)).to_ndarray(format="yuv444p")
+    assert planes[:, 8, 8].tolist() == pytest.approx([y, u, v], abs=1)
+
+
+def test_tags_are_kept_or_named(capsys):
+    tags = {"title": "A walk", "creation_time": "2021-03-04T05:06:07.000000Z", "location": "+12.5000+034.2500/"}
+    with av.open("in.mkv", "w") as container:
+        container.metadata.update(tags | {"weather": "fine"})
+        video = container.add_stream("libx264", 25, width=64, height=48)
+        container.mux([*video.encode(av.VideoFrame.from_ndarray(CLIP[0], "rgb24")), *video.encode()])
+    with av.open(str(copy(Path("in.mkv"), "out.mp4"))) as result:
+        assert result.metadata.items() >= tags.items()
+    assert capsys.readouterr().err == "in.mkv: tags that the result cannot hold are dropped: weather\n"
+
+
+def test_a_3d_video_s_lost_mark_is_named(capsys):
+    copy(encode("in.mp4", "libx264", options={"x264-params": "frame-packing=3"}), "out.mp4")
+    assert "360-degree or 3D" in capsys.readouterr().err
