@@ -1,8 +1,13 @@
 """From predict's flags to jobs, which the ranks share."""
 
+import errno
+import functools
+import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+
+import torch
 
 from configurator import UserError
 from toolbox.files import (
@@ -19,10 +24,12 @@ from toolbox.files import (
     warn_of_skipped,
 )
 from toolbox.messages import is_first_rank, progress, say
+from toolbox.process import one_line
 from toolbox.ranks import attempt, gather, interleave, own_share, report_bad_files
 from toolbox.video import is_video
 
 T = TypeVar("T")
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)  # every later job would meet them too
 
 
 class Job(NamedTuple):
@@ -87,7 +94,7 @@ def protect(inputs: Iterable[Path], outputs: Iterable[Path]) -> None:
     """Refuse to start if an output is one of the inputs, under any name."""
     taken = {identity_of(Path(path)) for path in inputs}
     for path in outputs:
-        if path.exists() and identity_of(path) in taken:
+        if os.path.exists(path) and identity_of(path) in taken:  # Path.exists raises for a name that is too long
             raise UserError(f"{path}: this input would be overwritten; choose another --output")
 
 
@@ -98,14 +105,32 @@ def prepare_outputs(jobs: list[Job], summaries: Sequence[Path]) -> None:
     inputs = [path for job in jobs for path in job.inputs.values()]
     outputs = [path for job in jobs for path in job.outputs.values()] + list(summaries)
     protect(inputs, outputs)
-    earlier = [path for path in outputs if path.is_file()]
+    earlier = [path for path in outputs if os.path.isfile(path)]
     if earlier:
         say(f"replacing {len(earlier)} earlier file(s), such as {earlier[0]}")
     for path in summaries:
         path.unlink(missing_ok=True)  # if this run fails, it must not seem to describe the new pictures
 
 
+def _blaming_the_file(work: Callable[[Job], T], job: Job) -> T:
+    """Whatever goes wrong in a job becomes a BadFile, so that the other jobs are still done."""
+    try:
+        return work(job)
+    except BadFile:
+        raise
+    except Exception as error:
+        is_debugging = torch.is_anomaly_enabled()  # --debug turns it on
+        if is_debugging or getattr(error.__cause__ or error, "errno", None) in _DISK_ERRORS:
+            raise
+        if isinstance(error, (UserError, OSError)):  # these name their file
+            raise BadFile(one_line(error)) from error
+        first_line = str(error).strip().partition("\n")[0]
+        cause = one_line(error) or f"{type(error).__name__}: {first_line} (--debug shows the traceback)"
+        raise BadFile(f"{next(iter(job.inputs.values()), job.name)}: {cause}") from error
+
+
 def attempt_each(jobs: list, work: Callable[[Any], T]) -> list[T | BadFile]:
+    work = functools.partial(_blaming_the_file, work)
     return [attempt(work, job) for job in (progress(jobs, unit="file") if len(jobs) > 1 else jobs)]
 
 

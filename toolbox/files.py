@@ -40,7 +40,9 @@ class BadFile(UserError):
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary name to write to. `path` appears whole and synced, or stays as it was."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{path.name}")  # the suffix stays, as it tells writers the format
+    name = os.fsencode(path.name)
+    short = path.name if len(name) < 200 else hashlib.sha256(name).hexdigest() + path.suffix  # a name holds 255 bytes
+    partial = path.with_name(f".partial-{short}")  # the suffix stays, as it tells writers the format
     try:
         yield partial
         with partial.open("rb+") as file:
@@ -58,7 +60,7 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    write_bytes(path, text.encode())
+    write_bytes(path, text.encode(errors="backslashreplace"))  # a file's name in it may be no UTF-8
 
 
 def plain(value: Any) -> Any:
@@ -94,8 +96,9 @@ def write_json(path: Path, value: object) -> None:
 def read_json(path: Path) -> Any:
     try:
         return json.loads(read_text(path))
-    except ValueError as error:
-        raise UserError(f"{path}: not valid JSON ({error})") from error
+    except (ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise UserError(f"{path}: not valid JSON ({cause})") from error
 
 
 def read_list(path: Path) -> list[str]:
