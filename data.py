@@ -26,8 +26,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
+import torch
 
 from configurator import UserError, moved_names, read_text
+from toolbox.backbones import frozen_dino
 from toolbox.cache import cached, stored
 from toolbox.coco import (
     describe_segments,
@@ -48,6 +50,7 @@ from toolbox.collages import (
     limbs_mask,
     make_mover,
 )
+from toolbox.colours import draw_camera
 from toolbox.files import (
     IMAGE_SUFFIXES,
     VIDEO_SUFFIXES,
@@ -125,17 +128,9 @@ from toolbox.runs import OPERATIONAL, Run
 from toolbox.scenes import SCENE_CLASSES, TRAIN_SEED, VAL_SEED, draw_scene, make_scene
 from toolbox.segments import Category, Panoptic, components, from_maps, thing_flags
 from toolbox.simulator import read_backdrop, simulated_curve, simulated_scene
+from toolbox.surveys import SPOTS, cut_edge, invent_mask, shrink, take_survey, whole_mask
 from toolbox.tables import UNITS_PER_METRE, read_fibre_record, read_table
-from toolbox.video import (
-    frame_packets,
-    is_video,
-    open_video,
-    read_video,
-    video_length,
-    video_piece,
-    video_rate,
-    write_video,
-)
+from toolbox.video import frame_packets, is_video, open_video, read_video, video_length, video_piece
 
 __getattr__ = moved_names(globals())  # names that now live in other files
 
@@ -335,28 +330,6 @@ def find_photos(root: Path | None, for_eval: bool = False) -> tuple[list[Photo],
     return [photo for train, _ in splits for photo in train], [photo for _, val in splits for photo in val]
 
 
-def whole_mask(image: np.ndarray) -> np.ndarray:
-    return np.full(image.shape[:2], 255, np.uint8)
-
-
-def invent_mask(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A blob that tends to follow colour edges, as the outline of an object does."""
-    colours = resize(image, 64, 64).astype(np.float32) / 255
-    y, x = rng.integers(12, 52, 2)  # the blob grows from here
-    down = np.arange(64)[:, None] - y
-    across = (np.arange(64) - x) * rng.uniform(0.6, 1.6)
-    distance = np.hypot(down, across) / 32
-    own_colour = colours[y - 2 : y + 3, x - 2 : x + 3].mean((0, 1))
-    unlike = np.linalg.norm(colours - own_colour, axis=2)
-
-    # The blob is the cheapest share of the pixels. A coarse and noisy cost gives it a smooth, wandering outline.
-    cost = (distance + rng.uniform(1, 5) * unlike).astype(np.float32)
-    cost = resize(cost, 24, 24) + rng.normal(0, 0.05, (24, 24)).astype(np.float32)
-    cost = resize(cost, *image.shape[:2])
-    threshold = np.quantile(cost[::4, ::4], rng.uniform(0.05, 0.4))
-    return (cost <= threshold).astype(np.uint8) * 255
-
-
 def built_in_photo(seed: int) -> tuple[np.ndarray, np.ndarray]:
     """A scene, and the mask of its largest thing."""
     image, owner = draw_scene(make_scene(seed, 128), 128)
@@ -403,6 +376,165 @@ def check_arguments(given: object, names: Sequence[str], source: object) -> list
         if type(value) not in (int, float) or not -1 <= value <= 1:
             raise BadFile(f"{source}: {name} must be a number from -1 to 1, not {value!r}")
     return [float(given.get(name, 0)) for name in names]
+
+
+# Samples: small uint8 arrays and random numbers. The script makes the composites from them, in batch on the device.
+SYNTHESIS_RANGES = (0.3, 0.5, 0.5, 0.6, 0.4, 0.4)  # of each published filter's argument
+MASK_VARIANTS = 16  # invented masks for each photo
+DONOR_SIZE = 32  # pixels across: enough for a mean and a deviation
+SURVEY_VARIANTS = 4  # invented masks for each photo; each has a survey of its own
+WHOLE_FRAME = -1  # in place of a variant
+FOREIGN_SHARE = 0.3  # of pasted samples: the whole background is another photo's
+
+
+class CompositeSettings(Protocol):
+    """What the samples read of the script's Config."""
+
+    size: int
+    enhancer: bool
+    unchanged_share: float
+    transfer_share: float
+    invented_share: float
+    pasted_share: float
+    jitter: float
+
+    @property
+    def model(self) -> str: ...
+    @property
+    def dino_weights(self) -> str: ...
+
+
+@stored
+def small_photo(photo: Photo, size: int, as_published: bool = False) -> tuple:
+    """The real image, its mask and its composite at size x size. None for what the photo lacks."""
+    return tuple(None if part is None else shrink(part, size, as_published) for part in read_photo(photo))
+
+
+@cached
+def invented_mask(photo: Photo, size: int, variant: int) -> np.ndarray:
+    real, _, _ = small_photo(photo, size, False)
+    return invent_mask(real, np.random.default_rng(variant))
+
+
+def draw_change(rng: np.random.Generator, cfg: CompositeSettings) -> dict:
+    """The random numbers from which the published synthesis makes one composite."""
+    arguments = rng.uniform(-1, 1, len(SYNTHESIS_RANGES)) * SYNTHESIS_RANGES
+    if cfg.enhancer:
+        arguments[0] = 0  # the temperature
+    return {
+        "arguments": arguments.astype(np.float32),
+        "transfer": rng.random() < cfg.transfer_share,
+        "in_ycbcr": rng.random() < 0.4,
+        "limit": np.float32(rng.uniform(0.03, 0.25)),  # on the root mean square change that a transfer makes
+    }
+
+
+def picture_sample(
+    photo: Photo, is_real: bool, photos: list[Photo], cfg: CompositeSettings, rng: np.random.Generator
+) -> dict:
+    as_published = cfg.model == "efficientnet"
+    files = Photo("", "", photo.real, photo.mask, photo.composite if is_real else None)  # only what is needed
+    real, mask, composite = small_photo(files, cfg.size, as_published)
+    if cfg.enhancer:
+        mask = whole_mask(real)
+    elif not is_real and (mask is None or rng.random() < cfg.invented_share):
+        mask = invented_mask(files, cfg.size, int(rng.integers(MASK_VARIANTS)))
+
+    # The donor is the object whose colours a transfer takes.
+    other = photos[rng.integers(len(photos))]
+    change = draw_change(rng, cfg)
+    donor = real
+    donor_mask = None
+    if change["transfer"] and not is_real:
+        donor, donor_mask, _ = small_photo(Photo("", "", other.real, other.mask), cfg.size, as_published)
+    if donor_mask is None:
+        donor_mask = mask
+    stride = max(cfg.size // DONOR_SIZE, 1)
+
+    pasted = not is_real and rng.random() < cfg.pasted_share
+    flips = rng.random(3) < 0.5  # upside down, mirrored, transposed
+    log_gain = rng.normal(0, 1) + rng.normal(0, 0.25, 3)  # exposure, and a little white balance
+    return change | {
+        "real": real,
+        "mask": mask[..., None],
+        "composite": composite if is_real else real,
+        "is_real": is_real,
+        "donor": donor[::stride, ::stride],
+        "donor_mask": donor_mask[::stride, ::stride, None],
+        "pasted": pasted,
+        "flips": flips,
+        "gain": np.exp(cfg.jitter * log_gain).astype(np.float32),
+    }
+
+
+@stored
+def stored_survey(photo: Photo, size: int, variant: int | None, dino_weights: str) -> tuple:
+    """The survey of the real photo (colours, area, features), and then the colours of its composite if it has one.
+
+    `variant` numbers an invented mask; None is the photo's own mask, and WHOLE_FRAME the enhancer's.
+    """
+    real, mask, composite = read_photo(photo)
+    if variant == WHOLE_FRAME:
+        mask = whole_mask(real)
+    elif variant is not None or mask is None:
+        mask = invent_mask(real, np.random.default_rng(variant or 0))
+    dino = frozen_dino(dino_weights, torch.device("cpu")) if dino_weights else None
+    given = None if composite is None else take_survey(composite, mask, size)[0]
+    return *take_survey(real, mask, size, dino), given
+
+
+def load_survey(photo: Photo, is_real: bool, cfg: CompositeSettings, rng: np.random.Generator) -> tuple:
+    """That, from only the files that are needed, under the photo's own mask or an invented one."""
+    variant = None
+    has_mask = photo.mask is not None or isinstance(photo.real, int)  # a built-in scene knows its own
+    if cfg.enhancer:
+        variant = WHOLE_FRAME
+    elif not is_real and (not has_mask or rng.random() < cfg.invented_share):
+        variant = int(rng.integers(SURVEY_VARIANTS))
+    mask = photo.mask if variant is None else None
+    files = Photo("", "", photo.real, mask, photo.composite if is_real else None)
+    return stored_survey(files, cfg.size, variant, cfg.dino_weights)
+
+
+def survey_sample(
+    photo: Photo, is_real: bool, photos: list[Photo], cfg: CompositeSettings, rng: np.random.Generator
+) -> dict:
+    real, area, features, given = load_survey(photo, is_real, cfg, rng)
+    transfer = not is_real and rng.random() < cfg.transfer_share
+    pasted = not is_real and not cfg.enhancer and rng.random() < cfg.pasted_share
+    foreign = pasted and rng.random() < FOREIGN_SHARE
+    donor = real
+    if transfer or foreign:
+        donor, _, donor_features, _ = load_survey(photos[rng.integers(len(photos))], False, cfg, rng)
+    if foreign:  # the object keeps its own colours before a background that has nothing to do with it
+        real = np.stack([real[0], donor[1]])
+        features = None if features is None else np.stack([features[0], donor_features[1]])
+    if pasted:
+        real = cut_edge(real, rng)
+
+    # Either camera may be the odd one: a dim cut-out in a good photo, or a good cut-out in a dim photo.
+    difference = draw_camera(rng, severity=rng.lognormal(0.1, 0.4))
+    scene_share = 0 if is_real or cfg.enhancer else rng.uniform(0, 1)
+    scene_camera = draw_camera(rng, severity=2.5 * cfg.jitter) - scene_share * difference
+
+    sample = {
+        "real": real,
+        "composite": given if is_real else real,
+        "is_real": is_real,
+        "area": area,
+        "scene_camera": scene_camera,
+        "object_camera": scene_camera + difference,
+        "unchanged": rng.random() < cfg.unchanged_share,
+        "transfer": transfer,
+        "donor": donor[0, SPOTS],
+        "donor_mask": np.full_like(donor[0, SPOTS, :, :1], 255),
+        "in_ycbcr": rng.random() < 0.4,
+        "limit": np.float32(rng.uniform(0.05, 0.25)),  # on the root mean square change that a transfer makes
+        "blur": (0.25 * rng.random(2) ** [3, 1]).astype(np.float32),  # across the edge, of brightness and of colour
+    }
+    if features is not None:
+        sample["features"] = features
+    return sample
 
 
 # ---- Homography

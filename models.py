@@ -26,6 +26,7 @@ from torch import Tensor, nn
 from configurator import moved_names
 from toolbox.alignment import HOPELESS, PLAUSIBLE, align_photos
 from toolbox.backbones import BasicBlock, ConvNorm, Dino, MobileBlock, Residual, ResNet, UNet, frozen_dino
+from toolbox.colours import change_camera, draw_camera, masked_mean, raise_to, transfer_colours
 from toolbox.flow import backwarp, blur, distance, splat, swapped, track_motion
 from toolbox.geometry import (
     cell_centres,
@@ -38,7 +39,7 @@ from toolbox.geometry import (
     warp_photo,
     within,
 )
-from toolbox.images import hard_mask, resize
+from toolbox.images import resize
 from toolbox.messages import say, some, warn_once
 from toolbox.optim import Muon, copy_buffers, restore_buffers, trained_beside
 from toolbox.rig import CURVE_POINTS, Rig, camera_position, curve_length, project_to_view, rig_from_facts
@@ -56,6 +57,17 @@ from toolbox.segments import (
     thing_flags,
 )
 from toolbox.simulator import paint_scene, paint_scenes, unpack_geometry
+from toolbox.surveys import (
+    LEVELS,
+    LINE_DEPTHS,
+    LINES,
+    QUANTILES,
+    SPOTS,
+    blur_edge,
+    edge_lines,
+    pick_pixels,
+    take_survey,
+)
 from toolbox.tensors import (
     constant,
     double,
@@ -114,10 +126,6 @@ def saturate(image: Tensor, x: Tensor) -> Tensor:
     saturation = (high - low) / (2 * torch.minimum(light, 1 - light) + EPS)  # as in HSL
     gain = torch.where(x < 0, 1 + x, 1 / (torch.maximum(saturation, 1 - x) + EPS))
     return torch.lerp(light, image, gain)
-
-
-def raise_to(image: Tensor, exponent: Tensor) -> Tensor:
-    return ((image + 1e-9).log() * exponent).exp()  # faster than pow
 
 
 @full_precision
@@ -196,107 +204,6 @@ def harmonize(image: np.ndarray, mask: np.ndarray, arguments: Tensor) -> np.ndar
     return recolour(image, mask, colour_map(image, arguments), arguments.device)
 
 
-# What makes a composite of a photo: another camera, or another object's colours.
-RGB_TO_YCBCR = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]])
-GAMMA = 2.2  # pixel values are about light ** (1 / GAMMA)
-CAMERA_SPREADS = {  # how far two cameras' pictures of one thing lie apart, as standard deviations
-    "exposure": 0.7,  # stops
-    "warmth": 0.22,  # log gain of red light, and of blue the other way; tungsten to daylight is about 0.45
-    "green": 0.1,  # log gain of green light
-    "gamma": 0.17,  # log of the tone curve's exponent
-    "contrast": 0.3,  # of an S-curve
-    "black": 0.02,  # flare, or crushed shadows
-    "saturation": 0.15,  # log factor
-}
-CHANNEL_SPREAD = 0.25  # each channel's gamma and black level stray by this share of those spreads
-
-
-def draw_camera(rng: np.random.Generator, severity: float) -> np.ndarray:
-    """The settings [7, 3] of `change_camera`, for each channel."""
-    settings = rng.standard_normal((len(CAMERA_SPREADS), 1)).repeat(3, 1)
-    for name in ("gamma", "black"):
-        settings[list(CAMERA_SPREADS).index(name)] += CHANNEL_SPREAD * rng.standard_normal(3)
-    spreads = np.array(list(CAMERA_SPREADS.values()))[:, None]
-    return (severity * spreads * settings).astype(np.float32)
-
-
-def change_camera(image: Tensor, settings: Tensor) -> Tensor:
-    """Colours [B, 3, H, W] as a camera with other settings [B, 7, 3] would have recorded them."""
-    exposure, warmth, green, gamma, contrast, black, saturation = settings[..., None, None].unbind(1)
-    red_to_blue, green_to_magenta = constant([[1, 0, -1], [-0.5, 1, -0.5]], image)[..., None, None]
-    log_gain = math.log(2) * exposure + warmth * red_to_blue + green * green_to_magenta
-    image = (image * (log_gain / GAMMA).exp()).clamp(max=1)
-    image = raise_to(image, gamma.exp())
-    image = image + contrast * image * (1 - image) * (2 * image - 1)
-    image = image + black * (1 - image)
-    return torch.lerp(image.mean(1, keepdim=True), image, saturation.exp()).clamp(0, 1)
-
-
-def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """[B, C, H, W] to [B, C, 1, 1]."""
-    total = (values * mask).sum((2, 3), keepdim=True)
-    area = mask.sum((2, 3), keepdim=True)
-    return total / (area + 1e-6)
-
-
-def colour_moments(image: Tensor, mask: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and the deviation [B, 3, 1] of the colours under a mask, along the axes of basis [B, 3, 3]."""
-    channels = (basis @ image.flatten(2)).view_as(image)
-    mean = masked_mean(channels, mask)
-    variance = masked_mean((channels - mean) ** 2, mask)
-    return mean[..., 0], (variance[..., 0] + 1e-4).sqrt()
-
-
-def transfer_colours(real: Tensor, mask: Tensor, batch: dict[str, Tensor]) -> Tensor:
-    """Give the foreground the mean and deviation of the donor's, channel by channel, in RGB or YCbCr.
-
-    `batch` holds donor and donor_mask (uint8), in_ycbcr, and a limit on the root mean square change.
-    """
-    in_ycbcr = batch["in_ycbcr"][:, None, None]
-    identity = constant(np.eye(3), real)
-    into = torch.where(in_ycbcr, constant(RGB_TO_YCBCR, real), identity)  # [B, 3, 3]
-    back = torch.where(in_ycbcr, constant(np.linalg.inv(RGB_TO_YCBCR), real), identity)
-
-    some = np.s_[..., ::2, ::2]  # statistics need only a quarter of the pixels
-    mean, spread = colour_moments(real[some], mask[some], into)
-    donor = to_float(batch["donor"])
-    new_mean, new_spread = colour_moments(donor, to_float(batch["donor_mask"]), into)
-    gain = (new_spread / spread).clamp(0.4, 2.5)
-    matrix = back @ ((gain - 1) * into)  # [B, 3, 3]
-    offset = back @ (new_mean - gain * mean)  # [B, 3, 1]
-    change = (matrix @ real.flatten(2) + offset).view_as(real)
-
-    size = masked_mean(change[some] ** 2, mask[some]).mean(1, keepdim=True).sqrt()  # [B, 1, 1, 1]
-    share = (batch["limit"].view_as(size) / (size + 1e-6)).clamp(max=1)
-    return (real + change * share).clamp(0, 1)
-
-
-@full_precision
-def pick_pixels(weight: Tensor, count: int) -> Tensor:
-    """`count` pixels [B, count, 1, 2], spread evenly over the mass of `weight` [B, 1, H, W]."""
-    mass = (weight.flatten(1).double() + 1e-9).cumsum(1)  # with no weight at all, every pixel counts alike
-    steps = (torch.arange(count, device=weight.device) + 0.5) / count
-    index = torch.searchsorted(mass, steps * mass[:, -1:])  # [B, count]
-    width = weight.shape[3]
-    return torch.stack([index % width, index // width], -1)[:, :, None].float()
-
-
-def edge_lines(mask: Tensor, count: int, offsets: tuple[float, ...]) -> Tensor:
-    """Points [B, count, offsets, 2] on short lines across the mask's edge. Positive offsets (pixels) lie inside."""
-    padded = F.pad(mask, (1, 1, 1, 1), mode="replicate")
-    across = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2]
-    down = padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
-    slope = torch.cat([across, down], 1)  # [B, 2, H, W]
-    edge = pick_pixels(slope.square().sum(1, keepdim=True), count)  # [B, count, 1, 2]
-
-    around = edge + constant([[0, 0], [1, 0], [-1, 0], [0, 1], [0, -1]], edge)  # five pixels steady the direction
-    normal = F.normalize(sample(slope, around).sum(3), dim=1)  # [B, 2, count]
-    normal = normal.mT[:, :, None]  # [B, count, 1, 2]
-    cover = sample(mask, edge)[:, 0, :, :, None]
-    edge = edge + (0.5 - cover) * normal  # onto the mask's half-way line
-    return edge + constant(offsets, edge)[:, None] * normal
-
-
 def region_colours(image: Tensor, region: Tensor, count: int) -> Tensor:
     """Opponent colours [B, count, 3] of pixels spread evenly over a region."""
     pixels = sample(image, pick_pixels(region, count))  # [B, 3, count, 1]
@@ -316,104 +223,6 @@ class SetPool(nn.Module):
         attention = out[..., : self.heads].softmax(1)  # [B, N, heads]
         values = out[..., self.heads :].unflatten(2, (self.heads, -1))  # [B, N, heads, width / heads]
         return (attention[..., None] * values).sum(1).flatten(1)
-
-
-# A survey is what SurveyNet sees of a composite: rows of 4 colours from the object, and as many from its background.
-# No colour mixes the two, so recolouring a photo's survey gives the survey of the recoloured photo.
-LINES = slice(0, 128)  # each row leads away from one point of the mask's edge
-SPOTS = slice(128, 192)  # each row is a small patch; together they cover the region evenly
-LEVELS = slice(192, 196)  # the 16 quantiles of each channel
-LINE_DEPTHS = (0.0, 1.0, 2.5, 6.0)  # pixels from the edge
-SPOT_SHAPE = ((0.0, 0.0), (-1.0, -0.6), (1.0, -0.6), (0.0, 1.0))  # (x, y), in 64ths of the frame
-QUANTILES = (0, 0.002, 0.01, 0.03, 0.08, 0.16, 0.28, 0.42, 0.58, 0.72, 0.84, 0.92, 0.97, 0.99, 0.998, 1)
-DINO_SIZE = 168  # pixels: 12 x 12 patches
-
-
-def split_layers(image: np.ndarray, mask: np.ndarray, size: int) -> Tensor:
-    """The object and the background as RGBA [2, 4, size, size]. A soft edge blends them, so it is in neither."""
-    low = int(mask.min())
-    top = int(mask.max())
-    margin = (top - low) / 10
-    layers = []
-    for region in (mask >= top - margin, mask < low + margin):  # a uniform mask leaves no background
-        layer = resize(np.dstack([image, hard_mask(region)]), size, size)  # weights colours by their alpha
-        layers.append(to_float(torch.tensor(layer * (layer[..., 3:] > 0))))  # no hidden colours
-    return torch.stack(layers)
-
-
-def layer_colours(layers: Tensor, points: Tensor, fallback: Tensor) -> Tensor:
-    """The colours [2, 3, h, w] of each layer at its points [2, h, w, 2], or `fallback` where it is transparent."""
-    colours, alpha = layers.split(3, 1)
-    weighted, weight = sample(torch.cat([colours * alpha, alpha], 1), points).split(3, 1)
-    return (weighted + 0.01 * fallback) / (weight + 0.01)
-
-
-def ranked_grey(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """Each pixel's rank in brightness (0..1) on its own side of the mask, which recolouring the object barely moves."""
-    grey = resize(image, DINO_SIZE, DINO_SIZE).sum(2)
-    inside = resize(mask, DINO_SIZE, DINO_SIZE) > mask.max() / 2
-    ranks = np.zeros(grey.shape, np.float32)
-    for region in (inside, ~inside):
-        ordered = np.sort(grey[region])
-        darker = np.searchsorted(ordered, grey[region], "left")
-        not_brighter = np.searchsorted(ordered, grey[region], "right")
-        ranks[region] = (darker + not_brighter) / (2 * max(len(ordered), 1))
-    return ranks
-
-
-def take_survey(
-    image: np.ndarray, mask: np.ndarray, size: int, dino: Dino | None = None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """The survey of an image of any size, taken from a size x size copy. Index 0 is the object, and 1 the background.
-
-    Returns uint8 colours [2, rows, 4, 3], the object's share of the frame, and DINOv2's features [2, spots, 384].
-    """
-    layers = split_layers(image, mask, size)
-    rgb, alpha = layers.split(3, 1)
-    cover = torch.tensor(resize(mask, size, size))[None, None] / max(int(mask.max()), 1)
-
-    pixels = sample(rgb, pick_pixels(alpha**4, 2048)).sort(2).values  # [2, 3, 2048, 1]; faint pixels are noisy
-    levels = pixels[:, :, [round(2047 * quantile) for quantile in QUANTILES]].view(2, 3, 4, 4)
-
-    centres = pick_pixels(alpha, SPOTS.stop - SPOTS.start)  # [2, spots, 1, 2]
-    spots = layer_colours(layers, centres + torch.tensor(SPOT_SHAPE) * size / 64, sample(rgb, centres))
-
-    # From the far end to the edge, so that a point in a soft edge takes the colour of the next one.
-    offsets = (*LINE_DEPTHS, *(-depth for depth in LINE_DEPTHS))
-    points = torch.cat(edge_lines(cover, LINES.stop, offsets).chunk(2, 2))  # [2, lines, depths, 2]
-    columns = [pixels.mean(2, keepdim=True)]
-    for column in reversed(points.split(1, 2)):
-        columns.insert(0, layer_colours(layers, column, columns[0]))
-    lines = torch.cat(columns[:-1], 3)
-
-    features = None
-    if dino:
-        grey = torch.tensor(ranked_grey(image, mask), device=dino.cls_token.device)
-        grid = dino(grey.expand(1, 3, -1, -1)).cpu().expand(2, -1, -1, -1)  # [2, 384, 12, 12]
-        cells = (centres + 0.5) * grid.shape[2] / size - 0.5
-        features = sample(grid, cells)[..., 0].mT.half().contiguous().numpy()
-    colours = torch.cat([lines, spots, levels], 2).permute(0, 2, 3, 1)
-    return (255 * colours).round().byte().contiguous().numpy(), cover.mean().numpy(), features
-
-
-def cut_edge(survey: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Nothing continues across the edge of a real cut-out. It meets another part of the background, perhaps softly."""
-    survey = survey.copy()
-    elsewhere = survey[1, LINES] if rng.random() < 0.5 else survey[1, SPOTS].repeat(2, axis=0)
-    survey[1, LINES] = np.roll(elsewhere, rng.integers(20, 108), axis=0)
-    feathered = rng.choice(4, p=(0.7, 0.1, 0.1, 0.1))  # this many points of a line lie in the soft edge
-    survey[:, LINES, :feathered] = survey[:, LINES, feathered, None]
-    return survey
-
-
-def blur_edge(survey: Tensor, amounts: Tensor) -> Tensor:
-    """Mix the two sides [B, 2, 3, rows, 4] next to the edge, as resampling and JPEG do. amounts: [B, 2]."""
-    of_brightness, of_colour = amounts.T[..., None, None, None, None]
-    lines = survey[:, :, :, LINES]
-    other_side = (lines.flip(1) - lines) * constant([1, 0.3, 0, 0], lines)  # it fades with depth
-    brightness = other_side.mean(2, keepdim=True)
-    lines = lines + of_brightness * brightness + of_colour * (other_side - brightness)
-    return torch.cat([lines.clamp(0, 1), survey[:, :, :, LINES.stop :]], 3)
 
 
 class SurveyNet(nn.Module):
@@ -638,13 +447,6 @@ def harmonizer_from_authors(loaded: dict) -> dict | None:
             weights[rename_by(PublishedHarmonizer.AUTHORS_NAMES, name)] = value
     config = {"model": "efficientnet", "size": 256}
     return {"format": 1, "task": "harmonizer", "step": 0, "config": config, "facts": {}, "model": weights}
-
-
-def shrink_as_published(image: np.ndarray, size: int) -> np.ndarray:
-    """To size x size without antialiasing, which is what the authors' weights have seen."""
-    planes = torch.tensor(np.atleast_3d(image))[None].permute(0, 3, 1, 2)
-    small = F.interpolate(planes, (size, size), mode="bilinear")[0].permute(1, 2, 0)
-    return small.numpy().reshape(size, size, *image.shape[2:])
 
 
 # ---- Homography. Every estimator maps (fixed, moving) to estimates of H, such that fixed(x) = moving(H x)
