@@ -1,11 +1,17 @@
-"""Image harmonization: match a pasted object to its background with seven readable colour filters.
+"""Image harmonization: match a pasted object to its background with readable colour filters.
+
+The paper (Ke et al., "Harmonizer", ECCV 2022): EfficientNet-B0 reads a small copy and gives six filters' arguments.
+
+    python train_harmonizer.py config/harmonizer_iharmony4.py --data=iHarmony4
+
+Ours, the default: a small network reads a survey of the colours, and learns to undo another camera.
 
     python train_harmonizer.py                                          # built-in scenes
     python train_harmonizer.py config/harmonizer_cpu.py --data=objects  # photos with exact masks
     torchrun --nproc_per_node=4 train_harmonizer.py --lr=3e-4
-    python train_harmonizer.py --mode=predict --input=composite.jpg --mask=mask.png --output=result
+    python train_harmonizer.py --mode=predict --ckpt=pretrained --input=composite.jpg --mask=mask.png --output=result
 
-After Ke et al., "Harmonizer" (ECCV 2022). Data layouts and figures: docs/harmonizer.md.
+Data layouts and outputs: docs/harmonizer.md.
 """
 
 import contextlib
@@ -15,9 +21,8 @@ import math
 import os
 import threading
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from dataclasses import asdict, dataclass
-from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -43,21 +48,23 @@ HIGHER_IS_BETTER = False
 
 @dataclass
 class Config:
-    # Method
+    # Both methods
     model: Literal["survey", "dino", "seam", "resnet18", "efficientnet"] = "survey"  # see build_model
-    width: Count = 64  # of survey, dino and seam
     weights: str = "auto"  # of dino, resnet18 and efficientnet: a hub name or a .safetensors file; empty: random
     size: Count = 128  # the model sees a size x size copy
-    enhancer: bool = False  # correct the whole frame: no mask, no temperature and no tint
     loss: Literal["root", "fmse", "dynamic"] = "root"  # root: of fMSE; dynamic: the published loss over the six stages
-    loss_stride: Count = 4  # a loss on every n-th row and column will do; a survey has its own pixels
     real_share: Share = 0.125  # of each batch: the data's own composites, if it has any
+    jitter: Share = 0.2  # strength of the colour change to a whole training pair
+    eval_size: Whole = 256  # score at this size; 0: at full size
+    # The paper: --model=efficientnet --loss=dynamic
+    enhancer: bool = False  # correct the whole frame: no mask, no temperature and no tint
+    loss_stride: Count = 4  # a loss on every n-th row and column will do; a survey has its own pixels
+    # Ours
+    width: Count = 64  # of survey, dino and seam
     unchanged_share: Share = 0.25  # of synthetic surveys: nothing is wrong, so nothing should be done
     transfer_share: Share = 0.25  # of the changes: another object's colours; the rest: another camera, or the filters
     invented_share: Share = 0.25  # of synthetic composites: an invented mask, even if the photo has one
     pasted_share: Share = 0.35  # of samples: the background is shifted, so that nothing continues across the edge
-    jitter: Share = 0.2  # strength of the colour change to a whole training pair
-    eval_size: Whole = 256  # score at this size; 0: at full size
     # Data and training
     data: str = ""  # a folder; empty: built-in data
     val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
@@ -100,13 +107,17 @@ class Config:
             data.warn_on_rank_0("--loss=dynamic needs a model that trains on pictures, so this is --model=seam")
             self.model = "seam"
 
+    @property
+    def dino_weights(self) -> str:
+        return backbone_weights(self) if self.model == "dino" else ""
+
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
 OPERATIONAL = {*data.OPERATIONAL, "mask", "arguments", "strength", "cube", "smoothing"}
 MODEL_SETTINGS = ("model", "width", "weights", "size", "enhancer")  # init_from brings these along
 FIXED_FACTS: tuple[str, ...] = ()  # facts about the data that may not change when a run resumes
 
-# ---- Method
+# ---- What both methods share
 
 SURVEY_MODELS = ("survey", "dino")  # these read a survey (models.take_survey); the others read a small picture
 BACKBONES = {  # what --weights=auto stands for
@@ -163,14 +174,13 @@ def load_data(cfg: Config) -> tuple[TrainSet, list[data.Photo], dict]:
 
 
 def make_sample(train_set: TrainSet, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict:
-    """Small uint8 arrays and random numbers. The composite is made from them later, in batch on the device."""
     photos, composites = train_set
     is_real = bool(composites) and position < math.ceil(cfg.real_share * cfg.batch_size)
     pool = composites if is_real else photos
     photo = pool[rng.integers(len(pool))]
     if cfg.model in SURVEY_MODELS:
-        return survey_sample(photo, is_real, photos, cfg, rng)
-    return picture_sample(photo, is_real, photos, cfg, rng)
+        return data.survey_sample(photo, is_real, photos, cfg, rng)
+    return data.picture_sample(photo, is_real, photos, cfg, rng)
 
 
 class Objective(nn.Module):
@@ -214,131 +224,7 @@ def choose(flags: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
     return torch.where(flags.view(-1, *[1] * (if_true.ndim - 1)), if_true, if_false)
 
 
-# ---- Our training: recolour a photo's survey as another camera would
-
-SURVEY_VARIANTS = 4  # invented masks for each photo; each has a survey of its own
-WHOLE_FRAME = -1  # in place of a variant
-FOREIGN_SHARE = 0.3  # of pasted samples: the whole background is another photo's
-COLOUR_WEIGHT = 3  # extra, on errors of hue and saturation: the eye forgives a wrong brightness sooner
-
-
-@data.stored
-def stored_survey(photo: data.Photo, size: int, variant: int | None, dino_weights: str) -> tuple:
-    """The survey of the real photo (colours, area, features), and then the colours of its composite if it has one.
-
-    `variant` numbers an invented mask; None is the photo's own mask, and WHOLE_FRAME the enhancer's.
-    """
-    real, mask, composite = data.read_photo(photo)
-    if variant == WHOLE_FRAME:
-        mask = data.whole_mask(real)
-    elif variant is not None or mask is None:
-        mask = data.invent_mask(real, np.random.default_rng(variant or 0))
-    dino = models.frozen_dino(dino_weights, torch.device("cpu")) if dino_weights else None
-    given = None if composite is None else models.take_survey(composite, mask, size)[0]
-    return *models.take_survey(real, mask, size, dino), given
-
-
-def load_survey(photo: data.Photo, is_real: bool, cfg: Config, rng: np.random.Generator) -> tuple:
-    """That, from only the files that are needed, under the photo's own mask or an invented one."""
-    variant = None
-    has_mask = photo.mask is not None or isinstance(photo.real, int)  # a built-in scene knows its own
-    if cfg.enhancer:
-        variant = WHOLE_FRAME
-    elif not is_real and (not has_mask or rng.random() < cfg.invented_share):
-        variant = int(rng.integers(SURVEY_VARIANTS))
-    mask = photo.mask if variant is None else None
-    files = data.Photo("", "", photo.real, mask, photo.composite if is_real else None)
-    return stored_survey(files, cfg.size, variant, backbone_weights(cfg) if cfg.model == "dino" else "")
-
-
-def survey_sample(
-    photo: data.Photo, is_real: bool, photos: list[data.Photo], cfg: Config, rng: np.random.Generator
-) -> dict:
-    real, area, features, given = load_survey(photo, is_real, cfg, rng)
-    transfer = not is_real and rng.random() < cfg.transfer_share
-    pasted = not is_real and not cfg.enhancer and rng.random() < cfg.pasted_share
-    foreign = pasted and rng.random() < FOREIGN_SHARE
-    donor = real
-    if transfer or foreign:
-        donor, _, donor_features, _ = load_survey(photos[rng.integers(len(photos))], False, cfg, rng)
-    if foreign:  # the object keeps its own colours before a background that has nothing to do with it
-        real = np.stack([real[0], donor[1]])
-        features = None if features is None else np.stack([features[0], donor_features[1]])
-    if pasted:
-        real = models.cut_edge(real, rng)
-
-    # Either camera may be the odd one: a dim cut-out in a good photo, or a good cut-out in a dim photo.
-    difference = draw_camera(rng, severity=rng.lognormal(0.1, 0.4))
-    scene_share = 0 if is_real or cfg.enhancer else rng.uniform(0, 1)
-    scene_camera = draw_camera(rng, severity=2.5 * cfg.jitter) - scene_share * difference
-
-    sample = {
-        "real": real,
-        "composite": given if is_real else real,
-        "is_real": is_real,
-        "area": area,
-        "scene_camera": scene_camera,
-        "object_camera": scene_camera + difference,
-        "unchanged": rng.random() < cfg.unchanged_share,
-        "transfer": transfer,
-        "donor": donor[0, SPOTS],
-        "donor_mask": np.full_like(donor[0, SPOTS, :, :1], 255),
-        "in_ycbcr": rng.random() < 0.4,
-        "limit": np.float32(rng.uniform(0.05, 0.25)),  # on the root mean square change that a transfer makes
-        "blur": (0.25 * rng.random(2) ** [3, 1]).astype(np.float32),  # across the edge, of brightness and of colour
-    }
-    if features is not None:
-        sample["features"] = features
-    return sample
-
-
-@models.full_precision
-def synthesize_survey(real: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-    """The surveys [B, 2, 3, rows, 4] of a composite and of its truth."""
-    other_camera = change_camera(real[:, 0], batch["object_camera"])
-    scene_camera = batch["scene_camera"].repeat_interleave(2, 0)  # for both sides alike
-    real = change_camera(real.flatten(0, 1), scene_camera).view_as(real)
-    given = change_camera(models.to_float(batch["composite"]).flatten(0, 1), scene_camera).view_as(real)
-
-    inside, outside = real.unbind(1)
-    spots = torch.zeros_like(inside[:, :1])
-    spots[:, :, SPOTS] = 1
-    transferred = transfer_colours(inside.contiguous(), spots, batch)
-    changed = choose(batch["transfer"], transferred, other_camera)
-    changed = choose(batch["unchanged"], inside, changed)
-    synthetic = models.blur_edge(torch.stack([changed, outside], 1), batch["blur"])
-    return choose(batch["is_real"], given, synthetic), real
-
-
-def survey_losses(model: nn.Module, batch: Batch, cfg: Config) -> dict[str, Tensor]:
-    original = models.to_float(batch["real"])
-    composite, real = synthesize_survey(original, batch)
-    features = batch["features"].float() if "features" in batch else None
-    arguments = bound_arguments(model(composite, batch["area"], features), cfg)
-
-    # The spots stand for the frame: the object's in the first 4 columns, and the background's in the fifth.
-    spots = torch.cat([composite[:, 0, :, SPOTS], composite[:, 1, :, SPOTS, :1]], 3)
-    area = batch["area"][:, None, None, None]
-    weight = torch.cat([area.expand(-1, -1, -1, 4) / 4, 1 - area], 3) / spots.shape[2]
-    result = models.filter_stages(spots, arguments, weight=weight)[-1][..., :4]
-    error = result - real[:, 0, :, SPOTS]
-    fmse = error.square().mean((1, 2, 3))  # [B]
-    colour = (error - error.mean(1, keepdim=True)).square().mean((1, 2, 3))
-    loss = error_loss(fmse + COLOUR_WEIGHT * colour, cfg)
-    terms = {"loss": loss.mean(), "fmse": 255**2 * fmse.mean(), "colour": 255**2 * colour.mean()}
-
-    if features is not None:  # learn the colours of things from the photo as it was, by Gaussian likelihood
-        surprise, log_precision = cast(models.SurveyNet, model).surprise(original, features)
-        terms["surprise"] = (log_precision.exp() * surprise**2 - log_precision).mean()
-        terms["loss"] = terms["loss"] + terms["surprise"]
-    return terms
-
-
-# ---- The published training: recolour a small picture by the filters themselves
-
-SYNTHESIS_RANGES = (0.3, 0.5, 0.5, 0.6, 0.4, 0.4)  # of each filter's argument
-MASK_VARIANTS = 16  # invented masks for each photo
-DONOR_SIZE = 32  # pixels across: enough for a mean and a deviation
+# ---- The paper: recolour a small picture by the filters themselves
 
 
 def predict_arguments(model: nn.Module, image: Tensor, mask: Tensor, cfg: Config) -> Tensor:
@@ -348,73 +234,6 @@ def predict_arguments(model: nn.Module, image: Tensor, mask: Tensor, cfg: Config
     images = map(models.to_image, image.split(1))
     masks = (models.to_image(plane)[..., 0] for plane in mask.split(1))
     return torch.cat([survey_arguments(model, *pair, cfg, image.device) for pair in zip(images, masks)])
-
-
-def shrink(image: np.ndarray, size: int, as_published: bool) -> np.ndarray:
-    return models.shrink_as_published(image, size) if as_published else data.resize(image, size, size)
-
-
-@data.stored
-def small_photo(photo: data.Photo, size: int, as_published: bool = False) -> tuple:
-    """The real image, its mask and its composite at size x size. None for what the photo lacks."""
-    return tuple(None if part is None else shrink(part, size, as_published) for part in data.read_photo(photo))
-
-
-@data.cached
-def invented_mask(photo: data.Photo, size: int, variant: int) -> np.ndarray:
-    real, _, _ = small_photo(photo, size, False)
-    return data.invent_mask(real, np.random.default_rng(variant))
-
-
-def draw_change(rng: np.random.Generator, cfg: Config) -> dict:
-    """The random numbers from which `synthesize` makes one composite."""
-    arguments = rng.uniform(-1, 1, len(FILTERS)) * SYNTHESIS_RANGES
-    if cfg.enhancer:
-        arguments[0] = 0  # the temperature
-    return {
-        "arguments": arguments.astype(np.float32),
-        "transfer": rng.random() < cfg.transfer_share,
-        "in_ycbcr": rng.random() < 0.4,
-        "limit": np.float32(rng.uniform(0.03, 0.25)),  # on the root mean square change that a transfer makes
-    }
-
-
-def picture_sample(
-    photo: data.Photo, is_real: bool, photos: list[data.Photo], cfg: Config, rng: np.random.Generator
-) -> dict:
-    as_published = cfg.model == "efficientnet"
-    files = data.Photo("", "", photo.real, photo.mask, photo.composite if is_real else None)  # only what is needed
-    real, mask, composite = small_photo(files, cfg.size, as_published)
-    if cfg.enhancer:
-        mask = data.whole_mask(real)
-    elif not is_real and (mask is None or rng.random() < cfg.invented_share):
-        mask = invented_mask(files, cfg.size, int(rng.integers(MASK_VARIANTS)))
-
-    # The donor is the object whose colours a transfer takes.
-    other = photos[rng.integers(len(photos))]
-    change = draw_change(rng, cfg)
-    donor = real
-    donor_mask = None
-    if change["transfer"] and not is_real:
-        donor, donor_mask, _ = small_photo(data.Photo("", "", other.real, other.mask), cfg.size, as_published)
-    if donor_mask is None:
-        donor_mask = mask
-    stride = max(cfg.size // DONOR_SIZE, 1)
-
-    pasted = not is_real and rng.random() < cfg.pasted_share
-    flips = rng.random(3) < 0.5  # upside down, mirrored, transposed
-    log_gain = rng.normal(0, 1) + rng.normal(0, 0.25, 3)  # exposure, and a little white balance
-    return change | {
-        "real": real,
-        "mask": mask[..., None],
-        "composite": composite if is_real else real,
-        "is_real": is_real,
-        "donor": donor[::stride, ::stride],
-        "donor_mask": donor_mask[::stride, ::stride, None],
-        "pasted": pasted,
-        "flips": flips,
-        "gain": np.exp(cfg.jitter * log_gain).astype(np.float32),
-    }
 
 
 def augment(batch: Batch, cfg: Config) -> tuple[Tensor, Tensor, Tensor]:
@@ -486,7 +305,54 @@ def picture_losses(model: nn.Module, batch: Batch, cfg: Config) -> dict[str, Ten
     return terms
 
 
-# ---- Evaluate
+# ---- Ours: recolour a photo's survey as another camera would
+
+COLOUR_WEIGHT = 3  # extra, on errors of hue and saturation: the eye forgives a wrong brightness sooner
+
+
+@models.full_precision
+def synthesize_survey(real: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """The surveys [B, 2, 3, rows, 4] of a composite and of its truth."""
+    other_camera = change_camera(real[:, 0], batch["object_camera"])
+    scene_camera = batch["scene_camera"].repeat_interleave(2, 0)  # for both sides alike
+    real = change_camera(real.flatten(0, 1), scene_camera).view_as(real)
+    given = change_camera(models.to_float(batch["composite"]).flatten(0, 1), scene_camera).view_as(real)
+
+    inside, outside = real.unbind(1)
+    spots = torch.zeros_like(inside[:, :1])
+    spots[:, :, SPOTS] = 1
+    transferred = transfer_colours(inside.contiguous(), spots, batch)
+    changed = choose(batch["transfer"], transferred, other_camera)
+    changed = choose(batch["unchanged"], inside, changed)
+    synthetic = models.blur_edge(torch.stack([changed, outside], 1), batch["blur"])
+    return choose(batch["is_real"], given, synthetic), real
+
+
+def survey_losses(model: nn.Module, batch: Batch, cfg: Config) -> dict[str, Tensor]:
+    original = models.to_float(batch["real"])
+    composite, real = synthesize_survey(original, batch)
+    features = batch["features"].float() if "features" in batch else None
+    arguments = bound_arguments(model(composite, batch["area"], features), cfg)
+
+    # The spots stand for the frame: the object's in the first 4 columns, and the background's in the fifth.
+    spots = torch.cat([composite[:, 0, :, SPOTS], composite[:, 1, :, SPOTS, :1]], 3)
+    area = batch["area"][:, None, None, None]
+    weight = torch.cat([area.expand(-1, -1, -1, 4) / 4, 1 - area], 3) / spots.shape[2]
+    result = models.filter_stages(spots, arguments, weight=weight)[-1][..., :4]
+    error = result - real[:, 0, :, SPOTS]
+    fmse = error.square().mean((1, 2, 3))  # [B]
+    colour = (error - error.mean(1, keepdim=True)).square().mean((1, 2, 3))
+    loss = error_loss(fmse + COLOUR_WEIGHT * colour, cfg)
+    terms = {"loss": loss.mean(), "fmse": 255**2 * fmse.mean(), "colour": 255**2 * colour.mean()}
+
+    if features is not None:  # learn the colours of things from the photo as it was, by Gaussian likelihood
+        surprise, log_precision = cast(models.SurveyNet, model).surprise(original, features)
+        terms["surprise"] = (log_precision.exp() * surprise**2 - log_precision).mean()
+        terms["loss"] = terms["loss"] + terms["surprise"]
+    return terms
+
+
+# ---- Scoring
 
 PREVIEW_SIZE = 128  # pixels
 
@@ -526,7 +392,7 @@ def compare(image: np.ndarray, real: np.ndarray, mask: np.ndarray, device: torch
 def survey_arguments(
     model: nn.Module, image: np.ndarray, mask: np.ndarray, cfg: Config, device: torch.device
 ) -> Tensor:
-    dino = models.frozen_dino(backbone_weights(cfg), device) if cfg.model == "dino" else None
+    dino = models.frozen_dino(cfg.dino_weights, device) if cfg.dino_weights else None
     colours, area, features = models.take_survey(image, mask, cfg.size, dino)
     inputs = [models.to_tensor(colours, device), torch.tensor(area, device=device)[None]]
     if features is not None:
@@ -538,8 +404,8 @@ def image_arguments(model: nn.Module, image: np.ndarray, mask: np.ndarray, cfg: 
     """The arguments [1, 6 or 7] for an image of any size, scaled by cfg.strength."""
     if cfg.model not in SURVEY_MODELS:
         as_published = cfg.model == "efficientnet"
-        small_image = models.to_tensor(shrink(image, cfg.size, as_published), device)
-        small_mask = models.to_tensor(shrink(mask, cfg.size, as_published)[..., None], device)
+        small_image = models.to_tensor(data.shrink(image, cfg.size, as_published), device)
+        small_mask = models.to_tensor(data.shrink(mask, cfg.size, as_published)[..., None], device)
         arguments = predict_arguments(model, small_image, small_mask, cfg)
     else:
         arguments = survey_arguments(model, image, mask, cfg, device)
@@ -568,7 +434,7 @@ def validation_composite(
     if cfg.model in SURVEY_MODELS:
         settings = torch.tensor(draw_camera(rng, 1)[None], device=device)
         return models.recolour(real, mask, functools.partial(change_camera, settings=settings), device)
-    return models.harmonize(real, mask, torch.tensor(draw_change(rng, cfg)["arguments"][None], device=device))
+    return models.harmonize(real, mask, torch.tensor(data.draw_change(rng, cfg)["arguments"][None], device=device))
 
 
 def score(
@@ -608,7 +474,7 @@ def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
     return {key: float(np.mean([row[key] for row in rows])) for key in rows[0]}
 
 
-# ---- Predict
+# ---- One picture, and files
 
 
 @torch.no_grad()
@@ -636,58 +502,11 @@ def harmonize(
     return models.harmonize(image, mask, values), dict(zip(models.filter_names(values), values[0].tolist()))
 
 
-def with_arguments(
-    model: nn.Module, frames: Iterator, edited: Path | None, cfg: Config, device: torch.device
-) -> Iterator[tuple[Fraction, np.ndarray, np.ndarray, Tensor]]:
-    """Each (time, image, mask) with its arguments: the edited file's, or the model's, smoothed over time."""
-    arguments = torch.zeros(1, len(ALL_FILTERS if cfg.model in SURVEY_MODELS else FILTERS), device=device)
-    if edited:
-        arguments = cfg.strength * torch.tensor([data.read_arguments(edited, ALL_FILTERS)], device=device)
-    then = -math.inf  # seconds: when the model last answered
-    for now, image, mask in frames:
-        if not edited and mask.any():
-            memory = math.exp((then - now) / cfg.smoothing) if cfg.smoothing else 0
-            arguments = image_arguments(model, image, mask, cfg, device).lerp(arguments, memory)
-            then = now
-        yield now, image, mask, arguments
-
-
-def harmonize_video(path: Path, result: Path, frames: Iterator) -> list[Tensor]:
-    """Write what `with_arguments` gives as a video like `path`. Returns the arguments of every frame."""
-    applied = []
-
-    def harmonized() -> Iterator[tuple[Fraction, np.ndarray]]:
-        for now, image, mask, arguments in data.progress(frames, total=data.video_length(path), unit="frame"):
-            applied.append(arguments)
-            yield now, models.harmonize(image, mask, arguments)
-
-    data.write_video(result, harmonized(), data.video_rate(path), like=path)
-    return applied
-
-
-def predict_file(model: nn.Module, cfg: Config, device: torch.device, job: data.Job) -> None:
-    path = job.inputs["image"]
-    frames = data.read_masked(path, job.inputs.get("mask"))
-    edited = job.inputs.get("arguments")
-    if data.is_video(path):
-        rows = harmonize_video(path, job.outputs["result"], with_arguments(model, frames, edited, cfg, device))
-        applied = [dict(zip(models.filter_names(row), row[0].tolist())) for row in rows]
-    else:
-        _, image, mask = next(frames)
-        given = dict(zip(ALL_FILTERS, data.read_arguments(edited, ALL_FILTERS))) if edited else None
-        result, arguments = harmonize(model, cfg, image, mask, given)
-        data.write_image(job.outputs["result"], result, like=path)  # with its alpha and colour profile
-        if "cube" in job.outputs:
-            data.write_cube(job.outputs["cube"], models.colour_cube(image, torch.tensor([list(arguments.values())])))
-        applied = [arguments]
-    if "arguments" in job.outputs:
-        data.write_arguments(job.outputs["arguments"], applied)
-
-
 def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) -> None:
-    mask = None if cfg.enhancer and not cfg.mask else cfg.mask
-    jobs = data.harmonizer_jobs(cfg.input, mask, cfg.arguments, Path(cfg.output), cfg.cube)
-    data.predict_all(jobs, functools.partial(predict_file, model, cfg, device))
+    from predict.harmonizer import harmonize_files
+
+    estimate = functools.partial(image_arguments, model, cfg=cfg, device=device)  # a video smooths these first
+    harmonize_files(functools.partial(harmonize, model, cfg), estimate, cfg, device)
 
 
 # ---- Train: from here on, the five scripts are the same

@@ -1,6 +1,9 @@
 """What only earlier releases of the harmonizer reach."""
 
+import functools
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +11,8 @@ from torch import Tensor, nn
 
 from data import Photo, outlined_photos
 from models import region_colours
+from predict.harmonizer import _harmonize_file, _with_arguments
+from predict.jobs import Job
 from toolbox.backbones import ResNet
 from toolbox.outlines import coco_images
 from toolbox.tensors import imagenet_normalize, mlp, zeroed
@@ -23,6 +28,18 @@ DEFAULTS: dict[str, dict] = {  # by release: the settings that were otherwise in
     },
     "0.2": {},
 }
+
+
+def with_arguments(
+    script: Any, model: nn.Module, frames: Iterator, edited: Path | None, cfg: Any, device: torch.device
+) -> Iterator:
+    estimate = functools.partial(script.image_arguments, model, cfg=cfg, device=device)
+    return _with_arguments(estimate, frames, edited, cfg, device)
+
+
+def predict_file(script: Any, model: nn.Module, cfg: Any, device: torch.device, job: Job) -> None:
+    estimate = functools.partial(script.image_arguments, model, cfg=cfg, device=device)
+    _harmonize_file(functools.partial(script.harmonize, model, cfg), estimate, cfg, device, job)
 
 
 def coco_photos(annotations: Path) -> list[Photo]:

@@ -1,9 +1,12 @@
 """The harmonizer on people's pictures and videos."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,11 +14,12 @@ from torch import Tensor
 
 from configurator import UserError
 from data import check_arguments, whole_mask
-from models import colour_map
-from predict.jobs import Job, list_inputs, match_inputs, without_stray_videos
+from models import ALL_FILTERS, colour_map, filter_names, harmonize
+from predict.jobs import Job, list_inputs, match_inputs, predict_all, without_stray_videos
 from toolbox.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, BadFile, read_json, to_json, write_text
-from toolbox.images import as_mask, check_sizes, read_image, read_mask
-from toolbox.video import is_video, read_video, video_suffix
+from toolbox.images import as_mask, check_sizes, read_image, read_mask, write_image
+from toolbox.messages import progress
+from toolbox.video import is_video, read_video, video_length, video_rate, video_suffix, write_video
 
 
 def mask_frames(path: Path, image_path: Path) -> Iterator[np.ndarray]:
@@ -92,3 +96,61 @@ def write_cube(path: Path, colours: np.ndarray) -> None:
     """A 3D look-up table from colours [N, N, N, 3], indexed blue, green, red."""
     rows = "".join(f"{r:.6f} {g:.6f} {b:.6f}\n" for r, g, b in colours.reshape(-1, 3))
     write_text(path, f"LUT_3D_SIZE {len(colours)}\n{rows}")
+
+
+def _with_arguments(
+    estimate: Callable, frames: Iterator, edited: Path | None, cfg: Any, device: torch.device
+) -> Iterator[tuple[Fraction, np.ndarray, np.ndarray, Tensor]]:
+    """Each (time, image, mask) with its arguments: the edited file's, or the model's, smoothed over time."""
+    arguments = None
+    if edited:
+        arguments = cfg.strength * torch.tensor([read_arguments(edited, ALL_FILTERS)], device=device)
+    then = -math.inf  # seconds: when the model last saw the object
+    for now, image, mask in frames:
+        if arguments is None:
+            arguments = estimate(image, mask)
+        elif not edited and mask.any():
+            memory = math.exp((then - now) / cfg.smoothing) if cfg.smoothing else 0
+            arguments = estimate(image, mask).lerp(arguments, memory)
+        if mask.any():
+            then = now
+        yield now, image, mask, arguments
+
+
+def harmonize_video(path: Path, result: Path, frames: Iterator) -> list[Tensor]:
+    """Write what `_with_arguments` gives as a video like `path`. Returns the arguments of every frame."""
+    applied = []
+
+    def harmonized() -> Iterator[tuple[Fraction, np.ndarray]]:
+        for now, image, mask, arguments in progress(frames, total=video_length(path), unit="frame"):
+            applied.append(arguments)
+            yield now, harmonize(image, mask, arguments)
+
+    write_video(result, harmonized(), video_rate(path), like=path)
+    return applied
+
+
+def _harmonize_file(on_image: Callable, estimate: Callable, cfg: Any, device: torch.device, job: Job) -> None:
+    path = job.inputs["image"]
+    frames = read_masked(path, job.inputs.get("mask"))
+    edited = job.inputs.get("arguments")
+    if is_video(path):
+        rows = harmonize_video(path, job.outputs["result"], _with_arguments(estimate, frames, edited, cfg, device))
+        applied = [dict(zip(filter_names(row), row[0].tolist())) for row in rows]
+    else:
+        _, image, mask = next(frames)
+        given = dict(zip(ALL_FILTERS, read_arguments(edited, ALL_FILTERS))) if edited else None
+        result, arguments = on_image(image, mask, given)
+        write_image(job.outputs["result"], result, like=path)  # with its alpha and colour profile
+        if "cube" in job.outputs:
+            write_cube(job.outputs["cube"], colour_cube(image, torch.tensor([list(arguments.values())])))
+        applied = [arguments]
+    if "arguments" in job.outputs:
+        write_arguments(job.outputs["arguments"], applied)
+
+
+def harmonize_files(on_image: Callable, estimate: Callable, cfg: Any, device: torch.device) -> None:
+    """on_image(image, mask, arguments) is the script's `harmonize`; estimate(image, mask) gives the arguments alone."""
+    mask = None if cfg.enhancer and not cfg.mask else cfg.mask
+    jobs = harmonizer_jobs(cfg.input, mask, cfg.arguments, Path(cfg.output), cfg.cube)
+    predict_all(jobs, functools.partial(_harmonize_file, on_image, estimate, cfg, device))

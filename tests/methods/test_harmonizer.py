@@ -174,6 +174,7 @@ def test_dino_runs_once_for_each_photo_and_stays_out_of_the_checkpoint(script, m
     del dino.layer[1:]
     dino.register_forward_hook(lambda *_: passes.append(1))
     monkeypatch.setattr(models, "frozen_dino", lambda weights, device: dino)
+    monkeypatch.setattr(data, "frozen_dino", lambda weights, device: dino)
     for i in range(3):
         save(f"set/{i}.png", scene(i))
         save(f"set/masks/{i}.png", SQUARE)
