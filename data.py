@@ -4,7 +4,7 @@ Contents, each under a `# ----` banner:
 
     Splits                   training and validation items
     Harmonization            photos, masks and composites
-    Homography               photos, and pairs of them
+    Homography               photos, pairs of them, and the draws that make a training pair
     Interpolation            clips and collages
     Panoptic segmentation    scenes, their labels, and views of them
     Shape                    labelled and simulated frames of a robot
@@ -73,6 +73,7 @@ from toolbox.files import (
     write_json,
 )
 from toolbox.fingerprint import file_version
+from toolbox.geometry import viewpoint
 from toolbox.images import (
     Levels,
     check_sizes,
@@ -613,6 +614,79 @@ def read_covering(source: Path | Clip | int, frame: int, height: int, width: int
     if isinstance(source, int):
         return cover(draw_scene(make_scene(source, 256), 256)[0], height, width)
     return cover(read_frames(source, [frame])[0], height, width)
+
+
+class _PatchSettings(Protocol):
+    """What `draw_pair` reads of the script's Config."""
+
+    size: int
+    rho: int
+    distortion: float
+    frame_gap: int
+
+
+def draw_distortion(rng: np.random.Generator, strength: float) -> np.ndarray:
+    """[7]: brightness, contrast, saturation, hue in sixths of a turn, channel order. Each is on half the time."""
+    amounts = rng.uniform(-strength, strength, 4)
+    is_on = rng.random(4) < 0.5
+    changes = amounts * is_on / [255, 64, 64, 120]  # at 32: 32 grey levels, 50 %, 50 % and 16 degrees
+    order = rng.permutation(3) if strength and rng.random() < 0.5 else np.arange(3)
+    return np.concatenate([changes, order]).astype(np.float32)
+
+
+def draw_pair(pair: Pair, cfg: _PatchSettings, rng: np.random.Generator, real: bool) -> dict[str, np.ndarray]:
+    """Two windows of side size + 2 rho, and the random numbers from which the script makes patches of them."""
+    side = cfg.size + 2 * cfg.rho
+    height = max(side, cfg.size * 15 // 8)  # 240x320 for a patch of 128
+    width = max(side, cfg.size * 5 // 2)
+    first_frame = second_frame = 0
+    if isinstance(pair.first, Clip):
+        last_frame = len(pair.first.frames) - 1
+        first_frame = int(rng.integers(last_frame))
+        gap = int(rng.integers(1, cfg.frame_gap + 1))
+        second_frame = min(first_frame + gap, last_frame) if real else first_frame
+    first = read_covering(pair.first, first_frame, height, width)
+    second = first
+    if pair.second or second_frame != first_frame:
+        second = read_covering(pair.second or pair.first, second_frame, height, width)
+    top = rng.integers(height - side + 1)
+    left = rng.integers(width - side + 1)
+    photos = (second, first) if rng.random() < 0.5 else (first, second)
+    offsets = rng.uniform(-cfg.rho, cfg.rho, (4, 2))  # of the corners, in pixels
+    return {
+        "windows": np.stack([photo[top : top + side, left : left + side] for photo in photos]),
+        "offsets": np.zeros((4, 2)) if real else offsets,
+        "distortions": np.stack([draw_distortion(rng, cfg.distortion) for _ in photos]),
+    }
+
+
+def draw_viewpoint(rng: np.random.Generator, size: int) -> np.ndarray:
+    """Offsets [4, 2] of a patch's corners, under as much turn, zoom and tilt as the search's views leave over."""
+    turn = rng.uniform(-25, 25)  # degrees
+    zoom = 2 ** rng.uniform(-0.5, 0.5)
+    tilt = 2 ** rng.uniform(0, 1)
+    change = zoom * viewpoint(turn, tilt, direction=rng.uniform(0, 180))
+    corners = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * size / 2
+    return corners @ change.T - corners
+
+
+def degrade(window: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Sometimes blur, sometimes noise: two real photos never share their finest grain."""
+    side = len(window)
+    if rng.random() < 0.35:
+        smaller = round(side / rng.uniform(1.2, 3.5))
+        window = resize(resize(window, smaller, smaller), side, side)
+    if rng.random() < 0.5:
+        amount = rng.integers(2, 13)  # grey levels
+        noise = rng.integers(-amount, amount + 1, (side, side, 1), np.int16)
+        window = (window + noise).clip(0, 255).astype(np.uint8)
+    return window
+
+
+def draw_blobs(rng: np.random.Generator, size: int, cells: int, share: float) -> np.ndarray:
+    """Bool [1, size, size], true on that share of the pixels, in blobs of about size / cells."""
+    noise = resize(rng.random((cells, cells), np.float32), size, size)
+    return noise[None] < np.quantile(noise, share)
 
 
 def read_matrix(path: Path) -> np.ndarray:

@@ -32,11 +32,11 @@ from toolbox.geometry import (
     cell_centres,
     corners_of,
     fit_homography,
+    inconsistency,
+    pictures_of,
     project,
     standard_grey,
-    viewpoint,
     warp,
-    warp_photo,
     within,
 )
 from toolbox.images import resize
@@ -471,6 +471,27 @@ class Estimate(NamedTuple):
     points: Tensor  # [B, N, 2]: where a label supervises it
     moved: Tensor  # [B, N, 2]: where it sends those points
     matches: Matches | None = None
+
+
+def distort(image: Tensor, distortion: Tensor, clip: bool) -> Tensor:
+    """Apply the numbers [B, 7] of `data.draw_distortion` to images [B, 3, H, W]."""
+    brightness, contrast, saturation, hue = distortion.T[:4, :, None, None, None]
+    order = distortion[:, 4:, None, None]
+    image = (image + brightness) * (1 + contrast)
+
+    # To HSV: the hue is angle / chroma, in sixths of a turn.
+    high = image.amax(1, keepdim=True)
+    chroma = high - image.amin(1, keepdim=True) + 1e-8
+    red, green, blue = image.split(1, 1)
+    angle = torch.where(green == high, blue - red + 2 * chroma, red - green + 4 * chroma)
+    angle = torch.where(red == high, green - blue, angle)
+
+    # And back to RGB, in the new channel order.
+    phase = (angle / chroma + hue + 5 - 2 * order) % 6
+    image = high - (1 + saturation) * chroma * torch.minimum(phase, 4 - phase).clamp(0, 1)
+    if clip:
+        image = (image.clamp(0, 1) * 255).round() / 255
+    return image
 
 
 BLOCK = 8  # cells on a side of the blocks that `correlate` multiplies at once

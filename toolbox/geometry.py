@@ -83,6 +83,13 @@ def fit_homography(
     return to_pixels @ (change @ to_unit + to_unit)
 
 
+def inconsistency(both_ways: Tensor) -> Tensor:
+    """How far there and back is from the identity. both_ways [2B, 3, 3] holds one direction and then the other."""
+    there, back = (both_ways / both_ways[:, 2:, 2:]).chunk(2)
+    identity = torch.eye(3, device=there.device)
+    return (there @ back - identity).square().sum((1, 2)).mean()
+
+
 def warp(image: Tensor, H: Tensor, size: Sequence[int], padding: str = "zeros") -> Tensor:
     """The image of the given size whose pixel x shows image(H x)."""
     height, width = size
@@ -200,3 +207,9 @@ def warp_photo(image: np.ndarray, H: Tensor, size: Sequence[int]) -> np.ndarray:
     back = torch.linalg.inv_ex(H).inverse
     picture = np.empty((*size, image.shape[2]), np.uint8)
     return draw_in_pieces(lambda shift, piece: photo.look(back @ shift, piece, "zeros"), picture, H)
+
+
+def pictures_of(first: np.ndarray, second: np.ndarray, H: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """`first` warped onto `second`, and an overlay: grey where they agree, magenta and green where they do not."""
+    warped = warp_photo(first, H, second.shape[:2])
+    return warped, np.dstack([warped[..., 1], second[..., 1], warped[..., 1]])
