@@ -1,11 +1,16 @@
 """Homography estimation: align two photographs, trained with or without labels.
 
-    python train_homography.py                                          # built-in scenes
-    python train_homography.py config/homography_cpu.py --data=photos
-    torchrun --nproc_per_node=4 train_homography.py --loss=bihome
-    python train_homography.py --mode=predict --input=a.jpg --target=b.jpg --output=result --canvas
+The paper is Koguciuk et al., "biHomE" (CVPRW 2021): a ResNet that learns with no labels, by a perceptual loss.
 
-After Koguciuk et al., "biHomE" (CVPRW 2021). Data layouts and figures: docs/homography.md.
+    python train_homography.py config/homography_pdscoco.py config/homography_bihome.py --data=coco
+
+Ours is a matcher of learned features, taught by synthetic warps, with a search around it for whole photos.
+
+    python train_homography.py                                          # built-in scenes
+    torchrun --nproc_per_node=4 train_homography.py config/homography_cpu.py --data=photos
+    python train_homography.py --mode=predict --ckpt=pretrained --input=a.jpg --target=b.jpg --output=result --canvas
+
+Any estimator takes any loss. Data layouts and outputs: docs/homography.md.
 """
 
 import contextlib
@@ -43,31 +48,33 @@ Loss = Literal["l1", "mse", "smooth_l1", "photometric", "perceptual", "cosine", 
 
 @dataclass
 class Config:
-    # Method
+    # Which method
     model: Estimator = "deep_matcher"  # matcher: shallower, for small warps; detone, zeng, zhang: the published ones
-    width: Count = 32  # of the matcher
+    loss: Loss = "l1"  # l1, mse, smooth_l1 read labels; photometric, perceptual, cosine, triplet, ihome, bihome do not
+    # The paper
     depth: Literal[18, 34] = 18  # of the ResNet in the published estimators and in the loss network
     weights: str = "timm/resnet18.a1_in1k"  # of that ResNet: a hub name or a .safetensors file; empty: random
-    learn_mask: bool = False  # for zhang and triplet: train the mask net; the published recipes fix it at 1
-    loss: Loss = "l1"  # l1, mse, smooth_l1 read labels; photometric, perceptual, cosine, triplet, ihome, bihome do not
-    match_weight: Amount = 20.0  # with labels, of the matcher's loss on each of its cells
-    normalize: bool = True  # standardise patches and features in the label-free losses; the published ones do not
+    batch_stats: bool = False  # the loss network's BatchNorm uses each batch's statistics, as the published one does
     margin: Amount = 1.0  # of the triplet and ihome losses
     mu: Amount = 0.01  # weight of the two directions' disagreement, in the triplet and bihome losses
+    learn_mask: bool = False  # for zhang and triplet: train the mask net; the published recipes fix it at 1
     size: Count = 128  # of a patch; a multiple of 16
     rho: Whole = 32  # largest offset of a corner, in pixels
     distortion: Amount = 32.0  # of the colours: 0 is S-COCO, 32 is PDS-COCO
-    clip: bool = True  # keep distorted colours within 0..255, as files do; the published recipes do not
     porosity: Share = 0.0  # of a patch that blobs of another photo cover
     blobiness: Count = 1  # higher: smaller blobs
-    aligned: bool = True  # two folders matched by stem show the same view; false: they are real unlabelled pairs
-    frame_gap: Whole = 0  # above 0, data holds clips, and frames at most this far apart are real unlabelled pairs
-    val_pairs: Count = 256  # fixed synthetic pairs in an evaluation
+    # Ours
+    width: Count = 32  # of the matcher
+    match_weight: Amount = 20.0  # with labels, of the matcher's loss on each of its cells
     hard: Share = 0.0  # of the training pairs: also turned, zoomed, tilted, blurred and partly hidden, as photos are
-    batch_stats: bool = False  # the loss network's BatchNorm uses each batch's statistics, as the published one does
+    normalize: bool = True  # standardise patches and features in the label-free losses; the published ones do not
+    clip: bool = True  # keep distorted colours within 0..255, as files do; the published recipes do not
     # Data and training
     data: str = ""  # a folder; empty: built-in data
     val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
+    aligned: bool = True  # two folders matched by stem show the same view; false: they are real unlabelled pairs
+    frame_gap: Whole = 0  # above 0, data holds clips, and frames at most this far apart are real unlabelled pairs
+    val_pairs: Count = 256  # fixed synthetic pairs in an evaluation
     max_samples: Whole = 0  # train on a stable subset of this size; 0: all
     init_from: str = ""  # start from this checkpoint's weights, with a fresh optimiser
     max_steps: Count = 600  # length of the schedule
@@ -107,7 +114,7 @@ FIXED_FACTS: tuple[str, ...] = ()
 # The settings that decide the network's tensors. --init_from takes them from its checkpoint.
 MODEL_SETTINGS = ("model", "width", "depth", "learn_mask")
 
-# ---- Method
+# ---- What both methods share
 
 SUPERVISED = {"l1": F.l1_loss, "mse": F.mse_loss, "smooth_l1": F.smooth_l1_loss}
 ON_RESNET_FEATURES = ("perceptual", "cosine", "ihome", "bihome")
@@ -161,75 +168,11 @@ def load_data(cfg: Config) -> tuple[list[data.Pair], list[data.Pair], dict]:
     return pairs, val, {}
 
 
-def draw_distortion(rng: np.random.Generator, strength: float) -> np.ndarray:
-    """[7]: brightness, contrast, saturation, hue in sixths of a turn, channel order. Each is on half the time."""
-    amounts = rng.uniform(-strength, strength, 4)
-    is_on = rng.random(4) < 0.5
-    changes = amounts * is_on / [255, 64, 64, 120]  # at 32: 32 grey levels, 50 %, 50 % and 16 degrees
-    order = rng.permutation(3) if strength and rng.random() < 0.5 else np.arange(3)
-    return np.concatenate([changes, order]).astype(np.float32)
-
-
-def draw_pair(pair: data.Pair, cfg: Config, rng: np.random.Generator, real: bool) -> dict[str, np.ndarray]:
-    """Two windows of side size + 2 rho, and the random numbers from which `synthesize` makes patches of them."""
-    side = cfg.size + 2 * cfg.rho
-    height = max(side, cfg.size * 15 // 8)  # 240x320 for a patch of 128
-    width = max(side, cfg.size * 5 // 2)
-    first_frame = second_frame = 0
-    if isinstance(pair.first, data.Clip):
-        last_frame = len(pair.first.frames) - 1
-        first_frame = int(rng.integers(last_frame))
-        gap = int(rng.integers(1, cfg.frame_gap + 1))
-        second_frame = min(first_frame + gap, last_frame) if real else first_frame
-    first = data.read_covering(pair.first, first_frame, height, width)
-    second = first
-    if pair.second or second_frame != first_frame:
-        second = data.read_covering(pair.second or pair.first, second_frame, height, width)
-    top = rng.integers(height - side + 1)
-    left = rng.integers(width - side + 1)
-    photos = (second, first) if rng.random() < 0.5 else (first, second)
-    offsets = rng.uniform(-cfg.rho, cfg.rho, (4, 2))  # of the corners, in pixels
-    return {
-        "windows": np.stack([photo[top : top + side, left : left + side] for photo in photos]),
-        "offsets": np.zeros((4, 2)) if real else offsets,
-        "distortions": np.stack([draw_distortion(rng, cfg.distortion) for _ in photos]),
-    }
-
-
-def draw_viewpoint(rng: np.random.Generator, size: int) -> np.ndarray:
-    """Offsets [4, 2] of a patch's corners, under as much turn, zoom and tilt as the search's views leave over."""
-    turn = rng.uniform(-25, 25)  # degrees
-    zoom = 2 ** rng.uniform(-0.5, 0.5)
-    tilt = 2 ** rng.uniform(0, 1)
-    change = zoom * models.viewpoint(turn, tilt, direction=rng.uniform(0, 180))
-    corners = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * size / 2
-    return corners @ change.T - corners
-
-
-def degrade(window: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Sometimes blur, sometimes noise: two real photos never share their finest grain."""
-    side = len(window)
-    if rng.random() < 0.35:
-        smaller = round(side / rng.uniform(1.2, 3.5))
-        window = data.resize(data.resize(window, smaller, smaller), side, side)
-    if rng.random() < 0.5:
-        amount = rng.integers(2, 13)  # grey levels
-        noise = rng.integers(-amount, amount + 1, (side, side, 1), np.int16)
-        window = (window + noise).clip(0, 255).astype(np.uint8)
-    return window
-
-
-def draw_blobs(rng: np.random.Generator, size: int, cells: int, share: float) -> np.ndarray:
-    """Bool [1, size, size], true on that share of the pixels, in blobs of about size / cells."""
-    noise = data.resize(rng.random((cells, cells), np.float32), size, size)
-    return noise[None] < np.quantile(noise, share)
-
-
 def make_sample(
     train_set: list[data.Pair], cfg: Config, step: int, position: int, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
     chosen, other = rng.integers(len(train_set), size=2)
-    sample = draw_pair(train_set[chosen], cfg, rng, has_real_pairs(cfg))
+    sample = data.draw_pair(train_set[chosen], cfg, rng, has_real_pairs(cfg))
     if rng.random() < 0.5:  # mirror
         sample["windows"] = np.ascontiguousarray(sample["windows"][:, :, ::-1])
     if not cfg.porosity and not cfg.hard:
@@ -237,40 +180,20 @@ def make_sample(
 
     blobs = np.zeros((1, cfg.size, cfg.size), bool)  # where another photo hides the fixed patch
     if cfg.porosity:
-        blobs = draw_blobs(rng, cfg.size, 12 * cfg.blobiness, cfg.porosity)
+        blobs = data.draw_blobs(rng, cfg.size, 12 * cfg.blobiness, cfg.porosity)
     if cfg.hard and rng.random() < cfg.hard:
         quarter_turns = int(rng.integers(4))
-        sample["windows"] = np.stack([degrade(np.rot90(window, quarter_turns), rng) for window in sample["windows"]])
-        sample["offsets"] = sample["offsets"] / 2 + draw_viewpoint(rng, cfg.size)
+        windows = np.rot90(sample["windows"], quarter_turns, (1, 2))
+        sample["windows"] = np.stack([data.degrade(window, rng) for window in windows])
+        sample["offsets"] = sample["offsets"] / 2 + data.draw_viewpoint(rng, cfg.size)
         if rng.random() < 0.4:
-            blobs |= draw_blobs(rng, cfg.size, 3, rng.uniform(0.1, 0.6))
+            blobs |= data.draw_blobs(rng, cfg.size, 3, rng.uniform(0.1, 0.6))
     sample["blobs"] = blobs
     sample["occluder"] = np.zeros((cfg.size, cfg.size, 3), np.uint8)
     if blobs.any():
-        windows = draw_pair(train_set[other], cfg, rng, real=False)["windows"]
+        windows = data.draw_pair(train_set[other], cfg, rng, real=False)["windows"]
         sample["occluder"] = windows[0, : cfg.size, : cfg.size]
     return sample
-
-
-def distort(image: Tensor, distortion: Tensor, clip: bool) -> Tensor:
-    """Apply the numbers [B, 7] of `draw_distortion` to images [B, 3, H, W]."""
-    brightness, contrast, saturation, hue = distortion.T[:4, :, None, None, None]
-    order = distortion[:, 4:, None, None]
-    image = (image + brightness) * (1 + contrast)
-
-    # To HSV: the hue is angle / chroma, in sixths of a turn.
-    high = image.amax(1, keepdim=True)
-    chroma = high - image.amin(1, keepdim=True) + 1e-8
-    red, green, blue = image.split(1, 1)
-    angle = torch.where(green == high, blue - red + 2 * chroma, red - green + 4 * chroma)
-    angle = torch.where(red == high, green - blue, angle)
-
-    # And back to RGB, in the new channel order.
-    phase = (angle / chroma + hue + 5 - 2 * order) % 6
-    image = high - (1 + saturation) * chroma * torch.minimum(phase, 4 - phase).clamp(0, 1)
-    if clip:
-        image = (image.clamp(0, 1) * 255).round() / 255
-    return image
 
 
 def synthesize(batch: dict[str, Tensor], cfg: Config) -> tuple[Tensor, Tensor, Tensor]:
@@ -278,10 +201,10 @@ def synthesize(batch: dict[str, Tensor], cfg: Config) -> tuple[Tensor, Tensor, T
     window, other = models.to_float(batch["windows"]).unbind(1)
     corners = models.corners_of(middle(window, cfg))
     H = models.fit_homography(corners, corners + batch["offsets"], cfg.size)
-    fixed = distort(warp_window(other, H, cfg), batch["distortions"][:, 0], cfg.clip)
+    fixed = models.distort(warp_window(other, H, cfg), batch["distortions"][:, 0], cfg.clip)
     if "blobs" in batch:
         fixed = torch.where(batch["blobs"], models.to_float(batch["occluder"]), fixed)
-    window = distort(window, batch["distortions"][:, 1], cfg.clip)
+    window = models.distort(window, batch["distortions"][:, 1], cfg.clip)
     return fixed, window, H
 
 
@@ -293,6 +216,132 @@ def warp_window(window: Tensor, H: Tensor, cfg: Config) -> Tensor:
 
 def middle(window: Tensor, cfg: Config) -> Tensor:
     return window[..., cfg.rho : cfg.rho + cfg.size, cfg.rho : cfg.rho + cfg.size]
+
+
+def average(losses: Iterable[Tensor]) -> Tensor:
+    return torch.stack(list(losses)).mean()
+
+
+# ---- The paper: biHomE, and the losses that it is compared with
+
+
+class Objective(nn.Module):
+    """A batch to its named loss terms. Every pass of a step is inside this one forward, as DDP needs."""
+
+    def __init__(self, model: nn.Module, cfg: Config) -> None:
+        super().__init__()
+        self.model = model
+        self.cfg = cfg
+        if cfg.loss in ON_RESNET_FEATURES:
+            self.loss_net = models.ResNet(cfg.depth, stages=1, weights=cfg.weights)
+            self.loss_net.requires_grad_(False).eval()
+
+    def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        fixed, window, H = synthesize(batch, self.cfg)
+        if self.cfg.loss in SUPERVISED:
+            terms = self.with_labels(fixed, middle(window, self.cfg), H, batch.get("blobs"))
+        else:
+            terms = self.without_labels(fixed, window)
+        return {"loss": torch.stack(list(terms.values())).sum(), **terms}
+
+    def bihome(self, fixed: Tensor, moving: Tensor) -> dict[str, Tensor]:
+        """Warping either patch must bring its features nearer to the other's. Zhang's triplet loss adds a hinge."""
+        cfg = self.cfg
+        fixed, moving = torch.cat([fixed, moving]), torch.cat([moving, fixed])  # [2B, 3, size, size]: both directions
+        matrices = [estimate.H for estimate in self.model(fixed, moving)]  # a regressor gives one
+        fixed = self.grey(fixed)
+        moving = self.grey(moving)
+        target = self.features(fixed)  # [2B, C, h, w]
+        before = target.roll(len(target) // 2, 0)  # the moving patches' features
+
+        losses = []
+        for H in matrices:
+            warped = self.features(models.warp(moving, H, fixed.shape[2:]))
+            (overlap,) = self.overlaps(fixed, moving, [H], target.shape[2])  # [2B, 1, h, w]
+            change = ((warped - target).abs() - (before - target).abs()).sum(1, keepdim=True)
+            if cfg.loss == "triplet":
+                change = (change + cfg.margin).relu()
+            per_pair = (overlap * change).sum((1, 2, 3)) / overlap.sum((1, 2, 3)).clamp(min=1)
+            losses.append(2 * per_pair.mean())  # the papers add the two directions
+        disagreement = average(models.inconsistency(H) for H in matrices)
+        return {cfg.loss: average(losses), "consistency": cfg.mu * disagreement}
+
+    def grey(self, image: Tensor) -> Tensor:
+        grey = models.standard_grey(image)
+        return F.instance_norm(grey, eps=0.01) if self.cfg.normalize else grey
+
+    def features(self, grey: Tensor) -> Tensor:
+        """What the label-free losses compare: Zhang's learned feature image, or a frozen ResNet's first stage."""
+        if self.cfg.loss == "triplet":
+            maps = self.model.get_submodule("content.features")(grey)
+        else:
+            self.loss_net.train(self.cfg.batch_stats)  # its weights are frozen either way
+            maps = self.loss_net(grey.expand(-1, 3, -1, -1))
+        # With neither this nor batch_stats, all features lie near those of a blur, and zooming in lowers the loss.
+        return F.instance_norm(maps.float(), eps=0.01) if self.cfg.normalize else maps.float()
+
+    def overlaps(self, fixed: Tensor, moving: Tensor, matrices: list[Tensor], cells: int) -> list[Tensor]:
+        """[B, 1, cells, cells] for each H: where both patches are seen, times Zhang's masks if there are any."""
+        content = getattr(self.model, "content", None)
+        mask_of = content.mask if content else torch.ones_like
+        fixed_mask = mask_of(fixed)
+        moving_mask = mask_of(moving)
+        weights = []
+        for H in matrices:
+            own = F.adaptive_avg_pool2d(fixed_mask, cells)
+            warped = F.adaptive_avg_pool2d(models.warp(moving_mask, H, fixed.shape[2:]), cells)
+            weights.append(own * warped)
+        return weights
+
+    def without_labels(self, fixed: Tensor, window: Tensor) -> dict[str, Tensor]:
+        """Each estimate must make the moving patch look like the fixed one."""
+        cfg = self.cfg
+        moving = middle(window, cfg)
+        if cfg.loss in TWO_WAY:
+            return self.bihome(fixed, moving)
+        matrices = [estimate.H for estimate in self.model(fixed, moving)]
+        fixed = self.grey(fixed)
+        moving = self.grey(moving)
+        if cfg.loss == "photometric":
+            window = self.grey(window)
+            return {cfg.loss: average(F.l1_loss(warp_window(window, H, cfg), fixed) for H in matrices)}
+
+        target = self.features(fixed)
+        warps = [self.features(models.warp(moving, H, fixed.shape[2:])) for H in matrices]
+        if cfg.loss == "perceptual":
+            return {cfg.loss: average(F.l1_loss(warped, target) for warped in warps)}
+        if cfg.loss == "cosine":
+            return {cfg.loss: 1 - average(F.cosine_similarity(warped, target).mean() for warped in warps)}
+        weights = self.overlaps(fixed, moving, matrices, target.shape[2])
+        before = self.features(moving)
+        losses = [anchored_loss(warped, target, before, weight, cfg.margin) for warped, weight in zip(warps, weights)]
+        return {cfg.loss: average(losses)}
+
+    def with_labels(self, fixed: Tensor, moving: Tensor, H: Tensor, hidden: Tensor | None) -> dict[str, Tensor]:
+        cfg = self.cfg
+        estimates = self.model(fixed, moving)
+        distance = SUPERVISED[cfg.loss]
+        errors = [distance(estimate.moved.double(), models.project(H, estimate.points)) for estimate in estimates]
+        terms: dict[str, Tensor] = {cfg.loss: average(errors)}
+        rounds = [estimate.matches for estimate in estimates]
+        if cfg.model == "matcher":
+            terms["match"] = cfg.match_weight * average(match_loss(found, H) for found in rounds)
+        if cfg.model == "deep_matcher":
+            terms["match"] = cfg.match_weight * average(match_loss(found, H, hidden) for found in rounds)
+            terms["search"] = cfg.match_weight * search_loss(rounds[0], H, hidden)
+        return terms
+
+
+def anchored_loss(warped: Tensor, target: Tensor, before: Tensor, weight: Tensor, margin: float | None) -> Tensor:
+    """iHomE: one direction of biHomE, with a hinge at the margin."""
+    change = ((warped - target).abs() - (before - target).abs()).sum(1, keepdim=True)  # [B, 1, h, w]
+    if margin is not None:
+        change = (change + margin).relu()
+    per_pair = (weight * change).sum((1, 2, 3)) / weight.sum((1, 2, 3)).clamp(min=1)
+    return per_pair.mean()
+
+
+# ---- Ours: with labels, each cell of the matcher is also taught its own match
 
 
 def visible_cells(found: models.Matches, H: Tensor, hidden: Tensor | None) -> Tensor:
@@ -336,117 +385,7 @@ def match_loss(found: models.Matches, H: Tensor, hidden: Tensor | None = None) -
     return (entropy * visible + miss * (-found.log_scales).exp() / 2 + found.log_scales).mean()
 
 
-def anchored_loss(warped: Tensor, target: Tensor, before: Tensor, weight: Tensor, margin: float | None) -> Tensor:
-    """Triplet, iHomE and biHomE: warping must bring the features nearer to the target than they were before."""
-    change = ((warped - target).abs() - (before - target).abs()).sum(1, keepdim=True)  # [B, 1, h, w]
-    if margin is not None:
-        change = (change + margin).relu()
-    per_pair = (weight * change).sum((1, 2, 3)) / weight.sum((1, 2, 3)).clamp(min=1)
-    return per_pair.mean()
-
-
-def inconsistency(both_ways: Tensor) -> Tensor:
-    """How far there and back is from the identity. both_ways [2B, 3, 3] holds one direction and then the other."""
-    there, back = (both_ways / both_ways[:, 2:, 2:]).chunk(2)
-    identity = torch.eye(3, device=there.device)
-    return (there @ back - identity).square().sum((1, 2)).mean()
-
-
-def average(losses: Iterable[Tensor]) -> Tensor:
-    return torch.stack(list(losses)).mean()
-
-
-class Objective(nn.Module):
-    """A batch to its named loss terms. Every pass of a step is inside this one forward, as DDP needs."""
-
-    def __init__(self, model: nn.Module, cfg: Config) -> None:
-        super().__init__()
-        self.model = model
-        self.cfg = cfg
-        if cfg.loss in ON_RESNET_FEATURES:
-            self.loss_net = models.ResNet(cfg.depth, stages=1, weights=cfg.weights)
-            self.loss_net.requires_grad_(False).eval()
-
-    def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        fixed, window, H = synthesize(batch, self.cfg)
-        if self.cfg.loss in SUPERVISED:
-            terms = self.with_labels(fixed, middle(window, self.cfg), H, batch.get("blobs"))
-        else:
-            terms = self.without_labels(fixed, window)
-        return {"loss": torch.stack(list(terms.values())).sum(), **terms}
-
-    def with_labels(self, fixed: Tensor, moving: Tensor, H: Tensor, hidden: Tensor | None) -> dict[str, Tensor]:
-        cfg = self.cfg
-        estimates = self.model(fixed, moving)
-        distance = SUPERVISED[cfg.loss]
-        errors = [distance(estimate.moved.double(), models.project(H, estimate.points)) for estimate in estimates]
-        terms: dict[str, Tensor] = {cfg.loss: average(errors)}
-        rounds = [estimate.matches for estimate in estimates]
-        if cfg.model == "matcher":
-            terms["match"] = cfg.match_weight * average(match_loss(found, H) for found in rounds)
-        if cfg.model == "deep_matcher":
-            terms["match"] = cfg.match_weight * average(match_loss(found, H, hidden) for found in rounds)
-            terms["search"] = cfg.match_weight * search_loss(rounds[0], H, hidden)
-        return terms
-
-    def without_labels(self, fixed: Tensor, window: Tensor) -> dict[str, Tensor]:
-        """Each estimate must make the moving patch look like the fixed one."""
-        cfg = self.cfg
-        moving = middle(window, cfg)
-        if cfg.loss in TWO_WAY:  # the second half of the batch is the first, the other way round
-            both = [fixed, moving]
-            fixed = torch.cat(both)
-            moving = torch.cat(both[::-1])
-        matrices = [estimate.H for estimate in self.model(fixed, moving)]
-        fixed = self.grey(fixed)
-        moving = self.grey(moving)
-
-        if cfg.loss == "photometric":
-            window = self.grey(window)
-            return {cfg.loss: average(F.l1_loss(warp_window(window, H, cfg), fixed) for H in matrices)}
-
-        target = self.features(fixed)
-        warps = [self.features(models.warp(moving, H, fixed.shape[2:])) for H in matrices]
-        if cfg.loss == "perceptual":
-            return {cfg.loss: average(F.l1_loss(warped, target) for warped in warps)}
-        if cfg.loss == "cosine":
-            return {cfg.loss: 1 - average(F.cosine_similarity(warped, target).mean() for warped in warps)}
-
-        weights = self.overlaps(fixed, moving, matrices, target.shape[2])
-        before = target.roll(len(target) // 2, 0) if cfg.loss in TWO_WAY else self.features(moving)
-        margin = None if cfg.loss == "bihome" else cfg.margin
-        loss = average(anchored_loss(warped, target, before, weight, margin) for warped, weight in zip(warps, weights))
-        if cfg.loss not in TWO_WAY:
-            return {cfg.loss: loss}
-        both_directions = 2 * loss  # the papers add them
-        return {cfg.loss: both_directions, "consistency": cfg.mu * average(inconsistency(H) for H in matrices)}
-
-    def grey(self, image: Tensor) -> Tensor:
-        grey = models.standard_grey(image)
-        return F.instance_norm(grey, eps=0.01) if self.cfg.normalize else grey
-
-    def features(self, grey: Tensor) -> Tensor:
-        """What the label-free losses compare: Zhang's learned feature image, or a frozen ResNet's first stage."""
-        if self.cfg.loss == "triplet":
-            maps = self.model.get_submodule("content.features")(grey)
-        else:
-            self.loss_net.train(self.cfg.batch_stats)  # its weights are frozen either way
-            maps = self.loss_net(grey.expand(-1, 3, -1, -1))
-        # With neither this nor batch_stats, all features lie near those of a blur, and zooming in lowers the loss.
-        return F.instance_norm(maps.float(), eps=0.01) if self.cfg.normalize else maps.float()
-
-    def overlaps(self, fixed: Tensor, moving: Tensor, matrices: list[Tensor], cells: int) -> list[Tensor]:
-        """[B, 1, cells, cells] for each H: where both patches are seen, times Zhang's masks if there are any."""
-        content = getattr(self.model, "content", None)
-        mask_of = content.mask if content else torch.ones_like
-        fixed_mask = mask_of(fixed)
-        moving_mask = mask_of(moving)
-        weights = []
-        for H in matrices:
-            own = F.adaptive_avg_pool2d(fixed_mask, cells)
-            warped = F.adaptive_avg_pool2d(models.warp(moving_mask, H, fixed.shape[2:]), cells)
-            weights.append(own * warped)
-        return weights
+# ---- The optimiser of both
 
 
 def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
@@ -469,18 +408,12 @@ def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
 WORST = 1e6  # pixels: the error of an estimate that is not finite
 
 
-def pictures_of(first: np.ndarray, second: np.ndarray, H: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """`first` warped onto `second`, and an overlay: grey where they agree, magenta and green where they do not."""
-    warped = models.warp_photo(first, H, second.shape[:2])
-    return warped, np.dstack([warped[..., 1], second[..., 1], warped[..., 1]])
-
-
 def read_item(pair: data.Pair, cfg: Config, facts: dict) -> tuple:
     """Two whole photos and their true H, or the one sample of a synthetic pair."""
     if pair.matrix:
         assert isinstance(pair.first, Path) and pair.second
         return data.read_image(pair.first), data.read_image(pair.second), data.read_matrix(pair.matrix)
-    return (draw_pair(pair, cfg, np.random.default_rng(pair.seed), real=False),)  # the same pairs in every run
+    return (data.draw_pair(pair, cfg, np.random.default_rng(pair.seed), real=False),)  # the same pairs in every run
 
 
 def score(
@@ -507,8 +440,8 @@ def score(
     misses = torch.cat([models.project(H, corners), corners]) - models.project(truth, corners)  # ours, the identity's
     mace, baseline = misses.norm(dim=2).mean(1).nan_to_num(WORST, WORST).tolist()
     val_loss = misses[0].abs().mean().nan_to_num(WORST, WORST).item() if H.isfinite().all() else math.nan
-    warped, overlay = pictures_of(first, second, H)
-    _, true_overlay = pictures_of(first, second, truth)
+    warped, overlay = models.pictures_of(first, second, H)
+    _, true_overlay = models.pictures_of(first, second, truth)
     if cfg.mode == "eval" and cfg.output:
         data.write_image(Path(cfg.output, f"{pair.name}_overlay.png"), overlay)
     row = {"mace": mace, "baseline_mace": baseline, "val_loss": val_loss}
@@ -551,39 +484,10 @@ def register(model: nn.Module, cfg: Config, image: np.ndarray, target: np.ndarra
     return Alignment(H[0].cpu().numpy(), confidence, confidence >= OK)
 
 
-def align_frame(model: nn.Module, cfg: Config, frame: np.ndarray, target: np.ndarray) -> tuple[dict, np.ndarray]:
-    """Each frame of a video is aligned with the target on its own, so that errors do not add up."""
-    found = register(model, cfg, frame, target)
-    return found._asdict(), models.warp_photo(frame, torch.tensor(found.H)[None], target.shape[:2])
-
-
-def align_files(model: nn.Module, cfg: Config, device: torch.device, job: data.Job) -> dict[str, bool]:
-    """Write one job's files. Returns whether each of its pairs is ok, by name."""
-    if "video" in job.inputs:
-        return data.write_aligned_video(job, functools.partial(align_frame, model, cfg))
-    source = job.inputs["image"]
-    first = data.read_image(source)
-    second = data.read_image(job.inputs["target"])
-    found = register(model, cfg, first, second)
-    answer = found._asdict()
-    H = torch.tensor(found.H, device=device)[None]
-
-    first = data.with_alpha(first, source)
-    if cfg.canvas:
-        canvas, to_canvas = models.draw_canvas(first, data.with_alpha(second, job.inputs["target"]), H)
-        data.write_image(job.outputs["canvas"], canvas, like=source)
-        answer["target_to_canvas"] = to_canvas[0].tolist()
-        del canvas  # it may be huge
-    warped, overlay = pictures_of(first, second, H)
-    data.write_image(job.outputs["warped"], warped, like=source)
-    data.write_image(job.outputs["overlay"], overlay)
-    data.write_json(job.outputs["answer"], answer)
-    return {job.name: found.ok}
-
-
 def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) -> None:
-    jobs = data.homography_jobs(cfg.input, cfg.target, cfg.output, cfg.canvas)
-    data.predict_all(jobs, functools.partial(align_files, model, cfg, device), data.report_alignments)
+    from predict.homography import align_all
+
+    align_all(functools.partial(register, model, cfg), device, cfg.input, cfg.target, cfg.output, cfg.canvas)
 
 
 # ---- Train: from here on, the five scripts are the same

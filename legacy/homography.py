@@ -1,12 +1,17 @@
 """What only earlier releases of homography estimation reach."""
 
+import functools
 import heapq
 import itertools
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from models import Matcher
+from predict.homography import _align_files, _align_frame
+from predict.jobs import Job
 from toolbox.alignment import Guess, grow, guesses_by_stage, merit
 from toolbox.geometry import Pyramid, grid_over, stretch
 
@@ -29,3 +34,11 @@ def refine(model: Matcher, near: Pyramid, far: Pyramid, H: Tensor, side: int, st
     grown = [grow(model, near, far, Guess(start, everywhere), side, strides) for start in H.split(1)]
     best = max(grown, key=merit)
     return best.H, best.confidence
+
+
+def align_frame(script: Any, model: nn.Module, cfg: Any, frame: np.ndarray, target: np.ndarray) -> tuple:
+    return _align_frame(functools.partial(script.register, model, cfg), next(model.parameters()).device, frame, target)
+
+
+def align_files(script: Any, model: nn.Module, cfg: Any, device: torch.device, job: Job) -> dict[str, bool]:
+    return _align_files(functools.partial(script.register, model, cfg), device, job)

@@ -4,22 +4,23 @@ import functools
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from configurator import UserError
-from predict.jobs import Job, list_inputs, match_inputs, without_stray_videos
-from toolbox.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, replacing, to_json
-from toolbox.geometry import Pyramid, area_scales, draw_in_pieces, grid_over, project, view_at
-from toolbox.images import read_alpha, read_image
+from predict.jobs import Job, list_inputs, match_inputs, predict_all, without_stray_videos
+from toolbox.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, replacing, to_json, write_json
+from toolbox.geometry import Pyramid, area_scales, draw_in_pieces, grid_over, pictures_of, project, view_at, warp_photo
+from toolbox.images import read_alpha, read_image, write_image
 from toolbox.messages import counted, progress, say, some, warn_on_rank_0, warn_once
 from toolbox.tensors import constant, pixel_grid
 from toolbox.video import is_video, read_video, video_length, video_rate, video_suffix, write_video
 
 CANVAS_PIXELS = 50_000_000
+_Register = Callable[[np.ndarray, np.ndarray], Any]  # the script's `register`, with its model: gives an Alignment
 
 
 def homography_jobs(source: str, target: str, output: str, canvas: bool = False) -> list[Job]:
@@ -125,3 +126,40 @@ def report_alignments(results: list[dict[str, bool]]) -> None:
         say(f'{len(failed)} of {len(verdicts)} pairs could not be aligned ("ok": false): {some(failed, 20)}')
     else:
         say(f"aligned {counted(len(verdicts), 'pair')}")
+
+
+def _align_frame(register: _Register, device: torch.device, frame: np.ndarray, target: np.ndarray) -> tuple:
+    """Each frame of a video is aligned with the target on its own, so that errors do not add up."""
+    found = register(frame, target)
+    H = torch.tensor(found.H, device=device)[None]
+    return found._asdict(), warp_photo(frame, H, target.shape[:2])
+
+
+def _align_files(register: _Register, device: torch.device, job: Job) -> dict[str, bool]:
+    """Write one job's files. Returns whether each of its pairs is ok, by name."""
+    if "video" in job.inputs:
+        return write_aligned_video(job, functools.partial(_align_frame, register, device))
+    source = job.inputs["image"]
+    first = read_image(source)
+    second = read_image(job.inputs["target"])
+    found = register(first, second)
+    answer = found._asdict()
+    H = torch.tensor(found.H, device=device)[None]
+
+    first = with_alpha(first, source)
+    if "canvas" in job.outputs:
+        canvas, to_canvas = draw_canvas(first, with_alpha(second, job.inputs["target"]), H)
+        write_image(job.outputs["canvas"], canvas, like=source)
+        answer["target_to_canvas"] = to_canvas[0].tolist()
+        del canvas  # it may be huge
+    warped, overlay = pictures_of(first, second, H)
+    write_image(job.outputs["warped"], warped, like=source)
+    write_image(job.outputs["overlay"], overlay)
+    write_json(job.outputs["answer"], answer)
+    return {job.name: found.ok}
+
+
+def align_all(register: _Register, device: torch.device, source: str, target: str, output: str, canvas: bool) -> None:
+    """Predict mode."""
+    jobs = homography_jobs(source, target, output, canvas)
+    predict_all(jobs, functools.partial(_align_files, register, device), report_alignments)

@@ -66,7 +66,7 @@ def test_the_distortion_agrees_with_opencvs_hsv():
         [1, 0.7, 1]
     ) + np.float32([15, 0, 0])
     hsv[..., 0] %= 360
-    ours = homography.distort(
+    ours = models.distort(
         torch.tensor(image).permute(2, 0, 1)[None], torch.tensor([[0.1, -0.2, -0.3, 0.25, 2, 0, 1]]), False
     )
     assert ours[0].permute(1, 2, 0).numpy() == pytest.approx(
