@@ -97,3 +97,35 @@ def compressed(image: np.ndarray, quality: int) -> np.ndarray:
     file = io.BytesIO()
     Image.fromarray(image).save(file, "JPEG", quality=quality)
     return np.array(Image.open(file))
+
+
+def film_collage(photos: list[np.ndarray], masks: list[np.ndarray], t: float, rng: np.random.Generator) -> np.ndarray:
+    """uint8 [5, side, side, 3]: four inputs and the frame at t. One photo is the backdrop; the others are cut out."""
+    is_cartoon = rng.random() < 0.1
+    if is_cartoon:
+        photos = [flatten_colours(photo) for photo in photos]
+    has_overlay = rng.random() < 0.25
+    is_fixed = rng.random() < (0.2 if has_overlay else 0.7)
+    pace = math.exp(rng.uniform(1, 2.9))  # pixels a gap
+
+    back, *things = rng.permutation(len(photos))
+    opaque = np.dstack([photos[back], np.full_like(masks[back], 255)])
+    zoom = COLLAGE_SIDE * rng.uniform(1.5, 2) / min(opaque.shape[:2])
+    movers = [make_mover(opaque, zoom, 0 if is_fixed else pace * rng.uniform(0.1, 0.6), True, rng)]
+    for thing in things:
+        picture = np.dstack([photos[thing], masks[thing]])
+        zoom = COLLAGE_SIDE * rng.uniform(0.4, 1.2) / min(picture.shape[:2])
+        movers.append(make_mover(picture, zoom, pace * rng.uniform(0.3, 1.2), False, rng))
+    if has_overlay:
+        at_rest = np.stack([np.eye(2, 3), np.zeros((2, 3)), np.zeros((2, 3))])
+        movers.append(Mover(draw_overlay(rng), at_rest))
+
+    shutter = 0 if is_cartoon else rng.choice([0, 0.25, 0.5])  # gaps
+    grain = rng.choice([0, 0.5, 1.5])  # grey levels
+    quality = int(rng.integers(80, 100))
+    frames = []
+    for time in (*COLLAGE_TIMES, t):
+        image = film(movers, time, shutter) + grain * rng.standard_normal((COLLAGE_SIDE, COLLAGE_SIDE, 1), np.float32)
+        image = image.clip(0, 255).round().astype(np.uint8)
+        frames.append(compressed(image, quality) if grain else image)
+    return np.stack(frames)

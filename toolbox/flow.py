@@ -1,14 +1,20 @@
 """Optical flow that is computed, not learned. A flow is [B, 2, H, W], x first, in pixels of its own grid."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from toolbox.tensors import double, full_precision, halve, resize_maps
+from toolbox.tensors import double, full_precision, halve, resize_maps, to_float
 
 SEARCH_RADIUS = 8  # pixels of a pyramid level
 SEARCHED_SIDES = range(21, 81)  # the shorter sides of the levels that are searched
 FLOW_PIXELS = 600_000  # a larger level only inherits the flow of the one below
+
+
+def stack_frames(images: list[np.ndarray], device: torch.device) -> Tensor:
+    """N of uint8 [H, W, 3] to float [1, N, 3, H, W]."""
+    return to_float(torch.tensor(np.stack(images), device=device))[None]
 
 
 @full_precision
@@ -166,6 +172,11 @@ def track_motion(frames: Tensor) -> Tensor:
         accelerations = accelerations_of(pair, torch.cat([small[0], small[3]]), flow)
     fields = torch.stack([flow, dominant_flow(flow), *accelerations], 1)
     return torch.stack(fields.chunk(2), 1)
+
+
+def track_images(images: list[np.ndarray]) -> np.ndarray:
+    """The same for a loader, from four of uint8 [H, W, 3]: float16 [2, 4, 2, H / 2, W / 2]."""
+    return track_motion(stack_frames(images, torch.device("cpu")))[0].half().numpy()
 
 
 def splat(values: Tensor, flow: Tensor, priority: Tensor) -> tuple[Tensor, Tensor]:
