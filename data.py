@@ -39,17 +39,7 @@ from toolbox.coco import (
     write_panoptic,
     write_panoptic_summaries,
 )
-from toolbox.collages import (
-    COLLAGE_SIDE,
-    COLLAGE_TIMES,
-    Mover,
-    compressed,
-    draw_overlay,
-    film,
-    flatten_colours,
-    limbs_mask,
-    make_mover,
-)
+from toolbox.collages import film_collage, limbs_mask
 from toolbox.colours import draw_camera
 from toolbox.files import (
     IMAGE_SUFFIXES,
@@ -73,6 +63,7 @@ from toolbox.files import (
     write_json,
 )
 from toolbox.fingerprint import file_version
+from toolbox.flow import track_images
 from toolbox.geometry import viewpoint
 from toolbox.images import (
     Levels,
@@ -705,6 +696,7 @@ def read_matrix(path: Path) -> np.ndarray:
 
 
 PIECE_FRAMES = 16  # frames: a video is cut into pieces this long, which are quick to decode
+COLLAGES_PER_CLIP = 10  # few enough to be stored
 SNU_FILM_LEVELS = ("easy", "medium", "hard", "extreme")
 
 
@@ -931,34 +923,7 @@ def make_collage(clip: Clip, cutouts: tuple[Cutout, ...], seed: int, t: float) -
         photos.append(read_image(cutout.image))
         masks.append(read_mask(cutout.mask))
         check_sizes(photos[-1], cutout.image, masks[-1], cutout.mask)
-    is_cartoon = rng.random() < 0.1
-    if is_cartoon:
-        photos = [flatten_colours(photo) for photo in photos]
-    has_overlay = rng.random() < 0.25
-    is_fixed = rng.random() < (0.2 if has_overlay else 0.7)
-    pace = math.exp(rng.uniform(1, 2.9))  # pixels a gap
-
-    back, *things = rng.permutation(len(photos))
-    opaque = np.dstack([photos[back], np.full_like(masks[back], 255)])
-    zoom = COLLAGE_SIDE * rng.uniform(1.5, 2) / min(opaque.shape[:2])
-    movers = [make_mover(opaque, zoom, 0 if is_fixed else pace * rng.uniform(0.1, 0.6), True, rng)]
-    for thing in things:
-        picture = np.dstack([photos[thing], masks[thing]])
-        zoom = COLLAGE_SIDE * rng.uniform(0.4, 1.2) / min(picture.shape[:2])
-        movers.append(make_mover(picture, zoom, pace * rng.uniform(0.3, 1.2), False, rng))
-    if has_overlay:
-        at_rest = np.stack([np.eye(2, 3), np.zeros((2, 3)), np.zeros((2, 3))])
-        movers.append(Mover(draw_overlay(rng), at_rest))
-
-    shutter = 0 if is_cartoon else rng.choice([0, 0.25, 0.5])  # gaps
-    grain = rng.choice([0, 0.5, 1.5])  # grey levels
-    quality = int(rng.integers(80, 100))
-    frames = []
-    for time in (*COLLAGE_TIMES, t):
-        image = film(movers, time, shutter) + grain * rng.standard_normal((COLLAGE_SIDE, COLLAGE_SIDE, 1), np.float32)
-        image = image.clip(0, 255).round().astype(np.uint8)
-        frames.append(compressed(image, quality) if grain else image)
-    return np.stack(frames)
+    return film_collage(photos, masks, t, rng)
 
 
 def window_around(first: int, gap: int, length: int) -> list[int]:
@@ -967,6 +932,113 @@ def window_around(first: int, gap: int, length: int) -> list[int]:
     before = first - gap if first >= gap else first
     after = second + gap if second + gap < length else second
     return [before, first, second, after]
+
+
+class _CropSettings(Protocol):
+    """What a training sample reads of the script's Config."""
+
+    size: int
+    inner_steps: int
+    any_t_share: float
+    shrink_share: float
+    collage_share: float
+    cutouts: str
+
+    @property
+    def model(self) -> str: ...
+
+
+def middle_only(cfg: _CropSettings) -> bool:
+    return cfg.model in ("sepconv", "cain")
+
+
+def choose_frames(length: int, cfg: _CropSettings, rng: np.random.Generator) -> tuple[list[int], int, float]:
+    """In a clip of this length: the places of four inputs, the place of the target, and its time."""
+    any_t = rng.random() < cfg.any_t_share and not middle_only(cfg)
+    gap = int(rng.integers(3, 5)) if any_t else 2
+    gap = min(gap, (length - 1) // 3 if cfg.inner_steps else length - 1)
+    has_room = length > 3 * gap  # for four distinct inputs, as in validation and in the middle of a video
+    margin = gap if has_room and (cfg.inner_steps or cfg.model == "splat") else 0
+    first = int(rng.integers(margin, length - gap - margin))
+    offset = int(rng.integers(1, gap))
+    return window_around(first, gap, length), first + offset, offset / gap
+
+
+def choose_collage(clip: Clip, cfg: _CropSettings, rng: np.random.Generator) -> tuple[Clip, float]:
+    """One of the clip's collages, as a clip of four inputs and a target; and the target's time."""
+    own_rng = np.random.default_rng([rng.integers(COLLAGES_PER_CLIP), *clip.name.encode(errors="replace")])
+    known = list_cutouts(cfg.cutouts)
+    cutouts = tuple(known[i] for i in own_rng.integers(len(known), size=2)) if known else ()
+    t = 0.5 if middle_only(cfg) or own_rng.random() < 0.5 else own_rng.uniform(0.1, 0.9)
+    collage = Collage(clip, cutouts, int(own_rng.integers(2**31)), t)
+    return clip._replace(source=collage, frames=range(5)), t
+
+
+def choose_crop(a: np.ndarray, b: np.ndarray, cfg: _CropSettings, rng: np.random.Generator) -> tuple[int, int]:
+    """Its top and left: even, since the motion has half the size."""
+    height, width = a.shape[:2]
+    changes = {}
+    for _ in range(2 if cfg.model == "splat" else 1):  # the livelier of two: a fixed camera's frame is mostly still
+        top = 2 * int(rng.integers((height - cfg.size) // 2 + 1))
+        left = 2 * int(rng.integers((width - cfg.size) // 2 + 1))
+        probe = np.s_[top : top + cfg.size : 4, left : left + cfg.size : 4]
+        changes[top, left] = np.abs(a[probe].astype(int) - b[probe]).sum()
+    return max(changes, key=changes.__getitem__)
+
+
+class ClipCrop(NamedTuple):
+    frames: np.ndarray  # uint8 [5, size, size, 3]: four inputs, then the target
+    t: float  # of the target
+    clip: Clip
+    indices: tuple[int, ...]  # of the inputs in the clip; empty if the crop is the whole picture, enlarged
+    clip_t: float  # t before any reversal
+    window: tuple  # the crop's place in maps of half the frames' size
+    signs: np.ndarray  # of time, x and y: -1 where the crop is reversed
+
+
+def draw_crop(clip: Clip, cfg: _CropSettings, rng: np.random.Generator) -> ClipCrop:
+    """A training sample of the clip or of one of its collages: cropped, flipped, and perhaps played backwards."""
+    if cfg.collage_share and rng.random() < cfg.collage_share:
+        clip, t = choose_collage(clip, cfg, rng)
+        indices = [0, 1, 2, 3]
+        target = 4
+    else:
+        indices, target, t = choose_frames(len(clip.frames), cfg, rng)
+        if cfg.shrink_share and rng.random() < cfg.shrink_share:
+            clip = clip._replace(shrink=2)
+    frames = read_frames(clip, [*indices, target])
+    if not cfg.inner_steps and rng.random() < (0.35 if cfg.model == "splat" else 0.2):  # as in a clip of two frames
+        frames[0] = frames[1]
+        frames[3] = frames[2]
+    if min(frames[0].shape[:2]) < cfg.size:
+        frames = [cover(frame, cfg.size, cfg.size) for frame in frames]
+        indices = []
+
+    top, left = choose_crop(frames[1], frames[2], cfg, rng)
+    crops = np.stack([frame[top : top + cfg.size, left : left + cfg.size] for frame in frames])
+    window = np.s_[..., top // 2 : (top + cfg.size) // 2, left // 2 : (left + cfg.size) // 2]
+    signs = rng.choice([1, -1], 3)
+    turn, across, down = signs
+    order = [0, 1, 2, 3, 4] if turn > 0 else [3, 2, 1, 0, 4]
+    crops = crops[order, ::down, ::across].copy()
+    return ClipCrop(crops, t if turn > 0 else 1 - t, clip, tuple(indices), t, window, signs)
+
+
+@stored
+def _clip_motion(clip: Clip, indices: tuple[int, ...]) -> np.ndarray:
+    return track_images(read_frames(clip, indices))
+
+
+def crop_motion(crop: ClipCrop) -> np.ndarray:
+    """float32 [2, 4, 2, size / 2, size / 2]: the crop's part of the motion that is found on whole frames."""
+    if crop.frames.shape[1] % 2:
+        raise UserError("whole_frames needs an even size")
+    turn, across, down = crop.signs
+    if crop.indices:
+        motion = _clip_motion(crop.clip, crop.indices)[crop.window]
+    else:
+        motion = track_images(list(crop.frames[:4][::turn, ::down, ::across]))
+    return motion[::turn, ..., ::down, ::across] * np.array([across, down], np.float32)[:, None, None]
 
 
 # ---- Panoptic segmentation

@@ -27,7 +27,7 @@ from configurator import moved_names
 from toolbox.alignment import HOPELESS, PLAUSIBLE, align_photos
 from toolbox.backbones import BasicBlock, ConvNorm, Dino, MobileBlock, Residual, ResNet, UNet, frozen_dino
 from toolbox.colours import change_camera, draw_camera, masked_mean, raise_to, transfer_colours
-from toolbox.flow import backwarp, blur, distance, splat, swapped, track_motion
+from toolbox.flow import backwarp, blur, distance, splat, stack_frames, swapped, track_motion
 from toolbox.geometry import (
     cell_centres,
     corners_of,
