@@ -1,11 +1,15 @@
-"""Video frame interpolation, with meta-learning that adapts the network to each scene.
+"""Video frame interpolation, with meta-learning that adapts the network to each scene. See docs/interp.md.
+
+The paper is Choi et al., "Scene-Adaptive Video Frame Interpolation via Meta-Learning" (SAVFI, CVPR 2020). A trained
+two-frame backbone takes a gradient step on each scene's own frames, and is meta-trained to gain from that step:
+
+    torchrun --nproc_per_node=4 train_interp.py config/interp_savfi.py --data=vimeo_septuplet --init_from=plain/last.pt
+
+Ours, the default, is the backbone `splat`, trained plainly. It computes motion, and learns which motion to believe:
 
     python train_interp.py                                              # built-in moving layers
     python train_interp.py config/interp_cpu.py --data=clips
-    torchrun --nproc_per_node=4 train_interp.py config/interp_meta_cpu.py --data=clips --init_from=plain/last.pt
     python train_interp.py --mode=predict --input=in.mp4 --output=out.mp4 --fps=60
-
-After Choi et al., "Scene-Adaptive Video Frame Interpolation via Meta-Learning" (CVPR 2020). See docs/interp.md.
 """
 
 import contextlib
@@ -16,9 +20,8 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import asdict, dataclass
-from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal
 
@@ -44,19 +47,13 @@ Backbone = Literal["splat", "motion", "voxelflow", "superslomo", "rrin", "sepcon
 
 @dataclass
 class Config:
-    # Method
-    model: Backbone = "splat"  # the older motion, or a published one: voxelflow, superslomo, rrin, sepconv, dain, cain
+    # Both methods
+    model: Backbone = "splat"  # ours; the paper has voxelflow, superslomo, rrin, sepconv, dain and cain
     width: Count = 24  # of the U-Net's first level; the published ones have 32
-    taps: Count = 51  # of sepconv's kernels
-    authors_cain: bool = False  # cain with its authors' padding and output; init_from sets it for their weights
     loss: str = "log_mse"  # a weighted sum of l1, charbonnier, mse, log_mse and ssim, such as 1*l1+0.1*ssim
     size: Count = 128  # of a training crop
-    whole_frames: bool = False  # the loader finds the motion of whole frames and stores it; else it is found on crops
-    any_t_share: Share = 0.15  # of samples: a gap of 3 or 4 frames with the target anywhere in it
-    shrink_share: Share = 0.0  # of samples: frames at half their size, so with finer detail and slower motion
-    collage_share: Share = 0.0  # of samples: things moved over a photo, with fixed cameras, text and flat colours
-    cutouts: str = ""  # a folder with images/ and masks/, of things for the collages; empty: only strokes
     optimizer: Literal["adamw", "adamax", "sgd"] = "adamw"  # of the outer loop
+    # The paper
     inner_steps: Whole = 0  # of adaptation to each scene; 0: plain training and prediction
     inner_lr: Amount = 1e-4  # the adam and adamax rules move every weight by about this much
     inner_rule: Literal["sgd", "adam", "adamax"] = "adam"  # the direction of an inner step
@@ -67,6 +64,14 @@ class Config:
     multi_step: Whole = 0  # steps over which the loss moves from every inner step to the last one
     support: Literal["direct", "cycle"] = "direct"  # adapt on gaps twice as long, or on interpolated frames
     support_size: Count = 256  # adapt on a central crop of at most this side
+    taps: Count = 51  # of sepconv's kernels
+    authors_cain: bool = False  # cain with its authors' padding and output; init_from sets it for their weights
+    # Ours
+    whole_frames: bool = False  # the loader finds the motion of whole frames and stores it; else it is found on crops
+    any_t_share: Share = 0.15  # of samples: a gap of 3 or 4 frames with the target anywhere in it
+    shrink_share: Share = 0.0  # of samples: frames at half their size, so with finer detail and slower motion
+    collage_share: Share = 0.0  # of samples: things moved over a photo, with fixed cameras, text and flat colours
+    cutouts: str = ""  # a folder with images/ and masks/, of things for the collages; empty: only strokes
     # Data and training
     data: str = ""  # a folder or a video; empty: built-in data
     val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
@@ -110,14 +115,9 @@ OPERATIONAL = {*data.OPERATIONAL, "factor", "fps", "input_fps", "slow_motion", "
 MODEL_SETTINGS = ("model", "width", "taps", "authors_cain")  # init_from takes these from its checkpoint
 FIXED_FACTS: tuple[str, ...] = ()  # facts about the data that a resumed run must find unchanged
 
-# ---- Method
+# ---- What both share: losses, backbones and samples
 
 Weights = dict[str, Tensor]  # by name, in place of the backbone's own; empty: its own
-INNER_BETAS = (0.9, 0.99)  # of the inner adam and adamax rules
-INNER_LOSS_SCALE = 1024  # or fp16 would flush small gradients to zero
-COLLAGES_PER_CLIP = 10  # few enough to be stored
-FRAMES_AT_ONCE = 16  # new frames that predict makes from one look at a gap; it bounds the memory
-PLATEAU_PATIENCE = 5  # evaluations without a lower loss
 
 
 def ssim(first: Tensor, second: Tensor) -> Tensor:
@@ -175,6 +175,22 @@ def loss_terms(frame: Tensor, target: Tensor, cfg: Config) -> dict[str, Tensor]:
     return {"loss": total, **terms}
 
 
+def _backbone(cfg: Config) -> Callable[[int], nn.Module]:
+    """What builds it from its width."""
+    if cfg.model == "motion":
+        return models.MotionNet
+    backbones: dict[str, Callable[[int], nn.Module]] = {
+        "splat": models.SplatNet,
+        "voxelflow": models.VoxelFlow,
+        "superslomo": models.SuperSloMo,
+        "rrin": models.RRIN,
+        "sepconv": functools.partial(models.SepConv, taps=cfg.taps),
+        "dain": models.DAIN,
+        "cain": models.PublishedCAIN if cfg.authors_cain else models.CAIN,
+    }
+    return backbones[cfg.model]
+
+
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> models.Adaptable:
     loss_weights(cfg.loss)  # a mistake in it is reported now
     if cfg.tile < 16:
@@ -183,22 +199,8 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> models.Adaptable:
         raise UserError("learned rates and attenuation need --inner_steps=1 or more")
     if cfg.mode == "train" and cfg.inner_steps and cfg.compile:
         raise UserError("torch.compile cannot differentiate an inner loop; use --compile=false")
-    backbones: dict[str, Callable[[int], nn.Module]] = {
-        "splat": models.SplatNet,
-        "motion": models.MotionNet,
-        "voxelflow": models.VoxelFlow,
-        "superslomo": models.SuperSloMo,
-        "rrin": models.RRIN,
-        "sepconv": functools.partial(models.SepConv, taps=cfg.taps),
-        "dain": models.DAIN,
-        "cain": models.PublishedCAIN if cfg.authors_cain else models.CAIN,
-    }
-    backbone = backbones[cfg.model](cfg.width)
+    backbone = _backbone(cfg)(cfg.width)
     return models.Adaptable(backbone, cfg.rates, facts["trained_inner_steps"], cfg.attenuate)
-
-
-def middle_only(cfg: Config) -> bool:
-    return cfg.model in ("sepconv", "cain")
 
 
 def load_data(cfg: Config) -> tuple[list[data.Clip], list[data.Clip], dict]:
@@ -217,97 +219,21 @@ def load_data(cfg: Config) -> tuple[list[data.Clip], list[data.Clip], dict]:
     return clips, windows, {"trained_inner_steps": cfg.inner_steps}
 
 
-def motion_of(images: list[np.ndarray], t: float, backbone: str) -> np.ndarray:
-    """The motion that a backbone reads, of four whole frames: float16 [..., 2, H / 2, W / 2]."""
-    frames = stack_frames(images, torch.device("cpu"))
-    if backbone == "splat":
-        return models.track_motion(frames)[0].half().numpy()
-    return models.estimate_motion(frames, torch.full((1, 1, 1, 1), t))[0].half().numpy()
-
-
-def whole_motion(clip: data.Clip, indices: tuple, t: float, backbone: str = "motion") -> np.ndarray:
-    return motion_of(data.read_frames(clip, indices), t, backbone)
-
-
-cached_motion = data.stored(whole_motion)
-
-
-def choose_frames(length: int, cfg: Config, rng: np.random.Generator) -> tuple[list[int], int, float]:
-    """In a clip of this length: the places of four inputs, the place of the target, and its time."""
-    any_t = rng.random() < cfg.any_t_share and not middle_only(cfg)
-    gap = int(rng.integers(3, 5)) if any_t else 2
-    gap = min(gap, (length - 1) // 3 if cfg.inner_steps else length - 1)
-    has_room = length > 3 * gap  # for four distinct inputs, as in validation and in the middle of a video
-    margin = gap if has_room and (cfg.inner_steps or cfg.model == "splat") else 0
-    first = int(rng.integers(margin, length - gap - margin))
-    offset = int(rng.integers(1, gap))
-    return data.window_around(first, gap, length), first + offset, offset / gap
-
-
-def choose_collage(clip: data.Clip, cfg: Config, rng: np.random.Generator) -> tuple[data.Clip, float]:
-    """One of the clip's collages, as a clip of four inputs and a target; and the target's time."""
-    own_rng = np.random.default_rng([rng.integers(COLLAGES_PER_CLIP), *clip.name.encode(errors="replace")])
-    known = data.list_cutouts(cfg.cutouts)
-    cutouts = tuple(known[i] for i in own_rng.integers(len(known), size=2)) if known else ()
-    t = 0.5 if middle_only(cfg) or own_rng.random() < 0.5 else own_rng.uniform(0.1, 0.9)
-    collage = data.Collage(clip, cutouts, int(own_rng.integers(2**31)), t)
-    return clip._replace(source=collage, frames=range(5)), t
-
-
-def choose_crop(a: np.ndarray, b: np.ndarray, cfg: Config, rng: np.random.Generator) -> tuple[int, int]:
-    """Its top and left: even, since the motion has half the size."""
-    height, width = a.shape[:2]
-    changes = {}
-    for _ in range(2 if cfg.model == "splat" else 1):  # the livelier of two: a fixed camera's frame is mostly still
-        top = 2 * int(rng.integers((height - cfg.size) // 2 + 1))
-        left = 2 * int(rng.integers((width - cfg.size) // 2 + 1))
-        probe = np.s_[top : top + cfg.size : 4, left : left + cfg.size : 4]
-        changes[top, left] = np.abs(a[probe].astype(int) - b[probe]).sum()
-    return max(changes, key=changes.__getitem__)
-
-
 def make_sample(
     train_set: list[data.Clip], cfg: Config, step: int, position: int, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
     """Four inputs and then the target, uint8 [5, size, size, 3]: cropped, flipped, and perhaps played backwards."""
-    clip = train_set[rng.integers(len(train_set))]
-    if cfg.collage_share and rng.random() < cfg.collage_share:
-        clip, t = choose_collage(clip, cfg, rng)
-        indices = [0, 1, 2, 3]
-        target = 4
-    else:
-        indices, target, t = choose_frames(len(clip.frames), cfg, rng)
-        if cfg.shrink_share and rng.random() < cfg.shrink_share:
-            clip = clip._replace(shrink=2)
-    frames = data.read_frames(clip, [*indices, target])
-    if not cfg.inner_steps and rng.random() < (0.35 if cfg.model == "splat" else 0.2):  # as in a clip of two frames
-        frames[0] = frames[1]
-        frames[3] = frames[2]
-    too_small = min(frames[0].shape[:2]) < cfg.size
-    if too_small:
-        frames = [data.cover(frame, cfg.size, cfg.size) for frame in frames]
-    top, left = choose_crop(frames[1], frames[2], cfg, rng)
-    crops = np.stack([frame[top : top + cfg.size, left : left + cfg.size] for frame in frames])
-    turn, across, down = rng.choice([1, -1], 3)  # -1 reverses time, x or y
-    order = [0, 1, 2, 3, 4] if turn > 0 else [3, 2, 1, 0, 4]
+    crop = data.draw_crop(train_set[rng.integers(len(train_set))], cfg, rng)
     early_weight = max(1 - step / cfg.multi_step, 0.03) if step < cfg.multi_step else 0
     sample = {
-        "frames": crops[order, ::down, ::across].copy(),
-        "t": np.array(t if turn > 0 else 1 - t, np.float32),
+        "frames": crop.frames,
+        "t": np.array(crop.t, np.float32),
         "early_weight": np.array(early_weight, np.float32),
     }
-    if cfg.whole_frames and cfg.model in ("splat", "motion"):
-        if cfg.size % 2:
-            raise UserError("whole_frames needs an even size")
-        if too_small:  # the crop is the whole frame
-            motion = motion_of(frames[:4], t, cfg.model)
-        else:
-            motion = cached_motion(clip, tuple(indices), t if cfg.model == "motion" else 0.5, cfg.model)
-        motion = motion[..., top // 2 : (top + cfg.size) // 2, left // 2 : (left + cfg.size) // 2]
-        signs = np.array([across, down], np.float32)[:, None, None]
-        if cfg.model == "motion":  # its flows all point forwards in time; splat's point from each frame to the other
-            signs *= turn
-        sample["motion"] = motion[::turn, ..., ::down, ::across] * signs
+    if cfg.whole_frames and cfg.model == "splat":
+        sample["motion"] = data.crop_motion(crop)
+    if cfg.whole_frames and cfg.model == "motion":
+        sample["motion"] = data.crop_motion_at_t(crop)
     return sample
 
 
@@ -318,6 +244,13 @@ def interpolate(
     if not isinstance(t, Tensor):
         t = frames.new_full([len(frames)], t)
     return torch.func.functional_call(model.backbone, weights, (frames, t.view(-1, 1, 1, 1), *motion))
+
+
+# ---- The paper: an inner loop adapts the backbone to a scene, and the outer one trains it for that
+
+INNER_BETAS = (0.9, 0.99)  # of the inner adam and adamax rules
+INNER_LOSS_SCALE = 1024  # or fp16 would flush small gradients to zero
+PLATEAU_PATIENCE = 5  # evaluations without a lower loss
 
 
 def support_loss(model: models.Adaptable, weights: Weights, frames: Tensor, cfg: Config) -> Tensor:
@@ -393,6 +326,14 @@ def adapt(model: models.Adaptable, frames: Tensor, cfg: Config) -> list[Weights]
     return steps
 
 
+def scene_weights(model: models.Adaptable, frames: Tensor, cfg: Config) -> Weights:
+    """Weights adapted to [1, 4, 3, H, W]; none if it has fewer than four different frames."""
+    if not cfg.inner_steps or any(torch.equal(frames[0, i], frames[0, i + 1]) for i in range(3)):
+        return {}
+    weights = adapt(model, frames[0], cfg)[-1]
+    return {name: weight.detach() for name, weight in weights.items()}
+
+
 class Objective(nn.Module):
     """A batch to its named loss terms. Every pass of a step is inside this one forward, as DDP needs."""
 
@@ -420,7 +361,7 @@ class Objective(nn.Module):
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         frames = models.to_float(batch["frames"]).to(batch["t"].dtype)  # [B, 5, 3, size, size]
         query = [batch[key] for key in ("t", "motion") if key in batch]
-        if not self.cfg.inner_steps:
+        if not self.cfg.inner_steps:  # plain training: ours, and the paper's first stage
             return self.query_terms({}, frames, *query)
         tasks = []
         for i in range(len(frames)):
@@ -461,15 +402,7 @@ def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
     return {"lr": cfg.lr * decay * warmup}
 
 
-# ---- Evaluate
-
-
-def scene_weights(model: models.Adaptable, frames: Tensor, cfg: Config) -> Weights:
-    """Weights adapted to [1, 4, 3, H, W]; none if it has fewer than four different frames."""
-    if not cfg.inner_steps or any(torch.equal(frames[0, i], frames[0, i + 1]) for i in range(3)):
-        return {}
-    weights = adapt(model, frames[0], cfg)[-1]
-    return {name: weight.detach() for name, weight in weights.items()}
+# ---- Ours: motion that is computed once a gap, and a frame at any time and size
 
 
 def scene_motion(frames: Tensor, cfg: Config) -> Tensor | None:
@@ -490,7 +423,7 @@ def render(
     motion: Tensor | None = None,
 ) -> Tensor:
     """The frame at t, for any t and any size. `motion` is scene_motion(frames), if that is at hand."""
-    if middle_only(cfg) and t != 0.5 and depth:  # close in on t by halving
+    if data.middle_only(cfg) and t != 0.5 and depth:  # close in on t by halving
         half = render(model, weights, frames, 0.5, cfg).clamp(0, 1)
         a, b = (frames[:, 1], half) if t < 0.5 else (half, frames[:, 2])
         return render(model, weights, torch.stack([a, a, b, b], 1), 2 * t % 1, cfg, depth - 1)
@@ -499,9 +432,7 @@ def render(
     return models.in_tiles(lambda tile, *part: interpolate(model, weights, tile, t, *part), frames, cfg.tile, motion)
 
 
-def stack_frames(images: list[np.ndarray], device: torch.device) -> Tensor:
-    """N of uint8 [H, W, 3] to float [1, N, 3, H, W]."""
-    return models.to_float(torch.tensor(np.stack(images), device=device))[None]
+# ---- Evaluate
 
 
 def quality(frame: Tensor, target: Tensor) -> tuple[float, float]:
@@ -522,7 +453,7 @@ def score(
 ) -> tuple[dict, list]:
     """The scores of one validation item, and its row of the preview."""
     *inputs, truth = loaded or read_item(clip, cfg, {})
-    frames = stack_frames(inputs, device)
+    frames = models.stack_frames(inputs, device)
     target = models.to_tensor(truth, device)
     weights = scene_weights(model, frames, cfg)
     motion = scene_motion(frames, cfg)
@@ -565,7 +496,7 @@ def inbetween(
     results = [images[2] if t == 1 else images[1] for t in times]
     new = [i for i, t in enumerate(times) if 0 < t < 1]
     if new and not np.array_equal(images[1], images[2]):
-        frames = stack_frames(list(images), next(model.parameters()).device)
+        frames = models.stack_frames(list(images), next(model.parameters()).device)
         weights = scene_weights(model, frames, cfg)
         motion = scene_motion(frames, cfg)
         for i in new:
@@ -573,39 +504,10 @@ def inbetween(
     return results
 
 
-def cut_between(device: torch.device, a: np.ndarray, b: np.ndarray) -> bool:
-    thumbnails = [models.to_tensor(data.resize(image, 72, 96), device) for image in (a, b)]
-    return models.is_cut(*thumbnails)
-
-
-def retime(
-    model: models.Adaptable,
-    frames: Iterator[data.Timed],
-    rate: Fraction,
-    hold: Fraction,
-    cfg: Config,
-    device: torch.device,
-) -> Iterator[data.Timed]:
-    """(time, image) pairs at a new rate. The last frame lasts `hold` seconds."""
-    count = 0
-    for start, end, images in data.gaps(frames, hold, functools.partial(cut_between, device)):
-        numbers = range(count, math.ceil(end * rate))  # of the new frames in this gap
-        count += len(numbers)
-        for first in range(0, len(numbers), FRAMES_AT_ONCE):
-            seconds = [number / rate for number in numbers[first : first + FRAMES_AT_ONCE]]
-            times = [max(float((second - start) / (end - start)), 0) for second in seconds]
-            yield from zip(seconds, inbetween(model, cfg, images, times))
-
-
 def predict(model: models.Adaptable, cfg: Config, facts: dict, device: torch.device) -> None:
-    for name, rate in (("fps", cfg.fps), ("input_fps", cfg.input_fps)):
-        if rate and not 0.01 <= rate <= 50_000:
-            raise UserError(f"{name}={rate}: a frame rate must be between 0.01 and 50000")
-    jobs = data.interp_jobs(cfg.input, cfg.output)
-    at_new_rate = functools.partial(retime, model, cfg=cfg, device=device)
-    data.predict_all(
-        jobs, functools.partial(data.retime_clip, at_new_rate, cfg.factor, cfg.fps, cfg.input_fps, cfg.slow_motion)
-    )
+    from predict.interp import retime_files
+
+    retime_files(functools.partial(inbetween, model, cfg), cfg, device)
 
 
 # ---- Train: from here on, the five scripts are the same

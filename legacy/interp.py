@@ -1,19 +1,34 @@
 """What only earlier releases of interpolation reach: the backbone `motion`, whose flow passes through time t."""
 
+import functools
 import itertools
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from configurator import UserError
+from data import Clip, ClipCrop, read_frames
 from models import trunk
-from toolbox.flow import backwarp, blur, estimate_flow, mismatch, neighbours
+from predict.interp import Timed, at_new_rate
+from toolbox.cache import stored
+from toolbox.flow import backwarp, blur, estimate_flow, mismatch, neighbours, stack_frames, track_images
 from toolbox.tensors import double, halve
 
 DEFAULTS: dict[str, dict] = {  # by release: the settings that were otherwise in the next one
     "0.1": {"model": "motion"},
     "0.2": {},
 }
+
+
+def retime(
+    script: Any, model: Any, frames: Iterator[Timed], rate: Fraction, hold: Fraction, cfg: Any, device: torch.device
+) -> Iterator[Timed]:
+    return at_new_rate(functools.partial(script.inbetween, model, cfg), device, frames, rate, hold)
 
 
 def cubic_quarter(centre: Tensor, near: Tensor, far: Tensor, behind: Tensor) -> Tensor:
@@ -50,6 +65,33 @@ def estimate_motion(frames: Tensor, t: Tensor) -> Tensor:
     before = backwarp(before, -(t + 0.5) * flow)  # read where the pixel is in the middle of that gap
     after = backwarp(after, (1.5 - t) * flow)
     return torch.stack([before, flow, after], 1)
+
+
+def motion_of(images: list[np.ndarray], t: float, backbone: str) -> np.ndarray:
+    """The motion that a backbone reads, of four whole frames: float16 [..., 2, H / 2, W / 2]."""
+    if backbone == "splat":
+        return track_images(images)
+    frames = stack_frames(images, torch.device("cpu"))
+    return estimate_motion(frames, torch.full((1, 1, 1, 1), t))[0].half().numpy()
+
+
+def whole_motion(clip: Clip, indices: tuple, t: float, backbone: str = "motion") -> np.ndarray:
+    return motion_of(read_frames(clip, indices), t, backbone)
+
+
+cached_motion = stored(whole_motion)
+
+
+def crop_motion_at_t(crop: ClipCrop) -> np.ndarray:
+    """As `data.crop_motion`, for the backbone `motion`. Its flows all point forwards in time."""
+    if crop.frames.shape[1] % 2:
+        raise UserError("whole_frames needs an even size")
+    turn, across, down = crop.signs
+    if crop.indices:
+        motion = cached_motion(crop.clip, crop.indices, crop.clip_t, "motion")[crop.window]
+    else:
+        motion = motion_of(list(crop.frames[:4][::turn, ::down, ::across]), crop.clip_t, "motion")
+    return motion[::turn, ..., ::down, ::across] * np.array([turn * across, turn * down], np.float32)[:, None, None]
 
 
 def magnitude(x: Tensor, floor: float) -> Tensor:

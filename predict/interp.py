@@ -1,6 +1,7 @@
 """People's videos and folders of frames at a new rate, with their cuts and held frames."""
 
 import collections
+import functools
 import itertools
 import math
 import re
@@ -8,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,11 +17,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from configurator import UserError
-from predict.jobs import Job, list_inputs, protect
+from predict.jobs import Job, list_inputs, predict_all, protect
 from toolbox.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, describe_folder, list_files
 from toolbox.flow import backwarp, blur, estimate_flow
 from toolbox.images import check_sizes, levels_of, read_channels, read_image, resize, write_image
 from toolbox.messages import counted, progress, warn_once
+from toolbox.tensors import to_tensor
 from toolbox.video import (
     is_video,
     names_video,
@@ -33,6 +35,7 @@ from toolbox.video import (
 )
 
 LONGEST_HOLD = 3  # frames: animation is drawn on twos or threes; a picture that stays for longer has stopped
+FRAMES_AT_ONCE = 16  # new frames that are made from one look at a gap; it bounds the memory
 Timed = tuple[Fraction, np.ndarray]  # a frame, after its time in seconds
 
 
@@ -91,6 +94,11 @@ def is_cut(a: Tensor, b: Tensor) -> bool:
     likeness = F.cosine_similarity(detail_a.flatten(), detail_b.flatten(), dim=0)
     difference = (from_a - from_b).abs().mean()
     return bool(likeness < 0.45 and difference > 0.05)
+
+
+def cut_between(device: torch.device, a: np.ndarray, b: np.ndarray) -> bool:
+    thumbnails = [to_tensor(resize(image, 72, 96), device) for image in (a, b)]
+    return is_cut(*thumbnails)
 
 
 def largest_change(a: np.ndarray, b: np.ndarray) -> int:
@@ -177,6 +185,20 @@ def gaps(
         gap = after
 
 
+def at_new_rate(
+    inbetween: Callable[..., list], device: torch.device, frames: Iterator[Timed], rate: Fraction, hold: Fraction
+) -> Iterator[Timed]:
+    """(time, image) pairs at a new rate. The last frame lasts `hold` seconds."""
+    count = 0
+    for start, end, images in gaps(frames, hold, functools.partial(cut_between, device)):
+        numbers = range(count, math.ceil(end * rate))  # of the new frames in this gap
+        count += len(numbers)
+        for first in range(0, len(numbers), FRAMES_AT_ONCE):
+            seconds = [number / rate for number in numbers[first : first + FRAMES_AT_ONCE]]
+            times = [max(float((second - start) / (end - start)), 0) for second in seconds]
+            yield from zip(seconds, inbetween(images, times))
+
+
 def check_no_leftover(folder: Path, count: int) -> None:
     """Frames past the first `count` would seem to belong to the new result."""
     leftover = folder / f"{count:06}.png"
@@ -230,3 +252,13 @@ def retime_clip(
         instant = Fraction(1, 10**9)  # so that the result ends at the last frame
         shown = progress(retime(numbered, new_rate, instant), total=total, unit="frame")
         write_frames(job.outputs["frames"], (image for _, image in shown), like=None if video else paths[0])
+
+
+def retime_files(inbetween: Callable[..., list], cfg: Any, device: torch.device) -> None:
+    """All that the script's settings `cfg` ask for, by inbetween(four images, times)."""
+    for name, rate in (("fps", cfg.fps), ("input_fps", cfg.input_fps)):
+        if rate and not 0.01 <= rate <= 50_000:
+            raise UserError(f"{name}={rate}: a frame rate must be between 0.01 and 50000")
+    retime = functools.partial(at_new_rate, inbetween, device)
+    work = functools.partial(retime_clip, retime, cfg.factor, cfg.fps, cfg.input_fps, cfg.slow_motion)
+    predict_all(interp_jobs(cfg.input, cfg.output), work)

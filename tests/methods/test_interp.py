@@ -59,7 +59,7 @@ def test_enlarge_and_halve_agree_with_torch():
 @pytest.mark.parametrize("backbone", [models.SplatNet, MotionNet])
 @pytest.mark.parametrize(("shifts", "t", "truth"), [((0, 8, 16, 24), 0.25, 10), ((-12, -8, 4, 24), 0.5, -3)])
 def test_untrained_motion_follows_velocity_and_acceleration(backbone, shifts, t, truth):
-    frames = interp.stack_frames(sliding(*shifts), CPU)
+    frames = models.stack_frames(sliding(*shifts), CPU)
     result = to_image(backbone(2)(frames, torch.full((1, 1, 1, 1), t)))
     at, before, after = (error(result, image) for image in sliding(truth, truth - 1, truth + 1))
     assert at < 0.5 * min(before, after)
@@ -69,7 +69,7 @@ def test_a_small_fast_thing_is_tracked_and_its_background_stands_still():
     a, b = scene(0, 160).copy(), scene(0, 160).copy()
     ball = np.random.default_rng(0).integers(0, 256, (3, 3, 3), np.uint8).repeat(4, 0).repeat(4, 1)
     a[60:72, 60:72], b[52:64, 76:88] = ball, ball
-    forward, backward = 2 * track_motion(interp.stack_frames([a, b], CPU))[0, :, 0]
+    forward, backward = 2 * track_motion(models.stack_frames([a, b], CPU))[0, :, 0]
     assert forward[:, 33, 33].tolist() == pytest.approx([16, -8], abs=1)
     assert backward[:, 29, 41].tolist() == pytest.approx([-16, 8], abs=1)
     assert forward[:, :12].abs().max() < 0.1
@@ -97,8 +97,8 @@ def test_stored_motion_is_flipped_and_reversed_with_its_frames(model):
 
 def test_a_septuplet_gives_the_inputs_that_validation_has():
     cfg, rng = interp.Config(any_t_share=0), np.random.default_rng(0)
-    assert all(interp.choose_frames(7, cfg, rng) == ([0, 2, 4, 6], 3, 0.5) for _ in range(20))
-    assert interp.choose_frames(3, cfg, rng) == ([0, 0, 2, 2], 1, 0.5)
+    assert all(data.choose_frames(7, cfg, rng) == ([0, 2, 4, 6], 3, 0.5) for _ in range(20))
+    assert data.choose_frames(3, cfg, rng) == ([0, 0, 2, 2], 1, 0.5)
 
 
 def test_a_collages_target_lies_on_the_way_between_its_inputs():

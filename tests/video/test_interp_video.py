@@ -8,7 +8,7 @@ import pytest
 from helpers import CPU, refusal
 from tiny_data import probe, save, scene, write_video
 
-import data
+import predict.interp
 import train_interp as interp
 from predict.interp import drop_repeats
 from toolbox.video import video_length
@@ -87,7 +87,7 @@ def test_a_folder_of_videos_and_a_video_of_any_suffix(script):
 def test_progress_knows_its_total(script):
     source = write_video("in.mp4", sliding(0, 2, 4), 24)
     script.checkpoint  # noqa: B018
-    with mock.patch.object(data, "progress", wraps=data.progress) as progress:
+    with mock.patch.object(predict.interp, "progress", wraps=predict.interp.progress) as progress:
         script.predict(source, "--output=out.mp4", "--fps=60")
     assert progress.call_args.kwargs["total"] == len(probe("out.mp4")[0]) == 8
 
