@@ -1,4 +1,4 @@
-"""Other people's general networks: ResNet, U-Net, DINOv2 and EfficientNet's blocks."""
+"""Other people's general networks: ResNet, U-Net, DINOv2, VGG-16 and EfficientNet's blocks."""
 
 import functools
 import itertools
@@ -218,6 +218,23 @@ def frozen_dino(weights: str, device: torch.device) -> Dino:
     """One for each process. It is no part of any model, so no checkpoint holds it."""
     with torch.random.fork_rng(devices=[]):  # building it must not change what a run draws
         return Dino("small", weights).to(device)
+
+
+@functools.cache
+def frozen_vgg(weights: str, device: torch.device) -> nn.Module:
+    """VGG-16 up to conv4_3, before its ReLU. Like `frozen_dino`, it is in no checkpoint. Random without `weights`."""
+    layers = nn.Sequential()
+    widths = (3, 64, 64, 128, 128, 256, 256, 256, 512, 512, 512)
+    with torch.random.fork_rng(devices=[]):
+        for index, (inputs, outputs) in enumerate(itertools.pairwise(widths)):
+            if index in (2, 4, 7):
+                layers.append(nn.MaxPool2d(2, ceil_mode=True))
+            layers.append(nn.Conv2d(inputs, outputs, 3, padding=1))
+            layers.append(nn.ReLU(inplace=True))
+    layers = layers[:-1].requires_grad_(False)
+    if weights:
+        load_pretrained(layers, weights, lambda key: key.removeprefix("features."))
+    return layers.to(device)
 
 
 class ConvNorm(nn.Module):
