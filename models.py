@@ -40,6 +40,7 @@ from toolbox.geometry import (
     within,
 )
 from toolbox.images import resize
+from toolbox.interpolators import PairNet, blend_visible, flows_to_t
 from toolbox.messages import say, some, warn_once
 from toolbox.optim import Muon, copy_buffers, restore_buffers, trained_beside
 from toolbox.rig import CURVE_POINTS, Rig, camera_position, curve_length, project_to_view, rig_from_facts
@@ -1021,39 +1022,8 @@ class SplatNet(nn.Module):
 # The published backbones.
 
 
-def flows_to_t(both: Tensor, t: Tensor) -> Tensor:
-    """From the flows (a to b, b to a) to the flows (t to a, t to b), as Super SloMo approximates them."""
-    forward, backward = both.chunk(2, 1)
-    to_a = t * t * backward - t * (1 - t) * forward
-    to_b = (1 - t) ** 2 * forward - t * (1 - t) * backward
-    return torch.cat([to_a, to_b], 1)
-
-
 def warp_both(a: Tensor, b: Tensor, flows: Tensor) -> list[Tensor]:
     return [backwarp(a, flows[:, :2]), backwarp(b, flows[:, 2:])]
-
-
-def blend_visible(warped: list[Tensor], first: Tensor, second: Tensor, t: Tensor) -> Tensor:
-    """The two warped frames, weighted by nearness in time and by how visible a pixel is in the first and second."""
-    total = (1 - t) * first * warped[0] + t * second * warped[1]
-    weight = (1 - t) * first + t * second
-    return total / (weight + 1e-8)
-
-
-class PairNet(nn.Module):
-    """The published backbones read two frames. Each has its own `synthesize` and starts near their average."""
-
-    def forward(self, frames: Tensor, t: Tensor) -> Tensor:
-        middle = frames.shape[1] // 2
-        return self.synthesize(frames[:, middle - 1], frames[:, middle], t)
-
-    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    @staticmethod
-    def read(net: nn.Module, *inputs: Tensor) -> Tensor:
-        """A network's output for the stacked inputs, in their precision: half precision is too coarse for a flow."""
-        return net(torch.cat(inputs, 1)).to(inputs[0].dtype)
 
 
 class VoxelFlow(PairNet):
