@@ -95,6 +95,7 @@ from toolbox.outlines import (
     version_of,
 )
 from toolbox.process import ignore_signals, keep_freed_memory, on_stop_signals, takes_cuda
+from toolbox.quality import count_matches, panoptic_quality
 from toolbox.ranks import gather, interleave, meet_ranks
 from toolbox.records import save_scores
 from toolbox.rig import (
@@ -1729,6 +1730,32 @@ def vary_exposure(image: np.ndarray, rng: np.random.Generator, amount: float) ->
     noise = 0.1 * amount * rng.random() ** 3 * float(levels.max())
     levels = black + (1 - black) * levels + noise * rng.standard_normal((*image.shape[:2], 1), np.float32)
     return (255 * levels).round().clip(0, 255).astype(np.uint8)
+
+
+def draw_jitter(rng: np.random.Generator, amount: float) -> np.ndarray:
+    return (amount * rng.uniform(-1, 1, 4) * [1, 1, 1, 0.25]).astype(np.float32)  # brightness ... hue
+
+
+def student_targets(classes: np.ndarray, instances: np.ndarray, crop: tuple, sigma: int) -> dict:
+    """In the crop: a peak at each instance's centre of mass, and each pixel's way there as (dy, dx) in sigmas."""
+    numbers = instances.clip(min=0)
+    places = np.indices(instances.shape)  # [2, H, W]: y and x
+    areas = np.bincount(numbers.ravel())
+    sums = np.stack([np.bincount(numbers.ravel(), axis.ravel()) for axis in places])
+    centres = sums / areas.clip(min=1)  # [2, instances + 1], of the whole view: the crop does not move them
+
+    numbers = numbers[crop]
+    places = places[:, *crop]
+    ys = places[0, :, :1]  # [h, 1]
+    xs = places[1, :1]  # [1, w]
+    heat = np.zeros(numbers.shape, np.float32)
+    for number in np.setdiff1d(numbers, [0]):
+        y, x = centres[:, number].round()
+        down = np.exp(-((ys - y) ** 2) / (2 * sigma**2), dtype=np.float32)
+        across = np.exp(-((xs - x) ** 2) / (2 * sigma**2), dtype=np.float32)
+        np.maximum(heat, down * across, out=heat)
+    offsets = ((centres[:, numbers] - places) / sigma).astype(np.float32)
+    return {"classes": classes[crop].copy(), "instances": instances[crop].copy(), "centre": heat, "offset": offsets}
 
 
 def describe_image(scene: Scene, image: np.ndarray) -> dict:

@@ -23,7 +23,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from configurator import moved_names
+from configurator import UserError, moved_names
 from toolbox.alignment import HOPELESS, PLAUSIBLE, align_photos
 from toolbox.backbones import BasicBlock, ConvNorm, Dino, MobileBlock, Residual, ResNet, UNet, frozen_dino
 from toolbox.colours import change_camera, draw_camera, masked_mean, raise_to, transfer_colours
@@ -1304,6 +1304,18 @@ class Segmenter(nn.Module):
         if new_names := [category.name for category in self.categories if category.name not in old_names]:
             say(f"new classes, whose outputs start fresh: {some(new_names)}")
         return adopted
+
+
+def freeze(model: nn.Module, prefixes: tuple[str, ...]) -> None:
+    for prefix in prefixes:
+        chosen = [parameter for name, parameter in model.named_parameters() if name.startswith(prefix)]
+        if not chosen:
+            parts = ", ".join(name for name, _ in model.named_children())
+            raise UserError(f"freeze: no parameter starts with {prefix!r}; the parts are {parts}")
+        for parameter in chosen:
+            parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UserError("freeze: nothing is left to train")
 
 
 class PointHead(nn.Module):
