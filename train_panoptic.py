@@ -1,12 +1,19 @@
 """Panoptic segmentation from a few labels: heads on frozen DINOv2, then a fast student on their pseudo-labels.
 
-    python train_panoptic.py --mode=predict --ckpt=pretrained --input=nuclei.tif --output=result
+The paper is Kaeppeler et al., "SPINO" (ICRA 2024):
+
+    python train_panoptic.py config/panoptic_cityscapes.py --data=cityscapes
+    python train_panoptic.py --mode=predict --input=cityscapes --output=pseudo
+    torchrun --nproc_per_node=4 train_panoptic.py config/panoptic_cityscapes.py config/panoptic_spino_student.py \\
+        --data=cityscapes --pseudo_labels=pseudo
+
+Ours, the default, adds a small U-Net on the pixels, and sees small objects in tiles at their own scale:
+
     python train_panoptic.py                                            # built-in scenes; downloads DINOv2
     python train_panoptic.py config/panoptic_cpu.py --data=cells --shots=10
-    python train_panoptic.py --mode=predict --input=cells --output=pseudo
-    torchrun --nproc_per_node=4 train_panoptic.py config/panoptic_student_cpu.py --data=cells --pseudo_labels=pseudo
+    python train_panoptic.py --mode=predict --ckpt=pretrained --input=nuclei.tif --output=result
 
-After Kaeppeler et al., "SPINO" (ICRA 2024). Data layouts and figures: docs/panoptic.md.
+Data layouts: docs/panoptic.md.
 """
 
 import contextlib
@@ -16,7 +23,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -42,52 +49,55 @@ HIGHER_IS_BETTER = True
 
 @dataclass
 class Config:
-    # Method
+    # The paper
     stage: Literal[1, 2] = 1  # 1: heads on the frozen backbone; 2: the one-pass student
     shots: str = "10"  # the labelled images to learn from: a number, a file that lists them, or all
     backbone: Literal["small", "base", "tiny", "resnet18", "none"] = "small"  # DINOv2's size; the last two: stage 2
     weights: str = ""  # of the backbone: a hub name or a .safetensors file; empty: its usual name
     freeze: tuple[str, ...] = ()  # prefixes of the parameter names that are not trained
     view: tuple[Count, Count] = (336, 336)  # height and width that a scene is scaled to cover, or of a tile
-    object_size: Whole = 18  # small objects are scaled to about this many pixels across, and tiled; 0: never
-    pixel_scale: Amount = 0.0  # tile any image at this many times its own size; 0: as learned from object_size
-    crop: Whole = 112  # side of the part of a view that a sample trains on; 0: all of it
     min_zoom: Share = 0.8  # a training view shows at least this share of the image's side; tiles zoom both ways
-    turns: bool = False  # also transpose and flip upside down, for images that have no up
     jitter: Share = 0.2  # random change of brightness, contrast and saturation, and a quarter as much of hue
-    exposure: Share = 0.0  # random change of gamma, gain, black level and noise, as between microscopes
-    contrast_window: Whole = 0  # the U-Nets also see the contrast within this many pixels; 0: not
     hardest: Share = 0.2  # the semantic loss counts this share of each image's pixels
-    balance: Share = 0.0  # and weighs a class by its share of the pixels to the power of minus this
-    mirror: bool = False  # average with the answer for the mirrored image; a student does so only in tiles
-    snap: Whole = 0  # rounds in which the classes' outlines move onto the image's edges
     min_area: Share = 0.00024  # of a scene, or of a view when tiled: smaller things are void, smaller cores ignored
     min_stuff_area: Share = 0.0  # the same: smaller stuff is void
-    min_confidence: Share = 0.0  # segments of a lower mean class probability are void
-    # Stage 1
-    views: Count = 8  # fixed augmented views of each image, whose features are cached
-    view_jitter: Share = 0.0  # as jitter, but fixed for each view, so that the backbone sees it
-    cache_gb: Amount = 2.0  # bound of that cache, for each rank
+    # The paper: stage 1
     normed: bool = True  # read DINOv2 after its last LayerNorm; published: before
     hidden: Count = 64  # width of the heads
     semantic_widths: tuple[Count, ...] = ()  # of that head's layers; empty: hidden, hidden, two thirds of it
     boundary_widths: tuple[Count, ...] = ()  # the same for the other head
-    detail: Whole = 12  # width of the U-Net on the pixels; 0: none, as published
-    dropout: Share = 0.3  # of the backbone's channels
-    points: Count = 2048  # pixels of a sample at which the loss is taken
     rim: Count = 2  # pixels of a view: nearer than this to another instance is boundary
-    boundary_loss: Literal["touching", "plain"] = "touching"  # most where things meet, or alike everywhere
     interior: Share = 0.5  # probability above which a pixel may belong to a core
     scales: tuple[Count, ...] = (1,)  # at scale n an image is n x n parts, each enlarged to the view
     boundary_scales: tuple[Count, ...] = ()  # the boundary head's own; empty: scales
-    # Stage 2
+    # The paper: stage 2
     pseudo_labels: str = ""  # the folder that predict wrote for the unlabelled images
     labelled_share: Share = 0.25  # of each batch comes from the shots
-    width: Count = 16  # of the student's first level
-    depth: Count = 4  # its levels
     sigma: Count = 3  # of a centre's peak, in pixels of a view
     small_area: Share = 0.0  # of a view: smaller instances count three times in the semantic loss
     max_instances: Count = 2000  # in one scene; tiles have no limit
+    # Ours
+    object_size: Whole = 18  # small objects are scaled to about this many pixels across, and tiled; 0: never
+    pixel_scale: Amount = 0.0  # tile any image at this many times its own size; 0: as learned from object_size
+    crop: Whole = 112  # side of the part of a view that a sample trains on; 0: all of it
+    turns: bool = False  # also transpose and flip upside down, for images that have no up
+    exposure: Share = 0.0  # random change of gamma, gain, black level and noise, as between microscopes
+    contrast_window: Whole = 0  # the U-Nets also see the contrast within this many pixels; 0: not
+    balance: Share = 0.0  # and weighs a class by its share of the pixels to the power of minus this
+    mirror: bool = False  # average with the answer for the mirrored image; a student does so only in tiles
+    snap: Whole = 0  # rounds in which the classes' outlines move onto the image's edges
+    min_confidence: Share = 0.0  # segments of a lower mean class probability are void
+    # Ours: stage 1
+    views: Count = 8  # fixed augmented views of each image, whose features are cached
+    view_jitter: Share = 0.0  # as jitter, but fixed for each view, so that the backbone sees it
+    cache_gb: Amount = 2.0  # bound of that cache, for each rank
+    detail: Whole = 12  # width of the U-Net on the pixels; 0: none, as published
+    dropout: Share = 0.3  # of the backbone's channels
+    points: Count = 2048  # pixels of a sample at which the loss is taken
+    boundary_loss: Literal["touching", "plain"] = "touching"  # most where things meet, or alike everywhere
+    # Ours: stage 2
+    width: Count = 16  # of the student's first level
+    depth: Count = 4  # its levels
     # Data and training
     data: str = ""  # a folder; empty: built-in data
     val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
@@ -141,35 +151,28 @@ MODEL_SETTINGS = (
 )
 FIXED_FACTS: tuple[str, ...] = ("categories",)  # a resume on data that changes these is refused
 
-# ---- Method
+# ---- The model, the data and the optimiser
 
 WEIGHTS = {"small": "facebook/dinov2-small", "base": "facebook/dinov2-base", "resnet18": "timm/resnet18.a1_in1k"}
-TOUCHING_WEIGHT = 5  # in the boundary loss, of a pixel where two instances meet
-BOUNDARY_WEIGHT = 4  # this and the next two are beside a semantic loss of weight 1
-CENTRE_WEIGHT = 40
-OFFSET_WEIGHT = 0.5
-SMALL_INSTANCE_WEIGHT = 3  # in the semantic loss
-SMALL_OBJECT = 1 / 8  # of the image's shorter side: objects under this, on one background, are predicted in tiles
 
 Model = models.Teacher | models.Student
 
 
-class Labels(NamedTuple):
+@dataclass(slots=True)
+class TrainSet:
     shots: list[data.Scene]  # with true labels
     pool: list[data.Scene]  # with the teacher's labels
     categories: tuple[data.Category, ...]
-
-
-class TrainSet(Labels):
-    """It unpacks as the labels alone."""
-
     tile_scale: float = 0.0  # the pixel scale of a small-object model; 0 for a scene model
     class_shares: np.ndarray | None = None  # [classes + 1] of the shots' pixels; the last is void
 
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.shots, self.pool, self.categories))
+
 
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> Model:
-    if not 0 <= cfg.pixel_scale <= 16 or min(cfg.object_size, cfg.contrast_window) < 0:
-        raise UserError("pixel_scale must be from 0 to 16, and object_size and contrast_window not negative")
+    if not 0 <= cfg.pixel_scale <= 16:
+        raise UserError("pixel_scale must be from 0 to 16")
     categories = [data.Category(*category) for category in facts["categories"]]
     weights = (cfg.weights or WEIGHTS.get(cfg.backbone, "")) if pretrained else ""
     backbone: models.Dino | models.ResNet | None = None
@@ -197,34 +200,8 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> Model:
     model.categories = categories
     model.pixel_scale = facts.get("pixel_scale", 1.0)
     model.tiled = facts.get("tiled", False)
-    freeze(model, cfg.freeze)
+    models.freeze(model, cfg.freeze)
     return model
-
-
-def freeze(model: nn.Module, prefixes: tuple[str, ...]) -> None:
-    for prefix in prefixes:
-        chosen = [parameter for name, parameter in model.named_parameters() if name.startswith(prefix)]
-        if not chosen:
-            parts = ", ".join(name for name, _ in model.named_children())
-            raise UserError(f"freeze: no parameter starts with {prefix!r}; the parts are {parts}")
-        for parameter in chosen:
-            parameter.requires_grad_(False)
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise UserError("freeze: nothing is left to train")
-
-
-def choose_scale(census: data.Census, categories: tuple[data.Category, ...], cfg: Config) -> tuple[float, bool]:
-    """The pixel scale at which the network sees the training images, and whether it will predict in tiles."""
-    if cfg.pixel_scale:
-        return cfg.pixel_scale, True
-    to_cover_view = max(cfg.view[0] / census.size[0], cfg.view[1] / census.size[1])
-    backgrounds = sum(not category.isthing for category in categories)
-    if not (cfg.object_size and backgrounds <= 1 and 0 < census.diameter < SMALL_OBJECT * min(census.size)):
-        return to_cover_view, False
-    scale = min(cfg.object_size / census.diameter, 4)
-    if cfg.stage == 1:
-        scale = max(scale, to_cover_view)  # DINOv2 runs on a whole view, so let the image fill it
-    return 2 ** (round(2 * math.log2(scale)) / 2), True  # in half octaves, so that nearly 1 needs no resampling
 
 
 def load_data(cfg: Config) -> tuple[TrainSet, list[data.Scene], dict]:
@@ -253,10 +230,39 @@ def load_data(cfg: Config) -> tuple[TrainSet, list[data.Scene], dict]:
     else:
         say(f"images are seen whole, at about {scale:.3g} times their size")
     facts = {"categories": [list(category) for category in categories], "pixel_scale": scale, "tiled": tiled}
-    train_set = TrainSet(shots, pool, categories)
-    train_set.tile_scale = scale if tiled else 0
-    train_set.class_shares = census.shares
-    return train_set, val, facts
+    return TrainSet(shots, pool, categories, scale if tiled else 0, census.shares), val, facts
+
+
+def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not cfg.muon:
+        return torch.optim.AdamW(trainable, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
+    kernels = [parameter for parameter in trainable if parameter.shape[2:] == (3, 3)]
+    others = [parameter for parameter in trainable if parameter.shape[2:] != (3, 3)]
+    groups: list[dict] = [{"params": others}, {"params": kernels, "muon": True, "lr": cfg.muon * cfg.lr, "rounds": 4}]
+    return models.Muon(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
+
+
+def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
+    """The optimiser's settings at a step. `history` holds the evaluations so far."""
+    progress = step / cfg.max_steps
+    if cfg.schedule == "cosine":
+        decay = (1 + math.cos(math.pi * progress)) / 2
+    elif cfg.schedule == "step":
+        decay = 0.1 if progress >= 5 / 6 else 1.0
+    else:
+        decay = (1 - progress) ** 0.9
+    warmup = min((step + 1) / (cfg.warmup_steps + 1), 1)
+    return {"lr": cfg.lr * decay * warmup}
+
+
+# ---- The paper: stage 1 fits two heads on frozen features; stage 2 trains a student on their labels
+
+TOUCHING_WEIGHT = 5  # in the boundary loss, of a pixel where two instances meet
+BOUNDARY_WEIGHT = 4  # this and the next two are beside a semantic loss of weight 1
+CENTRE_WEIGHT = 40
+OFFSET_WEIGHT = 0.5
+SMALL_INSTANCE_WEIGHT = 3  # in the semantic loss
 
 
 def teacher_targets(
@@ -282,41 +288,6 @@ def teacher_targets(
     return {"classes": classes[ys, xs], "interior": interior.astype(np.float32), "weight": weight}
 
 
-def student_targets(classes: np.ndarray, instances: np.ndarray, crop: tuple, sigma: int) -> dict:
-    """In the crop: a peak at each instance's centre of mass, and each pixel's way there as (dy, dx) in sigmas."""
-    numbers = instances.clip(min=0)
-    places = np.indices(instances.shape)  # [2, H, W]: y and x
-    areas = np.bincount(numbers.ravel())
-    sums = np.stack([np.bincount(numbers.ravel(), axis.ravel()) for axis in places])
-    centres = sums / areas.clip(min=1)  # [2, instances + 1], of the whole view: the crop does not move them
-
-    numbers = numbers[crop]
-    places = places[:, *crop]
-    ys = places[0, :, :1]  # [h, 1]
-    xs = places[1, :1]  # [1, w]
-    heat = np.zeros(numbers.shape, np.float32)
-    for number in np.setdiff1d(numbers, [0]):
-        y, x = centres[:, number].round()
-        down = np.exp(-((ys - y) ** 2) / (2 * sigma**2), dtype=np.float32)
-        across = np.exp(-((xs - x) ** 2) / (2 * sigma**2), dtype=np.float32)
-        np.maximum(heat, down * across, out=heat)
-    offsets = ((centres[:, numbers] - places) / sigma).astype(np.float32)
-    return {"classes": classes[crop].copy(), "instances": instances[crop].copy(), "centre": heat, "offset": offsets}
-
-
-def semantic_weights(classes: np.ndarray, train_set: TrainSet, cfg: Config) -> np.ndarray:
-    """For each of these pixels. Rare classes count more, and the mean over the shots is 1."""
-    if not cfg.balance or train_set.class_shares is None:
-        return np.ones(classes.shape, np.float32)
-    weights = train_set.class_shares.clip(min=1e-3) ** -cfg.balance
-    weights /= (weights * train_set.class_shares).sum()
-    return weights.astype(np.float32)[classes]
-
-
-def draw_jitter(rng: np.random.Generator, amount: float) -> np.ndarray:
-    return (amount * rng.uniform(-1, 1, 4) * [1, 1, 1, 0.25]).astype(np.float32)  # brightness ... hue
-
-
 def make_sample(train_set: TrainSet, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict:
     shots, pool, categories = train_set
     scale = train_set.tile_scale
@@ -338,11 +309,11 @@ def make_sample(train_set: TrainSet, cfg: Config, step: int, position: int, rng:
     view = np.array(classes.shape)
     corner = rng.integers(view - size + 1)  # (top, left)
     crop = np.s_[corner[0] : corner[0] + size[0], corner[1] : corner[1] + size[1]]
-    sample: dict = {"pixels": image[crop].copy(), "jitter": draw_jitter(rng, cfg.jitter)}
+    sample: dict = {"pixels": image[crop].copy(), "jitter": data.draw_jitter(rng, cfg.jitter)}
     if cfg.exposure:
         sample["pixels"] = data.vary_exposure(sample["pixels"], rng, cfg.exposure)
     if cfg.stage == 2:
-        sample |= student_targets(classes, instances, crop, cfg.sigma)
+        sample |= data.student_targets(classes, instances, crop, cfg.sigma)
         areas = np.bincount(instances.clip(min=0).ravel())
         is_small = (sample["instances"] > 0) & (areas[sample["instances"]] < cfg.small_area * math.prod(cfg.view))
         sample["semantic_weight"] = semantic_weights(sample["classes"], train_set, cfg)
@@ -355,7 +326,7 @@ def make_sample(train_set: TrainSet, cfg: Config, step: int, position: int, rng:
     return sample | {
         "key": f"{number} {variant}",  # names the view in the cache of features
         "view": np.ascontiguousarray(image),
-        "view_jitter": draw_jitter(np.random.default_rng([*seed, 1]), cfg.view_jitter),
+        "view_jitter": data.draw_jitter(np.random.default_rng([*seed, 1]), cfg.view_jitter),
         "kept": rng.random((channels, 1, 1)) >= cfg.dropout,  # drawn here, so that the ranks do not matter
         "places": ((corner + points + 0.5) / view)[:, ::-1].astype(np.float32),  # (x, y) in 0..1 of the view
         "pixel_places": ((points + 0.5) / size)[:, ::-1].astype(np.float32),  # the same, of the crop
@@ -437,59 +408,35 @@ class Objective(nn.Module):
         return {"loss": torch.stack(list(terms.values())).sum(), **terms}
 
 
-def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if not cfg.muon:
-        return torch.optim.AdamW(trainable, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
-    kernels = [parameter for parameter in trainable if parameter.shape[2:] == (3, 3)]
-    others = [parameter for parameter in trainable if parameter.shape[2:] != (3, 3)]
-    groups: list[dict] = [{"params": others}, {"params": kernels, "muon": True, "lr": cfg.muon * cfg.lr, "rounds": 4}]
-    return models.Muon(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
+# ---- Ours: what the shots tell of the data. The U-Nets on the pixels are in models.py
+
+SMALL_OBJECT = 1 / 8  # of the image's shorter side: objects under this, on one background, are predicted in tiles
 
 
-def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
-    """The optimiser's settings at a step. `history` holds the evaluations so far."""
-    progress = step / cfg.max_steps
-    if cfg.schedule == "cosine":
-        decay = (1 + math.cos(math.pi * progress)) / 2
-    elif cfg.schedule == "step":
-        decay = 0.1 if progress >= 5 / 6 else 1.0
-    else:
-        decay = (1 - progress) ** 0.9
-    warmup = min((step + 1) / (cfg.warmup_steps + 1), 1)
-    return {"lr": cfg.lr * decay * warmup}
+def choose_scale(census: data.Census, categories: tuple[data.Category, ...], cfg: Config) -> tuple[float, bool]:
+    """The pixel scale at which the network sees the training images, and whether it will predict in tiles."""
+    if cfg.pixel_scale:
+        return cfg.pixel_scale, True
+    to_cover_view = max(cfg.view[0] / census.size[0], cfg.view[1] / census.size[1])
+    backgrounds = sum(not category.isthing for category in categories)
+    if not (cfg.object_size and backgrounds <= 1 and 0 < census.diameter < SMALL_OBJECT * min(census.size)):
+        return to_cover_view, False
+    scale = min(cfg.object_size / census.diameter, 4)
+    if cfg.stage == 1:
+        scale = max(scale, to_cover_view)  # DINOv2 runs on a whole view, so let the image fill it
+    return 2 ** (round(2 * math.log2(scale)) / 2), True  # in half octaves, so that nearly 1 needs no resampling
+
+
+def semantic_weights(classes: np.ndarray, train_set: TrainSet, cfg: Config) -> np.ndarray:
+    """For each of these pixels. Rare classes count more, and the mean over the shots is 1."""
+    if not cfg.balance or train_set.class_shares is None:
+        return np.ones(classes.shape, np.float32)
+    weights = train_set.class_shares.clip(min=1e-3) ** -cfg.balance
+    weights /= (weights * train_set.class_shares).sum()
+    return weights.astype(np.float32)[classes]
 
 
 # ---- Evaluate
-
-
-def count_matches(guess: data.Panoptic, truth: data.Panoptic) -> dict[int, list[float]]:
-    """For each class: the summed IoU of its matches, TP, FP, FN, and its pixels' intersection and union."""
-    shape = (len(truth.classes), len(guess.classes))
-    pairs = truth.ids.astype(np.int64) * shape[1] + guess.ids
-    overlap = np.bincount(pairs.ravel(), minlength=math.prod(shape)).reshape(shape)  # pixels; row 0 is void
-    true_area = overlap.sum(1)
-    guessed_area = overlap.sum(0)
-    unions = true_area[:, None] + guessed_area - overlap - overlap[0]  # a guess is not blamed for covering void
-    iou = overlap / unions.clip(min=1)
-    matched = (truth.classes[:, None] == guess.classes) & (iou > 0.5) & ~truth.crowd[:, None]
-
-    counts = {}
-    present = set(truth.classes[true_area > 0]) | set(guess.classes[guessed_area > 0])
-    for kind in present - {-1}:
-        true = (truth.classes == kind) & (true_area > 0)
-        guessed = (guess.classes == kind) & (guessed_area > 0)
-        last_crowd = np.flatnonzero(true & truth.crowd)[-1:]  # panopticapi counts no other
-        excused = overlap[[0, *last_crowd]].sum(0) > guessed_area / 2  # mostly on void or on that crowd
-        false = guessed & ~matched.any(0) & ~excused
-        missed = true & ~truth.crowd & ~matched.any(1)
-        both = overlap[true][:, guessed].sum()
-        either = true_area[true].sum() + overlap[1:, guessed].sum() - both
-        summed_iou = (iou * matched)[true].sum()
-        hits = matched[true].sum()
-        figures = (summed_iou, hits, false.sum(), missed.sum(), both, either)
-        counts[int(kind)] = [float(figure) for figure in figures]
-    return counts
 
 
 def read_item(scene: data.Scene, cfg: Config, facts: dict) -> tuple[np.ndarray, data.Panoptic]:
@@ -514,8 +461,8 @@ def score(
     first_stuff = data.thing_flags(model.categories).argmin()  # the baseline gives every pixel this class
     blank = data.Panoptic(np.ones_like(truth.ids), np.array([-1, first_stuff]), np.zeros(2, bool))
     row = {
-        "counts": count_matches(guess, truth),
-        "baseline_counts": count_matches(blank, truth),
+        "counts": data.count_matches(guess, truth),
+        "baseline_counts": data.count_matches(blank, truth),
         "val_loss": loss.item(),
     }
     if cfg.mode == "eval" and cfg.output:
@@ -524,45 +471,9 @@ def score(
     return row, [image, data.paint_segments(image, guess), data.paint_segments(image, truth)]
 
 
-def mean_percent(values: np.ndarray) -> float:
-    return float(100 * values.sum() / max(len(values), 1))
-
-
-def quality(counts: list[dict], categories: list) -> dict:
-    """PQ, SQ, RQ and mIoU from each image's `count_matches`. A mean is over the classes that occur."""
-    categories = [data.Category(*category) for category in categories]
-    totals = np.zeros((len(categories), 6))
-    for image_counts in counts:
-        for kind, values in image_counts.items():
-            totals[kind] += values
-    summed_iou, hits, false, missed, both, either = totals.T  # each [classes]
-    cases = hits + false / 2 + missed / 2
-    by_class = {
-        "pq": summed_iou / cases.clip(min=0.5),
-        "sq": summed_iou / hits.clip(min=1),
-        "rq": hits / cases.clip(min=0.5),
-        "iou": both / either.clip(min=1),
-    }
-    per_class = {}
-    for kind in np.flatnonzero(cases + either):
-        per_class[categories[kind].name] = {key: float(100 * values[kind]) for key, values in by_class.items()}
-
-    occurs = cases > 0
-    is_thing = data.thing_flags(categories)
-    return {
-        "pq": mean_percent(by_class["pq"][occurs]),
-        "sq": mean_percent(by_class["sq"][occurs]),
-        "rq": mean_percent(by_class["rq"][occurs]),
-        "miou": mean_percent(by_class["iou"][either > 0]),
-        "pq_things": mean_percent(by_class["pq"][occurs & is_thing]),
-        "pq_stuff": mean_percent(by_class["pq"][occurs & ~is_thing]),
-        "per_class": per_class,
-    }
-
-
 def summarize(rows: list[dict], facts: dict) -> dict:
-    metrics = quality([row["counts"] for row in rows], facts["categories"])
-    baseline = quality([row["baseline_counts"] for row in rows], facts["categories"])
+    metrics = data.panoptic_quality([row["counts"] for row in rows], facts["categories"])
+    baseline = data.panoptic_quality([row["baseline_counts"] for row in rows], facts["categories"])
     per_class = metrics.pop("per_class")
     metrics |= {f"baseline_{key}": baseline[key] for key in metrics}
     metrics["val_loss"] = float(np.mean([row["val_loss"] for row in rows]))
@@ -599,21 +510,10 @@ def find_objects(model: Model, cfg: Config, image: np.ndarray) -> Objects:
     return Objects(data.number_instances(label, segments), segments, label, confidences)
 
 
-def predict_image(model: Model, cfg: Config, job: data.Job) -> dict:
-    """Write one image's pictures. Returns what panoptic.json and segments.csv say of it."""
-    path = job.inputs["image"]
-    image = data.read_image(path)
-    _, _, label, confidences = find_objects(model, cfg, image)
-    entry = data.write_panoptic(Path(cfg.output), job.name, image, label, model.categories, confidences)
-    return entry | data.describe_image(data.Scene(job.name, job.name, path), image)
-
-
 def predict(model: Model, cfg: Config, facts: dict, device: torch.device) -> None:
-    folder = Path(cfg.output)
-    jobs = data.panoptic_jobs(cfg.input, folder)
-    work = functools.partial(predict_image, model, cfg)
-    finish = functools.partial(data.write_panoptic_summaries, folder, model.categories)
-    data.predict_all(jobs, work, finish, data.panoptic_summaries(folder))
+    from predict.panoptic import segment_files
+
+    segment_files(functools.partial(find_objects, model, cfg), model.categories, cfg)
 
 
 # ---- Train: from here on, the five scripts are the same

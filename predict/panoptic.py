@@ -1,13 +1,22 @@
 """Segmenting people's pictures."""
 
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from configurator import UserError
-from data import find_scenes, is_mask, masks_in
-from predict.jobs import Job, list_inputs
-from toolbox.coco import panoptic_outputs
+from data import Scene, describe_image, find_scenes, is_mask, masks_in
+from predict.jobs import Job, list_inputs, predict_all
+from toolbox.coco import panoptic_outputs, panoptic_summaries, write_panoptic, write_panoptic_summaries
 from toolbox.files import child, list_files, warn_of_skipped
+from toolbox.images import read_image
 from toolbox.messages import say
+from toolbox.segments import Category
+
+_Finder = Callable[[np.ndarray], Any]  # the script's `find_objects`, with its model and settings
 
 
 def list_scene_inputs(name: str) -> dict[str, Path]:
@@ -34,3 +43,20 @@ def panoptic_jobs(name: str, folder: Path) -> list[Job]:
         )
     inputs = list_scene_inputs(name)
     return [Job(stem, {"image": path}, panoptic_outputs(folder, stem)) for stem, path in inputs.items()]
+
+
+def segment_file(find: _Finder, categories: Sequence[Category], cfg: Any, job: Job) -> dict:
+    """Write one image's pictures. Returns what panoptic.json and segments.csv say of it."""
+    path = job.inputs["image"]
+    image = read_image(path)
+    objects = find(image)
+    entry = write_panoptic(Path(cfg.output), job.name, image, objects.label, categories, objects.confidences)
+    return entry | describe_image(Scene(job.name, job.name, path), image)
+
+
+def segment_files(find: _Finder, categories: Sequence[Category], cfg: Any) -> None:
+    folder = Path(cfg.output)
+    jobs = panoptic_jobs(cfg.input, folder)
+    work = functools.partial(segment_file, find, categories, cfg)
+    finish = functools.partial(write_panoptic_summaries, folder, categories)
+    predict_all(jobs, work, finish, panoptic_summaries(folder))

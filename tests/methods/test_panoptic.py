@@ -69,7 +69,7 @@ def test_quality_equals_the_official_evaluator(name):
         for n in (name, "gt")
     )
     ours, expected = (
-        panoptic.quality(list(map(panoptic.count_matches, guesses, truths)), categories),
+        data.panoptic_quality(list(map(data.count_matches, guesses, truths)), categories),
         read_json(root / "expected.json")[name],
     )
     wanted = [*(expected["All"][key] for key in ("pq", "sq", "rq")), expected["Things"]["pq"], expected["Stuff"]["pq"]]
@@ -79,7 +79,7 @@ def test_quality_equals_the_official_evaluator(name):
 def test_quality_in_closed_form_and_with_nothing_to_count():
     def scores(guess, truth):
         labels = (from_maps(np.sign(np.array([ids])), np.array([ids]).clip(min=0), IS_THING) for ids in (guess, truth))
-        return panoptic.quality([panoptic.count_matches(*labels)], CATEGORIES)
+        return data.panoptic_quality([data.count_matches(*labels)], CATEGORIES)
 
     result = scores([1, 1, 1, 0, 0, 0, 0, 0, 3, 3], [1, 1, 1, 1, 2, 0, 0, 0, -1, -1])  # a match, a miss, one on void
     assert (result["pq_things"], result["pq_stuff"], result["miou"]) == pytest.approx((50, 60, 60))
@@ -107,7 +107,7 @@ def test_fusion_gives_each_pixel_the_nearest_core():
 def test_more_than_255_instances_survive_targets_grouping_and_files():
     instances = np.pad(np.arange(1, 301).reshape(15, 20).repeat(8, 0).repeat(8, 1), 3)
     classes = np.sign(instances)
-    targets = panoptic.student_targets(classes, instances, np.s_[:, :], 2)
+    targets = data.student_targets(classes, instances, np.s_[:, :], 2)
     found = group(classes, torch.tensor(targets["centre"])[None], 2 * torch.tensor(targets["offset"]), IS_THING, 2000)
     entry = write_panoptic(
         Path("out"), "a", np.zeros((*classes.shape, 3), np.uint8), from_maps(classes, found, IS_THING), CATEGORIES

@@ -142,7 +142,7 @@ def test_predict_does_not_write_over_a_data_set_s_instances(script):
 
 def pq_of_discs(instances, discs):
     guess, truth = (from_maps((x == 0).astype(int), x, np.array([True, False])) for x in (instances, discs))
-    return panoptic.quality([panoptic.count_matches(guess, truth)], CATEGORIES)["per_class"]["=cell"]
+    return data.panoptic_quality([data.count_matches(guess, truth)], CATEGORIES)["per_class"]["=cell"]
 
 
 def test_three_lines_of_python_give_what_predict_writes():
