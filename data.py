@@ -31,14 +31,7 @@ import torch
 from configurator import UserError, moved_names, read_text
 from toolbox.backbones import frozen_dino
 from toolbox.cache import cached, stored
-from toolbox.coco import (
-    describe_segments,
-    number_instances,
-    paint_segments,
-    panoptic_summaries,
-    write_panoptic,
-    write_panoptic_summaries,
-)
+from toolbox.coco import describe_segments, number_instances, paint_segments, write_panoptic, write_panoptic_summaries
 from toolbox.collages import film_collage, limbs_mask
 from toolbox.colours import draw_camera
 from toolbox.files import (
