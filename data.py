@@ -47,11 +47,9 @@ from toolbox.files import (
     plain,
     read_json,
     read_list,
-    replacing,
     stable_order,
     stem_of,
     subfolders,
-    to_json,
     walk,
     write_json,
 )
@@ -93,6 +91,7 @@ from toolbox.ranks import gather, interleave, meet_ranks
 from toolbox.records import save_scores
 from toolbox.rig import (
     CURVE_POINTS,
+    MEAN_OF,
     MOSS_CROP,
     MOSS_FRAME,
     MOSS_RIG,
@@ -103,6 +102,7 @@ from toolbox.rig import (
     curve_length,
     describe_rig,
     draw_on_photo,
+    facts_of_labels,
     find_rig,
     misfit,
     plot_curves,
@@ -113,10 +113,10 @@ from toolbox.rig import (
 from toolbox.runs import OPERATIONAL, Run
 from toolbox.scenes import SCENE_CLASSES, TRAIN_SEED, VAL_SEED, draw_scene, make_scene
 from toolbox.segments import Category, Panoptic, components, from_maps, thing_flags
-from toolbox.simulator import read_backdrop, simulated_curve, simulated_scene
+from toolbox.simulator import facts_of_rig, read_backdrop, simulated_scene
 from toolbox.surveys import SPOTS, cut_edge, invent_mask, shrink, take_survey, whole_mask
 from toolbox.tables import UNITS_PER_METRE, read_fibre_record, read_table
-from toolbox.video import frame_packets, is_video, open_video, read_video, video_length, video_piece
+from toolbox.video import frame_packets, is_video, open_video, video_length, video_piece
 
 __getattr__ = moved_names(globals())  # names that now live in other files
 
@@ -1805,6 +1805,11 @@ def simulated_validation(photos: list[Path], count: int) -> list[SimulatedFrame]
     return [SimulatedFrame(str(seed), seed, photos[seed % len(photos)] if photos else seed) for seed in seeds]
 
 
+def read_simulated_frame(frame: SimulatedFrame, rig: Rig, size: int) -> dict[str, np.ndarray]:
+    backdrop = read_backdrop(frame.backdrop, rig, size)
+    return simulated_scene(rig, frame.seed, backdrop, size, np.random.default_rng([frame.seed, 1]))
+
+
 # Labelled frames
 
 
@@ -1842,6 +1847,19 @@ def find_robot_frames(root: Path | None) -> tuple[list[RobotFrame], list[RobotFr
     return train, val
 
 
+def load_robot_frames(cfg: Any, renderings: int) -> tuple[list[RobotFrame], list]:
+    """The labelled frames to train on, and the validation items: with no folder of them, so many renderings."""
+    frames, val = load_splits(find_robot_frames, cfg)
+    if cfg.data:
+        return frames, val
+    if cfg.simulator == "plain":
+        return __getattr__("plain_frames")(frames, cfg), val
+    if cfg.val_data:
+        return [], val
+    _, photos = find_backgrounds(cfg.backgrounds)
+    return [], simulated_validation(photos, renderings)
+
+
 def read_curve_and_unit(frame: RobotFrame) -> tuple[np.ndarray, str]:
     """[CURVE_POINTS, 3], evenly spaced from base to tip, and its unit: "" if the file does not say."""
     if isinstance(frame.image, int):
@@ -1876,6 +1894,20 @@ def read_label(frame: RobotFrame, unit: str) -> np.ndarray:
     elif unit == "auto" or frame.is_moss:
         unit = "m" if curve_length(curve) < 5 else "mm"
     return curve / UNITS_PER_METRE[unit]
+
+
+def some_labels(frames: list[RobotFrame], unit: str) -> list[np.ndarray]:
+    """Up to MEAN_OF curves, from all over the set."""
+    curves = []
+    problems = []
+    for frame in frames[:: math.ceil(len(frames) / MEAN_OF)]:
+        try:
+            curves.append(read_label(frame, unit))
+        except BadFile as error:
+            problems.append(error)  # named when training meets it
+    if not curves:
+        raise problems[0]
+    return curves
 
 
 def view_box(image: np.ndarray, name: Path | str, crop: tuple, is_moss: bool, rig: Rig | None = None) -> tuple | None:

@@ -16,8 +16,8 @@ from toolbox.files import BadFile, read_json
 from toolbox.messages import warn_on_rank_0
 
 CURVE_POINTS = 51
-
 CURVE_STEPS = 2 * (CURVE_POINTS - 1)
+MEAN_OF = 256  # training curves that make the mean curve
 
 # The camera of the MoSS data sets. It sees a point p of the base's frame at MOSS_ROTATION @ p + MOSS_SHIFT.
 MOSS_FRAME = (720, 1280)  # height, width
@@ -83,6 +83,12 @@ Points = TypeVar("Points", bound=Any)  # an array or a tensor; this file does no
 def curve_length(curve: np.ndarray | list) -> float:
     steps = np.diff(curve, axis=0)
     return float(np.linalg.norm(steps, axis=1).sum())
+
+
+def facts_of_labels(curves: list[np.ndarray], is_moss: bool) -> dict:
+    """What a model without a rig keeps of its data, to crop a frame and to judge a curve."""
+    lengths = [curve_length(curve) for curve in curves]
+    return {"mean_curve": np.mean(curves, 0).tolist(), "lengths": [min(lengths), max(lengths)], "is_moss": is_moss}
 
 
 def rig_from_facts(facts: dict) -> Rig | None:

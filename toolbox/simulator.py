@@ -12,7 +12,16 @@ from torch import Tensor
 
 from toolbox.cache import cached, stored
 from toolbox.images import cover, read_image, resize
-from toolbox.rig import CURVE_POINTS, CURVE_STEPS, Rig, bend_robot, project_to_view, rotation_matrices, straight_robot
+from toolbox.rig import (
+    CURVE_POINTS,
+    CURVE_STEPS,
+    MEAN_OF,
+    Rig,
+    bend_robot,
+    project_to_view,
+    rotation_matrices,
+    straight_robot,
+)
 from toolbox.tensors import full_precision, resize_maps, to_image
 
 S_RANGE = (-0.25, 1.25)  # the arc lengths that a byte holds: mount and cap reach beyond 0..1
@@ -23,6 +32,16 @@ SPLAT_SPACING = 0.6  # pixels between samples of the surface, where it is neares
 def simulated_curve(rig: Rig, seed: int) -> np.ndarray:
     """[CURVE_POINTS, 3]: the label of what `render_shape` draws from this seed."""
     return bend_robot(rig, np.random.default_rng(seed))[0][::2]
+
+
+def facts_of_rig(rig: Rig) -> dict:
+    """What a model keeps of the rig that it is trained for."""
+    return {
+        "mean_curve": np.mean([simulated_curve(rig, seed) for seed in range(MEAN_OF)], 0).tolist(),
+        "lengths": [rig.length, rig.length],
+        "is_moss": False,  # the rig has its own crop
+        "rig": rig._asdict(),
+    }
 
 
 def miscalibrate(rig: Rig, rng: np.random.Generator) -> Rig:
