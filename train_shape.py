@@ -1,12 +1,15 @@
-"""Shape sensing: the 3D centreline of a continuum robot from one fixed camera, learnt from renderings of its rig.
+"""Shape sensing: the 3D centreline of a continuum robot from one fixed camera.
+
+The paper (Shentu et al., "MoSS", RA-L 2024) learns from measured shapes. Each pixel votes, and a curve is fitted:
+
+    python train_shape.py config/shape_moss_real.py --data=MoSS-Real
+
+Ours, the default, learns from renderings of a calibrated rig, and corrects its curve from strips of the picture:
 
     python train_shape.py                                               # the MoSS data sets' rig
-    python train_shape.py --mode=predict --straight --rig=rig.json --input=photo.jpg --output=check
-    python train_shape.py config/shape_cpu.py --rig=rig.json            # your rig; no measured shapes are needed
+    python train_shape.py config/shape_cpu.py --rig=rig.json            # your rig; docs/shape.md says how
     torchrun --nproc_per_node=4 train_shape.py config/shape_gpu.py --rig=rig.json
     python train_shape.py --mode=predict --input=frames --output=result
-
-After Shentu et al., "MoSS" (RA-L 2024). Rigs, data layouts and the method: docs/shape.md.
 """
 
 import contextlib
@@ -16,7 +19,6 @@ import math
 import os
 import threading
 import time
-from collections import Counter
 from collections.abc import Generator, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -43,7 +45,7 @@ HIGHER_IS_BETTER = False
 
 @dataclass
 class Config:
-    # Method
+    # The paper
     model: Literal["direct", "voting"] = "direct"  # regress the curve, or fit it to per-pixel votes as published
     width: Count = 16  # of the first layer; the published voting model has 64
     decoders: Literal[1, 3] = 1  # voting: one for everything, or one each for point, arc length and weight
@@ -54,9 +56,7 @@ class Config:
     loss: Literal["distance", "mse"] = "distance"  # mean distance, or the published squared errors
     vote_weight: Amount = 0.0  # voting: of the votes' mean distance from the fitted curve
     jitter: Share = 0.0  # random change of brightness, contrast, saturation and hue; real footage wants 0.1
-    crop: tuple[Whole, ...] = ()  # left, top, right, bottom; empty: the rig's or MoSS's crop, else the whole frame
-    unit: Literal["auto", "m", "cm", "mm"] = "auto"  # of CSVs that state none; auto: m for a curve under 5, else mm
-    # The rig and its simulator
+    # Ours
     rig: str = ""  # a rig's JSON, or moss; empty: init_from's rig, else MoSS's, or none if data is given
     simulator: Literal["varied", "plain"] = "varied"  # plain: one look, constant curvature, no rig and no strips
     shapes: Count = 3000  # different ones to render
@@ -68,6 +68,8 @@ class Config:
     # Data and training
     data: str = ""  # a folder of labelled frames; empty: the simulator alone
     val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
+    crop: tuple[Whole, ...] = ()  # left, top, right, bottom; empty: the rig's or MoSS's crop, else the whole frame
+    unit: Literal["auto", "m", "cm", "mm"] = "auto"  # of CSVs that state none; auto: m for a curve under 5, else mm
     max_samples: Whole = 0  # train on a stable subset of this size; 0: all
     init_from: str = ""  # start from this checkpoint's weights, with a fresh optimiser
     max_steps: Count = 1000  # length of the schedule
@@ -105,15 +107,9 @@ FIXED_FACTS: tuple[str, ...] = ("rig",)  # a run cannot resume if these have cha
 # --init_from takes these from its checkpoint, unless they are given.
 MODEL_SETTINGS = ("model", "width", "decoders", "patch", "vote_stride", "degree", "size", "simulator", "passes", "zoom")
 
-# ---- Method
+# ---- What both methods share: the model, the data, a step and its optimiser
 
 KEY_POINTS = np.s_[:, 5::5]  # of a batch of curves, the ten that the paper scores: s = 0.1, 0.2, ..., 1
-LOSS_SCALE = 100  # as published; a distance then reads in centimetres
-MEAN_OF = 256  # training labels that make the mean curve
-LABELLED_SHARE = 0.5  # of the samples, when there are labelled frames as well as a rig
-EMPTY_SHARE = 0.06  # of the simulated samples: no robot in view
-PHOTO_SHARE = 0.7  # of the backgrounds, when there are photos
-SHAPES_A_BACKDROP = 8  # so many shapes are rendered for each generated background
 SIMULATED_VALIDATION = 300  # frames
 
 
@@ -142,8 +138,176 @@ def view_size(cfg: Config, rig: data.Rig | None) -> int:
     return cfg.size * cfg.zoom if rig and cfg.passes else cfg.size
 
 
+def load_data(cfg: Config) -> tuple[data.Simulation | list[data.RobotFrame], list, dict]:
+    """The training set, the validation items, and facts about the data that the model needs."""
+    if cfg.straight:
+        raise UserError("--straight draws on a photo: add --mode=predict --input=PHOTO --output=FOLDER")
+    frames, val = data.load_robot_frames(cfg, SIMULATED_VALIDATION)
+    if cfg.mode != "train":
+        return frames, val, {}
+    rig = choose_rig(cfg)
+    curves = data.some_labels(frames, cfg.unit) if frames else []
+    if curves:
+        say(f"the robot is {1000 * data.curve_length(curves[0]):.0f} mm long (if not, set --unit)")
+    if rig is None:
+        return frames, val, data.facts_of_labels(curves, frames[0].is_moss)
+
+    data.check_labels_fit(rig, curves, cfg.data)
+    say(data.describe_rig(rig))
+    photos, _ = data.find_backgrounds(cfg.backgrounds)
+    shapes = cfg.shapes if cfg.data else min(cfg.shapes, cfg.max_samples or cfg.shapes)
+    return data.Simulation(rig, shapes, photos, frames), val, data.facts_of_rig(rig)
+
+
+def make_sample(
+    train_set: data.Simulation | list[data.RobotFrame], cfg: Config, step: int, position: int, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
+    if isinstance(train_set, data.Simulation):
+        sample = make_scene(train_set, cfg, rng)
+    else:
+        sample = _frame_sample(train_set, cfg, rng)
+    if cfg.jitter:
+        sample["jitter"] = rng.uniform(-cfg.jitter, cfg.jitter, 4).astype(np.float32)
+    return sample
+
+
+def total(terms: Iterable[Tensor]) -> Tensor:
+    return torch.stack([term.double() for term in terms]).sum()
+
+
+class Objective(nn.Module):
+    """A batch to its named loss terms. Every pass of a step is inside this one forward, as DDP needs."""
+
+    def __init__(self, model: nn.Module, cfg: Config) -> None:
+        super().__init__()
+        if not isinstance(model, models.ShapeModel):
+            raise UserError(
+                "build_model must return a models.ShapeModel, which holds the mean curve for evaluation; "
+                f"return your {type(model).__name__} from build_network instead"
+            )
+        self.model = model
+        self.cfg = cfg
+
+    def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        reading = self.model.read(self.images(batch))
+        misses = [curve - batch["curve"] for curve in reading.curves]  # each [B, 51, 3], metres
+        if self.model.rig:
+            has_robot = batch["simulated"] | batch["labelled"]
+            misses = [miss * has_robot[:, None, None] for miss in misses]
+        terms = _paper_terms(misses[-1], reading.votes, self.cfg)
+        if self.model.rig:  # ours adds to those
+            for number, miss in enumerate(misses[:-1], 1):
+                terms[f"before_strip_{number}"] = total(curve_terms(miss, self.cfg.loss).values())
+            terms |= self.taught_terms(batch, self.model.rig, reading)
+        return {"loss": total(terms.values()), **terms}
+
+    def images(self, batch: dict[str, Tensor]) -> Tensor:
+        if self.model.rig:
+            image = models.paint_scenes(batch["geometry"], batch["background"], batch["grain"], batch["dice"])
+            if self.cfg.data:
+                image = torch.where(batch["labelled"][:, None, None, None], batch["background"] / 255, image)
+        else:
+            image = models.to_float(batch["image"])
+        return models.jitter_colours(image, batch["jitter"]) if self.cfg.jitter else image
+
+    def taught_terms(self, batch: dict[str, Tensor], rig: data.Rig, reading: models.ShapeReading) -> dict[str, Tensor]:
+        """What only the simulator can teach, as it knows each pixel."""
+        terms = {}
+        if isinstance(self.model.net, models.CurveVoter):
+            offsets = (batch["curve"] - self.model.mean_curve) / self.model.length
+            for name, term in vote_terms(batch["geometry"], offsets, ~batch["labelled"], reading.votes).items():
+                terms[name] = self.cfg.teach * term
+        if reading.strips:
+            coverage = batch["geometry"][:, :1] / 255
+            bands = [band_loss(coverage, batch["simulated"], strip) for strip in reading.strips]
+            verdicts = [on_robot_loss(coverage, batch["labelled"], rig, strip) for strip in reading.strips]
+            terms["band"] = self.cfg.teach * total(bands)
+            terms["on_robot"] = total(verdicts)
+        return terms
+
+
+def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
+    others = []
+    matrices = []
+    for name, parameter in model.named_parameters():
+        is_hidden_matrix = name.startswith("readers.") and parameter.ndim > 1 and ".last." not in name
+        if parameter.requires_grad and cfg.muon and is_hidden_matrix:
+            matrices.append(parameter)
+        elif parameter.requires_grad:
+            others.append(parameter)
+    if not matrices:
+        return torch.optim.AdamW(others, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
+    # With Muon, the strips' faint cues for depth are learnt about as soon as the strong ones.
+    groups: list[dict] = [{"params": others}, {"params": matrices, "muon": True, "like_adamw": True}]
+    return models.Muon(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
+
+
+def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float | tuple[float, float]]:
+    """The optimiser's settings at a step. `history` holds the evaluations so far."""
+    if cfg.schedule == "one_cycle":
+        return _one_cycle(step, cfg)
+    decay = (1 + math.cos(math.pi * step / cfg.max_steps)) / 2
+    warmup = min((step + 1) / (cfg.warmup_steps + 1), 1)
+    return {"lr": cfg.lr * decay * warmup}
+
+
+# ---- The paper: labelled frames, and losses on the fitted curve. Nothing tells a pixel what to vote for
+
+LOSS_SCALE = 100  # as published; a distance then reads in centimetres
+
+
+def _frame_sample(frames: list[data.RobotFrame], cfg: Config, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    frame = frames[rng.integers(len(frames))]
+    return {
+        "curve": data.read_label(frame, cfg.unit),  # [51, 3], metres
+        "image": data.read_view(frame, cfg.crop, cfg.size),  # uint8 [size, size, 3]
+    }
+
+
+def curve_terms(miss: Tensor, loss: str) -> dict[str, Tensor]:
+    """The three published terms, of the difference [B, 51, 3] from the true curves."""
+    errors = miss.square().mean(2) if loss == "mse" else miss.norm(dim=2)
+    errors = LOSS_SCALE * errors  # [B, 51]
+    return {
+        "key_points": errors[KEY_POINTS].mean(),
+        "tip": errors[:, -1].mean(),
+        "dense": errors.mean(),
+    }
+
+
+def _paper_terms(miss: Tensor, votes: list[Tensor], cfg: Config) -> dict[str, Tensor]:
+    terms = curve_terms(miss, cfg.loss)
+    if votes and cfg.vote_weight:  # 0 in the published recipes
+        strays = votes[2]
+        terms["votes"] = cfg.vote_weight * strays.mean()
+    return terms
+
+
+def _one_cycle(step: int, cfg: Config) -> dict[str, float | tuple[float, float]]:
+    """With the constants of torch's OneCycleLR."""
+    peak = 0.3 * cfg.max_steps - 1
+    if step < peak:
+        from_peak = 1 - step / peak
+        floor = 1 / 25
+    else:
+        from_peak = (step - peak) / (cfg.max_steps - 1 - peak)
+        floor = 1 / 25e4
+    height = (1 + math.cos(math.pi * from_peak)) / 2  # 1 at the peak, 0 at both ends
+    lr = cfg.lr * (floor + (1 - floor) * height)
+    beta1 = 0.95 - 0.1 * height
+    return {"lr": lr, "betas": (beta1, cfg.betas[1])}
+
+
+# ---- Ours: renderings of the rig, and losses on what the simulator knows of each pixel
+
+LABELLED_SHARE = 0.5  # of the samples, when there are labelled frames as well as a rig
+EMPTY_SHARE = 0.06  # of the simulated samples: no robot in view
+PHOTO_SHARE = 0.7  # of the backgrounds, when there are photos
+SHAPES_A_BACKDROP = 8  # so many shapes are rendered for each generated background
+
+
 def choose_rig(cfg: Config) -> data.Rig | None:
-    """The rig to simulate. None: learn from the labelled frames alone, or from the plain simulator."""
+    """The rig to simulate. None: learn from the labelled frames alone."""
     if cfg.simulator == "plain":
         if cfg.rig or cfg.backgrounds:
             raise UserError("--rig and --backgrounds need --simulator=varied")
@@ -158,78 +322,6 @@ def choose_rig(cfg: Config) -> data.Rig | None:
     if rig is None and cfg.backgrounds:
         raise UserError("--backgrounds are for the simulator, which needs --rig when --data is given")
     return data.with_crop(rig, cfg.crop, "the rig") if rig and cfg.crop else rig
-
-
-def some_labels(frames: list[data.RobotFrame], unit: str) -> list[np.ndarray]:
-    """Up to MEAN_OF curves, from all over the set."""
-    curves = []
-    problems = []
-    for frame in frames[:: math.ceil(len(frames) / MEAN_OF)]:
-        try:
-            curves.append(data.read_label(frame, unit))
-        except data.BadFile as error:
-            problems.append(error)  # named when training meets it
-    if not curves:
-        raise problems[0]
-    return curves
-
-
-def load_data(cfg: Config) -> tuple[data.Simulation | list[data.RobotFrame], list, dict]:
-    """The training set, the validation items, and facts about the data that the model needs."""
-    if cfg.straight:
-        raise UserError("--straight draws on a photo: add --mode=predict --input=PHOTO --output=FOLDER")
-    val: list
-    frames, val = data.load_splits(data.find_robot_frames, cfg)
-    if cfg.simulator == "varied" and not cfg.data:
-        frames = []
-        if not cfg.val_data:
-            _, val_photos = data.find_backgrounds(cfg.backgrounds)
-            val = data.simulated_validation(val_photos, SIMULATED_VALIDATION)
-    if cfg.mode != "train":
-        return frames, val, {}
-    if cfg.simulator == "plain" and not cfg.data:  # the shapes that a run of release 0.1 needs to resume exactly
-        frames = frames[: max(cfg.max_steps * cfg.batch_size // 32, 256)]
-
-    rig = choose_rig(cfg)
-    curves = some_labels(frames, cfg.unit) if frames else []
-    lengths = [data.curve_length(curve) for curve in curves]
-    if curves:
-        say(f"the robot is {1000 * lengths[0]:.0f} mm long (if not, set --unit)")
-    if rig is None:
-        facts = {
-            "mean_curve": np.mean(curves, 0).tolist(),
-            "lengths": [min(lengths), max(lengths)],
-            "is_moss": frames[0].is_moss or not cfg.data,
-        }
-        return frames, val, facts
-
-    data.check_labels_fit(rig, curves, cfg.data)
-    say(data.describe_rig(rig))
-    facts = {
-        "mean_curve": np.mean([data.simulated_curve(rig, seed) for seed in range(MEAN_OF)], 0).tolist(),
-        "lengths": [rig.length, rig.length],
-        "is_moss": False,  # the rig has its own crop
-        "rig": rig._asdict(),
-    }
-    photos, _ = data.find_backgrounds(cfg.backgrounds)
-    shapes = cfg.shapes if cfg.data else min(cfg.shapes, cfg.max_samples or cfg.shapes)
-    return data.Simulation(rig, shapes, photos, frames), val, facts
-
-
-def make_sample(
-    train_set: data.Simulation | list[data.RobotFrame], cfg: Config, step: int, position: int, rng: np.random.Generator
-) -> dict[str, np.ndarray]:
-    if isinstance(train_set, data.Simulation):
-        sample = make_scene(train_set, cfg, rng)
-    else:
-        frame = train_set[rng.integers(len(train_set))]
-        sample = {
-            "curve": data.read_label(frame, cfg.unit),  # [51, 3], metres
-            "image": data.read_view(frame, cfg.crop, cfg.size),  # uint8 [size, size, 3]
-        }
-    if cfg.jitter:
-        sample["jitter"] = rng.uniform(-cfg.jitter, cfg.jitter, 4).astype(np.float32)
-    return sample
 
 
 def make_scene(simulation: data.Simulation, cfg: Config, rng: np.random.Generator) -> dict[str, np.ndarray]:
@@ -252,21 +344,6 @@ def make_scene(simulation: data.Simulation, cfg: Config, rng: np.random.Generato
     scene["labelled"] = np.array(labelled)
     scene["simulated"] = np.array(simulated)
     return scene
-
-
-def total(terms: Iterable[Tensor]) -> Tensor:
-    return torch.stack([term.double() for term in terms]).sum()
-
-
-def curve_terms(miss: Tensor, loss: str) -> dict[str, Tensor]:
-    """The three published terms, of the difference [B, 51, 3] from the true curves."""
-    errors = miss.square().mean(2) if loss == "mse" else miss.norm(dim=2)
-    errors = LOSS_SCALE * errors  # [B, 51]
-    return {
-        "key_points": errors[KEY_POINTS].mean(),
-        "tip": errors[:, -1].mean(),
-        "dense": errors.mean(),
-    }
 
 
 @models.full_precision
@@ -317,97 +394,6 @@ def on_robot_loss(coverage: Tensor, labelled: Tensor, rig: data.Rig, strip: mode
     return F.binary_cross_entropy_with_logits(strip.on_robot, is_on_robot.float())
 
 
-class Objective(nn.Module):
-    """A batch to its named loss terms. Every pass of a step is inside this one forward, as DDP needs."""
-
-    def __init__(self, model: nn.Module, cfg: Config) -> None:
-        super().__init__()
-        if not isinstance(model, models.ShapeModel):
-            raise UserError(
-                "build_model must return a models.ShapeModel, which holds the mean curve for evaluation; "
-                f"return your {type(model).__name__} from build_network instead"
-            )
-        self.model = model
-        self.cfg = cfg
-
-    def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        reading = self.model.read(self.images(batch))
-        misses = [curve - batch["curve"] for curve in reading.curves]  # each [B, 51, 3], metres
-        if self.model.rig:
-            has_robot = batch["simulated"] | batch["labelled"]
-            misses = [miss * has_robot[:, None, None] for miss in misses]
-        terms = curve_terms(misses[-1], self.cfg.loss)
-        for number, miss in enumerate(misses[:-1], 1):
-            terms[f"before_strip_{number}"] = total(curve_terms(miss, self.cfg.loss).values())
-        if reading.votes and self.cfg.vote_weight:
-            strays = reading.votes[2]
-            terms["votes"] = self.cfg.vote_weight * strays.mean()
-        if self.model.rig:
-            terms |= self.taught_terms(batch, self.model.rig, reading)
-        return {"loss": total(terms.values()), **terms}
-
-    def images(self, batch: dict[str, Tensor]) -> Tensor:
-        if self.model.rig:
-            image = models.paint_scenes(batch["geometry"], batch["background"], batch["grain"], batch["dice"])
-            if self.cfg.data:
-                image = torch.where(batch["labelled"][:, None, None, None], batch["background"] / 255, image)
-        else:
-            image = models.to_float(batch["image"])
-        return models.jitter_colours(image, batch["jitter"]) if self.cfg.jitter else image
-
-    def taught_terms(self, batch: dict[str, Tensor], rig: data.Rig, reading: models.ShapeReading) -> dict[str, Tensor]:
-        """What only the simulator can teach, as it knows each pixel."""
-        terms = {}
-        if isinstance(self.model.net, models.CurveVoter):
-            offsets = (batch["curve"] - self.model.mean_curve) / self.model.length
-            for name, term in vote_terms(batch["geometry"], offsets, ~batch["labelled"], reading.votes).items():
-                terms[name] = self.cfg.teach * term
-        if reading.strips:
-            coverage = batch["geometry"][:, :1] / 255
-            bands = [band_loss(coverage, batch["simulated"], strip) for strip in reading.strips]
-            verdicts = [on_robot_loss(coverage, batch["labelled"], rig, strip) for strip in reading.strips]
-            terms["band"] = self.cfg.teach * total(bands)
-            terms["on_robot"] = total(verdicts)
-        return terms
-
-
-def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
-    others = []
-    matrices = []
-    for name, parameter in model.named_parameters():
-        is_hidden_matrix = name.startswith("readers.") and parameter.ndim > 1 and ".last." not in name
-        if parameter.requires_grad and cfg.muon and is_hidden_matrix:
-            matrices.append(parameter)
-        elif parameter.requires_grad:
-            others.append(parameter)
-    if not matrices:
-        return torch.optim.AdamW(others, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
-    # With Muon, the strips' faint cues for depth are learnt about as soon as the strong ones.
-    groups: list[dict] = [{"params": others}, {"params": matrices, "muon": True, "like_adamw": True}]
-    return models.Muon(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
-
-
-def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float | tuple[float, float]]:
-    """The optimiser's settings at a step. `history` holds the evaluations so far."""
-    if cfg.schedule == "cosine":
-        decay = (1 + math.cos(math.pi * step / cfg.max_steps)) / 2
-        warmup = min((step + 1) / (cfg.warmup_steps + 1), 1)
-        return {"lr": cfg.lr * decay * warmup}
-
-    # One cycle, with the constants of torch's OneCycleLR.
-    peak = 0.3 * cfg.max_steps - 1
-    if step < peak:
-        from_peak = 1 - step / peak
-        floor = 1 / 25
-    else:
-        from_peak = (step - peak) / (cfg.max_steps - 1 - peak)
-        floor = 1 / 25e4
-    height = (1 + math.cos(math.pi * from_peak)) / 2  # 1 at the peak, 0 at both ends
-    lr = cfg.lr * (floor + (1 - floor) * height)
-    beta1 = 0.95 - 0.1 * height
-    return {"lr": lr, "betas": (beta1, cfg.betas[1])}
-
-
 # ---- Evaluate
 
 
@@ -423,9 +409,7 @@ def read_item(frame: data.RobotFrame | data.SimulatedFrame, cfg: Config, facts: 
     rig = data.rig_from_facts(facts)
     size = view_size(cfg, rig)
     if isinstance(frame, data.SimulatedFrame):
-        rig = rig or data.MOSS_RIG
-        backdrop = data.read_backdrop(frame.backdrop, rig, size)
-        scene = data.simulated_scene(rig, frame.seed, backdrop, size, np.random.default_rng([frame.seed, 1]))
+        scene = data.read_simulated_frame(frame, rig or data.MOSS_RIG, size)
         return scene["curve"], scene
     truth = data.read_label(frame, cfg.unit)
     if rig and isinstance(frame.image, Path):
@@ -496,49 +480,10 @@ def sense_shape(
     return points_mm, box is not None and model.is_ok(reading)
 
 
-def predict_file(model: models.ShapeModel, cfg: Config, job: data.Job) -> Counter[bool]:
-    """Returns how many frames were ok, and how many not."""
-    if "video" in job.inputs:
-        path = job.inputs["video"]
-        verdicts: Counter[bool] = Counter()
-        frames = data.progress(data.read_video(path), total=data.video_length(path), desc=job.name, leave=False)
-        with data.replacing(job.outputs["lines"]) as partial, partial.open("w") as file:
-            for seconds, image in frames:
-                points_mm, ok = sense_shape(model, cfg, image, path)
-                print(data.to_json({"seconds": float(seconds), "points_mm": points_mm, "ok": ok}), file=file)
-                verdicts[ok] += 1
-        return verdicts
-
-    path = job.inputs["image"]
-    image = data.read_image(path)
-    points_mm, ok = sense_shape(model, cfg, image, path)
-    data.write_json(job.outputs["points"], {"points_mm": points_mm.tolist(), "ok": ok})
-    box = data.view_box(image, path, cfg.crop, model.facts["is_moss"], model.rig)
-    data.write_shape_picture(job.outputs["picture"], image, box, model.rig, points_mm / 1000, ok)
-    return Counter([ok])
-
-
-def report_doubts(results: list[Counter[bool]]) -> None:
-    verdicts = sum(results, Counter[bool]())
-    if verdicts[False]:
-        say(
-            f"{verdicts[False]} of {verdicts.total()} frames are not ok: no robot where the model expects one, or an "
-            "impossible length. A model serves only the rig that it was trained for; see docs/shape.md"
-        )
-
-
 def predict(model: models.ShapeModel, cfg: Config, facts: dict, device: torch.device) -> None:
-    if cfg.straight:
-        rig = data.find_rig(cfg.rig) if cfg.rig else model.rig
-        if rig is None:
-            raise UserError("--straight needs --rig=FILE.json")
-        say(data.describe_rig(rig))
-        data.predict_all(
-            data.straight_robot_jobs(cfg.input, cfg.output), functools.partial(data.write_straight_robot, rig)
-        )
-        return
-    jobs = data.shape_jobs(cfg.input, cfg.output)
-    data.predict_all(jobs, functools.partial(predict_file, model, cfg), report_doubts)
+    from predict.shape import sense_files
+
+    sense_files(functools.partial(sense_shape, model, cfg), model, cfg)
 
 
 # ---- Train: from here on, the five scripts are the same

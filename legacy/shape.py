@@ -2,14 +2,19 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from data import RobotFrame, read_curve_and_unit
+from models import ShapeModel
+from predict.jobs import Job
+from predict.shape import sense_file
 from toolbox.rig import (
     CURVE_POINTS,
     MOSS_CENTRE,
@@ -119,6 +124,12 @@ def render_robot(curve: np.ndarray, size: int) -> np.ndarray:
     return image.reshape(size, size, 3)
 
 
+def plain_frames(frames: list[RobotFrame], cfg: Any) -> list[RobotFrame]:
+    """Enough for training to meet each about 32 times. They stand for MoSS's frames, so the model takes that crop."""
+    count = max(cfg.max_steps * cfg.batch_size // 32, 256)
+    return [frame._replace(is_moss=True) for frame in frames[:count]]
+
+
 def read_points(path: Path, text: str) -> np.ndarray:
     """[N, 3] in the table's own unit."""
     return read_table(path, text)[0]
@@ -133,3 +144,7 @@ def sense(model: nn.Module, view: np.ndarray, device: torch.device) -> tuple[np.
     """One view, uint8 [size, size, 3], to its curve [51, 3] in metres, and the votes."""
     curve, votes = model(to_tensor(view, device))
     return curve[0].cpu().numpy(), votes
+
+
+def predict_file(script: Any, model: ShapeModel, cfg: Any, job: Job) -> Counter[bool]:
+    return sense_file(functools.partial(script.sense_shape, model, cfg), model, cfg, job)
