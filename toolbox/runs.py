@@ -17,6 +17,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from configurator import RELEASE, ROOT, UserError, ask_legacy, parse
@@ -32,6 +33,10 @@ from toolbox.records import FolderLock, RunLog, add_hparams, log_length, start_r
 OPERATIONAL = {"mode", "out_dir", "ckpt", "max_minutes", "device", "compile", "num_workers", "input", "output"}
 OPERATIONAL |= {"log_every", "eval_every", "save_every", "keep_every"}
 WEIGHTS = ROOT / "weights"  # the shipped checkpoints
+
+# Other people's checkpoints hold their flags, and scores as NumPy scalars, which NumPy 1 and 2 name differently.
+_FOREIGN_GLOBALS: list = [argparse.Namespace, np.dtype, np.dtypes.Float32DType, np.dtypes.Float64DType]
+_FOREIGN_GLOBALS += [(np.float64().__reduce__()[0], f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
 
 
 @dataclass
@@ -271,7 +276,7 @@ class Run:
         """Whatever is wrong with the file gets one line."""
         try:
             check_zip(path)  # torch.load does not look at the checksums
-            with torch.serialization.safe_globals([argparse.Namespace]):  # other people's files hold their flags
+            with torch.serialization.safe_globals(_FOREIGN_GLOBALS):
                 yield
         except Exception as error:  # unpickling raises many kinds
             cause = getattr(error, "strerror", None) or "it is damaged, or no checkpoint"
