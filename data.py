@@ -1923,17 +1923,25 @@ def view_box(image: np.ndarray, name: Path | str, crop: tuple, is_moss: bool, ri
     return (0, 0, width, height)
 
 
-def robot_view(image: np.ndarray, name: Path | str, crop: tuple, is_moss: bool, size: int) -> np.ndarray:
-    """What a model without a rig sees of a frame: [size, size, 3]."""
-    return resize(image, size, size, view_box(image, name, crop, is_moss))
+def robot_view(
+    image: np.ndarray, name: Path | str, crop: tuple, is_moss: bool, size: int, unfiltered: bool = False
+) -> np.ndarray:
+    """What a model without a rig sees of a frame: [size, size, 3]. The published one skips pixels, unfiltered."""
+    box = view_box(image, name, crop, is_moss)
+    if box and unfiltered:
+        left, top, right, bottom = box
+        rows = top + np.arange(size) * (bottom - top) // size
+        columns = left + np.arange(size) * (right - left) // size
+        return image[np.ix_(rows, columns)]
+    return resize(image, size, size, box)
 
 
 @stored
-def read_view(frame: RobotFrame, crop: tuple, size: int) -> np.ndarray:
+def read_view(frame: RobotFrame, crop: tuple, size: int, unfiltered: bool = False) -> np.ndarray:
     if isinstance(frame.image, int):
         rendering = __getattr__("render_robot")(read_label(frame, "auto"), 2 * size)  # twice as large, for smooth edges
         return resize(rendering, size, size)
-    return robot_view(read_image(frame.image), frame.image, crop, frame.is_moss, size)
+    return robot_view(read_image(frame.image), frame.image, crop, frame.is_moss, size, unfiltered)
 
 
 @stored

@@ -23,7 +23,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from configurator import UserError, moved_names
+from configurator import RELEASE, UserError, moved_names
 from toolbox.alignment import HOPELESS, PLAUSIBLE, align_photos
 from toolbox.backbones import BasicBlock, ConvNorm, Dino, MobileBlock, Residual, ResNet, UNet, frozen_dino
 from toolbox.colours import change_camera, draw_camera, masked_mean, raise_to, transfer_colours
@@ -41,9 +41,21 @@ from toolbox.geometry import (
 )
 from toolbox.images import resize
 from toolbox.interpolators import PairNet, blend_visible, flows_to_t
-from toolbox.messages import say, some, warn_once
+from toolbox.messages import say, some, warn_on_rank_0, warn_once
 from toolbox.optim import Muon, copy_buffers, restore_buffers, trained_beside
-from toolbox.rig import CURVE_POINTS, Rig, camera_position, curve_length, project_to_view, rig_from_facts
+from toolbox.rig import (
+    CURVE_POINTS,
+    MOSS_CROP,
+    MOSS_FRAME,
+    MOSS_RIG,
+    Rig,
+    camera_position,
+    curve_length,
+    facts_of_labels,
+    project_to_view,
+    rig_from_facts,
+    straight_robot,
+)
 from toolbox.segments import (
     PEAK_WINDOW,
     Category,
@@ -57,7 +69,7 @@ from toolbox.segments import (
     snap_to_edges,
     thing_flags,
 )
-from toolbox.simulator import paint_scene, paint_scenes, unpack_geometry
+from toolbox.simulator import grey_robot, paint_scene, paint_scenes, unpack_geometry
 from toolbox.surveys import (
     LEVELS,
     LINE_DEPTHS,
@@ -93,7 +105,7 @@ __getattr__ = moved_names(globals())  # names that now live in other files
 
 def from_authors(loaded: dict) -> dict:
     """A published network's weight file as a checkpoint of ours. Anything else passes through."""
-    return harmonizer_from_authors(loaded) or cain_from_authors(loaded) or loaded
+    return harmonizer_from_authors(loaded) or cain_from_authors(loaded) or _mossnet_from_authors(loaded) or loaded
 
 
 # ---- Harmonization: white-box filters, and networks that read their arguments off a composite
@@ -1721,7 +1733,7 @@ class VoteDecoder(nn.Module):
 
 
 class CurveVoter(nn.Module):
-    """MoSSNet: every pixel votes for a 3D point at an arc length, with a weight, and a curve is fitted to the votes.
+    """Every pixel votes for a 3D point at an arc length, with a weight, and a curve is fitted to the votes.
 
     An image [B, 3, H, W] to coefficients [B, degree + 1, 3] and the votes: their weights and arc lengths, each
     [B, 1, h, w], their distances from the fitted curve [B, h * w], and their points [B, h * w, 3].
@@ -1749,19 +1761,87 @@ class CurveVoter(nn.Module):
         channels = [5] if decoders == 1 else [3, 1, 1]  # point, arc length and weight
         self.decoders = nn.ModuleList(VoteDecoder(widths, levels, outputs) for outputs in channels)
 
-    def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
-        maps = [self.stem(self.entry(with_coordinates(image)))]
+    def vote(self, planes: Tensor) -> list[Tensor]:
+        """Coordinates and colours [B, 5, H, W] to points [B, 3, h, w], and the logits of arc length and weight."""
+        maps = [self.stem(self.entry(planes))]
         for block in self.blocks:
             maps.append(block(F.max_pool2d(maps[-1], 2)))
         votes = torch.cat([decoder(maps) for decoder in self.decoders], 1)  # [B, 5, h, w]
-        points, s, weight = votes.split([3, 1, 1], 1)
-        s = (4 * s).sigmoid()  # votes that start spread along the curve make a sound fit
-        weight = weight.sigmoid()
-        points = points.flatten(2).mT / 8  # [B, h * w, 3], in robot lengths
-        coefficients = fit_curve(points, s.flatten(1), weight.flatten(1), self.degree, ridge=1e-6)
+        return votes.split([3, 1, 1], 1)
+
+    def fit(self, points: Tensor, s: Tensor, weight: Tensor, ridge: float) -> tuple[Tensor, list[Tensor]]:
+        points = points.flatten(2).mT  # [B, h * w, 3]
+        coefficients = fit_curve(points, s.flatten(1), weight.flatten(1), self.degree, ridge)
         fitted = curve_basis(s.flatten(1).double(), self.degree) @ coefficients
         strays = (fitted - points).norm(dim=2)
         return coefficients, [weight, s, strays, points]
+
+    def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
+        points, s, weight = self.vote(with_coordinates(image))
+        s = (4 * s).sigmoid()  # votes that start spread along the curve make a sound fit
+        weight = weight.sigmoid()
+        return self.fit(points / 8, s, weight, ridge=1e-6)  # offsets from the mean curve, in robot lengths
+
+
+class MoSSNet(nn.Module):
+    """The voter as published: its points are in metres, and u and v are those of the MoSS crop in its whole frame."""
+
+    AUTHORS_NAMES = (
+        (r"inc\.conv1", "entry.0"),
+        (r"inc\.conv2", "stem.0"),
+        (r"inc\.bn1", "stem.2"),
+        (r"inc\.conv3", "stem.3"),
+        (r"inc\.bn2", "stem.5"),
+        *((f"down{n + 1}", f"blocks.{n}") for n in range(4)),
+        *((f"up{n + 1}_{name}", f"decoders.{i}.blocks.{n}") for n in range(4) for i, name in enumerate("abc")),
+        *((f"outc_{name}", f"decoders.{i}.last") for i, name in enumerate("abc")),
+    )
+
+    def __init__(self, voter: CurveVoter, size: int) -> None:
+        super().__init__()
+        self.voter = voter
+        left, top, right, _ = MOSS_CROP  # a square
+        height, width = MOSS_FRAME
+        pixels = torch.arange(size) * (right - left) // size
+        u = 2 * (left + pixels) / (width - 1) - 1
+        v = 1 - 2 * (top + pixels) / (height - 1)
+        self.coordinates = nn.Buffer(torch.stack(torch.meshgrid(u, v, indexing="xy")), persistent=False)
+
+    def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
+        planes = torch.cat([self.coordinates.expand(len(image), -1, -1, -1), image], 1)  # [B, 5, size, size]
+        points, s, weight = self.voter.vote(planes.contiguous(memory_format=torch.channels_last))
+        return self.voter.fit(points, s.sigmoid(), weight.sigmoid(), ridge=1e-8)
+
+
+@torch.no_grad()
+def _mossnet_from_authors(loaded: dict) -> dict | None:
+    """The content of the authors' model_best.pth.tar as a checkpoint of ours. None if it is something else."""
+    if "depth_net.inc.conv1.weight" not in loaded.get("model", ()):
+        return None
+    weights = {}
+    for key, value in loaded["model"].items():
+        name = key.removeprefix("depth_net.").replace(".net.", ".main.").replace(".downsample.", ".skip.")
+        weights[rename_by(MoSSNet.AUTHORS_NAMES, name)] = value
+    settings = {"width": 64, "degree": 4, "decoders": 3, "patch": 1, "vote_stride": 1}
+    net = MoSSNet(CurveVoter(**settings), 128).eval()
+    load_weights(net.voter, weights, "this MoSSNet checkpoint")
+
+    # The file does not say which set it learnt from, but MoSS-Real's robot lies along +x, and MoSS-Sim's along +z.
+    _, (weight, _, _, points) = net(grey_robot(MOSS_RIG, 128))
+    x, _, z = weight.flatten() @ points[0]
+    warn_on_rank_0(f"the authors' MoSSNet, whose answers lie along the axes of MoSS-{'Real' if x > z else 'Sim'}")
+    if x > z:
+        for parameter in net.voter.decoders[0].last.parameters():
+            parameter.copy_(parameter[[1, 2, 0]])  # as the labels are turned
+    return {
+        "format": 1,
+        "task": "shape",
+        "release": RELEASE,
+        "step": 0,
+        "config": settings | {"model": "mossnet", "size": 128, "passes": 0, "loss": "mse"},
+        "facts": facts_of_labels([straight_robot(MOSS_RIG)], is_moss=True),
+        "model": net.state_dict(prefix="net."),
+    }
 
 
 def strip_layer(inputs: int, outputs: int, kernel: int, stride: tuple[int, int], padding: tuple[int, int]) -> nn.Module:
@@ -1908,8 +1988,10 @@ class ShapeModel(nn.Module):
         coefficients, votes = output if isinstance(output, tuple) else (output, [])
         s = torch.linspace(0, 1, CURVE_POINTS, dtype=torch.float64, device=image.device)
         basis = curve_basis(s, degree=coefficients.shape[1] - 1)  # [51, terms]
-        offset = self.length * basis @ coefficients.double()
-        curves = [self.mean_curve + offset]
+        if isinstance(self.net, MoSSNet):  # it gives the curve itself
+            curves = [basis @ coefficients]
+        else:
+            curves = [self.mean_curve + self.length * basis @ coefficients.double()]
         strips = []
         for reader in self.readers:
             strips.append(reader(image, curves[-1]))

@@ -358,3 +358,12 @@ def paint_scene(scene: dict[str, np.ndarray], device: torch.device) -> np.ndarra
     """One scene to uint8 [H, W, 3], as a camera would deliver it."""
     parts = [torch.tensor(scene[key][None], device=device) for key in ("geometry", "background", "grain", "dice")]
     return to_image(paint_scenes(*parts))
+
+
+def grey_robot(rig: Rig, size: int) -> Tensor:
+    """[1, 3, size, size]: a robot lit from the camera, before a pale wall."""
+    _, pixels, values = render_shape(rig, 0, size)
+    coverage, _, _, facing, _ = torch.tensor(values) / 255
+    image = torch.full((size * size,), 0.85)
+    image[pixels] = image[pixels].lerp(0.7 * facing, coverage)
+    return image.view(size, size).expand(1, 3, -1, -1)
