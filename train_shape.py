@@ -2,7 +2,8 @@
 
 The paper (Shentu et al., "MoSS", RA-L 2024) learns from measured shapes. Each pixel votes, and a curve is fitted:
 
-    python train_shape.py config/shape_moss_real.py --data=MoSS-Real
+    python train_shape.py config/shape_paper_cpu.py                     # small, on renderings; or give --data
+    python train_shape.py config/shape_moss_real.py --model=mossnet --data=MoSS-Real
 
 Ours, the default, learns from renderings of a calibrated rig, and corrects its curve from strips of the picture:
 
@@ -46,7 +47,7 @@ HIGHER_IS_BETTER = False
 @dataclass
 class Config:
     # The paper
-    model: Literal["direct", "voting"] = "direct"  # regress the curve, or fit it to per-pixel votes as published
+    model: Literal["direct", "voting", "mossnet"] = "direct"  # mossnet: as published; voting: votes as offsets
     width: Count = 16  # of the first layer; the published voting model has 64
     decoders: Literal[1, 3] = 1  # voting: one for everything, or one each for point, arc length and weight
     patch: Count = 3  # voting: the first layer reads patches of this side; published: 1
@@ -119,7 +120,8 @@ def build_network(cfg: Config) -> nn.Module:
         return models.CurveRegressor(cfg.width, cfg.degree, cfg.size)
     if cfg.size % (16 * cfg.patch) or cfg.width % 2:
         raise UserError(f"the voting model needs an even width, and a size that is a multiple of {16 * cfg.patch}")
-    return models.CurveVoter(cfg.width, cfg.degree, cfg.decoders, cfg.patch, cfg.vote_stride)
+    voter = models.CurveVoter(cfg.width, cfg.degree, cfg.decoders, cfg.patch, cfg.vote_stride)
+    return models.MoSSNet(voter, cfg.size) if cfg.model == "mossnet" else voter
 
 
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> models.ShapeModel:
@@ -260,7 +262,7 @@ def _frame_sample(frames: list[data.RobotFrame], cfg: Config, rng: np.random.Gen
     frame = frames[rng.integers(len(frames))]
     return {
         "curve": data.read_label(frame, cfg.unit),  # [51, 3], metres
-        "image": data.read_view(frame, cfg.crop, cfg.size),  # uint8 [size, size, 3]
+        "image": data.read_view(frame, cfg.crop, cfg.size, cfg.model == "mossnet"),  # uint8 [size, size, 3]
     }
 
 
@@ -414,7 +416,7 @@ def read_item(frame: data.RobotFrame | data.SimulatedFrame, cfg: Config, facts: 
     truth = data.read_label(frame, cfg.unit)
     if rig and isinstance(frame.image, Path):
         return truth, data.read_rig_view(frame, cfg.crop, rig, size)
-    return truth, data.read_view(frame, cfg.crop, size)
+    return truth, data.read_view(frame, cfg.crop, size, cfg.model == "mossnet")
 
 
 def score(
@@ -474,7 +476,10 @@ def sense_shape(
     if model.rig and box is None:
         width, height = model.rig.image_size
         data.warn_of_kind(Path(name), f"not ok: it has the proportions of neither {width}x{height} nor the rig's crop")
-    view = data.resize(image, size, size, box)
+    if model.rig:
+        view = data.resize(image, size, size, box)
+    else:
+        view = data.robot_view(image, name, cfg.crop, model.facts["is_moss"], size, cfg.model == "mossnet")
     reading = model.read(models.to_tensor(view, model.mean_curve.device))
     points_mm = 1000 * reading.curves[-1][0].cpu().numpy()
     return points_mm, box is not None and model.is_ok(reading)

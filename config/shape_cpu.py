@@ -1,4 +1,4 @@
-# The default model, trained for longer on more shapes. Add --model=voting for the published method at a small size.
+# The default model, trained for longer on more shapes. The published method is in shape_paper_cpu.py.
 shapes = 10_000
 max_steps = 4000
 eval_every = 2000

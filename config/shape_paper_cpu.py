@@ -1,0 +1,19 @@
+# The published method (Shentu et al., 2024), cut down for a CPU. Add --model=direct for the regression to compare with.
+# It learns from --data, or else from renderings of the MoSS rig, of which it is told only the curve.
+model = "mossnet"
+passes = 0
+teach = 0
+width = 8
+decoders = 3
+patch = 1
+vote_stride = 2
+degree = 4
+size = 48
+loss = "mse"
+batch_size = 16
+lr = 3e-3
+betas = (0.95, 0.999)
+schedule = "one_cycle"
+weight_decay = 5e-5
+grad_clip = 0
+max_steps = 5000
