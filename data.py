@@ -116,7 +116,7 @@ from toolbox.segments import Category, Panoptic, components, from_maps, thing_fl
 from toolbox.simulator import facts_of_rig, read_backdrop, simulated_scene
 from toolbox.surveys import SPOTS, cut_edge, invent_mask, shrink, take_survey, whole_mask
 from toolbox.tables import UNITS_PER_METRE, read_fibre_record, read_table
-from toolbox.video import frame_packets, is_video, open_video, video_length, video_piece
+from toolbox.video import frame_packets, is_video, open_video, video_piece
 
 __getattr__ = moved_names(globals())  # names that now live in other files
 

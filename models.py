@@ -23,6 +23,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import data
 from configurator import RELEASE, UserError, moved_names
 from toolbox.alignment import HOPELESS, PLAUSIBLE, align_photos
 from toolbox.backbones import BasicBlock, ConvNorm, Dino, MobileBlock, Residual, ResNet, UNet, frozen_dino
@@ -39,7 +40,6 @@ from toolbox.geometry import (
     warp,
     within,
 )
-from toolbox.images import resize
 from toolbox.interpolators import PairNet, blend_visible, flows_to_t
 from toolbox.messages import say, some, warn_on_rank_0, warn_once
 from toolbox.optim import Muon, copy_buffers, restore_buffers, trained_beside
@@ -1427,7 +1427,7 @@ class Teacher(Segmenter):
                     right * image.shape[1] / width,
                     bottom * image.shape[0] / height,
                 )
-                tile = to_tensor(resize(image, view[0], view[1], box), device)
+                tile = to_tensor(data.resize(image, view[0], view[1], box), device)
                 total[:, top:bottom, left:right] += self.dense(tile, bottom - top, right - left) / len(scales)
         return total
 
@@ -1524,7 +1524,7 @@ def network_maps(
         if cfg.boundary_scales:
             maps[-1] = model.probabilities(image, view, size, cfg.boundary_scales, device)[-1]
         return maps
-    logits, centre, offset = model(to_tensor(resize(image, view[0], view[1]), device))
+    logits, centre, offset = model(to_tensor(data.resize(image, view[0], view[1]), device))
     maps = torch.cat([logits.softmax(1), centre, offset], 1)
     return resize_maps(maps, tuple(size))[0]
 
@@ -1549,7 +1549,7 @@ def picture_maps(model: Teacher | Student, cfg: SegmentSettings, device: torch.d
         maps = (maps + mirrored) / 2
     if cfg.snap:
         classes = len(model.categories)
-        guide = to_tensor(resize(image, size[0], size[1]), device)[0]
+        guide = to_tensor(data.resize(image, size[0], size[1]), device)[0]
         maps[:classes] = snap_to_edges(maps[:classes], guide, cfg.snap)
     return maps
 
@@ -1571,7 +1571,7 @@ def image_maps(
         yield run(image)
         return
     fine = fineness(model, cfg)
-    image = resize(image, max(round(height * scale * fine), 1), max(round(width * scale * fine), 1))
+    image = data.resize(image, max(round(height * scale * fine), 1), max(round(width * scale * fine), 1))
     view = cfg.view if isinstance(model.backbone, Dino) else (CONV_TILE, CONV_TILE)
     tile = [max(round(side * fine), 4) for side in view]
     overlap = max(min(round(TILE_OVERLAP * fine), min(tile) // 4), 1)
@@ -1619,7 +1619,7 @@ def to_segments(
     min_areas = unit_area * np.where(is_thing[kinds], cfg.min_area, cfg.min_stuff_area)
     kept = (areas >= min_areas) & (confidences >= cfg.min_confidence) & ~crowd
     ids[~kept[ids]] = 0
-    ids = resize(ids, size[0], size[1], nearest=True)
+    ids = data.resize(ids, size[0], size[1], nearest=True)
     return Panoptic(ids, kinds, np.zeros_like(crowd)), confidences
 
 
