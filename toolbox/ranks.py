@@ -32,6 +32,10 @@ def meet_ranks() -> dist.Store:
 
     Rank 0 names the start, and tells it to each rank that calls. The calls of ranks that have died go unconfirmed.
     """
+    # Imported later, as an optimiser would, this keeps the process group in its default arguments. The group's threads
+    # would then outlive it, and now and then abort the process as Python exits.
+    import torch.distributed.nn  # noqa: F401
+
     store, rank, world = next(dist.rendezvous("env://"))
     own = uuid.uuid4().hex
     if rank > 0:
