@@ -39,6 +39,7 @@ RENAMED = {
         "Survey": "Assessment",
         "PIECE": "PIECE_SIDE",
     },
+    "train_harmonizer": {"ssim": "box_ssim"},
 }
 _originals: dict[tuple[str, str], object] = {}  # of the moved names that have been assigned to
 

@@ -93,8 +93,14 @@ class Run:
         return {field.name: former[field.name] for field in fields(self.config) if field.name in former}
 
     def settings_of(self, state: dict, given: dict) -> Any:
-        """For eval and predict: a checkpoint's settings, under those that were given."""
-        return self.config(**inherit_settings(state["config"], given, self.identity))
+        """For eval and predict: a checkpoint's settings, under those that were given.
+
+        A Config with a `check_weights` method is handed the checkpoint's own settings, and may refuse them.
+        """
+        cfg = self.config(**inherit_settings(state["config"], given, self.identity))
+        if hasattr(cfg, "check_weights"):
+            cfg.check_weights(state["config"])
+        return cfg
 
     # The folder
 
