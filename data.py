@@ -33,7 +33,7 @@ from toolbox.backbones import frozen_dino
 from toolbox.cache import cached, stored
 from toolbox.coco import describe_segments, number_instances, paint_segments, write_panoptic, write_panoptic_summaries
 from toolbox.collages import film_collage, limbs_mask
-from toolbox.colours import draw_camera
+from toolbox.colours import draw_camera, match_histogram, retouch
 from toolbox.files import (
     IMAGE_SUFFIXES,
     VIDEO_SUFFIXES,
@@ -114,9 +114,19 @@ from toolbox.runs import OPERATIONAL, Run
 from toolbox.scenes import SCENE_CLASSES, TRAIN_SEED, VAL_SEED, draw_scene, make_scene
 from toolbox.segments import Category, Panoptic, components, from_maps, thing_flags
 from toolbox.simulator import facts_of_rig, read_backdrop, simulated_scene
-from toolbox.surveys import SPOTS, cut_edge, invent_mask, shrink, take_survey, whole_mask
+from toolbox.surveys import (
+    LEVELS,
+    SPOTS,
+    cut_edge,
+    flat_backdrop,
+    invent_mask,
+    shrink,
+    sky_mask,
+    take_survey,
+    whole_mask,
+)
 from toolbox.tables import UNITS_PER_METRE, read_fibre_record, read_table
-from toolbox.video import frame_packets, is_video, open_video, video_piece
+from toolbox.video import frame_packets, is_video, open_video, video_length, video_piece
 
 __getattr__ = moved_names(globals())  # names that now live in other files
 
@@ -204,6 +214,7 @@ class Photo(NamedTuple):
     real: Path | int  # a number is a built-in scene
     mask: Path | tuple | None = None  # a file, an OutlinedObject or polygons; None: a mask is invented
     composite: Path | None = None
+    seed: int | None = None  # in validation: of the mask and the composite that it may lack
 
 
 def listed_stems(subset: Path, split: str) -> list[str]:
@@ -370,6 +381,8 @@ MASK_VARIANTS = 16  # invented masks for each photo
 DONOR_SIZE = 32  # pixels across: enough for a mean and a deviation
 SURVEY_VARIANTS = 4  # invented masks for each photo; each has a survey of its own
 WHOLE_FRAME = -1  # in place of a variant
+_SKY = -2  # likewise
+_DONORS = 24  # objects among which one of a like kind is sought
 FOREIGN_SHARE = 0.3  # of pasted samples: the whole background is another photo's
 
 
@@ -382,10 +395,13 @@ class CompositeSettings(Protocol):
     transfer_share: float
     invented_share: float
     pasted_share: float
+    regrade_share: float
+    region_share: float
+    backdrop_share: float
     jitter: float
 
     @property
-    def model(self) -> str: ...
+    def is_published(self) -> bool: ...
     @property
     def dino_weights(self) -> str: ...
 
@@ -418,9 +434,8 @@ def draw_change(rng: np.random.Generator, cfg: CompositeSettings) -> dict:
 def picture_sample(
     photo: Photo, is_real: bool, photos: list[Photo], cfg: CompositeSettings, rng: np.random.Generator
 ) -> dict:
-    as_published = cfg.model == "efficientnet"
     files = Photo("", "", photo.real, photo.mask, photo.composite if is_real else None)  # only what is needed
-    real, mask, composite = small_photo(files, cfg.size, as_published)
+    real, mask, composite = small_photo(files, cfg.size, cfg.is_published)
     if cfg.enhancer:
         mask = whole_mask(real)
     elif not is_real and (mask is None or rng.random() < cfg.invented_share):
@@ -432,7 +447,7 @@ def picture_sample(
     donor = real
     donor_mask = None
     if change["transfer"] and not is_real:
-        donor, donor_mask, _ = small_photo(Photo("", "", other.real, other.mask), cfg.size, as_published)
+        donor, donor_mask, _ = small_photo(Photo("", "", other.real, other.mask), cfg.size, cfg.is_published)
     if donor_mask is None:
         donor_mask = mask
     stride = max(cfg.size // DONOR_SIZE, 1)
@@ -462,6 +477,10 @@ def stored_survey(photo: Photo, size: int, variant: int | None, dino_weights: st
     real, mask, composite = read_photo(photo)
     if variant == WHOLE_FRAME:
         mask = whole_mask(real)
+    elif variant == _SKY:
+        mask = sky_mask(real)
+        if not 0.1 < mask.mean() / 255 < 0.9:
+            mask = invent_mask(real, np.random.default_rng(0))
     elif variant is not None or mask is None:
         mask = invent_mask(real, np.random.default_rng(variant or 0))
     dino = frozen_dino(dino_weights, torch.device("cpu")) if dino_weights else None
@@ -469,8 +488,15 @@ def stored_survey(photo: Photo, size: int, variant: int | None, dino_weights: st
     return *take_survey(real, mask, size, dino), given
 
 
+@stored
+def survey_picture(image: np.ndarray, mask: np.ndarray, size: int, dino_weights: str) -> tuple:
+    """For a validation picture, which every evaluation meets again."""
+    dino = frozen_dino(dino_weights, torch.device("cpu")) if dino_weights else None
+    return take_survey(image, mask, size, dino)
+
+
 def load_survey(photo: Photo, is_real: bool, cfg: CompositeSettings, rng: np.random.Generator) -> tuple:
-    """That, from only the files that are needed, under the photo's own mask or an invented one."""
+    """A training photo's survey, from only the files that are needed, under the photo's own mask or an invented one."""
     variant = None
     has_mask = photo.mask is not None or isinstance(photo.real, int)  # a built-in scene knows its own
     if cfg.enhancer:
@@ -482,10 +508,42 @@ def load_survey(photo: Photo, is_real: bool, cfg: CompositeSettings, rng: np.ran
     return stored_survey(files, cfg.size, variant, cfg.dino_weights)
 
 
+def _region_survey(photo: Photo, cfg: CompositeSettings, rng: np.random.Generator) -> tuple:
+    """People also paste large regions: a sky, or all that lies behind the object."""
+    if rng.random() < 0.5:
+        return stored_survey(Photo("", "", photo.real), cfg.size, _SKY, cfg.dino_weights)
+    colours, area, features, _ = load_survey(photo, False, cfg, rng)
+    return colours[::-1].copy(), np.float32(1) - area, None if features is None else features[::-1].copy(), None
+
+
+@cached
+def _levels_and_kind(photo: Photo, size: int, dino_weights: str) -> tuple[np.ndarray, np.ndarray]:
+    """An object's quantiles [16, 3], and a vector that is near those of like objects."""
+    colours, _, features, _ = stored_survey(Photo("", "", photo.real, photo.mask), size, None, dino_weights)
+    levels = colours[0, LEVELS].reshape(-1, 3).copy()
+    return levels, levels.ravel() / 255 if features is None else features[0].mean(0, np.float32)
+
+
+def _like_objects_levels(
+    photo: Photo, photos: list[Photo], cfg: CompositeSettings, rng: np.random.Generator
+) -> np.ndarray:
+    _, own = _levels_and_kind(photo, cfg.size, cfg.dino_weights)
+    others = [photos[i] for i in rng.integers(len(photos), size=_DONORS)]
+    others = [other for other in others if other.group != photo.group] or others
+    levels, kinds = zip(*(_levels_and_kind(other, cfg.size, cfg.dino_weights) for other in others))
+    return levels[np.linalg.norm(np.array(kinds) - own, axis=1).argmin()]
+
+
 def survey_sample(
     photo: Photo, is_real: bool, photos: list[Photo], cfg: CompositeSettings, rng: np.random.Generator
 ) -> dict:
-    real, area, features, given = load_survey(photo, is_real, cfg, rng)
+    def happens(share: float) -> bool:
+        return share > 0 and not is_real and rng.random() < share
+
+    is_region = not cfg.enhancer and happens(cfg.region_share)
+    real, area, features, given = (
+        _region_survey(photo, cfg, rng) if is_region else load_survey(photo, is_real, cfg, rng)
+    )
     transfer = not is_real and rng.random() < cfg.transfer_share
     pasted = not is_real and not cfg.enhancer and rng.random() < cfg.pasted_share
     foreign = pasted and rng.random() < FOREIGN_SHARE
@@ -497,15 +555,28 @@ def survey_sample(
         features = None if features is None else np.stack([features[0], donor_features[1]])
     if pasted:
         real = cut_edge(real, rng)
+    on_backdrop = not cfg.enhancer and happens(cfg.backdrop_share)
+    if on_backdrop:
+        real = np.stack([real[0], flat_backdrop(rng)])
 
     # Either camera may be the odd one: a dim cut-out in a good photo, or a good cut-out in a dim photo.
     difference = draw_camera(rng, severity=rng.lognormal(0.1, 0.4))
-    scene_share = 0 if is_real or cfg.enhancer else rng.uniform(0, 1)
+    if not is_real:
+        given = real.copy()
+    if happens(cfg.regrade_share):  # iHarmony4's two kinds of change
+        if rng.random() < 0.5:
+            given[0] = retouch(real[0], rng)
+            difference *= 0.7
+        else:
+            donor_levels = _like_objects_levels(photo, photos, cfg, rng)
+            given[0] = match_histogram(real[0], real[0, LEVELS].reshape(-1, 3), donor_levels, rng.uniform(0.08, 0.3))
+            difference *= 0
+    scene_share = 0 if is_real or cfg.enhancer or on_backdrop else rng.uniform(0, 1)
     scene_camera = draw_camera(rng, severity=2.5 * cfg.jitter) - scene_share * difference
 
     sample = {
         "real": real,
-        "composite": given if is_real else real,
+        "composite": given,
         "is_real": is_real,
         "area": area,
         "scene_camera": scene_camera,
@@ -672,43 +743,6 @@ def draw_blobs(rng: np.random.Generator, size: int, cells: int, share: float) ->
     """Bool [1, size, size], true on that share of the pixels, in blobs of about size / cells."""
     noise = resize(rng.random((cells, cells), np.float32), size, size)
     return noise[None] < np.quantile(noise, share)
-
-
-def _smooth_noise(rng: np.random.Generator, side: int, cells: int) -> np.ndarray:
-    """Float [side, side] of about unit spread, in patches of side / cells pixels."""
-    return resize(rng.standard_normal((cells, cells), np.float32), side, side)
-
-
-def repaint(window: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Another look of a square picture, as a map, a radar, another season or the night gives. Only its shapes stay."""
-    side = len(window)
-    planes = np.moveaxis(window, 2, 0).astype(np.float32, order="C") / 255  # [3, side, side]
-    grey = planes.mean(0)
-    if rng.random() < 0.8:  # each colour goes to that of the nearest of a few pixels, which get new ones at random
-        smaller = round(side / rng.uniform(1, 3))  # without the finest texture
-        colours = np.moveaxis(resize(resize(window, smaller, smaller), side, side), 2, 0) / (255 * grey.std() + 5)
-        drift = _smooth_noise(rng, side, 4) * rng.uniform(0, 1)  # so one colour may change otherwise elsewhere
-        pixels = np.concatenate([colours, drift[None]], dtype=np.float32).reshape(4, -1)
-        anchors = pixels[:, rng.integers(side * side, size=rng.integers(3, 9))].T  # [K, 4]
-        nearness = anchors @ pixels - (anchors**2).sum(1, keepdims=True) / 2  # [K, side * side]
-        sharpness = 2 ** rng.uniform(-0.5, 4)  # from a smooth curve to flat areas
-        shares = np.exp((sharpness * (nearness - nearness.max(0))).clip(min=-30))
-        palette = rng.random(len(anchors), np.float32) + 0.15 * rng.standard_normal((3, len(anchors)), np.float32)
-        painted = (palette @ shares / shares.sum(0)).reshape(planes.shape)
-        planes = painted + rng.normal(0, 0.3) * (planes - grey.mean())
-    if rng.random() < 0.3:  # outlines, dark or bright
-        slope = np.hypot(*np.gradient(grey))
-        planes = planes + rng.uniform(-0.6, 0.6) * np.tanh(slope / (4 * slope.mean() + 1e-3))
-    if rng.random() < 0.35:  # pools of light, and lamps
-        light = np.exp(_smooth_noise(rng, side, int(rng.integers(3, 12))) - 0.7)
-        lamps = (_smooth_noise(rng, side, side // 5) - rng.uniform(1.5, 3)).clip(min=0)
-        planes = planes.clip(min=0) ** rng.uniform(1, 2) * light + 2 * lamps
-    if rng.random() < 0.4:  # speckle, or a texture that the other look lacks
-        grain = _smooth_noise(rng, side, round(side / 2 ** rng.uniform(0, 2)))
-        planes = planes * (1 + rng.uniform(0.05, 0.35) * grain)
-    if rng.random() < 0.4:
-        planes = planes.mean(0, keepdims=True).repeat(3, 0)
-    return np.stack(list((255 * planes.clip(0, 1)).astype(np.uint8)), 2)
 
 
 def read_matrix(path: Path) -> np.ndarray:

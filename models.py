@@ -21,11 +21,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 import torch.nn.functional as F
+from toolbox.likeness import compare
 from torch import Tensor, nn
 
-import data
 from configurator import RELEASE, UserError, moved_names
-from toolbox.alignment import HOPELESS, PLAUSIBLE, align_photos, even_contrast
+from toolbox.alignment import HOPELESS, PLAUSIBLE, align_photos
 from toolbox.backbones import BasicBlock, ConvNorm, Dino, MobileBlock, Residual, ResNet, UNet, frozen_dino
 from toolbox.colours import change_camera, draw_camera, masked_mean, raise_to, transfer_colours
 from toolbox.flow import backwarp, blur, distance, splat, stack_frames, swapped, track_motion
@@ -40,6 +40,7 @@ from toolbox.geometry import (
     warp,
     within,
 )
+from toolbox.images import resize
 from toolbox.interpolators import PairNet, blend_visible, flows_to_t
 from toolbox.messages import say, some, warn_on_rank_0, warn_once
 from toolbox.optim import Muon, copy_buffers, restore_buffers, trained_beside
@@ -362,6 +363,7 @@ class PublishedHarmonizer(nn.Module):
     """Harmonizer's own network. A composite [B, 3, 256, 256] and its mask to six arguments [B, 6], before their clip.
 
     EfficientNet-B0, with one stem for the object and one for the background, feeds a cascade of linear layers.
+    Their enhancer has a single stem, which sees no mask, and leaves the temperature at 0.
     """
 
     STAGES = (  # blocks, kernel, first stride, expansion, output channels
@@ -392,6 +394,8 @@ class PublishedHarmonizer(nn.Module):
     AUTHORS_NAMES = (
         (r"^_conv_(fg|bg)", r"stem_\1.conv"),
         (r"^_bn_(fg|bg)", r"stem_\1.norm"),
+        (r"^_conv\.", "stem.conv."),
+        (r"^_bn\.", "stem.norm."),
         (r"^_conv_head", "top.conv"),
         (r"^_bn1", "top.norm"),
         (r"_(expand|depthwise|project)_conv", r"\1.conv"),
@@ -406,10 +410,14 @@ class PublishedHarmonizer(nn.Module):
         (r"^regressor\.headers\.(\d)\.1", r"heads.\1"),
     )
 
-    def __init__(self, weights: str = "") -> None:
+    def __init__(self, weights: str = "", enhancer: bool = False) -> None:
         super().__init__()
-        self.stem_fg = ConvNorm(4, 16, kernel=3, stride=2)
-        self.stem_bg = ConvNorm(4, 16, kernel=3, stride=2)
+        self.enhancer = enhancer
+        if enhancer:
+            self.stem = ConvNorm(3, 32, kernel=3, stride=2)
+        else:
+            self.stem_fg = ConvNorm(4, 16, kernel=3, stride=2)
+            self.stem_bg = ConvNorm(4, 16, kernel=3, stride=2)
         self.blocks = nn.Sequential()  # by stage, then by block
         inputs = 32
         built = 0
@@ -424,16 +432,21 @@ class PublishedHarmonizer(nn.Module):
         # the cascade: each argument sees the state of the one before
         self.shared = nn.Linear(1280, 160)
         self.first = nn.Linear(1280, 160)
-        self.links = nn.ModuleList(nn.Linear(2 * 160, 160) for _ in FILTERS)
-        self.heads = nn.ModuleList(nn.Linear(160, 1) for _ in FILTERS)
+        filters = FILTERS[1:] if enhancer else FILTERS
+        self.links = nn.ModuleList(nn.Linear(2 * 160, 160) for _ in filters)
+        self.heads = nn.ModuleList(nn.Linear(160, 1) for _ in filters)
         if weights:
             fresh = tuple(key for key in self.state_dict() if not key.startswith(("blocks.", "top.")))
             load_pretrained(self, weights, functools.partial(rename_by, self.TIMM_NAMES), skip=fresh)
 
     def forward(self, image: Tensor, mask: Tensor) -> Tensor:
-        foreground = self.stem_fg(torch.cat([image, mask], 1))
-        background = self.stem_bg(torch.cat([image, 1 - mask], 1))
-        x = F.silu(torch.cat([foreground, background], 1)).contiguous(memory_format=torch.channels_last)
+        if self.enhancer:
+            x = self.stem(image)
+        else:
+            foreground = self.stem_fg(torch.cat([image, mask], 1))
+            background = self.stem_bg(torch.cat([image, 1 - mask], 1))
+            x = torch.cat([foreground, background], 1)
+        x = F.silu(x).contiguous(memory_format=torch.channels_last)
         pooled = F.silu(self.top(self.blocks(x))).mean((2, 3))  # [B, 1280]
 
         shared = self.shared(pooled)
@@ -442,23 +455,22 @@ class PublishedHarmonizer(nn.Module):
         for link, head in zip(self.links, self.heads):
             state = link(torch.cat([shared, state], 1))
             arguments.append(head(state))
-        return torch.cat(arguments, 1)
+        return F.pad(torch.cat(arguments, 1), (len(FILTERS) - len(arguments), 0))
 
 
 def harmonizer_from_authors(loaded: dict) -> dict | None:
-    """The content of the authors' harmonizer.pth as a checkpoint of ours. None if it is something else."""
-    if "backbone._conv_fg.weight" not in loaded:
+    """The content of the authors' harmonizer.pth or enhancer.pth as a checkpoint of ours. None for anything else."""
+    is_enhancer = "backbone._conv.weight" in loaded
+    if "backbone._conv_fg.weight" not in loaded and not is_enhancer:
         return None
     counts = [stage[0] for stage in PublishedHarmonizer.STAGES]
-    blocks = [
-        f"blocks.{stage}.{i}" for stage, count in enumerate(counts) for i in range(count)
-    ]  # they number them 0..15
+    blocks = [f"blocks.{stage}.{i}" for stage, count in enumerate(counts) for i in range(count)]  # their 0..15
     weights = {}
     for key, value in loaded.items():
         name = re.sub(r"^_blocks\.(\d+)", lambda match: blocks[int(match[1])], key.removeprefix("backbone."))
         if not name.startswith("_fc."):  # ImageNet's classifier
             weights[rename_by(PublishedHarmonizer.AUTHORS_NAMES, name)] = value
-    config = {"model": "efficientnet", "size": 256}
+    config = {"model": "enhancer" if is_enhancer else "efficientnet", "size": 256, "enhancer": is_enhancer}
     return {"format": 1, "task": "harmonizer", "step": 0, "config": config, "facts": {}, "model": weights}
 
 
@@ -597,8 +609,6 @@ class Matcher(nn.Module):
 
     RADII = {8: 5, 4: 2}  # cells searched at each stride
     SHARPNESS = 15  # turns cosine similarities into logits
-    TRAINING_STRIDES: tuple[int, ...] = (8, 8, 4)  # one for each round
-    TURNS = False  # does a quarter turn of the image only roll its features by a quarter?
 
     def __init__(self, width: int = 32, deep: bool = False) -> None:
         super().__init__()
@@ -687,83 +697,9 @@ class Matcher(nn.Module):
 
     def forward(self, fixed: Tensor, moving: Tensor) -> list[Estimate]:
         identity = torch.eye(3, dtype=torch.float64, device=fixed.device).expand(len(fixed), 3, 3)
-        strides = self.TRAINING_STRIDES if self.training else (8, 8, 8, 8, 4, 4, 4, 4)
+        strides = (8, 8, 4) if self.training else (8, 8, 8, 8, 4, 4, 4, 4)
         look = functools.partial(warp, moving, size=fixed.shape[2:], padding="border")
         return self.iterate(fixed, look, moving.shape[2:], identity, strides)
-
-
-class TurningConv(nn.Conv2d):
-    """A convolution whose outputs are four blocks of channels: the same filters, at each quarter turn.
-
-    Turning the image then turns the maps and rolls their blocks, and changes nothing else (Cohen and Welling, 2016).
-    """
-
-    def __init__(self, inputs: int, outputs: int, kernel: int = 1, stride: int = 1) -> None:
-        super().__init__(inputs, outputs // 4, kernel, stride, padding=(kernel - 1) // 2, bias=False)
-        self.block = 0 if inputs == 3 else inputs // 4  # colours do not turn
-
-    def forward(self, x: Tensor) -> Tensor:
-        turns = [self.weight.roll(turn * self.block, 1).rot90(turn, (2, 3)) for turn in range(4)]
-        weight = torch.cat(turns).contiguous(memory_format=torch.channels_last)
-        return F.conv2d(x, weight, None, self.stride, self.padding)
-
-
-class TurningLayer(nn.Module):
-    """A TurningConv, and one BatchNorm for its four blocks. The activation is left to the caller."""
-
-    def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
-        super().__init__()
-        self.conv = TurningConv(inputs, outputs, 2 + stride, stride)
-        self.norm = nn.BatchNorm2d(outputs // 4)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.conv(x).permute(0, 2, 3, 1)  # [B, H, W, C]
-        blocks = x.reshape(len(x), -1, 4, self.norm.num_features).permute(0, 3, 1, 2)  # [B, C / 4, H * W, 4]
-        return self.norm(blocks).permute(0, 2, 3, 1).reshape(x.shape).permute(0, 3, 1, 2)
-
-
-class TurningMatcher(Matcher):
-    """The matcher for whole photos, and for two looks of one scene, such as a map and an aerial photo.
-
-    Its features come from a small U-Net of TurningLayers, so the search gets three of every four turns for nothing.
-    """
-
-    TRAINING_STRIDES = (8, 4)
-    TURNS = True
-
-    def __init__(self, width: int = 32) -> None:
-        nn.Module.__init__(self)  # none of Matcher's layers
-        self.stem = TurningLayer(3, width, stride=2)
-        self.down = nn.ModuleList()  # to strides 4, 8 and 16
-        for inputs, outputs, depth in ((width, width, 1), (width, 2 * width, 2), (2 * width, 4 * width, 2)):
-            level = nn.Sequential(TurningLayer(inputs, outputs, stride=2), nn.ReLU())
-            for _ in range(depth):
-                level.append(Residual(TurningLayer(outputs, outputs), nn.ReLU()))
-            self.down.append(level)
-        self.narrow = nn.ModuleDict()  # by stride
-        self.outputs = nn.ModuleDict()
-        self.heads = nn.ModuleDict()
-        for stride, channels in ((8, 2 * width), (4, width)):
-            self.narrow[str(stride)] = TurningConv(2 * channels, channels)
-            mix = TurningLayer(channels, channels)
-            self.outputs[str(stride)] = nn.Sequential(mix, nn.ReLU(), TurningConv(channels, channels))
-            self.heads[str(stride)] = offset_head(self.RADII[stride], width * (stride + 4) // 8)
-
-    def encode(self, image: Tensor, *strides: int) -> dict[int, Tensor]:
-        """Unit-length features by stride, of images that went through `even_contrast`."""
-        x = self.stem(image.contiguous(memory_format=torch.channels_last)).abs()  # an edge, whichever side is brighter
-        maps = {}
-        for stride, level in zip((4, 8, 16), self.down):
-            x = maps[stride] = level(x)
-        features = {}
-        for stride in (8, 4) if 4 in strides else (8,):
-            x = maps[stride] + resize_maps(self.narrow[str(stride)](x), maps[stride].shape[2:])
-            if stride in strides:
-                features[stride] = F.normalize(self.outputs[str(stride)](x).float(), dim=1)
-        return features
-
-    def forward(self, fixed: Tensor, moving: Tensor) -> list[Estimate]:
-        return super().forward(even_contrast(fixed), even_contrast(moving))
 
 
 def content_layers(*widths: int) -> nn.Sequential:
@@ -1503,7 +1439,7 @@ class Teacher(Segmenter):
                     right * image.shape[1] / width,
                     bottom * image.shape[0] / height,
                 )
-                tile = to_tensor(data.resize(image, view[0], view[1], box), device)
+                tile = to_tensor(resize(image, view[0], view[1], box), device)
                 total[:, top:bottom, left:right] += self.dense(tile, bottom - top, right - left) / len(scales)
         return total
 
@@ -1600,7 +1536,7 @@ def network_maps(
         if cfg.boundary_scales:
             maps[-1] = model.probabilities(image, view, size, cfg.boundary_scales, device)[-1]
         return maps
-    logits, centre, offset = model(to_tensor(data.resize(image, view[0], view[1]), device))
+    logits, centre, offset = model(to_tensor(resize(image, view[0], view[1]), device))
     maps = torch.cat([logits.softmax(1), centre, offset], 1)
     return resize_maps(maps, tuple(size))[0]
 
@@ -1625,7 +1561,7 @@ def picture_maps(model: Teacher | Student, cfg: SegmentSettings, device: torch.d
         maps = (maps + mirrored) / 2
     if cfg.snap:
         classes = len(model.categories)
-        guide = to_tensor(data.resize(image, size[0], size[1]), device)[0]
+        guide = to_tensor(resize(image, size[0], size[1]), device)[0]
         maps[:classes] = snap_to_edges(maps[:classes], guide, cfg.snap)
     return maps
 
@@ -1647,7 +1583,7 @@ def image_maps(
         yield run(image)
         return
     fine = fineness(model, cfg)
-    image = data.resize(image, max(round(height * scale * fine), 1), max(round(width * scale * fine), 1))
+    image = resize(image, max(round(height * scale * fine), 1), max(round(width * scale * fine), 1))
     view = cfg.view if isinstance(model.backbone, Dino) else (CONV_TILE, CONV_TILE)
     tile = [max(round(side * fine), 4) for side in view]
     overlap = max(min(round(TILE_OVERLAP * fine), min(tile) // 4), 1)
@@ -1695,7 +1631,7 @@ def to_segments(
     min_areas = unit_area * np.where(is_thing[kinds], cfg.min_area, cfg.min_stuff_area)
     kept = (areas >= min_areas) & (confidences >= cfg.min_confidence) & ~crowd
     ids[~kept[ids]] = 0
-    ids = data.resize(ids, size[0], size[1], nearest=True)
+    ids = resize(ids, size[0], size[1], nearest=True)
     return Panoptic(ids, kinds, np.zeros_like(crowd)), confidences
 
 

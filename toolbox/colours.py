@@ -84,3 +84,24 @@ def transfer_colours(real: Tensor, mask: Tensor, batch: dict[str, Tensor]) -> Te
 
 def raise_to(image: Tensor, exponent: Tensor) -> Tensor:
     return ((image + 1e-9).log() * exponent).exp()  # faster than pow
+
+
+def _apply_curves(colours: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """Colours [..., 3] through a curve for each channel, which leads from the levels `before` to `after` [N, 3]."""
+    return np.stack([np.interp(colours[..., c], before[:, c], after[:, c]) for c in range(3)], -1)
+
+
+def match_histogram(colours: np.ndarray, levels: np.ndarray, donor: np.ndarray, limit: float) -> np.ndarray:
+    """Move uint8 colours, whose quantiles are `levels` [N, 3], towards a donor's, by `limit` (0..1) at most."""
+    change = _apply_curves(colours, levels, donor) - colours
+    size = np.sqrt(np.mean(change**2)) / 255
+    return (colours + change * min(limit / (size + 1e-6), 1)).round().astype(np.uint8)
+
+
+def retouch(colours: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """uint8 colours as another retoucher would leave them: a free tone curve, split toning, and other saturation."""
+    log_slopes = rng.normal(0, 0.2, (6, 1)) + rng.normal(0, 0.04, (6, 3))  # changes from one sixth to the next
+    curves = np.pad(np.exp(log_slopes.cumsum(0)).cumsum(0), ((1, 0), (0, 0)))  # [7, 3], rising from 0
+    toned = _apply_curves(colours, np.linspace([0] * 3, 255, 7), 255 * curves / curves[-1])
+    grey = toned.mean(-1, keepdims=True)
+    return (grey + (toned - grey) * rng.lognormal(-0.1, 0.3)).clip(0, 255).round().astype(np.uint8)

@@ -123,6 +123,16 @@ def cut_edge(survey: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return survey
 
 
+def flat_backdrop(rng: np.random.Generator) -> np.ndarray:
+    """One side of a survey [rows, 4, 3]: a studio's backdrop, black, white, grey or coloured, and perhaps shaded."""
+    grey = rng.uniform(-0.25, 1.25)  # so that many are pure black or white
+    colour = grey + rng.choice([0, 0.03, 0.3]) * rng.standard_normal(3)
+    shade = rng.uniform(-1, 1, (LEVELS.stop, 1, 1)).repeat(4, 1)
+    shade[LEVELS] = 2 * np.reshape(QUANTILES, (4, 4, 1)) - 1
+    shaded = colour.clip(0, 1) + rng.choice([0, 0.02, 0.1]) * shade
+    return (255 * shaded.clip(0, 1)).round().astype(np.uint8)
+
+
 def blur_edge(survey: Tensor, amounts: Tensor) -> Tensor:
     """Mix the two sides [B, 2, 3, rows, 4] next to the edge, as resampling and JPEG do. amounts: [B, 2]."""
     of_brightness, of_colour = amounts.T[..., None, None, None, None]
@@ -164,3 +174,12 @@ def invent_mask(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     cost = resize(cost, *image.shape[:2])
     threshold = np.quantile(cost[::4, ::4], rng.uniform(0.05, 0.4))
     return (cost <= threshold).astype(np.uint8) * 255
+
+
+def sky_mask(image: np.ndarray) -> np.ndarray:
+    """All that lies above the first edge in each column: mostly a sky or a wall."""
+    colours = resize(image, 128, 64).astype(np.float32)
+    steps = np.abs(np.diff(colours, axis=0)).max(2)
+    steps = np.pad(steps[:-1], ((2, 0), (0, 0)))  # moved down, so that the mask reaches into the edge's blur
+    roughest = np.maximum.accumulate(steps, axis=0)
+    return hard_mask(resize(roughest, *image.shape[:2]) < 12)  # 8-bit levels
