@@ -2,6 +2,7 @@
 
 The paper (Ke et al., "Harmonizer", ECCV 2022): EfficientNet-B0 reads a small copy and gives six filters' arguments.
 
+    python train_harmonizer.py config/harmonizer_paper_cpu.py --data=objects  # cut down to a CPU
     python train_harmonizer.py config/harmonizer_iharmony4.py --data=iHarmony4
 
 Ours, the default: a small network reads a survey of the colours, and learns to undo another camera.
@@ -10,6 +11,7 @@ Ours, the default: a small network reads a survey of the colours, and learns to 
     python train_harmonizer.py config/harmonizer_cpu.py --data=objects  # photos with exact masks
     torchrun --nproc_per_node=4 train_harmonizer.py --lr=3e-4
     python train_harmonizer.py --mode=predict --ckpt=pretrained --input=composite.jpg --mask=mask.png --output=result
+    python train_harmonizer.py --mode=predict --ckpt=pretrained --input=cutout.png --background=room.jpg --output=result
 
 Data layouts and outputs: docs/harmonizer.md.
 """
@@ -39,7 +41,7 @@ import data
 import models
 from configurator import Amount, Beta, Count, Share, UserError, Whole
 from data import gather, save_scores, say
-from models import ALL_FILTERS, FILTERS, SPOTS, change_camera, draw_camera, masked_mean, transfer_colours
+from models import ALL_FILTERS, FILTERS, SPOTS, change_camera, compare, draw_camera, masked_mean, transfer_colours
 
 TASK = "harmonizer"
 BEST_METRIC = "fmse"  # chooses best.pt
@@ -49,10 +51,12 @@ HIGHER_IS_BETTER = False
 @dataclass
 class Config:
     # Both methods
-    model: Literal["survey", "dino", "seam", "resnet18", "efficientnet"] = "survey"  # see build_model
+    model: Literal["survey", "dino", "seam", "resnet18", "efficientnet", "enhancer"] = "survey"  # see build_model
     weights: str = "auto"  # of dino, resnet18 and efficientnet: a hub name or a .safetensors file; empty: random
     size: Count = 128  # the model sees a size x size copy
-    loss: Literal["root", "fmse", "dynamic"] = "root"  # root: of fMSE; dynamic: the published loss over the six stages
+    loss: Literal["root", "fmse", "dynamic", "last"] = (
+        "root"  # root: of fMSE; the paper's: over six stages, or the last
+    )
     real_share: Share = 0.125  # of each batch: the data's own composites, if it has any
     jitter: Share = 0.2  # strength of the colour change to a whole training pair
     eval_size: Whole = 256  # score at this size; 0: at full size
@@ -65,6 +69,9 @@ class Config:
     transfer_share: Share = 0.25  # of the changes: another object's colours; the rest: another camera, or the filters
     invented_share: Share = 0.25  # of synthetic composites: an invented mask, even if the photo has one
     pasted_share: Share = 0.35  # of samples: the background is shifted, so that nothing continues across the edge
+    regrade_share: Share = 0.0  # of the other changes: a retouching, or the histogram of a like object
+    region_share: Share = 0.0  # of synthetic surveys: the mask is a sky, or all but the object
+    backdrop_share: Share = 0.0  # of synthetic surveys: the background is a studio's flat backdrop
     # Data and training
     data: str = ""  # a folder; empty: built-in data
     val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
@@ -97,15 +104,28 @@ class Config:
     input: str = ""  # predict: an image, a video, or a folder of them
     output: str = ""  # the folder that predict, or eval, writes to
     mask: str = ""  # predict: a file, or a folder matched by stem; a video takes one image or a mask video
+    background: str = ""  # predict: paste the input, a cut-out, onto this picture or video (or a folder of them)
+    place: tuple[float, float] = (0.5, 0.5)  # of the cut-out's centre, as shares of the background's width and height
+    scale: Amount = 0.0  # of the cut-out; 0: its own size, or less if it would not fit
     arguments: str = ""  # predict: apply this edited JSON (or a folder of them) in place of the model's answer
     strength: Share = 1.0  # eval and predict: scales the arguments, from 0 (no change) to 1
     cube: bool = False  # predict: for an image, also write a 33x33x33 look-up table
     smoothing: Amount = 1.0  # predict: seconds over which a video's arguments are smoothed; 0: none
 
     def __post_init__(self) -> None:
-        if self.loss == "dynamic" and self.model == "survey":
-            data.warn_on_rank_0("--loss=dynamic needs a model that trains on pictures, so this is --model=seam")
+        if self.loss in ("dynamic", "last") and self.model == "survey":
+            data.warn_on_rank_0(f"--loss={self.loss} needs a model that trains on pictures, so this is --model=seam")
             self.model = "seam"
+        self.enhancer |= self.model == "enhancer"
+
+    def check_weights(self, trained_with: dict) -> None:
+        """Eval and predict call this with the checkpoint's own settings."""
+        if self.enhancer and not trained_with.get("enhancer"):
+            raise UserError("these weights are no enhancer; give one as --ckpt, or train config/harmonizer_enhancer.py")
+
+    @property
+    def is_published(self) -> bool:
+        return self.model in ("efficientnet", "enhancer")
 
     @property
     def dino_weights(self) -> str:
@@ -113,7 +133,7 @@ class Config:
 
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
-OPERATIONAL = {*data.OPERATIONAL, "mask", "arguments", "strength", "cube", "smoothing"}
+OPERATIONAL = {*data.OPERATIONAL, "mask", "background", "place", "scale", "arguments", "strength", "cube", "smoothing"}
 MODEL_SETTINGS = ("model", "width", "weights", "size", "enhancer")  # init_from brings these along
 FIXED_FACTS: tuple[str, ...] = ()  # facts about the data that may not change when a run resumes
 
@@ -124,6 +144,7 @@ BACKBONES = {  # what --weights=auto stands for
     "dino": "facebook/dinov2-small",
     "resnet18": "timm/resnet18.a1_in1k",
     "efficientnet": "timm/tf_efficientnet_b0.aa_in1k",
+    "enhancer": "timm/tf_efficientnet_b0.aa_in1k",
 }
 LARGEST_ARGUMENT = 0.95  # the gains are unbounded at 1
 
@@ -145,12 +166,12 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
     weights = backbone_weights(cfg) if pretrained else ""
     if cfg.model == "resnet18":
         return models.CascadeNet(len(FILTERS), weights)
-    return models.PublishedHarmonizer(weights)
+    return models.PublishedHarmonizer(weights, enhancer=cfg.model == "enhancer")
 
 
 def bound_arguments(outputs: Tensor, cfg: Config) -> Tensor:
     """A network's outputs as the filters' arguments, in -1..1."""
-    if cfg.model == "efficientnet":
+    if cfg.is_published:
         arguments = outputs.float().clamp(-1, 1)
     else:
         arguments = LARGEST_ARGUMENT * outputs.float().tanh()
@@ -162,15 +183,15 @@ def bound_arguments(outputs: Tensor, cfg: Config) -> Tensor:
 
 def load_data(cfg: Config) -> tuple[TrainSet, list[data.Photo], dict]:
     """The training set, the validation items, and facts about the data that the model needs."""
-    if cfg.mode == "train" and cfg.model in SURVEY_MODELS and cfg.loss == "dynamic":
-        raise UserError("--loss=dynamic needs the stages of --model=seam, resnet18 or efficientnet")
+    if cfg.mode == "train" and cfg.model in SURVEY_MODELS and cfg.loss in ("dynamic", "last"):
+        raise UserError(f"--loss={cfg.loss} needs the stages of --model=seam, resnet18 or efficientnet")
     if cfg.model == "dino" and not cfg.weights:
         raise UserError("--model=dino needs --weights; --model=survey is the same network without DINOv2")
     photos, val = data.load_splits(functools.partial(data.find_photos, for_eval=cfg.mode == "eval"), cfg)
     composites = [photo for photo in photos if photo.composite]
     if cfg.mode == "train" and cfg.real_share == 1 and not composites:
         raise UserError(f"{cfg.data or 'the built-in data'}: has no composites, which --real_share=1 needs")
-    return (photos, composites), val, {}
+    return (photos, composites), [photo._replace(seed=i) for i, photo in enumerate(val)], {}
 
 
 def make_sample(train_set: TrainSet, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict:
@@ -296,6 +317,8 @@ def picture_losses(model: nn.Module, batch: Batch, cfg: Config) -> dict[str, Ten
     staged = ~(batch["is_real"] | batch["transfer"])  # the other composites have a last target only
     if cfg.loss == "dynamic":
         loss = torch.where(staged, dynamic_loss(stage_losses), 10 * stage_losses[-1])
+    elif cfg.loss == "last":
+        loss = 10 * stage_losses[-1]
     else:
         loss = error_loss(fmse, cfg)
 
@@ -313,10 +336,11 @@ COLOUR_WEIGHT = 3  # extra, on errors of hue and saturation: the eye forgives a 
 @models.full_precision
 def synthesize_survey(real: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     """The surveys [B, 2, 3, rows, 4] of a composite and of its truth."""
-    other_camera = change_camera(real[:, 0], batch["object_camera"])
+    given = models.to_float(batch["composite"])  # the data's own composite, a regraded one, or the real photo
+    other_camera = change_camera(given[:, 0], batch["object_camera"])
     scene_camera = batch["scene_camera"].repeat_interleave(2, 0)  # for both sides alike
     real = change_camera(real.flatten(0, 1), scene_camera).view_as(real)
-    given = change_camera(models.to_float(batch["composite"]).flatten(0, 1), scene_camera).view_as(real)
+    given = change_camera(given.flatten(0, 1), scene_camera).view_as(real)
 
     inside, outside = real.unbind(1)
     spots = torch.zeros_like(inside[:, :1])
@@ -354,65 +378,35 @@ def survey_losses(model: nn.Module, batch: Batch, cfg: Config) -> dict[str, Tens
 
 # ---- Scoring
 
-PREVIEW_SIZE = 128  # pixels
-
-
-def ssim(first: Tensor, second: Tensor) -> float:
-    """Of two planes [1, H, W] in 0..255, with scikit-image's 7x7 uniform window."""
-    window = min(7, *first.shape[1:])
-    moments = torch.cat([first, second, first * first, second * second, first * second])
-    moments = F.avg_pool2d(moments, (window, 1), 1)
-    a, b, aa, bb, ab = F.avg_pool2d(moments, (1, window), 1)  # local means
-    c1 = (0.01 * 255) ** 2
-    c2 = (0.03 * 255) ** 2
-    unbiased = 49 / 48  # the sample covariance of 49 pixels
-    luminance = (2 * a * b + c1) / (a * a + b * b + c1)
-    covariance = ab - a * b
-    variances = aa + bb - a * a - b * b
-    structure = (2 * unbiased * covariance + c2) / (unbiased * variances + c2)
-    return (luminance * structure).mean().item()
-
-
-def compare(image: np.ndarray, real: np.ndarray, mask: np.ndarray, device: torch.device) -> dict[str, float]:
-    """The metrics of one image, in 8-bit levels. fMSE is the squared error of the foreground alone."""
-    squared = torch.zeros((), device=device)
-    similarity = 0.0
-    for channel in range(3):  # one at a time, to spare memory
-        first = torch.tensor(image[None, ..., channel], device=device).float()
-        second = torch.tensor(real[None, ..., channel], device=device).float()
-        squared = squared + (first - second)[0] ** 2 / 3  # [H, W]
-        similarity += ssim(first, second) / 3
-    inside = torch.tensor(mask > 127, device=device)
-    mse = squared.mean().item()
-    fmse = (squared[inside].sum() / inside.sum().clamp(min=1)).item()
-    psnr = 10 * math.log10(255**2 / max(mse, 1e-4))
-    return {"mse": mse, "fmse": fmse, "psnr": psnr, "ssim": similarity}
-
 
 def survey_arguments(
-    model: nn.Module, image: np.ndarray, mask: np.ndarray, cfg: Config, device: torch.device
+    model: nn.Module, image: np.ndarray, mask: np.ndarray, cfg: Config, device: torch.device, survey: tuple = ()
 ) -> Tensor:
-    dino = models.frozen_dino(cfg.dino_weights, device) if cfg.dino_weights else None
-    colours, area, features = models.take_survey(image, mask, cfg.size, dino)
+    dino = models.frozen_dino(cfg.dino_weights, device) if cfg.dino_weights and not survey else None
+    colours, area, features = survey or models.take_survey(image, mask, cfg.size, dino)
     inputs = [models.to_tensor(colours, device), torch.tensor(area, device=device)[None]]
     if features is not None:
         inputs.append(torch.tensor(features, device=device)[None].float())
     return bound_arguments(model(*inputs), cfg)
 
 
-def image_arguments(model: nn.Module, image: np.ndarray, mask: np.ndarray, cfg: Config, device: torch.device) -> Tensor:
-    """The arguments [1, 6 or 7] for an image of any size, scaled by cfg.strength."""
+def image_arguments(
+    model: nn.Module, image: np.ndarray, mask: np.ndarray, cfg: Config, device: torch.device, survey: tuple = ()
+) -> Tensor:
+    """The arguments [1, 6 or 7] for an image of any size, scaled by cfg.strength. Its survey may be at hand."""
     if cfg.model not in SURVEY_MODELS:
-        as_published = cfg.model == "efficientnet"
-        small_image = models.to_tensor(data.shrink(image, cfg.size, as_published), device)
-        small_mask = models.to_tensor(data.shrink(mask, cfg.size, as_published)[..., None], device)
+        small_image = models.to_tensor(data.shrink(image, cfg.size, cfg.is_published), device)
+        small_mask = models.to_tensor(data.shrink(mask, cfg.size, cfg.is_published)[..., None], device)
         arguments = predict_arguments(model, small_image, small_mask, cfg)
     else:
-        arguments = survey_arguments(model, image, mask, cfg, device)
+        arguments = survey_arguments(model, image, mask, cfg, device, survey)
         if mask.min() == mask.max() > 0 and not cfg.enhancer:
             data.warn_once("a mask covers its whole picture, so there is no background to match and nothing is changed")
             return torch.zeros_like(arguments)
     return cfg.strength * arguments if mask.any() else torch.zeros_like(arguments)
+
+
+PREVIEW_SIZE = 128  # pixels
 
 
 def preview_row(composite: np.ndarray, real: np.ndarray, mask: np.ndarray, arguments: Tensor) -> list[np.ndarray]:
@@ -421,10 +415,6 @@ def preview_row(composite: np.ndarray, real: np.ndarray, mask: np.ndarray, argum
     alpha = models.to_tensor(data.resize(mask, PREVIEW_SIZE, PREVIEW_SIZE)[..., None], arguments.device)
     stages = [models.to_image(before.lerp(stage, alpha)) for stage in models.filter_stages(before, arguments)]
     return [models.to_image(alpha), *stages, data.resize(real, PREVIEW_SIZE, PREVIEW_SIZE)]
-
-
-def read_item(photo: data.Photo, cfg: Config, facts: dict) -> tuple:
-    return data.read_photo(photo)
 
 
 def validation_composite(
@@ -437,21 +427,35 @@ def validation_composite(
     return models.harmonize(real, mask, torch.tensor(data.draw_change(rng, cfg)["arguments"][None], device=device))
 
 
-def score(
-    model: nn.Module, photo: data.Photo, index: int, cfg: Config, device: torch.device, loaded: tuple | None = None
-) -> tuple[dict, list]:
-    """The scores of one validation item, and its row of the preview."""
-    rng = np.random.default_rng(index)  # validation composites are the same in every run
-    real, mask, composite = loaded or read_item(photo, cfg, {})
+def _complete(real: np.ndarray, mask: Any, composite: Any, seed: int, cfg: Config) -> tuple[np.ndarray, ...]:
+    """Make what a validation photo lacks, the same in every run."""
+    rng = np.random.default_rng(seed)
     if cfg.enhancer:
         mask = data.whole_mask(real)
     elif mask is None:
         mask = data.invent_mask(real, rng)
     if composite is None:
-        composite = validation_composite(real, mask, cfg, rng, device)
+        composite = validation_composite(real, mask, cfg, rng, torch.device("cpu"))
+    return real, mask, composite
 
-    arguments = image_arguments(model, composite, mask, cfg, device)  # from the full-size composite
-    needless_arguments = image_arguments(model, real, mask, cfg, device)
+
+def read_item(photo: data.Photo, cfg: Config, facts: dict) -> tuple:
+    """The real image, the mask and the composite, and then both pictures' surveys. The loader's workers run this."""
+    if cfg.model not in SURVEY_MODELS or photo.seed is None:
+        return data.read_photo(photo)
+    real, mask, composite = _complete(*data.read_photo(photo), photo.seed, cfg)
+    surveys = [data.survey_picture(image, mask, cfg.size, cfg.dino_weights) for image in (composite, real)]
+    return real, mask, composite, *surveys
+
+
+def score(
+    model: nn.Module, photo: data.Photo, index: int, cfg: Config, device: torch.device, loaded: tuple | None = None
+) -> tuple[dict, list]:
+    """The scores of one validation item, and its row of the preview."""
+    real, mask, composite, *surveys = loaded or read_item(photo, cfg, {})
+    real, mask, composite = _complete(real, mask, composite, index, cfg)
+    arguments = image_arguments(model, composite, mask, cfg, device, *surveys[:1])  # from the full-size composite
+    needless_arguments = image_arguments(model, real, mask, cfg, device, *surveys[1:])
     if cfg.eval_size:
         real = data.resize(real, cfg.eval_size, cfg.eval_size)
         composite = data.resize(composite, cfg.eval_size, cfg.eval_size)
@@ -467,11 +471,15 @@ def score(
     # The harm that is done to a photo with nothing wrong in it.
     row["untouched_fmse"] = compare(models.harmonize(real, mask, needless_arguments), real, mask, device)["fmse"]
     row["val_loss"] = 100 * row["fmse"] / 255**2 if arguments.isfinite().all() else math.nan
+    if photo and photo.composite:  # iHarmony4's subsets are reported apart too
+        subset = photo.composite.absolute().parents[1].name
+        row |= {f"{key}_{subset}": row[key] for key in ("mse", "fmse", "psnr", "baseline_fmse")}
     return row, preview_row(composite, real, mask, arguments)
 
 
 def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
-    return {key: float(np.mean([row[key] for row in rows])) for key in rows[0]}
+    keys = dict.fromkeys(key for row in rows for key in row)
+    return {key: float(np.mean([row[key] for row in rows if key in row])) for key in keys}
 
 
 # ---- One picture, and files

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from data import Photo, outlined_photos
 from models import region_colours
-from predict.harmonizer import _harmonize_file, _with_arguments
+from predict.harmonizer import _follower, _harmonize_file
 from predict.jobs import Job
 from toolbox.backbones import ResNet
 from toolbox.outlines import coco_images
@@ -34,7 +34,8 @@ def with_arguments(
     script: Any, model: nn.Module, frames: Iterator, edited: Path | None, cfg: Any, device: torch.device
 ) -> Iterator:
     estimate = functools.partial(script.image_arguments, model, cfg=cfg, device=device)
-    return _with_arguments(estimate, frames, edited, cfg, device)
+    follow = _follower(estimate, edited, cfg, device)
+    return ((*frame, follow(*frame)) for frame in frames)
 
 
 def predict_file(script: Any, model: nn.Module, cfg: Any, device: torch.device, job: Job) -> None:

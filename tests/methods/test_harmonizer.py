@@ -1,5 +1,8 @@
 import json
+import sys
+import threading
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +17,9 @@ import data
 import models
 import train_harmonizer as harmonizer
 from toolbox.backbones import Dino
+from toolbox.colours import match_histogram, retouch
 from toolbox.images import resize
+from toolbox.surveys import QUANTILES, sky_mask
 from toolbox.tensors import resize_maps, to_image, to_tensor
 from toolbox.weights import rename_by
 
@@ -235,3 +240,137 @@ def test_timms_names_reach_each_kind_of_layer():
 def test_the_enhancers_survey_has_no_background_to_read_the_truth_from(size):
     colours, area, _ = models.take_survey(scene(), data.whole_mask(scene()), size)
     assert colours[0].any() and not colours[1].any() and area == 1
+
+
+def authors_enhancer_shapes():
+    """The names and shapes of enhancer.pth: EfficientNet-B0 as the authors name it, and five heads."""
+    shapes = {}
+
+    def add(conv, norm, *shape):
+        shapes[f"backbone.{conv}.weight"] = shape
+        shapes.update(
+            {f"backbone.{norm}.{part}": shape[:1] for part in ("weight", "bias", "running_mean", "running_var")}
+        )
+        shapes[f"backbone.{norm}.num_batches_tracked"] = ()
+
+    def add_biased(name, *shape):
+        shapes.update({f"{name}.weight": shape, f"{name}.bias": shape[:1]})
+
+    add("_conv", "_bn", 32, 3, 3, 3)
+    widths = [32, 16, 24, 24, 40, 40, 80, 80, 80, 112, 112, 112, 192, 192, 192, 192, 320]
+    for i, kernel in enumerate(map(int, "3335533355555553")):
+        block, narrow, wide = f"_blocks.{i}", widths[i], widths[i] * (6 if i else 1)
+        if i:
+            add(f"{block}._expand_conv", f"{block}._bn0", wide, narrow, 1, 1)
+        add(f"{block}._depthwise_conv", f"{block}._bn1", wide, 1, kernel, kernel)
+        add_biased(f"backbone.{block}._se_reduce", narrow // 4, wide, 1, 1)
+        add_biased(f"backbone.{block}._se_expand", wide, narrow // 4, 1, 1)
+        add(f"{block}._project_conv", f"{block}._bn2", widths[i + 1], wide, 1, 1)
+    add("_conv_head", "_bn1", 1280, 320, 1, 1)
+    add_biased("regressor.f", 160, 1280)
+    add_biased("regressor.g", 160, 1280)
+    for i in range(5):
+        add_biased(f"regressor.headers.{i}.0", 160, 320)
+        add_biased(f"regressor.headers.{i}.1", 1, 160)
+    return shapes
+
+
+def test_the_published_enhancer_gives_the_authors_outputs_from_their_file():
+    torch.save(seeded_weights(authors_enhancer_shapes(), 1.4), "enhancer.pth")
+    model, cfg = harmonizer.load("enhancer.pth")
+    assert sum(parameter.numel() for parameter in model.parameters()) == 4_675_073
+    channel, y, x = torch.meshgrid(torch.arange(3), torch.arange(256), torch.arange(256), indexing="ij")
+    picture = 0.5 + 0.4 * torch.sin(0.3 * x + 0.2 * y + channel)
+    expected = [[0, -0.0202, -1.0222, -0.4975, -0.3226, 0.9485], [0, -0.0168, -1.0322, -0.4805, -0.3452, 0.9432]]
+    torch.testing.assert_close(
+        model(torch.stack([picture, picture / 2]), None), torch.tensor(expected), atol=1e-3, rtol=0
+    )
+    _, arguments = harmonizer.harmonize(model, cfg, to_image(picture[None]))
+    assert list(arguments.values()) == pytest.approx(np.clip(expected[0], -1, 1), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["iharmony4.py", "iharmony4.py --model=enhancer --real_share=0", "paper_cpu.py", "paper_cpu.py --loss=last"],
+)
+def test_each_published_preset_takes_a_step_at_its_real_width(flags):
+    for i in range(2):
+        save(f"set/{i}.png", scene(i))
+    small = "--data=set --weights= --size=64 --eval_size=32 --batch_size=2 --max_steps=1 --num_workers=0 --out_dir=run"
+    call(harmonizer, *f"config/harmonizer_{flags} {small}".split())
+    (row,) = rows("run")
+    assert row["grad_norm"] > 0 and row["skipped"] == 0
+    assert row["loss"] == pytest.approx(10 * row["shadow"] if "last" in flags else 1, rel=1e-4)
+
+
+def test_eval_gives_each_subset_apart(script):
+    for subset, errors in (("HCOCO", [10, 20]), ("HFlickr", [30])):
+        real = np.full((48, 48, 3), 100, np.uint8)
+        save(f"sets/{subset}/real_images/{subset}.png", real)
+        save(f"sets/{subset}/masks/{subset}_1.png", SQUARE)
+        for error in errors:
+            save(f"sets/{subset}/composite_images/{subset}_1_{error}.png", real + error * (SQUARE[..., None] // 255))
+    scores = script.eval("--val_data=sets", "--strength=0", "--eval_size=0")
+    assert [scores[key] for key in ("fmse_HCOCO", "fmse_HFlickr", "fmse")] == pytest.approx([250, 900, 1400 / 3])
+    assert scores["mse_HFlickr"] == pytest.approx(900 / 4)
+
+
+def test_validation_surveys_are_taken_once_by_the_workers_and_give_predicts_answer(script):
+    model, cfg = harmonizer.load(script.checkpoint, data="", val_data="")
+    _, items, _ = harmonizer.load_data(cfg)
+    surveyors = []
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "take_survey":
+            surveyors.append(threading.current_thread())
+
+    sys.setprofile(note)
+    threading.setprofile(note)
+    try:
+        scores = [harmonizer.evaluate(model, items[:3], replace(cfg, num_workers=2), {}, CPU)[0] for _ in range(2)]
+    finally:
+        sys.setprofile(None)
+        threading.setprofile(None)
+    assert len(surveyors) == 2 * 3 and threading.main_thread() not in surveyors
+    unprepared = [item._replace(seed=None) for item in items[:3]]
+    assert scores[0] == scores[1] == harmonizer.evaluate(model, unprepared, cfg, {}, CPU)[0]
+
+
+def test_a_matched_histogram_is_the_donors_unless_the_limit_binds():
+    own, donor = np.random.default_rng(0).beta([[[2]], [[5]]], 2, (2, 4000, 3)) * 255
+    own = own.round().astype(np.uint8)
+    levels = [np.quantile(colours, QUANTILES, axis=0) for colours in (own, donor)]
+    matched = match_histogram(own, *levels, limit=1)
+    assert np.abs(np.sort(matched, 0) - np.sort(donor, 0)).mean() < 1
+    assert np.sqrt(np.mean((match_histogram(own, *levels, limit=0.1) - own.astype(float)) ** 2)) == pytest.approx(
+        25.5, 0.01
+    )
+
+
+def test_retouching_keeps_black_white_and_the_order_of_tones():
+    ramp = np.arange(256, dtype=np.uint8)[:, None].repeat(3, 1)
+    tones = np.stack([retouch(ramp, np.random.default_rng(seed)).mean(1) for seed in range(20)])
+    assert (tones[:, [0, -1]] == [0, 255]).all() and (np.diff(tones[:, ::8]) > 0).all() and tones[:, 128].std() > 10
+
+
+def test_a_sky_ends_at_the_skyline():
+    sky = np.arange(256)[:, None] < np.where(np.arange(128) < 64, 60, 160)
+    image = np.where(sky[..., None], np.linspace(150, 250, 256)[:, None, None], [40, 60, 30]).astype(np.uint8)
+    assert ((sky_mask(image) > 0) == sky).mean() > 0.98
+
+
+def test_samples_show_flat_backdrops_large_regions_and_regraded_objects():
+    photos = data.built_in_photos(0, 4)
+
+    def draw(**shares):
+        cfg = harmonizer.Config(size=32, invented_share=0, pasted_share=0, **shares)
+        samples = [data.survey_sample(photos[0], False, photos, cfg, np.random.default_rng(i)) for i in range(24)]
+        return {key: np.stack([sample[key] for sample in samples]) for key in ("real", "composite", "area")}
+
+    plain, backdrops, regraded = draw(), draw(backdrop_share=1)["real"], draw(regrade_share=1)
+    assert np.array_equal(backdrops[:, 0], plain["real"][:, 0]) and backdrops[:, 1].std((1, 2)).max() < 20
+    assert backdrops[:, 1].max((1, 2, 3)).min() < 10 and backdrops[:, 1].min((1, 2, 3)).max() > 245
+    assert 1 - plain["area"][0] in draw(region_share=1)["area"]
+    assert np.array_equal(regraded["real"], plain["real"])
+    changed = (regraded["composite"] != plain["real"]).any((2, 3, 4))  # [samples, sides]
+    assert changed[:, 0].all() and not changed[:, 1].any()

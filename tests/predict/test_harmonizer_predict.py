@@ -113,3 +113,59 @@ def test_the_shipped_weights_mend_a_cut_out_at_any_soft_edge(feather):
     result, _ = harmonizer.harmonize(*harmonizer.load("pretrained"), composite, mask)
     before, after = (harmonizer.compare(x, real, mask, CPU)["fmse"] for x in (composite, result))
     assert after < 0.6 * before
+
+
+def paste(script, cutout, *flags):
+    Path("half.json").write_text('{"brightness": -0.5}')
+    call(harmonizer, "--mode=predict", f"--ckpt={script.checkpoint}", f"--input={cutout}", "--output=result", *flags)
+
+
+def test_a_paste_blends_the_recoloured_cut_out_and_leaves_what_shows_through(script):
+    alpha = np.array(Image.fromarray(SQUARE).filter(ImageFilter.GaussianBlur(4)))
+    background = scene(1, 96)
+    flags = [f"--background={save('room.png', background)}", "--place=0.125,0.5", "--arguments=half.json"]
+    paste(script, save("a.png", np.dstack([scene(), alpha])), *flags)
+    for name, gain in (("composite/a.png", 1), ("a.png", 0.5)):
+        expected = background.astype(float)
+        part = expected[24:72, :36]  # a quarter of the cut-out lies beyond the left edge
+        part += (gain * scene()[:, 12:] - part) * alpha[:, 12:, None] / 255
+        assert np.abs(read_image(Path("result", name)) - expected).max() <= 1
+
+
+def test_a_paste_gets_the_arguments_of_its_composite(script):
+    paste(
+        script, save("a.png", scene()), f"--mask={save('mask.png', SQUARE)}", f"--background={save('b.png', scene(1))}"
+    )
+    composite = np.where(SQUARE[..., None], scene(), scene(1))
+    result, arguments = harmonizer.harmonize(*harmonizer.load(script.checkpoint), composite, SQUARE)
+    assert json.loads(Path("result/a.json").read_text()) == arguments
+    assert np.array_equal(read_image(Path("result/a.png")), result)
+
+
+@pytest.mark.parametrize(("flags", "side"), [([], 12), (["--scale=0.25"], 6), (["--scale=1000"], 24)])
+def test_a_cut_out_is_scaled_without_a_fringe_of_its_hidden_colour(script, flags, side):
+    cutout = np.where(SQUARE[..., None], [255, 0, 0, 255], [0, 255, 0, 0]).astype(np.uint8)
+    paste(script, save("a.png", cutout), f"--background={save('b.png', np.zeros((24, 24, 3), np.uint8))}", *flags)
+    red, green, _ = read_image(Path("result/composite/a.png")).sum((0, 1)) / 255
+    assert red == pytest.approx(side**2, rel=0.01) and green == 0
+
+
+def test_a_paste_that_makes_no_sense_is_refused(script):
+    cutout, room = save("a.png", np.dstack([scene(), SQUARE])), save("room.png", scene(1))
+    assert "needs a --mask" in refusal(paste, script, room, "--background=room.png")
+    assert "lies outside" in refusal(paste, script, cutout, "--background=room.png", "--place=20,30")
+    assert "need a --background" in refusal(script.predict, room, "--scale=2")
+
+
+def test_a_cut_out_is_no_mask_for_the_bare_background(script):
+    photo, room = np.random.default_rng(0).integers(256, size=(2, 48, 48, 3), dtype=np.uint8)
+    save("cutout.png", np.dstack([photo, SQUARE]))
+    assert "--background" in refusal(script.predict, save("room.png", room), "--mask=cutout.png")
+    script.predict(save("pasted.png", np.where(SQUARE[..., None], photo // 2, room)), "--mask=cutout.png")
+    script.predict("room.png", f"--mask={save('painted.png', np.dstack([SQUARE] * 4))}")
+
+
+def test_weights_that_are_no_enhancer_are_refused_as_one(script):
+    assert "no enhancer" in refusal(script.predict, save("a.png", scene()), "--enhancer")
+    with pytest.raises(UserError, match="no enhancer"):
+        harmonizer.load(script.checkpoint, enhancer=True)
