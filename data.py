@@ -126,7 +126,7 @@ from toolbox.surveys import (
     whole_mask,
 )
 from toolbox.tables import UNITS_PER_METRE, read_fibre_record, read_table
-from toolbox.video import frame_packets, is_video, open_video, video_length, video_piece
+from toolbox.video import frame_packets, is_video, open_video, video_piece
 
 __getattr__ = moved_names(globals())  # names that now live in other files
 

@@ -21,7 +21,6 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 import torch.nn.functional as F
-from toolbox.likeness import compare
 from torch import Tensor, nn
 
 from configurator import RELEASE, UserError, moved_names
@@ -42,6 +41,7 @@ from toolbox.geometry import (
 )
 from toolbox.images import resize
 from toolbox.interpolators import PairNet, blend_visible, flows_to_t
+from toolbox.likeness import compare
 from toolbox.messages import say, some, warn_on_rank_0, warn_once
 from toolbox.optim import Muon, copy_buffers, restore_buffers, trained_beside
 from toolbox.rig import (

@@ -1,14 +1,29 @@
 """The commands and recipes of the docs do what they say."""
 
 import ast
+import json
 import re
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from helpers import ROOT, TINY, call, finish, import_file, last_json, needs_dinov2, rows, start, torchrun
+from helpers import (
+    ROOT,
+    TINY,
+    assert_same_run,
+    call,
+    finish,
+    import_file,
+    last_json,
+    needs_dinov2,
+    rows,
+    start,
+    torchrun,
+)
 from tiny_data import save, scene, write_video
 
 
@@ -36,8 +51,9 @@ def run_command(words, task):
     """A documented command, made tiny if it trains."""
     name = next(word for word in words if word.startswith("train_"))
     flags = words[words.index(name) + 1 :]
-    if not any(flag.startswith("--mode") for flag in flags):
-        flags += [*TINY[task or Path(name).stem.removeprefix("train_")].split(), "--max_steps=2", "--debug"]
+    if not any(flag.startswith("--mode=") for flag in flags):
+        tiny = TINY.get(task or Path(name).stem.removeprefix("train_"), "")
+        flags += [*tiny.split(), "--max_steps=2", "--batch_size=2", "--debug"]
     if words[0] == "torchrun":
         return last_json(finish(start([*torchrun(2), name, *flags]))[0])
     return call(import_file(Path(name).resolve(), f"documented_{Path(name).stem}"), *flags)
@@ -56,17 +72,23 @@ def follow(text, task=None):
         for words in (shlex.split(line, comments=True) for line in block.splitlines() if language == "bash"):
             if words[:1] == ["cp"]:
                 copy = Path(shutil.copy(*words[1:]))
+            elif words[:1] == ["sed"]:
+                copy = Path(words[-1])
+                copy.write_bytes(subprocess.check_output(words[:-2]))
             elif any(word.startswith("train_") for word in words):
                 results.append(run_command(words, task))
     return results
 
 
-def recipe(heading):
+def section(heading):
+    return (ROOT / "docs/new-experiment.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+
+
+def recipe(heading, task="shape"):
     """The results of one section of the page on experiments, and the folder of its run."""
-    text = (ROOT / "docs/new-experiment.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
-    results = follow(text, "shape")
-    (run,) = Path("out").glob("*/*")
-    return results, run
+    results = follow(section(heading), task)
+    (last,) = Path().rglob("last.pt")
+    return results, last.parent
 
 
 def test_the_readmes_commands():
@@ -111,6 +133,37 @@ def test_two_learning_rates():
 
 
 def test_a_new_task():
-    (trained, _), run = recipe("A new task")
+    (trained, _), run = recipe("A new task", "denoise")
     assert trained["baseline_val_loss"] == pytest.approx(0.01, rel=0.1)
     assert torch.load(run / "last.pt")["task"] == "denoise" and len(list(Path("denoised").glob("*.png"))) == 3
+    call(import_file(Path("train_denoise.py").resolve(), "denoise"), run / "config.py", "--out_dir=again")
+    assert_same_run(run, "again/debug")
+
+
+def test_an_adversarial_loss(tiny):
+    (trained, shipped), run = recipe("An adversarial loss")
+    stock = tiny("train_shape").module
+    assert shipped == call(stock, "--mode=eval", "--ckpt=pretrained", "--debug")
+    assert call(stock, "--mode=eval", f"--ckpt={run}/last.pt", "--debug")["mers_mm"] == trained["mers_mm"]
+
+    critic, fake = torch.nn.Linear(6, 1), torch.randn(4, 2, 3, requires_grad=True)
+    terms = import_file(Path("train_critic.py").resolve(), "critic").adversarial_terms(
+        critic, fake, torch.ones(4, 2, 3)
+    )
+    for name, reached in (("critic", [True, False]), ("adversarial", [False, True])):
+        gradients = torch.autograd.grad(terms[name], [critic.weight, fake], allow_unused=True)
+        assert [gradient is not None for gradient in gradients] == reached
+
+
+def test_a_sweep_over_seeds(tiny, capsys):
+    loop, table = re.findall(r"```\w+\n(.*?)```", section("A sweep over seeds"), re.DOTALL)
+    commands = subprocess.check_output(
+        ["bash", "-c", f'python() {{ echo "${{@:2}}" >&2; }}; exec 2>&1; {loop}'], text=True
+    )
+    for flags in map(str.split, commands.splitlines()):
+        with open(f"{flags[0].removeprefix('--lr=')}.jsonl", "a") as file:
+            print(json.dumps(tiny("train_shape").train(*flags, "--max_steps=1")), file=file)
+    assert len({folder.name.rsplit("-", 1)[0] for folder in Path("out").glob("*/*")}) == 6
+    exec(table)
+    scores = [json.loads(line)["mers_mm"] for line in Path("3e-3.jsonl").read_text().splitlines()]
+    assert f"| 3e-3 | {np.mean(scores):.2f} ± {np.std(scores, ddof=1):.2f} |" in capsys.readouterr().out
