@@ -23,8 +23,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import data
 from configurator import RELEASE, UserError, moved_names
-from toolbox.alignment import HOPELESS, PLAUSIBLE, align_photos
+from toolbox.alignment import HOPELESS, PLAUSIBLE, align_photos, even_contrast
 from toolbox.backbones import BasicBlock, ConvNorm, Dino, MobileBlock, Residual, ResNet, UNet, frozen_dino
 from toolbox.colours import change_camera, draw_camera, masked_mean, raise_to, transfer_colours
 from toolbox.flow import backwarp, blur, distance, splat, stack_frames, swapped, track_motion
@@ -39,7 +40,6 @@ from toolbox.geometry import (
     warp,
     within,
 )
-from toolbox.images import resize
 from toolbox.interpolators import PairNet, blend_visible, flows_to_t
 from toolbox.likeness import compare
 from toolbox.messages import say, some, warn_on_rank_0, warn_once
@@ -609,6 +609,8 @@ class Matcher(nn.Module):
 
     RADII = {8: 5, 4: 2}  # cells searched at each stride
     SHARPNESS = 15  # turns cosine similarities into logits
+    TRAINING_STRIDES: tuple[int, ...] = (8, 8, 4)  # one for each round
+    TURNS = False  # does a quarter turn of the image only roll its features by a quarter?
 
     def __init__(self, width: int = 32, deep: bool = False) -> None:
         super().__init__()
@@ -697,9 +699,83 @@ class Matcher(nn.Module):
 
     def forward(self, fixed: Tensor, moving: Tensor) -> list[Estimate]:
         identity = torch.eye(3, dtype=torch.float64, device=fixed.device).expand(len(fixed), 3, 3)
-        strides = (8, 8, 4) if self.training else (8, 8, 8, 8, 4, 4, 4, 4)
+        strides = self.TRAINING_STRIDES if self.training else (8, 8, 8, 8, 4, 4, 4, 4)
         look = functools.partial(warp, moving, size=fixed.shape[2:], padding="border")
         return self.iterate(fixed, look, moving.shape[2:], identity, strides)
+
+
+class TurningConv(nn.Conv2d):
+    """A convolution whose outputs are four blocks of channels: the same filters, at each quarter turn.
+
+    Turning the image then turns the maps and rolls their blocks, and changes nothing else (Cohen and Welling, 2016).
+    """
+
+    def __init__(self, inputs: int, outputs: int, kernel: int = 1, stride: int = 1) -> None:
+        super().__init__(inputs, outputs // 4, kernel, stride, padding=(kernel - 1) // 2, bias=False)
+        self.block = 0 if inputs == 3 else inputs // 4  # colours do not turn
+
+    def forward(self, x: Tensor) -> Tensor:
+        turns = [self.weight.roll(turn * self.block, 1).rot90(turn, (2, 3)) for turn in range(4)]
+        weight = torch.cat(turns).contiguous(memory_format=torch.channels_last)
+        return F.conv2d(x, weight, None, self.stride, self.padding)
+
+
+class TurningLayer(nn.Module):
+    """A TurningConv, and one BatchNorm for its four blocks. The activation is left to the caller."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
+        super().__init__()
+        self.conv = TurningConv(inputs, outputs, 2 + stride, stride)
+        self.norm = nn.BatchNorm2d(outputs // 4)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.conv(x).permute(0, 2, 3, 1)  # [B, H, W, C]
+        blocks = x.reshape(len(x), -1, 4, self.norm.num_features).permute(0, 3, 1, 2)  # [B, C / 4, H * W, 4]
+        return self.norm(blocks).permute(0, 2, 3, 1).reshape(x.shape).permute(0, 3, 1, 2)
+
+
+class TurningMatcher(Matcher):
+    """The matcher for whole photos, and for two looks of one scene, such as a map and an aerial photo.
+
+    Its features come from a small U-Net of TurningLayers, so the search gets three of every four turns for nothing.
+    """
+
+    TRAINING_STRIDES = (8, 4)
+    TURNS = True
+
+    def __init__(self, width: int = 32) -> None:
+        nn.Module.__init__(self)  # none of Matcher's layers
+        self.stem = TurningLayer(3, width, stride=2)
+        self.down = nn.ModuleList()  # to strides 4, 8 and 16
+        for inputs, outputs, depth in ((width, width, 1), (width, 2 * width, 2), (2 * width, 4 * width, 2)):
+            level = nn.Sequential(TurningLayer(inputs, outputs, stride=2), nn.ReLU())
+            for _ in range(depth):
+                level.append(Residual(TurningLayer(outputs, outputs), nn.ReLU()))
+            self.down.append(level)
+        self.narrow = nn.ModuleDict()  # by stride
+        self.outputs = nn.ModuleDict()
+        self.heads = nn.ModuleDict()
+        for stride, channels in ((8, 2 * width), (4, width)):
+            self.narrow[str(stride)] = TurningConv(2 * channels, channels)
+            mix = TurningLayer(channels, channels)
+            self.outputs[str(stride)] = nn.Sequential(mix, nn.ReLU(), TurningConv(channels, channels))
+            self.heads[str(stride)] = offset_head(self.RADII[stride], width * (stride + 4) // 8)
+
+    def encode(self, image: Tensor, *strides: int) -> dict[int, Tensor]:
+        """Unit-length features by stride, of images that went through `even_contrast`."""
+        x = self.stem(image.contiguous(memory_format=torch.channels_last)).abs()  # an edge, whichever side is brighter
+        maps = {}
+        for stride, level in zip((4, 8, 16), self.down):
+            x = maps[stride] = level(x)
+        features = {}
+        for stride in (8, 4) if 4 in strides else (8,):
+            x = maps[stride] + resize_maps(self.narrow[str(stride)](x), maps[stride].shape[2:])
+            if stride in strides:
+                features[stride] = F.normalize(self.outputs[str(stride)](x).float(), dim=1)
+        return features
+
+    def forward(self, fixed: Tensor, moving: Tensor) -> list[Estimate]:
+        return super().forward(even_contrast(fixed), even_contrast(moving))
 
 
 def content_layers(*widths: int) -> nn.Sequential:
@@ -1439,7 +1515,7 @@ class Teacher(Segmenter):
                     right * image.shape[1] / width,
                     bottom * image.shape[0] / height,
                 )
-                tile = to_tensor(resize(image, view[0], view[1], box), device)
+                tile = to_tensor(data.resize(image, view[0], view[1], box), device)
                 total[:, top:bottom, left:right] += self.dense(tile, bottom - top, right - left) / len(scales)
         return total
 
@@ -1536,7 +1612,7 @@ def network_maps(
         if cfg.boundary_scales:
             maps[-1] = model.probabilities(image, view, size, cfg.boundary_scales, device)[-1]
         return maps
-    logits, centre, offset = model(to_tensor(resize(image, view[0], view[1]), device))
+    logits, centre, offset = model(to_tensor(data.resize(image, view[0], view[1]), device))
     maps = torch.cat([logits.softmax(1), centre, offset], 1)
     return resize_maps(maps, tuple(size))[0]
 
@@ -1561,7 +1637,7 @@ def picture_maps(model: Teacher | Student, cfg: SegmentSettings, device: torch.d
         maps = (maps + mirrored) / 2
     if cfg.snap:
         classes = len(model.categories)
-        guide = to_tensor(resize(image, size[0], size[1]), device)[0]
+        guide = to_tensor(data.resize(image, size[0], size[1]), device)[0]
         maps[:classes] = snap_to_edges(maps[:classes], guide, cfg.snap)
     return maps
 
@@ -1583,7 +1659,7 @@ def image_maps(
         yield run(image)
         return
     fine = fineness(model, cfg)
-    image = resize(image, max(round(height * scale * fine), 1), max(round(width * scale * fine), 1))
+    image = data.resize(image, max(round(height * scale * fine), 1), max(round(width * scale * fine), 1))
     view = cfg.view if isinstance(model.backbone, Dino) else (CONV_TILE, CONV_TILE)
     tile = [max(round(side * fine), 4) for side in view]
     overlap = max(min(round(TILE_OVERLAP * fine), min(tile) // 4), 1)
@@ -1631,7 +1707,7 @@ def to_segments(
     min_areas = unit_area * np.where(is_thing[kinds], cfg.min_area, cfg.min_stuff_area)
     kept = (areas >= min_areas) & (confidences >= cfg.min_confidence) & ~crowd
     ids[~kept[ids]] = 0
-    ids = resize(ids, size[0], size[1], nearest=True)
+    ids = data.resize(ids, size[0], size[1], nearest=True)
     return Panoptic(ids, kinds, np.zeros_like(crowd)), confidences
 
 

@@ -42,14 +42,14 @@ from data import gather, save_scores, say
 TASK = "homography"
 BEST_METRIC = "mace"  # chooses best.pt
 HIGHER_IS_BETTER = False
-Estimator = Literal["deep_matcher", "matcher", "detone", "zeng", "zhang"]
+Estimator = Literal["deep_matcher", "matcher", "turning_matcher", "detone", "zeng", "zhang"]
 Loss = Literal["l1", "mse", "smooth_l1", "photometric", "perceptual", "cosine", "triplet", "ihome", "bihome"]
 
 
 @dataclass
 class Config:
     # Which method
-    model: Estimator = "deep_matcher"  # matcher: shallower, for small warps; detone, zeng, zhang: the published ones
+    model: Estimator = "deep_matcher"  # detone, zeng and zhang are published; turning_matcher suits whole photos
     loss: Loss = "l1"  # l1, mse, smooth_l1 read labels; photometric, perceptual, cosine, triplet, ihome, bihome do not
     # The paper
     depth: Literal[18, 34] = 18  # of the ResNet in the published estimators and in the loss network
@@ -67,6 +67,7 @@ class Config:
     width: Count = 32  # of the matcher
     match_weight: Amount = 20.0  # with labels, of the matcher's loss on each of its cells
     hard: Share = 0.0  # of the training pairs: also turned, zoomed, tilted, blurred and partly hidden, as photos are
+    repaint: Share = 0.0  # of the training pairs: one patch gets another look, as of a map, a radar or the night
     normalize: bool = True  # standardise patches and features in the label-free losses; the published ones do not
     clip: bool = True  # keep distorted colours within 0..255, as files do; the published recipes do not
     # Data and training
@@ -119,11 +120,14 @@ MODEL_SETTINGS = ("model", "width", "depth", "learn_mask")
 SUPERVISED = {"l1": F.l1_loss, "mse": F.mse_loss, "smooth_l1": F.smooth_l1_loss}
 ON_RESNET_FEATURES = ("perceptual", "cosine", "ihome", "bihome")
 TWO_WAY = ("triplet", "bihome")  # these estimate H in both directions
+WORST = 1e6  # pixels: the error of an estimate that is not finite
 
 
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
     if cfg.size % 16 or cfg.width < 2:
         raise UserError(f"size must be a multiple of 16 and width at least 2, not {cfg.size} and {cfg.width}")
+    if cfg.model == "turning_matcher" and cfg.width % 4:
+        raise UserError(f"the width of turning_matcher must be a multiple of 4, not {cfg.width}")
     weights = cfg.weights if pretrained else ""
     content = None
     if cfg.model == "zhang" or cfg.loss == "triplet":
@@ -131,6 +135,8 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
     model: nn.Module
     if cfg.model in ("matcher", "deep_matcher"):
         model = models.Matcher(cfg.width, deep=cfg.model == "deep_matcher")
+    elif cfg.model == "turning_matcher":
+        model = models.TurningMatcher(cfg.width)
     elif cfg.model == "detone":
         model = models.CornerRegressor(cfg.depth, weights)
     elif cfg.model == "zhang":
@@ -175,6 +181,10 @@ def make_sample(
     sample = data.draw_pair(train_set[chosen], cfg, rng, has_real_pairs(cfg))
     if rng.random() < 0.5:  # mirror
         sample["windows"] = np.ascontiguousarray(sample["windows"][:, :, ::-1])
+    is_repainted = cfg.repaint and rng.random() < cfg.repaint
+    if is_repainted:
+        which = rng.integers(2)
+        sample["windows"][which] = data.repaint(sample["windows"][which], rng)
     if not cfg.porosity and not cfg.hard:
         return sample
 
@@ -188,6 +198,8 @@ def make_sample(
         sample["offsets"] = sample["offsets"] / 2 + data.draw_viewpoint(rng, cfg.size)
         if rng.random() < 0.4:
             blobs |= data.draw_blobs(rng, cfg.size, 3, rng.uniform(0.1, 0.6))
+    if is_repainted:  # with the largest warps too, most such pairs would teach nothing
+        sample["offsets"] *= rng.uniform(0.2, 1)
     sample["blobs"] = blobs
     sample["occluder"] = np.zeros((cfg.size, cfg.size, 3), np.uint8)
     if blobs.any():
@@ -218,6 +230,12 @@ def middle(window: Tensor, cfg: Config) -> Tensor:
     return window[..., cfg.rho : cfg.rho + cfg.size, cfg.rho : cfg.rho + cfg.size]
 
 
+def corner_errors(H: Tensor, truth: Tensor, corners: Tensor) -> Tensor:
+    """[B]: MACE, the mean distance in pixels between where H and the truth send the corners."""
+    misses = models.project(H, corners) - models.project(truth, corners)
+    return misses.norm(dim=2).mean(1).nan_to_num(WORST, WORST)
+
+
 def average(losses: Iterable[Tensor]) -> Tensor:
     return torch.stack(list(losses)).mean()
 
@@ -232,6 +250,7 @@ class Objective(nn.Module):
         super().__init__()
         self.model = model
         self.cfg = cfg
+        self.answer: Tensor | None = None  # the last estimate of H, for the log
         if cfg.loss in ON_RESNET_FEATURES:
             self.loss_net = models.ResNet(cfg.depth, stages=1, weights=cfg.weights)
             self.loss_net.requires_grad_(False).eval()
@@ -242,13 +261,21 @@ class Objective(nn.Module):
             terms = self.with_labels(fixed, middle(window, self.cfg), H, batch.get("blobs"))
         else:
             terms = self.without_labels(fixed, window)
-        return {"loss": torch.stack(list(terms.values())).sum(), **terms}
+        terms = {"loss": torch.stack(list(terms.values())).sum(), **terms}
+        if self.answer is not None and not has_real_pairs(self.cfg):  # a label-free loss says little by itself
+            terms["mace"] = corner_errors(self.answer[: len(H)], H, models.corners_of(fixed)).mean()
+        return terms
+
+    def estimate(self, fixed: Tensor, moving: Tensor) -> list[models.Estimate]:
+        estimates = self.model(fixed, moving)
+        self.answer = estimates[-1].H.detach()
+        return estimates
 
     def bihome(self, fixed: Tensor, moving: Tensor) -> dict[str, Tensor]:
         """Warping either patch must bring its features nearer to the other's. Zhang's triplet loss adds a hinge."""
         cfg = self.cfg
         fixed, moving = torch.cat([fixed, moving]), torch.cat([moving, fixed])  # [2B, 3, size, size]: both directions
-        matrices = [estimate.H for estimate in self.model(fixed, moving)]  # a regressor gives one
+        matrices = [estimate.H for estimate in self.estimate(fixed, moving)]  # a regressor gives one
         fixed = self.grey(fixed)
         moving = self.grey(moving)
         target = self.features(fixed)  # [2B, C, h, w]
@@ -299,7 +326,7 @@ class Objective(nn.Module):
         moving = middle(window, cfg)
         if cfg.loss in TWO_WAY:
             return self.bihome(fixed, moving)
-        matrices = [estimate.H for estimate in self.model(fixed, moving)]
+        matrices = [estimate.H for estimate in self.estimate(fixed, moving)]
         fixed = self.grey(fixed)
         moving = self.grey(moving)
         if cfg.loss == "photometric":
@@ -319,14 +346,14 @@ class Objective(nn.Module):
 
     def with_labels(self, fixed: Tensor, moving: Tensor, H: Tensor, hidden: Tensor | None) -> dict[str, Tensor]:
         cfg = self.cfg
-        estimates = self.model(fixed, moving)
+        estimates = self.estimate(fixed, moving)
         distance = SUPERVISED[cfg.loss]
         errors = [distance(estimate.moved.double(), models.project(H, estimate.points)) for estimate in estimates]
         terms: dict[str, Tensor] = {cfg.loss: average(errors)}
         rounds = [estimate.matches for estimate in estimates]
         if cfg.model == "matcher":
             terms["match"] = cfg.match_weight * average(match_loss(found, H) for found in rounds)
-        if cfg.model == "deep_matcher":
+        if cfg.model in ("deep_matcher", "turning_matcher"):
             terms["match"] = cfg.match_weight * average(match_loss(found, H, hidden) for found in rounds)
             terms["search"] = cfg.match_weight * search_loss(rounds[0], H, hidden)
         return terms
@@ -390,6 +417,11 @@ def match_loss(found: models.Matches, H: Tensor, hidden: Tensor | None = None) -
 
 def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if cfg.model == "turning_matcher":
+        filters = [parameter for parameter in trainable if parameter.ndim == 4]
+        others = [parameter for parameter in trainable if parameter.ndim != 4]
+        groups: list[dict] = [{"params": others}, {"params": filters, "muon": True, "like_adamw": True}]
+        return models.Muon(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay)
     return torch.optim.AdamW(trainable, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
 
 
@@ -404,8 +436,6 @@ def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
 
 
 # ---- Evaluate
-
-WORST = 1e6  # pixels: the error of an estimate that is not finite
 
 
 def read_item(pair: data.Pair, cfg: Config, facts: dict) -> tuple:
@@ -437,9 +467,10 @@ def score(
         H = model(fixed, moving)[-1].H
         corners = models.corners_of(fixed)
 
-    misses = torch.cat([models.project(H, corners), corners]) - models.project(truth, corners)  # ours, the identity's
-    mace, baseline = misses.norm(dim=2).mean(1).nan_to_num(WORST, WORST).tolist()
-    val_loss = misses[0].abs().mean().nan_to_num(WORST, WORST).item() if H.isfinite().all() else math.nan
+    mace = corner_errors(H, truth, corners).item()
+    baseline = corner_errors(torch.eye(3).to(H)[None], truth, corners).item()
+    misses = models.project(H, corners) - models.project(truth, corners)
+    val_loss = misses.abs().mean().nan_to_num(WORST, WORST).item() if H.isfinite().all() else math.nan
     warped, overlay = models.pictures_of(first, second, H)
     _, true_overlay = models.pictures_of(first, second, truth)
     if cfg.mode == "eval" and cfg.output:

@@ -1,3 +1,8 @@
-# The matcher with labels, trained for longer and for whole photos. Use with --data=FOLDER.
+# Our matcher for whole photos, in any look. Use with --data=FOLDER.
+model = "turning_matcher"
 hard = 0.5
-max_steps = 3000
+repaint = 0.6
+match_weight = 100
+lr = 5e-3
+weight_decay = 0.05
+max_steps = 3400

@@ -3,7 +3,7 @@
 model = "detone"
 loss = "mse"
 depth = 34
-weights = "timm/resnet34.a1_in1k"
+weights = "timm/resnet34.tv_in1k"  # torchvision's
 distortion = 0
 clip = False
 normalize = False

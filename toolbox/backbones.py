@@ -90,6 +90,11 @@ def convolutions(*widths: int, norm: bool) -> nn.Sequential:
     return layers
 
 
+def conv_norm_relu(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, groups: int = 1) -> nn.Sequential:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, groups=groups, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
+
+
 class UNet(nn.Module):
     """RRIN's U-Net: [B, inputs, H, W] to [B, outputs, H, W], for any size.
 
@@ -192,16 +197,22 @@ class Dino(nn.Module):
         wrappers = r"^embeddings\.|patch_embeddings\.|encoder\.|attention\.|output\.|mlp\.|layer_|\.lambda1"
         return re.sub(wrappers, "", key)
 
-    def tokens(self, x: Tensor, normed: bool = True) -> Tensor:
-        """[B, 1 + patches, width], the class token first. x is normalised, and its sides are multiples of 14."""
+    def embed(self, x: Tensor, by_size: bool = False) -> Tensor:
+        """The first block's input. DINOv2 resizes its positions by a factor, and the ViT-Adapter `by_size`."""
         patches = self.projection(x)  # [B, width, rows, columns]
         positions = self.position_embeddings[:, 1:].mT.unflatten(2, (self.GRID, self.GRID))
-        if patches.shape[2:] != positions.shape[2:]:
+        if by_size:
+            positions = F.interpolate(positions, patches.shape[2:], mode="bicubic")
+        elif patches.shape[2:] != positions.shape[2:]:
             scale = [(side + 0.1) / self.GRID for side in patches.shape[2:]]  # the 0.1 is DINOv2's own
             positions = F.interpolate(positions, scale_factor=scale, mode="bicubic")
         first = self.cls_token + self.position_embeddings[:, :1]
         rest = (patches + positions).flatten(2).mT  # [B, patches, width]
-        tokens = self.layer(torch.cat([first.expand(len(x), -1, -1), rest], 1))
+        return torch.cat([first.expand(len(x), -1, -1), rest], 1)
+
+    def tokens(self, x: Tensor, normed: bool = True) -> Tensor:
+        """[B, 1 + patches, width], the class token first. x is normalised, and its sides are multiples of 14."""
+        tokens = self.layer(self.embed(x))
         return self.layernorm(tokens) if normed else tokens
 
     def forward(self, image: Tensor, normed: bool = True) -> Tensor:

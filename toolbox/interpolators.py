@@ -278,15 +278,23 @@ def _relu_convs(*widths: int) -> list[nn.Module]:
 
 @full_precision
 def _filter_separably(frame: Tensor, vertical: Tensor, horizontal: Tensor) -> Tensor:
-    """Each pixel of the frame by its own two kernels, [B, taps, H, W] each."""
-    taps, height, width = vertical.shape[1:]
+    """Each pixel of the frame by its own two kernels, [B, taps, H, W] each.
+
+    A row's horizontal kernels, each shifted to its column, form a band matrix. Its zeros are few in a narrow strip.
+    """
+    taps = vertical.shape[1]
     padded = F.pad(frame, (taps // 2,) * 4, mode="replicate")
-    horizontal = horizontal.contiguous()[:, None]
-    total = torch.zeros_like(frame)
-    for i, weight in enumerate(vertical.split(1, 1)):  # row by row: the taps x taps tensor would not fit
-        windows = padded[:, :, i : i + height].unfold(3, width, 1).transpose(2, 3)  # [B, 3, taps, H, W]
-        total = total + weight * (windows * horizontal).sum(2)
-    return total
+    windows = padded.unfold(2, taps, 1).permute(0, 2, 3, 1, 4)  # [B, H, W + taps - 1, 3, taps]: what is above and below
+    strips = []
+    left = 0
+    for down, across in zip(vertical.movedim(1, 3).split(64, 2), horizontal.movedim(1, 3).split(64, 2)):
+        columns = across.shape[2]
+        band = F.pad(across, (0, columns)).flatten(2)[..., :-columns]
+        band = band.unflatten(2, (columns, -1))  # rows that are one shorter: each starts a place further right
+        rows = band @ windows[:, :, left : left + columns + taps - 1].flatten(3)  # [B, H, columns, 3 * taps]
+        strips.append((rows.unflatten(3, (3, taps)) * down[:, :, :, None]).sum(4))
+        left += columns
+    return torch.cat(strips, 2).movedim(3, 1)
 
 
 class PublishedSepConv(PairNet):

@@ -60,7 +60,8 @@ def test_no_public_name_has_two_meanings():
         if not path.stem.startswith("train_") and path.parent.name != "legacy" and path.stem not in TASKS:
             for node in ast.parse(path.read_text()).body:
                 name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else getattr(node, "name", "_")
-                if not name.startswith("_") and name != "T":
+                is_protocol = "Protocol" in map(ast.unparse, getattr(node, "bases", []))
+                if not name.startswith("_") and name != "T" and not is_protocol:
                     homes[name].append(path.name)
     assert {name: files for name, files in homes.items() if len(files) > 1} == {}
 

@@ -247,7 +247,12 @@ def test_a_file_system_without_locks_gets_a_warning(one, monkeypatch, capsys):
 
 
 def test_loader_workers_never_come_from_a_forkserver(one):
-    code = 'torch.multiprocessing.set_start_method("forkserver")\nmain()\nprint(torch.multiprocessing.get_start_method())\nexit()'
+    code = """
+torch.multiprocessing.set_start_method("forkserver")
+main()
+print(torch.multiprocessing.get_start_method())
+exit()
+"""
     out, _ = finish(start([sys.executable, one.edited(code), *one.flags, "--num_workers=1"]))
     assert out.splitlines()[-1] == "fork"
 
