@@ -2,26 +2,24 @@
 
 Contents, each under a `# ----` banner:
 
-    Splits                   training and validation items
     Harmonization            photos, masks and composites
     Homography               photos, pairs of them, and the draws that make a training pair
     Interpolation            clips and collages
     Panoptic segmentation    scenes, their labels, and views of them
     Shape                    labelled and simulated frames of a robot
 
-It also hands the scripts what they use of toolbox/: files, images, caches and a run's records.
+It also hands the scripts what they use of toolbox/: splits, files, images, caches and a run's records.
 """
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -29,13 +27,29 @@ import numpy as np
 import torch
 
 from configurator import UserError, moved_names, read_text
+from toolbox.annotations import (
+    CITYSCAPES,
+    KITTI_360,
+    STREET_THINGS,
+    Census,
+    Entry,
+    outlined_categories,
+    panoptic_index,
+    read_coco_panoptic,
+    read_mask_label,
+    read_outlined_label,
+    read_plain_label,
+    read_segment_list,
+    read_street_label,
+    report_census,
+    street_classes,
+)
 from toolbox.backbones import frozen_dino
 from toolbox.cache import cached, stored
 from toolbox.coco import describe_segments, number_instances, paint_segments, write_panoptic, write_panoptic_summaries
 from toolbox.collages import film_collage, limbs_mask
 from toolbox.colours import draw_camera, match_histogram, retouch
 from toolbox.files import (
-    IMAGE_SUFFIXES,
     VIDEO_SUFFIXES,
     BadFile,
     by_stem,
@@ -45,12 +59,12 @@ from toolbox.files import (
     if_present,
     list_files,
     plain,
-    read_json,
     read_list,
     stable_order,
     stem_of,
     subfolders,
     walk,
+    warn_of_skipped,
     write_json,
 )
 from toolbox.fingerprint import file_version
@@ -64,7 +78,6 @@ from toolbox.images import (
     is_deep,
     levels_of,
     picture_row,
-    read_ids,
     read_image,
     read_mask,
     resize,
@@ -72,19 +85,18 @@ from toolbox.images import (
     stack_rows,
     write_image,
 )
-from toolbox.messages import progress, say, some, warn_of_kind, warn_on_rank_0, warn_once
-from toolbox.outlines import (
-    Outlined,
-    coco_index,
-    find_outlined,
-    list_objects,
-    open_index,
-    outline_pixels,
-    pack,
-    read_outlines,
-    span,
-    version_of,
+from toolbox.labels import (
+    MASK_ENDING,
+    is_mask,
+    list_photos,
+    nearest_layout_lacks,
+    read_class_list,
+    unread_labels,
+    with_background,
+    without_labels,
 )
+from toolbox.messages import progress, say, some, warn_of_kind, warn_on_rank_0, warn_once
+from toolbox.outlines import Outlined, find_outlined, list_objects, outline_pixels, read_outlines
 from toolbox.process import ignore_signals, keep_freed_memory, on_stop_signals, takes_cuda
 from toolbox.quality import count_matches, panoptic_quality
 from toolbox.ranks import gather, interleave, meet_ranks
@@ -112,8 +124,9 @@ from toolbox.rig import (
 )
 from toolbox.runs import OPERATIONAL, Run
 from toolbox.scenes import SCENE_CLASSES, TRAIN_SEED, VAL_SEED, draw_scene, make_scene
-from toolbox.segments import Category, Panoptic, components, from_maps, thing_flags
+from toolbox.segments import Category, Panoptic, from_maps, thing_flags
 from toolbox.simulator import facts_of_rig, read_backdrop, simulated_scene
+from toolbox.splits import hold_out, load_splits, say_found
 from toolbox.surveys import (
     LEVELS,
     SPOTS,
@@ -129,70 +142,6 @@ from toolbox.tables import UNITS_PER_METRE, read_fibre_record, read_table
 from toolbox.video import frame_packets, is_video, open_video, video_piece
 
 __getattr__ = moved_names(globals())  # names that now live in other files
-
-
-# ---- Splits
-
-
-HOLD_OUT_ONE_IN = 10  # of the groups, where a data set has no validation split
-
-
-class SplitSettings(Protocol):
-    """What `load_splits` reads of a script's Config."""
-
-    data: str
-    val_data: str
-    max_samples: int
-
-    @property
-    def mode(self) -> str: ...
-
-
-Finder = Callable[[Path | None], tuple[list, list]]  # a folder's training and validation items; None: built-in data
-
-
-def find_splits(find: Finder, name: str, may_be_video: bool) -> tuple[list, list]:
-    if may_be_video and Path(name).is_file() and is_video(Path(name)):
-        train, val = find(Path(name))
-        if not train and not val:
-            raise UserError(f"{name}: this video is too short to train or validate on")
-        return train, val
-    train, val = find(find_folder(name) if name else None)
-    if not train and not val:
-        found = describe_folder(Path(name))
-        raise UserError(f"{name}: no data in a layout that this script reads (see its page under docs/); found {found}")
-    return train, val
-
-
-def hold_out(items: list, may_hold_out: Callable[[Any], bool]) -> tuple[list, list]:
-    """Training and validation items. Those with one `group`, such as a photo or a clip, stay on one side."""
-    groups = stable_order({item.group for item in items if may_hold_out(item)}, key=str)
-    held_out = set(groups[: math.ceil(len(groups) / HOLD_OUT_ONE_IN)])
-    train = [item for item in items if item.group not in held_out]
-    val = [item for item in items if item.group in held_out]
-    return train, val
-
-
-def load_splits(
-    find: Finder, cfg: SplitSettings, may_hold_out: Callable[[Any], bool] = bool, may_be_video: bool = False
-) -> tuple[list, list]:
-    """The training and validation items that the settings ask for. `find` reads a folder, or one video file."""
-    train: list = []
-    val: list = []
-    if cfg.mode == "train" or not cfg.val_data:
-        train, val = find_splits(find, cfg.data, may_be_video)
-    if cfg.val_data:
-        other_train, other_val = find_splits(find, cfg.val_data, may_be_video)
-        val = other_val or other_train
-    if not val:
-        train, val = hold_out(train, may_hold_out)
-    if cfg.mode == "train" and not train:
-        raise UserError(
-            f"{cfg.data}: nothing is left to train on beside the validation set; add data or give --val_data"
-        )
-    if cfg.max_samples:
-        train = stable_order(train, key=lambda item: item.name)[: cfg.max_samples]
-    return train, val
 
 
 # ---- Harmonization
@@ -215,6 +164,15 @@ class Photo(NamedTuple):
     mask: Path | tuple | None = None  # a file, an OutlinedObject or polygons; None: a mask is invented
     composite: Path | None = None
     seed: int | None = None  # in validation: of the mask and the composite that it may lack
+
+    @property
+    def kind(self) -> str:
+        if self.composite:
+            layout = " (iHarmony4's layout)" if self.composite.parent.name == "composite_images" else ""
+            return f"composites with their masks and real photos{layout}"
+        if isinstance(self.mask, OutlinedObject):
+            return f"objects outlined in {self.mask.item.tool}"
+        return "photos with masks" if self.mask else "photos without masks"
 
 
 def listed_stems(subset: Path, split: str) -> list[str]:
@@ -261,7 +219,7 @@ def outlined_photos(items: list[Outlined]) -> list[Photo]:
     if left_out:
         warn_on_rank_0(
             f"{items[0].file}: {left_out} of {left_out + len(photos)} objects are left out, "
-            f"as they are crowds, or cover under {smallest:.0%} or over {largest:.0%} of their photo"
+            f"as they are crowds or void, or cover under {smallest:.0%} or over {largest:.0%} of their photo"
         )
     return photos
 
@@ -278,12 +236,15 @@ def masked_photos(root: Path, mask_folder: Path) -> list[Photo]:
         raise UserError(f"{mask_folder}: no mask has the same stem as a photo")
     if bare := [path.name for stem, path in images.items() if stem not in masks]:
         warn_on_rank_0(f"{mask_folder}: has no mask for {len(bare)} photo(s), so masks are invented: {some(bare)}")
+    warn_of_skipped(mask_folder, [masks[stem] for stem in masks.keys() - images.keys()], "no photo has the same stem")
     return [Photo(stem, stem, path, masks.get(stem)) for stem, path in images.items()]
 
 
 def bare_photos(root: Path) -> list[Photo]:
+    if problem := unread_labels(root):
+        warn_on_rank_0(f"{root}: {problem}")
     photos = []
-    for path in list_files(root, deep=True):
+    for path in list_photos(root):
         name = path.relative_to(root).as_posix()
         photos.append(Photo(name.replace("/", "_"), name, path))
     return photos
@@ -605,6 +566,12 @@ class Pair(NamedTuple):
     matrix: Path | None = None
     seed: int = 0  # of the warp by which it is scored, if it has no matrix
 
+    @property
+    def kind(self) -> str:
+        if self.second:
+            return "pairs with homographies (HPatches)" if self.matrix else "pairs in twin folders"
+        return self.first.kind if isinstance(self.first, Clip) else "single photos"
+
 
 def built_in_pairs(first_seed: int, count: int) -> list[Pair]:
     return [Pair(str(seed), str(seed), seed) for seed in range(first_seed, first_seed + count)]
@@ -625,8 +592,8 @@ def twin_pairs(root: Path) -> list[Pair]:
     folders = subfolders(root)
     if len(folders) != 2:
         return []
-    firsts = by_stem(list_files(folders[0]))
-    seconds = by_stem(list_files(folders[1]))
+    firsts = by_stem(without_labels(list_files(folders[0]), root))
+    seconds = by_stem(without_labels(list_files(folders[1]), root))
     twins = [Pair(stem, stem, path, seconds[stem]) for stem, path in firsts.items() if stem in seconds]
     return twins if 2 * len(twins) > max(len(firsts), len(seconds)) else []
 
@@ -644,7 +611,7 @@ def find_pairs(root: Path | None) -> tuple[list[Pair], list[Pair]]:
     if twins := twin_pairs(root):
         return twins, []
     photos = []
-    for path in list_files(root, deep=True):
+    for path in list_photos(root):
         name = path.relative_to(root).as_posix()
         photos.append(Pair(name.replace("/", "_"), name, path))
     return photos, []
@@ -812,10 +779,20 @@ class Clip(NamedTuple):
     shrink: int = 1  # its frames are read this many times smaller
     level: str = ""  # of SNU-FILM, whose levels are also scored apart
 
+    @property
+    def kind(self) -> str:
+        if not isinstance(self.source, tuple):
+            return f"pieces of video, of up to {PIECE_FRAMES} frames"
+        first = cast(Path, self.source[0])
+        published = {"sequences": "Vimeo-90K", "other-data": "Middlebury", "other-data-all": "Middlebury"}
+        layouts = ["SNU-FILM"] if self.level else [published[part] for part in first.parts[-4:] if part in published]
+        return f"clips in {layouts[0]}'s layout" if layouts else "clips in folders of frames"
 
-def folder_clip(folder: Path, root: Path) -> Clip:
+
+def folder_clip(folder: Path, root: Path, photos: set[Path] | None = None) -> Clip:
     name = folder.relative_to(root).as_posix().replace("/", "_").lstrip(".") or "clip"
     frames = [path for path in list_files(folder) if not is_video(path)]  # an animated GIF is a video
+    frames = [path for path in frames if photos is None or path in photos]
     return Clip(name, name, tuple(frames), range(len(frames)))
 
 
@@ -838,8 +815,9 @@ def video_clips(path: Path, root: Path) -> list[Clip]:
 def clips_below(folder: Path, root: Path) -> list[Clip]:
     """Every folder of frames and every video."""
     clips = []
+    photos = set(list_photos(folder))
     for below in walk(folder):
-        clips.append(folder_clip(below, root))
+        clips.append(folder_clip(below, root, photos))
         for path in filter(is_video, list_files(below, VIDEO_SUFFIXES)):
             clips += video_clips(path, root)
     return [clip for clip in clips if len(clip.frames) > 1]
@@ -1145,27 +1123,7 @@ def crop_motion(crop: ClipCrop) -> np.ndarray:
 
 # ---- Panoptic segmentation
 
-# In these tables a class is its name and the label ids that it covers; the first of them is its category id.
-
-CITYSCAPES = (
-    "road 7, sidewalk 8, building 11, wall 12, fence 13, pole 17, traffic-light 19, traffic-sign 20, vegetation 21, "
-    "terrain 22, sky 23, person 24, rider 25, car 26, truck 27, bus 28, train 31, motorcycle 32, bicycle 33"
-)
-KITTI_360 = (
-    "road 7, sidewalk 8, building 11 12 34, fence 13 35, pole 17 37, traffic-sign 20, vegetation 21, terrain 22, "
-    "sky 23, person 24, rider 25, car 26, truck 27, two-wheeler 32 33"
-)
-STREET_THINGS = ("person", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle", "two-wheeler")
 SCENE_SIZE = 224  # pixels across a built-in scene
-BACKGROUND_NAMES = ("background", "_background_", "__background__")
-MASK_ENDING = re.compile(r"(_cp)?_masks?$")  # of a mask's stem, after its image's
-
-
-class Entry(NamedTuple):
-    """Where an image's segments are listed."""
-
-    file: Path  # a COCO panoptic JSON
-    row: int  # in its annotations
 
 
 class Scene(NamedTuple):
@@ -1176,43 +1134,18 @@ class Scene(NamedTuple):
     layout: str = "coco"  # or "plain", "masks", "outlines", or a table of street classes
     segments: Entry | Outlined | Path | tuple | None = None  # the rest of the label; plain: the instance PNG
 
+    @property
+    def kind(self) -> str:
+        if self.label is None:
+            return "unlabelled images"
+        if isinstance(self.segments, Outlined):
+            return f"images outlined in {self.segments.tool}"
+        layouts = {"coco": "COCO panoptic labels", "plain": "class maps", "masks": "instance masks"}
+        layouts |= {CITYSCAPES: "Cityscapes' labels", KITTI_360: "KITTI-360's labels"}
+        return f"images with {layouts.get(self.layout, 'labels')}"
+
 
 # Layouts
-
-
-def street_classes(table: str) -> list[tuple[str, list[int]]]:
-    """Each class's name and label ids."""
-    classes = []
-    for entry in table.split(","):
-        name, *ids = entry.split()
-        classes.append((name, [int(number) for number in ids]))
-    return classes
-
-
-@stored
-def index_panoptic_file(path: Path) -> tuple[np.ndarray, ...]:
-    """A COCO panoptic file as arrays: its annotations' file names, their packed segments and ends, its categories."""
-    labels = read_json(path)
-    try:
-        names = np.array([entry["file_name"] for entry in labels["annotations"]], str)
-        records, ends = pack(
-            (entry.get("image_id"), [(s["id"], s["category_id"], s.get("iscrowd", 0)) for s in entry["segments_info"]])
-            for entry in labels["annotations"]
-        )
-        categories, _ = pack([labels.get("categories")])
-    except (KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{path}: not a COCO panoptic file ({error!r})") from error
-    return names, records, ends, categories
-
-
-def panoptic_index(path: Path) -> tuple[np.ndarray, ...]:
-    return open_index(index_panoptic_file, path, version_of(path))
-
-
-def read_segment_list(entry: Entry) -> tuple[int | str | None, list]:
-    """The image's id, and the (id, category id, iscrowd) of each of its segments."""
-    _, records, ends, _ = panoptic_index(entry.file)
-    return json.loads(records[span(ends, entry.row)].tobytes())
 
 
 def coco_labels(labels: Path, pngs: Path) -> dict[str, dict]:
@@ -1261,11 +1194,6 @@ def plain_scenes(root: Path) -> Iterator[tuple[Scene, bool]]:
     instance_maps = by_stem(list_files(root / "instances")) if child(root, "instances") else {}
     for stem, image in by_stem(list_files(root / "images")).items():
         yield Scene(stem, stem, image, class_maps.get(stem), "plain", instance_maps.get(stem)), False
-
-
-def is_mask(stem: str) -> bool:
-    """Cellpose keeps masks, and flows made from them, beside the images."""
-    return bool(MASK_ENDING.search(stem)) or stem.endswith("_flows")
 
 
 def masks_in(folder: Path) -> list[Scene]:
@@ -1352,27 +1280,6 @@ def find_scenes(root: Path | None, for_eval: bool = False) -> tuple[list[Scene],
     return [], []
 
 
-def nearest_layout_lacks(root: Path) -> str:
-    """What to add to a folder in which `find_scenes` finds nothing."""
-    files = [path for folder in [root, *subfolders(root)] for path in folder.iterdir() if path.is_file()]
-    suffixes = {path.suffix.lower() for path in files}
-    if child(root, "masks", "instances"):
-        return "instance masks need images of the same stems in images/"
-    if child(root, "classes"):
-        return "class maps need their images in images/"
-    if child(root, "gtFine"):
-        return "Cityscapes needs leftImg8bit/ beside gtFine/"
-    if ".json" in suffixes:
-        return "no JSON is a COCO file such as annotations.json, or labelme's <stem>.json beside its image"
-    if ".npy" in suffixes:
-        return "Cellpose's _seg.npy files are not read; save the masks as <stem>_masks.png"
-    if suffixes & {".xml", ".txt"}:
-        return "XML and YOLO labels are not read; export as COCO, with polygons or masks"
-    if suffixes & IMAGE_SUFFIXES:
-        return "the images have no labels: add masks/<stem>.png, <stem>_masks.png, or a COCO or labelme export"
-    return "there are no images"
-
-
 def require_scenes(name: str, for_eval: bool) -> tuple[list[Scene], list[Scene]]:
     root = find_folder(name) if name else None
     train, val = find_scenes(root, for_eval)
@@ -1382,49 +1289,6 @@ def require_scenes(name: str, for_eval: bool) -> tuple[list[Scene], list[Scene]]
             f"{nearest_layout_lacks(root)} (see docs/panoptic.md)"
         )
     return train, val
-
-
-def read_class_list(path: Path) -> list[Category]:
-    """classes.txt: lines such as `1, nucleus, thing`, after an optional header."""
-    if not path.is_file():
-        raise UserError(f"{path}: is missing; write one line for each class, such as: 1, nucleus, thing")
-    categories: list[Category] = []
-    for line in read_list(path):
-        found = re.fullmatch(r'(\d+)[",;\s]+([^",;\s].*?)[",;\s]+(thing|stuff)', line, re.IGNORECASE)
-        is_header = not categories and not re.search(r"^\d|(thing|stuff)$", line.lower())
-        if found and all(int(found[1]) != category.id for category in categories):
-            categories.append(Category(int(found[1]), found[2], int(found[3].lower() == "thing")))
-        elif not is_header:
-            raise UserError(f"{path}: expected a new id, a name, and thing or stuff, not {line!r}")
-    if not categories:
-        raise UserError(f"{path}: names no class; write lines such as: 1, nucleus, thing")
-    return categories
-
-
-def with_background(categories: list[Category]) -> list[Category]:
-    """With a class for what no object covers, unless one is named so."""
-    if any(category.name.lower() in BACKGROUND_NAMES for category in categories):
-        return [c._replace(isthing=0) if c.name.lower() in BACKGROUND_NAMES else c for c in categories]
-    ids = [category.id for category in categories]
-    return [*categories, Category(max(ids) + 1 if 0 in ids else 0, "background", 0)]
-
-
-def outlined_categories(items: list[Outlined]) -> list[Category]:
-    """Classes are matched by name. COCO's keep their ids; labelme's are numbered in alphabetical order."""
-    categories: dict[str, Category] = {}
-    for file in dict.fromkeys(item.file for item in items if item.row >= 0):
-        for number, name, isthing in json.loads(coco_index(file).classes.tobytes()):
-            taken = [category.id for category in categories.values()]
-            categories.setdefault(name, Category(max(taken) + 1 if number in taken else number, name, isthing))
-    names = set()
-    for item in items:
-        with contextlib.suppress(BadFile):  # it is named when its label is read
-            names |= {outline.name for outline in read_outlines(item)} if item.row < 0 else set()
-    for number, name in enumerate(sorted(names - {"__ignore__"}), 1):
-        categories[name] = Category(number, name, 1)
-    if not categories:
-        raise UserError(f"{items[0].file.parent}: its labels outline no object; draw polygons or masks")
-    return list(categories.values())
 
 
 def read_categories(root: Path | None) -> list[Category]:
@@ -1480,6 +1344,7 @@ def split_scenes(cfg: Any) -> tuple[list[Scene], list[Scene]]:
     """All training scenes, and the labelled validation scenes. Says which those are."""
     for_eval = cfg.mode != "train"
     train, val = ([], []) if for_eval and cfg.val_data else require_scenes(cfg.data, for_eval)
+    own = train + val
     source = "of the validation split"
     if cfg.val_data:
         other_train, other_val = require_scenes(cfg.val_data, for_eval=True)
@@ -1498,7 +1363,7 @@ def split_scenes(cfg: Any) -> tuple[list[Scene], list[Scene]]:
             source = "that are also trained on, so the scores flatter; label one more, or give --val_data"
     if not val:
         raise UserError(f"{cfg.val_data or cfg.data}: none of its images has a label")
-    say(f"validating on {len(val)} image(s) {source}")
+    say_found(cfg, own, val if cfg.val_data else [], f"validating on {len(val)} image(s) {source}")
     return train, val
 
 
@@ -1512,107 +1377,6 @@ def pseudo_labelled(scenes: list[Scene], folder: Path) -> list[Scene]:
 
 
 # Labels
-
-
-def look_up(values: np.ndarray, table: dict[int, int], path: Path) -> np.ndarray:
-    """table[value] for each of the values that `path` holds."""
-    keys = np.array(sorted(table))
-    places = np.searchsorted(keys, values).clip(max=len(keys) - 1)
-    unknown = values[keys[places] != values]
-    if unknown.size and unknown[0] > 65535:
-        colour = tuple(int(unknown[0]).to_bytes(4, "little")[:3])
-        raise BadFile(f"{path}: unknown label id {unknown[0]}, the colour {colour}; labels must hold ids, not colours")
-    if unknown.size:
-        raise BadFile(f"{path}: unknown label id {unknown[0]}")
-    return np.array([table[key] for key in keys], np.int32)[places]
-
-
-def read_coco_panoptic(path: Path, segments: Sequence, index: dict[int, int]) -> Panoptic:
-    segment_ids, category_ids, crowd = np.array(segments, np.int64).reshape(-1, 3).T
-    numbers = {0: 0} | {segment: i + 1 for i, segment in enumerate(segment_ids)}
-    ids = look_up(read_ids(path), numbers, path)
-    classes = look_up(category_ids, index, path)
-    return Panoptic(ids, np.append(-1, classes), np.append(False, crowd > 0))
-
-
-def has_soft_edges(numbers: np.ndarray) -> bool:
-    """Whether it is white on black, with greys that come in specks and not as objects."""
-    if numbers.max() not in (0xFF, 0xFFFF, 0xFFFFFF):
-        return False
-    is_grey = (numbers > 0) & (numbers < numbers.max())
-    return bool(is_grey.any()) and is_grey.sum() < 4 * len(np.unique(components(numbers)[is_grey]))
-
-
-def read_instances(path: Path) -> np.ndarray:
-    """Instance numbers, 0 on the background. A binary mask is split into its connected parts."""
-    is_lossy = path.suffix.lower() in (".jpg", ".jpeg")  # it can hold no more than a binary mask
-    numbers = (read_mask(path) > 127).astype(np.int32) if is_lossy else read_ids(path)
-    if has_soft_edges(numbers):
-        numbers = (numbers > numbers.max() / 2).astype(np.int32)
-    if ((numbers > 0) & (numbers < numbers.max())).any():
-        return numbers.clip(min=0)
-    parts = np.where(numbers > 0, components(numbers) + 1, 0)
-    if ((parts > 0) & (parts < parts.max())).any():
-        warn_of_kind(path, "a binary mask is split into its connected parts, so objects that touch count as one")
-    return parts
-
-
-def read_mask_label(path: Path, is_thing: np.ndarray) -> Panoptic:
-    """Objects are of the first thing class, and the rest is the first stuff class."""
-    if is_thing.sum() != 1 or is_thing.all():
-        raise BadFile(
-            f"{path}: instance masks alone need one thing class and a stuff class; add class maps in classes/"
-        )
-    instances = read_instances(path)
-    classes = np.where(instances > 0, is_thing.argmax(), is_thing.argmin())
-    return from_maps(classes, instances, is_thing)
-
-
-def read_outlined_label(item: Outlined, size: tuple[int, int], categories: Sequence[Category]) -> Panoptic:
-    """Things lie on stuff, and small ones on large ones. What no outline covers is background."""
-    index = {category.name: i for i, category in enumerate(categories)} | {"__ignore__": -1}
-    is_thing = thing_flags(categories)
-    background = next((i for name, i in index.items() if name.lower() in BACKGROUND_NAMES), -1)
-    drawn = []
-    for outline in read_outlines(item, size):
-        if outline.name not in index:
-            raise BadFile(f"{item.file}: {outline.name!r} in {item.image.name} is none of the model's classes")
-        drawn.append((index[outline.name], outline.crowd, outline_pixels(item, outline, *size)))
-    drawn.sort(key=lambda entry: (entry[0] < 0 or is_thing[entry[0]], -len(entry[2][0])))
-
-    classes = np.full(size, background, np.int32)
-    instances = np.zeros(size, np.int32)
-    for number, (kind, crowd, pixels) in enumerate(drawn, 1):
-        classes[pixels] = kind
-        instances[pixels] = 0 if crowd else number
-    return from_maps(classes, instances, is_thing)
-
-
-def read_plain_label(path: Path, instance_path: Path | None, index: dict[int, int], is_thing: np.ndarray) -> Panoptic:
-    values = read_ids(path)
-    grey_as_rgb = 0x010101
-    if values.max() > 65535 and not (values % grey_as_rgb).any():
-        values //= grey_as_rgb
-    classes = look_up(values, {0: -1, 255: -1} | index, path)
-    if instance_path:
-        instances = read_instances(instance_path)
-        check_sizes(values, path, instances, instance_path)
-    elif is_thing[classes[classes >= 0]].any():
-        raise BadFile(f"{path}: holds things, but instances/ has no image of the same stem")
-    else:
-        instances = np.zeros_like(values)
-    return from_maps(classes, instances, is_thing)
-
-
-def read_street_label(path: Path, table: str, index: dict[int, int], is_thing: np.ndarray) -> Panoptic:
-    """A value is a label id, or 1000 times that plus an instance's number."""
-    values = read_ids(path)
-    known = dict.fromkeys(range(-1, 45 if table == KITTI_360 else 34), -1)  # the data set's other labels are void
-    for _, label_ids in street_classes(table):
-        known |= dict.fromkeys(label_ids, index.get(label_ids[0], -1))
-    classes = look_up(np.where(values < 1000, values, values // 1000), known, path)
-    has_instance = values % 1000 > 0 if table == KITTI_360 else values >= 1000  # Cityscapes counts from 0
-    return from_maps(classes, np.where(has_instance, values, 0), is_thing)
 
 
 def read_panoptic(scene: Scene, categories: Sequence[Category], size: tuple[int, int] | None = None) -> Panoptic:
@@ -1654,13 +1418,6 @@ def read_scene(scene: Scene, categories: Sequence[Category]) -> tuple[np.ndarray
 CENSUS_LIMIT = 256  # shots that are read before training
 
 
-class Census(NamedTuple):
-    shares: np.ndarray  # [classes + 1] of the pixels; the last is void
-    objects: np.ndarray  # [classes]
-    diameter: float  # pixels across the median object, as a disc; 0 if there is none
-    size: tuple[float, float]  # the median height and width of an image
-
-
 @stored
 def measure_scene(scene: Scene, categories: tuple) -> tuple[np.ndarray, ...]:
     """The image's size, and the class, area and crowd flag of each segment."""
@@ -1693,31 +1450,6 @@ def take_census(shots: list[Scene], categories: tuple) -> Census:
     counted = "the shots" if len(measured) == len(shots) else f"{len(measured)} of the {len(shots)} shots"
     report_census(census, categories, counted)
     return census
-
-
-def report_census(census: Census, categories: Sequence[Category], counted: str) -> None:
-    *shares, void = census.shares
-    width = max(len("class"), *(len(category.name) for category in categories))
-    lines = [f"{'class':{width}}   pixels  objects  (in {counted})"]
-    for category, share, objects in zip(categories, shares, census.objects):
-        if share:
-            lines.append(f"{category.name:{width}}  {share:7.2%}  {objects if category.isthing else 'stuff':>7}")
-    say("\n".join([*lines, f"{'void':{width}}  {void:7.2%}"]))
-
-    absent = [category.name for category, share in zip(categories, shares) if not share]
-    advice = (
-        "an instance mask needs 0 on the background; in a class map, 0 and 255 are void unless classes.txt lists them"
-    )
-    if len(categories) - len(absent) < min(len(categories), 2):
-        raise UserError(f"nothing to tell apart: no label holds {some(absent)}, and {void:.0%} is void; {advice}")
-    if len(categories) == 1 and not categories[0].isthing:
-        say(f"{categories[0].name} is the only class, so any answer scores 100")
-    if any(category.isthing and share for category, share in zip(categories, shares)) and not census.objects.any():
-        say("every thing is labelled as a crowd, so no single object is learned or scored")
-    if absent:
-        say(f"{len(absent)} class(es) occur in no label of {counted}, and will not be learned: {', '.join(absent)}")
-    if void > 0.5:
-        say(f"{void:.0%} of the shots' pixels are void, which is neither learned nor scored; {advice}")
 
 
 # Training views
@@ -1878,6 +1610,10 @@ class RobotFrame(NamedTuple):
     label: Path | None = None
     is_moss: bool = False  # in metres, and with the published crop
 
+    @property
+    def kind(self) -> str:
+        return "frames in MoSS's layout" if self.is_moss else "frames, each with its curve in a table"
+
 
 class Simulation(NamedTuple):
     """A training set with a rig: its simulator, and any labelled frames."""
@@ -1900,7 +1636,7 @@ def find_backgrounds(name: str) -> tuple[list[Path], list[Path]]:
     """A folder's photos for training, and a stable tenth for validation. Fewer than ten serve both."""
     if not name:
         return [], []
-    photos = stable_order(list_files(find_folder(name), deep=True), lambda path: path.name)
+    photos = stable_order(list_photos(find_folder(name)), lambda path: path.name)
     if not photos:
         raise UserError(f"{name}: no images in this folder of backgrounds")
     held_out = len(photos) // 10
