@@ -156,6 +156,13 @@ def is_link_loop(path: Path) -> bool:
     return any(parent.resolve().is_relative_to(target) for parent in path.parents)
 
 
+def _is_run(folder: Path) -> bool:
+    """Whether it is a run's folder, or out/ with runs in it."""
+    if folder.name == "out" and any(folder.glob("*/*/.lock")):
+        return True
+    return all(os.path.exists(folder / name) for name in ("metrics.jsonl", "config.py"))
+
+
 def subfolders(folder: Path) -> list[Path]:
     _, folders = visible_entries(folder)
     found = []
@@ -164,6 +171,8 @@ def subfolders(folder: Path) -> list[Path]:
             warn_on_rank_0(f"{path}: skipped, as it links back to a folder above it")
         elif not os.access(path, os.R_OK | os.X_OK):
             warn_on_rank_0(f"{path}: skipped, as there is no permission to read it")
+        elif _is_run(path):
+            warn_on_rank_0(f"{path}: skipped, as it holds a run's own files")
         else:
             found.append(path)
     return found
@@ -203,10 +212,14 @@ def warn_of_skipped(folder: Path, skipped: Sequence[Path], reason: str) -> None:
 
 def list_files(folder: Path, suffixes: set[str] = IMAGE_SUFFIXES, deep: bool = False) -> list[Path]:
     """The folder's files with one of these suffixes; if `deep`, then those of the folders below it too."""
+    known = suffixes | UNREAD_SUFFIXES
     files = []
     for place in walk(folder) if deep else [folder]:
         files_here, _ = visible_entries(place)
-        files += sorted(files_here, key=natural_order)
+        wanted = [path for path in files_here if path.suffix.lower() in known]
+        if _is_run(place):
+            wanted = [path for path in wanted if path.name != "preview.png"]
+        files += sorted(wanted, key=natural_order)
     if suffixes >= IMAGE_SUFFIXES:
         unread = [path for path in files if path.suffix.lower() in UNREAD_SUFFIXES]
         warn_of_skipped(folder, unread, UNREAD_ADVICE)

@@ -3,8 +3,10 @@
 import base64
 import functools
 import io
+import itertools
 import json
 import math
+import os
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -14,10 +16,17 @@ import numpy as np
 
 from configurator import UserError, read_text
 from toolbox.cache import stored
-from toolbox.files import BadFile, child, list_files, read_json, stem_of, subfolders
-from toolbox.messages import warn_of_kind
+from toolbox.files import BadFile, child, list_files, read_json, stem_of, walk, warn_of_skipped
+from toolbox.images import open_header
+from toolbox.labels import LABEL_WORD, class_name
+from toolbox.messages import warn_of_kind, warn_on_rank_0
 
 NOT_AREAS = ("point", "points", "line", "linestrip")  # labelme's shapes that enclose nothing
+VOID_NAME = "__ignore__"  # labelme's class for what is neither learned nor scored
+_ORIENTATION = 274  # EXIF's tag; its values from 5 up swap width and height
+_BOX = 2  # in place of iscrowd: an object that has a box and no outline
+_COCO_NAME = re.compile("instances|annotations|coco|result|dataset|^(train|val|test)", re.IGNORECASE)
+_OUTLINE_KEY = re.compile(r'"segmentation"\s*:\s*(\{|\[\s*[\[\d])')  # an RLE or a polygon follows
 
 
 class Outlined(NamedTuple):
@@ -27,6 +36,10 @@ class Outlined(NamedTuple):
     file: Path  # the JSON
     row: int  # the image's place in a COCO file; -1: the file is labelme's, for this image alone
     split: str  # train, val or test
+
+    @property
+    def tool(self) -> str:
+        return "labelme's format" if self.row < 0 else "COCO's format"
 
 
 class Outline(NamedTuple):
@@ -42,7 +55,7 @@ class CocoIndex(NamedTuple):
     records: np.ndarray  # packed, one for each image: its entry, with its "annotations"
     record_ends: np.ndarray
     file_names: np.ndarray  # [images]
-    objects: np.ndarray  # [objects, 3]: id, share of the image and iscrowd, image by image
+    objects: np.ndarray  # [objects, 3]: id, share of the image and iscrowd (or _BOX), image by image
     object_ends: np.ndarray  # [images]
 
 
@@ -61,12 +74,16 @@ def used_classes(labels: dict) -> list[list]:
     used = {entry["category_id"] for entry in labels["annotations"]}
     parents = {category.get("supercategory") for category in labels["categories"] if category["id"] in used}
     kept = [category for category in labels["categories"] if category["id"] in used or category["name"] not in parents]
-    return [[category["id"], str(category["name"]), int(category.get("isthing", 1))] for category in kept]
+    return [[kind["id"], class_name(str(kind["name"])), int(kind.get("isthing", 1))] for kind in kept]
 
 
 def is_crowd(entry: dict) -> bool:
     """CVAT, which gives every object an `occluded` attribute, marks whatever was drawn with its brush as a crowd."""
     return bool(entry.get("iscrowd")) and "occluded" not in (entry.get("attributes") or ())
+
+
+def _is_box(entry: dict) -> bool:
+    return not any(entry.get("segmentation") or []) and bool(entry.get("bbox"))
 
 
 @stored
@@ -84,13 +101,13 @@ def index_coco_file(path: Path) -> tuple[np.ndarray, ...]:
             for entry in image["annotations"]:
                 share = (entry.get("area") or math.nan) / (image["width"] * image["height"])
                 number = entry["id"] if isinstance(entry.get("id"), int) else len(objects)
-                objects.append([number, share, is_crowd(entry)])
+                objects.append([number, share, _BOX if _is_box(entry) else is_crowd(entry)])
         file_names = np.array([image["file_name"].replace("\\", "/") for image in images.values()], str)
         classes, _ = pack([used_classes(labels)])
-    except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
+        object_ends = np.cumsum([len(image["annotations"]) for image in images.values()], dtype=np.int64)
+        return classes, *pack(images.values()), file_names, np.array(objects, float).reshape(-1, 3), object_ends
+    except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
         raise UserError(f"{path}: not a COCO instances file ({error!r})") from error
-    object_ends = np.cumsum([len(image["annotations"]) for image in images.values()], dtype=np.int64)
-    return classes, *pack(images.values()), file_names, np.array(objects, float).reshape(-1, 3), object_ends
 
 
 def version_of(path: Path) -> tuple[int, int, int]:
@@ -117,45 +134,88 @@ def split_of(name: str) -> str:
     return "test" if "test" in words and "train" not in words else "train"
 
 
-def coco_images(path: Path, root: Path, split: str) -> list[Outlined]:
-    """Tools differ in the folder that a file_name starts from. It is the one that holds most of the first few."""
-    names = coco_index(path).file_names.tolist()
+def _locate_images(path: Path, root: Path, names: list[str]) -> list[Path]:
+    """Tools differ in the folder that a file_name starts from, which may even be on another machine.
+
+    So names lose their leading folders one by one, until some folder holds any of the first few.
+    """
     subset = path.stem.removeprefix("instances_")
     folders = [root / subset, root / "images" / subset, path.parent, root, root / "images", root / "JPEGImages"]
-    folders += [path.parent / "images", path.parent / "data"]
-    found = [sum((folder / name).is_file() for name in names[:20]) for folder in folders]
-    if names and not any(found):
-        raise UserError(f"{path}: its images, such as {names[0]}, are neither beside it nor in images/ or {subset}/")
-    folder = folders[found.index(max(found))]
-    return [Outlined(folder / name, path, row, split) for row, name in enumerate(names)]
+    folders += [path.parent / "images", path.parent / "data", *walk(root)]
+    for lost in range(names[0].count("/") + 1):
+        tails = [name.split("/", lost)[-1] for name in names]
+        found = {folder: sum(os.path.isfile(folder / tail) for tail in tails[:20]) for folder in folders}
+        holders = [folder for folder in found if found[folder]]
+        if holders and len(set(tails)) == len(set(names)):
+            best = max(holders, key=lambda folder: (not LABEL_WORD.search(folder.name.lower()), found[folder]))
+            return [best / tail for tail in tails]
+    raise UserError(f"{path}: its images, such as {names[0]}, are in no one folder of {root}; put them in images/")
+
+
+def coco_images(path: Path, root: Path, split: str) -> list[Outlined]:
+    index = coco_index(path)
+    if boxes := int((index.objects[:, 2] == _BOX).sum()):
+        advice = "such boxes are void, neither learned nor scored; export polygons or masks"
+        warn_on_rank_0(f"{path}: {boxes} of {len(index.objects)} objects have a box but no outline; {advice}")
+    images = _locate_images(path, root, index.file_names.tolist()) if len(index.file_names) else []
+    return [Outlined(image, path, row, split) for row, image in enumerate(images)]
+
+
+def _labelme_images(root: Path, files: list[Path]) -> list[Outlined]:
+    """Each file's image has its stem. It lies beside it, or in images/ if labelme saved to another folder."""
+    items = []
+    for folder, group in itertools.groupby(files, lambda file: file.parent):
+        beside = list_files(folder) or list_files(child(root, "images") or folder)
+        images = {stem_of(image): image for image in beside}
+        split = split_of(str(folder.relative_to(root)))
+        for file in group:
+            if stem_of(file) in images and is_labelme(file):
+                items.append(Outlined(images[stem_of(file)], file, -1, split))
+    return items
+
+
+def _coco_images_of(files: list[Path], root: Path, for_eval: bool) -> list[Outlined]:
+    splits = {file: split_of(str(file.relative_to(root))) for file in files}
+    if for_eval and "val" in splits.values():
+        splits = {file: split for file, split in splits.items() if split == "val"}
+    return [item for file, split in splits.items() for item in coco_images(file, root, split)]
 
 
 def find_outlined(root: Path, for_eval: bool = False) -> list[Outlined]:
-    """The images of the exports in `root` or one folder down. `for_eval` opens only validation files, if any."""
-    coco_files = []
-    labelme_files = []
-    for folder in [root, *subfolders(root)]:
-        files = list_files(folder, {".json"})
-        beside = list_files(folder) if files else []
-        if folder != root and files and not beside and child(root, "images"):  # labelme, saving to another folder
-            beside = list_files(root / "images")
-        images = {stem_of(image): image for image in beside}
-        for file in files:
-            split = split_of(f"{folder.name if folder != root else ''} {file.stem}")
-            if stem_of(file) in images:
-                if is_labelme(file):
-                    folder_split = split_of(folder.name) if folder != root else "train"
-                    labelme_files.append(Outlined(images[stem_of(file)], file, -1, folder_split))
-            elif re.search("instances|annotations|coco|result|dataset|^(train|val|test)", file.stem, re.IGNORECASE):
-                coco_files.append((file, split))
-    if for_eval and any(split == "val" for _, split in coco_files):
-        coco_files = [(file, split) for file, split in coco_files if split == "val"]
-    return [item for file, split in coco_files for item in coco_images(file, root, split)] or labelme_files
+    """The images of COCO files in `root` or one folder down, or else of labelme's files at any depth.
+
+    A usual name comes first, as COCO's own download holds several files of outlines; failing that, the content decides.
+    `for_eval` opens only validation files, if any.
+    """
+    files = list_files(root, {".json"}, deep=True)
+    labelme = _labelme_images(root, files)
+    labelme_files = {item.file for item in labelme}
+    near = [file for file in files if root in (file.parent, file.parent.parent)]
+    named = [file for file in near if _COCO_NAME.search(file.stem) and file not in labelme_files]
+    items = _coco_images_of(named, root, for_eval) or labelme
+    if not items and not child(root, "masks", "instances"):
+        named = [file for file in near if _OUTLINE_KEY.search(read_text(file))]
+        items = _coco_images_of(named, root, for_eval)
+    if items:
+        used = {item.file for item in items} | set(named if for_eval else [])
+        warn_of_skipped(root, [file for file in files if file not in used], "not among the labels that are read")
+    return items
 
 
 def is_labelme(path: Path) -> bool:
     """Without parsing it: labelme writes this key near the top, ahead of a copy of the whole image."""
     return re.search(r'"shapes"\s*:', read_text(path)) is not None
+
+
+def _coco_outline(entry: dict, name: str) -> Outline:
+    if _is_box(entry):
+        x, y, width, height = entry["bbox"]
+        return Outline(VOID_NAME, False, [{"shape_type": "rectangle", "points": [x, y, x + width, y + height]}])
+    shape = entry.get("segmentation") or []
+    if isinstance(shape, dict):
+        return Outline(name, is_crowd(entry), [shape])
+    polygons = [shape] if shape and not isinstance(shape[0], list) else shape  # some tools do not nest a lone one
+    return Outline(name, is_crowd(entry), [{"points": polygon} for polygon in polygons])
 
 
 def read_record(item: Outlined) -> tuple[tuple | None, list[Outline]]:
@@ -164,11 +224,7 @@ def read_record(item: Outlined) -> tuple[tuple | None, list[Outline]]:
         index = coco_index(item.file)
         record = json.loads(index.records[span(index.record_ends, item.row)].tobytes())
         names = {number: name for number, name, _ in json.loads(index.classes.tobytes())}
-        outlines = []
-        for entry in record["annotations"]:
-            shape = entry.get("segmentation") or []
-            parts = [shape] if isinstance(shape, dict) else [{"points": polygon} for polygon in shape]
-            outlines.append(Outline(names[entry["category_id"]], is_crowd(entry), parts))
+        outlines = [_coco_outline(entry, names[entry["category_id"]]) for entry in record["annotations"]]
         return (record["height"], record["width"]), outlines
 
     record = read_json(item.file)
@@ -177,7 +233,7 @@ def read_record(item: Outlined) -> tuple[tuple | None, list[Outline]]:
         if shape.get("shape_type") in NOT_AREAS:
             warn_of_kind(item.file, "points and lines enclose nothing, and are left out")
             continue
-        name = shape["label"].strip()  # typed anew for each shape
+        name = class_name(shape["label"])  # typed anew for each shape
         key = (number,) if shape.get("group_id") is None else (name, shape["group_id"])
         groups.setdefault(key, Outline(name, False, [])).parts.append(shape)
     size = (int(record["imageHeight"]), int(record["imageWidth"])) if record.get("imageHeight") else None
@@ -190,18 +246,26 @@ def read_outlines(item: Outlined, size: tuple | None = None) -> list[Outline]:
         labelled_size, outlines = read_record(item)
     except UserError as error:
         raise BadFile(str(error)) from error
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
         raise BadFile(f"{item.file}: the labels of {item.image.name} cannot be read ({error!r})") from error
     if size and labelled_size and tuple(size) != labelled_size:
         height, width = labelled_size
-        raise BadFile(f"{item.image} is {size[1]}x{size[0]} but was labelled at {width}x{height} in {item.file}")
+        problem = f"{item.image} is {size[1]}x{size[0]} but was labelled at {width}x{height} in {item.file}"
+        with open_header(item.image) as header:
+            if (width, height) == tuple(size) and header.getexif().get(_ORIENTATION, 1) >= 5:
+                problem += (
+                    "; the photo has an EXIF turn. If the tool showed it on its side, remove the turn "
+                    "(exiftool -Orientation= PHOTO); otherwise save it upright, and label it again"
+                )
+        raise BadFile(problem)
     return outlines
 
 
 def list_objects(item: Outlined) -> np.ndarray:
-    """[objects, 3] in the order of `read_outlines`: id, share of the image (NaN if not stated) and iscrowd."""
+    """[objects, 3] in the order of `read_outlines`: id, share of the image or NaN, and 0 unless a crowd or void."""
     if item.row < 0:
-        return np.array([[number, math.nan, 0] for number in range(len(read_outlines(item)))]).reshape(-1, 3)
+        rows = [[number, math.nan, outline.name == VOID_NAME] for number, outline in enumerate(read_outlines(item))]
+        return np.array(rows).reshape(-1, 3)
     index = coco_index(item.file)
     return index.objects[span(index.object_ends, item.row)]
 
@@ -244,9 +308,10 @@ def decompress_runs(text: str) -> list[int]:
 def rle_pixels(rle: dict, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
     """Runs go down the columns, and alternate between outside and inside."""
     counts = rle["counts"]
-    runs = np.array(decompress_runs(counts) if isinstance(counts, str) else counts, np.int64)
-    if list(rle["size"]) != [height, width] or runs.sum() > height * width:
+    counts = decompress_runs(counts) if isinstance(counts, str) else counts
+    if list(rle["size"]) != [height, width] or min(counts, default=0) < 0 or sum(counts) > height * width:
         raise ValueError(f"its RLE is not for an image of {width}x{height}")
+    runs = np.array(counts, np.int64)
     lengths = runs[1::2]
     outside_before = runs[::2].cumsum()[: len(lengths)]
     places = np.arange(lengths.sum()) + np.repeat(outside_before, lengths)
@@ -257,8 +322,8 @@ def part_pixels(part: dict, height: int, width: int) -> tuple[np.ndarray, np.nda
     if "counts" in part:
         return rle_pixels(part, height, width)
     points = np.array(part["points"], float).reshape(-1, 2)
-    if not np.isfinite(points).all():
-        raise ValueError("a corner is no number")
+    if not (np.abs(points) < 1e9).all():
+        raise ValueError("a corner is no number, or absurdly far away")
     kind = part.get("shape_type")
     if kind == "mask":  # labelme: a PNG whose top left corner is the first point
         from PIL import Image
@@ -283,6 +348,6 @@ def outline_pixels(item: Outlined, outline: Outline, height: int, width: int) ->
         raise BadFile(f"{item.file}: a {outline.name} in {item.image.name} has a box but no outline")
     try:
         pixels = [part_pixels(part, height, width) for part in outline.parts]
-    except (KeyError, TypeError, ValueError, IndexError, OSError) as error:
+    except (KeyError, TypeError, ValueError, IndexError, OverflowError, OSError) as error:
         raise BadFile(f"{item.file}: a {outline.name} in {item.image.name} cannot be drawn ({error})") from error
     return np.concatenate([ys for ys, _ in pixels]), np.concatenate([xs for _, xs in pixels])

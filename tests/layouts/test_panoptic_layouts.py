@@ -11,6 +11,7 @@ from tiny_data import save, scene
 
 import data
 from predict.panoptic import list_scene_inputs
+from toolbox.annotations import read_instances
 from toolbox.files import read_json, write_bytes, write_json
 from toolbox.outlines import decompress_runs, polygon_pixels
 from toolbox.scenes import SCENE_CLASSES
@@ -271,9 +272,9 @@ def test_a_binary_mask_with_soft_edges_holds_two_objects():
     ys, xs = np.indices((40, 60))
     distance = np.minimum(np.hypot(ys - 20.3, xs - 15.2), np.hypot(ys - 19.6, xs - 45.1))
     soft = (255 * (8.5 - distance).clip(0, 1)).round().astype(np.uint8)
-    instances = data.read_instances(save("mask.png", soft))
+    instances = read_instances(save("mask.png", soft))
     assert np.array_equal(instances > 0, distance < 8) and len(np.unique(instances)) == 3
-    assert np.array_equal(data.read_instances(save("two.png", OBJECTS // 2 * 253 + OBJECTS)) == 1, OBJECTS == 1)
+    assert np.array_equal(read_instances(save("two.png", OBJECTS // 2 * 253 + OBJECTS)) == 1, OBJECTS == 1)
 
 
 def test_names_stay_apart_and_an_image_labelled_twice_is_refused(script):

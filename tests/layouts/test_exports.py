@@ -1,0 +1,198 @@
+"""Labelling tools' exports as they come, and what is said about a folder."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from helpers import refusal
+from PIL import Image
+from tiny_data import forget_notices, save, scene
+
+import data
+from configurator import UserError
+from toolbox.files import read_json, write_json, write_text
+from toolbox.labels import is_mask, list_photos, read_class_list
+
+SQUARE = [4, 8, 24, 8, 24, 28, 4, 28]  # 400 pixels
+MASK = np.pad(np.full((20, 20), 255, np.uint8), ((8, 20), (4, 24)))
+NOISE = np.random.default_rng(0).integers(256, size=(48, 48, 3), dtype=np.uint8)
+
+
+@pytest.fixture(autouse=True)
+def fresh_notices():
+    forget_notices()
+
+
+def write_coco(path, names, shapes=([SQUARE],), size=(48, 48)):
+    images = [{"id": i, "file_name": name, "width": size[0], "height": size[1]} for i, name in enumerate(names)]
+    entry = {"category_id": 1, "area": 400, "bbox": [30, 30, 10, 10]}
+    things = [entry | {"image_id": i, "segmentation": shape} for i in range(len(names)) for shape in shapes]
+    write_json(Path(path), {"images": images, "annotations": things, "categories": [{"id": 1, "name": "tile"}]})
+
+
+def write_labelme(stem, *names):
+    save(f"{stem}.png", scene())
+    write_json(Path(f"{stem}.json"), {"shapes": [{"label": name, "points": SQUARE} for name in names]})
+
+
+def photos_in(folder):
+    return data.find_photos(Path(folder))[0]
+
+
+def census_of(folder):
+    return data.take_census(data.find_scenes(Path(folder))[0], tuple(data.read_categories(Path(folder))))
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "image"),
+    [
+        ("labels.json", "a.png", "data/a.png"),
+        ("export/whatever.json", "a.png", "photos/june/a.png"),
+        ("result.json", "..\\..\\label-studio\\media\\upload\\4\\a.png", "images/a.png"),
+        ("result.json", "/no/such/home/june/a.png", "images/june/a.png"),
+    ],
+)
+def test_a_coco_file_is_found_by_its_content_and_an_image_by_its_name(file, name, image):
+    save(f"set/{image}", scene())
+    save("set/labels/a.png", MASK)
+    write_coco(f"set/{file}", [name])
+    (photo,) = photos_in("set")
+    assert photo.real == Path("set", image) and np.array_equal(data.read_photo(photo)[1], MASK)
+
+
+def test_two_images_are_not_taken_for_one_by_their_last_name():
+    save("set/images/a.png", scene())
+    write_coco("set/result.json", ["upload/4/a.png", "upload/5/a.png"])
+    with pytest.raises(UserError, match="such as upload/4/a.png"):
+        photos_in("set")
+
+
+def test_files_beside_the_usual_coco_file_are_named_and_not_read(capsys):
+    save("set/train/a.png", scene())
+    write_coco("set/annotations/instances_train.json", ["a.png"])
+    write_coco("set/annotations/person_keypoints_train.json", ["a.png"])
+    assert len(photos_in("set")) == 1 and "person_keypoints_train.json" in capsys.readouterr().err
+
+
+def test_a_box_is_void_and_an_unnested_polygon_is_drawn(capsys):
+    save("set/a.png", scene())
+    write_coco("set/annotations.json", ["a.png"], [[], SQUARE])
+    assert (census_of("set").shares * 48**2).round().tolist() == [400, 48**2 - 500, 100]
+    assert [np.array_equal(data.read_photo(photo)[1], MASK) for photo in photos_in("set")] == [True]
+    assert "1 of 2 objects have a box but no outline" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("counts", [[10**30], [2**62] * 4, [-5, 10], [-(10**12), 10**12], "o" * 999 + "1", [0.5, "a"]])
+def test_absurd_runs_get_one_line(counts):
+    save("set/a.png", scene())
+    write_coco("set/annotations.json", ["a.png"], [{"size": [48, 48], "counts": counts}])
+    with pytest.raises(UserError, match="annotations.json: a tile in a.png cannot be drawn"):
+        data.read_photo(photos_in("set")[0])
+
+
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_size_that_an_exif_turn_explains_is_explained(turned):
+    exif = Image.Exif()
+    exif[274] = 6 if turned else 1
+    save("set/a.jpg", scene()[:40] if turned else scene()[:, :40], exif=exif)
+    write_coco("set/result.json", ["a.jpg"], size=(48, 40))
+    with pytest.raises(UserError, match="is 40x48 but was labelled at 48x40") as caught:
+        data.read_photo(photos_in("set")[0])
+    assert ("EXIF turn" in str(caught.value)) == turned
+
+
+def test_labelme_files_count_at_any_depth_and_by_how_their_names_look(capsys):
+    write_labelme("set/day1/a", "thé vert", "__ignore__")
+    write_labelme("set/day2/plot/b", " the\N{COMBINING ACUTE ACCENT}\N{NO-BREAK SPACE}vert")
+    write_json(Path("set/day2/lost.json"), read_json(Path("set/day1/a.json")))
+    assert [photo.real.name for photo in photos_in("set")] == ["a.png", "b.png"]
+    assert [category.name for category in data.read_categories(Path("set"))] == ["thé vert", "background"]
+    assert "day2/lost.json" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("values", "warns"), [([1, 1, 1, 2, 2, 2], True), ([1, 2, 3, 4, 5, 5], False)])
+def test_masks_that_hold_classes_are_doubted(values, warns, capsys):
+    mask = np.zeros((48, 48), np.uint8)
+    for i, value in enumerate(values):
+        mask[10:20, 8 * i : 8 * i + 6] = value
+    save("set/images/a.png", scene())
+    save("set/masks/a.png", mask)
+    census_of("set")
+    assert ("several separate parts" in capsys.readouterr().err) == warns
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1 big thing thing\n2 stuff stuff",
+        "1.0, big thing, thing, #ff0000\n2.0, stuff, stuff, #00ff00",
+        'kind;name;red;id\nthing;"big thing";255;1\nStuff;stuff;0;2',
+        "My classes\n,class_name,isthing,class_id\n0,big thing,True,1.0\n1,stuff,False,2.0",
+        "id\tname\tnote\ttype\n1\tbig\N{NO-BREAK SPACE}thing\tround\tthing\n2\tstuff\t\tstuff\t",
+    ],
+)
+def test_class_lists_as_spreadsheets_write_them(text):
+    write_text(Path("classes.txt"), text)
+    assert read_class_list(Path("classes.txt")) == [(1, "big thing", 1), (2, "stuff", 0)]
+
+
+@pytest.mark.parametrize("text", ["1.5, a, thing", "1, a, thing\n1, b, thing", "id,name\n1,a", "a, thing\n2, b, thing"])
+def test_unclear_class_lists_are_refused(text):
+    write_text(Path("classes.txt"), text)
+    with pytest.raises(UserError, match="expected a new id"):
+        read_class_list(Path("classes.txt"))
+
+
+def test_cellposes_pictures_are_no_images():
+    assert all(is_mask(f"a_{end}") for end in ("cp_masks", "cp_output", "cellprob", "flows")) and not is_mask("output")
+
+
+def test_label_pictures_are_no_photos_and_photos_of_masks_are(capsys):
+    photos = ["a.png", "face_mask.bmp", "gt/a.png", "masks/venice/b.png"]
+    for name in photos:
+        save(f"set/{name}", NOISE)
+    for name in ("a_mask.png", "mask/a.jpg", "SegmentationClass/a.png", "gtFine/val/ulm/a_labelIds.png"):
+        save(f"set/{name}", MASK)
+    assert list_photos(Path("set")) == [Path("set", name) for name in photos]
+    assert "skipped 4" in capsys.readouterr().err
+
+
+def test_a_folder_of_masks_is_no_twin_and_no_clip():
+    for i in range(3):
+        save(f"set/images/{i}.png", scene(i))
+        save(f"set/masks/{i}.png", MASK)
+    assert [(pair.first.parent.name, pair.second) for pair in data.find_pairs(Path("set"))[0]] == [("images", None)] * 3
+    assert {path.parent.name for clip in data.find_clips(Path("set"))[0] for path in clip.source} == {"images"}
+
+
+@pytest.mark.parametrize("folder", ["", "run", "."])
+def test_a_runs_own_files_are_no_photos(tiny, folder):
+    for i in range(4):
+        save(f"{i}.png", scene(i))
+    tiny("train_homography").train("--data=.", "--max_steps=1", f"--out_dir={folder}")
+    assert list(Path().rglob("preview.png"))
+    assert len(photos_in(".")) == len(data.find_pairs(Path())[0]) == 4
+
+
+@pytest.mark.parametrize(("label", "layout"), [("labels/train/a.txt", "YOLO"), ("SegmentationClass/a.png", "VOC")])
+def test_labels_that_are_not_read_are_named(tiny, label, layout, capsys):
+    save("set/images/train/a.jpg", scene())
+    save(f"set/{label}", MASK, format="png")
+    assert len(photos_in("set")) == 1 and layout in capsys.readouterr().err
+    assert layout in refusal(tiny("train_panoptic").train, "--data=set")
+
+
+def test_every_script_says_what_it_found(script, capsys):
+    script.module.load_data(script.module.Config(data=str(script.data)))
+    assert capsys.readouterr().err.startswith(f"{script.data}: found 7 ")
+
+
+def test_the_line_covers_both_folders_and_items_of_ones_own(capsys):
+    def find(root):
+        return [SimpleNamespace(name=str(i), group=i) for i in range(5 if root.name == "a" else 2)], []
+
+    Path("a").mkdir()
+    Path("b").mkdir()
+    data.load_splits(find, SimpleNamespace(data="a", val_data="b", max_samples=3, mode="train"))
+    assert capsys.readouterr().err == "a: found 5 items; b: found 2 items; 3 for training, 2 for validation\n"
