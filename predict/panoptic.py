@@ -13,6 +13,7 @@ from predict.jobs import Job, list_inputs, predict_all
 from toolbox.coco import panoptic_outputs, panoptic_summaries, write_panoptic, write_panoptic_summaries
 from toolbox.files import child, list_files, warn_of_skipped
 from toolbox.images import read_image
+from toolbox.labels import cellpose_pictures
 from toolbox.messages import say
 from toolbox.segments import Category
 
@@ -27,6 +28,7 @@ def list_scene_inputs(name: str) -> dict[str, Path]:
     if list_files(root) and not child(root, "annotations", "images", "leftImg8bit", "data_2d_raw"):
         inputs = list_inputs(name, "input")  # its own pictures, whatever lies beside or below them
         masks = [path for stem, path in inputs.items() if is_mask(stem)] if masks_in(root) else []
+        masks = masks or cellpose_pictures(inputs.values())
         warn_of_skipped(root, masks, "they are labels of the other pictures")
         return {stem: path for stem, path in inputs.items() if path not in masks}
     scenes, _ = find_scenes(root)

@@ -4,7 +4,7 @@ import collections
 import csv
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ MASK_ENDING = re.compile(r"(_cp)?_masks?$")  # of a mask's stem, after its image
 _CELLPOSE_ENDING = re.compile(r"_(cp_output|cellprob|flows|dP)$")  # of what Cellpose makes beside its masks
 LABEL_WORD = re.compile(  # in a path in lower case
     r"(?<![a-z])(label|annot|segmentation|instance|panoptic|ground.?truth"
-    r"|visuali[sz]ation|(mask|matte|alpha|trimap|seg|class|classe|gt|gtfine|gtcoarse)s?(?![a-z]))"
+    r"|(mask|matte|alpha|trimap|seg|class|classe|gt|gtfine|gtcoarse)s?(?![a-z]))"
 )
 _ID_HEADINGS = ("id", ".*id", "value", "index|number|no|")  # of a class list's columns, the likeliest first
 _NAME_HEADINGS = ("name", ".*name", "class|label|category")
@@ -37,6 +37,13 @@ def is_mask(stem: str) -> bool:
     return bool(MASK_ENDING.search(stem) or _CELLPOSE_ENDING.search(stem))
 
 
+def cellpose_pictures(paths: Collection[Path]) -> list[Path]:
+    """Those that Cellpose made from another of them, such as a_flows.tif from a.tif. Its masks are not among them."""
+    stems = {path.stem for path in paths}
+    made = [path for path in paths if _CELLPOSE_ENDING.search(path.stem)]
+    return [path for path in made if _CELLPOSE_ENDING.sub("", path.stem) in stems]
+
+
 def _is_flat(path: Path) -> bool:
     """Whether a picture is made of even areas in few colours, as no photo is."""
     try:
@@ -52,7 +59,8 @@ def _is_flat(path: Path) -> bool:
 def without_labels(paths: list[Path], root: Path) -> list[Path]:
     """Leaves out pictures whose path below `root` has a word such as "mask", if they also look like labels."""
     start = len(root.parts)
-    labels = {path for path in paths if _CELLPOSE_ENDING.search(path.stem) or "Visualization" in path.parent.name}
+    labels = {path for path in paths if "Visualization" in path.parent.name}  # labelme's, painted over the photos
+    labels.update(cellpose_pictures(paths))
     suspects = collections.defaultdict(list)  # those of one folder, suffix and word are judged by the first
     for path in paths:
         if words := LABEL_WORD.findall("/".join(path.parts[start:]).lower()):
@@ -128,7 +136,8 @@ def _in_usual_order(lines: list[str]) -> list[str]:
         kinds = [cell for i, cell in cells.items() if i != name and cell.lower() in ("thing", "stuff")]
         if not kinds and (value := cells.get(-1 if flag is None else flag, "").lower()) in BOOLEANS:
             kinds = ["thing" if BOOLEANS[value] else "stuff"]
-        ordered.append(", ".join([cells.get(number, ""), cells.get(name, ""), *kinds[:1]]))
+        fits = kinds and re.match(r"\d", cells.get(number, ""))
+        ordered.append(f"{cells[number]}, {cells.get(name, '')}, {kinds[0]}" if fits else delimiter.join(row))
     return ordered
 
 

@@ -11,8 +11,9 @@ from tiny_data import forget_notices, save, scene
 
 import data
 from configurator import UserError
+from predict.panoptic import list_scene_inputs
 from toolbox.files import read_json, write_json, write_text
-from toolbox.labels import is_mask, list_photos, read_class_list
+from toolbox.labels import list_photos, read_class_list
 
 SQUARE = [4, 8, 24, 8, 24, 28, 4, 28]  # 400 pixels
 MASK = np.pad(np.full((20, 20), 255, np.uint8), ((8, 20), (4, 24)))
@@ -126,6 +127,7 @@ def test_masks_that_hold_classes_are_doubted(values, warns, capsys):
     "text",
     [
         "1 big thing thing\n2 stuff stuff",
+        "Class ID list\n1, big thing, thing\n2, stuff, stuff",
         "1.0, big thing, thing, #ff0000\n2.0, stuff, stuff, #00ff00",
         'kind;name;red;id\nthing;"big thing";255;1\nStuff;stuff;0;2',
         "My classes\n,class_name,isthing,class_id\n0,big thing,True,1.0\n1,stuff,False,2.0",
@@ -145,7 +147,9 @@ def test_unclear_class_lists_are_refused(text):
 
 
 def test_cellposes_pictures_are_no_images():
-    assert all(is_mask(f"a_{end}") for end in ("cp_masks", "cp_output", "cellprob", "flows")) and not is_mask("output")
+    for stem in ("a", "a_cp_output", "a_cellprob", "a_flows", "river_flows"):
+        save(f"set/{stem}.png", NOISE)
+    assert [path.stem for path in list_photos(Path("set"))] == list(list_scene_inputs("set")) == ["a", "river_flows"]
 
 
 def test_label_pictures_are_no_photos_and_photos_of_masks_are(capsys):
