@@ -106,6 +106,7 @@ from toolbox.rig import (
     MEAN_OF,
     MOSS_CROP,
     MOSS_FRAME,
+    MOSS_LENGTH,
     MOSS_RIG,
     Rig,
     check_box,
@@ -1608,7 +1609,7 @@ class RobotFrame(NamedTuple):
     group: str
     image: Path | int  # a number is a simulated shape
     label: Path | None = None
-    is_moss: bool = False  # in metres, and with the published crop
+    is_moss: bool = False  # in MoSS's layout: evenly spaced points, and the published crop
 
     @property
     def kind(self) -> str:
@@ -1735,7 +1736,9 @@ def read_label(frame: RobotFrame, unit: str) -> np.ndarray:
     curve, stated = read_curve_and_unit(frame)
     if stated:
         unit = stated
-    elif unit == "auto" or frame.is_moss:
+    elif frame.is_moss and math.isclose(curve_length(curve), MOSS_LENGTH, rel_tol=0.02):
+        unit = "m"  # MoSS-Sim itself, whatever the unit of the run's other labels
+    elif unit == "auto":
         unit = "m" if curve_length(curve) < 5 else "mm"
     return curve / UNITS_PER_METRE[unit]
 
