@@ -41,7 +41,7 @@ class Rig(NamedTuple):
 
     focal: tuple[float, ...]  # fx, fy in pixels
     centre: tuple[float, ...]  # the principal point: cx, cy
-    distortion: tuple[float, ...]  # k1, k2, p1, p2, k3, k4, k5, k6
+    distortion: tuple[float, ...]  # k1, k2, p1, p2, k3, k4, k5, k6; then s1 to s4 and two tilts, unless all are 0
     rotation: tuple[float, ...]  # 3x3, row by row
     shift: tuple[float, ...]  # metres
     image_size: tuple[int, ...]  # width, height
@@ -67,7 +67,7 @@ MOSS_RIG = Rig(
 )
 RIG_KEYS = {  # of a rig's JSON: how many numbers each may hold, and what they are
     "K": ((9,), "OpenCV's 3x3 camera matrix"),
-    "distortion": ((0, 4, 5, 8), "OpenCV's 4, 5 or 8 coefficients"),
+    "distortion": ((0, 4, 5, 8, 12, 14), "OpenCV's 4, 5, 8, 12 or 14 coefficients"),
     "rotation": ((3, 9), "OpenCV's rvec, or a 3x3 matrix"),
     "translation_mm": ((3,), "OpenCV's tvec"),
     "image_size": ((2,), "[width, height]"),
@@ -111,6 +111,14 @@ def camera_position(rig: Rig) -> np.ndarray:
     return -np.array(rig.shift) @ np.reshape(rig.rotation, (3, 3))
 
 
+def _on_tilted_sensor(x: Points, y: Points, tilt_x: float, tilt_y: float) -> tuple[Points, Points]:
+    """Where the ray (x, y, 1) meets a sensor that is turned about x and then about y, in radians."""
+    depth = math.sin(tilt_y) * x + math.cos(tilt_y) * (math.cos(tilt_x) - math.sin(tilt_x) * y)
+    across = math.cos(tilt_x) * x
+    down = math.cos(tilt_y) * y - math.sin(tilt_x) * math.sin(tilt_y) * x
+    return across / depth, down / depth
+
+
 def to_pixels(rig: Rig, points: Points) -> tuple[Points, Points]:
     """Points [..., 3] of the base's frame to pixel columns and rows, as cv2.projectPoints. Takes tensors too."""
     seen = []
@@ -119,11 +127,14 @@ def to_pixels(rig: Rig, points: Points) -> tuple[Points, Points]:
         seen.append(a * points[..., 0] + b * points[..., 1] + c * points[..., 2] + rig.shift[axis])
     x = seen[0] / seen[2]
     y = seen[1] / seen[2]
-    k1, k2, p1, p2, k3, k4, k5, k6 = rig.distortion
+    k1, k2, p1, p2, k3, k4, k5, k6, *rare = rig.distortion
     r2 = x * x + y * y
     radial = (1 + r2 * (k1 + r2 * (k2 + r2 * k3))) / (1 + r2 * (k4 + r2 * (k5 + r2 * k6)))
     bent_x = x * radial + 2 * p1 * x * y + p2 * (r2 + 2 * x * x)
     bent_y = y * radial + 2 * p2 * x * y + p1 * (r2 + 2 * y * y)
+    if rare:
+        s1, s2, s3, s4, tilt_x, tilt_y = rare
+        bent_x, bent_y = _on_tilted_sensor(bent_x + r2 * (s1 + r2 * s2), bent_y + r2 * (s3 + r2 * s4), tilt_x, tilt_y)
     return rig.focal[0] * bent_x + rig.centre[0], rig.focal[1] * bent_y + rig.centre[1]
 
 
@@ -167,6 +178,8 @@ def reach_box(rig: Rig) -> tuple[int, ...]:
 
 def read_rig_numbers(path: Path) -> dict[str, list[float]]:
     """Every key of RIG_KEYS, with its numbers flattened, so that OpenCV's arrays can be written as they come."""
+    if path.suffix.lower() in (".yaml", ".yml"):
+        raise UserError(f"{path}: a rig is JSON; 'A calibration in YAML' in docs/shape.md converts OpenCV's or ROS's")
     given = read_json(path)
     if not isinstance(given, dict):
         raise UserError(f"{path}: a rig is a JSON object with the keys {', '.join(RIG_KEYS)}")
@@ -199,10 +212,11 @@ def read_rig(path: Path) -> Rig:
         raise UserError(f"{path}: 'rotation' is no rotation matrix")
     if numbers["segments"][0] not in range(1, 21):
         raise UserError(f"{path}: 'segments' must be a whole number from 1 to 20")
+    distortion = tuple(numbers["distortion"] + [0.0] * 14)[:14]
     rig = Rig(
         focal=(fx, fy),
         centre=(cx, cy),
-        distortion=tuple(numbers["distortion"] + [0.0] * 8)[:8],
+        distortion=distortion if any(distortion[8:]) else distortion[:8],
         rotation=tuple(rotation.ravel().tolist()),
         shift=tuple(value / 1000 for value in numbers["translation_mm"]),
         image_size=tuple(map(round, numbers["image_size"])),

@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import shared
+from tiny_data import save, scene
 
 import data
 from legacy.shape import read_curve
@@ -107,6 +108,15 @@ def test_a_missing_label_is_named_and_units_are_recognised():
     for name, tip, unit in (("m", 0.25, "auto"), ("mm", 250, "auto"), ("cm", 25, "cm")):
         Path(name).write_text(f"0,0,0\n0,0,{tip}\n")
         assert data.read_label(frame._replace(label=Path(name).resolve()), unit)[-1, 2] == 0.25
+
+
+@pytest.mark.parametrize(("tip", "unit", "metres"), [(25, "cm", 0.25), (4, "mm", 0.004), (0.25, "mm", 0.25)])
+def test_the_unit_wins_over_a_folder_named_as_moss_but_not_over_moss_itself(tip, unit, metres):
+    save("set/img/0.png", scene())
+    Path("set/state").mkdir()
+    Path("set/state/0.csv").write_text(f"0,0,0\n0,0,{tip}\n")
+    (frame,), _ = data.find_robot_frames(Path("set"))
+    assert data.read_label(frame, unit)[-1, 2] == pytest.approx(metres)
 
 
 def test_both_moss_sets_come_into_one_frame():

@@ -33,6 +33,7 @@ SECOND = {
     "segments": 3,
     "max_bend_degrees": 35,
 }
+RATIONAL = [3, 1, 0.01, 0, 0.1, 3.2, 2, 0.3]
 
 
 def write_rig(**changes):
@@ -44,6 +45,11 @@ def opencv(points, **changes):
     given = {key: np.array(value, float) for key, value in (SECOND | changes).items()}
     pose = given["rotation"], given["translation_mm"]
     return cv2.projectPoints(1000 * np.asarray(points), *pose, given["K"], given["distortion"])[0][:, 0]
+
+
+def snippet(heading):
+    section = (ROOT / "docs/shape.md").read_text().split(f"# {heading}\n")[1]
+    return re.search(r"```python\n(.*?)```", section, re.S)[1]
 
 
 def planes_of(rig, seed, size):
@@ -64,7 +70,14 @@ def exact(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "distortion", [SECOND["distortion"], [0.1, -0.05, 0.01, 0.02], [3, 1, 0.01, 0, 0.1, 3.2, 2, 0.3]]
+    "distortion",
+    [
+        SECOND["distortion"],
+        [0.1, -0.05, 0.01, 0.02],
+        RATIONAL,
+        [*RATIONAL, 0.02, -0.01, 0.03, 0.015],
+        [*RATIONAL, 0.02, -0.01, 0.03, 0.015, 0.1, -0.2],
+    ],
 )
 def test_projection_agrees_with_opencv(distortion):
     rig = read_rig(write_rig(distortion=distortion))
@@ -72,6 +85,63 @@ def test_projection_agrees_with_opencv(distortion):
     expected = opencv(points, distortion=distortion)
     assert np.stack(to_pixels(rig, points), 1) == pytest.approx(expected, abs=1e-6)
     assert torch.stack(to_pixels(rig, torch.tensor(points)), 1).numpy() == pytest.approx(expected, abs=1e-6)
+
+
+def test_the_zeros_after_a_rational_model_make_no_other_rig():
+    assert read_rig(write_rig(distortion=[RATIONAL + [0] * 6])) == read_rig(write_rig(distortion=RATIONAL))
+
+
+ROS_YAML = """image_width: 640
+image_height: 480
+camera_name: narrow_stereo
+camera_matrix:
+  rows: 3
+  cols: 3
+  data: [610.,   0., 331.5,
+           0., 604., 228.,
+           0.,   0.,   1.]
+distortion_model: plumb_bob
+distortion_coefficients:
+  rows: 1
+  cols: 5
+  data: [-0.28, 0.09, 2e-3, -0.001, 0.01]
+"""
+
+
+@pytest.mark.parametrize("writer", ["ROS", "OpenCV", "OpenCV 4"])
+def test_a_calibration_in_yaml_is_pointed_to_a_snippet_that_converts_it(writer):
+    path = Path("camera.yaml")
+    path.write_text(ROS_YAML)
+    if writer != "ROS":
+        storage = cv2.FileStorage(str(path), cv2.FILE_STORAGE_WRITE)
+        storage.write("image_width", 640)
+        storage.write("image_height", 480)
+        storage.write("camera_matrix", np.array(SECOND["K"], float))
+        storage.write("distortion_coefficients", np.array(SECOND["distortion"]).T)
+        storage.release()
+    if writer == "OpenCV 4":  # its first line is no YAML
+        path.write_text("%YAML:1.0\n" + path.read_text().partition("\n")[2])
+    heading = re.search("'(.*)' in docs/shape.md", refusal(call, shape, f"--rig={path}"))[1]
+    expected = read_rig(write_rig())
+    write_rig(K=None, distortion=None, image_size=None)
+    exec(snippet(heading), {})
+    assert read_rig(Path("rig.json")) == expected
+
+    path.write_text(ROS_YAML.replace("plumb_bob", "equidistant"))
+    with pytest.raises(AssertionError, match="fisheye"):
+        exec(snippet(heading), {})
+
+
+def test_the_live_loop_in_the_docs_reads_every_frame_as_rgb(monkeypatch, capsys):
+    frames = [render_robot(random_robot(seed), 256) for seed in range(2)]
+    for i, frame in enumerate(frames):
+        save(f"camera/{i}.png", frame)
+    camera = cv2.VideoCapture("camera/%d.png", cv2.CAP_IMAGES)
+    monkeypatch.setattr(cv2, "VideoCapture", lambda number: camera)
+    names = {}
+    exec(snippet("From Python, and live"), names)
+    expected, ok = shape.sense_shape(*shape.load(), frames[-1])
+    assert ok and np.array_equal(names["points_mm"], expected) and len(capsys.readouterr().out.splitlines()) == 2
 
 
 def test_the_rig_in_the_docs_is_the_default():
@@ -89,7 +159,7 @@ def test_the_rig_in_the_docs_is_the_default():
         ({"length_mm": "long"}, "needs 'length_mm'"),
         ({"radius_mm": 0}, "above zero"),
         ({"segments": 1.5}, "whole number"),
-        ({"distortion": [0] * 14}, "4, 5 or 8"),
+        ({"distortion": [0] * 6}, "4, 5, 8, 12 or 14"),
         ({"rotation": [1] * 9}, "no rotation"),
         ({"translation_mm": [-0.01, 0.07, 0.33]}, "in millimetres"),
         ({"length_mm": 0.14, "radius_mm": 0.007}, "in millimetres"),
