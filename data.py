@@ -103,6 +103,7 @@ from toolbox.ranks import gather, interleave, meet_ranks
 from toolbox.records import save_scores
 from toolbox.rig import (
     CURVE_POINTS,
+    KEY_POINTS,
     MEAN_OF,
     MOSS_CROP,
     MOSS_FRAME,
@@ -115,6 +116,7 @@ from toolbox.rig import (
     curve_length,
     describe_rig,
     draw_on_photo,
+    errors_mm,
     facts_of_labels,
     find_rig,
     misfit,
@@ -126,7 +128,7 @@ from toolbox.rig import (
 from toolbox.runs import OPERATIONAL, Run
 from toolbox.scenes import SCENE_CLASSES, TRAIN_SEED, VAL_SEED, draw_scene, make_scene
 from toolbox.segments import Category, Panoptic, from_maps, thing_flags
-from toolbox.simulator import facts_of_rig, read_backdrop, simulated_scene
+from toolbox.simulator import facts_of_rig, random_backdrop, read_backdrop, simulated_scene
 from toolbox.splits import hold_out, load_splits, say_found
 from toolbox.surveys import (
     LEVELS,

@@ -70,7 +70,7 @@ from toolbox.segments import (
     snap_to_edges,
     thing_flags,
 )
-from toolbox.simulator import grey_robot, paint_scene, paint_scenes, unpack_geometry
+from toolbox.simulator import grey_robot, paint_scene, paint_scenes, robot_in_cells, with_and_without_robot
 from toolbox.surveys import (
     LEVELS,
     LINE_DEPTHS,
@@ -2051,7 +2051,7 @@ class ShapeModel(nn.Module):
     """
 
     LENGTH_TOLERANCE = 0.1  # a curve that is longer or shorter than the robot by more than this share is not ok
-    ON_ROBOT = 4  # the logit from which a curve lies on a robot: 98 %, as some things in photos look much like one
+    ON_ROBOT = 4  # a logit that is enough for any robot: 98 %, as some things in photos look much like one
 
     def __init__(
         self,
@@ -2090,10 +2090,15 @@ class ShapeModel(nn.Module):
         reading = self.read(image)
         return reading.curves[-1], reading.votes
 
+    @property
+    def threshold(self) -> float:
+        """The last strip's logit above which a curve lies on a robot. Training chooses it for the rig."""
+        return self.facts.get("threshold", self.ON_ROBOT)
+
     def is_ok(self, reading: ShapeReading) -> bool:
         """Whether a batch's first curve is as long as the robot and, as far as the strips can tell, lies on it."""
         shortest, longest = self.facts.get("lengths", [self.length, 1.3 * self.length])  # 0.1 kept only the mean curve
         length = curve_length(reading.curves[-1][0].cpu().numpy())
         possible = (1 - self.LENGTH_TOLERANCE) * shortest < length < (1 + self.LENGTH_TOLERANCE) * longest
-        on_robot = not reading.strips or bool(reading.strips[-1].on_robot[0] > self.ON_ROBOT)
+        on_robot = not reading.strips or bool(reading.strips[-1].on_robot[0] > self.threshold)
         return possible and on_robot

@@ -17,6 +17,7 @@ from toolbox.messages import warn_on_rank_0
 
 CURVE_POINTS = 51
 CURVE_STEPS = 2 * (CURVE_POINTS - 1)
+KEY_POINTS = np.s_[:, 5::5]  # of a batch of curves, the ten that the paper scores: s = 0.1, 0.2, ..., 1
 MEAN_OF = 256  # training curves that make the mean curve
 
 # The camera of the MoSS data sets. It sees a point p of the base's frame at MOSS_ROTATION @ p + MOSS_SHIFT.
@@ -83,6 +84,13 @@ Points = TypeVar("Points", bound=Any)  # an array or a tensor; this file does no
 def curve_length(curve: np.ndarray | list) -> float:
     steps = np.diff(curve, axis=0)
     return float(np.linalg.norm(steps, axis=1).sum())
+
+
+def errors_mm(curve: np.ndarray, truth: np.ndarray) -> dict[str, float]:
+    """The paper's mean errors of the robot's shape (MERS) and of its tip (MERT)."""
+    distances = 1000 * np.linalg.norm(curve - truth, axis=1)  # [51]
+    at_key_points = distances[KEY_POINTS[1]]
+    return {"mers_mm": float(at_key_points.mean()), "mert_mm": float(distances[-1])}
 
 
 def facts_of_labels(curves: list[np.ndarray], is_moss: bool) -> dict:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +28,8 @@ from toolbox.tensors import full_precision, resize_maps, to_image
 S_RANGE = (-0.25, 1.25)  # the arc lengths that a byte holds: mount and cap reach beyond 0..1
 GRAIN_DEVIATION = 32
 SPLAT_SPACING = 0.6  # pixels between samples of the surface, where it is nearest
+PHOTO_SHARE = 0.7  # of the backgrounds, when there are photos
+SHAPES_A_BACKDROP = 8  # so many shapes are rendered for each generated background
 
 
 def simulated_curve(rig: Rig, seed: int) -> np.ndarray:
@@ -226,6 +229,14 @@ def read_backdrop(source: Path | int, rig: Rig, size: int) -> np.ndarray:
     return np.ascontiguousarray(np.moveaxis(image, 2, 0))
 
 
+def random_backdrop(rig: Rig, shapes: int, photos: list[Path], size: int, rng: np.random.Generator) -> np.ndarray:
+    """One of the photos, or of the clutter that goes with so many shapes."""
+    source: Path | int = int(rng.integers(math.ceil(shapes / SHAPES_A_BACKDROP)))
+    if photos and rng.random() < PHOTO_SHARE:
+        source = photos[rng.integers(len(photos))]
+    return read_backdrop(source, rig, size)
+
+
 @functools.cache
 def grain(size: int) -> np.ndarray:
     """int8 [2 * size, 2 * size] of Gaussian noise. Cutting from it is much faster than drawing it anew."""
@@ -284,6 +295,14 @@ def unpack_geometry(geometry: Tensor) -> tuple[Tensor, Tensor]:
     """The coverage in 0..1 and the arc length, each [B, 1, H, W], from the bytes of `render_shape`."""
     first, last = S_RANGE
     return geometry[:, :1] / 255, geometry[:, 4:] * ((last - first) / 255) + first
+
+
+def robot_in_cells(geometry: Tensor, cell: int) -> tuple[Tensor, Tensor]:
+    """The same for cells of this side, without the mount and the cap."""
+    coverage, s = unpack_geometry(geometry)
+    coverage = coverage * ((s >= 0) & (s <= 1))
+    mask = F.avg_pool2d(coverage, cell)
+    return mask, F.avg_pool2d(coverage * s, cell) / (mask + 1e-6)
 
 
 def paint_background(photo: Tensor, coverage: Tensor, dice: Dice) -> Tensor:
@@ -358,6 +377,20 @@ def paint_scene(scene: dict[str, np.ndarray], device: torch.device) -> np.ndarra
     """One scene to uint8 [H, W, 3], as a camera would deliver it."""
     parts = [torch.tensor(scene[key][None], device=device) for key in ("geometry", "background", "grain", "dice")]
     return to_image(paint_scenes(*parts))
+
+
+@torch.no_grad()
+def with_and_without_robot(
+    judge: Callable[[Tensor], Tensor], batches: Iterable[dict[str, Tensor]], device: torch.device
+) -> tuple[list[float], list[float]]:
+    """A judge's number for each scene that has a robot, and for every scene painted with none."""
+    shown = []
+    hidden = []
+    for batch in batches:
+        geometry, *look = (batch[key].to(device) for key in ("geometry", "background", "grain", "dice"))
+        shown += judge(paint_scenes(geometry, *look)).cpu()[batch["simulated"]].tolist()
+        hidden += judge(paint_scenes(torch.zeros_like(geometry), *look)).tolist()
+    return shown, hidden
 
 
 def grey_robot(rig: Rig, size: int) -> Tensor:
