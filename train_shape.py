@@ -110,7 +110,6 @@ MODEL_SETTINGS = ("model", "width", "decoders", "patch", "vote_stride", "degree"
 
 # ---- What both methods share: the model, the data, a step and its optimiser
 
-KEY_POINTS = np.s_[:, 5::5]  # of a batch of curves, the ten that the paper scores: s = 0.1, 0.2, ..., 1
 SIMULATED_VALIDATION = 300  # frames
 
 
@@ -271,7 +270,7 @@ def curve_terms(miss: Tensor, loss: str) -> dict[str, Tensor]:
     errors = miss.square().mean(2) if loss == "mse" else miss.norm(dim=2)
     errors = LOSS_SCALE * errors  # [B, 51]
     return {
-        "key_points": errors[KEY_POINTS].mean(),
+        "key_points": errors[data.KEY_POINTS].mean(),
         "tip": errors[:, -1].mean(),
         "dense": errors.mean(),
     }
@@ -304,8 +303,7 @@ def _one_cycle(step: int, cfg: Config) -> dict[str, float | tuple[float, float]]
 
 LABELLED_SHARE = 0.5  # of the samples, when there are labelled frames as well as a rig
 EMPTY_SHARE = 0.06  # of the simulated samples: no robot in view
-PHOTO_SHARE = 0.7  # of the backgrounds, when there are photos
-SHAPES_A_BACKDROP = 8  # so many shapes are rendered for each generated background
+THRESHOLD_SCENES = 320  # that set the threshold for `ok`
 
 
 def choose_rig(cfg: Config) -> data.Rig | None:
@@ -339,10 +337,7 @@ def make_scene(simulation: data.Simulation, cfg: Config, rng: np.random.Generato
         scene = data.simulated_scene(rig, shape, np.moveaxis(view, 2, 0), size, rng)
         scene["curve"] = data.read_label(frame, cfg.unit)
     else:
-        source: Path | int = int(rng.integers(math.ceil(shapes / SHAPES_A_BACKDROP)))
-        if photos and rng.random() < PHOTO_SHARE:
-            source = photos[rng.integers(len(photos))]
-        scene = data.simulated_scene(rig, shape, data.read_backdrop(source, rig, size), size, rng)
+        scene = data.simulated_scene(rig, shape, data.random_backdrop(rig, shapes, photos, size, rng), size, rng)
     scene["labelled"] = np.array(labelled)
     scene["simulated"] = np.array(simulated)
     return scene
@@ -355,11 +350,7 @@ def vote_terms(geometry: Tensor, offsets: Tensor, known: Tensor, votes: list[Ten
     `offsets` [B, 51, 3] are the true curves as the votes give them. `known` [B] is false where there is no mask.
     """
     weight, s, _, points = votes
-    coverage, true_s = models.unpack_geometry(geometry)
-    coverage = coverage * ((true_s >= 0) & (true_s <= 1))  # without the mount
-    cell = coverage.shape[2] // weight.shape[2]
-    mask = F.avg_pool2d(coverage, cell)  # [B, 1, h, w]
-    true_s = F.avg_pool2d(coverage * true_s, cell) / (mask + 1e-6)
+    mask, true_s = models.robot_in_cells(geometry, geometry.shape[2] // weight.shape[2])  # each [B, 1, h, w]
     nearest = (true_s.flatten(1) * (data.CURVE_POINTS - 1)).round().long()
     true_points = offsets.float().gather(1, nearest[..., None].expand(-1, -1, 3))  # [B, h * w, 3]
 
@@ -396,14 +387,18 @@ def on_robot_loss(coverage: Tensor, labelled: Tensor, rig: data.Rig, strip: mode
     return F.binary_cross_entropy_with_logits(strip.on_robot, is_on_robot.float())
 
 
+def _choose_threshold(model: models.ShapeModel, rig: data.Rig, cfg: Config, device: torch.device) -> float:
+    """The logit above which a curve is ok. It is learnt, as a thin robot never earns the logits of a thick one."""
+    photos, _ = data.find_backgrounds(cfg.backgrounds)
+    scenes = Samples(data.Simulation(rig, cfg.shapes, photos, []), cfg)  # of training, so none of them is scored
+    batches = DataLoader(scenes, batch_size=32, sampler=range(32 if cfg.debug else THRESHOLD_SCENES))
+    shown, hidden = models.with_and_without_robot(lambda image: model.read(image).strips[-1].on_robot, batches, device)
+    passes_most_robots = min(np.quantile(shown, 0.1), model.ON_ROBOT)
+    refuses_empty_scenes = np.quantile(hidden, 0.99)
+    return float(max(passes_most_robots, refuses_empty_scenes))
+
+
 # ---- Evaluate
-
-
-def errors_mm(curve: np.ndarray, truth: np.ndarray) -> dict[str, float]:
-    """The paper's mean errors of the robot's shape (MERS) and of its tip (MERT)."""
-    distances = 1000 * np.linalg.norm(curve - truth, axis=1)  # [51]
-    at_key_points = distances[KEY_POINTS[1]]
-    return {"mers_mm": float(at_key_points.mean()), "mert_mm": float(distances[-1])}
 
 
 def read_item(frame: data.RobotFrame | data.SimulatedFrame, cfg: Config, facts: dict) -> tuple:
@@ -428,6 +423,8 @@ def score(
     loaded: tuple | None = None,
 ) -> tuple[dict[str, float], list[np.ndarray]]:
     """The scores of one validation item, and its row of the preview."""
+    if cfg.mode == "train" and index == RANK and model.rig and model.readers:  # once in each evaluation, on each rank
+        model.facts["threshold"] = _choose_threshold(model, model.rig, cfg, device)  # checkpoints keep the facts
     truth, view = loaded or read_item(frame, cfg, model.facts)
     if isinstance(view, dict):
         view = models.paint_scene(view, device)
@@ -439,13 +436,13 @@ def score(
         data.write_json(Path(cfg.output, f"{frame.name}.json"), {"points_mm": (1000 * curve).tolist(), "ok": ok})
 
     distances = np.linalg.norm(curve - truth, axis=1)  # [51], metres
-    row = errors_mm(curve, truth)
-    row["max_mm"] = float(1000 * distances[KEY_POINTS[1]].max())
+    row = data.errors_mm(curve, truth)
+    row["max_mm"] = float(1000 * distances[data.KEY_POINTS[1]].max())
     row["ok_share"] = float(ok)
     row["val_loss"] = float(LOSS_SCALE * distances.mean())
     if model.readers:
-        row["first_mers_mm"] = errors_mm(curves[0], truth)["mers_mm"]  # before the strips
-    for key, value in errors_mm(model.mean_curve.cpu().numpy(), truth).items():
+        row["first_mers_mm"] = data.errors_mm(curves[0], truth)["mers_mm"]  # before the strips
+    for key, value in data.errors_mm(model.mean_curve.cpu().numpy(), truth).items():
         row[f"baseline_{key}"] = value
 
     if model.rig:

@@ -10,7 +10,7 @@ from helpers import refusal, rows
 import models
 import train_shape as shape
 from legacy.shape import random_robot, render_robot, robot_curve
-from toolbox.rig import MOSS_ROTATION, MOSS_SHIFT, curve_length
+from toolbox.rig import MOSS_ROTATION, MOSS_SHIFT, curve_length, errors_mm
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_the_fit_agrees_with_numpy_and_survives_collapsed_votes():
 
 def test_a_constant_offset_of_1_mm_scores_1_mm():
     curve = random_robot(0)
-    assert shape.errors_mm(curve + [0.0006, 0, 0.0008], curve) == pytest.approx({"mers_mm": 1, "mert_mm": 1})
+    assert errors_mm(curve + [0.0006, 0, 0.0008], curve) == pytest.approx({"mers_mm": 1, "mert_mm": 1})
 
 
 def test_the_published_size_and_schedule():

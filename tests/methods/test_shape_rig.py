@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROOT, assert_same_run, call, finish, last_json, refusal, rows, start
-from tiny_data import save
+from tiny_data import save, scene
 
 import data
 import models
@@ -53,8 +53,8 @@ def snippet(heading):
 
 
 def planes_of(rig, seed, size):
-    scene = simulated_scene(rig, seed, np.zeros((3, size, size), np.uint8), size, np.random.default_rng(0))
-    return scene["curve"], scene["geometry"] / 255
+    parts = simulated_scene(rig, seed, np.zeros((3, size, size), np.uint8), size, np.random.default_rng(0))
+    return parts["curve"], parts["geometry"] / 255
 
 
 @pytest.fixture
@@ -255,6 +255,32 @@ def test_a_second_rig_trains_from_its_json_alone(monkeypatch):
     assert curve_length(points) == pytest.approx(140, rel=0.15)
     other = ["--mode=predict", "--out_dir=run", "--input=a.png", "--output=result", f"--rig={write_rig(length_mm=99)}"]
     assert "trained for another rig" in refusal(call, shape, *other)
+
+
+def test_a_run_sets_its_own_threshold_for_ok_and_its_checkpoint_keeps_it(monkeypatch):
+    """The shipped model, with every logit lowered by 9: as unsure as a thin robot's, and as good at telling."""
+    monkeypatch.setattr(shape, "SIMULATED_VALIDATION", 20)
+    monkeypatch.setattr(shape, "THRESHOLD_SCENES", 64)
+    state = torch.load(ROOT / "weights/shape.pt")
+    state["model"]["readers.2.last.bias"][0] -= 9
+    torch.save(state, "unsure.pt")
+    robots = [render_robot(random_robot(seed), 192) for seed in range(10)]
+    empty = [scene(seed, 192) for seed in range(10)]
+
+    def count_ok(checkpoint, images):
+        model, cfg = shape.load(checkpoint)
+        return sum(shape.sense_shape(model, cfg, image)[1] for image in images)
+
+    assert count_ok("unsure.pt", robots) == 0
+    result = call(shape, "--init_from=unsure.pt", "--max_steps=1", "--lr=0", "--shapes=32", "--out_dir=run")
+    assert result["ok_share"] >= 0.7 and count_ok("run/best.pt", robots) >= 7 and count_ok("run/best.pt", empty) == 0
+    assert call(shape, "--mode=eval", "--out_dir=run")["ok_share"] == result["ok_share"]
+
+
+def test_a_model_that_cannot_tell_a_robot_calls_almost_nothing_ok(monkeypatch):
+    monkeypatch.setattr(shape, "SIMULATED_VALIDATION", 40)
+    result = call(shape, "--size=16", "--width=2", "--max_steps=2", "--shapes=40", "--out_dir=run")
+    assert result["ok_share"] <= 0.1
 
 
 def test_the_straight_robot_is_drawn_where_opencv_puts_it():

@@ -11,6 +11,7 @@ import models
 import train_shape as shape
 from legacy.shape import random_robot, render_robot, robot_backdrop
 from toolbox.images import read_image, resize
+from toolbox.rig import errors_mm
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def test_the_shipped_weights_read_another_renderer_and_give_the_stored_result():
     model, cfg = shape.load("pretrained")
     curves = [random_robot(seed) for seed in range(8)]
     results = [shape.sense_shape(model, cfg, render_robot(curve, 512)) for curve in curves]
-    errors = [shape.errors_mm(points / 1000, curve)["mers_mm"] for (points, _), curve in zip(results, curves)]
+    errors = [errors_mm(points / 1000, curve)["mers_mm"] for (points, _), curve in zip(results, curves)]
     assert np.mean(errors) < 6 and all(ok for _, ok in results)
     assert results[0][0][-1] == pytest.approx([126.12, 28.80, 202.42], abs=0.1)
 
