@@ -1,4 +1,4 @@
-"""Cut-outs that move in front of a photo, filmed at any time."""
+"""Cut-outs that move in front of a photo, and pages that scroll, filmed at any time."""
 
 import io
 import math
@@ -10,6 +10,7 @@ from toolbox.images import resize
 
 COLLAGE_SIDE = 192  # pixels
 COLLAGE_TIMES = (-1, 0, 1, 2)  # of the four inputs, in gaps
+_AT_REST = np.stack([np.eye(2, 3), np.zeros((2, 3)), np.zeros((2, 3))])  # a mover's path
 
 
 class Mover(NamedTuple):
@@ -117,8 +118,7 @@ def film_collage(photos: list[np.ndarray], masks: list[np.ndarray], t: float, rn
         zoom = COLLAGE_SIDE * rng.uniform(0.4, 1.2) / min(picture.shape[:2])
         movers.append(make_mover(picture, zoom, pace * rng.uniform(0.3, 1.2), False, rng))
     if has_overlay:
-        at_rest = np.stack([np.eye(2, 3), np.zeros((2, 3)), np.zeros((2, 3))])
-        movers.append(Mover(draw_overlay(rng), at_rest))
+        movers.append(Mover(draw_overlay(rng), _AT_REST))
 
     shutter = 0 if is_cartoon else rng.choice([0, 0.25, 0.5])  # gaps
     grain = rng.choice([0, 0.5, 1.5])  # grey levels
@@ -129,3 +129,44 @@ def film_collage(photos: list[np.ndarray], masks: list[np.ndarray], t: float, rn
         image = image.clip(0, 255).round().astype(np.uint8)
         frames.append(compressed(image, quality) if grain else image)
     return np.stack(frames)
+
+
+def _draw_page(photo: np.ndarray, side: int, ink: tuple, rng: np.random.Generator) -> np.ndarray:
+    """uint8 RGBA: paragraphs, boxes and pictures on nothing. It is drawn at twice the size, like a shrunk screen."""
+    from PIL import Image, ImageDraw, ImageFont
+
+    page = Image.new("RGBA", (2 * side, 2 * side), (*ink, 0))
+    pen = ImageDraw.Draw(page)
+    size = int(rng.integers(11, 34))
+    font = ImageFont.load_default(size)
+    for top in range(0, 2 * side, round(size * rng.uniform(1.2, 2.5))):
+        left = int(rng.integers(side))
+        kind = rng.random()
+        if kind < 0.65:
+            letters = rng.choice(list("abcdefghijklmnopqrstuvwxyzAT    "), int(rng.uniform(2, 4) * side / size))
+            pen.text((left // 4, top), "".join(letters), ink, font)
+        elif kind < 0.72:
+            pen.rectangle((left, top, left + int(rng.integers(side)), top + 5 * size), outline=(*ink, 120), width=2)
+        elif kind < 0.8:
+            page.paste(Image.fromarray(resize(photo, *rng.integers(20, 120, 2).tolist())), (left + side // 2, top))
+    return np.array(page.reduce(2))
+
+
+def film_page(photo: np.ndarray, t: float, rng: np.random.Generator) -> np.ndarray:
+    """The same, of a page that scrolls under a bar. Behind it is one colour or, as behind credits, the photo."""
+    shade = int(rng.choice([255, 255, 235, 20, 0]))
+    backdrop = np.full((COLLAGE_SIDE, COLLAGE_SIDE, 4), (shade, shade, shade, 255), np.uint8)
+    if rng.random() < 0.15:
+        backdrop[..., :3] = resize(photo, COLLAGE_SIDE, COLLAGE_SIDE)
+    ink = tuple(abs(shade - int(contrast)) for contrast in rng.integers(110, 200) + rng.integers(35, size=3))
+    page = _draw_page(photo, 2 * COLLAGE_SIDE, ink, rng)
+    bar = np.zeros_like(backdrop)
+    bar[: max(rng.integers(-40, 60), 0)] = (*rng.integers(256, size=3), 255)
+
+    path = _AT_REST.copy()
+    path[0, :, 2] = COLLAGE_SIDE / 2
+    axis = int(rng.random() < 0.8)  # mostly up or down
+    path[1, axis, 2] = rng.choice([-1, 1]) * math.exp(rng.uniform(0.7, 3.7))  # pixels a gap
+    path[2, axis, 2] = path[1, axis, 2] * rng.choice([0, 0.2]) * rng.normal()
+    movers = [Mover(backdrop, _AT_REST), Mover(page, path), Mover(bar, _AT_REST)]
+    return np.stack([film(movers, time, 0) for time in (*COLLAGE_TIMES, t)]).clip(0, 255).round().astype(np.uint8)

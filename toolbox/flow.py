@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from toolbox.tensors import double, full_precision, halve, resize_maps, to_float
+from toolbox.tensors import constant, double, full_precision, halve, pixel_grid, resize_maps, to_float
 
 SEARCH_RADIUS = 8  # pixels of a pyramid level
 SEARCHED_SIDES = range(21, 81)  # the shorter sides of the levels that are searched
@@ -128,6 +128,37 @@ def match_flow(source: Tensor, target: Tensor, search: bool = True, hops: tuple[
     return flow
 
 
+def _whole_shift(source: Tensor, target: Tensor) -> Tensor:
+    """[B, 2, 1, 1]: by how much most of what moves in grey [B, 1, H, W] is shifted. This is phase correlation."""
+    height, width = source.shape[2:]
+    window = torch.outer(*(torch.hann_window(side, device=source.device) for side in (height, width))) ** 0.25
+    first, second = (torch.fft.rfft2(window * (x - x.mean((2, 3), keepdim=True))) for x in (source, target))
+    cross = second * first.conj()
+    votes = torch.fft.irfft2(cross / (cross.abs() + 1e-6), (height, width)).clamp(min=0)
+    votes = torch.fft.fftshift(votes, (2, 3))
+    shifts = pixel_grid(height, width, votes).permute(2, 0, 1) - constant([[[width // 2]], [[height // 2]]], votes)
+    votes = votes * (shifts.abs().amax(0) > 1)  # not what stands still, such as a window's frame
+    best = shifts.flatten(1).T[blur(votes).flatten(1).argmax(1)]  # [B, 2]
+    near_best = votes * ((shifts - best[..., None, None]).abs().amax(1, keepdim=True) <= 1)
+    return (shifts * near_best).sum((2, 3), keepdim=True) / (near_best.sum((2, 3), keepdim=True) + 1e-9)
+
+
+def _with_scroll(pair: Tensor, flow: Tensor) -> Tensor:
+    """The flow, or one shift of the whole picture where that fits better over a wide area. `pair` is twice as fine.
+
+    A pyramid takes one line of text for the next, since they differ only in their finest detail.
+    """
+    grey = pair.mean(1, keepdim=True)
+    shift = _whole_shift(*grey.chunk(2))
+    shift = torch.cat([shift, -shift])
+    grey = blur(grey)
+    options = [2 * double(flow, grey), shift.expand(-1, -1, *grey.shape[2:])]
+    errors = halve(torch.cat([distance(grey, backwarp(swapped(grey), option)) for option in options], 1))
+    wide = blur(halve(halve(errors.clamp(max=0.1))), 8)  # capped, or one edge would decide
+    own_cost, shift_cost = resize_maps(wide, flow.shape[2:]).chunk(2, 1)
+    return torch.where(shift_cost < own_cost, shift / 2, flow)
+
+
 def dominant_flow(flow: Tensor) -> Tensor:
     """The median of a wide neighbourhood: mostly the background's motion, also behind a moving thing."""
     coarse = F.pad(flow[..., ::8, ::8], (4, 4, 4, 4), mode="replicate")
@@ -154,7 +185,7 @@ def swapped(pair: Tensor) -> Tensor:
 
 @torch.no_grad()
 @full_precision
-def track_motion(frames: Tensor) -> Tensor:
+def track_motion(frames: Tensor, find_scrolls: bool = False) -> Tensor:
     """[B, 2, 4, 2, H / 2, W / 2]: all the motion of a gap, for any t. Nothing in it is learned.
 
     For the pixels of a, then of b: the flow to the other one, the dominant flow, and the near and wide acceleration.
@@ -162,11 +193,13 @@ def track_motion(frames: Tensor) -> Tensor:
     count, _, height, width = frames.shape[1:]
     small = [halve(frame) for frame in frames.unbind(1)]
     pair = torch.cat(small[count // 2 - 1 : count // 2 + 1])  # [2B, 3, H / 2, W / 2]
+    whole = torch.cat(frames.unbind(1)[count // 2 - 1 : count // 2 + 1])
     if count == 2 and height * width <= FLOW_PIXELS:  # the time saved on outer frames buys a finer level
-        whole = torch.cat(frames.unbind(1))
         flow = halve(match_flow(whole, swapped(whole))) / 2
     else:
         flow = match_flow(pair, swapped(pair))
+    if find_scrolls:
+        flow = _with_scroll(whole, flow)
     accelerations = [torch.zeros_like(flow), torch.zeros_like(flow)]
     if count == 4:
         accelerations = accelerations_of(pair, torch.cat([small[0], small[3]]), flow)
@@ -174,9 +207,9 @@ def track_motion(frames: Tensor) -> Tensor:
     return torch.stack(fields.chunk(2), 1)
 
 
-def track_images(images: list[np.ndarray]) -> np.ndarray:
+def track_images(images: list[np.ndarray], find_scrolls: bool = False) -> np.ndarray:
     """The same for a loader, from four of uint8 [H, W, 3]: float16 [2, 4, 2, H / 2, W / 2]."""
-    return track_motion(stack_frames(images, torch.device("cpu")))[0].half().numpy()
+    return track_motion(stack_frames(images, torch.device("cpu")), find_scrolls)[0].half().numpy()
 
 
 def splat(values: Tensor, flow: Tensor, priority: Tensor) -> tuple[Tensor, Tensor]:
