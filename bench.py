@@ -2,6 +2,7 @@
 
     python bench.py [task ...]            # trains each default once, in a temporary folder
     python bench.py loaders [task ...]    # only the loaders of the _gpu presets
+    python bench.py hd                    # only slow motion at 1080p and 4K, beside release 0.2 from git
 
 It uses a GPU if there is one. Nothing else should be running. Figures: docs/results.md.
 """
@@ -14,6 +15,7 @@ import io
 import json
 import os
 import platform
+import shutil
 import statistics
 import subprocess
 import sys
@@ -37,6 +39,7 @@ import data
 import models
 from legacy.shape import random_robot
 from toolbox.files import write_text
+from toolbox.video import write_video
 
 ROOT = Path(__file__).resolve().parent
 CPU = torch.device("cpu")
@@ -185,6 +188,50 @@ def interp(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
         "a 448x256 video of 15 frames": predict_peak("interp", "--input=15.mp4", "--output=a.mp4"),
         "the same of 150 frames": predict_peak("interp", "--input=150.mp4", "--output=b.mp4"),
     }
+
+
+_HD_GAP = """
+import time, numpy, data, train_interp
+data.keep_freed_memory()
+model, cfg = train_interp.load()
+images = list(numpy.load("hd.npy"))
+began = time.process_time()
+train_interp.inbetween(model, cfg, images, [i / 8 for i in range(1, 8)])
+print(time.process_time() - began)
+"""
+
+
+def _slow_motion_costs(root: Path) -> list[float]:
+    """With the code and weights at `root`, on one thread: CPU seconds of a gap and of a file, and GB at 4K."""
+
+    def printed(*arguments: str) -> str:
+        environment = os.environ | {"PYTHONPATH": str(root), "OMP_NUM_THREADS": "1"}
+        return subprocess.check_output([sys.executable, *arguments], env=environment, text=True)
+
+    predict = [str(root / "train_interp.py"), "--mode=predict", "--device=cpu"]
+    gap = float(printed("-c", _HD_GAP))
+    before = os.times()
+    printed(*predict, "--input=hd.mp4", "--output=slow.mp4", "--factor=8")
+    after = os.times()
+    file = after.children_user + after.children_system - before.children_user - before.children_system
+    peak = int(printed("-c", PEAK, sys.executable, *predict, "--input=4k.mp4", "--output=slow.mp4")) / 1e9
+    return [gap, file, peak]
+
+
+def _compare_slow_motion() -> None:
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        subprocess.run(["git", "-C", ROOT, "archive", f"--output={folder}/release.tar", "8fd3c5e"], check=True)
+        shutil.unpack_archive("release.tar", "release")
+        images = [picture(1080, 1920, time) for time in range(4)]
+        np.save("hd.npy", images)
+        for name, frames in (("hd.mp4", images), ("4k.mp4", [data.resize(image, 2160, 3840) for image in images[:3]])):
+            timed = ((Fraction(i, 24), frame) for i, frame in enumerate(frames))
+            write_video(Path(name), timed, Fraction(24), like=None)
+        costs = zip(_slow_motion_costs(Path(folder, "release")), _slow_motion_costs(ROOT))
+        names = ["a 1080p gap at factor 8, CPU s", "four such frames from file to file, CPU s", "a 4K video, GB"]
+        print("| what | release 0.2 | now | ratio |\n|---|---|---|---|")
+        for name, (old, new) in zip(names, costs):
+            print(f"| {name} | {old:.2f} | {new:.2f} | {old / new:.1f} |")
 
 
 def panoptic_step_seconds(script: ModuleType, cfg: Any) -> float:
@@ -375,6 +422,8 @@ def describe_machine() -> str:
 
 
 def main() -> None:
+    if sys.argv[1:] == ["hd"]:
+        return _compare_slow_motion()
     only_loaders = "loaders" in sys.argv[1:]
     tasks = [word for word in sys.argv[1:] if word != "loaders"] or list(TASKS)
     if unknown := set(tasks) - set(TASKS):

@@ -47,7 +47,7 @@ from toolbox.annotations import (
 from toolbox.backbones import frozen_dino
 from toolbox.cache import cached, stored
 from toolbox.coco import describe_segments, number_instances, paint_segments, write_panoptic, write_panoptic_summaries
-from toolbox.collages import film_collage, limbs_mask
+from toolbox.collages import film_collage, film_page, limbs_mask
 from toolbox.colours import draw_camera, match_histogram, retouch
 from toolbox.files import (
     VIDEO_SUFFIXES,
@@ -976,6 +976,7 @@ class Collage(NamedTuple):
     cutouts: tuple[Cutout, ...]
     seed: int
     t: float  # of its target
+    is_page: bool = False  # of text that scrolls
 
 
 @functools.cache
@@ -993,7 +994,7 @@ def list_cutouts(folder: str) -> list[Cutout]:
 
 
 @stored
-def make_collage(clip: Clip, cutouts: tuple[Cutout, ...], seed: int, t: float) -> np.ndarray:
+def make_collage(clip: Clip, cutouts: tuple[Cutout, ...], seed: int, t: float, is_page: bool = False) -> np.ndarray:
     """uint8 [5, side, side, 3]: four inputs and the frame at t, of things that move in front of a photo.
 
     Real clips seldom have a fixed camera, large movers, text or flat colours. The things are `cutouts`, and
@@ -1001,6 +1002,8 @@ def make_collage(clip: Clip, cutouts: tuple[Cutout, ...], seed: int, t: float) -
     """
     rng = np.random.default_rng(seed)
     photos = read_frames(clip, rng.integers(len(clip.frames), size=2))
+    if is_page:
+        return film_page(photos[0], t, rng)
     masks = [limbs_mask(photo.shape[0], photo.shape[1], rng) for photo in photos]
     for cutout in cutouts:
         photos.append(read_image(cutout.image))
@@ -1025,6 +1028,7 @@ class _CropSettings(Protocol):
     any_t_share: float
     shrink_share: float
     collage_share: float
+    page_share: float
     cutouts: str
 
     @property
@@ -1053,7 +1057,8 @@ def choose_collage(clip: Clip, cfg: _CropSettings, rng: np.random.Generator) -> 
     known = list_cutouts(cfg.cutouts)
     cutouts = tuple(known[i] for i in own_rng.integers(len(known), size=2)) if known else ()
     t = 0.5 if middle_only(cfg) or own_rng.random() < 0.5 else own_rng.uniform(0.1, 0.9)
-    collage = Collage(clip, cutouts, int(own_rng.integers(2**31)), t)
+    seed = int(own_rng.integers(2**31))
+    collage = Collage(clip, cutouts, seed, t, is_page=own_rng.random() < cfg.page_share)
     return clip._replace(source=collage, frames=range(5)), t
 
 
@@ -1108,19 +1113,19 @@ def draw_crop(clip: Clip, cfg: _CropSettings, rng: np.random.Generator) -> ClipC
 
 
 @stored
-def _clip_motion(clip: Clip, indices: tuple[int, ...]) -> np.ndarray:
-    return track_images(read_frames(clip, indices))
+def _clip_motion(clip: Clip, indices: tuple[int, ...], find_scrolls: bool) -> np.ndarray:
+    return track_images(read_frames(clip, indices), find_scrolls)
 
 
-def crop_motion(crop: ClipCrop) -> np.ndarray:
+def crop_motion(crop: ClipCrop, find_scrolls: bool) -> np.ndarray:
     """float32 [2, 4, 2, size / 2, size / 2]: the crop's part of the motion that is found on whole frames."""
     if crop.frames.shape[1] % 2:
         raise UserError("whole_frames needs an even size")
     turn, across, down = crop.signs
     if crop.indices:
-        motion = _clip_motion(crop.clip, crop.indices)[crop.window]
+        motion = _clip_motion(crop.clip, crop.indices, find_scrolls)[crop.window]
     else:
-        motion = track_images(list(crop.frames[:4][::turn, ::down, ::across]))
+        motion = track_images(list(crop.frames[:4][::turn, ::down, ::across]), find_scrolls)
     return motion[::turn, ..., ::down, ::across] * np.array([across, down], np.float32)[:, None, None]
 
 

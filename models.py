@@ -40,7 +40,17 @@ from toolbox.geometry import (
     warp,
     within,
 )
-from toolbox.interpolators import PairNet, blend_visible, flows_to_t
+from toolbox.interpolators import (
+    PairNet,
+    PublishedRRIN,
+    PublishedSepConv,
+    PublishedSuperSloMo,
+    PublishedVoxelFlow,
+    adapted_parameters,
+    interpolator_from_authors,
+    superslomo_loss,
+    vgg_loss,
+)
 from toolbox.likeness import compare
 from toolbox.messages import say, some, warn_on_rank_0, warn_once
 from toolbox.optim import Muon, copy_buffers, restore_buffers, trained_beside
@@ -106,7 +116,7 @@ __getattr__ = moved_names(globals())  # names that now live in other files
 
 def from_authors(loaded: dict) -> dict:
     """A published network's weight file as a checkpoint of ours. Anything else passes through."""
-    return harmonizer_from_authors(loaded) or cain_from_authors(loaded) or _mossnet_from_authors(loaded) or loaded
+    return harmonizer_from_authors(loaded) or _interp_from_authors(loaded) or _mossnet_from_authors(loaded) or loaded
 
 
 # ---- Harmonization: white-box filters, and networks that read their arguments off a composite
@@ -1056,8 +1066,10 @@ class SplatNet(nn.Module):
     and b as they stand. So a pixel can come from the frame that sees it, and what is still need not be resampled.
     """
 
-    def __init__(self, width: int = 24) -> None:
+    def __init__(self, width: int = 24, pin_captions: bool = True, find_scrolls: bool = False) -> None:
         super().__init__()
+        self.pin_captions = pin_captions
+        self.find_scrolls = find_scrolls
         self.context = trunk(inputs=48, outputs=32, depth=3, width=width)  # the cues' surroundings, at quarter size
         self.local = nn.Conv2d(48, 32, 1)  # the cues themselves, at half size
         self.planner = zeroed(nn.Conv2d(32, 26, 1))
@@ -1075,9 +1087,9 @@ class SplatNet(nn.Module):
             self.planner.bias[0] = 0.5
             self.planner.bias[6 + 1] = 0.5
 
-    def forward(self, frames: Tensor, t: Tensor, motion: Tensor | None = None) -> Tensor:
+    def forward(self, frames: Tensor, t: Tensor, motion: Tensor | None = None, as_recipe: bool = False) -> Tensor:
         if motion is None:
-            motion = track_motion(frames)
+            motion = track_motion(frames, self.find_scrolls)
         if frames.shape[1] == 2:
             frames = frames.repeat_interleave(2, 1)
         a = frames[:, 1]
@@ -1106,7 +1118,7 @@ class SplatNet(nn.Module):
         errors = torch.cat([first_error, first_error, second_error, second_error, still_error, still_error], 1)
         nearness = torch.cat([1 - t, t] * 3, 1).clamp(min=1e-6).log()
         logits = 4 * logits + nearness - 20 * errors
-        if not self.training:  # thin text over a pan is too rare in training to be learned, so here is a rule
+        if self.pin_captions and not self.training:  # thin text over a pan is too rare in training to be learned
             logits = logits + overlay_logits(frames, motion, paths)
         *shares, still_a, still_b = logits.softmax(1).split(1, 1)
         frame = a * still_a + b * still_b
@@ -1116,93 +1128,56 @@ class SplatNet(nn.Module):
         # Blur what is in doubt, or with a negative amount sharpen it. What stands still is left alone.
         fine_amount, coarse_amount = (amounts * (1 - still_a - still_b)).chunk(2, 1)
         soft = blur(frame.detach())
-        return frame + fine_amount * (soft - frame.detach()) + coarse_amount * (blur(soft, 4) - soft)
+        coarse_change = coarse_amount * (blur(soft, 4) - soft)
+        if not as_recipe:
+            return frame + fine_amount * (soft - frame.detach()) + coarse_change
+        doubt = fine_amount.clamp(0, 1)  # larger frames need no sharpening
+        weights = torch.cat([*shares, still_a, still_b], 1) * (1 - doubt)
+        return torch.cat([*paths[0].chunk(2), *paths[1].chunk(2), weights, doubt * soft + coarse_change], 1)
 
 
-# The published backbones.
+def shrink_frames(frames: Tensor, pixels: int) -> Tensor:
+    """[B, N, 3, H, W] by the least whole factor that leaves about so many pixels at most. 0: as they are."""
+    times = _shrinkage(frames, pixels)
+    if times == 1:
+        return frames
+    return F.avg_pool2d(frames.flatten(1, 2), times, ceil_mode=True).unflatten(1, (-1, 3))
 
 
-def warp_both(a: Tensor, b: Tensor, flows: Tensor) -> list[Tensor]:
-    return [backwarp(a, flows[:, :2]), backwarp(b, flows[:, 2:])]
+def _shrinkage(frames: Tensor, pixels: int) -> int:
+    height, width = frames.shape[3:]
+    return min(math.ceil(math.sqrt(height * width / pixels)), height, width) if pixels else 1
 
 
-class VoxelFlow(PairNet):
-    """Two frames and t to the frame at t. One U-Net gives a straight path through each pixel, and a mask."""
+def follow_recipe(recipe: Tensor, frames: Tensor, pixels: int) -> Tensor:
+    """The frame at full size, from what SplatNet decided on shrink_frames(frames, pixels).
 
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.net = trunk(inputs=6, outputs=3, depth=4, width=width)
+    The recipe [B, 17, h, w] is four flows, the weights of the six pictures, and what blur adds to their mix.
+    """
+    times = _shrinkage(frames, pixels)
+    height, width = frames.shape[3:]
+    middle = frames.shape[1] // 2
+    pair = frames[:, middle - 1 : middle + 1].unbind(1)
 
-    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        flow, mask = self.read(self.net, a - 0.5, b - 0.5).split(2, 1)
-        warped = warp_both(a, b, torch.cat([-t * flow, (1 - t) * flow], 1))
-        return blend_visible(warped, mask.sigmoid(), (-mask).sigmoid(), t)
+    def enlarged(maps: Tensor) -> Tensor:
+        return F.interpolate(maps, scale_factor=times, mode="bilinear")[..., :height, :width]
 
-
-class SuperSloMo(PairNet):
-    """Two frames and t to the frame at t. One U-Net gives both flows; a second fits them to t and gives a mask."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.flow = trunk(inputs=6, outputs=4, depth=6, width=width)
-        self.refine = trunk(inputs=20, outputs=5, depth=6, width=width)
-
-    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        both = self.read(self.flow, a - 0.5, b - 0.5)
-        flows = flows_to_t(both, t)
-        warped = warp_both(a, b, flows)
-        change, mask = self.read(self.refine, a, b, both, flows, *warped).split(4, 1)
-        warped = warp_both(a, b, flows + change)
-        return blend_visible(warped, mask.sigmoid(), (-mask).sigmoid(), t)
+    flows, weights, blurred = recipe.split([4 * 2, 6, 3], 1)
+    frame = enlarged(blurred)
+    for picture, flow, weight in itertools.zip_longest(3 * pair, flows.split(2, 1), weights.split(1, 1)):
+        if flow is not None:
+            picture = backwarp(picture, enlarged(times * flow), "bicubic")
+        frame.addcmul_(picture, enlarged(weight))
+    return frame
 
 
-class RRIN(PairNet):
-    """Two frames and t to the frame at t. Four U-Nets in a row: flows, their correction, masks, and a residual."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.flow = trunk(inputs=6, outputs=4, depth=5, width=width)
-        self.refine = trunk(inputs=10, outputs=4, depth=4, width=width)
-        self.mask = trunk(inputs=16, outputs=2, depth=4, width=width)
-        self.residual = trunk(inputs=9, outputs=3, depth=4, width=width)
-
-    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        flows = flows_to_t(self.read(self.flow, a - 0.5, b - 0.5), t)
-        flows = flows + self.read(self.refine, flows, a, b)
-        warped = warp_both(a, b, flows)
-        first, second = self.read(self.mask, flows, a, b, *warped).sigmoid().chunk(2, 1)
-        blend = blend_visible(warped, first, second, t)
-        return blend + self.read(self.residual, a, b, blend) / 10
-
-
-class SepConv(PairNet):
-    """Two frames to their middle frame, whatever t. Each pixel filters both with separable kernels of its own."""
-
-    def __init__(self, width: int, taps: int) -> None:
-        super().__init__()
-        self.radius = taps // 2
-        self.net = trunk(inputs=6, outputs=4 * (2 * self.radius + 1), depth=6, width=width)
-
-    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        height, width = a.shape[2:]
-        offsets = torch.arange(-self.radius, self.radius + 1, device=a.device)
-        prior = 3 * offsets.abs().log1p()[:, None, None]  # the kernels start narrow
-        logits = self.read(self.net, a - 0.5, b - 0.5).unflatten(1, (4, -1))  # [B, 4, taps, H, W]
-        kernels = (logits - prior).softmax(2)
-        out = torch.zeros_like(a)
-        for frame, vertical, horizontal in ((a, kernels[:, 0], kernels[:, 1]), (b, kernels[:, 2], kernels[:, 3])):
-            padded = F.pad(frame, (self.radius,) * 4, mode="replicate")
-            for i in range(len(offsets)):  # row by row: the taps x taps tensor would not fit
-                windows = padded[:, :, i : i + height].unfold(3, width, 1).transpose(2, 3)  # [B, 3, taps, H, W]
-                row = (windows * horizontal[:, None]).sum(2)
-                out = out + vertical[:, i, None] * row / 2
-        return out
+# Two-frame backbones for the paper's method. VoxelFlow, RRIN, Super SloMo and SepConv are in toolbox/interpolators.py.
 
 
 class DAIN(PairNet):
-    """Two frames and t to the frame at t, by depth-aware projection of the flows and a warp with learned filters.
+    """Ours, after DAIN: depth-aware projection of the flows, and a warp with learned filters.
 
-    One U-Net gives each frame's flow, depth and filters; a second corrects the blend.
+    One U-Net gives each frame's flow, depth and filters, in place of PWC-Net and MegaDepth. Another corrects the blend.
     """
 
     def __init__(self, width: int) -> None:
@@ -1330,9 +1305,20 @@ def cain_from_authors(loaded: dict) -> dict | None:
         return None
     weights = {}
     for (name, own), tensor in zip(ours.items(), theirs.values()):  # the layers come in the same order
-        weights[f"backbone.{name}"] = tensor.reshape(own.shape)  # their gates are 1x1 convolutions
-    config = {"model": "cain", "width": 32, "authors_cain": True}
+        weights[name] = tensor.reshape(own.shape)  # their gates are 1x1 convolutions
+    return _backbone_checkpoint("cain", weights, authors_cain=True)
+
+
+def _interp_from_authors(loaded: dict) -> dict | None:
+    """The same for any published backbone."""
+    found = interpolator_from_authors(loaded)
+    return _backbone_checkpoint(*found, published_layers=True) if found else cain_from_authors(loaded)
+
+
+def _backbone_checkpoint(model: str, tensors: dict[str, Tensor], **settings: bool) -> dict:
+    config = {"model": model, "width": 32, **settings}
     facts = {"trained_inner_steps": 0}
+    weights = {f"backbone.{name}": tensor for name, tensor in tensors.items()}
     return {"format": 1, "task": "interp", "step": 0, "config": config, "facts": facts, "model": weights}
 
 
@@ -1342,7 +1328,7 @@ class Adaptable(nn.Module):
     def __init__(self, backbone: nn.Module, rates: str, steps: int, attenuate: bool) -> None:
         super().__init__()
         self.backbone = backbone
-        tensors = list(backbone.parameters())
+        tensors = list(adapted_parameters(backbone).values())
         self.rates = nn.ParameterList()  # one for each of those tensors, in units of inner_lr
         if rates == "meta_sgd":
             self.rates.extend(torch.ones(tensor.shape) for tensor in tensors)

@@ -1,8 +1,8 @@
-"""What only earlier releases of interpolation reach: the backbone `motion`, whose flow passes through time t."""
+"""What only earlier releases of interpolation reach: the backbone `motion`, and look-alikes of published ones."""
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -14,14 +14,16 @@ from torch import Tensor, nn
 from configurator import UserError
 from data import Clip, ClipCrop, read_frames
 from models import trunk
-from predict.interp import Timed, at_new_rate
+from predict.interp import Timed, at_new_rate, retime_job
+from predict.jobs import Job
 from toolbox.cache import stored
 from toolbox.flow import backwarp, blur, estimate_flow, mismatch, neighbours, stack_frames, track_images
+from toolbox.interpolators import PairNet, blend_visible, flows_to_t
 from toolbox.tensors import double, halve
 
 DEFAULTS: dict[str, dict] = {  # by release: the settings that were otherwise in the next one
     "0.1": {"model": "motion"},
-    "0.2": {},
+    "0.2": {"decide_pixels": 0, "find_scrolls": False, "published_layers": False},
 }
 
 
@@ -29,6 +31,17 @@ def retime(
     script: Any, model: Any, frames: Iterator[Timed], rate: Fraction, hold: Fraction, cfg: Any, device: torch.device
 ) -> Iterator[Timed]:
     return at_new_rate(functools.partial(script.inbetween, model, cfg), device, frames, rate, hold)
+
+
+def retime_clip(
+    retime: Callable[..., Iterator[Timed]], factor: int, fps: float, input_fps: float, slow_motion: bool, job: Job
+) -> None:
+    def counting(frames: Iterator[Timed], rate: Fraction, hold: Fraction, done: Callable) -> Iterator[Timed]:
+        for frame in retime(frames, rate, hold):
+            yield frame
+            done(1)
+
+    retime_job(counting, factor, fps, input_fps, slow_motion, job)
 
 
 def cubic_quarter(centre: Tensor, near: Tensor, far: Tensor, behind: Tensor) -> Tensor:
@@ -244,3 +257,89 @@ class MotionNet(nn.Module):
         ]
         hints = [(costs[:, :1] / 0.01).log1p() - 1, 4 * share_of_a - 2, double(notes, costs)]
         return self.finish(blend, changes, hints)
+
+
+# The published backbones' rules of synthesis, as heads on RRIN's U-Net.
+
+
+def warp_both(a: Tensor, b: Tensor, flows: Tensor) -> list[Tensor]:
+    return [backwarp(a, flows[:, :2]), backwarp(b, flows[:, 2:])]
+
+
+class VoxelFlow(PairNet):
+    """Two frames and t to the frame at t. One U-Net gives a straight path through each pixel, and a mask."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.net = trunk(inputs=6, outputs=3, depth=4, width=width)
+
+    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
+        flow, mask = self.read(self.net, a - 0.5, b - 0.5).split(2, 1)
+        warped = warp_both(a, b, torch.cat([-t * flow, (1 - t) * flow], 1))
+        return blend_visible(warped, mask.sigmoid(), (-mask).sigmoid(), t)
+
+
+class SuperSloMo(PairNet):
+    """Two frames and t to the frame at t. One U-Net gives both flows; a second fits them to t and gives a mask."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.flow = trunk(inputs=6, outputs=4, depth=6, width=width)
+        self.refine = trunk(inputs=20, outputs=5, depth=6, width=width)
+
+    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
+        both = self.read(self.flow, a - 0.5, b - 0.5)
+        flows = flows_to_t(both, t)
+        warped = warp_both(a, b, flows)
+        change, mask = self.read(self.refine, a, b, both, flows, *warped).split(4, 1)
+        warped = warp_both(a, b, flows + change)
+        return blend_visible(warped, mask.sigmoid(), (-mask).sigmoid(), t)
+
+
+class RRIN(PairNet):
+    """Two frames and t to the frame at t. Four U-Nets in a row: flows, their correction, masks, and a residual."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.flow = trunk(inputs=6, outputs=4, depth=5, width=width)
+        self.refine = trunk(inputs=10, outputs=4, depth=4, width=width)
+        self.mask = trunk(inputs=16, outputs=2, depth=4, width=width)
+        self.residual = trunk(inputs=9, outputs=3, depth=4, width=width)
+
+    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
+        flows = flows_to_t(self.read(self.flow, a - 0.5, b - 0.5), t)
+        flows = flows + self.read(self.refine, flows, a, b)
+        warped = warp_both(a, b, flows)
+        first, second = self.read(self.mask, flows, a, b, *warped).sigmoid().chunk(2, 1)
+        blend = blend_visible(warped, first, second, t)
+        return blend + self.read(self.residual, a, b, blend) / 10
+
+
+class SepConv(PairNet):
+    """Two frames to their middle frame, whatever t. Each pixel filters both with separable kernels of its own."""
+
+    def __init__(self, width: int, taps: int) -> None:
+        super().__init__()
+        self.radius = taps // 2
+        self.net = trunk(inputs=6, outputs=4 * (2 * self.radius + 1), depth=6, width=width)
+
+    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
+        height, width = a.shape[2:]
+        offsets = torch.arange(-self.radius, self.radius + 1, device=a.device)
+        prior = 3 * offsets.abs().log1p()[:, None, None]  # the kernels start narrow
+        logits = self.read(self.net, a - 0.5, b - 0.5).unflatten(1, (4, -1))  # [B, 4, taps, H, W]
+        kernels = (logits - prior).softmax(2)
+        out = torch.zeros_like(a)
+        for frame, vertical, horizontal in ((a, kernels[:, 0], kernels[:, 1]), (b, kernels[:, 2], kernels[:, 3])):
+            padded = F.pad(frame, (self.radius,) * 4, mode="replicate")
+            for i in range(len(offsets)):  # row by row: the taps x taps tensor would not fit
+                windows = padded[:, :, i : i + height].unfold(3, width, 1).transpose(2, 3)  # [B, 3, taps, H, W]
+                row = (windows * horizontal[:, None]).sum(2)
+                out = out + vertical[:, i, None] * row / 2
+        return out
+
+
+def look_alike(model: str, width: int, taps: int) -> nn.Module:
+    if model == "sepconv":
+        return SepConv(width, taps)
+    return {"voxelflow": VoxelFlow, "superslomo": SuperSloMo, "rrin": RRIN}[model](width)
