@@ -3,7 +3,9 @@
 The paper is Choi et al., "Scene-Adaptive Video Frame Interpolation via Meta-Learning" (SAVFI, CVPR 2020). A trained
 two-frame backbone takes a gradient step on each scene's own frames, and is meta-trained to gain from that step:
 
-    torchrun --nproc_per_node=4 train_interp.py config/interp_savfi.py --data=vimeo_septuplet --init_from=plain/last.pt
+    python train_interp.py config/interp_paper_cpu.py --out_dir=plain
+    python train_interp.py config/interp_paper_cpu.py config/interp_paper_meta_cpu.py --init_from=plain/last.pt
+    torchrun --nproc_per_node=4 train_interp.py config/interp_savfi.py --data=vimeo_septuplet --init_from=voxelflow.pth
 
 Ours, the default, is the backbone `splat`, trained plainly. It computes motion, and learns which motion to believe:
 
@@ -48,9 +50,9 @@ Backbone = Literal["splat", "motion", "voxelflow", "superslomo", "rrin", "sepcon
 @dataclass
 class Config:
     # Both methods
-    model: Backbone = "splat"  # ours; the paper has voxelflow, superslomo, rrin, sepconv, dain and cain
+    model: Backbone = "splat"  # ours, as is dain; the paper's are voxelflow, superslomo, rrin, sepconv and cain
     width: Count = 24  # of the U-Net's first level; the published ones have 32
-    loss: str = "log_mse"  # a weighted sum of l1, charbonnier, mse, log_mse and ssim, such as 1*l1+0.1*ssim
+    loss: str = "log_mse"  # a sum such as 1*l1+0.1*ssim, of l1, charbonnier, mse, log_mse, ssim, vgg and superslomo
     size: Count = 128  # of a training crop
     optimizer: Literal["adamw", "adamax", "sgd"] = "adamw"  # of the outer loop
     # The paper
@@ -65,12 +67,17 @@ class Config:
     support: Literal["direct", "cycle"] = "direct"  # adapt on gaps twice as long, or on interpolated frames
     support_size: Count = 256  # adapt on a central crop of at most this side
     taps: Count = 51  # of sepconv's kernels
+    published_layers: bool = True  # false: voxelflow, superslomo, rrin and sepconv are heads on one plain U-Net
     authors_cain: bool = False  # cain with its authors' padding and output; init_from sets it for their weights
+    weights: str = "timm/vgg16.tv_in1k"  # for the vgg and superslomo losses: a Hugging Face name, or a local file
     # Ours
+    decide_pixels: Whole = 320_000  # splat decides on frames shrunk to this, then only warps and mixes; 0: full size
+    find_scrolls: bool = True  # splat also tries one shift of the whole picture, which lines of text need
     whole_frames: bool = False  # the loader finds the motion of whole frames and stores it; else it is found on crops
     any_t_share: Share = 0.15  # of samples: a gap of 3 or 4 frames with the target anywhere in it
     shrink_share: Share = 0.0  # of samples: frames at half their size, so with finer detail and slower motion
     collage_share: Share = 0.0  # of samples: things moved over a photo, with fixed cameras, text and flat colours
+    page_share: Share = 0.0  # of the collages: pages of text that scroll
     cutouts: str = ""  # a folder with images/ and masks/, of things for the collages; empty: only strokes
     # Data and training
     data: str = ""  # a folder or a video; empty: built-in data
@@ -107,12 +114,19 @@ class Config:
     fps: Amount = 0.0  # predict: the frame rate to reach, in place of factor
     input_fps: Amount = 24.0  # predict: the frame rate of a folder of frames
     slow_motion: bool = False  # predict: play the new frames at the input's rate, without audio
+    pin_captions: bool = True  # outside training, splat keeps in place what stands still over a pan
     tile: Count = 1280  # larger frames are made of overlapping tiles of at most this side
 
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
-OPERATIONAL = {*data.OPERATIONAL, "factor", "fps", "input_fps", "slow_motion", "tile"}
-MODEL_SETTINGS = ("model", "width", "taps", "authors_cain")  # init_from takes these from its checkpoint
+OPERATIONAL = {*data.OPERATIONAL, "factor", "fps", "input_fps", "slow_motion", "pin_captions", "tile"}
+MODEL_SETTINGS = (
+    "model",
+    "width",
+    "taps",
+    "published_layers",
+    "authors_cain",
+)  # init_from takes these from its checkpoint
 FIXED_FACTS: tuple[str, ...] = ()  # facts about the data that a resumed run must find unchanged
 
 # ---- What both share: losses, backbones and samples
@@ -154,6 +168,8 @@ LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "mse": F.mse_loss,
     "log_mse": log_mse,
     "ssim": ssim_loss,
+    "vgg": models.vgg_loss,
+    "superslomo": F.l1_loss,  # in validation, which has the frame alone; training also reads the flows
 }
 
 
@@ -169,38 +185,49 @@ def loss_weights(text: str) -> dict[str, float]:
 
 
 @models.full_precision
-def loss_terms(frame: Tensor, target: Tensor, cfg: Config) -> dict[str, Tensor]:
-    terms = {name: weight * LOSSES[name](frame, target) for name, weight in loss_weights(cfg.loss).items()}
+def loss_terms(frame: Tensor, target: Tensor, cfg: Config, parts: Any = None) -> dict[str, Tensor]:
+    """`parts` are Super SloMo's flows and warps."""
+    losses = LOSSES | {"vgg": functools.partial(models.vgg_loss, weights=cfg.weights)}
+    if parts:
+        losses["superslomo"] = lambda _, target: models.superslomo_loss(parts, target, cfg.weights)
+    terms = {name: weight * losses[name](frame, target) for name, weight in loss_weights(cfg.loss).items()}
     total = torch.stack(list(terms.values())).sum()
     return {"loss": total, **terms}
 
 
-def _backbone(cfg: Config) -> Callable[[int], nn.Module]:
-    """What builds it from its width."""
+def _backbone(cfg: Config) -> nn.Module:
+    if cfg.model == "splat":
+        return models.SplatNet(cfg.width, cfg.pin_captions, cfg.find_scrolls)
     if cfg.model == "motion":
-        return models.MotionNet
-    backbones: dict[str, Callable[[int], nn.Module]] = {
-        "splat": models.SplatNet,
-        "voxelflow": models.VoxelFlow,
-        "superslomo": models.SuperSloMo,
-        "rrin": models.RRIN,
-        "sepconv": functools.partial(models.SepConv, taps=cfg.taps),
-        "dain": models.DAIN,
-        "cain": models.PublishedCAIN if cfg.authors_cain else models.CAIN,
+        return models.MotionNet(cfg.width)
+    if cfg.model == "dain":
+        return models.DAIN(cfg.width)
+    if cfg.model == "cain":
+        return models.PublishedCAIN(cfg.width) if cfg.authors_cain else models.CAIN(cfg.width)
+    if not cfg.published_layers:
+        return models.look_alike(cfg.model, cfg.width, cfg.taps)
+    if cfg.model == "sepconv":
+        return models.PublishedSepConv(cfg.width, cfg.taps)
+    kinds = {
+        "voxelflow": models.PublishedVoxelFlow,
+        "superslomo": models.PublishedSuperSloMo,
+        "rrin": models.PublishedRRIN,
     }
-    return backbones[cfg.model]
+    return kinds[cfg.model](cfg.width)
 
 
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> models.Adaptable:
-    loss_weights(cfg.loss)  # a mistake in it is reported now
+    if "superslomo" in loss_weights(cfg.loss) and not (cfg.model == "superslomo" and cfg.published_layers):
+        raise UserError(f"loss={cfg.loss!r} reads the flows of the published Super SloMo; use --model=superslomo")
     if cfg.tile < 16:
         raise UserError(f"tile={cfg.tile}: a tile needs a side of at least 16 pixels, and works well from 512")
     if cfg.mode == "train" and not cfg.inner_steps and (cfg.rates != "fixed" or cfg.attenuate):
         raise UserError("learned rates and attenuation need --inner_steps=1 or more")
     if cfg.mode == "train" and cfg.inner_steps and cfg.compile:
         raise UserError("torch.compile cannot differentiate an inner loop; use --compile=false")
-    backbone = _backbone(cfg)(cfg.width)
-    return models.Adaptable(backbone, cfg.rates, facts["trained_inner_steps"], cfg.attenuate)
+    if pretrained and cfg.inner_steps:  # a new run with no init_from
+        say("meta-training an untrained backbone; the paper starts from a trained one, which --init_from gives")
+    return models.Adaptable(_backbone(cfg), cfg.rates, facts["trained_inner_steps"], cfg.attenuate)
 
 
 def load_data(cfg: Config) -> tuple[list[data.Clip], list[data.Clip], dict]:
@@ -231,19 +258,29 @@ def make_sample(
         "early_weight": np.array(early_weight, np.float32),
     }
     if cfg.whole_frames and cfg.model == "splat":
-        sample["motion"] = data.crop_motion(crop)
+        sample["motion"] = data.crop_motion(crop, cfg.find_scrolls)
     if cfg.whole_frames and cfg.model == "motion":
         sample["motion"] = data.crop_motion_at_t(crop)
     return sample
 
 
 def interpolate(
-    model: models.Adaptable, weights: Weights, frames: Tensor, t: Tensor | float = 0.5, *motion: Tensor
-) -> Tensor:
+    model: models.Adaptable, weights: Weights, frames: Tensor, t: Tensor | float = 0.5, *motion: Tensor, **options: bool
+) -> Any:
     """The backbone's answer with `weights` in place of its own."""
     if not isinstance(t, Tensor):
         t = frames.new_full([len(frames)], t)
-    return torch.func.functional_call(model.backbone, weights, (frames, t.view(-1, 1, 1, 1), *motion))
+    return torch.func.functional_call(model.backbone, weights, (frames, t.view(-1, 1, 1, 1), *motion), options)
+
+
+def _terms_of(
+    model: models.Adaptable, weights: Weights, frames: Tensor, target: Tensor, cfg: Config, *query: Tensor
+) -> dict[str, Tensor]:
+    """The loss terms of that answer. `query` is t, and the motion if it is known."""
+    if "superslomo" in loss_weights(cfg.loss):
+        parts = interpolate(model, weights, frames, *query, parts=True)
+        return loss_terms(parts.frame, target, cfg, parts)
+    return loss_terms(interpolate(model, weights, frames, *query), target, cfg)
 
 
 # ---- The paper: an inner loop adapts the backbone to a scene, and the outer one trains it for that
@@ -264,7 +301,7 @@ def support_loss(model: models.Adaptable, weights: Weights, frames: Tensor, cfg:
     else:
         between = interpolate(model, weights, torch.stack([frames[:3], frames[1:]], 1))  # at 0.5, 1.5 and 2.5
         pairs = torch.stack([between[:2], between[1:]], 1)
-    mean_loss = loss_terms(interpolate(model, weights, pairs), frames[1:3], cfg)["loss"]
+    mean_loss = _terms_of(model, weights, pairs, frames[1:3], cfg)["loss"]
     return 2 * mean_loss  # the paper sums the two
 
 
@@ -306,7 +343,7 @@ def inner_rate(model: models.Adaptable, index: int, step: int, cfg: Config) -> T
 @torch.enable_grad()
 def adapt(model: models.Adaptable, frames: Tensor, cfg: Config) -> list[Weights]:
     """The inner loop: the backbone's weights after each step on one scene's four frames [4, 3, H, W]."""
-    weights: Weights = dict(model.backbone.named_parameters())
+    weights: Weights = models.adapted_parameters(model.backbone)
     if cfg.attenuate:  # L2F: forget part of each tensor, by what this scene's gradient says
         gradients = support_gradients(model, weights, frames, cfg, create_graph=False)
         summary = torch.stack([gradient.mean() for gradient in gradients])
@@ -330,7 +367,7 @@ def scene_weights(model: models.Adaptable, frames: Tensor, cfg: Config) -> Weigh
     """Weights adapted to [1, 4, 3, H, W]; none if it has fewer than four different frames."""
     if not cfg.inner_steps or any(torch.equal(frames[0, i], frames[0, i + 1]) for i in range(3)):
         return {}
-    weights = adapt(model, frames[0], cfg)[-1]
+    weights = adapt(model, _working_frames(frames, cfg)[0], cfg)[-1]
     return {name: weight.detach() for name, weight in weights.items()}
 
 
@@ -343,9 +380,8 @@ class Objective(nn.Module):
         self.cfg = cfg
 
     def query_terms(self, weights: Weights, frames: Tensor, *query: Tensor) -> dict[str, Tensor]:
-        """The loss of predicting the fifth frame from the first four. `query` is t, and the motion if it is known."""
-        frame = interpolate(self.model, weights, frames[:, :4], *query)
-        return loss_terms(frame, frames[:, 4], self.cfg)
+        """The loss of predicting the fifth frame from the first four."""
+        return _terms_of(self.model, weights, frames[:, :4], frames[:, 4], self.cfg, *query)
 
     def task_terms(self, frames: Tensor, early_weight: Tensor, *query: Tensor) -> dict[str, Tensor]:
         """The loss of one sample, after adapting to it."""
@@ -405,12 +441,18 @@ def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
 # ---- Ours: motion that is computed once a gap, and a frame at any time and size
 
 
+def _working_frames(frames: Tensor, cfg: Config) -> Tensor:
+    """What the backbone sees. Only splat can take its answer back to a larger size."""
+    return models.shrink_frames(frames, cfg.decide_pixels) if cfg.model == "splat" else frames
+
+
 def scene_motion(frames: Tensor, cfg: Config) -> Tensor | None:
     """The motion that serves every t of a gap, if the backbone has such a thing."""
     if cfg.model != "splat":
         return None
+    frames = _working_frames(frames, cfg)
     is_pair = torch.equal(frames[:, ::3], frames[:, 1:3])  # no outer frames to track
-    return models.track_motion(frames[:, 1:3] if is_pair else frames)
+    return models.track_motion(frames[:, 1:3] if is_pair else frames, cfg.find_scrolls)
 
 
 def render(
@@ -429,7 +471,14 @@ def render(
         return render(model, weights, torch.stack([a, a, b, b], 1), 2 * t % 1, cfg, depth - 1)
     if motion is None:
         motion = scene_motion(frames, cfg)
-    return models.in_tiles(lambda tile, *part: interpolate(model, weights, tile, t, *part), frames, cfg.tile, motion)
+    small = _working_frames(frames, cfg)
+    if small is frames:
+        return models.in_tiles(
+            lambda tile, *part: interpolate(model, weights, tile, t, *part), frames, cfg.tile, motion
+        )
+    decide = functools.partial(interpolate, model, weights, as_recipe=True)
+    recipe = models.in_tiles(lambda tile, part: decide(tile, t, part), small, cfg.tile, motion)
+    return models.follow_recipe(recipe, frames, cfg.decide_pixels)
 
 
 # ---- Evaluate
@@ -493,6 +542,7 @@ def inbetween(
         raise UserError("inbetween needs uint8 images [height, width, 3] of one size")
     if len(images) == 2:
         images = [images[0], images[0], images[1], images[1]]
+    data.keep_freed_memory()  # as the command line does
     results = [images[2] if t == 1 else images[1] for t in times]
     new = [i for i, t in enumerate(times) if 0 < t < 1]
     if new and not np.array_equal(images[1], images[2]):

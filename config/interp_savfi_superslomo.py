@@ -1,4 +1,4 @@
-# After interp_savfi.py: the published recipe for superslomo, with L1 in place of its own loss.
+# After interp_savfi.py: the published recipe for superslomo. Its loss downloads VGG-16 (553 MB).
 model = "superslomo"
-loss = "l1"
+loss = "superslomo"
 rates = "fixed"

@@ -35,6 +35,7 @@ from toolbox.video import (
 )
 
 LONGEST_HOLD = 3  # frames: animation is drawn on twos or threes; a picture that stays for longer has stopped
+_PAUSE = 12  # frames: a longer gap between two timestamps is a pause in a recording, and no slow motion
 FRAMES_AT_ONCE = 16  # new frames that are made from one look at a gap; it bounds the memory
 Timed = tuple[Fraction, np.ndarray]  # a frame, after its time in seconds
 
@@ -96,8 +97,24 @@ def is_cut(a: Tensor, b: Tensor) -> bool:
     return bool(likeness < 0.45 and difference > 0.05)
 
 
+def _inside_borders(a: np.ndarray, b: np.ndarray) -> tuple[slice, slice]:
+    """The rows and columns of two frames without their borders: equal margins in which nothing changes."""
+    change = np.abs(resize(a, 144, 192).astype(int) - resize(b, 144, 192)).mean(2)
+    spans = []
+    for side, profile in zip(a.shape, (change.mean(1), change.mean(0))):
+        changes = profile > 0.05 * profile.max()
+        still = min(changes.argmax(), changes[::-1].argmax())
+        margin = math.ceil((still + 2) * side / len(profile)) if still else 0  # two more, as shrinking smears its edge
+        spans.append(slice(margin, side - margin))
+    rows, columns = spans
+    if a[rows, columns].size < 0.15 * a.size:  # no picture in a border, but a small thing before a fixed camera
+        return np.s_[:, :]
+    return rows, columns
+
+
 def cut_between(device: torch.device, a: np.ndarray, b: np.ndarray) -> bool:
-    thumbnails = [to_tensor(resize(image, 72, 96), device) for image in (a, b)]
+    inside = _inside_borders(a, b)
+    thumbnails = [to_tensor(resize(image[inside], 72, 96), device) for image in (a, b)]
     return is_cut(*thumbnails)
 
 
@@ -139,6 +156,17 @@ def drop_repeats(frames: Iterator[Timed]) -> Iterator[Timed]:
                 yield oldest
     if dropped:
         warn_once(f"replaced by motion: {counted(dropped, 'repeated frame')}; a folder as --output keeps repeats")
+
+
+def _hold_pauses(frames: Iterator[Timed], rate: Fraction, found: Callable[[Fraction], None]) -> Iterator[Timed]:
+    """Repeat the picture before a pause, one frame before its end. `found` is told of its seconds."""
+    last = None
+    for time, image in frames:
+        if last and time - last[0] > _PAUSE / rate:
+            found(time - last[0] - 1 / rate)
+            yield time - 1 / rate, last[1]
+        last = time, image
+        yield last
 
 
 class Gap(NamedTuple):
@@ -186,9 +214,17 @@ def gaps(
 
 
 def at_new_rate(
-    inbetween: Callable[..., list], device: torch.device, frames: Iterator[Timed], rate: Fraction, hold: Fraction
+    inbetween: Callable[..., list],
+    device: torch.device,
+    frames: Iterator[Timed],
+    rate: Fraction,
+    hold: Fraction,
+    done: Callable[[int], object] = int,
 ) -> Iterator[Timed]:
-    """(time, image) pairs at a new rate. The last frame lasts `hold` seconds."""
+    """(time, image) pairs at a new rate. The last frame lasts `hold` seconds.
+
+    `done` gets the count of each batch of frames once it has been used. One by one, they would upset the time left.
+    """
     count = 0
     for start, end, images in gaps(frames, hold, functools.partial(cut_between, device)):
         numbers = range(count, math.ceil(end * rate))  # of the new frames in this gap
@@ -197,6 +233,7 @@ def at_new_rate(
             seconds = [number / rate for number in numbers[first : first + FRAMES_AT_ONCE]]
             times = [max(float((second - start) / (end - start)), 0) for second in seconds]
             yield from zip(seconds, inbetween(images, times))
+            done(len(seconds))
 
 
 def check_no_leftover(folder: Path, count: int) -> None:
@@ -219,10 +256,10 @@ def write_frames(folder: Path, images: Iterable[np.ndarray], like: Path | None =
             path.replace(folder / path.name)
 
 
-def retime_clip(
+def retime_job(
     retime: Callable[..., Iterator[Timed]], factor: int, fps: float, input_fps: float, slow_motion: bool, job: Job
 ) -> None:
-    """Read a video or a folder of frames, and write what retime(frames, new rate, last frame's seconds) makes of it."""
+    """Read a video or a folder of frames, and write what `retime`, an `at_new_rate`, makes of it."""
     video = job.inputs.get("video")
     paths = list(job.inputs.values())
     if video:
@@ -239,10 +276,14 @@ def retime_clip(
         if not video and read_channels(paths[0]).profile:
             warn_once(f"{job.name}: the frames' colour profile is dropped in a video; a folder keeps it")
         stretch = new_rate / rate if slow_motion else 1
-        results = retime(drop_repeats(frames), new_rate, 1 / rate)
-        shown = progress(results, total=math.ceil(length * new_rate / rate), unit="frame")
-        timed = ((seconds * stretch, image) for seconds, image in shown)
-        write_video(job.outputs["video"], timed, new_rate / stretch, like=video, audio=not slow_motion)
+        with progress(total=math.ceil(length * new_rate / rate), unit="frame", miniters=1) as bar:
+
+            def lengthen(seconds: Fraction) -> None:
+                bar.total += round(seconds * new_rate)
+
+            results = retime(_hold_pauses(drop_repeats(frames), rate, lengthen), new_rate, 1 / rate, bar.update)
+            timed = ((seconds * stretch, image) for seconds, image in results)
+            write_video(job.outputs["video"], timed, new_rate / stretch, like=video, audio=not slow_motion)
     else:
         total = math.floor((length - 1) * new_rate / rate) + 1
         check_no_leftover(job.outputs["frames"], total)
@@ -250,8 +291,9 @@ def retime_clip(
             warn_frames_only(video)
         numbered = ((i / rate, image) for i, (_, image) in enumerate(frames))
         instant = Fraction(1, 10**9)  # so that the result ends at the last frame
-        shown = progress(retime(numbered, new_rate, instant), total=total, unit="frame")
-        write_frames(job.outputs["frames"], (image for _, image in shown), like=None if video else paths[0])
+        with progress(total=total, unit="frame", miniters=1) as bar:
+            images = (image for _, image in retime(numbered, new_rate, instant, bar.update))
+            write_frames(job.outputs["frames"], images, like=None if video else paths[0])
 
 
 def retime_files(inbetween: Callable[..., list], cfg: Any, device: torch.device) -> None:
@@ -260,5 +302,5 @@ def retime_files(inbetween: Callable[..., list], cfg: Any, device: torch.device)
         if rate and not 0.01 <= rate <= 50_000:
             raise UserError(f"{name}={rate}: a frame rate must be between 0.01 and 50000")
     retime = functools.partial(at_new_rate, inbetween, device)
-    work = functools.partial(retime_clip, retime, cfg.factor, cfg.fps, cfg.input_fps, cfg.slow_motion)
+    work = functools.partial(retime_job, retime, cfg.factor, cfg.fps, cfg.input_fps, cfg.slow_motion)
     predict_all(interp_jobs(cfg.input, cfg.output), work)

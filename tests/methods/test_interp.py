@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CPU, assert_same_run, finish, rows, shared, start, torchrun
+from helpers import CPU, ROOT, assert_same_run, finish, rows, shared, start, torchrun
 from skimage.metrics import structural_similarity
 from tiny_data import save, scene
 from torch.utils.data import default_collate
 
+import configurator
 import data
 import models
 import train_interp as interp
@@ -20,6 +21,7 @@ from toolbox.flow import backwarp, track_motion
 from toolbox.tensors import halve, to_float, to_image, to_tensor
 
 CLIP = data.Clip("a", "a", 0, range(9))
+PLAIN = {"published_layers": False, "weights": ""}  # the published layers pad to 64 or 128 pixels, and are slow
 
 
 @pytest.fixture
@@ -37,7 +39,7 @@ def error(a, b):
 
 
 def objective_and_batch(**settings):
-    cfg = interp.Config(**{"size": 24, "width": 4, "taps": 5, "any_t_share": 0, "lr": 5e-4} | settings)
+    cfg = interp.Config(**{"size": 24, "width": 4, "taps": 5, "any_t_share": 0, "lr": 5e-4} | PLAIN | settings)
     model = interp.build_model(cfg, {"trained_inner_steps": cfg.inner_steps}, False)
     return interp.Objective(model, cfg), default_collate([interp.Samples([CLIP], cfg)[i] for i in range(2)])
 
@@ -75,6 +77,23 @@ def test_a_small_fast_thing_is_tracked_and_its_background_stands_still():
     assert forward[:, :12].abs().max() < 0.1
 
 
+def test_lines_of_text_are_not_taken_for_their_neighbours():
+    page = np.full((200, 160, 3), 255, np.uint8)
+    for top in range(0, 200, 10):
+        page[top : top + 5] = 255 * np.random.default_rng(top).integers(2, size=(5, 160, 1))
+    frames = models.stack_frames([page[top : top + 128] for top in (0, 11, 22, 33)], CPU)
+    lost, found = (2 * track_motion(frames, scrolls)[0, 0, 0, :, 16:48].flatten(1) for scrolls in (False, True))
+    assert (found - torch.tensor([[0], [-11]])).abs().max() < 0.2 and (lost[1] + 11).abs().median() > 5
+
+
+def test_a_page_scrolls_to_its_target():
+    for seed in range(3):
+        _, a, b, _, target = data.make_collage(CLIP, (), seed, 1.0, True)
+        assert np.array_equal(target, b) and not np.array_equal(a, b)
+    cfg = interp.Config(page_share=1)
+    assert data.choose_collage(CLIP, cfg, np.random.default_rng(0))[0].source.is_page
+
+
 def test_splatting_moves_values_and_counts_holes_and_crowds():
     values, flow = torch.zeros(1, 1, 12, 20), torch.zeros(1, 2, 12, 20)
     values[..., 2:6], flow[:, 0, :, 2:6] = 1, 8
@@ -89,7 +108,7 @@ def test_stored_motion_is_flipped_and_reversed_with_its_frames(model):
     batch = default_collate([interp.Samples([CLIP], cfg)[i] for i in range(6)])
     frames, stored = to_float(batch["frames"])[:, :4], batch["motion"]
     if model == "splat":
-        fresh, stored = track_motion(frames)[:, :, 0].flatten(1), stored[:, :, 0].flatten(1)
+        fresh, stored = track_motion(frames, cfg.find_scrolls)[:, :, 0].flatten(1), stored[:, :, 0].flatten(1)
     else:
         fresh, stored = estimate_motion(frames, batch["t"].view(-1, 1, 1, 1))[:, 1], stored[:, 1]
     assert ((fresh - stored).abs().flatten(1).mean(1) < 0.15 * fresh.abs().flatten(1).mean(1)).all()
@@ -143,6 +162,51 @@ def test_the_authors_cain_weights_give_their_output():
     assert models.cain_from_authors({"state_dict": {"module.other": torch.zeros(1)}}) is None
 
 
+def test_an_authors_file_starts_a_run_and_an_untrained_start_is_named(script, capsys):
+    theirs = models.PublishedVoxelFlow(32).state_dict()
+    torch.save({"state_dict": theirs}, "theirs.pth")
+    flags = ["--inner_steps=1", "--max_steps=1", "--batch_size=1", "--debug", "--lr=0"]
+    script.train(*flags, "--init_from=theirs.pth", "--width=32", "--out_dir=theirs")
+    assert torch.equal(torch.load("theirs/debug/last.pt")["model"]["backbone.conv4.weight"], theirs["conv4.weight"])
+    assert "untrained" not in capsys.readouterr().err
+    script.train(*flags, "--model=voxelflow", "--out_dir=fresh")
+    assert "untrained backbone" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("model", "fixed"), [("voxelflow", "_bn"), ("rrin", "Mask"), ("sepconv", "moduleVertical")])
+def test_only_the_published_tensors_adapt(model, fixed):
+    settings = {"published_layers": True, "width": 1, "inner_steps": 1, "rates": "meta_sgd"}
+    objective, batch = objective_and_batch(model=model, **settings)
+    (weights,) = interp.adapt(objective.model, to_float(batch["frames"])[0, :4], objective.cfg)
+    assert [weight.shape for weight in weights.values()] == [rate.shape for rate in objective.model.rates]
+    assert any(fixed in name for name in objective.state_dict()) and not any(fixed in name for name in weights)
+
+
+def test_superslomos_loss_reads_its_flows_and_no_other_backbones():
+    objective, batch = objective_and_batch(model="superslomo", published_layers=True, loss="superslomo+2*vgg", width=1)
+    frames = to_float(batch["frames"])
+    parts = objective.model.backbone(frames[:, :4], batch["t"].view(-1, 1, 1, 1), parts=True)
+    terms = objective(batch)
+    torch.testing.assert_close(terms["superslomo"], models.superslomo_loss(parts, frames[:, 4], ""))
+    torch.testing.assert_close(terms["vgg"], 2 * models.vgg_loss(parts.frame, frames[:, 4], ""))
+    with pytest.raises(interp.UserError, match="--model=superslomo"):
+        objective_and_batch(loss="superslomo")
+
+
+@pytest.mark.parametrize("backbone", ["voxelflow", "superslomo", "rrin", "sepconv", "cain", "dain"])
+def test_a_published_preset_takes_a_step_at_its_real_width(backbone):
+    presets = [ROOT / "config/interp_savfi.py", *ROOT.glob(f"config/interp_savfi_{backbone}.py")]
+    flags = [*map(str, presets), "--size=16", "--inner_steps=1", "--weights="]
+    cfg = interp.Config(**configurator.parse(interp.Config, flags))
+    model = interp.build_model(cfg, {"trained_inner_steps": 1}, False)
+    first = next(reversed(models.adapted_parameters(model.backbone).values()))
+    before = first.detach().clone()
+    interp.Objective(model, cfg)(default_collate([interp.Samples([CLIP], cfg)[0]]))["loss"].backward()
+    interp.build_optimizer(model, cfg).step()
+    assert (cfg.model, cfg.width) == (backbone, 32) and 0 < (first - before).abs().max() < 2 * cfg.lr
+    assert all(parameter.grad is not None for parameter in model.parameters())  # or DDP would wait for it
+
+
 def test_ssim_agrees_with_scikit_image_and_losses_add_up():
     a, b = scene(0, 64), scene(0, 64, 1)
     expected = structural_similarity(
@@ -150,8 +214,8 @@ def test_ssim_agrees_with_scikit_image_and_losses_add_up():
     )
     terms = interp.loss_terms(to_tensor(a, CPU), to_tensor(b, CPU), interp.Config(loss="2*L1 + 1e-1*SSIM"))
     assert terms["loss"].item() == pytest.approx(2 * np.abs(a / 255 - b / 255).mean() + 0.05 * (1 - expected), abs=1e-5)
-    with pytest.raises(interp.UserError, match="vgg"):
-        interp.loss_weights("1*l1+vgg")
+    with pytest.raises(interp.UserError, match="gan"):
+        interp.loss_weights("1*l1+gan")
 
 
 @pytest.mark.parametrize(

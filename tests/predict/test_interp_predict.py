@@ -6,13 +6,14 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from helpers import refusal
+from helpers import CPU, ROOT, refusal
 from PIL import Image, ImageCms
 from tiny_data import save, scene
 
 import data
 import models
 import train_interp as interp
+from predict.interp import cut_between
 from toolbox.images import read_image
 from toolbox.tiles import in_tiles
 from toolbox.video import read_video, write_video
@@ -96,6 +97,48 @@ def test_nothing_is_blended_across_a_cut(script, darker):
     script.predict("in")
     frames = [read_image(path) for path in sorted(Path("result").iterdir())]
     assert np.array_equal(frames[3], frames[2]) and error(frames[1], sliding(2)[0] // darker) < 1.5 / darker + 0.2
+
+
+@pytest.mark.parametrize(("margins", "colour", "darker"), [((40, 0), 0, 1), ((0, 110), 0, 1), ((20, 60), 255, 6)])
+def test_a_cut_is_judged_inside_the_borders(margins, colour, darker):
+    shots = [*sliding(0, 4), scene(5, 160)[40:104, 40:136]]
+    padding = [(margin, margin) for margin in (*margins, 0)]
+    a, b, c = (np.pad(shot // darker, padding, constant_values=colour) for shot in shots)
+    assert cut_between(CPU, b, c) and not cut_between(CPU, a, b)
+
+
+def test_a_thing_that_appears_before_a_fixed_camera_is_no_cut():
+    a, b = sliding(0, 0)
+    b[22:42, 38:58] = scene(5, 160)[:20, :20]
+    assert not cut_between(CPU, a, b)
+
+
+@pytest.mark.parametrize(("pixels", "tile"), [(7000, 1280), (3000, 1280), (7000, 48)])
+def test_deciding_small_keeps_the_detail_of_the_full_size(pixels, tile):
+    grain = np.random.default_rng(0).integers(-20, 20, (192, 192, 1))  # which shrinking would lose
+    picture = (scene(0, 192) + grain).clip(0, 255).astype(np.uint8)
+    *images, truth = (picture[:127, shift : shift + 155] for shift in (0, 12, 24, 36, 16))
+    model, cfg = interp.load(decide_pixels=pixels, tile=tile)
+    with mock.patch.object(models, "track_motion", wraps=models.track_motion) as track:
+        (frame,) = interp.inbetween(model, cfg, images, [1 / 3])
+    assert track.call_args.args[0][0, 0, 0].numel() <= pixels
+    assert error(frame, truth) < 4  # the grain alone is 10
+
+
+def test_the_rule_for_captions_can_be_turned_off():
+    images = sliding(0, 8, 16, 24)
+    for image in images:
+        image[20:44, 48] = 255
+    for wanted in (True, False):
+        with mock.patch.object(models, "overlay_logits", wraps=models.overlay_logits) as rule:
+            interp.inbetween(*interp.load(pin_captions=wanted), images)
+        assert rule.called == wanted
+
+
+def test_the_weights_of_release_0_2_give_their_old_frames():
+    model, cfg = interp.load(ROOT / "weights/0.2/interp.pt")
+    (frame,) = interp.inbetween(model, cfg, [scene(3, 96, time) for time in (-3, 0, 3, 6)], times=[1 / 3])
+    assert psnr(frame, scene(3, 96, 1)) == pytest.approx(27.64, abs=0.01) and cfg.decide_pixels == 0
 
 
 def test_tiles_leave_no_seams():

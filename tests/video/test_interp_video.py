@@ -9,8 +9,9 @@ from helpers import CPU, refusal
 from tiny_data import probe, save, scene, write_video
 
 import predict.interp
+import toolbox.video
 import train_interp as interp
-from predict.interp import drop_repeats
+from predict.interp import at_new_rate, drop_repeats
 from toolbox.video import video_length
 
 
@@ -90,6 +91,25 @@ def test_progress_knows_its_total(script):
     with mock.patch.object(predict.interp, "progress", wraps=predict.interp.progress) as progress:
         script.predict(source, "--output=out.mp4", "--fps=60")
     assert progress.call_args.kwargs["total"] == len(probe("out.mp4")[0]) == 8
+
+
+def test_progress_counts_whole_gaps():
+    """Or the first frame would seem to cost as much as its whole gap."""
+    events = []
+    frames = ((Fraction(i), image) for i, image in enumerate(sliding(0, 2, 4)))
+    for _ in at_new_rate(lambda images, times: times, CPU, frames, Fraction(4), Fraction(1), events.append):
+        events.append("frame")
+    assert events == (["frame"] * 4 + [4]) * 3
+
+
+def test_a_pause_in_a_recording_is_held(script):
+    places = [*range(6), *range(46, 52)]
+    frames = zip((Fraction(i, 25) for i in places), sliding(*range(0, 24, 2)))
+    toolbox.video.write_video(Path("in.mp4"), frames, Fraction(25), like=None)
+    script.predict("in.mp4", "--output=out.mp4")
+    views = sliding(*range(23))
+    shifts = [np.argmin([error(frame, view) for view in views]) for frame in probe("out.mp4")[0]]
+    assert shifts == [*range(10), *[10] * 81, *range(11, 23), 22]
 
 
 def test_fine_tuning_on_one_video_holds_a_stretch_out(script):
