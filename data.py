@@ -44,6 +44,7 @@ from toolbox.annotations import (
     report_census,
     street_classes,
 )
+from toolbox.augment import corner_near_outline, draw_jitter, paste_objects, turn_at_random, vary_exposure
 from toolbox.backbones import frozen_dino
 from toolbox.cache import cached, stored
 from toolbox.coco import describe_segments, number_instances, paint_segments, write_panoptic, write_panoptic_summaries
@@ -96,9 +97,10 @@ from toolbox.labels import (
     without_labels,
 )
 from toolbox.messages import progress, say, some, warn_of_kind, warn_on_rank_0, warn_once
+from toolbox.microscopy import is_colourless, looks_blank, read_specimen
 from toolbox.outlines import Outlined, find_outlined, list_objects, outline_pixels, read_outlines
 from toolbox.process import ignore_signals, keep_freed_memory, on_stop_signals, takes_cuda
-from toolbox.quality import count_matches, panoptic_quality
+from toolbox.quality import count_matches, panoptic_quality, say_outcome
 from toolbox.ranks import gather, interleave, meet_ranks
 from toolbox.records import save_scores
 from toolbox.rig import (
@@ -127,7 +129,7 @@ from toolbox.rig import (
 )
 from toolbox.runs import OPERATIONAL, Run
 from toolbox.scenes import SCENE_CLASSES, TRAIN_SEED, VAL_SEED, draw_scene, make_scene
-from toolbox.segments import Category, Panoptic, from_maps, thing_flags
+from toolbox.segments import Category, Panoptic, from_maps, relative_depths, thing_flags
 from toolbox.simulator import facts_of_rig, random_backdrop, read_backdrop, simulated_scene
 from toolbox.splits import hold_out, load_splits, say_found
 from toolbox.surveys import (
@@ -1299,6 +1301,10 @@ def require_scenes(name: str, for_eval: bool) -> tuple[list[Scene], list[Scene]]
     return train, val
 
 
+def street_categories(table: str) -> list[Category]:
+    return [Category(ids[0], name, int(name in STREET_THINGS)) for name, ids in street_classes(table)]
+
+
 def read_categories(root: Path | None) -> list[Category]:
     if root is None:
         return [Category(i + 1, name, int(name not in ("sky", "ground"))) for i, name in enumerate(SCENE_CLASSES)]
@@ -1309,8 +1315,7 @@ def read_categories(root: Path | None) -> list[Category]:
         except (KeyError, TypeError) as error:
             raise UserError(f"{labels}: its categories lack an id, a name or isthing ({error!r})") from error
     if street := child(root, "leftImg8bit", "data_2d_raw"):
-        table = CITYSCAPES if street.name == "leftImg8bit" else KITTI_360
-        return [Category(ids[0], name, int(name in STREET_THINGS)) for name, ids in street_classes(table)]
+        return street_categories(CITYSCAPES if street.name == "leftImg8bit" else KITTI_360)
 
     class_list = root / "classes.txt"
     has_class_maps = child(root, "images") and child(root, "classes")
@@ -1375,6 +1380,21 @@ def split_scenes(cfg: Any) -> tuple[list[Scene], list[Scene]]:
     return train, val
 
 
+def shots_and_pool(scenes: list[Scene], cfg: Any) -> tuple[list[Scene], list[Scene]]:
+    """The scenes that train with their true labels, and the others that have pseudo-labels."""
+    limit = cfg.max_samples or None
+    shots = choose_shots(scenes, cfg.shots)[:limit]
+    if not shots:
+        raise UserError(f"{cfg.data}: --shots={cfg.shots} gives no labelled training image")
+    if not cfg.pseudo_labels:
+        return shots, []
+    if cfg.stage == 1:
+        raise UserError("pseudo-labels are for the student; add --stage=2")
+    taken = {shot.name for shot in shots}
+    others = stable_order([scene for scene in scenes if scene.name not in taken], lambda scene: scene.name)
+    return shots, pseudo_labelled(others, find_folder(cfg.pseudo_labels))[:limit]
+
+
 def pseudo_labelled(scenes: list[Scene], folder: Path) -> list[Scene]:
     """The scenes that predict labelled in `folder`, with those labels in place of any of their own."""
     labels = coco_labels(folder / "panoptic.json", folder / "panoptic")
@@ -1415,10 +1435,17 @@ def read_scene(scene: Scene, categories: Sequence[Category]) -> tuple[np.ndarray
     if isinstance(scene.image, int):
         image, _ = draw_scene(make_scene(scene.image, SCENE_SIZE), SCENE_SIZE)
     else:
-        image = read_image(scene.image)
+        image = read_specimen(scene.image)
     label = read_panoptic(scene, categories, (image.shape[0], image.shape[1]))
     check_sizes(image, scene.image, label.ids, scene.label)
     return image, label
+
+
+def read_scenes(scenes: Iterable[Scene], categories: Sequence[Category]) -> Iterator[tuple[np.ndarray, Panoptic]]:
+    """Those that can be read. Training names the others."""
+    for scene in scenes:
+        with contextlib.suppress(BadFile):
+            yield read_scene(scene, categories)
 
 
 # What the shots hold
@@ -1460,6 +1487,16 @@ def take_census(shots: list[Scene], categories: tuple) -> Census:
     return census
 
 
+def common_look(shots: list[Scene], categories: tuple) -> dict[str, bool]:
+    """Whether the first shots are all grey; and if so, whether none of them could be taken for noise."""
+    skips_blank = True
+    for image, _ in read_scenes(shots[:16], categories):
+        if not is_colourless(image):
+            return {"grey": False, "skips_blank": False}
+        skips_blank &= not looks_blank(image)
+    return {"grey": True, "skips_blank": skips_blank}
+
+
 # Training views
 
 
@@ -1491,21 +1528,6 @@ def to_maps(ids: np.ndarray, classes: np.ndarray, crowd: np.ndarray, categories:
     instances = np.where(thing_flags(categories)[classes], np.arange(len(classes)), 0)  # [segments + 1]
     instances[crowd | (classes < 0)] = -1
     return classes.astype(np.int16).take(ids), instances.astype(np.int32).take(ids)
-
-
-def turn_at_random(image: np.ndarray, ids: np.ndarray, rng: np.random.Generator, turns: bool) -> tuple:
-    """Mirrored or not; with `turns`, in any of the eight ways to lay a picture down."""
-    mirror, upside_down, transpose = rng.random(3) < 0.5
-    if mirror:
-        image = image[:, ::-1]
-        ids = ids[:, ::-1]
-    if turns and upside_down:
-        image = image[::-1]
-        ids = ids[::-1]
-    if turns and transpose:
-        image = image.swapaxes(0, 1)
-        ids = ids.T
-    return image, ids
 
 
 def draw_view(
@@ -1553,28 +1575,32 @@ def draw_window(
 @cached
 @stored  # a run draws each view many times; 9 bytes a pixel
 def cached_view(
-    scene: Scene, categories: tuple, seed: tuple, view: tuple, min_zoom: float, turns: bool, scale: float = 0
+    scene: Scene,
+    categories: tuple,
+    seed: tuple,
+    view: tuple,
+    min_zoom: float,
+    turns: bool,
+    scale: float = 0,
+    pasting: float = 0,
+    donor: Scene | None = None,
 ) -> tuple[np.ndarray, ...]:
-    """The view that a seed gives; with a `scale`, the window."""
+    """The view that a seed gives; with a `scale`, the window. With `pasting`, half have objects of `donor` too."""
     rng = np.random.default_rng(seed)
-    if scale:
-        return draw_window(scene, categories, rng, view, min_zoom, turns, scale)
-    return draw_view(scene, categories, rng, view, min_zoom, turns)
+
+    def draw(source: Scene) -> tuple[np.ndarray, ...]:
+        if scale:
+            return draw_window(source, categories, rng, view, min_zoom, turns, scale)
+        return draw_view(source, categories, rng, view, min_zoom, turns)
+
+    drawn = draw(scene)
+    return paste_objects(drawn, draw(donor or scene), rng, pasting) if pasting and rng.random() < 0.5 else drawn
 
 
-def vary_exposure(image: np.ndarray, rng: np.random.Generator, amount: float) -> np.ndarray:
-    """As another instrument would record it: another gamma, gain, black level and noise."""
-    levels = (image / np.float32(255)) ** math.exp(0.15 * amount * rng.uniform(-1, 1))
-    gain = math.exp(amount * rng.uniform(-0.8, 1.6))
-    levels *= min(gain, max(1.2 / max(float(levels.max()), 0.01), 1))  # little of it burns out
-    black = 0.2 * amount * rng.random() ** 3  # this and the noise are mostly slight
-    noise = 0.1 * amount * rng.random() ** 3 * float(levels.max())
-    levels = black + (1 - black) * levels + noise * rng.standard_normal((*image.shape[:2], 1), np.float32)
-    return (255 * levels).round().clip(0, 255).astype(np.uint8)
-
-
-def draw_jitter(rng: np.random.Generator, amount: float) -> np.ndarray:
-    return (amount * rng.uniform(-1, 1, 4) * [1, 1, 1, 0.25]).astype(np.float32)  # brightness ... hue
+@cached
+def cached_depths(*which: Any) -> np.ndarray:
+    """Of the instances in `cached_view(*which)`."""
+    return relative_depths(cached_view(*which)[2]).astype(np.float16)
 
 
 def student_targets(classes: np.ndarray, instances: np.ndarray, crop: tuple, sigma: int) -> dict:

@@ -16,7 +16,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -71,6 +71,7 @@ from toolbox.segments import (
     PEAK_WINDOW,
     Category,
     Panoptic,
+    flood,
     from_maps,
     fuse,
     group,
@@ -81,6 +82,7 @@ from toolbox.segments import (
     thing_flags,
 )
 from toolbox.simulator import grey_robot, paint_scene, paint_scenes, robot_in_cells, with_and_without_robot
+from toolbox.spino import SpinoNet, spino_from_authors
 from toolbox.surveys import (
     LEVELS,
     LINE_DEPTHS,
@@ -116,7 +118,10 @@ __getattr__ = moved_names(globals())  # names that now live in other files
 
 def from_authors(loaded: dict) -> dict:
     """A published network's weight file as a checkpoint of ours. Anything else passes through."""
-    return harmonizer_from_authors(loaded) or _interp_from_authors(loaded) or _mossnet_from_authors(loaded) or loaded
+    for read in (harmonizer_from_authors, _interp_from_authors, _mossnet_from_authors, _spino_checkpoint):
+        if checkpoint := read(loaded):
+            return checkpoint
+    return loaded
 
 
 # ---- Harmonization: white-box filters, and networks that read their arguments off a composite
@@ -1374,7 +1379,19 @@ class Segmenter(nn.Module):
     categories: list[Category]
     pixel_scale = 1.0  # the network's pixels for each pixel of a training image
     tiled = False  # True: any image is seen at that scale, in tiles; False: it is scaled to the view
+    grey = False  # True: it has seen no colour
+    skips_blank = False  # True: no training image looked like noise, so one that does is empty
+    thresholds: dict[str, float] = {}  # those that were chosen on the shots
     class_layer: str  # the name of the layer that has one output for each class
+
+    def know(self, facts: dict) -> None:
+        """Take what was learned of the training data."""
+        self.categories = [Category(*category) for category in facts["categories"]]
+        self.pixel_scale = facts.get("pixel_scale", 1.0)
+        self.tiled = facts.get("tiled", False)
+        self.grey = facts.get("grey", False)
+        self.skips_blank = facts.get("skips_blank", False)
+        self.thresholds = facts.get("thresholds", {})  # the same dict, so a checkpoint holds what is chosen later
 
     def adopt(self, weights: dict[str, Tensor], old_facts: dict) -> dict[str, Tensor]:
         """Another run's weights, for our classes: those of the same name keep theirs, and the others start fresh."""
@@ -1438,7 +1455,7 @@ class Teacher(Segmenter):
 
     def __init__(
         self,
-        backbone: Dino,
+        backbone: Any,
         classes: int,
         hidden: int,
         detail: int,
@@ -1448,7 +1465,7 @@ class Teacher(Segmenter):
         contrast_window: int = 0,
     ) -> None:
         super().__init__()
-        self.backbone = backbone
+        self.backbone = backbone.requires_grad_(False).eval()
         self.classes = classes
         self.normed = normed  # False: the features before DINOv2's last LayerNorm
         self.contrast_window = contrast_window
@@ -1456,6 +1473,17 @@ class Teacher(Segmenter):
         self.semantic = PointHead(backbone.width, 2 * detail, hidden, classes, semantic_widths)
         self.boundary = PointHead(backbone.width, 2 * detail, hidden, 1, boundary_widths)
         self.class_layer = f"semantic.rest.{len(self.semantic.rest) - 1}"
+
+    def train(self, mode: bool = True) -> "Teacher":
+        super().train(mode)
+        self.backbone.eval()  # its features are cached, so it may have no dropout and no changing statistics
+        return self
+
+    def encode(self, image: Tensor) -> Tensor:
+        """The backbone's features. Any module with a `width` will do; all but DINOv2 get a normalised image."""
+        if isinstance(self.backbone, Dino):
+            return self.backbone(image, self.normed)
+        return self.backbone(imagenet_normalize(image))
 
     def standardize(self, pixels: Tensor) -> Tensor:
         if self.contrast_window:
@@ -1483,7 +1511,7 @@ class Teacher(Segmenter):
         """Probabilities [classes + 1, height, width] of class and of interior, on a grid over image [1, 3, H, W]."""
         centres = pixel_grid(height, width, image).view(1, -1, 2) + 0.5
         places = centres / constant([width, height], centres)
-        logits = self(self.backbone(image, self.normed), image, places, places)[0]  # [height * width, classes + 1]
+        logits = self(self.encode(image), image, places, places)[0]  # [height * width, classes + 1]
         probabilities = torch.cat([logits[:, :-1].softmax(1), logits[:, -1:].sigmoid()], 1)
         return probabilities.T.unflatten(1, (height, width))
 
@@ -1539,6 +1567,48 @@ class Student(Segmenter):
         return [head(hidden).float() for head in (self.semantic, self.centre, self.offset)]
 
 
+class PublishedStudent(SpinoNet, Segmenter):
+    """Stage 2 as published: two decoders on DINOv2, with or without the ViT-Adapter. In and out as `Student`."""
+
+
+AnyStage = Teacher | Student | PublishedStudent
+
+
+def _spino_checkpoint(loaded: dict) -> dict | None:
+    """An authors' student, or {"heads": [the contents of their two files of stage 1]}, as a checkpoint of ours."""
+    weights: dict[str, Tensor] = {}
+    for content in loaded.get("heads", [loaded]):
+        weights |= spino_from_authors(content) or {}
+    if not weights:
+        return None
+    config: dict = {"object_size": 0, "crop": 0}
+    if "semantic_head.semconv_guda.bias" in weights:
+        features = weights["semantic_head.upconvs_0.4.0.weight"].shape[1]
+        classes = len(weights["semantic_head.semconv_guda.bias"])
+        config |= {"stage": 2, "width": 16, "sigma": 8, "max_instances": 200, "min_area": 0.0}
+        config |= {"student": "decoders", "view": (504, 1008) if classes == 19 else (378, 1400)}
+        if "adapter.level_embed" in weights:
+            config |= {"student": "adapter", "view": (448, 896) if classes == 19 else (448, 1344)}
+    elif "semantic.first.weight" in weights and "boundary.first.weight" in weights:
+        features = weights["semantic.first.weight"].shape[1]
+        classes = len(weights["semantic.rest.4.bias"])
+        config |= {"semantic_widths": (300, 300, 200), "boundary_widths": (600, 600, 400), "detail": 0, "normed": False}
+        config |= {"scales": (1, 2, 3), "boundary_scales": (3, 4, 5), "interior": 0.93, "boundary_loss": "plain"}
+        config["view"] = (1008, 2016) if classes == 19 else (378, 1400)
+    else:
+        raise UserError("this is one of SPINO's two heads; docs/panoptic.md shows how to join them in one file")
+    sizes = {width: size for size, (width, _) in Dino.SIZES.items()}
+    if classes not in (19, 14) or features not in sizes:
+        raise UserError("of SPINO's files, only those for Cityscapes' 19 classes or KITTI-360's 14 can be read")
+    config["backbone"] = size = sizes[features]
+    backbone = Dino(size, "" if size == "tiny" else f"facebook/dinov2-{size}")
+    weights |= backbone.state_dict(prefix="backbone.")
+    categories = data.street_categories(data.CITYSCAPES if classes == 19 else data.KITTI_360)
+    facts = {"categories": [list(category) for category in categories]}
+    stamp = {"format": 1, "task": "panoptic", "release": RELEASE, "step": 0}
+    return stamp | {"config": config, "facts": facts, "model": weights}
+
+
 # From a picture of any size to its segments. The image is resized to the network's view, and its maps may be finer.
 
 CONV_TILE = 512  # pixels: without DINOv2, a tile need not be the size of a training view
@@ -1555,12 +1625,22 @@ class SegmentSettings(Protocol):
     boundary_scales: tuple[int, ...]
     mirror: bool
     snap: int
-    interior: float
+    interior: float | None
     sigma: int
     max_instances: int
-    min_area: float
+    min_area: float | None
     min_stuff_area: float
-    min_confidence: float
+    min_confidence: float | None
+
+    @property
+    def boundary_loss(self) -> str: ...
+
+
+def thresholds_of(model: AnyStage, cfg: SegmentSettings) -> dict[str, float]:
+    """Those that are given, else those that were chosen on the shots, else ones that remove nothing."""
+    given = {"interior": cfg.interior, "min_confidence": cfg.min_confidence, "min_area": cfg.min_area}
+    neutral = {"interior": 0.5, "min_confidence": 0.0, "min_area": 0.0}
+    return neutral | model.thresholds | {name: value for name, value in given.items() if value is not None}
 
 
 def view_size(height: int, width: int, cfg: SegmentSettings) -> list[int]:
@@ -1570,12 +1650,12 @@ def view_size(height: int, width: int, cfg: SegmentSettings) -> list[int]:
     return [max(round(side * scale), 1) for side in (height, width)]
 
 
-def tile_scale(model: Teacher | Student, cfg: SegmentSettings) -> float:
+def tile_scale(model: AnyStage, cfg: SegmentSettings) -> float:
     """The network's pixels for each of the image's, if it predicts in tiles; else 0."""
     return cfg.pixel_scale or (model.pixel_scale if model.tiled and cfg.object_size else 0)
 
 
-def fineness(model: Teacher | Student, cfg: SegmentSettings) -> float:
+def fineness(model: AnyStage, cfg: SegmentSettings) -> float:
     """The pixels of the maps for each pixel of the network's view. Maps are never finer than the image."""
     scale = tile_scale(model, cfg)
     finest = 1.0
@@ -1585,7 +1665,7 @@ def fineness(model: Teacher | Student, cfg: SegmentSettings) -> float:
 
 
 def network_maps(
-    model: Teacher | Student,
+    model: AnyStage,
     image: np.ndarray,
     view: list[int],
     size: list[int],
@@ -1603,7 +1683,7 @@ def network_maps(
     return resize_maps(maps, tuple(size))[0]
 
 
-def picture_maps(model: Teacher | Student, cfg: SegmentSettings, device: torch.device, image: np.ndarray) -> Tensor:
+def picture_maps(model: AnyStage, cfg: SegmentSettings, device: torch.device, image: np.ndarray) -> Tensor:
     """The maps of a whole scene, or of one tile."""
     height, width = image.shape[:2]
     fine = fineness(model, cfg)
@@ -1613,12 +1693,12 @@ def picture_maps(model: Teacher | Student, cfg: SegmentSettings, device: torch.d
     else:
         view = view_size(height, width, cfg)
         size = [min(side, math.ceil(shown * fine)) for side, shown in zip(image.shape, view)]
-        if isinstance(model, Student):
+        if not isinstance(model, Teacher):
             size = view
     maps = network_maps(model, image, view, size, cfg, device)
     if cfg.mirror and (isinstance(model, Teacher) or tile_scale(model, cfg)):
-        mirrored = network_maps(model, image[:, ::-1], view, size, cfg, device).flip(2)
-        if isinstance(model, Student):
+        mirrored = network_maps(model, image[:, ::-1].copy(), view, size, cfg, device).flip(2)
+        if not isinstance(model, Teacher):
             mirrored[-1] *= -1  # dx
         maps = (maps + mirrored) / 2
     if cfg.snap:
@@ -1628,10 +1708,13 @@ def picture_maps(model: Teacher | Student, cfg: SegmentSettings, device: torch.d
     return maps
 
 
-def image_maps(
-    model: Teacher | Student, image: np.ndarray, cfg: SegmentSettings, device: torch.device
-) -> Iterator[Tensor]:
+def image_maps(model: AnyStage, image: np.ndarray, cfg: SegmentSettings, device: torch.device) -> Iterator[Tensor]:
     """An image's maps in bands of rows, so that a large one's class probabilities are never held all at once."""
+    if model.grey and not data.is_colourless(image):
+        warn_once("the model knows only grey pictures, so each pixel's brightest channel is read; --channel picks one")
+        image = image.max(2, keepdims=True).repeat(3, 2)
+    if model.skips_blank and data.looks_blank(image):
+        image = np.zeros_like(image)
     run = functools.partial(picture_maps, model, cfg, device)
     height, width = image.shape[:2]
     scale = tile_scale(model, cfg)
@@ -1646,7 +1729,7 @@ def image_maps(
         return
     fine = fineness(model, cfg)
     image = data.resize(image, max(round(height * scale * fine), 1), max(round(width * scale * fine), 1))
-    view = cfg.view if isinstance(model.backbone, Dino) else (CONV_TILE, CONV_TILE)
+    view = cfg.view if isinstance(model, Teacher) or isinstance(model.backbone, Dino) else (CONV_TILE, CONV_TILE)
     tile = [max(round(side * fine), 4) for side in view]
     overlap = max(min(round(TILE_OVERLAP * fine), min(tile) // 4), 1)
     yield from blend_tiles(run, image, tile, overlap)
@@ -1666,7 +1749,7 @@ def join_bands(bands: Iterable[Tensor], count: int) -> tuple[np.ndarray, np.ndar
 
 
 def to_segments(
-    model: Teacher | Student, bands: Iterable[Tensor], size: tuple, cfg: SegmentSettings
+    model: AnyStage, bands: Iterable[Tensor], size: tuple, cfg: SegmentSettings
 ) -> tuple[Panoptic, np.ndarray]:
     """Segments at the image's `size`, and each one's mean class probability. Instances are found across all tiles."""
     is_thing = thing_flags(model.categories)
@@ -1675,8 +1758,12 @@ def to_segments(
     tiled = tile_scale(model, cfg) > 0
     fine = fineness(model, cfg)
     unit_area = math.prod(cfg.view) * fine**2 if tiled else classes.size  # of which the minimum areas are shares
-    if isinstance(model, Teacher):
-        instances = fuse(classes, (extra[0] > cfg.interior).numpy(), is_thing, cfg.min_area * unit_area)
+    limits = thresholds_of(model, cfg)
+    min_core = limits["min_area"] * unit_area
+    if isinstance(model, Teacher) and cfg.boundary_loss == "depth":
+        instances = flood(classes, extra[0].numpy(), is_thing, limits["interior"], min_core / 2)
+    elif isinstance(model, Teacher):
+        instances = fuse(classes, (extra[0] > limits["interior"]).numpy(), is_thing, min_core)
     else:
         centre = extra[:1]
         offset = extra[1:].mul_(cfg.sigma * fine)  # in pixels of the maps
@@ -1690,11 +1777,46 @@ def to_segments(
     # Void: segments that are small or unsure, and the thing pixels that found no instance.
     areas = np.bincount(ids.ravel(), minlength=len(kinds))
     confidences = np.bincount(ids.ravel(), confidence.ravel(), len(kinds)) / areas.clip(min=1)
-    min_areas = unit_area * np.where(is_thing[kinds], cfg.min_area, cfg.min_stuff_area)
-    kept = (areas >= min_areas) & (confidences >= cfg.min_confidence) & ~crowd
+    min_areas = unit_area * np.where(is_thing[kinds], limits["min_area"], cfg.min_stuff_area)
+    kept = (areas >= min_areas) & (confidences >= limits["min_confidence"]) & ~crowd
     ids[~kept[ids]] = 0
     ids = data.resize(ids, size[0], size[1], nearest=True)
     return Panoptic(ids, kinds, np.zeros_like(crowd)), confidences
+
+
+_CANDIDATES = {  # for the thresholds, in the order in which they are chosen
+    "min_confidence": (0.0, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95),
+    "min_area": tuple(2.0**power for power in range(-14, -6)),
+    "interior": (0.2, 0.35, 0.5, 0.65, 0.8, 0.9),
+}
+_FITTING_PIXELS = 2_000_000  # of maps; further shots are not looked at
+
+
+def fit_thresholds(model: AnyStage, shots: Iterable[tuple], cfg: SegmentSettings, device: torch.device) -> None:
+    """Choose model.thresholds, for the settings that are None, one after the other by the PQ of (image, label)s.
+
+    The shots are learned by heart, and show too few false objects. So of the values that do well, the strictest wins.
+    """
+    maps = []
+    truths = []  # at the size of the maps
+    for image, label in shots:
+        bands = [band.cpu() for band in image_maps(model, image, cfg, device)]
+        ids = data.resize(label.ids, sum(band.shape[1] for band in bands), bands[0].shape[2], nearest=True)
+        maps.append(bands)
+        truths.append(label._replace(ids=ids))
+        if sum(truth.ids.size for truth in truths) >= _FITTING_PIXELS:
+            break
+
+    model.thresholds.clear()
+    for name in [name for name in _CANDIDATES if getattr(cfg, name) is None]:
+        scores = {}
+        for value in _CANDIDATES[name]:
+            model.thresholds[name] = value
+            guesses = [to_segments(model, bands, truth.ids.shape, cfg)[0] for bands, truth in zip(maps, truths)]
+            counts = list(map(data.count_matches, guesses, truths))
+            scores[value] = data.panoptic_quality(counts, model.categories)["pq"]
+        model.thresholds[name] = max(value for value, pq in scores.items() if pq >= max(scores.values()) - 0.25)
+    say("chosen on the shots: " + " ".join(f"--{name}={value:.3g}" for name, value in model.thresholds.items()))
 
 
 # ---- Shape. A model maps an image to a curve: a polynomial in arc length s, in metres in the robot's base frame

@@ -1,4 +1,4 @@
-"""Segments from maps: connected parts, fusion by cores, and grouping by centres."""
+"""Segments from maps: connected parts, fusion by cores, flooding, and grouping by centres."""
 
 import itertools
 from collections.abc import Sequence
@@ -165,17 +165,50 @@ def find_rims(cores: np.ndarray) -> np.ndarray:
     return (cores > 0) & ~enclosed
 
 
+def _grow(cores: np.ndarray, blobs: np.ndarray) -> None:
+    """A blob's pixels that are in no core join its nearest core, whose nearest pixel is always on its rim."""
+    rim = np.argwhere(find_rims(cores))  # [N, 2]: (y, x)
+    loose = np.argwhere((blobs > 0) & (cores == 0))
+    cores[*loose.T] = share_out(blobs, loose, loose, rim, owners=cores[*rim.T])
+
+
 def fuse(classes: np.ndarray, interior: np.ndarray, is_thing: np.ndarray, min_core: float) -> np.ndarray:
     """Instance numbers [H, W], 0 on stuff. Each blob of a thing class is shared out among its interior cores."""
-    on_thing = is_thing[classes]
-    blobs = np.where(on_thing, components(classes) + 1, 0)
+    blobs = np.where(is_thing[classes], components(classes) + 1, 0)
     cores = find_cores(blobs, interior, min_core)
-
-    # The pixels in no core join the nearest core of their blob, whose nearest pixel is always on its rim.
-    rim = np.argwhere(find_rims(cores))  # [N, 2]: (y, x)
-    loose = np.argwhere(on_thing & (cores == 0))
-    cores[*loose.T] = share_out(blobs, loose, loose, rim, owners=cores[*rim.T])
+    _grow(cores, blobs)
     return cores
+
+
+def flood(classes: np.ndarray, depth: np.ndarray, is_thing: np.ndarray, level: float, min_core: float) -> np.ndarray:
+    """As `fuse`, for a map of depths: the cores that are deeper than `level` grow outwards in steps, as in a watershed.
+
+    Two objects then meet in the valley between them, and one that does not reach `level` gets its core further down.
+    """
+    blobs = np.where(is_thing[classes], components(classes) + 1, 0)
+    cores = find_cores(blobs, depth > level, min_core)
+    for share in (2 / 3, 1 / 3):
+        _grow(cores, find_cores(blobs, depth > share * level, min_core))
+    _grow(cores, blobs)
+    return cores
+
+
+def relative_depths(instances: np.ndarray) -> np.ndarray:
+    """Each pixel's distance from its instance's outline, as a share of the largest in that instance. 0 outside."""
+    numbers = instances.clip(min=0)
+    inside = (numbers > 0) & ~find_rims(np.pad(numbers, 1, "edge"))[1:-1, 1:-1]  # the picture's edge is no outline
+    distances = np.where(numbers > 0, np.float32(0.5), 0)
+    for ring in range(max(numbers.shape)):  # peel one off at a time
+        if not inside.any():
+            break
+        distances += inside
+        padded = np.pad(inside, 1, "edge")
+        across = padded[:, :-2] & padded[:, 1:-1] & padded[:, 2:]
+        down = padded[:, 1:-1] if ring % 2 else across  # a cross and a square in turn make nearly a disc
+        inside = across[1:-1] & down[:-2] & down[2:]
+    largest = np.full(numbers.max() + 1, 0.5, np.float32)
+    np.maximum.at(largest, numbers.ravel(), distances.ravel())
+    return distances / largest[numbers]
 
 
 MIN_PEAK = 0.1  # of the heat map, for a centre
