@@ -14,6 +14,7 @@ It also hands the scripts what they use of toolbox/: splits, files, images, cach
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import json
 import math

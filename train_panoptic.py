@@ -2,15 +2,16 @@
 
 The paper is Kaeppeler et al., "SPINO" (ICRA 2024):
 
-    python train_panoptic.py config/panoptic_cityscapes.py --data=cityscapes
-    python train_panoptic.py --mode=predict --input=cityscapes --output=pseudo
-    torchrun --nproc_per_node=4 train_panoptic.py config/panoptic_cityscapes.py config/panoptic_spino_student.py \\
-        --data=cityscapes --pseudo_labels=pseudo
+    python train_panoptic.py config/panoptic_paper_cpu.py --data=streets
+    python train_panoptic.py --mode=predict --input=streets --output=pseudo
+    python train_panoptic.py config/panoptic_paper_cpu.py config/panoptic_paper_student_cpu.py \\
+        --data=streets --pseudo_labels=pseudo
 
-Ours, the default, adds a small U-Net on the pixels, and sees small objects in tiles at their own scale:
+Ours adds a small U-Net on the pixels, sees small objects in tiles, and takes thresholds from the shots:
 
     python train_panoptic.py                                            # built-in scenes; downloads DINOv2
     python train_panoptic.py config/panoptic_cpu.py --data=cells --shots=10
+    torchrun --nproc_per_node=4 train_panoptic.py config/panoptic_gpu.py --data=cells
     python train_panoptic.py --mode=predict --ckpt=pretrained --input=nuclei.tif --output=result
 
 Data layouts: docs/panoptic.md.
@@ -19,6 +20,7 @@ Data layouts: docs/panoptic.md.
 import contextlib
 import datetime
 import functools
+import io
 import math
 import os
 import threading
@@ -52,25 +54,27 @@ class Config:
     # The paper
     stage: Literal[1, 2] = 1  # 1: heads on the frozen backbone; 2: the one-pass student
     shots: str = "10"  # the labelled images to learn from: a number, a file that lists them, or all
-    backbone: Literal["small", "base", "tiny", "resnet18", "none"] = "small"  # DINOv2's size; the last two: stage 2
+    backbone: Literal["small", "base", "tiny", "resnet18", "none"] = "small"  # DINOv2's size, or another; none: stage 2
     weights: str = ""  # of the backbone: a hub name or a .safetensors file; empty: its usual name
     freeze: tuple[str, ...] = ()  # prefixes of the parameter names that are not trained
     view: tuple[Count, Count] = (336, 336)  # height and width that a scene is scaled to cover, or of a tile
     min_zoom: Share = 0.8  # a training view shows at least this share of the image's side; tiles zoom both ways
     jitter: Share = 0.2  # random change of brightness, contrast and saturation, and a quarter as much of hue
     hardest: Share = 0.2  # the semantic loss counts this share of each image's pixels
-    min_area: Share = 0.00024  # of a scene, or of a view when tiled: smaller things are void, smaller cores ignored
-    min_stuff_area: Share = 0.0  # the same: smaller stuff is void
+    min_area: Share | None = 0.00024  # of a scene or a tile: smaller things are void; None: chosen on the shots
+    min_stuff_area: Share = 0.0  # of the same: smaller stuff is void
     # The paper: stage 1
     normed: bool = True  # read DINOv2 after its last LayerNorm; published: before
     hidden: Count = 64  # width of the heads
     semantic_widths: tuple[Count, ...] = ()  # of that head's layers; empty: hidden, hidden, two thirds of it
     boundary_widths: tuple[Count, ...] = ()  # the same for the other head
     rim: Count = 2  # pixels of a view: nearer than this to another instance is boundary
-    interior: Share = 0.5  # probability above which a pixel may belong to a core
+    interior: Share | None = 0.5  # of the boundary head's answer, above which a core lies; None: chosen on the shots
     scales: tuple[Count, ...] = (1,)  # at scale n an image is n x n parts, each enlarged to the view
     boundary_scales: tuple[Count, ...] = ()  # the boundary head's own; empty: scales
     # The paper: stage 2
+    student: Literal["unet", "decoders", "adapter"] = "unet"  # ours; the two decoders; those and the ViT-Adapter
+    width: Count = 16  # of its finest level
     pseudo_labels: str = ""  # the folder that predict wrote for the unlabelled images
     labelled_share: Share = 0.25  # of each batch comes from the shots
     sigma: Count = 3  # of a centre's peak, in pixels of a view
@@ -80,13 +84,13 @@ class Config:
     object_size: Whole = 18  # small objects are scaled to about this many pixels across, and tiled; 0: never
     pixel_scale: Amount = 0.0  # tile any image at this many times its own size; 0: as learned from object_size
     crop: Whole = 112  # side of the part of a view that a sample trains on; 0: all of it
-    turns: bool = False  # also transpose and flip upside down, for images that have no up
+    turns: bool | None = False  # also transpose and flip upside down, for images that have no up; None: in tiles
     exposure: Share = 0.0  # random change of gamma, gain, black level and noise, as between microscopes
     contrast_window: Whole = 0  # the U-Nets also see the contrast within this many pixels; 0: not
     balance: Share = 0.0  # and weighs a class by its share of the pixels to the power of minus this
     mirror: bool = False  # average with the answer for the mirrored image; a student does so only in tiles
     snap: Whole = 0  # rounds in which the classes' outlines move onto the image's edges
-    min_confidence: Share = 0.0  # segments of a lower mean class probability are void
+    min_confidence: Share | None = 0.0  # segments of a lower mean probability are void; None: chosen on the shots
     # Ours: stage 1
     views: Count = 8  # fixed augmented views of each image, whose features are cached
     view_jitter: Share = 0.0  # as jitter, but fixed for each view, so that the backbone sees it
@@ -94,10 +98,10 @@ class Config:
     detail: Whole = 12  # width of the U-Net on the pixels; 0: none, as published
     dropout: Share = 0.3  # of the backbone's channels
     points: Count = 2048  # pixels of a sample at which the loss is taken
-    boundary_loss: Literal["touching", "plain"] = "touching"  # most where things meet, or alike everywhere
+    boundary_loss: Literal["touching", "plain", "depth"] = "touching"  # plain: as published; depth: a slope, no rim
+    pasting: Share = 0.0  # half of the views get more objects, laid against up to this share of their own
     # Ours: stage 2
-    width: Count = 16  # of the student's first level
-    depth: Count = 4  # its levels
+    depth: Count = 4  # levels of the U-Net
     # Data and training
     data: str = ""  # a folder; empty: built-in data
     val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
@@ -129,11 +133,13 @@ class Config:
     save_every: Whole = 500  # steps; 0: only with an evaluation or a stop
     keep_every: Whole = 0  # steps between numbered checkpoints; 0: none
     input: str = ""  # predict: an image, or a folder of them
+    channel: Whole = 0  # predict: read only this one, counted from 1, as grey; 0: all
+    void_mask: str = ""  # predict: a picture that is white where every image is void, as on a car's own bonnet
     output: str = ""  # the folder that predict, or eval, writes to
 
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
-OPERATIONAL = {*data.OPERATIONAL}
+OPERATIONAL = {*data.OPERATIONAL, "channel", "void_mask"}
 # These decide the network's tensors and their meaning, so --init_from takes them from its checkpoint unless given.
 MODEL_SETTINGS = (
     "stage",
@@ -145,6 +151,7 @@ MODEL_SETTINGS = (
     "semantic_widths",
     "boundary_widths",
     "detail",
+    "student",
     "width",
     "depth",
     "sigma",
@@ -155,7 +162,7 @@ FIXED_FACTS: tuple[str, ...] = ("categories",)  # a resume on data that changes 
 
 WEIGHTS = {"small": "facebook/dinov2-small", "base": "facebook/dinov2-base", "resnet18": "timm/resnet18.a1_in1k"}
 
-Model = models.Teacher | models.Student
+Model = models.AnyStage
 
 
 @dataclass(slots=True)
@@ -170,36 +177,32 @@ class TrainSet:
         return iter((self.shots, self.pool, self.categories))
 
 
+def build_backbone(cfg: Config, pretrained: bool) -> Any:
+    """A module that maps images [B, 3, H, W] to features [B, its `width`, h, w]."""
+    weights = (cfg.weights or WEIGHTS.get(cfg.backbone, "")) if pretrained else ""
+    if cfg.backbone == "resnet18":
+        return models.ResNet(18, stages=3, weights=weights)
+    return None if cfg.backbone == "none" else models.Dino(cfg.backbone, weights)
+
+
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> Model:
     if not 0 <= cfg.pixel_scale <= 16:
         raise UserError("pixel_scale must be from 0 to 16")
-    categories = [data.Category(*category) for category in facts["categories"]]
-    weights = (cfg.weights or WEIGHTS.get(cfg.backbone, "")) if pretrained else ""
-    backbone: models.Dino | models.ResNet | None = None
-    if cfg.backbone in models.Dino.SIZES:
-        backbone = models.Dino(cfg.backbone, weights)
-    elif cfg.backbone == "resnet18" and cfg.stage == 2:
-        backbone = models.ResNet(18, stages=3, weights=weights)
-
+    classes = len(facts["categories"])
+    backbone = build_backbone(cfg, pretrained)
     model: Model
-    if cfg.stage == 2:
-        model = models.Student(backbone, len(categories), cfg.width, cfg.depth, cfg.contrast_window)
-    elif isinstance(backbone, models.Dino) and cfg.scales:
-        model = models.Teacher(
-            backbone,
-            len(categories),
-            cfg.hidden,
-            cfg.detail,
-            cfg.semantic_widths,
-            cfg.boundary_widths,
-            cfg.normed,
-            cfg.contrast_window,
-        )
+    if cfg.stage == 2 and cfg.student == "unet":
+        model = models.Student(backbone, classes, cfg.width, cfg.depth, cfg.contrast_window)
+    elif cfg.stage == 2:
+        if not isinstance(backbone, models.Dino):
+            raise UserError(f"--student={cfg.student} needs a DINOv2 backbone: small, base or tiny")
+        model = models.PublishedStudent(backbone, classes, cfg.student == "adapter", cfg.width, cfg.sigma)
+    elif backbone is not None and cfg.scales:
+        widths = (cfg.semantic_widths, cfg.boundary_widths)
+        model = models.Teacher(backbone, classes, cfg.hidden, cfg.detail, *widths, cfg.normed, cfg.contrast_window)
     else:
-        raise UserError("stage 1 needs a DINOv2 backbone (small, base or tiny) and at least one scale")
-    model.categories = categories
-    model.pixel_scale = facts.get("pixel_scale", 1.0)
-    model.tiled = facts.get("tiled", False)
+        raise UserError("stage 1 needs a backbone and at least one scale")
+    model.know(facts)
     models.freeze(model, cfg.freeze)
     return model
 
@@ -210,17 +213,7 @@ def load_data(cfg: Config) -> tuple[TrainSet, list[data.Scene], dict]:
     if cfg.mode != "train":
         return TrainSet([], [], ()), val, {}
     categories = tuple(data.read_categories(Path(cfg.data) if cfg.data else None))
-    limit = cfg.max_samples or None
-    shots = data.choose_shots(scenes, cfg.shots)[:limit]
-    if not shots:
-        raise UserError(f"{cfg.data}: --shots={cfg.shots} gives no labelled training image")
-    pool = []
-    if cfg.pseudo_labels:
-        if cfg.stage == 1:
-            raise UserError("pseudo-labels are for the student; add --stage=2")
-        taken = {shot.name for shot in shots}
-        others = data.stable_order([scene for scene in scenes if scene.name not in taken], lambda scene: scene.name)
-        pool = data.pseudo_labelled(others, data.find_folder(cfg.pseudo_labels))[:limit]
+    shots, pool = data.shots_and_pool(scenes, cfg)
     say(f"{len(shots)} labelled and {len(pool)} pseudo-labelled images, {len(categories)} classes")
 
     census = data.take_census(shots, categories)
@@ -229,7 +222,8 @@ def load_data(cfg: Config) -> tuple[TrainSet, list[data.Scene], dict]:
         say(f"objects are about {census.diameter:.0f} pixels across: images are seen at {scale:.3g} times, in tiles")
     else:
         say(f"images are seen whole, at about {scale:.3g} times their size")
-    facts = {"categories": [list(category) for category in categories], "pixel_scale": scale, "tiled": tiled}
+    facts: dict = {"categories": [list(category) for category in categories], "pixel_scale": scale, "tiled": tiled}
+    facts |= {"diameter": census.diameter, "thresholds": {}} | data.common_look(shots, categories)
     return TrainSet(shots, pool, categories, scale if tiled else 0, census.shares), val, facts
 
 
@@ -258,6 +252,7 @@ def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
 
 # ---- The paper: stage 1 fits two heads on frozen features; stage 2 trains a student on their labels
 
+MAX_CHANNELS = 4096  # of a backbone in stage 1
 TOUCHING_WEIGHT = 5  # in the boundary loss, of a pixel where two instances meet
 BOUNDARY_WEIGHT = 4  # this and the next two are beside a semantic loss of weight 1
 CENTRE_WEIGHT = 40
@@ -298,16 +293,20 @@ def make_sample(train_set: TrainSet, cfg: Config, step: int, position: int, rng:
     scene = scenes[number]
     seed = (cfg.seed, number, variant)
     size = np.minimum(cfg.crop, cfg.view) if cfg.crop else np.array(cfg.view)  # of the crop: (height, width)
+    turns = scale > 0 if cfg.turns is None else cfg.turns
+    donor = scene if scale else scenes[(number + variant) % len(scenes)]  # cells of another exposure would not fit in
+    which = (scene, categories, seed, cfg.view, cfg.min_zoom, turns, scale, cfg.pasting, donor)
     if cfg.stage == 1:  # one of a few fixed views, so that its features can be cached
-        drawn = data.cached_view(scene, categories, seed, cfg.view, cfg.min_zoom, cfg.turns, scale)
+        drawn = data.cached_view(*which)
     elif scale:
-        drawn = data.draw_window(scene, categories, rng, tuple(size), cfg.min_zoom, cfg.turns, scale)
+        drawn = data.draw_window(scene, categories, rng, tuple(size), cfg.min_zoom, turns, scale)
     else:
-        drawn = data.draw_view(scene, categories, rng, cfg.view, cfg.min_zoom, cfg.turns)
+        drawn = data.draw_view(scene, categories, rng, cfg.view, cfg.min_zoom, turns)
     image, classes, instances = drawn
 
     view = np.array(classes.shape)
-    corner = rng.integers(view - size + 1)  # (top, left)
+    depths = data.cached_depths(*which) if cfg.stage == 1 and cfg.boundary_loss == "depth" else None
+    corner = rng.integers(view - size + 1) if depths is None else data.corner_near_outline(depths, size, rng)
     crop = np.s_[corner[0] : corner[0] + size[0], corner[1] : corner[1] + size[1]]
     sample: dict = {"pixels": image[crop].copy(), "jitter": data.draw_jitter(rng, cfg.jitter)}
     if cfg.exposure:
@@ -321,13 +320,15 @@ def make_sample(train_set: TrainSet, cfg: Config, step: int, position: int, rng:
         return sample
 
     points = rng.integers(size, size=(cfg.points, 2))  # (y, x) in the crop
-    channels, _ = models.Dino.SIZES[cfg.backbone]
     sample |= teacher_targets(classes, instances, corner + points, cfg.rim, cfg.boundary_loss == "plain")
+    if depths is not None:  # the valley between two objects is as wide as they are large, where a rim is thin
+        sample["interior"] = depths[*(corner + points).T].astype(np.float32)
+        sample["weight"] = np.maximum(sample["weight"], sample["classes"] >= 0)  # so that stuff has no depth
     return sample | {
         "key": f"{number} {variant}",  # names the view in the cache of features
         "view": np.ascontiguousarray(image),
         "view_jitter": data.draw_jitter(np.random.default_rng([*seed, 1]), cfg.view_jitter),
-        "kept": rng.random((channels, 1, 1)) >= cfg.dropout,  # drawn here, so that the ranks do not matter
+        "kept": rng.random((MAX_CHANNELS, 1, 1)) >= cfg.dropout,  # drawn here, so that the ranks do not matter
         "places": ((corner + points + 0.5) / view)[:, ::-1].astype(np.float32),  # (x, y) in 0..1 of the view
         "pixel_places": ((points + 0.5) / size)[:, ::-1].astype(np.float32),  # the same, of the crop
         "semantic_weight": semantic_weights(sample["classes"], train_set, cfg),
@@ -359,7 +360,7 @@ class Objective(nn.Module):
         self.cache: dict[str, Tensor] = {}  # the backbone's features of the fixed views
         self.features = torch.compiler.disable(self.cached_features)  # or each new key would compile the step again
         norms = [module for module in model.modules() if isinstance(module, (nn.BatchNorm2d, nn.SyncBatchNorm))]
-        self.frozen_norms = [norm for norm in norms if not norm.weight.requires_grad]
+        self.frozen_norms = [norm for norm in norms if norm.affine and not norm.weight.requires_grad]
 
     def cached_features(self, batch: dict) -> Tensor:
         """One view at a time, and always rounded, so that a hit and a miss give the same bits."""
@@ -371,7 +372,7 @@ class Objective(nn.Module):
                 image = models.to_float(view[None])
                 if self.cfg.view_jitter:
                     image = models.jitter_colours(image, jitter[None])
-                features = self.model.backbone(image, self.cfg.normed).half()  # [1, D, h, w]
+                features = self.model.encode(image).half()  # [1, D, h, w]
                 if (len(self.cache) + 1) * features.nbytes <= self.cfg.cache_gb * 1e9:
                     self.cache[key] = features
             maps.append(features.float())
@@ -381,7 +382,8 @@ class Objective(nn.Module):
         pixels = models.to_float(batch["pixels"])
         if self.cfg.detail:  # nothing else reads them
             pixels = models.jitter_colours(pixels, batch["jitter"])
-        features = self.features(batch) * batch["kept"] / max(1 - self.cfg.dropout, 1e-3)
+        features = self.features(batch)
+        features = features * batch["kept"][:, : features.shape[1]] / max(1 - self.cfg.dropout, 1e-3)
         logits = self.model(features, pixels, batch["places"], batch["pixel_places"]).float()  # [B, N, classes + 1]
         boundary = F.binary_cross_entropy_with_logits(logits[..., -1], batch["interior"], reduction="none")
         class_logits = logits[..., :-1].mT  # [B, classes, N]
@@ -436,6 +438,14 @@ def semantic_weights(classes: np.ndarray, train_set: TrainSet, cfg: Config) -> n
     return weights.astype(np.float32)[classes]
 
 
+def choose_thresholds(model: Model, cfg: Config, device: torch.device) -> None:
+    """Give each threshold that is None the value that segments the shots best."""
+    if None in (cfg.interior, cfg.min_confidence, cfg.min_area) and data.thing_flags(model.categories).any():
+        with contextlib.redirect_stderr(io.StringIO()):  # all that it says has been said
+            shots = load_data(cfg)[0].shots
+        models.fit_thresholds(model, data.read_scenes(shots, model.categories), cfg, device)
+
+
 # ---- Evaluate
 
 
@@ -448,6 +458,8 @@ def score(
     model: Model, scene: data.Scene, index: int, cfg: Config, device: torch.device, loaded: tuple | None = None
 ) -> tuple[dict, list]:
     """The scores of one validation item, and its row of the preview."""
+    if cfg.mode == "train" and index == RANK:  # this rank's first item
+        choose_thresholds(model, cfg, device)
     image, truth = loaded or data.read_scene(scene, model.categories)
     bands = list(models.image_maps(model, image, cfg, device))
     guess, confidences = models.to_segments(model, bands, image.shape, cfg)
@@ -464,6 +476,7 @@ def score(
         "counts": data.count_matches(guess, truth),
         "baseline_counts": data.count_matches(blank, truth),
         "val_loss": loss.item(),
+        "void": float(np.mean(guess.ids == 0)),
     }
     if cfg.mode == "eval" and cfg.output:
         row |= data.write_panoptic(Path(cfg.output), scene.name, image, guess, model.categories, confidences)
@@ -472,8 +485,10 @@ def score(
 
 
 def summarize(rows: list[dict], facts: dict) -> dict:
-    metrics = data.panoptic_quality([row["counts"] for row in rows], facts["categories"])
+    counts = [row["counts"] for row in rows]
+    metrics = data.panoptic_quality(counts, facts["categories"])
     baseline = data.panoptic_quality([row["baseline_counts"] for row in rows], facts["categories"])
+    data.say_outcome(counts, facts["categories"], np.mean([row.get("void", 0) for row in rows]))
     per_class = metrics.pop("per_class")
     metrics |= {f"baseline_{key}": baseline[key] for key in metrics}
     metrics["val_loss"] = float(np.mean([row["val_loss"] for row in rows]))
@@ -513,7 +528,7 @@ def find_objects(model: Model, cfg: Config, image: np.ndarray) -> Objects:
 def predict(model: Model, cfg: Config, facts: dict, device: torch.device) -> None:
     from predict.panoptic import segment_files
 
-    segment_files(functools.partial(find_objects, model, cfg), model.categories, cfg)
+    segment_files(functools.partial(find_objects, model, cfg), model, cfg, facts)
 
 
 # ---- Train: from here on, the five scripts are the same

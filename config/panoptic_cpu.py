@@ -1,12 +1,20 @@
-# Stage 1 for small objects in images that have no up, such as cells. Use with --data=FOLDER --shots=10.
-view = (280, 280)
+# Stage 1 for objects of any size, from about ten labelled images. Use with --data=FOLDER.
 crop = 96
-turns = True
+min_zoom = 0.6
+turns = None
+jitter = 0.3
 exposure = 0.3
 contrast_window = 56
-interior = 0.25
-min_area = 0.00015
-min_confidence = 0.8
+views = 24
+view_jitter = 0.3
+pasting = 0.3
+detail = 16
+points = 1024
+hardest = 1.0
+boundary_loss = "depth"
+interior = None
+min_area = None
+min_confidence = None
 mirror = True
 muon = 3
-max_steps = 1000
+max_steps = 1200

@@ -1,5 +1,5 @@
 # SPINO's stage 1 (Kaeppeler et al., 2024) carried over to KITTI-360, for which none was published.
-# For stage 2 add panoptic_spino_student.py --view=378,1400.
+# For stage 2 add panoptic_spino_student.py --view=448,1344.
 backbone = "base"
 view = (378, 1400)
 object_size = 0

@@ -36,4 +36,4 @@ class Labels(NamedTuple):
 
 
 def predict_image(script: Any, model: Any, cfg: Any, job: Job) -> dict:
-    return segment_file(functools.partial(script.find_objects, model, cfg), model.categories, cfg, job)
+    return segment_file(functools.partial(script.find_objects, model, cfg), model, cfg, {}, job)

@@ -1,7 +1,8 @@
 """Segmenting people's pictures."""
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,18 @@ import numpy as np
 
 from configurator import UserError
 from data import Scene, describe_image, find_scenes, is_mask, masks_in
+from models import thresholds_of, tile_scale
 from predict.jobs import Job, list_inputs, predict_all
 from toolbox.coco import panoptic_outputs, panoptic_summaries, write_panoptic, write_panoptic_summaries
 from toolbox.files import child, list_files, warn_of_skipped
-from toolbox.images import read_image
+from toolbox.images import read_mask, resize
 from toolbox.labels import cellpose_pictures
-from toolbox.messages import say
-from toolbox.segments import Category
+from toolbox.messages import counted, say, warn_of_kind, warn_once
+from toolbox.microscopy import looks_blank, read_specimen
+from toolbox.segments import thing_flags
 
 _Finder = Callable[[np.ndarray], Any]  # the script's `find_objects`, with its model and settings
+_SIZE_TOLERANCE = 1.9  # between an image's median object and the training set's; larger ones fall into pieces
 
 
 def list_scene_inputs(name: str) -> dict[str, Path]:
@@ -47,18 +51,52 @@ def panoptic_jobs(name: str, folder: Path) -> list[Job]:
     return [Job(stem, {"image": path}, panoptic_outputs(folder, stem)) for stem, path in inputs.items()]
 
 
-def segment_file(find: _Finder, categories: Sequence[Category], cfg: Any, job: Job) -> dict:
+def _doubt_size(path: Path, segments: list[dict], scale: float, learned: float) -> None:
+    """Tiles show objects at one scale. `learned` is the training objects' diameter at that scale."""
+    areas = [segment["area"] for segment in segments if segment["instance"]]
+    if len(areas) < 3 or not scale or not learned:
+        return
+    ratio = scale * 2 * math.sqrt(np.median(areas) / math.pi) / learned
+    if not 1 / _SIZE_TOLERANCE < ratio < _SIZE_TOLERANCE:
+        warn_of_kind(
+            path,
+            f"its objects are far {'larger' if ratio > 1 else 'smaller'} than the model's, so the count may be wrong; "
+            f"give --pixel_scale as {learned:.0f} over their true diameter in pixels",
+        )
+
+
+def segment_file(find: _Finder, model: Any, cfg: Any, facts: dict, job: Job) -> dict:
     """Write one image's pictures. Returns what panoptic.json and segments.csv say of it."""
     path = job.inputs["image"]
-    image = read_image(path)
-    objects = find(image)
-    entry = write_panoptic(Path(cfg.output), job.name, image, objects.label, categories, objects.confidences)
-    return entry | describe_image(Scene(job.name, job.name, path), image)
+    image = read_specimen(path, cfg.channel)
+    if model.skips_blank and looks_blank(image):
+        warn_once(f"{path}: shows nothing but noise, and is taken to be empty")
+    _, segments, label, confidences = find(image)
+    _doubt_size(path, segments, tile_scale(model, cfg), facts.get("diameter", 0) * model.pixel_scale)
+    removed = thing_flags(model.categories)[label.classes] & (label.classes >= 0)  # the label still lists these
+    removed[[segment["id"] for segment in segments]] = False
+    if "void_mask" in job.inputs:
+        mask = resize(read_mask(job.inputs["void_mask"]), image.shape[0], image.shape[1], nearest=True)
+        label.ids[mask > 127] = 0
+    entry = write_panoptic(Path(cfg.output), job.name, image, label, model.categories, confidences)
+    return entry | describe_image(Scene(job.name, job.name, path), image) | {"removed": confidences[removed].tolist()}
 
 
-def segment_files(find: _Finder, categories: Sequence[Category], cfg: Any) -> None:
+def _finish(model: Any, cfg: Any, results: list[dict]) -> None:
+    write_panoptic_summaries(Path(cfg.output), model.categories, results)
+    limits = thresholds_of(model, cfg)
+    confidences = [confidence for result in results for confidence in result["removed"]]
+    unsure = sum(confidence < limits["min_confidence"] for confidence in confidences)
+    for name, count in (("min_confidence", unsure), ("min_area", len(confidences) - unsure)):
+        if count:
+            say(f"not counted: {counted(count, 'object')} under --{name}={limits[name]:.3g}")
+
+
+def segment_files(find: _Finder, model: Any, cfg: Any, facts: dict) -> None:
     folder = Path(cfg.output)
     jobs = panoptic_jobs(cfg.input, folder)
-    work = functools.partial(segment_file, find, categories, cfg)
-    finish = functools.partial(write_panoptic_summaries, folder, categories)
-    predict_all(jobs, work, finish, panoptic_summaries(folder))
+    if cfg.void_mask:
+        read_mask(Path(cfg.void_mask))  # a bad one is named once, before any work
+        jobs = [job._replace(inputs=job.inputs | {"void_mask": Path(cfg.void_mask)}) for job in jobs]
+    work = functools.partial(segment_file, find, model, cfg, facts)
+    predict_all(jobs, work, functools.partial(_finish, model, cfg), panoptic_summaries(folder))

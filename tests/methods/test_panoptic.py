@@ -1,12 +1,13 @@
 import json
 import shutil
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, ROOT, assert_same_run, finish, last_json, refusal, rows, shared, start
+from helpers import CPU, ROOT, assert_same_run, call, finish, last_json, refusal, rows, shared, start
 from huggingface_hub.errors import LocalEntryNotFoundError
 from scipy import ndimage
 from scipy.spatial import KDTree
@@ -18,11 +19,24 @@ import data
 import models
 import train_panoptic as panoptic
 from configurator import UserError
+from toolbox.augment import paste_objects
 from toolbox.backbones import Dino
 from toolbox.coco import write_panoptic
 from toolbox.files import read_json
 from toolbox.images import read_ids
-from toolbox.segments import Category, components, from_maps, fuse, group, group_in_blobs, nearest, snap_to_edges
+from toolbox.segments import (
+    Category,
+    components,
+    flood,
+    from_maps,
+    fuse,
+    group,
+    group_in_blobs,
+    nearest,
+    relative_depths,
+    snap_to_edges,
+)
+from toolbox.spino import SpinoNet
 
 CATEGORIES = [Category(1, "backdrop", 0), Category(7, "object", 1)]
 IS_THING = np.array([False, True])
@@ -265,9 +279,165 @@ def test_snapping_moves_an_outline_onto_the_edge():
 
 def test_tiles_and_the_presets_options_keep_cudas_rules_and_a_step_never_waits(script):
     options = "--pixel_scale=0.7 --contrast_window=16 --exposure=1 --muon=3 --mirror=true --snap=1 --max_steps=2"
-    stages = ["--view_jitter=0.2 --balance=0.4 --boundary_scales=2", "--stage=2 --backbone=none --width=2"]
+    stages = [
+        "--view_jitter=0.2 --balance=0.4 --boundary_scales=2 --boundary_loss=depth --interior=None --shots=1",
+        "--stage=2 --backbone=none --width=2",
+    ]
     flags = [[*script.flags, *options.split(), *stage.split()] for stage in stages]
     save("in/a.png", scene())
     arguments = [script.path.stem, json.dumps(flags), json.dumps(script.predict_flags("in"))]
     out, _ = finish(start([sys.executable, ROOT / "tests/pretend_cuda.py", *arguments]))
     assert last_json(out) == [0, 0]
+
+
+# Objects of any size
+
+PRESET = ROOT / "config/panoptic_cpu.py"
+
+
+def discs(*circles, size=(60, 100)):
+    ys, xs = np.indices(size)
+    numbers = np.zeros(size, np.int32)
+    for number, (y, x, radius) in enumerate(circles, 1):
+        numbers[np.hypot(ys - y, xs - x) < radius] = number
+    return numbers
+
+
+def test_depths_follow_the_distance_transform_whatever_an_object_s_size():
+    instances = discs((30, 30, 25), (30, 60, 9), (0, 90, 8))  # two touch, and the edge cuts one
+    depths = relative_depths(instances)
+    assert not depths[instances == 0].any()
+    for number in (1, 2, 3):
+        exact = ndimage.distance_transform_edt(instances == number)[instances == number] - 0.5
+        assert np.abs(depths[instances == number] - exact / exact.max()).mean() < 0.06
+
+
+def test_flooding_parts_a_small_faint_object_from_a_large_one_in_their_valley():
+    instances = discs((30, 30, 25), (30, 60, 9))
+    depths = relative_depths(instances) * np.where(instances == 2, 0.7, 1)
+    found = flood(np.sign(instances), depths, IS_THING, 0.8, 4)
+    assert len(np.unique(found)) == 3
+    assert np.mean(found[instances == 1] == found[30, 30]) > 0.98
+    assert np.mean(found[instances == 2] == found[30, 60]) > 0.9
+
+
+def test_pasted_objects_touch_others_and_bring_their_labels():
+    def view(instances, level):
+        return (level * np.sign(instances)).astype(np.uint8)[..., None].repeat(3, 2), np.sign(instances), instances
+
+    own, donor = discs((30, 50, 14)), discs((20, 20, 8), (0, 70, 20))  # the second is cut by the edge
+    touching = 0
+    for seed in range(8):
+        image, classes, instances = paste_objects(view(own, 100), view(donor, 200), np.random.default_rng(seed), 0.3)
+        assert np.array_equal(image[..., 0], np.array([0, 100, 200])[instances.clip(max=2)])
+        assert np.array_equal(classes, np.sign(instances))
+        assert np.bincount(instances.ravel())[2:].max() <= (donor == 1).sum()
+        touching += (instances[ndimage.binary_dilation(instances == 1)] > 1).any()
+    assert touching >= 6 and own.max() == 1
+
+
+def test_the_strictest_thresholds_that_cost_the_shots_nothing_are_chosen(monkeypatch):
+    truth = discs((15, 15, 10), (40, 30, 10))
+    probability = np.where(truth > 0, 0.87, 0.01)
+    probability[5:25, 70:90] = 0.72  # false, large and unsure
+    probability[50:53, 80:83] = 0.99  # false, small and sure
+    maps = torch.tensor(np.stack([1 - probability, probability, probability > 0.5]), dtype=torch.float32)
+    monkeypatch.setattr(models, "image_maps", lambda *_: [maps])
+    cfg = panoptic.Config(backbone="tiny", min_confidence=None, min_area=None)
+    model = panoptic.build_model(cfg, {"categories": CATEGORIES}, False)
+    models.fit_thresholds(model, [(None, from_maps(np.sign(truth), truth, IS_THING))], cfg, CPU)
+    assert model.thresholds == {"min_confidence": 0.85, "min_area": 1 / 128}
+    found, _ = models.to_segments(model, [maps], truth.shape, cfg)
+    assert same_partition(found.ids, np.where((probability > 0.5) & (truth == 0), 9, truth))  # the false are void
+
+
+def test_the_preset_keeps_its_thresholds_resumes_exactly_and_reports_in_objects(script, capsys):
+    flags = [PRESET, *script.flags, "--shots=2", "--crop=20", "--keep_every=2", "--mirror=false"]
+    call(panoptic, *flags, "--out_dir=whole")
+    said = capsys.readouterr().err
+    _, (scored,), _ = panoptic.load_data(panoptic.Config(data=str(script.data)))
+    kinds = read_ids(scored.label)
+    assert f"of the {len(np.unique(read_ids(scored.segments)[kinds == 2]))} labelled objects" in said
+
+    model, cfg = panoptic.load("whole/last.pt", min_area=0.5)
+    assert len(model.thresholds) == 3 and f"--interior={model.thresholds['interior']}" in said
+    assert models.thresholds_of(model, cfg) == model.thresholds | {"min_area": 0.5}
+    call(panoptic, "--mode=eval", "--ckpt=whole/last.pt", "--min_confidence=1")
+    assert "100% of the pixels came out void" in capsys.readouterr().err
+
+    shutil.copytree("whole", "resumed")
+    shutil.copy("whole/step_0000002.pt", "resumed/last.pt")
+    call(panoptic, *flags, "--out_dir=resumed")
+    assert_same_run("whole", "resumed")
+    assert panoptic.load("resumed/last.pt")[0].thresholds == model.thresholds
+
+
+def test_scoring_many_objects_takes_little_memory():
+    instances = np.arange(1, 10_001).reshape(100, 100).repeat(2, 0).repeat(2, 1)
+    label = from_maps(np.ones_like(instances), instances, IS_THING)
+    tracemalloc.start()
+    counts = data.count_matches(label, label)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert counts == {1: [10_000, 10_000, 0, 0, 40_000, 40_000]} and peak < 10e6
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_a_backbone_of_one_s_own_trains_and_predicts(script, monkeypatch, stage):
+    def build_backbone(cfg, pretrained):
+        layers = [torch.nn.Conv2d(3, 5, 4, stride=4), torch.nn.BatchNorm2d(5, affine=False), torch.nn.Dropout()]
+        backbone = torch.nn.Sequential(*layers)
+        backbone.width = 5
+        return backbone
+
+    monkeypatch.setattr(panoptic, "build_backbone", build_backbone)
+    script.train(f"--stage={stage}", "--backbone=none", "--width=2", "--out_dir=run", "--keep_every=1")
+    first, last = (torch.load(f"run/step_000000{step}.pt")["model"] for step in (1, 4))
+    assert all(torch.equal(first[key], last[key]) == (stage == 1) for key in first if key.startswith("backbone"))
+    call(panoptic, "--mode=predict", "--ckpt=run/last.pt", *script.predict_flags(save("a.png", scene())))
+    assert read_ids(Path("result/panoptic/a.png")).shape == (48, 48)
+
+
+# The paper
+
+
+def settings(*presets, **changes):
+    paths = [str(ROOT / f"config/panoptic_{name}.py") for name in presets]
+    return panoptic.Config(**configurator.parse(panoptic.Config, paths) | changes)
+
+
+@pytest.mark.parametrize(
+    "presets", ["cityscapes", "kitti360", "cityscapes spino_student", "paper_cpu", "paper_cpu paper_student_cpu"]
+)
+def test_each_published_preset_takes_a_step_at_its_real_width(presets):
+    cfg = settings(*presets.split(), view=(56, 70), points=64, shots="1")
+    train_set, _, facts = panoptic.load_data(cfg)
+    model = panoptic.build_model(cfg, facts, False)
+    samples = [panoptic.make_sample(train_set, cfg, 0, i, np.random.default_rng(i)) for i in range(cfg.stage)]
+    before = model.get_submodule(model.class_layer).weight.clone()
+    panoptic.Objective(model, cfg)(torch.utils.data.default_collate(samples))["loss"].backward()
+    assert all(p.grad.isfinite().all() for p in model.parameters() if p.requires_grad)
+    panoptic.build_optimizer(model, cfg).step()
+    assert not torch.equal(before, model.get_submodule(model.class_layer).weight)
+
+
+def test_the_authors_two_heads_predict_once_they_are_joined():
+    heads = []
+    for widths in ((64, 300, 300, 200, 19), (64, 600, 600, 400, 1)):
+        layers = {str(2 * i): torch.nn.Conv2d(*widths[i : i + 2], 1) for i in range(4)}
+        heads.append({"state_dict": torch.nn.ModuleDict(layers).state_dict(prefix="head.")})
+    heads[0]["state_dict"]["head.6.bias"][10] = 50  # the sky
+    torch.save(heads[0], "semantic.ckpt")
+    torch.save({"heads": heads}, "both.pt")
+    with pytest.raises(UserError, match="two heads"):
+        panoptic.load("semantic.ckpt")
+    model, cfg = panoptic.load("both.pt", view=(28, 28), scales=(1,), boundary_scales=(1,))
+    assert [segment["category_id"] for segment in panoptic.find_objects(model, cfg, scene()).segments] == [23]
+
+
+def test_an_authors_student_predicts():
+    theirs = SpinoNet(Dino("tiny"), 14, adapter=False)
+    theirs.semantic_head.semconv_guda.bias.data[8] = 50  # the sky of KITTI-360
+    torch.save({"state_dict": {name: part.state_dict() for name, part in theirs.named_children()}}, "student.pth")
+    model, cfg = panoptic.load("student.pth", view=(28, 28))
+    assert [segment["category_id"] for segment in panoptic.find_objects(model, cfg, scene()).segments] == [23]

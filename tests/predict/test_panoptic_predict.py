@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from helpers import ROOT, call, refusal
 from PIL import Image
@@ -180,3 +181,70 @@ def test_the_shipped_weights_start_a_run_on_masks_of_another_class():
     assert [category.name for category in model.categories] == ["object", "background"] and model.tiled
     assert torch.equal(model.offset.weight, shipped.offset.weight)
     assert torch.equal(model.semantic.weight[1], shipped.semantic.weight[1])
+
+
+def counts(*flags):
+    """Of the shipped weights' objects, in each picture of the folder `in`."""
+    call(panoptic, "--mode=predict", "--ckpt=pretrained", "--input=in", "--output=out", *flags)
+    entries = read_json(Path("out/panoptic.json"))["annotations"]
+    return {entry["image_id"]: sum(s["instance"] > 0 for s in entry["segments_info"]) for entry in entries}
+
+
+def deep(name, pixels, **options):
+    Path("in").mkdir(exist_ok=True)
+    tifffile.imwrite(f"in/{name}.tif", pixels.astype(np.uint16), **options)
+
+
+def test_a_grey_model_reads_any_one_colour_and_a_flag_picks_a_channel(capsys):
+    forget_notices()
+    image, _ = field(48, 72)
+    save("in/blue.png", image * np.uint8([0, 0, 1]))
+    assert counts() == {"blue": 6} and "--channel" in capsys.readouterr().err
+
+    other = field(48, 72, radius=4)[0][..., 0]
+    deep("stains", 10.0 * np.stack([other, other, image[..., 0], other]), imagej=True, metadata={"axes": "CYX"})
+    assert counts("--channel=3") == {"blue": 6, "stains": 6}
+    assert "blue.png: has 3 channels" in refusal(counts, "--channel=4")
+
+
+def test_an_empty_well_has_no_nuclei_and_debris_hides_none(capsys):
+    forget_notices()
+    noise = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(128, 128)), 2)
+    deep("empty", 110 + 40 * noise)
+    well = 100.0 + field(96, 120)[0][..., 0]
+    well[:2, :6] = 15_000
+    deep("dusty", well)
+    found = counts()
+    assert found["empty"] == 0 and found["dusty"] in (20, 21)
+    assert "empty.tif: shows nothing but noise" in capsys.readouterr().err
+
+
+def test_objects_of_another_size_are_doubted_until_the_scale_is_given(capsys):
+    save("in/large.png", field(144, 144, radius=18)[0])
+    forget_notices()
+    counts()
+    assert "--pixel_scale as 13 over" in capsys.readouterr().err
+    forget_notices()
+    assert counts("--pixel_scale=0.35") == {"large": 4} and "--pixel_scale" not in capsys.readouterr().err
+
+
+def test_thin_pictures_are_segmented_and_cellpose_s_files_are_not():
+    image, _ = field(48, 48)
+    for name in ("a", "a_cp_output", "a_cellprob", "a_flows", "river_flows"):
+        save(f"in/{name}.png", image)
+    save("in/column.png", image[:, :1])
+    save("in/row.png", image[:1])
+    assert counts().keys() == {"a", "river_flows", "column", "row"}
+
+
+def test_predict_says_what_a_threshold_removed_and_a_mask_voids_its_part(capsys):
+    save("in/a.png", field(48, 72)[0])
+    assert counts("--min_area=0.1") == {"a": 0}
+    assert "6 objects under --min_area=0.1" in capsys.readouterr().err
+    assert counts("--min_confidence=1") == {"a": 0}
+    assert "6 objects under --min_confidence=1" in capsys.readouterr().err
+
+    save("bonnet.png", np.uint8([[0, 0], [255, 255]]))
+    assert counts("--void_mask=bonnet.png") == {"a": 3} and "not counted" not in capsys.readouterr().err
+    ids = read_ids(Path("out/panoptic/a.png"))
+    assert ids[:24].all() and not ids[24:].any()

@@ -1,0 +1,17 @@
+# The shipped model: a U-Net with no backbone, on every label, at varied scales and contrasts. Use with --data=FOLDER.
+stage = 2
+backbone = "none"
+shots = "all"
+view = (128, 128)
+object_size = 13
+crop = 64
+min_zoom = 0.6
+turns = True
+exposure = 1.0
+contrast_window = 56
+mirror = True
+min_area = 0.0009
+min_confidence = 0.7
+lr = 4e-3
+muon = 3
+max_steps = 2400

@@ -1,0 +1,24 @@
+# SPINO's stage 1 with none of our additions, cut down for a CPU: DINOv2-small, small views, narrow heads, two scales.
+# Use with --data=FOLDER. Add panoptic_paper_student_cpu.py for stage 2.
+view = (308, 406)
+object_size = 0
+crop = 0
+min_zoom = 0.4
+views = 25
+view_jitter = 0.2
+normed = False
+semantic_widths = (150, 150, 100)
+boundary_widths = (150, 150, 100)
+detail = 0
+dropout = 0
+points = 4096
+boundary_loss = "plain"
+interior = 0.93
+scales = (1, 2)
+batch_size = 1
+lr = 1e-3
+betas = (0.9, 0.999)
+warmup_steps = 0
+weight_decay = 0
+grad_clip = 0
+max_steps = 500
