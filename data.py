@@ -44,6 +44,7 @@ from toolbox.annotations import (
     read_street_label,
     report_census,
     street_classes,
+    sum_up_labels,
 )
 from toolbox.augment import corner_near_outline, draw_jitter, paste_objects, turn_at_random, vary_exposure
 from toolbox.backbones import frozen_dino
@@ -62,6 +63,7 @@ from toolbox.files import (
     list_files,
     plain,
     read_list,
+    read_matrix,
     stable_order,
     stem_of,
     subfolders,
@@ -88,10 +90,9 @@ from toolbox.images import (
     write_image,
 )
 from toolbox.labels import (
-    MASK_ENDING,
-    is_mask,
     list_photos,
     nearest_layout_lacks,
+    pair_masks,
     read_class_list,
     unread_labels,
     with_background,
@@ -145,7 +146,7 @@ from toolbox.surveys import (
     whole_mask,
 )
 from toolbox.tables import UNITS_PER_METRE, read_fibre_record, read_table
-from toolbox.video import frame_packets, is_video, open_video, video_piece
+from toolbox.video import frame_stamps, is_video, video_piece
 
 __getattr__ = moved_names(globals())  # names that now live in other files
 
@@ -755,18 +756,6 @@ def repaint(window: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return np.stack(list((255 * planes.clip(0, 1)).astype(np.uint8)), 2)
 
 
-def read_matrix(path: Path) -> np.ndarray:
-    """Nine numbers, parted by spaces, commas or semicolons, as float64 [3, 3]."""
-    try:
-        words = re.split(r"[\s,;]+", " ".join(read_list(path)))
-        matrix = np.array([float(word) for word in words]).reshape(3, 3)
-        if np.isfinite(matrix).all():
-            return matrix
-    except ValueError:
-        pass
-    raise BadFile(f"{path}: expected a 3x3 matrix of numbers")
-
-
 # ---- Interpolation
 
 
@@ -805,9 +794,7 @@ def folder_clip(folder: Path, root: Path, photos: set[Path] | None = None) -> Cl
 def video_clips(path: Path, root: Path) -> list[Clip]:
     """A video's pieces, found without decoding it."""
     try:
-        with open_video(path) as container:
-            packets = frame_packets(container)
-            stamps = sorted((packet.dts or 0) if packet.pts is None else packet.pts for packet in packets)
+        stamps = frame_stamps(path)
     except BadFile:
         stamps = [0] * PIECE_FRAMES  # named when it is read, like any other bad file
     name = path.relative_to(root).as_posix().replace("/", "_")
@@ -1209,20 +1196,7 @@ def plain_scenes(root: Path) -> Iterator[tuple[Scene, bool]]:
 
 def masks_in(folder: Path) -> list[Scene]:
     """Instance masks alone: images/ with masks/ or instances/, or <stem>_masks beside each image."""
-    files = by_stem(list_files(child(folder, "images") or folder))
-    images = {stem: path for stem, path in files.items() if not is_mask(stem)}
-    masks = {stem: path for stem, path in files.items() if MASK_ENDING.search(stem)}
-    if mask_folder := child(folder, "masks", "instances"):
-        masks = by_stem(list_files(mask_folder))
-    masks = {MASK_ENDING.sub("", stem): masks[stem] for stem in sorted(masks, key=len, reverse=True)}  # _cp_ loses
-    scenes = []
-    for stem, image in images.items():
-        mask = masks.get(stem) or masks.get(stem.removesuffix("_img"))
-        scenes.append(Scene(stem, stem, image, mask, "masks"))
-    labels = {scene.label for scene in scenes} - {None}
-    if labels and (strays := [mask.name for mask in masks.values() if mask not in labels]):
-        warn_on_rank_0(f"{folder}: {len(strays)} mask(s) have no image of the same stem, such as {strays[0]}")
-    return scenes if labels else []
+    return [Scene(stem_of(image), stem_of(image), image, mask, "masks") for image, mask in pair_masks(folder).items()]
 
 
 def mask_scenes(root: Path) -> Iterator[tuple[Scene, bool]]:
@@ -1476,13 +1450,7 @@ def take_census(shots: list[Scene], categories: tuple) -> Census:
     for problem in problems:
         warn_on_rank_0(f"left out: {problem}")
 
-    sizes, classes, areas, crowd = (np.concatenate(column) for column in zip(*measured))
-    pixels = np.bincount(classes % (len(categories) + 1), areas, len(categories) + 1)  # void, -1, comes last
-    is_object = thing_flags(categories)[classes] & (classes >= 0) & ~crowd & (areas > 0)
-    objects = np.bincount(classes[is_object], minlength=len(categories))
-    diameter = 2 * math.sqrt(np.median(areas[is_object]) / math.pi) if is_object.any() else 0.0
-    height, width = np.median(sizes.reshape(-1, 2), axis=0).tolist()
-    census = Census(pixels / pixels.sum(), objects, diameter, (height, width))
+    census = sum_up_labels(measured, categories)
     counted = "the shots" if len(measured) == len(shots) else f"{len(measured)} of the {len(shots)} shots"
     report_census(census, categories, counted)
     return census

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from configurator import UserError
-from data import Scene, describe_image, find_scenes, is_mask, masks_in
+from data import Scene, describe_image, find_scenes, masks_in
 from models import thresholds_of, tile_scale
 from predict.jobs import Job, list_inputs, predict_all
 from toolbox.coco import panoptic_outputs, panoptic_summaries, write_panoptic, write_panoptic_summaries
 from toolbox.files import child, list_files, warn_of_skipped
 from toolbox.images import read_mask, resize
-from toolbox.labels import cellpose_pictures
+from toolbox.labels import cellpose_pictures, is_mask
 from toolbox.messages import counted, say, warn_of_kind, warn_once
 from toolbox.microscopy import looks_blank, read_specimen
 from toolbox.segments import thing_flags

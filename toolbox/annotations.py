@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -232,6 +233,17 @@ class Census(NamedTuple):
     objects: np.ndarray  # [classes]
     diameter: float  # pixels across the median object, as a disc; 0 if there is none
     size: tuple[float, float]  # the median height and width of an image
+
+
+def sum_up_labels(measured: Sequence[tuple], categories: Sequence[Category]) -> Census:
+    """From each image's size, and the class, area and crowd flag of each of its segments."""
+    sizes, classes, areas, crowd = (np.concatenate(column) for column in zip(*measured))
+    pixels = np.bincount(classes % (len(categories) + 1), areas, len(categories) + 1)  # void, -1, comes last
+    is_object = thing_flags(categories)[classes] & (classes >= 0) & ~crowd & (areas > 0)
+    objects = np.bincount(classes[is_object], minlength=len(categories))
+    diameter = 2 * math.sqrt(np.median(areas[is_object]) / math.pi) if is_object.any() else 0.0
+    height, width = np.median(sizes.reshape(-1, 2), axis=0).tolist()
+    return Census(pixels / pixels.sum(), objects, diameter, (height, width))
 
 
 def report_census(census: Census, categories: Sequence[Category], counted: str) -> None:

@@ -112,6 +112,18 @@ def read_list(path: Path) -> list[str]:
     return names
 
 
+def read_matrix(path: Path) -> np.ndarray:
+    """Nine numbers, parted by spaces, commas or semicolons, as float64 [3, 3]."""
+    try:
+        words = re.split(r"[\s,;]+", " ".join(read_list(path)))
+        matrix = np.array([float(word) for word in words]).reshape(3, 3)
+        if np.isfinite(matrix).all():
+            return matrix
+    except ValueError:
+        pass
+    raise BadFile(f"{path}: expected a 3x3 matrix of numbers")
+
+
 def stem_of(path: Path) -> str:
     return unicodedata.normalize("NFC", path.stem)  # macOS and Windows spell accents differently
 

@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from configurator import BOOLEANS, UserError, read_text
-from toolbox.files import BadFile, child, list_files, stem_of, warn_of_skipped
+from toolbox.files import BadFile, by_stem, child, list_files, stem_of, warn_of_skipped
 from toolbox.images import read_planes
+from toolbox.messages import warn_on_rank_0
 from toolbox.segments import Category
 
 BACKGROUND_NAMES = ("background", "_background_", "__background__")
@@ -42,6 +43,21 @@ def cellpose_pictures(paths: Collection[Path]) -> list[Path]:
     stems = {path.stem for path in paths}
     made = [path for path in paths if _CELLPOSE_ENDING.search(path.stem)]
     return [path for path in made if _CELLPOSE_ENDING.sub("", path.stem) in stems]
+
+
+def pair_masks(folder: Path) -> dict[Path, Path | None]:
+    """Each image's mask, in masks/ or instances/ or as <stem>_masks beside it. Empty if no image has one."""
+    files = by_stem(list_files(child(folder, "images") or folder))
+    images = {stem: path for stem, path in files.items() if not is_mask(stem)}
+    masks = {stem: path for stem, path in files.items() if MASK_ENDING.search(stem)}
+    if mask_folder := child(folder, "masks", "instances"):
+        masks = by_stem(list_files(mask_folder))
+    masks = {MASK_ENDING.sub("", stem): masks[stem] for stem in sorted(masks, key=len, reverse=True)}  # _cp_ loses
+    pairs = {image: masks.get(stem) or masks.get(stem.removesuffix("_img")) for stem, image in images.items()}
+    used = set(pairs.values()) - {None}
+    if used and (strays := [mask.name for mask in masks.values() if mask not in used]):
+        warn_on_rank_0(f"{folder}: {len(strays)} mask(s) have no image of the same stem, such as {strays[0]}")
+    return pairs if used else {}
 
 
 def _is_flat(path: Path) -> bool:

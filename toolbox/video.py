@@ -44,7 +44,7 @@ RATE_SAMPLE = 300  # frames from which a rate is measured
 OVERLAP = Fraction(1, 5)  # seconds by which timestamps may go back; beyond that, their clock has started again
 FASTEST_RATE = 250  # frames a second; timestamps that say more come in bursts
 ENCODER_OPTIONS = {"crf": "16", "preset": "fast"}  # each encoder takes those that it knows
-QUICK_ENCODER_OPTIONS = {"crf": "15", "preset": "veryfast", "cpu-used": "5"}  # above 720p: as exact, a larger file
+QUICK_ENCODER_OPTIONS = {"crf": "15", "preset": "veryfast", "cpu-used": "5"}  # above 720p; loses up to 0.5 dB
 # These describe the file, and would be wrong in a new one.
 FILE_TAGS = {"major_brand", "minor_version", "compatible_brands", "encoder", "software", "duration", "timecode"}
 
@@ -107,6 +107,12 @@ def video_length(path: Path) -> int:
     """The number of frames. They are counted, as many containers do not state it."""
     with open_video(path) as container:
         return sum(1 for _ in frame_packets(container))
+
+
+def frame_stamps(path: Path) -> list[int]:
+    """The frames' timestamps in the file's own ticks, in order. Nothing is decoded."""
+    with open_video(path) as container:
+        return sorted((packet.dts or 0) if packet.pts is None else packet.pts for packet in frame_packets(container))
 
 
 def video_rate(path: Path) -> Fraction:
