@@ -61,6 +61,7 @@ from toolbox.files import (
     find_folder,
     if_present,
     list_files,
+    names_in_line,
     plain,
     read_list,
     read_matrix,
@@ -69,6 +70,7 @@ from toolbox.files import (
     subfolders,
     walk,
     warn_of_skipped,
+    widen_triplet,
     write_json,
 )
 from toolbox.fingerprint import file_version
@@ -133,7 +135,7 @@ from toolbox.runs import OPERATIONAL, Run
 from toolbox.scenes import SCENE_CLASSES, TRAIN_SEED, VAL_SEED, draw_scene, make_scene
 from toolbox.segments import Category, Panoptic, from_maps, relative_depths, thing_flags
 from toolbox.simulator import facts_of_rig, random_backdrop, read_backdrop, simulated_scene
-from toolbox.splits import hold_out, load_splits, say_found
+from toolbox.splits import find_backgrounds, hold_out, load_splits, say_found
 from toolbox.surveys import (
     LEVELS,
     SPOTS,
@@ -816,19 +818,6 @@ def clips_below(folder: Path, root: Path) -> list[Clip]:
     return [clip for clip in clips if len(clip.frames) > 1]
 
 
-def widen_triplet(paths: list[Path]) -> list[Path]:
-    """Three evenly numbered frames with one more gap on each side, to adapt on, if those frames exist."""
-    if len(paths) != 3 or not all(path.stem.isdecimal() for path in paths):
-        return paths
-    middle = int(paths[1].stem)
-    half_gap = middle - int(paths[0].stem)
-    digits = len(paths[1].stem)
-    wider = [paths[1].with_stem(f"{middle + k * half_gap:0{digits}}") for k in range(-3, 4)]
-    if wider[2:5] == paths and wider[0].exists() and wider[6].exists():
-        return wider
-    return paths
-
-
 def listed_clip(root: Path, listing: Path, line: str) -> Clip:
     """A line of a Vimeo list, or the three paths of a SNU-FILM line."""
     if listing.name.startswith("test-"):
@@ -1301,11 +1290,6 @@ def read_categories(root: Path | None) -> list[Category]:
     return with_background(categories) if thing_flags(categories).all() else categories
 
 
-def names_in_line(line: str) -> tuple[str, str]:
-    """What a line of a shots file may mean: a dot in it is part of the name, or starts a suffix."""
-    return stem_of(Path(line + ".suffix")), stem_of(Path(line))
-
-
 def choose_shots(scenes: list[Scene], shots: str) -> list[Scene]:
     """`shots` is all, a number, a file that lists names, or places in the images sorted by path, such as @0,12."""
     labelled = [scene for scene in scenes if scene.label is not None]
@@ -1633,17 +1617,6 @@ class SimulatedFrame(NamedTuple):
     name: str
     seed: int
     backdrop: Path | int
-
-
-def find_backgrounds(name: str) -> tuple[list[Path], list[Path]]:
-    """A folder's photos for training, and a stable tenth for validation. Fewer than ten serve both."""
-    if not name:
-        return [], []
-    photos = stable_order(list_photos(find_folder(name)), lambda path: path.name)
-    if not photos:
-        raise UserError(f"{name}: no images in this folder of backgrounds")
-    held_out = len(photos) // 10
-    return photos[held_out:], photos[:held_out] or photos
 
 
 def simulated_validation(photos: list[Path], count: int) -> list[SimulatedFrame]:

@@ -128,6 +128,24 @@ def stem_of(path: Path) -> str:
     return unicodedata.normalize("NFC", path.stem)  # macOS and Windows spell accents differently
 
 
+def names_in_line(line: str) -> tuple[str, str]:
+    """What a line of a shots file may mean: a dot in it is part of the name, or starts a suffix."""
+    return stem_of(Path(line + ".suffix")), stem_of(Path(line))
+
+
+def widen_triplet(paths: list[Path]) -> list[Path]:
+    """Three evenly numbered frames with one more gap on each side, to adapt on, if those frames exist."""
+    if len(paths) != 3 or not all(path.stem.isdecimal() for path in paths):
+        return paths
+    middle = int(paths[1].stem)
+    half_gap = middle - int(paths[0].stem)
+    digits = len(paths[1].stem)
+    wider = [paths[1].with_stem(f"{middle + k * half_gap:0{digits}}") for k in range(-3, 4)]
+    if wider[2:5] == paths and wider[0].exists() and wider[6].exists():
+        return wider
+    return paths
+
+
 def natural_order(path: Path) -> list:
     """A sort key that puts frame2 before frame10."""
     parts = re.split(r"([0-9]+)", str(path))  # text, digits, text, ...

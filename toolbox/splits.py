@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from configurator import UserError
 from toolbox.files import describe_folder, find_folder, stable_order
+from toolbox.labels import list_photos
 from toolbox.messages import warn_on_rank_0
 from toolbox.video import is_video
 
@@ -88,3 +89,14 @@ def load_splits(
             f"{cfg.data}: nothing is left to train on beside the validation set; add data or give --val_data"
         )
     return train, val
+
+
+def find_backgrounds(name: str) -> tuple[list[Path], list[Path]]:
+    """A folder's photos for training, and a stable tenth for validation. Fewer than ten serve both."""
+    if not name:
+        return [], []
+    photos = stable_order(list_photos(find_folder(name)), lambda path: path.name)
+    if not photos:
+        raise UserError(f"{name}: no images in this folder of backgrounds")
+    held_out = len(photos) // 10
+    return photos[held_out:], photos[:held_out] or photos
