@@ -999,26 +999,14 @@ def window_around(first: int, gap: int, length: int) -> list[int]:
     return [before, first, second, after]
 
 
-class _CropSettings(Protocol):
-    """What a training sample reads of the script's Config."""
-
-    size: int
-    inner_steps: int
-    any_t_share: float
-    shrink_share: float
-    collage_share: float
-    page_share: float
-    cutouts: str
-
-    @property
-    def model(self) -> str: ...
+# Training samples. `cfg` is the script's Config.
 
 
-def middle_only(cfg: _CropSettings) -> bool:
+def middle_only(cfg: Any) -> bool:
     return cfg.model in ("sepconv", "cain")
 
 
-def choose_frames(length: int, cfg: _CropSettings, rng: np.random.Generator) -> tuple[list[int], int, float]:
+def choose_frames(length: int, cfg: Any, rng: np.random.Generator) -> tuple[list[int], int, float]:
     """In a clip of this length: the places of four inputs, the place of the target, and its time."""
     any_t = rng.random() < cfg.any_t_share and not middle_only(cfg)
     gap = int(rng.integers(3, 5)) if any_t else 2
@@ -1030,7 +1018,7 @@ def choose_frames(length: int, cfg: _CropSettings, rng: np.random.Generator) -> 
     return window_around(first, gap, length), first + offset, offset / gap
 
 
-def choose_collage(clip: Clip, cfg: _CropSettings, rng: np.random.Generator) -> tuple[Clip, float]:
+def choose_collage(clip: Clip, cfg: Any, rng: np.random.Generator) -> tuple[Clip, float]:
     """One of the clip's collages, as a clip of four inputs and a target; and the target's time."""
     own_rng = np.random.default_rng([rng.integers(COLLAGES_PER_CLIP), *clip.name.encode(errors="replace")])
     known = list_cutouts(cfg.cutouts)
@@ -1041,7 +1029,7 @@ def choose_collage(clip: Clip, cfg: _CropSettings, rng: np.random.Generator) -> 
     return clip._replace(source=collage, frames=range(5)), t
 
 
-def choose_crop(a: np.ndarray, b: np.ndarray, cfg: _CropSettings, rng: np.random.Generator) -> tuple[int, int]:
+def choose_crop(a: np.ndarray, b: np.ndarray, cfg: Any, rng: np.random.Generator) -> tuple[int, int]:
     """Its top and left: even, since the motion has half the size."""
     height, width = a.shape[:2]
     changes = {}
@@ -1063,7 +1051,7 @@ class ClipCrop(NamedTuple):
     signs: np.ndarray  # of time, x and y: -1 where the crop is reversed
 
 
-def draw_crop(clip: Clip, cfg: _CropSettings, rng: np.random.Generator) -> ClipCrop:
+def draw_crop(clip: Clip, cfg: Any, rng: np.random.Generator) -> ClipCrop:
     """A training sample of the clip or of one of its collages: cropped, flipped, and perhaps played backwards."""
     if cfg.collage_share and rng.random() < cfg.collage_share:
         clip, t = choose_collage(clip, cfg, rng)

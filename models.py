@@ -51,9 +51,9 @@ from toolbox.interpolators import (
     superslomo_loss,
     vgg_loss,
 )
-from toolbox.likeness import compare
+from toolbox.likeness import compare, gaussian_ssim, psnr_and_ssim
 from toolbox.messages import say, some, warn_on_rank_0, warn_once
-from toolbox.optim import Muon, copy_buffers, restore_buffers, trained_beside
+from toolbox.optim import Muon, copy_buffers, plateau_decay, restore_buffers, trained_beside
 from toolbox.rig import (
     CURVE_POINTS,
     MOSS_CROP,
@@ -1325,6 +1325,22 @@ def _backbone_checkpoint(model: str, tensors: dict[str, Tensor], **settings: boo
     facts = {"trained_inner_steps": 0}
     weights = {f"backbone.{name}": tensor for name, tensor in tensors.items()}
     return {"format": 1, "task": "interp", "step": 0, "config": config, "facts": facts, "model": weights}
+
+
+def build_interpolator(cfg: Any) -> nn.Module:
+    """The backbone that the script's Config names."""
+    if cfg.model == "splat":
+        return SplatNet(cfg.width, cfg.pin_captions, cfg.find_scrolls)
+    if cfg.model == "dain":
+        return DAIN(cfg.width)
+    if cfg.model == "cain":
+        return PublishedCAIN(cfg.width) if cfg.authors_cain else CAIN(cfg.width)
+    if cfg.model == "motion" or not cfg.published_layers:
+        return __getattr__("former_backbone")(cfg.model, cfg.width, cfg.taps)
+    if cfg.model == "sepconv":
+        return PublishedSepConv(cfg.width, cfg.taps)
+    kinds = {"voxelflow": PublishedVoxelFlow, "superslomo": PublishedSuperSloMo, "rrin": PublishedRRIN}
+    return kinds[cfg.model](cfg.width)
 
 
 class Adaptable(nn.Module):

@@ -1,4 +1,4 @@
-"""How near a picture is to its truth: MSE, PSNR and SSIM as scikit-image has them, and the MSE under a mask."""
+"""How near a picture is to its truth: MSE, PSNR, SSIM with a box or a Gaussian window, and the MSE under a mask."""
 
 import math
 
@@ -38,3 +38,24 @@ def compare(image: np.ndarray, real: np.ndarray, mask: np.ndarray, device: torch
     fmse = (squared[inside].sum() / inside.sum().clamp(min=1)).item()
     psnr = 10 * math.log10(255**2 / max(mse, 1e-4))
     return {"mse": mse, "fmse": fmse, "psnr": psnr, "ssim": similarity}
+
+
+def gaussian_ssim(first: Tensor, second: Tensor) -> Tensor:
+    """With an 11x11 Gaussian window and no padding, on images in 0..1."""
+    taps = min(11, *first.shape[2:])
+    offsets = torch.arange(taps, device=first.device, dtype=first.dtype) - (taps - 1) / 2
+    window = (-(offsets**2) / (2 * 1.5**2)).softmax(0)
+    moments = torch.cat([first, second, first * first, second * second, first * second], 1)  # [B, 15, H, W]
+    for shape in ((taps, 1), (1, taps)):
+        moments = F.conv2d(moments, window.view(shape).repeat(15, 1, 1, 1), groups=15)
+    a, b, aa, bb, ab = moments.chunk(5, 1)
+    structure = (2 * (ab - a * b) + 9e-4) / (aa + bb - a * a - b * b + 9e-4)
+    brightness = (2 * a * b + 1e-4) / (a * a + b * b + 1e-4)
+    return (brightness * structure).mean()
+
+
+def psnr_and_ssim(frame: Tensor, target: Tensor) -> tuple[float, float]:
+    """PSNR and SSIM of a frame as it would be written, in 8 bits."""
+    rounded = (frame.clamp(0, 1) * 255).round() / 255
+    psnr = -10 * math.log10(F.mse_loss(rounded, target).item() + 1e-8)
+    return psnr, gaussian_ssim(rounded, target).item()

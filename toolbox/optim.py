@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+PLATEAU_PATIENCE = 5  # evaluations without a lower loss
+
 
 def newton_schulz(matrix: Tensor, rounds: int) -> Tensor:
     """A matrix with the same directions, and all its singular values near 1."""
@@ -70,3 +72,17 @@ def trained_beside(objective: nn.Module, model: nn.Module) -> nn.Module:
         if any(parameter.requires_grad and parameter not in owned for parameter in child.parameters()):
             parts.add_module(name, child)
     return parts
+
+
+def plateau_decay(history: list[dict]) -> float:
+    """What a rate is multiplied by, after these evaluations: 0.2 for each plateau of their val_loss."""
+    decay = 1.0
+    lowest = math.inf
+    waited = 0
+    for row in history:
+        waited = 0 if row["val_loss"] < lowest else waited + 1
+        lowest = min(lowest, row["val_loss"])
+        if waited > PLATEAU_PATIENCE:
+            decay *= 0.2
+            waited = 0
+    return decay
