@@ -120,32 +120,12 @@ class Config:
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
 OPERATIONAL = {*data.OPERATIONAL, "factor", "fps", "input_fps", "slow_motion", "pin_captions", "tile"}
-MODEL_SETTINGS = (
-    "model",
-    "width",
-    "taps",
-    "published_layers",
-    "authors_cain",
-)  # init_from takes these from its checkpoint
+MODEL_SETTINGS = ("model", "width", "taps", "published_layers", "authors_cain")  # init_from brings these along
 FIXED_FACTS: tuple[str, ...] = ()  # facts about the data that a resumed run must find unchanged
 
 # ---- What both share: losses, backbones and samples
 
 Weights = dict[str, Tensor]  # by name, in place of the backbone's own; empty: its own
-
-
-def ssim(first: Tensor, second: Tensor) -> Tensor:
-    """With an 11x11 Gaussian window and no padding, on images in 0..1."""
-    taps = min(11, *first.shape[2:])
-    offsets = torch.arange(taps, device=first.device, dtype=first.dtype) - (taps - 1) / 2
-    window = (-(offsets**2) / (2 * 1.5**2)).softmax(0)
-    moments = torch.cat([first, second, first * first, second * second, first * second], 1)  # [B, 15, H, W]
-    for shape in ((taps, 1), (1, taps)):
-        moments = F.conv2d(moments, window.view(shape).repeat(15, 1, 1, 1), groups=15)
-    a, b, aa, bb, ab = moments.chunk(5, 1)
-    structure = (2 * (ab - a * b) + 9e-4) / (aa + bb - a * a - b * b + 9e-4)
-    brightness = (2 * a * b + 1e-4) / (a * a + b * b + 1e-4)
-    return (brightness * structure).mean()
 
 
 def charbonnier(frame: Tensor, target: Tensor) -> Tensor:
@@ -159,7 +139,7 @@ def log_mse(frame: Tensor, target: Tensor) -> Tensor:
 
 
 def ssim_loss(frame: Tensor, target: Tensor) -> Tensor:
-    return (1 - ssim(frame, target)) / 2
+    return (1 - models.gaussian_ssim(frame, target)) / 2
 
 
 LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -195,27 +175,6 @@ def loss_terms(frame: Tensor, target: Tensor, cfg: Config, parts: Any = None) ->
     return {"loss": total, **terms}
 
 
-def _backbone(cfg: Config) -> nn.Module:
-    if cfg.model == "splat":
-        return models.SplatNet(cfg.width, cfg.pin_captions, cfg.find_scrolls)
-    if cfg.model == "motion":
-        return models.MotionNet(cfg.width)
-    if cfg.model == "dain":
-        return models.DAIN(cfg.width)
-    if cfg.model == "cain":
-        return models.PublishedCAIN(cfg.width) if cfg.authors_cain else models.CAIN(cfg.width)
-    if not cfg.published_layers:
-        return models.look_alike(cfg.model, cfg.width, cfg.taps)
-    if cfg.model == "sepconv":
-        return models.PublishedSepConv(cfg.width, cfg.taps)
-    kinds = {
-        "voxelflow": models.PublishedVoxelFlow,
-        "superslomo": models.PublishedSuperSloMo,
-        "rrin": models.PublishedRRIN,
-    }
-    return kinds[cfg.model](cfg.width)
-
-
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> models.Adaptable:
     if "superslomo" in loss_weights(cfg.loss) and not (cfg.model == "superslomo" and cfg.published_layers):
         raise UserError(f"loss={cfg.loss!r} reads the flows of the published Super SloMo; use --model=superslomo")
@@ -227,7 +186,7 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> models.Adaptable:
         raise UserError("torch.compile cannot differentiate an inner loop; use --compile=false")
     if pretrained and cfg.inner_steps:  # a new run with no init_from
         say("meta-training an untrained backbone; the paper starts from a trained one, which --init_from gives")
-    return models.Adaptable(_backbone(cfg), cfg.rates, facts["trained_inner_steps"], cfg.attenuate)
+    return models.Adaptable(models.build_interpolator(cfg), cfg.rates, facts["trained_inner_steps"], cfg.attenuate)
 
 
 def load_data(cfg: Config) -> tuple[list[data.Clip], list[data.Clip], dict]:
@@ -287,7 +246,6 @@ def _terms_of(
 
 INNER_BETAS = (0.9, 0.99)  # of the inner adam and adamax rules
 INNER_LOSS_SCALE = 1024  # or fp16 would flush small gradients to zero
-PLATEAU_PATIENCE = 5  # evaluations without a lower loss
 
 
 def support_loss(model: models.Adaptable, weights: Weights, frames: Tensor, cfg: Config) -> Tensor:
@@ -417,23 +375,10 @@ def build_optimizer(model: models.Adaptable, cfg: Config) -> torch.optim.Optimiz
     return kind(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay)
 
 
-def plateau_decay(history: list[dict]) -> float:
-    decay = 1.0
-    lowest = math.inf
-    waited = 0
-    for row in history:
-        waited = 0 if row["val_loss"] < lowest else waited + 1
-        lowest = min(lowest, row["val_loss"])
-        if waited > PLATEAU_PATIENCE:
-            decay *= 0.2
-            waited = 0
-    return decay
-
-
 def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
     """The optimiser's settings at a step. `history` holds the evaluations so far."""
     cosine = (1 + math.cos(math.pi * step / cfg.max_steps)) / 2
-    decay = plateau_decay(history) if cfg.schedule == "plateau" else cosine
+    decay = models.plateau_decay(history) if cfg.schedule == "plateau" else cosine
     warmup = min((step + 1) / (cfg.warmup_steps + 1), 1)
     return {"lr": cfg.lr * decay * warmup}
 
@@ -484,13 +429,6 @@ def render(
 # ---- Evaluate
 
 
-def quality(frame: Tensor, target: Tensor) -> tuple[float, float]:
-    """PSNR and SSIM of a frame as it would be written, in 8 bits."""
-    rounded = (frame.clamp(0, 1) * 255).round() / 255
-    psnr = -10 * math.log10(F.mse_loss(rounded, target).item() + 1e-8)
-    return psnr, ssim(rounded, target).item()
-
-
 def read_item(clip: data.Clip, cfg: Config, facts: dict) -> tuple[np.ndarray, ...]:
     """The four inputs of a validation item, and then its target."""
     indices = data.window_around(clip.target - 1, 2, len(clip.frames))
@@ -511,9 +449,9 @@ def score(
     average = frames[:, 1:3].mean(1)
 
     row = {"val_loss": loss_terms(frame, target, cfg)["loss"].item()}
-    row["psnr"], row["ssim"] = quality(frame, target)
-    row["psnr_unadapted"], row["ssim_unadapted"] = quality(unadapted, target)
-    row["baseline_psnr"], row["baseline_ssim"] = quality(average, target)
+    row["psnr"], row["ssim"] = models.psnr_and_ssim(frame, target)
+    row["psnr_unadapted"], row["ssim_unadapted"] = models.psnr_and_ssim(unadapted, target)
+    row["baseline_psnr"], row["baseline_ssim"] = models.psnr_and_ssim(average, target)
     if clip.level:
         row[f"psnr_{clip.level}"] = row["psnr"]
         row[f"ssim_{clip.level}"] = row["ssim"]

@@ -19,12 +19,15 @@ from predict.jobs import Job
 from toolbox.cache import stored
 from toolbox.flow import backwarp, blur, estimate_flow, mismatch, neighbours, stack_frames, track_images
 from toolbox.interpolators import PairNet, blend_visible, flows_to_t
+from toolbox.likeness import gaussian_ssim, psnr_and_ssim
 from toolbox.tensors import double, halve
 
 DEFAULTS: dict[str, dict] = {  # by release: the settings that were otherwise in the next one
     "0.1": {"model": "motion"},
     "0.2": {"decide_pixels": 0, "find_scrolls": False, "published_layers": False},
 }
+ssim = gaussian_ssim
+quality = psnr_and_ssim
 
 
 def retime(
@@ -339,7 +342,7 @@ class SepConv(PairNet):
         return out
 
 
-def look_alike(model: str, width: int, taps: int) -> nn.Module:
+def former_backbone(model: str, width: int, taps: int) -> nn.Module:
     if model == "sepconv":
         return SepConv(width, taps)
-    return {"voxelflow": VoxelFlow, "superslomo": SuperSloMo, "rrin": RRIN}[model](width)
+    return {"motion": MotionNet, "voxelflow": VoxelFlow, "superslomo": SuperSloMo, "rrin": RRIN}[model](width)

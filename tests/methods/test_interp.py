@@ -18,6 +18,7 @@ import models
 import train_interp as interp
 from legacy.interp import MotionNet, enlarge, estimate_motion
 from toolbox.flow import backwarp, track_motion
+from toolbox.interpolators import PublishedVoxelFlow
 from toolbox.tensors import halve, to_float, to_image, to_tensor
 
 CLIP = data.Clip("a", "a", 0, range(9))
@@ -163,10 +164,12 @@ def test_the_authors_cain_weights_give_their_output():
 
 
 def test_an_authors_file_starts_a_run_and_an_untrained_start_is_named(script, capsys):
-    theirs = models.PublishedVoxelFlow(32).state_dict()
+    theirs = PublishedVoxelFlow(32).state_dict()
     torch.save({"state_dict": theirs}, "theirs.pth")
+    for time in range(3):
+        save(f"small/{time}.png", scene(0, 16, time))
     flags = ["--inner_steps=1", "--max_steps=1", "--batch_size=1", "--debug", "--lr=0"]
-    script.train(*flags, "--init_from=theirs.pth", "--width=32", "--out_dir=theirs")
+    script.train(*flags, "--init_from=theirs.pth", "--width=32", "--val_data=small", "--out_dir=theirs")
     assert torch.equal(torch.load("theirs/debug/last.pt")["model"]["backbone.conv4.weight"], theirs["conv4.weight"])
     assert "untrained" not in capsys.readouterr().err
     script.train(*flags, "--model=voxelflow", "--out_dir=fresh")
