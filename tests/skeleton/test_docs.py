@@ -167,3 +167,12 @@ def test_a_sweep_over_seeds(tiny, capsys):
     exec(table)
     scores = [json.loads(line)["mers_mm"] for line in Path("3e-3.jsonl").read_text().splitlines()]
     assert f"| 3e-3 | {np.mean(scores):.2f} ± {np.std(scores, ddof=1):.2f} |" in capsys.readouterr().out
+
+
+def test_a_loader_for_your_own_layout(capsys):
+    for i, stem in enumerate("abcd"):
+        save(f"triplets/gt/{stem}.jpg", scene(i))
+        save(f"triplets/composite/{stem}.jpg", scene(i) // 2)
+        save(f"triplets/mask/{stem}.png", np.pad(np.full((16, 16), 255, np.uint8), 16))
+    (trained,), _ = recipe("A loader for your own layout", "harmonizer")
+    assert "found 4 composites" in capsys.readouterr().err and trained["baseline_fmse"] > 100
