@@ -29,8 +29,11 @@ def _to_tokens(maps: list[Tensor]) -> Tensor:
 
 def _cell_centres(sizes: _Sizes, like: Tensor) -> Tensor:
     """[N, 2]: where each token lies, as (x, y) in 0..1."""
-    grids = [(pixel_grid(rows, columns, like) + 0.5) / constant([columns, rows], like) for rows, columns in sizes]
-    return torch.cat([grid.flatten(0, 1) for grid in grids])
+    places = []
+    for rows, columns in sizes:
+        centres = pixel_grid(rows, columns, like).flatten(0, 1) + 0.5
+        places.append(centres / constant([columns, rows], like))
+    return torch.cat(places)
 
 
 def _linear(inputs: int, outputs: int, std: float = 0.02) -> nn.Linear:
@@ -53,20 +56,27 @@ class _DeformableAttention(nn.Module):
         self.output_proj = _linear(width, width, std=width**-0.5)
         # Each head starts with its points in a row, in a direction of its own.
         angles = 2 * math.pi * torch.arange(self.heads) / self.heads
-        directions = F.normalize(torch.stack([angles.cos(), angles.sin()], 1), p=math.inf)  # [heads, 2]
-        rows = directions[:, None, None] * torch.arange(1, self.POINTS + 1)[:, None]  # [heads, 1, points, 2]
+        directions = torch.stack([angles.cos(), angles.sin()], 1)  # [heads, 2]
+        directions = F.normalize(directions, p=math.inf)
+        distances = torch.arange(1, self.POINTS + 1)[:, None]
+        rows = directions[:, None, None] * distances  # [heads, 1, points, 2]
         self.sampling_offsets.bias = nn.Parameter(rows.repeat(1, levels, 1, 1).flatten())
 
     def by_head(self, x: Tensor) -> Tensor:
         return x.unflatten(2, (self.heads, -1)).transpose(1, 2).flatten(0, 1)  # [B * heads, N, channels / heads]
 
     def forward(self, query: Tensor, places: Tensor, source: Tensor, sizes: _Sizes) -> Tensor:
-        offsets = self.by_head(self.sampling_offsets(query)).unflatten(2, (len(sizes), self.POINTS, 2))  # in cells
-        weights = self.by_head(self.attention_weights(query)).softmax(2).unflatten(2, (len(sizes), self.POINTS))
+        by_level = (len(sizes), self.POINTS)
+        offsets = self.by_head(self.sampling_offsets(query))
+        offsets = offsets.unflatten(2, (*by_level, 2))  # in cells
+        weights = self.by_head(self.attention_weights(query))
+        weights = weights.softmax(2).unflatten(2, by_level)
+        source = self.by_head(self.value_proj(source))
         reads = []
-        for level, values in enumerate(_to_maps(self.by_head(self.value_proj(source)), sizes)):
+        for level, values in enumerate(_to_maps(source, sizes)):
             own_place = places * constant(sizes[level][::-1], places) - 0.5  # [N, 2], in this level's cells
-            read = sample(values, own_place[:, None] + offsets[:, :, level], "zeros")  # [B * heads, C, N, points]
+            points = own_place[:, None] + offsets[:, :, level]
+            read = sample(values, points, "zeros")  # [B * heads, C, N, points]
             reads.append((read * weights[:, None, :, level]).sum(3))
         total = functools.reduce(torch.add, reads).unflatten(0, (-1, self.heads))  # [B, heads, C, N]
         return self.output_proj(total.flatten(1, 2).mT)
@@ -103,14 +113,18 @@ class _Extractor(_Exchange):
     def __init__(self, width: int) -> None:
         super().__init__(width, levels=1)
         hidden = width // 4
-        depthwise = nn.ModuleDict({"dwconv": nn.Conv2d(hidden, hidden, 3, padding=1, groups=hidden)})
+        depthwise = nn.Conv2d(hidden, hidden, 3, padding=1, groups=hidden)
         self.ffn_norm = _layer_norm(width)
-        self.ffn = nn.ModuleDict({"fc1": _linear(width, hidden), "dwconv": depthwise, "fc2": _linear(hidden, width)})
+        self.ffn = nn.ModuleDict()
+        self.ffn["fc1"] = _linear(width, hidden)
+        self.ffn["dwconv"] = nn.ModuleDict({"dwconv": depthwise})
+        self.ffn["fc2"] = _linear(hidden, width)
 
     def forward(self, pyramid: Tensor, sizes: _Sizes, patches: Tensor, grid: _Sizes) -> Tensor:
         pyramid = pyramid + self.read(pyramid, sizes, patches, grid)
-        levels = _to_maps(self.ffn["fc1"](self.ffn_norm(pyramid)), sizes)
-        mixed = _to_tokens([self.ffn.get_submodule("dwconv.dwconv")(level) for level in levels])
+        hidden = self.ffn["fc1"](self.ffn_norm(pyramid))
+        depthwise = self.ffn.get_submodule("dwconv.dwconv")
+        mixed = _to_tokens([depthwise(level) for level in _to_maps(hidden, sizes)])
         return pyramid + self.ffn["fc2"](F.gelu(mixed))
 
 
@@ -139,8 +153,11 @@ class ViTAdapter(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        stem = conv_norm_relu(3, 64, stride=2) + conv_norm_relu(64, 64) + conv_norm_relu(64, 64)
-        self.spm = nn.ModuleDict({"stem": stem.append(nn.MaxPool2d(3, stride=2, padding=1))})  # the spatial prior
+        stem = conv_norm_relu(3, 64, stride=2)
+        stem += conv_norm_relu(64, 64)
+        stem += conv_norm_relu(64, 64)
+        stem.append(nn.MaxPool2d(3, stride=2, padding=1))
+        self.spm = nn.ModuleDict({"stem": stem})  # the spatial prior
         widths = (64, 128, 256, 256)
         for n, own in enumerate(widths, 1):
             if n > 1:
@@ -157,17 +174,20 @@ class ViTAdapter(nn.Module):
 
     def forward(self, dino: Dino, image: Tensor) -> list[Tensor]:
         # At least two cells a side at stride 32: BatchNorm cannot train on one value.
-        x = resize_maps(image, tuple(32 * max(round(side / 32), 2) for side in image.shape[2:]))
+        cells = [max(round(side / 32), 2) for side in image.shape[2:]]
+        x = resize_maps(image, (32 * cells[0], 32 * cells[1]))
         maps = []
         for n, name in enumerate(("stem", "conv2", "conv3", "conv4"), 1):
             x = self.spm[name](x)
             maps.append(self.spm[f"fc{n}"](x))
         finest, *maps = maps
         sizes = [level.shape[2:] for level in maps]
-        pyramid = _to_tokens([level + mark[:, None, None] for level, mark in zip(maps, self.level_embed)])
+        marks = self.level_embed[..., None, None]
+        pyramid = _to_tokens([level + mark for level, mark in zip(maps, marks)])
 
         grid = tuple(max(round(side / dino.PATCH), 1) for side in image.shape[2:])
-        tokens = dino.embed(resize_maps(image, tuple(dino.PATCH * side for side in grid)), by_size=True)
+        image = resize_maps(image, tuple(dino.PATCH * side for side in grid))
+        tokens = dino.embed(image, by_size=True)
         depth = len(dino.layer)
         for n, interaction in enumerate(self.interactions):
             blocks = dino.layer[n * depth // 4 : (n + 1) * depth // 4]
