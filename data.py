@@ -134,7 +134,7 @@ from toolbox.rig import (
 from toolbox.runs import OPERATIONAL, Run
 from toolbox.scenes import SCENE_CLASSES, TRAIN_SEED, VAL_SEED, draw_scene, make_scene
 from toolbox.segments import Category, Panoptic, from_maps, relative_depths, thing_flags
-from toolbox.simulator import facts_of_rig, random_backdrop, read_backdrop, simulated_scene
+from toolbox.simulator import facts_of_rig, grey_scene, random_backdrop, read_backdrop, simulated_scene
 from toolbox.splits import find_backgrounds, hold_out, load_splits, say_found
 from toolbox.surveys import (
     LEVELS,
@@ -1613,9 +1613,11 @@ def simulated_validation(photos: list[Path], count: int) -> list[SimulatedFrame]
     return [SimulatedFrame(str(seed), seed, photos[seed % len(photos)] if photos else seed) for seed in seeds]
 
 
-def read_simulated_frame(frame: SimulatedFrame, rig: Rig, size: int) -> dict[str, np.ndarray]:
-    backdrop = read_backdrop(frame.backdrop, rig, size)
-    return simulated_scene(rig, frame.seed, backdrop, size, np.random.default_rng([frame.seed, 1]))
+def read_simulated_frame(frame: SimulatedFrame, rig: Rig, size: int, is_grey: bool) -> dict[str, np.ndarray]:
+    rng = np.random.default_rng([frame.seed, 1])
+    if is_grey:
+        return grey_scene(rig, frame.seed, size, rng)
+    return simulated_scene(rig, frame.seed, read_backdrop(frame.backdrop, rig, size), size, rng)
 
 
 # Labelled frames

@@ -81,7 +81,7 @@ from toolbox.segments import (
     snap_to_edges,
     thing_flags,
 )
-from toolbox.simulator import grey_robot, paint_scene, paint_scenes, robot_in_cells, with_and_without_robot
+from toolbox.simulator import grey_scene, paint_scene, paint_scenes, robot_in_cells, with_and_without_robot
 from toolbox.spino import SpinoNet, spino_from_authors
 from toolbox.surveys import (
     LEVELS,
@@ -2039,7 +2039,9 @@ def _mossnet_from_authors(loaded: dict) -> dict | None:
     load_weights(net.voter, weights, "this MoSSNet checkpoint")
 
     # The file does not say which set it learnt from, but MoSS-Real's robot lies along +x, and MoSS-Sim's along +z.
-    _, (weight, _, _, points) = net(grey_robot(MOSS_RIG, 128))
+    cpu = torch.device("cpu")
+    rendering = paint_scene(grey_scene(MOSS_RIG, 0, 128, np.random.default_rng(0)), cpu)
+    _, (weight, _, _, points) = net(to_tensor(rendering, cpu))
     x, _, z = weight.flatten() @ points[0]
     warn_on_rank_0(f"the authors' MoSSNet, whose answers lie along the axes of MoSS-{'Real' if x > z else 'Sim'}")
     if x > z:

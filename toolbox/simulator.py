@@ -266,6 +266,13 @@ def simulated_scene(
     }
 
 
+def grey_scene(rig: Rig, shape: int | None, size: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """Always the same look, much as MoSS-Sim's: a grey tube, lit from the camera, before a pale wall."""
+    scene = simulated_scene(rig, shape, np.full((3, size, size), 255, np.uint8), size, rng)
+    scene["dice"][:] = 0.5
+    return scene
+
+
 # Painting simulated scenes, in batch on the device. The arithmetic is in place where it can be, for speed on a CPU
 
 
@@ -391,12 +398,3 @@ def with_and_without_robot(
         shown += judge(paint_scenes(geometry, *look)).cpu()[batch["simulated"]].tolist()
         hidden += judge(paint_scenes(torch.zeros_like(geometry), *look)).tolist()
     return shown, hidden
-
-
-def grey_robot(rig: Rig, size: int) -> Tensor:
-    """[1, 3, size, size]: a robot lit from the camera, before a pale wall."""
-    _, pixels, values = render_shape(rig, 0, size)
-    coverage, _, _, facing, _ = torch.tensor(values) / 255
-    image = torch.full((size * size,), 0.85)
-    image[pixels] = image[pixels].lerp(0.7 * facing, coverage)
-    return image.view(size, size).expand(1, 3, -1, -1)
