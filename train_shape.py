@@ -59,7 +59,7 @@ class Config:
     jitter: Share = 0.0  # random change of brightness, contrast, saturation and hue; real footage wants 0.1
     # Ours
     rig: str = ""  # a rig's JSON, or moss; empty: init_from's rig, else MoSS's, or none if data is given
-    simulator: Literal["varied", "plain"] = "varied"  # plain: one look, constant curvature, no rig and no strips
+    simulator: Literal["varied", "grey", "plain"] = "varied"  # grey: one look; plain: also no rig and no strips
     shapes: Count = 3000  # different ones to render
     backgrounds: str = ""  # a folder of photos, such as the empty rig, beside the generated backgrounds
     passes: Whole = 3  # with a rig: how often the curve is corrected from a strip of the picture along it
@@ -308,9 +308,9 @@ THRESHOLD_SCENES = 320  # that set the threshold for `ok`
 
 def choose_rig(cfg: Config) -> data.Rig | None:
     """The rig to simulate. None: learn from the labelled frames alone."""
+    if (cfg.backgrounds and cfg.simulator != "varied") or (cfg.rig and cfg.simulator == "plain"):
+        raise UserError("--rig and --backgrounds need --simulator=varied")
     if cfg.simulator == "plain":
-        if cfg.rig or cfg.backgrounds:
-            raise UserError("--rig and --backgrounds need --simulator=varied")
         return None
     rig = None
     if cfg.rig:
@@ -336,6 +336,8 @@ def make_scene(simulation: data.Simulation, cfg: Config, rng: np.random.Generato
         view = data.read_rig_view(frame, cfg.crop, rig, size)
         scene = data.simulated_scene(rig, shape, np.moveaxis(view, 2, 0), size, rng)
         scene["curve"] = data.read_label(frame, cfg.unit)
+    elif cfg.simulator == "grey":
+        scene = data.grey_scene(rig, shape, size, rng)
     else:
         scene = data.simulated_scene(rig, shape, data.random_backdrop(rig, shapes, photos, size, rng), size, rng)
     scene["labelled"] = np.array(labelled)
@@ -406,7 +408,7 @@ def read_item(frame: data.RobotFrame | data.SimulatedFrame, cfg: Config, facts: 
     rig = data.rig_from_facts(facts)
     size = view_size(cfg, rig)
     if isinstance(frame, data.SimulatedFrame):
-        scene = data.read_simulated_frame(frame, rig or data.MOSS_RIG, size)
+        scene = data.read_simulated_frame(frame, rig or data.MOSS_RIG, size, cfg.simulator == "grey")
         return scene["curve"], scene
     truth = data.read_label(frame, cfg.unit)
     if rig and isinstance(frame.image, Path):

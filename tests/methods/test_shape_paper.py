@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, call, refusal, rows
+from helpers import CPU, ROOT, call, refusal, rows
 from tiny_data import save, scene
 
 import configurator
 import data
 import train_shape as shape
 from toolbox.rig import MOSS_RIG, straight_robot
+from toolbox.simulator import paint_scene
 
 
 def authors_shapes():
@@ -142,3 +143,15 @@ def test_a_published_preset_takes_a_step_at_its_real_width(preset, flags, tiny):
     shape.build_optimizer(model, cfg).step()
     after = torch.cat([parameter.flatten() for parameter in model.parameters()])
     assert len(after) == 13_535_237 and after.isfinite().all() and (after != before).float().mean() > 0.9
+
+
+def test_the_grey_simulator_has_one_look_in_training_and_validation():
+    cfg = shape.Config(simulator="grey", passes=0, size=48, shapes=8)
+    simulation, val, facts = shape.load_data(cfg)
+    scenes = [shape.make_sample(simulation, cfg, 0, 0, np.random.default_rng(i)) for i in range(3)]
+    scenes += [shape.read_item(item, cfg, facts)[1] for item in val[:3]]
+    images = np.stack([paint_scene(parts, CPU) for parts in scenes]).astype(float)
+    coverage = np.stack([parts["geometry"][0] for parts in scenes])
+    wall, robot = images[coverage == 0], images[coverage == 255]
+    assert wall.std() < 3 and robot.mean() < wall.mean() - 30
+    assert "need --simulator=varied" in refusal(call, shape, "--simulator=grey", "--backgrounds=.")
