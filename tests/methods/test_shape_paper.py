@@ -154,4 +154,5 @@ def test_the_grey_simulator_has_one_look_in_training_and_validation():
     coverage = np.stack([parts["geometry"][0] for parts in scenes])
     wall, robot = images[coverage == 0], images[coverage == 255]
     assert wall.std() < 3 and robot.mean() < wall.mean() - 30
-    assert "need --simulator=varied" in refusal(call, shape, "--simulator=grey", "--backgrounds=.")
+    save("photos/a.png", scene())
+    assert "need --simulator=varied" in refusal(call, shape, "--simulator=grey", "--backgrounds=photos")
