@@ -1043,20 +1043,23 @@ def compare_warps(warps: list[Tensor], average: Tensor, change: Tensor) -> tuple
     return evidence.contiguous(memory_format=torch.channels_last), errors
 
 
-@full_precision
-def overlay_logits(frames: Tensor, motion: Tensor, paths: list[Tensor]) -> Tensor:
-    """[B, 6, H, W]: a rule that pins an overlay, and keeps the warps from carrying it elsewhere.
+def _find_overlay(frames: Tensor, dominant: Tensor) -> Tensor:
+    """[B, 1, H, W] in 0..1: what is the same in all frames, though the background's flow [2B, 2, H, W] misses it.
 
-    An overlay is the same in all frames, though the background's motion misses it. In two, that is too often chance.
+    In two frames, that is too often chance.
     """
-    a = frames[:, 1]
-    pair = torch.cat([a, frames[:, 2]])
-    dominant = double(2 * torch.cat(motion[:, :, 1].unbind(1)), a)
+    pair = torch.cat([frames[:, 1], frames[:, 2]])
     miss = torch.maximum(*distance(pair, backwarp(swapped(pair), dominant)).chunk(2))
     brightness = frames.mean(2)  # [B, 4, H, W]; compression smears the colour of thin lines
     change = brightness.amax(1, keepdim=True) - brightness.amin(1, keepdim=True)
     has_outer = distance(brightness[:, ::3], brightness[:, 1:3]).amax((2, 3), keepdim=True) > 0
-    overlay = (10 * (miss - 4 * change - 0.15)).clamp(0, 1) * has_outer
+    return (10 * (miss - 4 * change - 0.15)).clamp(0, 1) * has_outer
+
+
+@full_precision
+def overlay_logits(frames: Tensor, motion: Tensor, paths: list[Tensor]) -> Tensor:
+    """[B, 6, H, W]: a rule that pins an overlay, and keeps the warps from carrying it elsewhere."""
+    overlay = _find_overlay(frames, double(2 * torch.cat(motion[:, :, 1].unbind(1)), frames[:, 1]))
     fringed = (4 * blur(overlay)).clamp(max=1).repeat(2, 1, 1, 1)  # letters have soft edges
     ghosts = [-ghost for path in paths for ghost in backwarp(fringed, path).chunk(2)]
     return torch.cat([*ghosts, overlay, overlay], 1).mul_(16)
@@ -1141,12 +1144,23 @@ class SplatNet(nn.Module):
         return torch.cat([*paths[0].chunk(2), *paths[1].chunk(2), weights, doubt * soft + coarse_change], 1)
 
 
-def shrink_frames(frames: Tensor, pixels: int) -> Tensor:
-    """[B, N, 3, H, W] by the least whole factor that leaves about so many pixels at most. 0: as they are."""
+def shrink_frames(frames: Tensor, pixels: int, motion: Tensor | None = None) -> Tensor:
+    """[B, N, 3, H, W] by the least whole factor that leaves about so many pixels at most. 0: as they are.
+
+    Given the shrunk frames' motion, a thin overlay is made bold. Averaged with what moves behind it, it would be lost.
+    """
     times = _shrinkage(frames, pixels)
     if times == 1:
         return frames
-    return F.avg_pool2d(frames.flatten(1, 2), times, ceil_mode=True).unflatten(1, (-1, 3))
+    pool = functools.partial(F.avg_pool2d, kernel_size=times, ceil_mode=True)
+    small = pool(frames.flatten(1, 2)).unflatten(1, (-1, 3))
+    if motion is None:
+        return small
+    dominant = resize_maps(2 * times * torch.cat(motion[:, :, 1].unbind(1)), frames.shape[3:])
+    overlay = _find_overlay(frames.mean(2, keepdim=True), dominant)  # in grey, which takes a third of the memory
+    share = pool(overlay)  # of each small pixel
+    colour = pool(overlay * frames[:, 1]) / (share + 1e-6)
+    return small.lerp(colour[:, None], (times * share).clamp(max=1)[:, None])  # a line one pixel wide fills it
 
 
 def _shrinkage(frames: Tensor, pixels: int) -> int:
