@@ -386,9 +386,10 @@ def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
 # ---- Ours: motion that is computed once a gap, and a frame at any time and size
 
 
-def _working_frames(frames: Tensor, cfg: Config) -> Tensor:
+def _working_frames(frames: Tensor, cfg: Config, motion: Tensor | None = None) -> Tensor:
     """What the backbone sees. Only splat can take its answer back to a larger size."""
-    return models.shrink_frames(frames, cfg.decide_pixels) if cfg.model == "splat" else frames
+    pixels = cfg.decide_pixels if cfg.model == "splat" else 0
+    return models.shrink_frames(frames, pixels, motion if cfg.pin_captions else None)
 
 
 def scene_motion(frames: Tensor, cfg: Config) -> Tensor | None:
@@ -408,15 +409,17 @@ def render(
     cfg: Config,
     depth: int = 4,
     motion: Tensor | None = None,
+    small: Tensor | None = None,
 ) -> Tensor:
-    """The frame at t, for any t and any size. `motion` is scene_motion(frames), if that is at hand."""
+    """The frame at t, for any t and any size. The gap's motion and working frames may be at hand."""
     if data.middle_only(cfg) and t != 0.5 and depth:  # close in on t by halving
         half = render(model, weights, frames, 0.5, cfg).clamp(0, 1)
         a, b = (frames[:, 1], half) if t < 0.5 else (half, frames[:, 2])
         return render(model, weights, torch.stack([a, a, b, b], 1), 2 * t % 1, cfg, depth - 1)
     if motion is None:
         motion = scene_motion(frames, cfg)
-    small = _working_frames(frames, cfg)
+    if small is None:
+        small = _working_frames(frames, cfg, motion)
     if small is frames:
         return models.in_tiles(
             lambda tile, *part: interpolate(model, weights, tile, t, *part), frames, cfg.tile, motion
@@ -487,8 +490,11 @@ def inbetween(
         frames = models.stack_frames(list(images), next(model.parameters()).device)
         weights = scene_weights(model, frames, cfg)
         motion = scene_motion(frames, cfg)
+        small = _working_frames(frames, cfg, motion)
         for i in new:
-            results[i] = models.to_image(render(model, weights, frames, float(times[i]), cfg, motion=motion))
+            results[i] = models.to_image(
+                render(model, weights, frames, float(times[i]), cfg, motion=motion, small=small)
+            )
     return results
 
 

@@ -125,6 +125,15 @@ def test_deciding_small_keeps_the_detail_of_the_full_size(pixels, tile):
     assert error(frame, truth) < 4  # the grain alone is 10
 
 
+def test_a_thin_caption_survives_the_shrinking():
+    picture = scene(0, 288) // 2
+    images = [picture[:144, shift : shift + 216].copy() for shift in (0, 18, 36, 54)]
+    for image in images:
+        image[50:90, 100] = 255
+    (frame,) = interp.inbetween(*interp.load(decide_pixels=3500), images)
+    assert frame[54:86, 100].min() > 240
+
+
 def test_the_rule_for_captions_can_be_turned_off():
     images = sliding(0, 8, 16, 24)
     for image in images:
