@@ -47,7 +47,7 @@ HIGHER_IS_BETTER = False
 @dataclass
 class Config:
     # The paper
-    model: Literal["direct", "voting", "mossnet"] = "direct"  # mossnet: as published; voting: votes as offsets
+    model: Literal["direct", "voting", "mossnet"] = "direct"  # mossnet: the paper's; the other two are ours
     width: Count = 16  # of the first layer; the published voting model has 64
     decoders: Literal[1, 3] = 1  # voting: one for everything, or one each for point, arc length and weight
     patch: Count = 3  # voting: the first layer reads patches of this side; published: 1

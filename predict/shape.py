@@ -45,7 +45,8 @@ def write_straight_robot(rig: Rig, job: Job) -> None:
         raise BadFile(f"{path}: {misfit(rig, image)}")
     picture = Image.fromarray(draw_on_photo(image, box, rig, straight_robot(rig), "lime"))
     pen = ImageDraw.Draw(picture)
-    base, *ends = spots_in_box(rig, box, np.vstack([np.zeros(3), np.eye(3)[:2] * rig.length / 4])).tolist()
+    axes = np.vstack([np.zeros(3), np.eye(3)[:2] * rig.length / 4])  # the base, and the ends of x and y
+    base, *ends = spots_in_box(rig, box, axes).tolist()
     for end, name, colour in zip(ends, "xy", ("red", "deepskyblue")):
         pen.line([*base, *end], colour, math.ceil(len(image) / 360))
         pen.text(end, name, colour, font_size=max(len(image) / 30, 10))

@@ -111,7 +111,9 @@ def rotation_matrices(vectors: np.ndarray) -> np.ndarray:
     """Rodrigues' formula: axis times angle [..., 3] to [..., 3, 3]."""
     angle = np.linalg.norm(vectors, axis=-1)[..., None, None]
     cross = np.cross(np.eye(3), vectors[..., None, :])  # cross @ p is the cross product of the vector and p
-    return np.eye(3) + np.sinc(angle / np.pi) * cross + np.sinc(angle / 2 / np.pi) ** 2 / 2 * cross @ cross
+    first = np.sinc(angle / np.pi)  # sin(angle) / angle, safe at 0
+    second = np.sinc(angle / 2 / np.pi) ** 2 / 2  # (1 - cos(angle)) / angle ** 2
+    return np.eye(3) + first * cross + second * cross @ cross
 
 
 def camera_position(rig: Rig) -> np.ndarray:
@@ -137,12 +139,15 @@ def to_pixels(rig: Rig, points: Points) -> tuple[Points, Points]:
     y = seen[1] / seen[2]
     k1, k2, p1, p2, k3, k4, k5, k6, *rare = rig.distortion
     r2 = x * x + y * y
-    radial = (1 + r2 * (k1 + r2 * (k2 + r2 * k3))) / (1 + r2 * (k4 + r2 * (k5 + r2 * k6)))
+    radial = 1 + r2 * (k1 + r2 * (k2 + r2 * k3))
+    radial = radial / (1 + r2 * (k4 + r2 * (k5 + r2 * k6)))
     bent_x = x * radial + 2 * p1 * x * y + p2 * (r2 + 2 * x * x)
     bent_y = y * radial + 2 * p2 * x * y + p1 * (r2 + 2 * y * y)
     if rare:
         s1, s2, s3, s4, tilt_x, tilt_y = rare
-        bent_x, bent_y = _on_tilted_sensor(bent_x + r2 * (s1 + r2 * s2), bent_y + r2 * (s3 + r2 * s4), tilt_x, tilt_y)
+        bent_x = bent_x + r2 * (s1 + r2 * s2)  # a thin prism
+        bent_y = bent_y + r2 * (s3 + r2 * s4)
+        bent_x, bent_y = _on_tilted_sensor(bent_x, bent_y, tilt_x, tilt_y)
     return rig.focal[0] * bent_x + rig.centre[0], rig.focal[1] * bent_y + rig.centre[1]
 
 
@@ -150,7 +155,9 @@ def project_to_view(rig: Rig, points: Points, width: float, height: float) -> tu
     """The same, in a copy of the rig's crop with this many pixels."""
     left, top, right, bottom = rig.crop
     columns, rows = to_pixels(rig, points)
-    return (columns - left + 0.5) * width / (right - left) - 0.5, (rows - top + 0.5) * height / (bottom - top) - 0.5
+    columns = (columns - left + 0.5) * width / (right - left) - 0.5
+    rows = (rows - top + 0.5) * height / (bottom - top) - 0.5
+    return columns, rows
 
 
 def straight_robot(rig: Rig) -> np.ndarray:
@@ -181,7 +188,8 @@ def reach_box(rig: Rig) -> tuple[int, ...]:
     margin = 2 * rig.radius * max(rig.focal) / np.linalg.norm(rig.shift)  # the tube's width in pixels
     first = np.quantile(spots.min(1), 0.01, axis=0) - margin
     last = np.quantile(spots.max(1), 0.99, axis=0) + margin
-    return tuple(np.clip([first, last], 0, rig.image_size).round().astype(int).ravel().tolist())
+    corners = np.clip([first, last], 0, rig.image_size).round()
+    return tuple(corners.astype(int).ravel().tolist())
 
 
 def read_rig_numbers(path: Path) -> dict[str, list[float]]:
@@ -281,7 +289,8 @@ def check_labels_fit(rig: Rig, curves: list[np.ndarray], name: str) -> None:
         return
     length = np.median([curve_length(curve) for curve in curves])
     first_steps = np.median([curve[5] for curve in curves], axis=0)  # a tenth along, the robot has hardly bent
-    if abs(length / rig.length - 1) > 0.1 or np.linalg.norm(first_steps / rig.length - [0, 0, 0.1]) > 0.1:
+    off_axis = np.linalg.norm(first_steps / rig.length - [0, 0, 0.1])
+    if abs(length / rig.length - 1) > 0.1 or off_axis > 0.1:
         raise UserError(
             f"{name}: the labels are not of the rig's robot, which is {1000 * rig.length:.0f} mm long and leaves "
             "0, 0, 0 along +z; give their own --rig, or leave out --rig and --init_from to learn from the labels alone"

@@ -85,16 +85,19 @@ def sweep_tube(
     centres: np.ndarray, axes: np.ndarray, outline: np.ndarray, length: float, spacing: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """The outline turned about the centreline: points [3, rings, spokes] `spacing` apart, and each ring's s."""
-    walked = np.concatenate([[0], np.linalg.norm(np.diff(outline, axis=0), axis=1).cumsum()])
+    steps = np.linalg.norm(np.diff(outline, axis=0), axis=1)
+    walked = np.concatenate([[0], steps.cumsum()])
     even = np.linspace(0, walked[-1], math.ceil(walked[-1] / spacing) + 2)
     s = np.interp(even, walked, outline[:, 0]) / length
     radii = np.interp(even, walked, outline[:, 1])
     nearest = np.clip(s * CURVE_STEPS, 0, CURVE_STEPS).round().astype(int)
     beyond = (s - nearest / CURVE_STEPS) * length  # the tube runs straight on from the nearest point
     middles = centres[nearest] + beyond[:, None] * axes[nearest, :, 2]  # [rings, 3]
-    angles = np.linspace(0, 2 * np.pi, math.ceil(2 * np.pi * radii.max() / spacing) + 8)
+    girth = 2 * np.pi * radii.max()
+    angles = np.linspace(0, 2 * np.pi, math.ceil(girth / spacing) + 8)
+    circle = np.stack([np.cos(angles), np.sin(angles)])
     spokes = (radii[:, None, None] * axes[nearest, :, :2]).swapaxes(0, 1)  # [3, rings, 2]
-    surface = middles.T[..., None] + spokes @ np.stack([np.cos(angles), np.sin(angles)])
+    surface = middles.T[..., None] + spokes @ circle
     return surface.astype(np.float32), s
 
 
@@ -104,7 +107,8 @@ def spread_over_pixels(spots: np.ndarray, values: np.ndarray, size: int) -> np.n
     columns, rows = spots.clip(-2, size) + 2
     left = np.floor(columns)
     top = np.floor(rows)
-    corners = (top * side + left).astype(int) + np.array([0, 1, side, side + 1])[:, None]  # [4, N]
+    top_left = (top * side + left).astype(int)
+    corners = top_left + np.array([0, 1, side, side + 1])[:, None]  # [4, N]
     across = np.stack([left + 1 - columns, columns - left])
     down = np.stack([top + 1 - rows, rows - top])
     shares = (down[:, None] * across).reshape(4, -1)
@@ -139,7 +143,8 @@ def visible_facets(camera: Rig, surface: np.ndarray, s: np.ndarray, size: int, m
     normals = np.cross(first[2:, shown], second[2:, shown], axis=0)
     normals /= np.linalg.norm(normals, axis=0) + 1e-20
     between_rings = (s[1:, None] + s[:-1, None]) / 2
-    return Facets(middles[:2], middles[2:], normals, areas[shown], np.broadcast_to(between_rings, shown.shape)[shown])
+    s = np.broadcast_to(between_rings, shown.shape)[shown]
+    return Facets(middles[:2], middles[2:], normals, areas[shown], s)
 
 
 @cached
@@ -165,18 +170,19 @@ def render_shape(rig: Rig, seed: int, size: int) -> tuple[np.ndarray, np.ndarray
     from_camera = facets.places * np.array([[spread], [spread], [1]], np.float32)
     facing = -(facets.normals * from_camera).sum(0) / np.linalg.norm(from_camera, axis=0)
     normals = np.stack([facets.normals[0], facets.normals[1], facing])
-    looks = np.vstack([(normals + 1) / 2, np.interp(facets.s, S_RANGE, (0, 1))])  # [4, facets] in 0..1
+    along = np.interp(facets.s, S_RANGE, (0, 1))
+    looks = np.vstack([(normals + 1) / 2, along])  # [4, facets] in 0..1
 
     # Where the tube passes in front of itself, the nearer part outweighs the farther.
     behind = (facets.places[2].astype(float) - nearest) / (2 * rig.radius)  # in widths of the tube
     weights = facets.areas * np.exp(-np.minimum(behind, 600))  # any more would round to zero
-    sums = spread_over_pixels(facets.spots, np.vstack([facets.areas, weights, weights * looks]), size).reshape(
-        -1, size * size
-    )
+    values = np.vstack([facets.areas, weights, weights * looks])
+    sums = spread_over_pixels(facets.spots, values, size).reshape(-1, size * size)
     pixels = np.flatnonzero(sums[0] > 1 / 255)
     coverage, total_weight, *weighted = sums[:, pixels]
     planes = np.vstack([1.03 * coverage, weighted / total_weight])  # the facets' sum ripples by 3 %
-    return centres[::2], pixels.astype(np.int32), (255 * planes.clip(0, 1)).round().astype(np.uint8)
+    levels = (255 * planes.clip(0, 1)).round()
+    return centres[::2], pixels.astype(np.int32), levels.astype(np.uint8)
 
 
 def draw_clutter(seed: int, side: int) -> np.ndarray:
@@ -185,12 +191,16 @@ def draw_clutter(seed: int, side: int) -> np.ndarray:
 
     rng = np.random.default_rng(seed)
     large = 2 * side  # for smooth edges
-    palette = rng.uniform(0, 255, (12, 1)) + rng.normal(0, rng.uniform(5, 60), (12, 3))
-    picture = Image.new("RGB", (large, large), tuple(palette[0].astype(int).clip(0, 255)))
+    greys = rng.uniform(0, 255, (12, 1))
+    colourfulness = rng.uniform(5, 60)
+    palette = greys + rng.normal(0, colourfulness, (12, 3))
+    wall = palette[0].astype(int).clip(0, 255)
+    picture = Image.new("RGB", (large, large), tuple(wall))
     pen = ImageDraw.Draw(picture)
     extents = large * 0.015 / rng.uniform(0.0005, 1, rng.integers(30, 500)) ** 0.65  # many small, a few large
     for extent in sorted(extents, key=lambda extent: -extent * rng.lognormal()):
-        colour = tuple((palette[rng.integers(12)] + rng.normal(0, 12)).astype(int).clip(0, 255))
+        shade = palette[rng.integers(12)] + rng.normal(0, 12)
+        colour = tuple(shade.astype(int).clip(0, 255))
         corners = rng.uniform(0, large, 2) + rng.normal(0, extent, (4, 2))
         box = [*corners.min(0), *corners.max(0)]
         thickness = math.ceil(rng.uniform(0, 0.25) * min(extent, 0.3 * large))
@@ -240,7 +250,8 @@ def random_backdrop(rig: Rig, shapes: int, photos: list[Path], size: int, rng: n
 @functools.cache
 def grain(size: int) -> np.ndarray:
     """int8 [2 * size, 2 * size] of Gaussian noise. Cutting from it is much faster than drawing it anew."""
-    return np.random.default_rng(0).normal(0, GRAIN_DEVIATION, (2 * size, 2 * size)).clip(-127, 127).astype(np.int8)
+    noise = np.random.default_rng(0).normal(0, GRAIN_DEVIATION, (2 * size, 2 * size))
+    return noise.clip(-127, 127).astype(np.int8)
 
 
 def random_window(planes: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
@@ -268,7 +279,8 @@ def simulated_scene(
 
 def grey_scene(rig: Rig, shape: int | None, size: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
     """Always the same look, much as MoSS-Sim's: a grey tube, lit from the camera, before a pale wall."""
-    scene = simulated_scene(rig, shape, np.full((3, size, size), 255, np.uint8), size, rng)
+    wall = np.full((3, size, size), 255, np.uint8)
+    scene = simulated_scene(rig, shape, wall, size, rng)
     scene["dice"][:] = 0.5
     return scene
 
@@ -301,7 +313,9 @@ class Dice:
 def unpack_geometry(geometry: Tensor) -> tuple[Tensor, Tensor]:
     """The coverage in 0..1 and the arc length, each [B, 1, H, W], from the bytes of `render_shape`."""
     first, last = S_RANGE
-    return geometry[:, :1] / 255, geometry[:, 4:] * ((last - first) / 255) + first
+    coverage = geometry[:, :1] / 255
+    s = geometry[:, 4:] * ((last - first) / 255) + first
+    return coverage, s
 
 
 def robot_in_cells(geometry: Tensor, cell: int) -> tuple[Tensor, Tensor]:
@@ -324,7 +338,8 @@ def paint_background(photo: Tensor, coverage: Tensor, dice: Dice) -> Tensor:
     placement = identity + dice.uniform(-0.25, 0.25, 6).reshape(-1, 2, 3)
     grid = F.affine_grid(placement, list(silhouette.shape), align_corners=False)
     shadow = dice.sometimes(0.4, 0.6) * F.grid_sample(silhouette, grid, align_corners=False)
-    corners = 1 + dice.uniform(0, 0.3) * dice.uniform(-1, 1, 4).reshape(-1, 1, 2, 2)
+    unevenness = dice.uniform(0, 0.3)
+    corners = 1 + unevenness * dice.uniform(-1, 1, 4).reshape(-1, 1, 2, 2)
     light = resize_maps(corners, shadow.shape[2:]) * (1 - shadow)
     return background.mul_(resize_maps(light, photo.shape[2:]))
 
@@ -348,7 +363,8 @@ def paint_robot(geometry: Tensor, s: Tensor, photo: Tensor, dice: Dice) -> Tenso
     """The tube's colour at every pixel, covered or not: patterned, lit, stained and glossy."""
     pattern = paint_pattern(s, dice)
     sideways = dice.uniform(-1, 1, 2) * dice.sometimes(0.8, 2)  # the light is near the camera, or far to one side
-    light = F.normalize(torch.cat([sideways, torch.ones_like(sideways[:, :1])], 1), dim=1)  # [B, 3, 1, 1]
+    ahead = torch.ones_like(sideways[:, :1])
+    light = F.normalize(torch.cat([sideways, ahead], 1), dim=1)  # [B, 3, 1, 1]
     lit = (geometry[:, 1:4] * (light / 127.5)).sum(1, keepdim=True)  # a normal is its bytes / 127.5 - 1
     lit.sub_(light.sum(1, keepdim=True)).clamp_(0, 1)
     ambient = dice.uniform(0.1, 0.9)
@@ -375,7 +391,8 @@ def paint_scenes(geometry: Tensor, photo: Tensor, grain: Tensor, numbers: Tensor
     neighbours = image[..., :-2, 1:-1] + image[..., 2:, 1:-1]
     neighbours += image[..., 1:-1, :-2]
     neighbours += image[..., 1:-1, 2:]
-    image[..., 1:-1, 1:-1].mul_(1 - 4 * blur).add_(neighbours.mul_(blur))
+    inner = image[..., 1:-1, 1:-1]
+    inner.mul_(1 - 4 * blur).add_(neighbours.mul_(blur))
     noise = grain[:, None] * (dice.sometimes(0.7, 0.025) / GRAIN_DEVIATION)
     return image.add_(noise).clamp_(0, 1)
 

@@ -132,7 +132,8 @@ def read_table(path: Path, text: str) -> tuple[np.ndarray, str]:
         if line.startswith("# "):  # where NumPy writes a header
             above.append((number, split_cells(line[2:], delimiter)))
     columns, width, unit = read_header(path, sorted(above))
-    if columns and len(rows[0][1]) == width + 1 and [cells[0] for _, cells in rows[:2]] == ["1", "2"]:
+    is_numbered = [cells[0] for _, cells in rows[:2]] == ["1", "2"]
+    if columns and is_numbered and len(rows[0][1]) == width + 1:
         columns = [column + 1 for column in columns]  # R writes row numbers, and no name above them
         width += 1
     width = width or len(rows[0][1])
