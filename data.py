@@ -133,7 +133,7 @@ from toolbox.rig import (
 )
 from toolbox.runs import OPERATIONAL, Run
 from toolbox.scenes import SCENE_CLASSES, TRAIN_SEED, VAL_SEED, draw_scene, make_scene
-from toolbox.segments import Category, Panoptic, from_maps, relative_depths, thing_flags
+from toolbox.segments import Category, Panoptic, from_maps, thing_flags
 from toolbox.simulator import facts_of_rig, grey_scene, random_backdrop, read_backdrop, simulated_scene
 from toolbox.splits import find_backgrounds, hold_out, load_splits, say_found
 from toolbox.surveys import (
@@ -148,6 +148,7 @@ from toolbox.surveys import (
     whole_mask,
 )
 from toolbox.tables import UNITS_PER_METRE, read_fibre_record, read_table
+from toolbox.targets import relative_depths, student_targets, teacher_targets
 from toolbox.video import frame_stamps, is_video, video_piece
 
 __getattr__ = moved_names(globals())  # names that now live in other files
@@ -1542,28 +1543,6 @@ def cached_view(
 def cached_depths(*which: Any) -> np.ndarray:
     """Of the instances in `cached_view(*which)`."""
     return relative_depths(cached_view(*which)[2]).astype(np.float16)
-
-
-def student_targets(classes: np.ndarray, instances: np.ndarray, crop: tuple, sigma: int) -> dict:
-    """In the crop: a peak at each instance's centre of mass, and each pixel's way there as (dy, dx) in sigmas."""
-    numbers = instances.clip(min=0)
-    places = np.indices(instances.shape)  # [2, H, W]: y and x
-    areas = np.bincount(numbers.ravel())
-    sums = np.stack([np.bincount(numbers.ravel(), axis.ravel()) for axis in places])
-    centres = sums / areas.clip(min=1)  # [2, instances + 1], of the whole view: the crop does not move them
-
-    numbers = numbers[crop]
-    places = places[:, *crop]
-    ys = places[0, :, :1]  # [h, 1]
-    xs = places[1, :1]  # [1, w]
-    heat = np.zeros(numbers.shape, np.float32)
-    for number in np.setdiff1d(numbers, [0]):
-        y, x = centres[:, number].round()
-        down = np.exp(-((ys - y) ** 2) / (2 * sigma**2), dtype=np.float32)
-        across = np.exp(-((xs - x) ** 2) / (2 * sigma**2), dtype=np.float32)
-        np.maximum(heat, down * across, out=heat)
-    offsets = ((centres[:, numbers] - places) / sigma).astype(np.float32)
-    return {"classes": classes[crop].copy(), "instances": instances[crop].copy(), "centre": heat, "offset": offsets}
 
 
 def describe_image(scene: Scene, image: np.ndarray) -> dict:

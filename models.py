@@ -1384,6 +1384,13 @@ def sample_places(maps: Tensor, places: Tensor) -> Tensor:
     return sample(maps, points)[..., 0].mT
 
 
+def weighted_mean(losses: Tensor, weight: Tensor) -> Tensor:
+    """Image by image, and then over the batch."""
+    totals = (losses * weight).flatten(1).sum(1)
+    weights = weight.flatten(1).sum(1).clamp(min=1)
+    return (totals / weights).mean()
+
+
 @full_precision
 def local_contrast(image: Tensor, window: int) -> Tensor:
     """[B, 6, H, W]: each pixel's height above the darkest level nearby, over the range there and as a logarithm.

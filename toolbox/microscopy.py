@@ -15,27 +15,37 @@ _HEADROOM = 4  # what is this much brighter than the typical object may burn out
 
 def _blocks(plane: np.ndarray, side: int) -> np.ndarray:
     """[H / side, side, W / side, side]; a rest at the edges is filled by reflection."""
-    plane = np.pad(plane, [(0, -length % side) for length in plane.shape], "symmetric")
+    padding = [(0, -length % side) for length in plane.shape]
+    plane = np.pad(plane, padding, "symmetric")
     return plane.reshape(len(plane) // side, side, -1, side)
 
 
 def _steady_range(plane: np.ndarray, low: float, high: float) -> tuple[float, float]:
     plane = np.nan_to_num(plane.astype(np.float32), nan=low).clip(low, high)
     noise = float(np.abs(np.diff(plane[::_BIN])).mean())  # about one deviation
-    blocks = _blocks(_blocks(plane, _BIN).mean((1, 3)), _BLOCK)
+    binned = _blocks(plane, _BIN).mean((1, 3))
+    blocks = _blocks(binned, _BLOCK)
     peaks = blocks.max((1, 3))
     has_signal = peaks - blocks.min((1, 3)) > _SIGNAL * noise / _BIN
-    typical = float(np.median(peaks[has_signal])) if has_signal.any() else high
+    if not has_signal.any():
+        return low, high
+    typical = float(np.median(peaks[has_signal]))
     return low, min(high, low + _HEADROOM * (typical - low))
 
 
 def _steady_levels(planes: Planes) -> Levels | None:
     """None where the usual levels serve."""
-    if planes.pixels.dtype in (np.uint8, bool) or planes.is_colour or min(planes.pixels.shape[:2]) < _BIN * _BLOCK:
+    pixels = planes.pixels
+    is_small = min(pixels.shape[:2]) < _BIN * _BLOCK
+    if pixels.dtype in (np.uint8, bool) or planes.is_colour or is_small:
         return None
-    usual = ranges_in_use(planes)
-    steady = np.array([_steady_range(planes.pixels[..., i], *usual[i]) for i in range(len(usual))])
-    return None if np.array_equal(steady, usual) else choose_levels(steady, planes.pixels.dtype)
+    usual = ranges_in_use(planes)  # [channels, 2]
+    steady = usual.copy()
+    for channel, (low, high) in enumerate(usual):
+        steady[channel] = _steady_range(pixels[..., channel], low, high)
+    if np.array_equal(steady, usual):
+        return None
+    return choose_levels(steady, pixels.dtype)
 
 
 def read_specimen(path: Path, channel: int = 0) -> np.ndarray:
@@ -63,8 +73,10 @@ def looks_blank(image: np.ndarray) -> bool:
     if min(image.shape[:2]) < _BIN * _BLOCK:
         return False
     levels = _blocks(image.max(2), _BIN).mean((1, 3), np.float32)
-    darkest, *quantiles, brightest = np.quantile(levels, [0, 0.0062, 0.1587, 0.5, 0.8413, 0.9938, 1])
+    quantiles = np.quantile(levels, [0.0062, 0.1587, 0.5, 0.8413, 0.9938])
+    median = quantiles[2]
     deviation = (quantiles[3] - quantiles[1]) / 2
-    expected = quantiles[2] + deviation * np.array([-2.5, -1, 0, 1, 2.5])  # of a normal distribution
+    expected = median + deviation * np.array([-2.5, -1, 0, 1, 2.5])  # of a normal distribution
     is_bell = np.abs(quantiles - expected).max() < 0.5 * deviation
-    return bool(is_bell and max(brightest - quantiles[2], quantiles[2] - darkest) < 6 * deviation)
+    has_outlier = np.abs(levels - median).max() >= 6 * deviation
+    return bool(is_bell and not has_outlier)

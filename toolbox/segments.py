@@ -193,24 +193,6 @@ def flood(classes: np.ndarray, depth: np.ndarray, is_thing: np.ndarray, level: f
     return cores
 
 
-def relative_depths(instances: np.ndarray) -> np.ndarray:
-    """Each pixel's distance from its instance's outline, as a share of the largest in that instance. 0 outside."""
-    numbers = instances.clip(min=0)
-    inside = (numbers > 0) & ~find_rims(np.pad(numbers, 1, "edge"))[1:-1, 1:-1]  # the picture's edge is no outline
-    distances = np.where(numbers > 0, np.float32(0.5), 0)
-    for ring in range(max(numbers.shape)):  # peel one off at a time
-        if not inside.any():
-            break
-        distances += inside
-        padded = np.pad(inside, 1, "edge")
-        across = padded[:, :-2] & padded[:, 1:-1] & padded[:, 2:]
-        down = padded[:, 1:-1] if ring % 2 else across  # a cross and a square in turn make nearly a disc
-        inside = across[1:-1] & down[:-2] & down[2:]
-    largest = np.full(numbers.max() + 1, 0.5, np.float32)
-    np.maximum.at(largest, numbers.ravel(), distances.ravel())
-    return distances / largest[numbers]
-
-
 MIN_PEAK = 0.1  # of the heat map, for a centre
 PEAK_WINDOW = 7  # pixels: a centre is the highest point of a square with this side
 
