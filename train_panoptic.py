@@ -87,10 +87,11 @@ class Config:
     turns: bool | None = False  # also transpose and flip upside down, for images that have no up; None: in tiles
     exposure: Share = 0.0  # random change of gamma, gain, black level and noise, as between microscopes
     contrast_window: Whole = 0  # the U-Nets also see the contrast within this many pixels; 0: not
-    balance: Share = 0.0  # and weighs a class by its share of the pixels to the power of minus this
+    balance: Share = 0.0  # the semantic loss weighs a class by its share of the pixels to the power of minus this
     mirror: bool = False  # average with the answer for the mirrored image; a student does so only in tiles
     snap: Whole = 0  # rounds in which the classes' outlines move onto the image's edges
     min_confidence: Share | None = 0.0  # segments of a lower mean probability are void; None: chosen on the shots
+    depth: Count = 4  # levels of the student's U-Net
     # Ours: stage 1
     views: Count = 8  # fixed augmented views of each image, whose features are cached
     view_jitter: Share = 0.0  # as jitter, but fixed for each view, so that the backbone sees it
@@ -100,8 +101,6 @@ class Config:
     points: Count = 2048  # pixels of a sample at which the loss is taken
     boundary_loss: Literal["touching", "plain", "depth"] = "touching"  # plain: as published; depth: a slope, no rim
     pasting: Share = 0.0  # half of the views get more objects, laid against up to this share of their own
-    # Ours: stage 2
-    depth: Count = 4  # levels of the U-Net
     # Data and training
     data: str = ""  # a folder; empty: built-in data
     val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
@@ -161,7 +160,6 @@ FIXED_FACTS: tuple[str, ...] = ("categories",)  # a resume on data that changes 
 # ---- The model, the data and the optimiser
 
 WEIGHTS = {"small": "facebook/dinov2-small", "base": "facebook/dinov2-base", "resnet18": "timm/resnet18.a1_in1k"}
-
 Model = models.AnyStage
 
 
@@ -253,34 +251,10 @@ def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
 # ---- The paper: stage 1 fits two heads on frozen features; stage 2 trains a student on their labels
 
 MAX_CHANNELS = 4096  # of a backbone in stage 1
-TOUCHING_WEIGHT = 5  # in the boundary loss, of a pixel where two instances meet
 BOUNDARY_WEIGHT = 4  # this and the next two are beside a semantic loss of weight 1
 CENTRE_WEIGHT = 40
 OFFSET_WEIGHT = 0.5
 SMALL_INSTANCE_WEIGHT = 3  # in the semantic loss
-
-
-def teacher_targets(
-    classes: np.ndarray, instances: np.ndarray, points: np.ndarray, rim: int, plain: bool = False
-) -> dict:
-    """At points [N, 2], given as (y, x). Unless `plain`, boundaries count only on and beside things."""
-    height, width = classes.shape
-    ys, xs = points.T
-    steps = np.array([-rim, 0, rim])
-    rows = (ys + steps[:, None, None]).clip(0, height - 1)  # [3, 1, N]
-    columns = (xs + steps[:, None]).clip(0, width - 1)  # [3, N]
-    around = instances.take(rows * width + columns).reshape(9, -1)
-    own = instances[ys, xs]  # [N]: 0 on stuff, -1 if unknown
-    beside_another = ((around > 0) & (around != own)).any(0)
-
-    weight = np.zeros(len(points), np.float32)
-    weight[own > 0] = 1
-    weight[(own > 0) & beside_another] = TOUCHING_WEIGHT
-    weight[(own == 0) & beside_another] = 1
-    if plain:
-        weight = (own >= 0).astype(np.float32)
-    interior = (around == own).all(0)
-    return {"classes": classes[ys, xs], "interior": interior.astype(np.float32), "weight": weight}
 
 
 def make_sample(train_set: TrainSet, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict:
@@ -320,7 +294,7 @@ def make_sample(train_set: TrainSet, cfg: Config, step: int, position: int, rng:
         return sample
 
     points = rng.integers(size, size=(cfg.points, 2))  # (y, x) in the crop
-    sample |= teacher_targets(classes, instances, corner + points, cfg.rim, cfg.boundary_loss == "plain")
+    sample |= data.teacher_targets(classes, instances, corner + points, cfg.rim, cfg.boundary_loss == "plain")
     if depths is not None:  # the valley between two objects is as wide as they are large, where a rim is thin
         sample["interior"] = depths[*(corner + points).T].astype(np.float32)
         sample["weight"] = np.maximum(sample["weight"], sample["classes"] >= 0)  # so that stuff has no depth
@@ -341,13 +315,6 @@ def hardest_pixel_loss(logits: Tensor, classes: Tensor, share: float, weight: Te
     losses = losses.flatten(1)  # [B, pixels]
     count = max(int(share * losses.shape[1]), 1)
     return losses.topk(count, sorted=False).values.mean()
-
-
-def weighted_mean(losses: Tensor, weight: Tensor) -> Tensor:
-    """Image by image, and then over the batch."""
-    totals = (losses * weight).flatten(1).sum(1)
-    weights = weight.flatten(1).sum(1).clamp(min=1)
-    return (totals / weights).mean()
 
 
 class Objective(nn.Module):
@@ -398,8 +365,9 @@ class Objective(nn.Module):
         centre_errors = (centre[:, 0] - batch["centre"]) ** 2  # [B, H, W]
         offset_errors = (offset - batch["offset"]).abs().sum(1)
         return {
-            "centre": CENTRE_WEIGHT * weighted_mean(centre_errors, batch["instances"] >= 0),  # not on void or crowd
-            "offset": OFFSET_WEIGHT * weighted_mean(offset_errors, batch["instances"] > 0),  # only on instances
+            "centre": CENTRE_WEIGHT
+            * models.weighted_mean(centre_errors, batch["instances"] >= 0),  # not on void or crowd
+            "offset": OFFSET_WEIGHT * models.weighted_mean(offset_errors, batch["instances"] > 0),  # only on instances
             "semantic": hardest_pixel_loss(logits, batch["classes"], self.cfg.hardest, batch["semantic_weight"]),
         }
 

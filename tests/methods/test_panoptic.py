@@ -24,19 +24,9 @@ from toolbox.backbones import Dino
 from toolbox.coco import write_panoptic
 from toolbox.files import read_json
 from toolbox.images import read_ids
-from toolbox.segments import (
-    Category,
-    components,
-    flood,
-    from_maps,
-    fuse,
-    group,
-    group_in_blobs,
-    nearest,
-    relative_depths,
-    snap_to_edges,
-)
+from toolbox.segments import Category, components, flood, from_maps, fuse, group, group_in_blobs, nearest, snap_to_edges
 from toolbox.spino import SpinoNet
+from toolbox.targets import relative_depths
 
 CATEGORIES = [Category(1, "backdrop", 0), Category(7, "object", 1)]
 IS_THING = np.array([False, True])
@@ -229,7 +219,7 @@ def test_the_boundary_head_has_its_own_scales():
 def test_the_plain_boundary_loss_counts_all_but_void():
     instances = np.array([[0, 0, 0, 1, 1, 1, 2, -1]])
     points = np.stack([np.zeros(8, int), np.arange(8)], 1)
-    plain, touching = (panoptic.teacher_targets(instances, instances, points, 1, flag) for flag in (True, False))
+    plain, touching = (data.teacher_targets(instances, instances, points, 1, flag) for flag in (True, False))
     assert plain["interior"].tolist() == [1, 1, 0, 0, 1, 0, 0, 0]
     assert plain["weight"].tolist() == [1, 1, 1, 1, 1, 1, 1, 0]
     assert touching["weight"].tolist() == [0, 0, 1, 1, 1, 5, 5, 0]
