@@ -2066,7 +2066,7 @@ def _mossnet_from_authors(loaded: dict) -> dict | None:
     x, _, z = weight.flatten() @ points[0]
     warn_on_rank_0(f"the authors' MoSSNet, whose answers lie along the axes of MoSS-{'Real' if x > z else 'Sim'}")
     if x > z:
-        for parameter in net.voter.decoders[0].last.parameters():
+        for parameter in net.voter.get_submodule("decoders.0.last").parameters():
             parameter.copy_(parameter[[1, 2, 0]])  # as the labels are turned
     return {
         "format": 1,

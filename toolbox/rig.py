@@ -121,7 +121,7 @@ def camera_position(rig: Rig) -> np.ndarray:
     return -np.array(rig.shift) @ np.reshape(rig.rotation, (3, 3))
 
 
-def _on_tilted_sensor(x: Points, y: Points, tilt_x: float, tilt_y: float) -> tuple[Points, Points]:
+def _on_tilted_sensor(x: Any, y: Any, tilt_x: float, tilt_y: float) -> tuple[Any, Any]:
     """Where the ray (x, y, 1) meets a sensor that is turned about x and then about y, in radians."""
     depth = math.sin(tilt_y) * x + math.cos(tilt_y) * (math.cos(tilt_x) - math.sin(tilt_x) * y)
     across = math.cos(tilt_x) * x
