@@ -511,10 +511,10 @@ def survey_sample(
     def happens(share: float) -> bool:
         return share > 0 and not is_real and rng.random() < share
 
-    is_region = not cfg.enhancer and happens(cfg.region_share)
-    real, area, features, given = (
-        _region_survey(photo, cfg, rng) if is_region else load_survey(photo, is_real, cfg, rng)
-    )
+    if not cfg.enhancer and happens(cfg.region_share):
+        real, area, features, given = _region_survey(photo, cfg, rng)
+    else:
+        real, area, features, given = load_survey(photo, is_real, cfg, rng)
     transfer = not is_real and rng.random() < cfg.transfer_share
     pasted = not is_real and not cfg.enhancer and rng.random() < cfg.pasted_share
     foreign = pasted and rng.random() < FOREIGN_SHARE

@@ -8,7 +8,13 @@ from torch import Tensor
 
 from toolbox.tensors import constant, to_float
 
-RGB_TO_YCBCR = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]])
+RGB_TO_YCBCR = np.array(
+    [
+        [0.299, 0.587, 0.114],
+        [-0.169, -0.331, 0.5],
+        [0.5, -0.419, -0.081],
+    ]
+)
 GAMMA = 2.2  # pixel values are about light ** (1 / GAMMA)
 CAMERA_SPREADS = {  # how far two cameras' pictures of one thing lie apart, as standard deviations
     "exposure": 0.7,  # stops
@@ -34,13 +40,15 @@ def draw_camera(rng: np.random.Generator, severity: float) -> np.ndarray:
 def change_camera(image: Tensor, settings: Tensor) -> Tensor:
     """Colours [B, 3, H, W] as a camera with other settings [B, 7, 3] would have recorded them."""
     exposure, warmth, green, gamma, contrast, black, saturation = settings[..., None, None].unbind(1)
-    red_to_blue, green_to_magenta = constant([[1, 0, -1], [-0.5, 1, -0.5]], image)[..., None, None]
+    red_to_blue = constant([1, 0, -1], image).view(3, 1, 1)
+    green_to_magenta = constant([-0.5, 1, -0.5], image).view(3, 1, 1)
     log_gain = math.log(2) * exposure + warmth * red_to_blue + green * green_to_magenta
     image = (image * (log_gain / GAMMA).exp()).clamp(max=1)
     image = raise_to(image, gamma.exp())
     image = image + contrast * image * (1 - image) * (2 * image - 1)
     image = image + black * (1 - image)
-    return torch.lerp(image.mean(1, keepdim=True), image, saturation.exp()).clamp(0, 1)
+    grey = image.mean(1, keepdim=True)
+    return grey.lerp(image, saturation.exp()).clamp(0, 1)
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
@@ -77,8 +85,10 @@ def transfer_colours(real: Tensor, mask: Tensor, batch: dict[str, Tensor]) -> Te
     offset = back @ (new_mean - gain * mean)  # [B, 3, 1]
     change = (matrix @ real.flatten(2) + offset).view_as(real)
 
-    size = masked_mean(change[some] ** 2, mask[some]).mean(1, keepdim=True).sqrt()  # [B, 1, 1, 1]
-    share = (batch["limit"].view_as(size) / (size + 1e-6)).clamp(max=1)
+    squared = masked_mean(change[some] ** 2, mask[some])
+    size = squared.mean(1, keepdim=True).sqrt()  # [B, 1, 1, 1]
+    limit = batch["limit"].view_as(size)
+    share = (limit / (size + 1e-6)).clamp(max=1)
     return (real + change * share).clamp(0, 1)
 
 
@@ -88,20 +98,28 @@ def raise_to(image: Tensor, exponent: Tensor) -> Tensor:
 
 def _apply_curves(colours: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.ndarray:
     """Colours [..., 3] through a curve for each channel, which leads from the levels `before` to `after` [N, 3]."""
-    return np.stack([np.interp(colours[..., c], before[:, c], after[:, c]) for c in range(3)], -1)
+    channels = np.moveaxis(colours, -1, 0)
+    curved = map(np.interp, channels, before.T, after.T)
+    return np.stack(list(curved), -1)
 
 
 def match_histogram(colours: np.ndarray, levels: np.ndarray, donor: np.ndarray, limit: float) -> np.ndarray:
     """Move uint8 colours, whose quantiles are `levels` [N, 3], towards a donor's, by `limit` (0..1) at most."""
     change = _apply_curves(colours, levels, donor) - colours
     size = np.sqrt(np.mean(change**2)) / 255
-    return (colours + change * min(limit / (size + 1e-6), 1)).round().astype(np.uint8)
+    share = min(limit / (size + 1e-6), 1)
+    return (colours + change * share).round().astype(np.uint8)
 
 
 def retouch(colours: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """uint8 colours as another retoucher would leave them: a free tone curve, split toning, and other saturation."""
-    log_slopes = rng.normal(0, 0.2, (6, 1)) + rng.normal(0, 0.04, (6, 3))  # changes from one sixth to the next
-    curves = np.pad(np.exp(log_slopes.cumsum(0)).cumsum(0), ((1, 0), (0, 0)))  # [7, 3], rising from 0
-    toned = _apply_curves(colours, np.linspace([0] * 3, 255, 7), 255 * curves / curves[-1])
+    bends = rng.normal(0, 0.2, (6, 1))  # of the log slope, from one sixth of the range to the next
+    bends = bends + rng.normal(0, 0.04, (6, 3))  # each channel strays a little
+    slopes = np.exp(bends.cumsum(0))
+    curves = np.insert(slopes.cumsum(0), 0, 0, axis=0)  # [7, 3], rising from 0
+    knots = np.linspace([0, 0, 0], 255, 7)
+    toned = _apply_curves(colours, knots, 255 * curves / curves[-1])
     grey = toned.mean(-1, keepdims=True)
-    return (grey + (toned - grey) * rng.lognormal(-0.1, 0.3)).clip(0, 255).round().astype(np.uint8)
+    saturation = rng.lognormal(-0.1, 0.3)
+    retouched = grey + (toned - grey) * saturation
+    return retouched.clip(0, 255).round().astype(np.uint8)

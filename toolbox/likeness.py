@@ -17,7 +17,8 @@ def box_ssim(first: Tensor, second: Tensor) -> float:
     c1 = (0.01 * 255) ** 2
     c2 = (0.03 * 255) ** 2
     unbiased = 49 / 48  # the sample covariance of 49 pixels
-    luminance = (2 * a * b + c1) / (a * a + b * b + c1)
+    squares = a * a + b * b
+    luminance = (2 * a * b + c1) / (squares + c1)
     covariance = ab - a * b
     variances = aa + bb - a * a - b * b
     structure = (2 * unbiased * covariance + c2) / (unbiased * variances + c2)
@@ -34,8 +35,9 @@ def compare(image: np.ndarray, real: np.ndarray, mask: np.ndarray, device: torch
         squared = squared + (first - second)[0] ** 2 / 3  # [H, W]
         similarity += box_ssim(first, second) / 3
     inside = torch.tensor(mask > 127, device=device)
+    area = inside.sum().clamp(min=1)  # pixels
     mse = squared.mean().item()
-    fmse = (squared[inside].sum() / inside.sum().clamp(min=1)).item()
+    fmse = (squared[inside].sum() / area).item()
     psnr = 10 * math.log10(255**2 / max(mse, 1e-4))
     return {"mse": mse, "fmse": fmse, "psnr": psnr, "ssim": similarity}
 
@@ -43,13 +45,18 @@ def compare(image: np.ndarray, real: np.ndarray, mask: np.ndarray, device: torch
 def gaussian_ssim(first: Tensor, second: Tensor) -> Tensor:
     """With an 11x11 Gaussian window and no padding, on images in 0..1."""
     taps = min(11, *first.shape[2:])
-    offsets = torch.arange(taps, device=first.device, dtype=first.dtype) - (taps - 1) / 2
-    window = (-(offsets**2) / (2 * 1.5**2)).softmax(0)
+    centre = (taps - 1) / 2
+    offsets = torch.arange(taps, device=first.device, dtype=first.dtype) - centre
+    variance = 1.5**2
+    window = (-(offsets**2) / (2 * variance)).softmax(0)
     moments = torch.cat([first, second, first * first, second * second, first * second], 1)  # [B, 15, H, W]
     for shape in ((taps, 1), (1, taps)):
-        moments = F.conv2d(moments, window.view(shape).repeat(15, 1, 1, 1), groups=15)
-    a, b, aa, bb, ab = moments.chunk(5, 1)
-    structure = (2 * (ab - a * b) + 9e-4) / (aa + bb - a * a - b * b + 9e-4)
+        kernel = window.view(shape).repeat(15, 1, 1, 1)
+        moments = F.conv2d(moments, kernel, groups=15)
+    a, b, aa, bb, ab = moments.chunk(5, 1)  # local means
+    covariance = ab - a * b
+    variances = aa + bb - a * a - b * b
+    structure = (2 * covariance + 9e-4) / (variances + 9e-4)
     brightness = (2 * a * b + 1e-4) / (a * a + b * b + 1e-4)
     return (brightness * structure).mean()
 

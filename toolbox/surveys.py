@@ -23,22 +23,27 @@ DINO_SIZE = 168  # pixels: 12 x 12 patches
 @full_precision
 def pick_pixels(weight: Tensor, count: int) -> Tensor:
     """`count` pixels [B, count, 1, 2], spread evenly over the mass of `weight` [B, 1, H, W]."""
-    mass = (weight.flatten(1).double() + 1e-9).cumsum(1)  # with no weight at all, every pixel counts alike
+    weights = weight.flatten(1).double() + 1e-9  # with no weight at all, every pixel counts alike
+    mass = weights.cumsum(1)
     steps = (torch.arange(count, device=weight.device) + 0.5) / count
     index = torch.searchsorted(mass, steps * mass[:, -1:])  # [B, count]
     width = weight.shape[3]
-    return torch.stack([index % width, index // width], -1)[:, :, None].float()
+    points = torch.stack([index % width, index // width], -1)
+    return points[:, :, None].float()
 
 
 def edge_lines(mask: Tensor, count: int, offsets: tuple[float, ...]) -> Tensor:
     """Points [B, count, offsets, 2] on short lines across the mask's edge. Positive offsets (pixels) lie inside."""
     padded = F.pad(mask, (1, 1, 1, 1), mode="replicate")
-    across = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2]
-    down = padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
+    rows = padded[..., 1:-1, :]
+    columns = padded[..., 1:-1]
+    across = rows[..., 2:] - rows[..., :-2]
+    down = columns[..., 2:, :] - columns[..., :-2, :]
     slope = torch.cat([across, down], 1)  # [B, 2, H, W]
     edge = pick_pixels(slope.square().sum(1, keepdim=True), count)  # [B, count, 1, 2]
 
-    around = edge + constant([[0, 0], [1, 0], [-1, 0], [0, 1], [0, -1]], edge)  # five pixels steady the direction
+    cross = [(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1)]  # five pixels steady the direction
+    around = edge + constant(cross, edge)
     normal = F.normalize(sample(slope, around).sum(3), dim=1)  # [B, 2, count]
     normal = normal.mT[:, :, None]  # [B, count, 1, 2]
     cover = sample(mask, edge)[:, 0, :, :, None]
@@ -54,14 +59,16 @@ def split_layers(image: np.ndarray, mask: np.ndarray, size: int) -> Tensor:
     layers = []
     for region in (mask >= top - margin, mask < low + margin):  # a uniform mask leaves no background
         layer = resize(np.dstack([image, hard_mask(region)]), size, size)  # weights colours by their alpha
-        layers.append(to_float(torch.tensor(layer * (layer[..., 3:] > 0))))  # no hidden colours
+        layer = layer * (layer[..., 3:] > 0)  # no hidden colours
+        layers.append(to_float(torch.tensor(layer)))
     return torch.stack(layers)
 
 
 def layer_colours(layers: Tensor, points: Tensor, fallback: Tensor) -> Tensor:
     """The colours [2, 3, h, w] of each layer at its points [2, h, w, 2], or `fallback` where it is transparent."""
     colours, alpha = layers.split(3, 1)
-    weighted, weight = sample(torch.cat([colours * alpha, alpha], 1), points).split(3, 1)
+    premultiplied = torch.cat([colours * alpha, alpha], 1)
+    weighted, weight = sample(premultiplied, points).split(3, 1)
     return (weighted + 0.01 * fallback) / (weight + 0.01)
 
 
@@ -87,13 +94,17 @@ def take_survey(
     """
     layers = split_layers(image, mask, size)
     rgb, alpha = layers.split(3, 1)
-    cover = torch.tensor(resize(mask, size, size))[None, None] / max(int(mask.max()), 1)
+    top = max(int(mask.max()), 1)
+    cover = torch.tensor(resize(mask, size, size))[None, None] / top
 
-    pixels = sample(rgb, pick_pixels(alpha**4, 2048)).sort(2).values  # [2, 3, 2048, 1]; faint pixels are noisy
-    levels = pixels[:, :, [round(2047 * quantile) for quantile in QUANTILES]].view(2, 3, 4, 4)
+    solid = pick_pixels(alpha**4, 2048)  # faint pixels are noisy
+    pixels = sample(rgb, solid).sort(2).values  # [2, 3, 2048, 1]
+    ranks = [round(2047 * quantile) for quantile in QUANTILES]
+    levels = pixels[:, :, ranks].view(2, 3, 4, 4)
 
     centres = pick_pixels(alpha, SPOTS.stop - SPOTS.start)  # [2, spots, 1, 2]
-    spots = layer_colours(layers, centres + torch.tensor(SPOT_SHAPE) * size / 64, sample(rgb, centres))
+    patches = centres + torch.tensor(SPOT_SHAPE) * size / 64
+    spots = layer_colours(layers, patches, sample(rgb, centres))
 
     # From the far end to the edge, so that a point in a soft edge takes the colour of the next one.
     offsets = (*LINE_DEPTHS, *(-depth for depth in LINE_DEPTHS))
@@ -106,17 +117,23 @@ def take_survey(
     features = None
     if dino:
         grey = torch.tensor(ranked_grey(image, mask), device=dino.cls_token.device)
-        grid = dino(grey.expand(1, 3, -1, -1)).cpu().expand(2, -1, -1, -1)  # [2, 384, 12, 12]
+        grid = dino(grey.expand(1, 3, -1, -1)).cpu()
+        grid = grid.expand(2, -1, -1, -1)  # [2, 384, 12, 12]
         cells = (centres + 0.5) * grid.shape[2] / size - 0.5
-        features = sample(grid, cells)[..., 0].mT.half().contiguous().numpy()
+        at_spots = sample(grid, cells)[..., 0].mT
+        features = at_spots.half().contiguous().numpy()
     colours = torch.cat([lines, spots, levels], 2).permute(0, 2, 3, 1)
-    return (255 * colours).round().byte().contiguous().numpy(), cover.mean().numpy(), features
+    colours = (255 * colours).round().byte().contiguous()
+    return colours.numpy(), cover.mean().numpy(), features
 
 
 def cut_edge(survey: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Nothing continues across the edge of a real cut-out. It meets another part of the background, perhaps softly."""
     survey = survey.copy()
-    elsewhere = survey[1, LINES] if rng.random() < 0.5 else survey[1, SPOTS].repeat(2, axis=0)
+    if rng.random() < 0.5:
+        elsewhere = survey[1, LINES]
+    else:
+        elsewhere = survey[1, SPOTS].repeat(2, axis=0)
     survey[1, LINES] = np.roll(elsewhere, rng.integers(20, 108), axis=0)
     feathered = rng.choice(4, p=(0.7, 0.1, 0.1, 0.1))  # this many points of a line lie in the soft edge
     survey[:, LINES, :feathered] = survey[:, LINES, feathered, None]
@@ -126,10 +143,12 @@ def cut_edge(survey: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 def flat_backdrop(rng: np.random.Generator) -> np.ndarray:
     """One side of a survey [rows, 4, 3]: a studio's backdrop, black, white, grey or coloured, and perhaps shaded."""
     grey = rng.uniform(-0.25, 1.25)  # so that many are pure black or white
-    colour = grey + rng.choice([0, 0.03, 0.3]) * rng.standard_normal(3)
+    tint = rng.choice([0, 0.03, 0.3])
+    colour = grey + tint * rng.standard_normal(3)
     shade = rng.uniform(-1, 1, (LEVELS.stop, 1, 1)).repeat(4, 1)
     shade[LEVELS] = 2 * np.reshape(QUANTILES, (4, 4, 1)) - 1
-    shaded = colour.clip(0, 1) + rng.choice([0, 0.02, 0.1]) * shade
+    shading = rng.choice([0, 0.02, 0.1])
+    shaded = colour.clip(0, 1) + shading * shade
     return (255 * shaded.clip(0, 1)).round().astype(np.uint8)
 
 
@@ -137,16 +156,19 @@ def blur_edge(survey: Tensor, amounts: Tensor) -> Tensor:
     """Mix the two sides [B, 2, 3, rows, 4] next to the edge, as resampling and JPEG do. amounts: [B, 2]."""
     of_brightness, of_colour = amounts.T[..., None, None, None, None]
     lines = survey[:, :, :, LINES]
-    other_side = (lines.flip(1) - lines) * constant([1, 0.3, 0, 0], lines)  # it fades with depth
+    fading = constant([1, 0.3, 0, 0], lines)  # with depth
+    other_side = (lines.flip(1) - lines) * fading
     brightness = other_side.mean(2, keepdim=True)
     lines = lines + of_brightness * brightness + of_colour * (other_side - brightness)
-    return torch.cat([lines.clamp(0, 1), survey[:, :, :, LINES.stop :]], 3)
+    rest = survey[:, :, :, LINES.stop :]
+    return torch.cat([lines.clamp(0, 1), rest], 3)
 
 
 def shrink_as_published(image: np.ndarray, size: int) -> np.ndarray:
     """To size x size without antialiasing, which is what the authors' weights have seen."""
     planes = torch.tensor(np.atleast_3d(image))[None].permute(0, 3, 1, 2)
-    small = F.interpolate(planes, (size, size), mode="bilinear")[0].permute(1, 2, 0)
+    planes = F.interpolate(planes, (size, size), mode="bilinear")
+    small = planes[0].permute(1, 2, 0)
     return small.numpy().reshape(size, size, *image.shape[2:])
 
 
@@ -165,15 +187,18 @@ def invent_mask(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     down = np.arange(64)[:, None] - y
     across = (np.arange(64) - x) * rng.uniform(0.6, 1.6)
     distance = np.hypot(down, across) / 32
-    own_colour = colours[y - 2 : y + 3, x - 2 : x + 3].mean((0, 1))
+    centre = colours[y - 2 : y + 3, x - 2 : x + 3]
+    own_colour = centre.mean((0, 1))
     unlike = np.linalg.norm(colours - own_colour, axis=2)
 
     # The blob is the cheapest share of the pixels. A coarse and noisy cost gives it a smooth, wandering outline.
     cost = (distance + rng.uniform(1, 5) * unlike).astype(np.float32)
-    cost = resize(cost, 24, 24) + rng.normal(0, 0.05, (24, 24)).astype(np.float32)
+    noise = rng.normal(0, 0.05, (24, 24))
+    cost = resize(cost, 24, 24) + noise.astype(np.float32)
     cost = resize(cost, *image.shape[:2])
-    threshold = np.quantile(cost[::4, ::4], rng.uniform(0.05, 0.4))
-    return (cost <= threshold).astype(np.uint8) * 255
+    share = rng.uniform(0.05, 0.4)
+    threshold = np.quantile(cost[::4, ::4], share)
+    return hard_mask(cost <= threshold)
 
 
 def sky_mask(image: np.ndarray) -> np.ndarray:
