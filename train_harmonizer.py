@@ -52,11 +52,9 @@ HIGHER_IS_BETTER = False
 class Config:
     # Both methods
     model: Literal["survey", "dino", "seam", "resnet18", "efficientnet", "enhancer"] = "survey"  # see build_model
-    weights: str = "auto"  # of dino, resnet18 and efficientnet: a hub name or a .safetensors file; empty: random
+    weights: str = "auto"  # of a pretrained backbone: a hub name or a .safetensors file; empty: random
     size: Count = 128  # the model sees a size x size copy
-    loss: Literal["root", "fmse", "dynamic", "last"] = (
-        "root"  # root: of fMSE; the paper's: over six stages, or the last
-    )
+    loss: Literal["root", "fmse", "dynamic", "last"] = "root"  # root: of fMSE; dynamic, last: the paper's, by stages
     real_share: Share = 0.125  # of each batch: the data's own composites, if it has any
     jitter: Share = 0.2  # strength of the colour change to a whole training pair
     eval_size: Whole = 256  # score at this size; 0: at full size
@@ -157,10 +155,8 @@ def backbone_weights(cfg: Config) -> str:
 
 
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
-    if cfg.model == "survey":  # small, and no download
-        return models.SurveyNet(len(ALL_FILTERS), cfg.width)
-    if cfg.model == "dino":  # the same, told by a frozen DINOv2 which colours things have
-        return models.SurveyNet(len(ALL_FILTERS), cfg.width, features=384)
+    if cfg.model in SURVEY_MODELS:  # small; dino is told by a frozen DINOv2 which colours things have
+        return models.SurveyNet(len(ALL_FILTERS), cfg.width, features=384 if cfg.model == "dino" else 0)
     if cfg.model == "seam":  # small, for loose masks
         return models.SeamNet(len(FILTERS), cfg.width)
     weights = backbone_weights(cfg) if pretrained else ""
@@ -171,10 +167,8 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
 
 def bound_arguments(outputs: Tensor, cfg: Config) -> Tensor:
     """A network's outputs as the filters' arguments, in -1..1."""
-    if cfg.is_published:
-        arguments = outputs.float().clamp(-1, 1)
-    else:
-        arguments = LARGEST_ARGUMENT * outputs.float().tanh()
+    outputs = outputs.float()
+    arguments = outputs.clamp(-1, 1) if cfg.is_published else LARGEST_ARGUMENT * outputs.tanh()
     if cfg.enhancer:
         white_balance = models.filter_names(arguments).index("brightness")  # the filters before it
         arguments = F.pad(arguments[:, white_balance:], (white_balance, 0))
@@ -199,9 +193,8 @@ def make_sample(train_set: TrainSet, cfg: Config, step: int, position: int, rng:
     is_real = bool(composites) and position < math.ceil(cfg.real_share * cfg.batch_size)
     pool = composites if is_real else photos
     photo = pool[rng.integers(len(pool))]
-    if cfg.model in SURVEY_MODELS:
-        return data.survey_sample(photo, is_real, photos, cfg, rng)
-    return data.picture_sample(photo, is_real, photos, cfg, rng)
+    draw = data.survey_sample if cfg.model in SURVEY_MODELS else data.picture_sample
+    return draw(photo, is_real, photos, cfg, rng)
 
 
 class Objective(nn.Module):
@@ -406,17 +399,6 @@ def image_arguments(
     return cfg.strength * arguments if mask.any() else torch.zeros_like(arguments)
 
 
-PREVIEW_SIZE = 128  # pixels
-
-
-def preview_row(composite: np.ndarray, real: np.ndarray, mask: np.ndarray, arguments: Tensor) -> list[np.ndarray]:
-    """The mask, the composite, the result of each filter, and the truth."""
-    before = models.to_tensor(data.resize(composite, PREVIEW_SIZE, PREVIEW_SIZE), arguments.device)
-    alpha = models.to_tensor(data.resize(mask, PREVIEW_SIZE, PREVIEW_SIZE)[..., None], arguments.device)
-    stages = [models.to_image(before.lerp(stage, alpha)) for stage in models.filter_stages(before, arguments)]
-    return [models.to_image(alpha), *stages, data.resize(real, PREVIEW_SIZE, PREVIEW_SIZE)]
-
-
 def validation_composite(
     real: np.ndarray, mask: np.ndarray, cfg: Config, rng: np.random.Generator, device: torch.device
 ) -> np.ndarray:
@@ -474,7 +456,7 @@ def score(
     if photo and photo.composite:  # iHarmony4's subsets are reported apart too
         subset = photo.composite.absolute().parents[1].name
         row |= {f"{key}_{subset}": row[key] for key in ("mse", "fmse", "psnr", "baseline_fmse")}
-    return row, preview_row(composite, real, mask, arguments)
+    return row, models.preview_row(composite, real, mask, arguments)
 
 
 def summarize(rows: list[dict], facts: dict) -> dict[str, float]:

@@ -2,7 +2,10 @@
 width = 256
 size = 256
 real_share = 0.5
+regrade_share = 0.5
 invented_share = 0.1
+region_share = 0.15
+backdrop_share = 0.04
 batch_size = 256
 lr = 1e-3
 warmup_steps = 500
