@@ -211,11 +211,8 @@ def make_sample(
     """Four inputs and then the target, uint8 [5, size, size, 3]: cropped, flipped, and perhaps played backwards."""
     crop = data.draw_crop(train_set[rng.integers(len(train_set))], cfg, rng)
     early_weight = max(1 - step / cfg.multi_step, 0.03) if step < cfg.multi_step else 0
-    sample = {
-        "frames": crop.frames,
-        "t": np.array(crop.t, np.float32),
-        "early_weight": np.array(early_weight, np.float32),
-    }
+    sample = {"frames": crop.frames, "t": np.array(crop.t, np.float32)}
+    sample["early_weight"] = np.array(early_weight, np.float32)
     if cfg.whole_frames and cfg.model == "splat":
         sample["motion"] = data.crop_motion(crop, cfg.find_scrolls)
     if cfg.whole_frames and cfg.model == "motion":
@@ -420,13 +417,10 @@ def render(
         motion = scene_motion(frames, cfg)
     if small is None:
         small = _working_frames(frames, cfg, motion)
-    if small is frames:
-        return models.in_tiles(
-            lambda tile, *part: interpolate(model, weights, tile, t, *part), frames, cfg.tile, motion
-        )
-    decide = functools.partial(interpolate, model, weights, as_recipe=True)
-    recipe = models.in_tiles(lambda tile, part: decide(tile, t, part), small, cfg.tile, motion)
-    return models.follow_recipe(recipe, frames, cfg.decide_pixels)
+    options = {} if small is frames else {"as_recipe": True}
+    network = functools.partial(interpolate, model, weights, **options)
+    answer = models.in_tiles(lambda tile, *part: network(tile, t, *part), small, cfg.tile, motion)
+    return answer if small is frames else models.follow_recipe(answer, frames, cfg.decide_pixels)
 
 
 # ---- Evaluate
@@ -492,9 +486,8 @@ def inbetween(
         motion = scene_motion(frames, cfg)
         small = _working_frames(frames, cfg, motion)
         for i in new:
-            results[i] = models.to_image(
-                render(model, weights, frames, float(times[i]), cfg, motion=motion, small=small)
-            )
+            frame = render(model, weights, frames, float(times[i]), cfg, motion=motion, small=small)
+            results[i] = models.to_image(frame)
     return results
 
 

@@ -99,7 +99,9 @@ def is_cut(a: Tensor, b: Tensor) -> bool:
 
 def _inside_borders(a: np.ndarray, b: np.ndarray) -> tuple[slice, slice]:
     """The rows and columns of two frames without their borders: equal margins in which nothing changes."""
-    change = np.abs(resize(a, 144, 192).astype(int) - resize(b, 144, 192)).mean(2)
+    small_a = resize(a, 144, 192).astype(int)
+    small_b = resize(b, 144, 192).astype(int)
+    change = np.abs(small_a - small_b).mean(2)
     spans = []
     for side, profile in zip(a.shape, (change.mean(1), change.mean(0))):
         changes = profile > 0.05 * profile.max()

@@ -10,7 +10,8 @@ from toolbox.images import resize
 
 COLLAGE_SIDE = 192  # pixels
 COLLAGE_TIMES = (-1, 0, 1, 2)  # of the four inputs, in gaps
-_AT_REST = np.stack([np.eye(2, 3), np.zeros((2, 3)), np.zeros((2, 3))])  # a mover's path
+_AT_REST = np.zeros((3, 2, 3))  # a mover's path
+_AT_REST[0] = np.eye(2, 3)
 
 
 class Mover(NamedTuple):
@@ -23,10 +24,14 @@ def make_mover(picture: np.ndarray, zoom: float, speed: float, is_backdrop: bool
     height, width = picture.shape[:2]
     picture = resize(picture, math.ceil(height * zoom), math.ceil(width * zoom))
     spare = np.array(picture.shape[1::-1]) - COLLAGE_SIDE  # (x, y); `corner` is the collage's top left in the picture
-    corner = spare * rng.uniform(0.2, 0.8, 2) if is_backdrop else spare / 2 + rng.uniform(-70, 70, 2)
+    if is_backdrop:
+        corner = spare * rng.uniform(0.2, 0.8, 2)
+    else:
+        corner = spare / 2 + rng.uniform(-70, 70, 2)
     start = np.column_stack([np.eye(2), corner])
     turn = rng.normal(0, speed / (1000 if is_backdrop else 120))  # radians a gap
-    linear = np.array([[0, -turn], [turn, 0]]) + rng.normal(0, speed / (1500 if is_backdrop else 300), (2, 2))
+    stretch = rng.normal(0, speed / (1500 if is_backdrop else 300), (2, 2))
+    linear = np.array([[0, -turn], [turn, 0]]) + stretch
     pivot = spare / 2 - corner + COLLAGE_SIDE / 2  # the picture's centre, in the collage
     velocity = np.column_stack([linear, rng.normal(0, speed, 2) - linear @ pivot])
     acceleration = velocity * rng.normal(0, 0.15)
@@ -40,7 +45,9 @@ def limbs_mask(height: int, width: int, rng: np.random.Generator) -> np.ndarray:
 
     mask = Image.new("L", (width, height))
     for _ in range(rng.integers(1, 4)):
-        points = np.cumsum([[0.5, 0.5], *rng.normal(0, 0.17, (2, 2))], 0).clip(0.05, 0.95) * (width, height)
+        strides = rng.normal(0, 0.17, (2, 2))
+        shares = np.cumsum([[0.5, 0.5], *strides], 0)
+        points = shares.clip(0.05, 0.95) * (width, height)
         thickness = math.ceil(min(height, width) * rng.uniform(0.03, 0.2))
         ImageDraw.Draw(mask).line(points.ravel().tolist(), 255, thickness, joint="curve")
     return np.array(mask)
@@ -54,10 +61,13 @@ def draw_overlay(rng: np.random.Generator) -> np.ndarray:
     pen = ImageDraw.Draw(overlay)
     for _ in range(rng.integers(2, 6)):
         left, top = rng.integers(0, COLLAGE_SIDE - 30, 2).tolist()
-        colour = (255, 255, 255) if rng.random() < 0.5 else tuple(rng.integers(0, 256, 3).tolist())
+        colour: tuple = (255, 255, 255)
+        if rng.random() >= 0.5:
+            colour = tuple(rng.integers(0, 256, 3).tolist())
         if rng.random() < 0.3:
             right, bottom = (rng.integers(1, 60, 2) + [left, top]).tolist()
-            pen.rectangle((left, top, right, bottom), outline=colour, width=int(rng.choice([1, 2, 30])))
+            thickness = int(rng.choice([1, 2, 30]))
+            pen.rectangle((left, top, right, bottom), outline=colour, width=thickness)
         else:
             text = "".join(map(chr, rng.integers(48, 123, 14)))
             edge = int(rng.integers(2))  # pixels
@@ -83,10 +93,13 @@ def film(movers: list[Mover], time: float, shutter: float) -> np.ndarray:
         picture = Image.fromarray(mover.picture).convert("RGBa")  # times its alpha, so that exposures add up
         blurred = shutter > 0 and mover.path[1].any()
         exposures = []
-        for moment in time + shutter * np.array([-1 / 3, 0, 1 / 3] if blurred else [0]):
-            back = np.tensordot([1, moment, moment**2 / 2], mover.path, 1).ravel().tolist()
+        instants = np.array([-1 / 3, 0, 1 / 3] if blurred else [0])
+        for moment in time + shutter * instants:
+            powers = [1, moment, moment**2 / 2]
+            back = np.tensordot(powers, mover.path, 1).ravel().tolist()
             method = Image.Resampling.BILINEAR if blurred else Image.Resampling.BICUBIC
-            exposures.append(np.asarray(picture.transform(image.shape[:2], Image.Transform.AFFINE, back, method)))
+            moved = picture.transform(image.shape[:2], Image.Transform.AFFINE, back, method)
+            exposures.append(np.asarray(moved))
         layer = np.stack(exposures).mean(0, np.float32)
         image = image * (1 - layer[..., 3:] / 255) + layer[..., :3]
     return image
@@ -146,9 +159,13 @@ def _draw_page(photo: np.ndarray, side: int, ink: tuple, rng: np.random.Generato
             letters = rng.choice(list("abcdefghijklmnopqrstuvwxyzAT    "), int(rng.uniform(2, 4) * side / size))
             pen.text((left // 4, top), "".join(letters), ink, font)
         elif kind < 0.72:
-            pen.rectangle((left, top, left + int(rng.integers(side)), top + 5 * size), outline=(*ink, 120), width=2)
+            right = left + int(rng.integers(side))
+            bottom = top + 5 * size
+            pen.rectangle((left, top, right, bottom), outline=(*ink, 120), width=2)
         elif kind < 0.8:
-            page.paste(Image.fromarray(resize(photo, *rng.integers(20, 120, 2).tolist())), (left + side // 2, top))
+            height, width = rng.integers(20, 120, 2).tolist()
+            picture = Image.fromarray(resize(photo, height, width))
+            page.paste(picture, (left + side // 2, top))
     return np.array(page.reduce(2))
 
 
@@ -158,15 +175,21 @@ def film_page(photo: np.ndarray, t: float, rng: np.random.Generator) -> np.ndarr
     backdrop = np.full((COLLAGE_SIDE, COLLAGE_SIDE, 4), (shade, shade, shade, 255), np.uint8)
     if rng.random() < 0.15:
         backdrop[..., :3] = resize(photo, COLLAGE_SIDE, COLLAGE_SIDE)
-    ink = tuple(abs(shade - int(contrast)) for contrast in rng.integers(110, 200) + rng.integers(35, size=3))
+    contrasts = rng.integers(110, 200) + rng.integers(35, size=3)
+    ink = tuple(np.abs(shade - contrasts).tolist())
     page = _draw_page(photo, 2 * COLLAGE_SIDE, ink, rng)
     bar = np.zeros_like(backdrop)
-    bar[: max(rng.integers(-40, 60), 0)] = (*rng.integers(256, size=3), 255)
+    bar_colour = (*rng.integers(256, size=3), 255)
+    bar_height = max(rng.integers(-40, 60), 0)
+    bar[:bar_height] = bar_colour
 
     path = _AT_REST.copy()
     path[0, :, 2] = COLLAGE_SIDE / 2
     axis = int(rng.random() < 0.8)  # mostly up or down
-    path[1, axis, 2] = rng.choice([-1, 1]) * math.exp(rng.uniform(0.7, 3.7))  # pixels a gap
-    path[2, axis, 2] = path[1, axis, 2] * rng.choice([0, 0.2]) * rng.normal()
+    direction = rng.choice([-1, 1])
+    speed = direction * math.exp(rng.uniform(0.7, 3.7))  # pixels a gap
+    acceleration = speed * rng.choice([0, 0.2]) * rng.normal()
+    path[1:, axis, 2] = speed, acceleration
     movers = [Mover(backdrop, _AT_REST), Mover(page, path), Mover(bar, _AT_REST)]
-    return np.stack([film(movers, time, 0) for time in (*COLLAGE_TIMES, t)]).clip(0, 255).round().astype(np.uint8)
+    frames = np.stack([film(movers, time, 0) for time in (*COLLAGE_TIMES, t)])
+    return frames.clip(0, 255).round().astype(np.uint8)

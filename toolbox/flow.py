@@ -21,8 +21,10 @@ def stack_frames(images: list[np.ndarray], device: torch.device) -> Tensor:
 def backwarp(image: Tensor, flow: Tensor, mode: str = "bilinear") -> Tensor:
     """image(p + flow(p)) at every pixel p of the flow's grid. The image may be finer than that grid."""
     height, width = flow.shape[2:]
-    xs = (2 * torch.arange(width, device=flow.device, dtype=flow.dtype) + 1) / width - 1  # pixel centres in -1..1
-    ys = (2 * torch.arange(height, device=flow.device, dtype=flow.dtype) + 1) / height - 1
+    columns = torch.arange(width, device=flow.device, dtype=flow.dtype)
+    rows = torch.arange(height, device=flow.device, dtype=flow.dtype)
+    xs = (2 * columns + 1) / width - 1  # pixel centres in -1..1
+    ys = (2 * rows + 1) / height - 1
     xs = xs.add(flow[:, 0], alpha=2 / width)  # [B, H, W]
     ys = ys[:, None].add(flow[:, 1], alpha=2 / height)
     grid = torch.stack([xs, ys], 1).nan_to_num_().permute(0, 2, 3, 1)  # faster than stacking along the last axis
@@ -33,8 +35,10 @@ def blur(x: Tensor, times: int = 1) -> Tensor:
     """By the kernel [1, 2, 1] / 4 along both axes."""
     for _ in range(times):
         x = F.pad(x, (1, 1, 1, 1), mode="replicate")
-        x = (x[..., 2:] + x[..., :-2]).add_(x[..., 1:-1], alpha=2)
-        x = (x[..., 2:, :] + x[..., :-2, :]).add_(x[..., 1:-1, :], alpha=2).div_(16)
+        beside = x[..., 2:] + x[..., :-2]
+        x = beside.add_(x[..., 1:-1], alpha=2)
+        beside = x[..., 2:, :] + x[..., :-2, :]
+        x = beside.add_(x[..., 1:-1, :], alpha=2).div_(16)
     return x
 
 
@@ -74,7 +78,9 @@ def refit_flow(from_a: Tensor, from_b: Tensor, flow: Tensor, window: int, prior:
     xe = xe + prior * smooth[:, 0]
     ye = ye + prior * smooth[:, 1]
     determinant = xx * yy - xy * xy
-    return torch.stack([yy * xe - xy * ye, xx * ye - xy * xe], 1) / determinant[:, None]
+    flow_x = yy * xe - xy * ye
+    flow_y = xx * ye - xy * xe
+    return torch.stack([flow_x, flow_y], 1) / determinant[:, None]
 
 
 def distance(x: Tensor, y: Tensor) -> Tensor:
@@ -89,8 +95,10 @@ def search_flow(source: Tensor, target: Tensor) -> Tensor:
     padded = F.pad(target, (SEARCH_RADIUS,) * 4, mode="replicate")
     rows = []
     for dy in range(side):
-        shifted = padded[:, :, dy : dy + height].unfold(3, width, 1).transpose(2, 3)  # [B, 3, side, H, W]
-        errors = (shifted - source[:, :, None]).abs_().sum(1).clamp_(max=0.45)  # capped, or one edge would decide
+        band = padded[:, :, dy : dy + height]
+        shifted = band.unfold(3, width, 1).transpose(2, 3)  # [B, 3, side, H, W]
+        errors = (shifted - source[:, :, None]).abs_().sum(1)
+        errors.clamp_(max=0.45)  # or one edge would decide
         rows.append(halve(errors))
     costs = blur(torch.cat(rows, 1))  # [B, side * side, H / 2, W / 2]
     costs += 0.3 * costs.mean((2, 3), keepdim=True)  # a tie goes to the flow that suits the whole frame
@@ -107,7 +115,9 @@ def match_flow(source: Tensor, target: Tensor, search: bool = True, hops: tuple[
     height, width = source.shape[2:]
     flow = torch.zeros_like(source[:, :2])
     if min(height, width) > 10:
-        coarse = match_flow(halve(blur(source)), halve(blur(target)), search, hops=(8, 3, 1))
+        small_source = halve(blur(source))
+        small_target = halve(blur(target))
+        coarse = match_flow(small_source, small_target, search, hops=(8, 3, 1))
         flow = 2 * double(coarse, source)
     if height * width > FLOW_PIXELS:
         return flow
@@ -119,7 +129,8 @@ def match_flow(source: Tensor, target: Tensor, search: bool = True, hops: tuple[
     for hop in hops:
         options = neighbours(flow, hop) + fresh
         fresh = []
-        costs = blur(torch.cat([distance(source, backwarp(target, option)) for option in options], 1), 3)
+        errors = [distance(source, backwarp(target, option)) for option in options]
+        costs = blur(torch.cat(errors, 1), 3)
         stacked = torch.stack(options, 1)  # [B, options, 2, H, W]
         costs += 0.002 * stacked.abs().sum(2).clamp(max=1)  # what is flat stands still
         weights = (-200 * costs).softmax(1)
@@ -131,16 +142,26 @@ def match_flow(source: Tensor, target: Tensor, search: bool = True, hops: tuple[
 def _whole_shift(source: Tensor, target: Tensor) -> Tensor:
     """[B, 2, 1, 1]: by how much most of what moves in grey [B, 1, H, W] is shifted. This is phase correlation."""
     height, width = source.shape[2:]
-    window = torch.outer(*(torch.hann_window(side, device=source.device) for side in (height, width))) ** 0.25
-    first, second = (torch.fft.rfft2(window * (x - x.mean((2, 3), keepdim=True))) for x in (source, target))
+    down = torch.hann_window(height, device=source.device)
+    across = torch.hann_window(width, device=source.device)
+    window = torch.outer(down, across) ** 0.25  # or the picture's edges would vote
+    centred = [x - x.mean((2, 3), keepdim=True) for x in (source, target)]
+    first, second = (torch.fft.rfft2(window * x) for x in centred)
     cross = second * first.conj()
-    votes = torch.fft.irfft2(cross / (cross.abs() + 1e-6), (height, width)).clamp(min=0)
+    phases = cross / (cross.abs() + 1e-6)
+    votes = torch.fft.irfft2(phases, (height, width)).clamp(min=0)
     votes = torch.fft.fftshift(votes, (2, 3))
-    shifts = pixel_grid(height, width, votes).permute(2, 0, 1) - constant([[[width // 2]], [[height // 2]]], votes)
+
+    # The centroid of the highest peak.
+    centre = constant([width // 2, height // 2], votes)
+    shifts = (pixel_grid(height, width, votes) - centre).permute(2, 0, 1)  # [2, H, W]
     votes = votes * (shifts.abs().amax(0) > 1)  # not what stands still, such as a window's frame
-    best = shifts.flatten(1).T[blur(votes).flatten(1).argmax(1)]  # [B, 2]
-    near_best = votes * ((shifts - best[..., None, None]).abs().amax(1, keepdim=True) <= 1)
-    return (shifts * near_best).sum((2, 3), keepdim=True) / (near_best.sum((2, 3), keepdim=True) + 1e-9)
+    peak = blur(votes).flatten(1).argmax(1)
+    best = shifts.flatten(1).T[peak]  # [B, 2]
+    offsets = (shifts - best[..., None, None]).abs()
+    votes = votes * (offsets.amax(1, keepdim=True) <= 1)
+    total = votes.sum((2, 3), keepdim=True) + 1e-9
+    return (shifts * votes).sum((2, 3), keepdim=True) / total
 
 
 def _with_scroll(pair: Tensor, flow: Tensor) -> Tensor:
@@ -152,16 +173,19 @@ def _with_scroll(pair: Tensor, flow: Tensor) -> Tensor:
     shift = _whole_shift(*grey.chunk(2))
     shift = torch.cat([shift, -shift])
     grey = blur(grey)
-    options = [2 * double(flow, grey), shift.expand(-1, -1, *grey.shape[2:])]
-    errors = halve(torch.cat([distance(grey, backwarp(swapped(grey), option)) for option in options], 1))
-    wide = blur(halve(halve(errors.clamp(max=0.1))), 8)  # capped, or one edge would decide
+    own_flow = 2 * double(flow, grey)
+    options = [own_flow, shift.expand_as(own_flow)]
+    errors = [distance(grey, backwarp(swapped(grey), option)) for option in options]
+    costs = halve(torch.cat(errors, 1)).clamp(max=0.1)  # capped, or one edge would decide
+    wide = blur(halve(halve(costs)), 8)
     own_cost, shift_cost = resize_maps(wide, flow.shape[2:]).chunk(2, 1)
     return torch.where(shift_cost < own_cost, shift / 2, flow)
 
 
 def dominant_flow(flow: Tensor) -> Tensor:
     """The median of a wide neighbourhood: mostly the background's motion, also behind a moving thing."""
-    coarse = F.pad(flow[..., ::8, ::8], (4, 4, 4, 4), mode="replicate")
+    coarse = flow[..., ::8, ::8]
+    coarse = F.pad(coarse, (4, 4, 4, 4), mode="replicate")
     windows = coarse.unfold(2, 9, 1).unfold(3, 9, 1).flatten(4)  # [B, 2, H / 8, W / 8, 81]
     return resize_maps(windows.sort(4).values[..., 40], flow.shape[2:])
 
@@ -175,7 +199,8 @@ def accelerations_of(own: Tensor, outer: Tensor, flow: Tensor) -> list[Tensor]:
     votes = torch.cat([2 * miss * trust, trust], 1)  # in pixels of the flow's grid
     near = blur(votes, 2)
     wide = double(blur(halve(votes), 12), votes)
-    return [double(sums[:, :2] / sums[:, 2:], flow) for sums in (near, wide)]
+    means = [sums[:, :2] / sums[:, 2:] for sums in (near, wide)]
+    return [double(mean, flow) for mean in means]
 
 
 def swapped(pair: Tensor) -> Tensor:
@@ -216,11 +241,15 @@ def splat(values: Tensor, flow: Tensor, priority: Tensor) -> tuple[Tensor, Tenso
     """Carry each pixel's values along the flow. Returns their mean by priority, and how many pixels land on each."""
     height, width = flow.shape[2:]
     flow = flow.nan_to_num().round().long()
-    x = (torch.arange(width, device=flow.device) + flow[:, 0]).clamp(0, width - 1)
-    y = (torch.arange(height, device=flow.device)[:, None] + flow[:, 1]).clamp(0, height - 1)
+    columns = torch.arange(width, device=flow.device)
+    rows = torch.arange(height, device=flow.device)[:, None]
+    x = (columns + flow[:, 0]).clamp(0, width - 1)
+    y = (rows + flow[:, 1]).clamp(0, height - 1)
     votes = torch.cat([values * priority, priority, torch.ones_like(priority)], 1)
-    places = (y * width + x).flatten(1)[:, None].expand(-1, votes.shape[1], -1)
-    sums = torch.zeros_like(votes).flatten(2).scatter_add_(2, places, votes.flatten(2)).view_as(votes)
+    places = (y * width + x).flatten(1)  # [B, HW]
+    places = places[:, None].expand(-1, votes.shape[1], -1)
+    sums = torch.zeros_like(votes).flatten(2)
+    sums = sums.scatter_add_(2, places, votes.flatten(2)).view_as(votes)
     spread = blur(sums)
     sums = sums + 0.1 * spread + 1e-6 * votes  # a crack takes its neighbours' values; a hole keeps its own
     return sums[:, :-2] / sums[:, -2:-1], spread[:, -1:]
@@ -239,7 +268,8 @@ def mismatch(a: Tensor, b: Tensor, flows: list[Tensor], t: Tensor | float) -> Te
 
 def lucas_kanade(a: Tensor, b: Tensor, flow: Tensor, t: Tensor | float) -> Tensor:
     """Refit a flow that passes through each pixel at time t."""
-    from_a, from_b = backwarp(torch.cat([a, b]), torch.cat([-t * flow, (1 - t) * flow])).chunk(2)
+    paths = torch.cat([-t * flow, (1 - t) * flow])
+    from_a, from_b = backwarp(torch.cat([a, b]), paths).chunk(2)
     return refit_flow(from_a, from_b, flow, window=5, prior=2e-5)
 
 

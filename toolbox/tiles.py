@@ -48,7 +48,8 @@ def tile_spans(length: int, tile: int, device: torch.device) -> Iterator[tuple[s
 def _blend_bands(run: Callable[[slice, slice], Tensor], row_spans: list, column_spans: list) -> Iterator[Tensor]:
     """The weighted sum of the maps [..., h, w] that run(rows, columns) gives. Yields finished rows, from the top."""
     width = column_spans[-1][0].stop
-    next_starts = [rows.start for rows, _ in row_spans[1:]] + [row_spans[-1][0].stop]
+    height = row_spans[-1][0].stop
+    next_starts = [rows.start for rows, _ in row_spans[1:]] + [height]
     unfinished = None  # the rows that this band shares with the one above
     for (rows, row_weights), next_start in zip(row_spans, next_starts):
         band = torch.empty(0)
@@ -85,5 +86,7 @@ def in_tiles(network: Callable[..., Tensor], frames: Tensor, tile: int, motion: 
 
     if max(frames.shape[3:]) <= tile:
         return run(slice(0, None), slice(0, None))
-    spans = [_summing_to_one(list(tile_spans(length, tile, torch.device("cpu")))) for length in frames.shape[3:]]
-    return torch.cat(list(_blend_bands(run, *spans)), 2)
+    spans = [list(tile_spans(length, tile, torch.device("cpu"))) for length in frames.shape[3:]]
+    row_spans, column_spans = map(_summing_to_one, spans)
+    bands = _blend_bands(run, row_spans, column_spans)
+    return torch.cat(list(bands), 2)
