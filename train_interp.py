@@ -752,9 +752,9 @@ def score_share(model: Any, items: list, cfg: Config, facts: dict, device: torch
 
 def set_up_device(cfg: Config) -> torch.device:
     """Choose this rank's device, and join the other ranks."""
-    data.keep_freed_memory()
+    store = data.meet_ranks() if WORLD > 1 else None
     device = torch.device("cpu")
-    if data.takes_cuda(cfg, TASK):  # if not, it says why
+    if data.takes_cuda(cfg, TASK, store):  # if not, it says why
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
         allow_tf32(cfg.mode == "train")
@@ -762,7 +762,7 @@ def set_up_device(cfg: Config) -> torch.device:
     if WORLD > 1:
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
-            store=data.meet_ranks(),
+            store=store,
             rank=RANK,
             world_size=WORLD,
             device_id=device if device.type == "cuda" else None,

@@ -18,7 +18,7 @@ import uuid
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -109,6 +109,11 @@ def stored(function: Callable[..., T]) -> Callable[..., T]:
     return remembered
 
 
+@functools.cache
+def _class_digest(kind: Any) -> str:
+    return Fingerprint(kind).digest
+
+
 def _key_of(value: object) -> str:
     if isinstance(value, Path):
         return file_version(value)
@@ -116,11 +121,12 @@ def _key_of(value: object) -> str:
         return text_version(value)
     if callable(value) or isinstance(value, np.ndarray):
         return Fingerprint(value).digest
+    methods = _class_digest(cast(Any, type(value)))  # an item may read itself
     if not isinstance(value, (tuple, list)):
-        return repr(value)
+        return methods + repr(value)
     if id(value) in _long_keys:
         return _long_keys[id(value)][1]
-    key = f"({', '.join(map(_key_of, value))})"
+    key = f"{methods}({', '.join(map(_key_of, value))})"
     if isinstance(value, tuple) and len(value) > _LONG and isinstance(value[0], Path):
         key = hashlib.sha256(os.fsencode(key)).hexdigest()
         _long_keys[id(value)] = value, key

@@ -3,20 +3,23 @@
 It follows what is in memory, so a replaced function counts, and a comment or an edit after the start does not.
 """
 
+import contextlib
 import dis
 import functools
 import hashlib
 import importlib
 import importlib.util
 import inspect
+import logging
 import os
 import sys
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
+from toolbox.messages import warn_once
 from toolbox.provenance import is_library
 
 _NO_EFFECT = ("toolbox.messages", "toolbox.cache")  # their state changes as a run goes on, and shapes no result
@@ -52,7 +55,7 @@ def _library_version(module: str) -> str:
     return file_version(Path(spec.origin)) if is_library(Path(spec.origin)) else ""
 
 
-def _is_ours(value: object) -> bool:
+def _is_ours(value: object) -> TypeGuard[ModuleType]:
     return isinstance(value, ModuleType) and not _library_version(value.__name__)
 
 
@@ -79,10 +82,18 @@ class Fingerprint:
             for part in sorted(value, key=repr) if isinstance(value, (set, frozenset)) else value:
                 self._add(part)
         elif hasattr(type(value), "__array__"):  # its repr would leave out the middle
-            self._hash.update(np.asarray(value.detach().cpu() if hasattr(value, "detach") else value).tobytes())
+            array = np.asarray(value.detach().cpu().double() if hasattr(value, "detach") else value)
+            self._note(array.shape, array.dtype)
+            self._hash.update(array.tobytes())
+        elif isinstance(value, (property, functools.cached_property)):
+            self._add(value.fget if isinstance(value, property) else value.func)
         elif not (callable(value) or isinstance(value, dict) or hasattr(value, "__dict__")):
             self._note(value)
-        elif id(value) not in self._seen:
+            if " at 0x" in repr(value).lower():
+                warn_once(
+                    f"the cache cannot look into a {type(value).__name__}, so no later run will reuse its samples"
+                )
+        elif id(value) not in self._seen and not isinstance(value, logging.Logger):
             self._seen[id(value)] = value
             self._add_object(value)
 
@@ -105,40 +116,51 @@ class Fingerprint:
         elif isinstance(value, functools.partial):
             self._add([value.func, value.args, value.keywords])
         elif inspect.isclass(value) and not _library_version(value.__module__):
-            self._add([value.__bases__, getattr(value, "_field_defaults", None)])
-            self._follow(own, [name for name in own if callable(own[name]) or not name.startswith("_")])
+            self._add(value.__bases__)
+            names = [name for name in own if callable(own[name]) or not name.endswith("__")]
+            self._follow(own, [name for name in names if not name.startswith(("__annotate", "_abc_"))])
         elif inspect.isclass(value) or inspect.isroutine(value):  # a library's
-            self._note(value.__qualname__, _library_version(getattr(value, "__module__", None) or "builtins"))
+            module = getattr(value, "__module__", None) or "builtins"
+            self._note(getattr(value, "__qualname__", ""), _library_version(module))
             self._add(own.get("__wrapped__"))
         else:
-            self._add([type(value), dict(own), value.fget if isinstance(value, property) else None])
+            self._add([type(value), dict(own)])
 
     def _add_code(self, code: CodeType, namespace: dict) -> None:
-        namespaces = [namespace]
-        loaded = None  # what the instruction before has loaded, if that is a global
+        named = []  # the values of its globals, and the modules that it imports
+        loaded = None  # by the instruction before, if that is a global
         for instruction in dis.get_instructions(code):
-            is_constant = instruction.opcode in dis.hasconst
-            argument = code.co_consts[instruction.arg or 0] if is_constant else instruction.argval
-            if isinstance(argument, CodeType):
-                self._add_code(argument, namespace)
-                continue
-            self._note(instruction.opname)
-            if is_constant:
-                self._add(argument)
-            else:
+            operation = instruction.opname
+            argument = instruction.argval
+            self._note(operation)
+            if instruction.opcode not in dis.hasconst:
                 self._note(argument)
-            if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and _is_ours(loaded):
+            elif isinstance(constant := code.co_consts[instruction.arg or 0], CodeType):
+                self._add_code(constant, namespace)
+            else:
+                self._add(constant)
+
+            if operation in ("LOAD_ATTR", "LOAD_METHOD") and _is_ours(loaded):
                 self._add(getattr(loaded, argument, None))  # a moved name is not among the module's globals
-            loaded = namespace.get(argument) if instruction.opname == "LOAD_GLOBAL" else None
-            if instruction.opname == "IMPORT_NAME" and argument:
-                self._note(_library_version(argument))
-                if not _library_version(argument):
-                    namespaces.append(vars(importlib.import_module(argument)))
-        for scope in namespaces:  # the list grows: in data.read_image, the name is one of data's
-            self._follow(scope, [name for name in code.co_names if name in scope and name != "__getattr__"])
-            for value in map(scope.get, code.co_names):
-                if _is_ours(value) and not any(vars(value) is known for known in namespaces):
-                    namespaces.append(vars(value))
+            loaded = None
+            if operation in ("LOAD_GLOBAL", "LOAD_NAME") and argument in namespace and argument != "__getattr__":
+                self._follow(namespace, [argument])
+                loaded = namespace[argument]
+                named.append(loaded)
+            if operation == "IMPORT_NAME":
+                version = _library_version(argument) if argument else "absent"
+                self._note(version)
+                if not version:
+                    named.append(importlib.import_module(argument))
+                elif version == "absent" and namespace.get("__package__"):  # from .ops import blur
+                    with contextlib.suppress(ImportError):
+                        named.append(importlib.import_module(f".{argument}", namespace["__package__"]))
+
+        modules = list(dict.fromkeys(filter(_is_ours, named)))
+        for module in modules:  # the list grows: in nets.ops.blur, ops is one of nets' names
+            names = [name for name in code.co_names if name in vars(module)]
+            self._follow(vars(module), names)
+            modules += [part for part in map(vars(module).get, names) if _is_ours(part) and part not in modules]
 
     def _follow(self, namespace: Any, names: list[str]) -> None:
         for name in names:

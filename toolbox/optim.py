@@ -62,18 +62,6 @@ def restore_buffers(model: nn.Module, copies: list[Tensor]) -> None:
         buffer.copy_(copy)
 
 
-def trained_beside(objective: nn.Module, model: nn.Module) -> nn.Module:
-    """The trainable parts of an objective that are not the model's, such as a critic. Only training uses them."""
-    owned = set(model.parameters())
-    parts = nn.Module()
-    for name, parameter in objective.named_parameters(recurse=False):
-        parts.register_parameter(name, parameter)
-    for name, child in objective.named_children():
-        if any(parameter.requires_grad and parameter not in owned for parameter in child.parameters()):
-            parts.add_module(name, child)
-    return parts
-
-
 def plateau_decay(history: list[dict]) -> float:
     """What a rate is multiplied by, after these evaluations: 0.2 for each plateau of their val_loss."""
     decay = 1.0
@@ -86,3 +74,17 @@ def plateau_decay(history: list[dict]) -> float:
             decay *= 0.2
             waited = 0
     return decay
+
+
+def trained_beside(objective: nn.Module, model: nn.Module) -> nn.Module:
+    """The trainable tensors of an objective that are not the model's, such as a critic's. Only training uses them."""
+    owned = {*model.parameters(), *model.buffers()}
+    parts = nn.Module()
+    for name, parameter in objective.named_parameters():
+        if parameter.requires_grad and parameter not in owned:
+            parts.register_parameter(name.replace(".", "/"), parameter)
+    trained = {name.split("/")[0] for name in parts.state_dict()}
+    for name, buffer in objective.named_buffers():
+        if name.split(".")[0] in trained and buffer not in owned:
+            parts.register_buffer(name.replace(".", "/"), buffer)
+    return parts

@@ -53,9 +53,12 @@ def why_no_cuda() -> str:
     return f"{gpus} GPU(s) for {ranks} rank(s)" if gpus < ranks else ""
 
 
-def takes_cuda(cfg: Any, task: str) -> bool:
-    """Whether the settings and this machine allow it."""
+def takes_cuda(cfg: Any, task: str, store: Any = None) -> bool:
+    """Whether the settings and every machine allow it. The ranks must agree, and do so through their `store`."""
     problem = "" if cfg.device == "cpu" else why_no_cuda()
+    if store is not None:
+        store.set(f"cuda/{os.environ['RANK']}", f"{problem} on {platform.node()}" if problem else "")
+        problem = max(store.get(f"cuda/{rank}").decode() for rank in range(int(os.environ["WORLD_SIZE"])))
     if problem and cfg.device == "cuda":
         raise UserError(f"--device=cuda needs a GPU for each rank: {problem}")
     if problem:

@@ -12,6 +12,7 @@ from configurator import ROOT
 from toolbox.files import visible_entries, walk
 
 _PROJECT = ("configurator.py", "data.py", "models.py", "toolbox/*.py", "predict/*.py", "legacy/*.py")
+_BY_PRODUCTS = {".py", ".pyc", ".log", ".out", ".err", ".jsonl"}  # of working in the data's folder
 _READ_BYTES = 1 << 28  # of one setting's files, the smallest are read up to this: labels are among them
 _LEAST_BYTES = 1 << 16  # what opening a file costs
 
@@ -42,9 +43,12 @@ def collect_sources(script: Path) -> dict[str, bytes]:
     for pattern in _PROJECT:
         sources |= {path.relative_to(ROOT).as_posix(): path.read_bytes() for path in sorted(ROOT.glob(pattern))}
 
+    for name in {"configurator", "data", "models"} & sys.modules.keys():  # a copy beside the script may stand in
+        sources[f"{name}.py"] = Path(str(sys.modules[name].__file__)).read_bytes()
+
     folders = [Path(entry).resolve() for entry in (str(script.parent), *sys.path)]
     folders = [folder for folder in folders if not is_library(folder) and not any(folder.glob("*.dist-info"))]
-    waiting = [script.name]
+    waiting = [script.name, "data.py", "models.py"]
     while waiting:
         importer = waiting.pop()
         for module in _imported_names(importer, sources[importer]):
@@ -81,7 +85,8 @@ def fingerprint_files(cfg: Any, keys: list[str]) -> tuple[dict, dict[str, str]]:
         name = getattr(cfg, key)
         if not isinstance(name, str) or not os.path.exists(name):
             continue
-        sizes = {path: path.stat().st_size for path in data_files(Path(name))}
+        ignored = _BY_PRODUCTS if Path.cwd().is_relative_to(Path(name).resolve()) else set()
+        sizes = {path: path.stat().st_size for path in data_files(Path(name)) if path.suffix not in ignored}
         lines = b"".join(os.fsencode(f"{path.relative_to(name)} {size}\n") for path, size in sizes.items())
         if key in ("data", "val_data"):
             listing.update(lines)

@@ -24,7 +24,7 @@ from configurator import RELEASE, ROOT, UserError, ask_legacy, parse
 from toolbox.cache import share_cache
 from toolbox.files import plain, to_json, write_bytes
 from toolbox.messages import is_first_rank, progress, say, some
-from toolbox.process import avoid_forkserver, plain_errors
+from toolbox.process import avoid_forkserver, keep_freed_memory, plain_errors
 from toolbox.provenance import collect_sources, fingerprint_files
 from toolbox.ranks import bad_files_among, check_batch, gather, interleave, own_share, read_ahead, report_bad_files
 from toolbox.records import FolderLock, RunLog, add_hparams, log_length, start_records
@@ -57,6 +57,7 @@ class Run:
         self.runs = Path("out", Path(self.script).stem)
         self.identity = [field.name for field in fields(self.config) if field.name not in self.operational]
         self._code = sys._getframe(2).f_code  # the script as Python read it, seconds ago: importing torch is slow
+        self._sources = collect_sources(Path(self.script))
         self._argv: list[str] = []
         self._lock: FolderLock | None = None
 
@@ -66,6 +67,7 @@ class Run:
     def from_command_line(self) -> Iterator[Any]:
         """The settings that the command asks for. Within, Ctrl-C, a bad file or a lost rank gets one line."""
         with plain_errors() as errors, contextlib.closing(self):
+            keep_freed_memory()
             self._argv = sys.argv[1:]
             self.given = parse(self.config, self._argv)
             cfg = self.config(**self.given)
@@ -110,11 +112,7 @@ class Run:
         share_cache(cfg.num_workers)
         avoid_forkserver()
         self.close()
-        self._sources = collect_sources(Path(self.script))
-        text = self._sources[Path(self.script).name]
-        if self._code.co_name == "<module>" and self._code != compile(text, self.script, "exec", dont_inherit=True):
-            raise UserError(f"{self.script}: was edited after this run started; start it again")
-
+        gather(self._check_unedited)
         self.folder = self._folder_for(cfg, self._sources)
         if len(set(gather(str, self.folder))) > 1:
             raise UserError("the ranks have different settings or source; start all with one command on the same code")
@@ -136,6 +134,16 @@ class Run:
     def close(self) -> None:
         if self._lock:
             self._lock.close()
+
+    def _check_unedited(self) -> None:
+        """Or the loaded code's result would be filed under other code's name."""
+        script = Path(self.script)
+        edited = [name for name, text in collect_sources(script).items() if self._sources.get(name) != text]
+        compiled = compile(self._sources[script.name], self.script, "exec", dont_inherit=True)
+        if self._code.co_name == "<module>" and self._code != compiled:
+            edited = [script.name]
+        if edited:
+            raise UserError(f"{some(edited)}: edited after this run started; start Python again")
 
     def _folder_for(self, cfg: Any, sources: dict[str, bytes]) -> Path:
         """cfg.out_dir, or else <presets>,<flags>-<hash of the settings><hash of the source>."""
@@ -164,7 +172,7 @@ class Run:
         if newest := max(same_settings, key=os.path.getmtime, default=None):
             with contextlib.suppress(UserError):
                 state = self.read_checkpoint(newest)
-                if state["step"] < state["config"]["max_steps"]:
+                if not _is_finished(state, state["config"]["max_steps"]):
                     say(
                         f"starting afresh, as the source has changed since an unfinished run (step {state['step']}); "
                         f"to resume that one with the new source, add --out_dir={newest.parent}"
@@ -172,12 +180,12 @@ class Run:
 
     def _check_same_source(self, state: dict, cfg: Any) -> None:
         """An unfinished run may go on with edited code. A finished one has no result of that code to show."""
-        if state["step"] == cfg.max_steps and state.get("source") not in (None, _short_hash(self._sources)):
+        if _is_finished(state, cfg.max_steps) and state.get("source") not in (None, _short_hash(self._sources)):
             raise UserError(f"{self.folder}: holds a run that finished with other source; choose another --out_dir")
 
     def starting_point(self, cfg: Any) -> dict:
         """The checkpoint that a run with `init_from` takes its weights from: its own last one, once it has that."""
-        last = self._folder_for(cfg, collect_sources(Path(self.script))) / "last.pt"
+        last = self._folder_for(cfg, self._sources) / "last.pt"
         return self.read_checkpoint(last if last.exists() else self.path_of(cfg.init_from))
 
     # The data
@@ -190,7 +198,7 @@ class Run:
         changed = [f"--{key}" for key, content in self._contents.items() if earlier.get(key, content) != content]
         if not changed and state.get("files", self._files) != self._files:
             changed = ["--data"]
-        if changed and state["step"] == cfg.max_steps:
+        if changed and _is_finished(state, cfg.max_steps):
             raise UserError(
                 f"{self.folder}: finished before the files of {some(changed)} changed, so its scores are old; "
                 "another --out_dir trains afresh, and --mode=eval scores it again"
@@ -323,6 +331,11 @@ class Run:
                 f"warning: this run never beat doing nothing ({self.best_metric} {score:.4g} against {baseline:.4g}), "
                 f"so do not trust its answers{advice}"
             )
+
+
+def _is_finished(state: dict, max_steps: int) -> bool:
+    """Its last step has been scored."""
+    return any(row["step"] == max_steps for row in state.get("history", []))
 
 
 def _short_hash(value: object) -> str:

@@ -14,6 +14,7 @@ from tiny_data import save, scene
 import data
 from toolbox.cache import cached, share_cache, store_folder, stored
 from toolbox.files import BadFile
+from toolbox.fingerprint import Fingerprint
 from toolbox.images import read_image, resize
 
 
@@ -178,3 +179,21 @@ def test_a_look_up_does_not_visit_every_frame_of_a_long_clip(monkeypatch):
     look_up(frames, 0)
     monkeypatch.setattr(os, "stat", mock.Mock(wraps=os.stat))
     assert look_up(frames, 0) == 0 and os.stat.call_count < 10
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "class A:\n    _gain = {}\ndef f(): return A._gain",
+        "class A:\n    @property\n    def gain(self): return {}\ndef f(): return A().gain",
+        "import numpy\nTABLE = numpy.zeros(({}, 0))\ndef f(): return TABLE",
+        "import logging, numpy\nload = object()\nLOG = logging.getLogger()\ndef f(): return LOG, numpy.load, {}",
+    ],
+    ids=["private", "property", "shape", "logger"],
+)
+def test_a_hash_follows_the_code_and_nothing_else(code):
+    scopes = [{"__name__": "train_mine"} for _ in range(3)]
+    for scope, gain in zip(scopes, (1, 1, 2)):
+        exec(code.format(gain), scope)
+    first, same, edited = (Fingerprint(scope["f"]).digest for scope in scopes)
+    assert first == same != edited

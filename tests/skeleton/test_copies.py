@@ -14,6 +14,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tiny_data import save, scene
 from torch import nn
 
+from toolbox.provenance import collect_sources
+
 
 def copy_with(script, old, new):
     text, count = re.subn(old, new, script.path.read_text(), count=1)
@@ -70,6 +72,7 @@ def test_what_only_the_objective_trains_is_resumed_and_stays_out_of_the_model(sc
         def __init__(self, model, cfg):
             super().__init__(model, cfg)
             self.log_variance = nn.Parameter(torch.zeros(()))
+            self.again = nn.Sequential(model)
 
         def forward(self, batch):
             return {"loss": super().forward(batch)["loss"] * (-self.log_variance).exp() + self.log_variance}
@@ -89,17 +92,21 @@ def test_a_module_of_the_users_own_is_part_of_the_run(script, capsys):
     Path("nets").mkdir()
     Path("nets/__init__.py").write_text("from . import blocks")
     Path("nets/blocks.py").write_text("GAIN = 1")
-    copy = import_file(Path(script.edited("def later():\n    import nets")).resolve(), "train_copy")
+    path = Path(script.edited("def later():\n    import nets")).resolve()
+    copy = import_file(path, "train_copy")
     call(copy, *script.flags, "--max_minutes=1e-9")
     (first,) = Path("out").glob("*/*")
     assert (first / "source/nets/blocks.py").read_text() == "GAIN = 1" and (first / "source/toolbox/runs.py").exists()
 
     Path("nets/blocks.py").write_text("GAIN = 2")
+    assert "nets/blocks.py: edited after" in refusal(call, copy, *script.flags)
+    copy = import_file(path, "train_copy")
     call(copy, *script.flags)
     said = capsys.readouterr().err
     assert f"--out_dir={first}" in said and "resuming" not in said
     assert call(copy, *script.flags, f"--out_dir={first}")["step"] == 4
     Path("nets/blocks.py").write_text("GAIN = 3")
+    copy = import_file(path, "train_copy")
     assert "finished with other source" in refusal(call, copy, *script.flags, f"--out_dir={first}")
 
 
@@ -139,3 +146,20 @@ def test_predict_says_when_the_newest_run_never_beat_its_baseline(tiny, monkeypa
         capsys.readouterr()
         call(script.module, "--mode=predict", *script.predict_flags("in"))
         assert ("never beat doing nothing" in capsys.readouterr().err) == (error > 10)
+
+
+def test_a_run_whose_last_evaluation_failed_is_not_finished(tiny):
+    script = tiny("train_shape")
+    broken = import_file(Path(script.edited("summarize = lambda *_: 1 / 0")).resolve(), "train_copy")
+    with pytest.raises(ZeroDivisionError):
+        call(broken, *script.flags, "--out_dir=run")
+    assert script.train("--out_dir=run")["step"] == 4
+
+
+def test_a_copy_of_models_py_and_what_it_imports_are_the_runs_source(monkeypatch):
+    Path("train_mine.py").write_text("import models")
+    Path("models.py").write_text("import my_backbone")
+    Path("my_backbone.py").write_text("WIDTH = 3")
+    monkeypatch.setattr(sys.modules["models"], "__file__", "models.py")
+    sources = collect_sources(Path("train_mine.py"))
+    assert (sources["models.py"], sources["my_backbone.py"]) == (b"import my_backbone", b"WIDTH = 3")

@@ -63,7 +63,7 @@ def test_nccl_gets_its_device_and_hours_to_wait(tiny, monkeypatch):
     monkeypatch.setattr(module.dist, "init_process_group", join)
     with (
         mock.patch.object(module, "allow_tf32"),
-        mock.patch.object(module.data, "meet_ranks"),
+        mock.patch.object(module.data, "meet_ranks", return_value=None),
         mock.patch.multiple(torch.cuda, device_count=lambda: 2, is_available=lambda: True, set_device=mock.Mock()),
     ):
         device = module.set_up_device(module.Config(mode="eval"))
@@ -105,3 +105,13 @@ def test_a_model_loaded_from_python_answers_without_tf32(tiny):
     module.allow_tf32(True)
     module.load()
     assert not torch.backends.cudnn.allow_tf32 and not torch.backends.cuda.matmul.allow_tf32
+
+
+def test_one_machine_without_cuda_takes_all_to_the_cpu_and_is_named(tiny, monkeypatch, capsys):
+    store = torch.distributed.HashStore()
+    store.set("cuda/1", "CUDA cannot start on node2")
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr("toolbox.process.why_no_cuda", lambda: "")
+    module = tiny("train_shape").module
+    assert not module.data.takes_cuda(module.Config(), "shape", store) and "node2" in capsys.readouterr().err
