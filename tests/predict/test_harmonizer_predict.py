@@ -103,7 +103,7 @@ def test_the_shipped_weights_give_their_stored_result():
     needs_dinov2()
     _, composite, mask = dim_cut_out(feather=0)
     _, arguments = harmonizer.harmonize(*harmonizer.load("pretrained"), composite, mask)
-    assert list(arguments.values()) == pytest.approx([0.001, 0.017, 0.144, -0.006, 0.008, 0.191, -0.054], abs=0.005)
+    assert list(arguments.values()) == pytest.approx([0.004, 0.019, 0.177, 0.04, -0.03, 0.211, -0.062], abs=0.005)
 
 
 @pytest.mark.parametrize("feather", [0, 1, 3])
@@ -169,3 +169,12 @@ def test_weights_that_are_no_enhancer_are_refused_as_one(script):
     assert "no enhancer" in refusal(script.predict, save("a.png", scene()), "--enhancer")
     with pytest.raises(UserError, match="no enhancer"):
         harmonizer.load(script.checkpoint, enhancer=True)
+
+
+@pytest.mark.parametrize("backdrop", [(0, 0, 0), (20, 20, 20), (255, 255, 255), (30, 170, 60)])
+def test_the_shipped_weights_leave_an_object_on_a_flat_backdrop_as_it_is(backdrop):
+    needs_dinov2()
+    real, mask = data.built_in_photo(7)
+    composite = np.where(mask[..., None], real, np.uint8(backdrop))
+    result, _ = harmonizer.harmonize(*harmonizer.load("pretrained"), composite, mask)
+    assert result[mask > 0].mean(0) == pytest.approx(real[mask > 0].mean(0), abs=25)
