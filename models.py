@@ -1797,6 +1797,11 @@ def join_bands(bands: Iterable[Tensor], count: int) -> tuple[np.ndarray, np.ndar
     return np.concatenate(classes), np.concatenate(confidences), torch.cat(extras, 1)
 
 
+def _unit_area(model: AnyStage, cfg: SegmentSettings, pixels: int) -> float:
+    """Of maps with this many pixels, the part of which the minimum areas are shares."""
+    return math.prod(cfg.view) * fineness(model, cfg) ** 2 if tile_scale(model, cfg) else pixels
+
+
 def to_segments(
     model: AnyStage, bands: Iterable[Tensor], size: tuple, cfg: SegmentSettings
 ) -> tuple[Panoptic, np.ndarray]:
@@ -1806,11 +1811,11 @@ def to_segments(
 
     tiled = tile_scale(model, cfg) > 0
     fine = fineness(model, cfg)
-    unit_area = math.prod(cfg.view) * fine**2 if tiled else classes.size  # of which the minimum areas are shares
+    unit_area = _unit_area(model, cfg, classes.size)
     limits = thresholds_of(model, cfg)
     min_core = limits["min_area"] * unit_area
     if isinstance(model, Teacher) and cfg.boundary_loss == "depth":
-        instances = flood(classes, extra[0].numpy(), is_thing, limits["interior"], min_core / 2)
+        instances = flood(classes, extra[0].numpy(), is_thing, limits["interior"], min_core)
     elif isinstance(model, Teacher):
         instances = fuse(classes, (extra[0] > limits["interior"]).numpy(), is_thing, min_core)
     else:
@@ -1835,7 +1840,7 @@ def to_segments(
 
 _CANDIDATES = {  # for the thresholds, in the order in which they are chosen
     "min_confidence": (0.0, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95),
-    "min_area": tuple(2.0**power for power in range(-14, -6)),
+    "min_area": (0.0, *(2.0**power for power in range(-14, -6))),
     "interior": (0.2, 0.35, 0.5, 0.65, 0.8, 0.9),
 }
 _FITTING_PIXELS = 2_000_000  # of maps; further shots are not looked at
@@ -1848,18 +1853,25 @@ def fit_thresholds(model: AnyStage, shots: Iterable[tuple], cfg: SegmentSettings
     """
     maps = []
     truths = []  # at the size of the maps
+    areas = []  # of the objects, as min_area counts them
     for image, label in shots:
         bands = [band.cpu() for band in image_maps(model, image, cfg, device)]
         ids = data.resize(label.ids, sum(band.shape[1] for band in bands), bands[0].shape[2], nearest=True)
         maps.append(bands)
         truths.append(label._replace(ids=ids))
+        is_object = thing_flags(model.categories)[label.classes] & (label.classes >= 0) & ~label.crowd
+        pixels = np.bincount(ids.ravel(), minlength=len(is_object))[is_object]
+        areas += list(pixels / _unit_area(model, cfg, ids.size))
         if sum(truth.ids.size for truth in truths) >= _FITTING_PIXELS:
             break
 
+    # New images hold smaller objects than a few shots do, so min_area stays far below the median one.
+    largest = np.median(areas) / 8 if areas else 0
+    candidates = _CANDIDATES | {"min_area": [area for area in _CANDIDATES["min_area"] if area <= largest]}
     model.thresholds.clear()
     for name in [name for name in _CANDIDATES if getattr(cfg, name) is None]:
         scores = {}
-        for value in _CANDIDATES[name]:
+        for value in candidates[name]:
             model.thresholds[name] = value
             guesses = [to_segments(model, bands, truth.ids.shape, cfg)[0] for bands, truth in zip(maps, truths)]
             counts = list(map(data.count_matches, guesses, truths))

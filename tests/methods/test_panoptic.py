@@ -336,7 +336,7 @@ def test_the_strictest_thresholds_that_cost_the_shots_nothing_are_chosen(monkeyp
     cfg = panoptic.Config(backbone="tiny", min_confidence=None, min_area=None)
     model = panoptic.build_model(cfg, {"categories": CATEGORIES}, False)
     models.fit_thresholds(model, [(None, from_maps(np.sign(truth), truth, IS_THING))], cfg, CPU)
-    assert model.thresholds == {"min_confidence": 0.85, "min_area": 1 / 128}
+    assert model.thresholds == {"min_confidence": 0.85, "min_area": 1 / 256}  # an eighth of a disc is 1 / 157
     found, _ = models.to_segments(model, [maps], truth.shape, cfg)
     assert same_partition(found.ids, np.where((probability > 0.5) & (truth == 0), 9, truth))  # the false are void
 
