@@ -148,6 +148,8 @@ def homography(script: ModuleType, model: torch.nn.Module, cfg: Any) -> tuple[fl
         second = cv2.warpAffine(first, cv2.getRotationMatrix2D((400, 300), degrees, zoom), (1000, 700))
         figures[f"a 1000x700 pair, {name}"] = seconds(functools.partial(register, first, second))
         figures[f"SIFT + MAGSAC, {name}"] = seconds(functools.partial(sift, first, second))
+    unrelated = data.cover(data.draw_scene(data.make_scene(2, 1000), 1000)[0], 700, 1000)
+    figures["refusing an unrelated 1000x700 pair"] = seconds(functools.partial(register, first, unrelated))
 
     wide = picture(5800, 13000)
     data.write_image(Path("left.jpg"), wide[:, :8640])

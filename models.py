@@ -16,7 +16,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -25,12 +25,14 @@ from torch import Tensor, nn
 
 import data
 from configurator import RELEASE, UserError, moved_names
-from toolbox.alignment import HOPELESS, PLAUSIBLE, align_photos, even_contrast
+from toolbox.alignment import SEARCH, align_photos
 from toolbox.backbones import BasicBlock, ConvNorm, Dino, MobileBlock, Residual, ResNet, UNet, frozen_dino
 from toolbox.colours import change_camera, draw_camera, masked_mean, raise_to, transfer_colours
+from toolbox.detail import even_contrast
 from toolbox.flow import backwarp, blur, distance, splat, stack_frames, swapped, track_motion
 from toolbox.geometry import (
     cell_centres,
+    corner_errors,
     corners_of,
     fit_homography,
     inconsistency,
@@ -627,6 +629,25 @@ def fit_matches(found: Matches, size: int) -> Tensor:
     return fit_homography(found.cells, moved, size, weight)
 
 
+def visible_cells(found: Matches, H: Tensor, hidden: Tensor | None) -> Tensor:
+    """[B, N]: the cells that lie in both patches. `hidden` [B, 1, size, size] marks what covers the fixed one."""
+    reached = project(H, found.cells)
+    visible = ((reached > 0) & (reached < found.cells.max())).all(2)
+    if hidden is None:
+        return visible
+    middle_pixels = slice(found.stride // 2, None, found.stride)
+    return visible & ~hidden[:, 0, middle_pixels, middle_pixels].flatten(1)
+
+
+def anchored_loss(warped: Tensor, target: Tensor, before: Tensor, weight: Tensor, margin: float | None) -> Tensor:
+    """iHomE: one direction of biHomE, with a hinge at the margin."""
+    change = ((warped - target).abs() - (before - target).abs()).sum(1, keepdim=True)  # [B, 1, h, w]
+    if margin is not None:
+        change = (change + margin).relu()
+    per_pair = (weight * change).sum((1, 2, 3)) / weight.sum((1, 2, 3)).clamp(min=1)
+    return per_pair.mean()
+
+
 class Matcher(nn.Module):
     """Two images [B, 3, H, W] to one estimate of H for each round.
 
@@ -744,7 +765,9 @@ class TurningConv(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
         turns = [self.weight.roll(turn * self.block, 1).rot90(turn, (2, 3)) for turn in range(4)]
         weight = torch.cat(turns).contiguous(memory_format=torch.channels_last)
-        return F.conv2d(x, weight, None, self.stride, self.padding)
+        if self.padding_mode == "zeros" or self.kernel_size == (1, 1):
+            return F.conv2d(x, weight, None, self.stride, self.padding)
+        return F.conv2d(F.pad(x, (1, 1, 1, 1), "replicate"), weight, None, self.stride)
 
 
 class TurningLayer(nn.Module):
@@ -772,6 +795,8 @@ class TurningMatcher(Matcher):
 
     def __init__(self, width: int = 32) -> None:
         nn.Module.__init__(self)  # none of Matcher's layers
+        if width % 4:
+            raise UserError(f"the width of turning_matcher must be a multiple of 4, not {width}")
         self.stem = TurningLayer(3, width, stride=2)
         self.down = nn.ModuleList()  # to strides 4, 8 and 16
         for inputs, outputs, depth in ((width, width, 1), (width, 2 * width, 2), (2 * width, 4 * width, 2)):
@@ -787,6 +812,7 @@ class TurningMatcher(Matcher):
             mix = TurningLayer(channels, channels)
             self.outputs[str(stride)] = nn.Sequential(mix, nn.ReLU(), TurningConv(channels, channels))
             self.heads[str(stride)] = offset_head(self.RADII[stride], width * (stride + 4) // 8)
+        self._pad_with("replicate")
 
     def encode(self, image: Tensor, *strides: int) -> dict[int, Tensor]:
         """Unit-length features by stride, of images that went through `even_contrast`."""
@@ -802,7 +828,16 @@ class TurningMatcher(Matcher):
         return features
 
     def forward(self, fixed: Tensor, moving: Tensor) -> list[Estimate]:
-        return super().forward(even_contrast(fixed), even_contrast(moving))
+        self._pad_with("zeros")
+        estimates = super().forward(even_contrast(fixed), even_contrast(moving))
+        self._pad_with("replicate")
+        return estimates
+
+    def _pad_with(self, mode: Literal["zeros", "replicate"]) -> None:
+        """Zeros tell a cell its place in the picture. That helps between patches, but misleads the search."""
+        for layer in self.modules():
+            if isinstance(layer, TurningConv):
+                layer.padding_mode = mode
 
 
 def content_layers(*widths: int) -> nn.Sequential:

@@ -41,6 +41,10 @@ RENAMED = {
     },
     "train_harmonizer": {"ssim": "box_ssim"},
 }
+_SEARCH_CONSTANTS = {  # of models.py: now the fields of its SEARCH, in lower case
+    *("STAGES", "MOST_LINKS", "FEWEST", "CHECKED_SIDE", "FINE_SIDE", "MANY_LINKS", "WHOLE_SIDE", "TILE", "BOX"),
+    *("TILES", "FINER", "ALIKE", "DOUBTFUL", "PLAUSIBLE", "HOPELESS", "BLANK", "SURE", "LEAST_OVERLAP"),
+}
 _originals: dict[tuple[str, str], object] = {}  # of the moved names that have been assigned to
 
 # ---- Which release
@@ -107,6 +111,8 @@ def _locate(namespace: dict, name: str) -> tuple[dict, str] | None:
     """The globals that hold a module's moved name, and the name that it has there."""
     if name.startswith("_"):
         return None
+    if namespace["__name__"] == "models" and name in _SEARCH_CONSTANTS:
+        return vars(namespace["SEARCH"]), name.lower()
     name = RENAMED.get(namespace["__name__"], {}).get(name, name)
     for module in _homes(namespace.get("TASK", "")):
         home = vars(importlib.import_module(module))
@@ -119,6 +125,8 @@ def _public_names(namespace: dict) -> list[str]:
     """For `from data import *`."""
     homes = [vars(importlib.import_module(module)) for module in _homes(namespace.get("TASK", ""))]
     names = {name for home in [namespace, *homes] for name in home if not name.startswith("_")}
+    if namespace["__name__"] == "models":
+        names |= _SEARCH_CONSTANTS
     return sorted(names | RENAMED.get(namespace["__name__"], {}).keys())
 
 
@@ -166,6 +174,7 @@ def assign(namespace: dict, name: str, value: object) -> bool:
     home, new_name = place
     _originals.setdefault((namespace["__name__"], name), home[new_name])
     _replace_everywhere(new_name, home[new_name], value)
+    home[new_name] = value
     return True
 
 
