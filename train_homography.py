@@ -21,7 +21,7 @@ import os
 import threading
 import time
 from collections.abc import Generator, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -105,11 +105,12 @@ class Config:
     input: str = ""  # predict: an image, a video, or a folder of them
     output: str = ""  # the folder that predict, or eval, writes to
     target: str = ""  # predict: the image to align the input with, or a folder matched by stem
-    canvas: bool = False  # predict: also draw both photos on one canvas, to see a panorama whole
+    canvas: bool = False  # predict: also draw both photos on one canvas; with no target, join a folder in a mosaic
+    quick: bool = False  # predict: search only for shifts and turns, as a mosaic does; a refusal then comes sooner
 
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
-OPERATIONAL = {*data.OPERATIONAL, "target", "canvas"}
+OPERATIONAL = {*data.OPERATIONAL, "target", "canvas", "quick"}
 # The facts about the data that the model is built on: none.
 FIXED_FACTS: tuple[str, ...] = ()
 # The settings that decide the network's tensors. --init_from takes them from its checkpoint.
@@ -126,8 +127,6 @@ WORST = 1e6  # pixels: the error of an estimate that is not finite
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
     if cfg.size % 16 or cfg.width < 2:
         raise UserError(f"size must be a multiple of 16 and width at least 2, not {cfg.size} and {cfg.width}")
-    if cfg.model == "turning_matcher" and cfg.width % 4:
-        raise UserError(f"the width of turning_matcher must be a multiple of 4, not {cfg.width}")
     weights = cfg.weights if pretrained else ""
     content = None
     if cfg.model == "zhang" or cfg.loss == "triplet":
@@ -230,12 +229,6 @@ def middle(window: Tensor, cfg: Config) -> Tensor:
     return window[..., cfg.rho : cfg.rho + cfg.size, cfg.rho : cfg.rho + cfg.size]
 
 
-def corner_errors(H: Tensor, truth: Tensor, corners: Tensor) -> Tensor:
-    """[B]: MACE, the mean distance in pixels between where H and the truth send the corners."""
-    misses = models.project(H, corners) - models.project(truth, corners)
-    return misses.norm(dim=2).mean(1).nan_to_num(WORST, WORST)
-
-
 def average(losses: Iterable[Tensor]) -> Tensor:
     return torch.stack(list(losses)).mean()
 
@@ -263,7 +256,7 @@ class Objective(nn.Module):
             terms = self.without_labels(fixed, window)
         terms = {"loss": torch.stack(list(terms.values())).sum(), **terms}
         if self.answer is not None and not has_real_pairs(self.cfg):  # a label-free loss says little by itself
-            terms["mace"] = corner_errors(self.answer[: len(H)], H, models.corners_of(fixed)).mean()
+            terms["mace"] = models.corner_errors(self.answer[: len(H)], H, models.corners_of(fixed)).mean()
         return terms
 
     def estimate(self, fixed: Tensor, moving: Tensor) -> list[models.Estimate]:
@@ -341,8 +334,8 @@ class Objective(nn.Module):
             return {cfg.loss: 1 - average(F.cosine_similarity(warped, target).mean() for warped in warps)}
         weights = self.overlaps(fixed, moving, matrices, target.shape[2])
         before = self.features(moving)
-        losses = [anchored_loss(warped, target, before, weight, cfg.margin) for warped, weight in zip(warps, weights)]
-        return {cfg.loss: average(losses)}
+        ihome = functools.partial(models.anchored_loss, target=target, before=before, margin=cfg.margin)
+        return {cfg.loss: average(ihome(warped, weight=weight) for warped, weight in zip(warps, weights))}
 
     def with_labels(self, fixed: Tensor, moving: Tensor, H: Tensor, hidden: Tensor | None) -> dict[str, Tensor]:
         cfg = self.cfg
@@ -359,26 +352,7 @@ class Objective(nn.Module):
         return terms
 
 
-def anchored_loss(warped: Tensor, target: Tensor, before: Tensor, weight: Tensor, margin: float | None) -> Tensor:
-    """iHomE: one direction of biHomE, with a hinge at the margin."""
-    change = ((warped - target).abs() - (before - target).abs()).sum(1, keepdim=True)  # [B, 1, h, w]
-    if margin is not None:
-        change = (change + margin).relu()
-    per_pair = (weight * change).sum((1, 2, 3)) / weight.sum((1, 2, 3)).clamp(min=1)
-    return per_pair.mean()
-
-
 # ---- Ours: with labels, each cell of the matcher is also taught its own match
-
-
-def visible_cells(found: models.Matches, H: Tensor, hidden: Tensor | None) -> Tensor:
-    """[B, N]: the cells that lie in both patches. `hidden` [B, 1, size, size] marks what covers the fixed one."""
-    reached = models.project(H, found.cells)
-    visible = ((reached > 0) & (reached < found.cells.max())).all(2)
-    if hidden is None:
-        return visible
-    middle_pixels = slice(found.stride // 2, None, found.stride)
-    return visible & ~hidden[:, 0, middle_pixels, middle_pixels].flatten(1)
 
 
 def search_loss(found: models.Matches, H: Tensor, hidden: Tensor | None) -> Tensor:
@@ -392,14 +366,14 @@ def search_loss(found: models.Matches, H: Tensor, hidden: Tensor | None) -> Tens
     along_x, along_y = (1 - (reached[..., None] - centres).abs() / found.stride).relu().unbind(2)
     wanted = (along_y[..., None] * along_x[:, :, None]).flatten(2)  # [B, N, N]
     entropy = -(wanted * (logits.log_softmax(1) + logits.log_softmax(2))).sum(2) / 2
-    return (entropy * visible_cells(found, H, hidden)).mean()
+    return (entropy * models.visible_cells(found, H, hidden)).mean()
 
 
 def match_loss(found: models.Matches, H: Tensor, hidden: Tensor | None = None) -> Tensor:
     """Teach each cell where H sends it: cross-entropy on the correlation, and a Laplace likelihood of the offset."""
     remaining = torch.linalg.inv_ex(found.start).inverse @ H  # what this round has left to find
     truth = (models.project(remaining, found.cells) - found.cells).float().nan_to_num()  # [B, N, 2] pixels
-    visible = visible_cells(found, H, hidden)
+    visible = models.visible_cells(found, H, hidden)
 
     # The true shift, spread bilinearly over the window.
     radius = models.Matcher.RADII[found.stride]
@@ -467,8 +441,8 @@ def score(
         H = model(fixed, moving)[-1].H
         corners = models.corners_of(fixed)
 
-    mace = corner_errors(H, truth, corners).item()
-    baseline = corner_errors(torch.eye(3).to(H)[None], truth, corners).item()
+    mace = models.corner_errors(H, truth, corners).nan_to_num(WORST, WORST).item()
+    baseline = models.corner_errors(torch.eye(3).to(H)[None], truth, corners).nan_to_num(WORST, WORST).item()
     misses = models.project(H, corners) - models.project(truth, corners)
     val_loss = misses.abs().mean().nan_to_num(WORST, WORST).item() if H.isfinite().all() else math.nan
     warped, overlay = models.pictures_of(first, second, H)
@@ -488,15 +462,15 @@ def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
 
 # ---- Predict
 
-OK = models.PLAUSIBLE  # the confidence from which an answer is `ok`
-HOPELESS = models.HOPELESS  # below this one, H is the identity
+OK = models.SEARCH.plausible  # the confidence from which an answer is `ok`
+HOPELESS = models.SEARCH.hopeless  # below this one, H is the identity
 
 
 def align(
     model: nn.Module, first: np.ndarray, second: np.ndarray, cfg: Config, device: torch.device
 ) -> tuple[Tensor, float]:
     """H [1, 3, 3] from the pixels of `first` to those of `second`, at their own sizes, and a confidence in 0..1."""
-    return models.align_photos(model, first, second, cfg.size, device)
+    return models.align_photos(model, first, second, cfg.size, device, cfg.quick)
 
 
 class Alignment(NamedTuple):
@@ -518,6 +492,8 @@ def register(model: nn.Module, cfg: Config, image: np.ndarray, target: np.ndarra
 def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) -> None:
     from predict.homography import align_all
 
+    if cfg.canvas and not cfg.target:
+        cfg = replace(cfg, quick=True)  # most pairs of a mosaic share nothing
     align_all(functools.partial(register, model, cfg), device, cfg.input, cfg.target, cfg.output, cfg.canvas)
 
 

@@ -5,4 +5,4 @@ repaint = 0.6
 match_weight = 100
 lr = 5e-3
 weight_decay = 0.05
-max_steps = 3400
+max_steps = 2600

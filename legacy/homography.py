@@ -17,7 +17,7 @@ from toolbox.geometry import Pyramid, grid_over, stretch
 
 DEFAULTS: dict[str, dict] = {  # by release: the settings that were otherwise in the next one
     "0.1": {"model": "matcher", "hard": 0.0, "batch_stats": False},
-    "0.2": {"repaint": 0.0},
+    "0.2": {"repaint": 0.0, "quick": False},
 }
 
 

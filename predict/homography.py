@@ -1,4 +1,4 @@
-"""Aligning people's photos and videos, and joining them on a canvas."""
+"""Aligning people's photos and videos with a target."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -12,14 +12,14 @@ from torch import Tensor
 
 from configurator import UserError
 from predict.jobs import Job, list_inputs, match_inputs, predict_all, without_stray_videos
+from predict.mosaic import CANVAS_PIXELS, blend, with_alpha, write_mosaic
 from toolbox.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, replacing, to_json, write_json
 from toolbox.geometry import Pyramid, area_scales, draw_in_pieces, grid_over, pictures_of, project, view_at, warp_photo
-from toolbox.images import read_alpha, read_image, write_image
+from toolbox.images import read_image, write_image
 from toolbox.messages import counted, progress, say, some, warn_on_rank_0, warn_once
-from toolbox.tensors import constant, pixel_grid
+from toolbox.tensors import constant
 from toolbox.video import is_video, read_video, video_length, video_rate, video_suffix, write_video
 
-CANVAS_PIXELS = 50_000_000
 _Register = Callable[[np.ndarray, np.ndarray], Any]  # the script's `register`, with its model: gives an Alignment
 
 
@@ -45,31 +45,6 @@ def homography_jobs(source: str, target: str, output: str, canvas: bool = False)
         outputs = {kind: Path(output, stem + ending) for kind, ending in endings.items()}
         jobs.append(Job(stem, {role: path, "target": targets[stem]}, outputs))
     return jobs
-
-
-def with_alpha(image: np.ndarray, path: Path) -> np.ndarray:
-    """The image that was read from `path`, as RGBA if that file has transparency."""
-    alpha = read_alpha(path)
-    return image if alpha is None else np.dstack([image, alpha])
-
-
-def blend(photos: list[Pyramid], to_photos: list[Tensor], shift: Tensor, size: tuple[int, int]) -> Tensor:
-    """RGBA [1, 4, height, width]: the photos' mean, in which each fades towards its own edges."""
-    pixels = pixel_grid(*size, shift).view(1, -1, 2)
-    colours = []
-    opacities = []
-    weights = []
-    for photo, to_photo in zip(photos, to_photos):
-        layer = photo.look(to_photo @ shift, size)
-        places = (project(to_photo @ shift, pixels) + 0.5) / constant(photo.size[::-1], shift)  # 0..1 in the photo
-        from_edge = torch.minimum(places, 1 - places).amin(2).clamp(min=0).view(1, 1, *size).float()
-        opacity = (from_edge > 0) * (layer[:, 3:] if layer.shape[1] == 4 else 1.0)
-        colours.append(layer[:, :3])
-        opacities.append(opacity)
-        weights.append(from_edge * opacity)
-    weight = torch.stack(weights)
-    colour = (torch.stack(colours) * weight).sum(0) / weight.sum(0).clamp(min=1e-12)
-    return torch.cat([colour, torch.stack(opacities).amax(0)], 1)
 
 
 def draw_canvas(first: np.ndarray, second: np.ndarray, H: Tensor) -> tuple[np.ndarray, Tensor]:
@@ -161,5 +136,7 @@ def _align_files(register: _Register, device: torch.device, job: Job) -> dict[st
 
 def align_all(register: _Register, device: torch.device, source: str, target: str, output: str, canvas: bool) -> None:
     """Predict mode."""
+    if canvas and not target:
+        return write_mosaic(register, device, source, output)
     jobs = homography_jobs(source, target, output, canvas)
     predict_all(jobs, functools.partial(_align_files, register, device), report_alignments)

@@ -7,7 +7,8 @@ lie twice that far apart, and compares every cell of each with every cell of the
 import functools
 import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -15,6 +16,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from toolbox.detail import (
+    best_shifts,
+    detail_agreement,
+    enlarged_points,
+    even_contrast,
+    shows_detail,
+    side_of,
+    whole_cells,
+)
 from toolbox.geometry import (
     Pyramid,
     area_scales,
@@ -22,17 +32,16 @@ from toolbox.geometry import (
     corners_of,
     equations,
     fit_homography,
-    grid_over,
     is_tame,
     project,
-    standard_grey,
+    shared_points,
     stretch,
     view_at,
     viewpoint,
     warp,
     within,
 )
-from toolbox.tensors import constant, pixel_grid, resize_maps
+from toolbox.tensors import constant, pixel_grid
 
 
 @runtime_checkable
@@ -94,65 +103,46 @@ def tilted(side: int) -> list[View]:
     return [View(side, turn, 3.0, direction) for turn in range(0, 360, 45) for direction in range(0, 180, 30)]
 
 
-# Views of one photo, the sides of upright views of the other, and whether the photos also swap roles. Cheapest first.
-STAGES = [
-    ([View(224)], [224], False),  # panoramas, bursts
-    (turned(224)[1:], [224], False),  # any turn
-    (turned(128), [256, 480, 800], True),  # zooms of 2, 4 and 6, and one photo as a small part of the other
-    (turned(448), [448], False),  # an object that is small in both
-    (turned(400), [800], True),  # a zoom of 2 on nothing but fine detail, such as writing
-    (tilted(160), [160, 320, 560], True),  # tilts up to 5, with zooms
-]
-MOST_LINKS = 400  # between two views
-FEWEST = 8  # matches from which a homography is fitted
-CHECKED_SIDE = 160  # pixels: the view on which a guess is grown and judged
-FINE_SIDE = 400  # pixels: the view for a second try, if more links support the guess than chance gives
-MANY_LINKS = 50
-WHOLE_SIDE = 256  # pixels: the view on which polishing begins; finer ones are tiles
-TILE = 144  # pixels
-BOX = 12  # pixels: the squares of a tile that each give one match
-TILES = 12  # at each scale
-FINER = 3.5  # from one scale of tiles to the next
-ALIKE = 1 / 3  # a smaller share of the boxes may look alike by chance, as between modalities
-DOUBTFUL = 1.5  # pixels: an answer with a larger expected error is not plausible
-PLAUSIBLE = 0.3  # the confidence from which a guess counts as a match
-HOPELESS = 0.15  # below this confidence, the identity is returned
-BLANK = 0.5 / 255  # an image whose deviation is smaller shows nothing
-SURE = 0.2  # the search stops at a guess that this share of the whole overlap agrees with
-LEAST_OVERLAP = 0.1  # if the overlap is this share of either photo
+def _slanted(side: int, tilt: float, directions: Iterable[int], turns: Sequence[int] = (0,)) -> list[View]:
+    """Tilts as an upright camera gives them: each direction comes to lie along the nearest side of its view."""
+    to_sides = {direction: 90 * round(direction / 90) - direction for direction in directions}
+    return [View(side, to_side + turn, tilt, direction) for direction, to_side in to_sides.items() for turn in turns]
 
 
-def side_of(size: Sequence[float]) -> float:
-    """The side of a square of the same area; of a long strip, a third of its length."""
-    return max(math.sqrt(size[0] * size[1]), max(size) / 3)
+@dataclass
+class SearchSettings:
+    # Views of one photo, views of the other (or their sides), and whether the photos also swap. Cheapest first.
+    stages: Sequence[tuple[list[View], Sequence[View | int], bool]] = (
+        ([View(224)], [224], False),  # panoramas, bursts
+        (turned(224)[1:], [224], False),  # any turn
+        (turned(448), [448], False),  # an object that is small in both, or a narrow overlap
+        (turned(128), [224, 448, 800], True),  # zooms of 2 to 6, and one photo as a small part of the other
+        (turned(448), [800], True),  # a zoom of 2 on nothing but fine detail, such as writing
+        # Walls and floors at a steep angle, with zooms; then a lesser tilt at any turn.
+        (_slanted(288, 3, range(0, 180, 30)) + _slanted(288, 7, (0, 18, 72, 90, 108, 162)), [224, 448, 800], True),
+        (_slanted(160, 3.3, range(0, 180, 30), (0, 90, 180, 270)), turned(224)[:2] + turned(448)[:2], True),
+    )
+    most_links: int = 400  # between two views
+    fewest: int = 8  # matches from which a homography is fitted
+    checked_side: int = 160  # pixels: the view on which a guess is grown and judged
+    fine_side: int = 400  # pixels: the view for a second try, and for correlating pixels
+    many_links: int = 50  # more than chance gives, so worth that second try
+    whole_side: int = 256  # pixels: the view on which polishing begins; finer ones are tiles
+    tile: int = 144  # pixels
+    box: int = 12  # pixels: the squares of a tile that each give one match
+    tiles: int = 12  # at each scale
+    finer: float = 3.5  # from one scale of tiles to the next
+    alike: float = 1 / 3  # a smaller share of the boxes may look alike by chance, as between modalities
+    doubtful: float = 1.5  # pixels: an answer with a larger expected error is not plausible
+    rival: float = 0.8  # nor is one when another correlates this share as well
+    plausible: float = 0.3  # the confidence from which a guess counts as a match
+    hopeless: float = 0.15  # below this confidence, the identity is returned
+    blank: float = 0.5 / 255  # an image whose largest deviation is smaller shows nothing
+    sure: float = 0.2  # the search stops at a guess that this share of the whole overlap agrees with
+    least_overlap: float = 0.05  # if the overlap is this share of either photo
 
 
-def whole_cells(length: float) -> int:
-    return 8 * max(round(length / 8), 2)
-
-
-def shows_detail(images: Tensor, stride: int) -> Tensor:
-    """[B, N]: the cells with more than smooth shading around them. Blank ones match anywhere, and prove nothing."""
-    grey = images.mean(1, keepdim=True)
-    along_x = grey[..., 1:-1, :].diff(2, dim=3)
-    along_y = grey[..., 1:-1].diff(2, dim=2)
-    curvature = F.pad(along_x.abs() + along_y.abs(), (1, 1, 1, 1))
-    detail = F.avg_pool2d(curvature, 2 * stride, stride, padding=stride // 2).flatten(1)
-    enough = (0.6 * detail.mean(1, keepdim=True)).clamp(max=3 / 255)  # three grey levels, or less in a faint image
-    return detail >= enough
-
-
-def local_mean(images: Tensor) -> Tensor:
-    """Over about 40 pixels."""
-    coarse = F.avg_pool2d(images, 8, ceil_mode=True)
-    return resize_maps(F.avg_pool2d(coarse, 5, stride=1, padding=2, count_include_pad=False), images.shape[2:])
-
-
-def even_contrast(images: Tensor) -> Tensor:
-    """Without shading, and with faint parts strengthened: in a whole photo, one bright window would drown the rest."""
-    detail = images - local_mean(images)
-    contrast = local_mean(detail.abs().mean(1, keepdim=True))
-    return detail / (contrast + 0.3 * contrast.mean((2, 3), keepdim=True) + 1e-3)
+SEARCH = SearchSettings()
 
 
 def cells_in_view(model: Matcher, photo: Pyramid, view: View) -> Cells:
@@ -171,14 +161,39 @@ def cells_in_view(model: Matcher, photo: Pyramid, view: View) -> Cells:
     shown = within(project(to_photo, points), photo.size)[0] & shows_detail(image, 8)[0]
     shown[len(shown) // 2] = True  # never none, even of a photo one pixel wide
     features = maps[0].flatten(1).T[shown]
-    return Cells(to_photo, points[0, shown], F.normalize(features - features.mean(0), dim=1))
+    features = F.normalize(features - features.mean(0), dim=1)
+    return Cells(to_photo, points[0, shown], features.T.contiguous().T)  # stored as `link` reads them
+
+
+def _turn_cells(cells: Cells) -> Cells:
+    """What a matcher that TURNS would see a quarter turn further."""
+    turn = constant([[[0, -1, 0], [1, 0, 0], [0, 0, 1]]], cells.to_photo)
+    turn[0, 0, 2] = cells.points[:, 1].max() + 3.5  # back into the view, onto the centres of cells
+    features = cells.features.roll(-cells.features.shape[1] // 4, 1)
+    return Cells(cells.to_photo @ turn.inverse(), project(turn, cells.points[None])[0].float(), features)
+
+
+def _thinned(cells: Cells) -> Cells:
+    """Every other row and column. Neighbours see much the same, so these tell which views are worth linking."""
+    kept = ((cells.points - cells.points[0]) % 16 == 0).all(1)
+    return Cells(cells.to_photo, cells.points[kept], cells.features[kept])
 
 
 def link(near: Cells, far: Cells) -> Links:
-    similarity = near.features @ far.features.T
-    best, partner = similarity.max(1)
-    mutual = (best == similarity.amax(0)[partner]).nonzero()[:, 0]
-    kept = mutual[best[mutual].argsort(descending=True)[:MOST_LINKS]]
+    columns = far.features.T.contiguous()
+    far_best = columns.new_full((len(far.points),), -1)
+    bests = []
+    partners = []
+    for rows in near.features.split(128):  # so that the similarities stay in the processor's cache
+        similarity = (rows @ columns).detach()
+        far_best = far_best.maximum(similarity.amax(0))
+        bests.append(similarity.amax(1))
+        on_cpu = similarity.device.type == "cpu"  # where numpy's argmax is eight times faster
+        partners.append(torch.from_numpy(similarity.numpy().argmax(1)) if on_cpu else similarity.argmax(1))
+    best = torch.cat(bests)
+    partner = torch.cat(partners)
+    mutual = (best == far_best[partner]).nonzero()[:, 0]
+    kept = mutual[best[mutual].argsort(descending=True)[: SEARCH.most_links]]
     points = near.points[kept]
     moved = far.points[partner[kept]]
 
@@ -207,7 +222,7 @@ def propose(links: Links) -> Guess | None:
     winner = inliers.sum(1).argmax()
     H = H[winner][None]
     support = links.points[inliers[winner]]
-    if len(support) < FEWEST or not is_tame(H, support, 8):
+    if len(support) < SEARCH.fewest or not is_tame(H, support, 8):
         return None
     to_near = links.near.to_photo
     return Guess(links.far.to_photo @ H @ to_near.inverse(), project(to_near, support[None])[0])
@@ -215,19 +230,49 @@ def propose(links: Links) -> Guess | None:
 
 def guesses_by_stage(model: Matcher, first: Pyramid, second: Pyramid, keep: int) -> Iterator[list[Guess]]:
     """For each stage of the search, the `keep` guesses from `first` to `second` that most links support."""
-    cells = functools.cache(functools.partial(cells_in_view, model))
-    for views, sides, both_ways in STAGES:
-        guesses = []
+
+    @functools.cache
+    def cells(photo: Pyramid, view: View) -> Cells:
+        if getattr(model, "TURNS", False) and view.turn + view.direction >= 90:
+            return _turn_cells(cells(photo, view._replace(turn=view.turn - 90)))
+        return cells_in_view(model, photo, view)
+
+    def promise(pair: tuple[Pyramid, Cells, Cells]) -> int:
+        return int(link(_thinned(pair[1]), pair[2]).clusters[0].sum())
+
+    for views, sides, both_ways in SEARCH.stages:
+        others = [side if isinstance(side, View) else View(side) for side in sides]
+        pairs = []
         for near, far in [(first, second), (second, first)] if both_ways else [(first, second)]:
-            useful = [side for side in sides if side <= max(2 * side_of(far.size), WHOLE_SIDE)]  # more shows no more
-            linked = (link(cells(near, view), cells(far, View(side))) for view in views for side in useful)
-            for links in heapq.nlargest(2 * keep, linked, key=lambda links: int(links.clusters[0].sum())):
-                guess = propose(links)
-                if guess and near is first:
-                    guesses.append(guess)
-                elif guess:
-                    guesses.append(Guess(guess.H.inverse(), project(guess.H, guess.support[None])[0]))
+            largest = max(2 * side_of(far.size), SEARCH.whole_side)  # more shows no more
+            useful = [other for other in others if other.side <= largest]
+            pairs += [(near, cells(near, view), cells(far, other)) for view in views for other in useful]
+        if len(pairs) > keep + 1:
+            pairs = heapq.nlargest(max(keep + 1, len(pairs) // 16), pairs, key=promise)
+        guesses = []
+        for near, near_cells, far_cells in pairs:
+            guess = propose(link(near_cells, far_cells))
+            if guess and near is first:
+                guesses.append(guess)
+            elif guess:
+                guesses.append(Guess(guess.H.inverse(), project(guess.H, guess.support[None])[0]))
         yield heapq.nlargest(keep, guesses, key=lambda guess: len(guess.support))
+
+
+def _shifted_frames(near: Pyramid, far: Pyramid) -> Iterator[Guess]:
+    """Guesses that need no distinctive cell, only photos that differ by a shift: tiles, scans, stars."""
+    identity = torch.eye(3, dtype=torch.float64, device=near.device)[None]
+    _, shifts = best_shifts(near, far, identity, np.maximum(near.size, far.size).tolist(), SEARCH.fine_side)
+    for _, H in shifts:
+        overlap = shared_points(H, near.size, far.size)
+        if len(overlap) >= SEARCH.many_links:
+            yield Guess(H, overlap)
+
+
+def _rival(H: Tensor, near: Pyramid, far: Pyramid) -> Tensor | None:
+    """Another answer that fits about as well as H, or better: the next row of a form, or the next tile of a floor."""
+    own, shifts = best_shifts(near, far, H, near.size, SEARCH.fine_side)
+    return next((other for score, other in shifts if score > SEARCH.rival * own), None)
 
 
 def view_around(support: Tensor, size: Sequence[int], side: int) -> tuple[Tensor, tuple[int, int]]:
@@ -244,9 +289,9 @@ def view_around(support: Tensor, size: Sequence[int], side: int) -> tuple[Tensor
 
 def tile_views(support: Tensor, pixel: float, size: Sequence[int]) -> Tensor:
     """Tiles that spread evenly over the supporting points: k-means, started from points that lie far apart."""
-    span = TILE * pixel
+    span = SEARCH.tile * pixel
     centres = support[:1]
-    while len(centres) < TILES:
+    while len(centres) < SEARCH.tiles:
         gap, farthest = torch.cdist(support, centres, p=math.inf).amin(1).max(0)
         if gap < span / 2:
             break
@@ -264,7 +309,7 @@ def fit_evidence(H: Tensor, evidence: Evidence, size: int, anchors: Evidence | N
 
     `anchors` hold H in place at their points, which tells wherever the evidence says little.
     """
-    if len(evidence.points) < FEWEST:
+    if len(evidence.points) < SEARCH.fewest:
         return H
     points = evidence.points
     moved = project(torch.linalg.inv_ex(H).inverse, evidence.targets[None])[0]
@@ -291,11 +336,13 @@ def match_cells(
     images = torch.cat([near.look(view, size), far.look(start, size)])
     fixed, moving = model.encode(even_contrast(images), stride)[stride].chunk(2)
     found = model.compare(fixed, moving, start, far.size, stride)
+    back = model.compare(moving, fixed, start, far.size, stride)
+    offsets = (found.offsets - back.offsets) / 2  # what pulls both ways alike, such as an edge of the view, cancels
     seen = (found.inside > 0) & shows_detail(images, stride).all(0)
     variance = view.det() * (2 * found.log_scales[seen]).exp()
     evidence = Evidence(
         points=project(view, found.cells)[seen],
-        targets=project(start, found.cells + found.offsets)[seen],
+        targets=project(start, found.cells + offsets)[seen],
         precision=torch.eye(2, device=H.device) / variance[:, None, None],
     )
     centred = found.logits.argmax(2) == found.logits.shape[2] // 2
@@ -305,13 +352,19 @@ def match_cells(
 def box_slopes(photo: Pyramid, tiles: Tensor) -> Tensor:
     """[T, boxes, 3, BOX * BOX]: the grey levels in each box and their slopes along x and y, free of gain and offset."""
     rim = constant([[1, 0, -2], [0, 1, -2], [0, 0, 1]], tiles)  # the blur and the slopes each use up a pixel
-    grey = photo.look(tiles @ rim, (TILE + 4, TILE + 4)).mean(1)
+    grey = photo.look(tiles @ rim, (SEARCH.tile + 4, SEARCH.tile + 4)).mean(1)
     grey = (grey[:, :-2] + 2 * grey[:, 1:-1] + grey[:, 2:]) / 4
     grey = (grey[..., :-2] + 2 * grey[..., 1:-1] + grey[..., 2:]) / 4
     along_x = (grey[:, 1:-1, 2:] - grey[:, 1:-1, :-2]) / 2
     along_y = (grey[:, 2:, 1:-1] - grey[:, :-2, 1:-1]) / 2
     planes = torch.stack([grey[:, 1:-1, 1:-1], along_x, along_y], 1)  # [T, 3, TILE, TILE]
-    boxes = planes.unfold(2, BOX, BOX).unfold(3, BOX, BOX).permute(0, 2, 3, 1, 4, 5).flatten(4).flatten(1, 2)
+    boxes = (
+        planes.unfold(2, SEARCH.box, SEARCH.box)
+        .unfold(3, SEARCH.box, SEARCH.box)
+        .permute(0, 2, 3, 1, 4, 5)
+        .flatten(4)
+        .flatten(1, 2)
+    )
     boxes = boxes - boxes.mean(3, keepdim=True)
     return boxes / (boxes[:, :, :1].square().mean(3, keepdim=True) + 1e-7).sqrt()
 
@@ -330,13 +383,17 @@ def match_boxes(fixed: Tensor, near: Pyramid, far: Pyramid, H: Tensor, tiles: Te
     pull = (slopes * difference).sum(3, keepdim=True).double()
     spread = torch.linalg.inv_ex(structure).inverse
     shifts = spread @ pull  # [T, boxes, 2, 1] pixels
-    unexplained = (difference.square().sum((2, 3)) - (shifts * pull).sum((2, 3))) / BOX**2  # 0 if alike, 2 if unrelated
+    unexplained = (
+        difference.square().sum((2, 3)) - (shifts * pull).sum((2, 3))
+    ) / SEARCH.box**2  # 0 if alike, 2 if unrelated
     noise = 4 * unexplained[..., None, None]  # after the blur, four pixels count as one
     covariance = noise * spread + 0.03**2 * identity  # interpolation itself errs by that many pixels
 
-    centres = (pixel_grid(TILE // BOX, TILE // BOX, H).view(1, -1, 2) + 0.5) * BOX - 0.5
+    centres = (
+        pixel_grid(SEARCH.tile // SEARCH.box, SEARCH.tile // SEARCH.box, H).view(1, -1, 2) + 0.5
+    ) * SEARCH.box - 0.5
     shown = torch.minimum(fixed[:, :, 0].square().mean(2), moving[:, :, 0].square().mean(2)) > 0.9  # not blank
-    for corner in constant([[-1, -1], [1, -1], [1, 1], [-1, 1]], H) * BOX / 2:
+    for corner in constant([[-1, -1], [1, -1], [1, 1], [-1, 1]], H) * SEARCH.box / 2:
         shown &= within(project(tiles, centres + corner), near.size)
         shown &= within(project(starts, centres + corner), far.size)
     usable = shown & (unexplained < 0.5)
@@ -357,15 +414,19 @@ def grow(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int, s
         agreeing = cells.points[agrees]
         neighbours = torch.cdist(agreeing, agreeing) < 1.5 * cell_area**0.5
         support = agreeing[neighbours.sum(1) >= 4]  # lone cells agree by chance
-        if len(support) < FEWEST:
+        if len(support) < SEARCH.fewest:
             return guess._replace(confidence=0.0, area=0.0)
 
-        # Chance makes small clumps, so support is weighed against the cells in its extent, or a quarter of the view.
+        # Chance makes small clumps, so support is weighed against the cells in its extent, or a third of the view.
         from_middle = cells.points - support.mean(0)
         spread = support.T.cov() + cell_area * torch.eye(2, device=support.device) / 12
         in_extent = (from_middle @ spread.inverse() * from_middle).sum(1) < 2**2  # two standard deviations
-        confidence = len(support) / max(int(in_extent.sum()), len(support), (min(side, CHECKED_SIDE) / stride) ** 2 / 4)
+        confidence = len(support) / max(
+            int(in_extent.sum()), len(support), (min(side, SEARCH.checked_side) / stride) ** 2 / 3
+        )
         guess = Guess(fit_evidence(guess.H, cells, max(near.size)), support, confidence, len(support) * cell_area)
+        if confidence < SEARCH.hopeless / 2:
+            break
     return guess
 
 
@@ -395,18 +456,17 @@ def polish(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int)
     coarsest = view.det().sqrt().item()  # all three in the near photo's pixels
     pixel = coarsest
     finest = max(area_scales(H, guess.support).abs().median().item() ** -0.5, 1)
-    for _ in range(max(math.ceil(math.log(pixel / finest, FINER)), 1)):
-        pixel = max(pixel / FINER, finest)
+    for _ in range(max(math.ceil(math.log(pixel / finest, SEARCH.finer)), 1)):
+        pixel = max(pixel / SEARCH.finer, finest)
         tiles = tile_views(guess.support, pixel, near.size)
         fixed = box_slopes(near, tiles)
         for _ in range(3):
             boxes, alike = match_boxes(fixed, near, far, H, tiles)
             H = fit_evidence(H, boxes, size, anchors)
 
-    grid = grid_over(near.size, near.device)
-    overlap = torch.cat([grid[within(project(H, grid), far.size)], guess.support])
+    overlap = torch.cat([shared_points(H, near.size, far.size), guess.support])
     error = expected_error([anchors, boxes], overlap, size) / finest
-    if alike < ALIKE:  # these boxes claim a precision that they lack, so the cells must also suffice in their own view
+    if alike < SEARCH.alike:  # these boxes claim a precision that they lack, so the cells must also suffice alone
         error = max(error, expected_error([anchors], overlap, size) / max(coarsest, finest))
     return H, error
 
@@ -420,63 +480,86 @@ def match_frames(model: Matcher, near: Pyramid, far: Pyramid, size: int) -> Gues
     return Guess(to_far @ between_views @ to_near.inverse(), project(to_near, corners_of(fixed))[0])
 
 
-def all_guesses(model: Matcher, first: Pyramid, second: Pyramid, size: int) -> Iterator[Guess]:
-    stages = guesses_by_stage(model, first, second, keep=3)
+def all_guesses(model: Matcher, first: Pyramid, second: Pyramid, size: int, quick: bool = False) -> Iterator[Guess]:
+    stages = guesses_by_stage(model, first, second, keep=2)
     yield from next(stages)  # upright
     yield from next(stages)  # turned
+    yield from _shifted_frames(first, second)
+    if quick:
+        return
     yield match_frames(model, first, second, size)  # needs no distinctive cell, only frames that are nearly alike
     for guesses in stages:
         yield from guesses
 
 
 def merit(guess: Guess) -> tuple[float, float]:
-    """Of plausible guesses the widest wins, as one window of a house also matches the next."""
-    return min(guess.confidence, PLAUSIBLE), guess.area
+    """Width counts, as one window of a house also matches the next. So does confidence, as chance can be wide too."""
+    return min(guess.confidence, SEARCH.plausible), guess.area * guess.confidence**3
 
 
 def is_sure(guess: Guess, near: Pyramid, far: Pyramid) -> bool:
     """Does the guess explain so much of the overlap that it claims, that no other need be tried?"""
     back = torch.linalg.inv_ex(guess.H).inverse
-    of_near = within(project(guess.H, grid_over(near.size, near.device)), far.size).float().mean().item()
-    of_far = within(project(back, grid_over(far.size, far.device)), near.size).float().mean().item()
-    is_explained = guess.area >= SURE * of_near * math.prod(near.size)
-    return guess.confidence >= PLAUSIBLE and is_explained and max(of_near, of_far) >= LEAST_OVERLAP
+    of_near = len(shared_points(guess.H, near.size, far.size)) / 64**2
+    of_far = len(shared_points(back, far.size, near.size)) / 64**2
+    is_explained = guess.area >= SEARCH.sure * of_near * math.prod(near.size)
+    return guess.confidence >= 2 * SEARCH.plausible and is_explained and max(of_near, of_far) >= SEARCH.least_overlap
 
 
-def match_photos(model: Matcher, first: Pyramid, second: Pyramid, size: int) -> tuple[Tensor, float]:
+def _finish(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int) -> tuple[Tensor, float]:
+    """Grow a guess until it fits well and its support stops widening, and polish it. Gives H and a confidence."""
+    for _ in range(4):
+        area = guess.area
+        fine = grow(model, near, far, guess, side, (4,))  # the fine cells fit better, and the coarse ones judge better
+        H = fine.H
+        guess = grow(model, near, far, guess._replace(H=H), side, (8,))._replace(H=H)
+        if guess.confidence < SEARCH.hopeless:
+            return H, guess.confidence
+        if guess.area <= 1.05 * area and fine.confidence >= 2 * SEARCH.plausible:
+            break
+    H, error = polish(model, near, far, guess, max(side, SEARCH.whole_side))
+    if SEARCH.doubtful / 3 < error < 10 * SEARCH.doubtful:  # few boxes look alike, so the network must look closer
+        H, error = polish(model, near, far, guess._replace(H=H), SEARCH.fine_side)
+    if error > SEARCH.doubtful:  # right where it is supported, but that leaves much of the overlap open
+        return H, min(guess.confidence, 0.9 * SEARCH.plausible)
+    return H, guess.confidence
+
+
+def match_photos(
+    model: Matcher, first: Pyramid, second: Pyramid, size: int, quick: bool = False
+) -> tuple[Tensor, float]:
     """H [1, 3, 3] from the pixels of `first` to those of `second`, and a confidence in 0..1."""
     tried = []  # each grown guess, and the side of the view that it was grown on
-    for guess in all_guesses(model, first, second, size):
-        side = CHECKED_SIDE
+    for guess in all_guesses(model, first, second, size, quick):
+        side = SEARCH.checked_side
         grown = grow(model, first, second, guess, side, (8, 8))
-        if len(guess.support) >= MANY_LINKS and not is_sure(grown, first, second):  # on detail too fine for that view?
-            finer = grow(model, first, second, guess, FINE_SIDE, (8, 8))
-            if finer.confidence >= PLAUSIBLE:
-                side = FINE_SIDE
+        has_many_links = len(guess.support) >= SEARCH.many_links
+        if has_many_links and not is_sure(grown, first, second):  # on detail too fine for that view?
+            finer = grow(model, first, second, guess, SEARCH.fine_side, (8, 8))
+            if finer.confidence >= SEARCH.plausible and merit(finer) > merit(grown):
+                side = SEARCH.fine_side
                 grown = finer
-        tried.append((grown, side))
         if is_sure(grown, first, second):
+            tried = [(grown, side)]
             break
+        tried.append((grown, side))
+    if not tried:
+        return stretch(first.size, second.size, first.device), 0.0
     best, side = max(tried, key=lambda entry: merit(entry[0]))
-    best = grow(model, first, second, best, side, (8, 4, 8))
-    if best.confidence == 0:
-        return best.H, 0.0
-    H, error = polish(model, first, second, best, max(side, WHOLE_SIDE))
-    if error > DOUBTFUL:  # right where it is supported, but that leaves much of the overlap open
-        return H, min(best.confidence, 0.9 * PLAUSIBLE)
-    return H, best.confidence
+    H, confidence = _finish(model, first, second, best, side)
+    if confidence < SEARCH.plausible or (rival := _rival(H, first, second)) is None:
+        return H, confidence
 
-
-def detail_agreement(fixed: Tensor, warped: Tensor) -> float:
-    """The correlation of two patches [1, 3, H, W], less their blurs."""
-    greys = standard_grey(torch.cat([fixed, warped]))
-    blurred = F.avg_pool2d(greys, 15, stride=1, padding=7, count_include_pad=False)
-    details = (greys - blurred).flatten(1)
-    return F.cosine_similarity(details[0], details[1], dim=0).item()
+    rival, rivals_confidence = _finish(model, first, second, best._replace(H=rival), side)
+    if rivals_confidence < SEARCH.plausible:  # such as dust on the sensor
+        return H, confidence
+    if _rival(rival, first, second) is None:  # it is clearly the better one
+        return rival, rivals_confidence
+    return H, 0.9 * SEARCH.plausible
 
 
 def align_photos(
-    model: nn.Module, first: np.ndarray, second: np.ndarray, side: int, device: torch.device
+    model: nn.Module, first: np.ndarray, second: np.ndarray, side: int, device: torch.device, quick: bool = False
 ) -> tuple[Tensor, float]:
     """H and a confidence from any estimator that was trained on patches of that side. The identity if nothing fits."""
     identity = torch.eye(3, dtype=torch.float64, device=device)[None]
@@ -487,19 +570,27 @@ def align_photos(
     to_far = stretch(size, far.size, device)
     fixed = near.look(to_near, size)
     moving = far.look(to_far, size)
-    if fixed.std((2, 3)).max() < BLANK or moving.std((2, 3)).max() < BLANK:
+    if any((view - view.mean((2, 3), keepdim=True)).abs().max() < SEARCH.blank for view in (fixed, moving)):
         return identity, 0.0
 
     if isinstance(model, Matcher):
-        H, confidence = match_photos(model, near, far, side)
+        confidence = 0.0
+        near_points = enlarged_points(near, SEARCH.fine_side)
+        far_points = near_points and enlarged_points(far, SEARCH.fine_side)
+        if near_points and far_points:
+            H, confidence = match_photos(model, near_points, far_points, side, quick=True)
+        if confidence < SEARCH.plausible:
+            H, confidence = match_photos(model, near, far, side, quick)
     else:  # a regressor sees one view of each, and is judged by how well their details then agree
         between_views = model(fixed, moving)[-1].H
         confidence = detail_agreement(fixed, warp(moving, between_views, size, "border"))
         if not is_tame(between_views, corners_of(fixed)[0], math.inf):  # the horizon crosses the image
             confidence = min(confidence, 0)
         H = to_far @ between_views @ to_near.inverse()
+        if confidence >= SEARCH.plausible and _rival(H, near, far) is not None:
+            confidence = 0.9 * SEARCH.plausible
 
     H = H / H[0, 2, 2]
-    if confidence >= HOPELESS and H.isfinite().all() and H.det() != 0:
+    if confidence >= SEARCH.hopeless and H.isfinite().all() and H.det() != 0:
         return H, confidence
-    return identity, min(confidence, HOPELESS) if confidence > 0 else 0.0
+    return identity, min(confidence, SEARCH.hopeless) if confidence > 0 else 0.0

@@ -18,7 +18,9 @@ from toolbox.tensors import constant, pixel_grid, sample, to_tensor
 
 def cell_centres(maps: Tensor, stride: int) -> Tensor:
     """[1, N, 2]: the pixel at the middle of each cell of feature maps [B, C, rows, columns]."""
-    return (pixel_grid(maps.shape[2], maps.shape[3], maps).view(1, -1, 2) + 0.5) * stride - 0.5
+    rows, columns = maps.shape[2:]
+    cells = pixel_grid(rows, columns, maps).view(1, -1, 2)
+    return (cells + 0.5) * stride - 0.5
 
 
 def within(points: Tensor, size: Sequence[int]) -> Tensor:
@@ -37,7 +39,9 @@ def corners_of(image: Tensor) -> Tensor:
 
 def project(H: Tensor, points: Tensor) -> Tensor:
     """H [B, 3, 3] applied to points [B or 1, N, 2]. In float64, which autocast and TF32 leave alone."""
-    mapped = points.double() @ H[:, :, :2].mT + H[:, None, :, 2]  # [B, N, 3]
+    linear = H[:, :, :2].mT
+    origin = H[:, None, :, 2]
+    mapped = points.double() @ linear + origin  # [B, N, 3]
     depth = mapped[..., 2:]
     return mapped[..., :2] / torch.where(depth.abs() < 1e-8, 1e-8, depth)
 
@@ -49,6 +53,12 @@ def equations(x: Tensor, y: Tensor, u: Tensor, v: Tensor) -> Tensor:
     for_u = [x, y, one, zero, zero, zero, -u * x, -u * y]
     for_v = [zero, zero, zero, x, y, one, -v * x, -v * y]
     return torch.cat([torch.stack(for_u, 1), torch.stack(for_v, 1)], 2)
+
+
+def _zoom_and_shift(zoom: float, x: float, y: float) -> np.ndarray:
+    matrix = np.diag([zoom, zoom, 1.0])
+    matrix[:2, 2] = x, y
+    return matrix
 
 
 def fit_homography(
@@ -67,9 +77,11 @@ def fit_homography(
     if weight is None:
         weighted = rows
     elif weight.ndim == 2:
-        weighted = rows * (weight / (weight.mean(1, keepdim=True) + 1e-12)).repeat(1, 2)[:, None]
+        weight = weight / (weight.mean(1, keepdim=True) + 1e-12)
+        weighted = rows * weight.repeat(1, 2)[:, None]
     else:
-        by_u, by_v = (weight / weight.mean((1, 2, 3), keepdim=True)).permute(2, 0, 3, 1).flatten(2)  # [B, 2N] each
+        weight = weight / weight.mean((1, 2, 3), keepdim=True)
+        by_u, by_v = weight.permute(2, 0, 3, 1).flatten(2)  # [B, 2N] each
         rows_u, rows_v = (half.repeat(1, 1, 2) for half in rows.chunk(2, 2))
         weighted = rows_u * by_u[:, None] + rows_v * by_v[:, None]
     ridge = constant([1e-9] * 6 + [1e-9 + stiffness] * 2, x).diag()  # pulls towards the identity
@@ -77,10 +89,16 @@ def fit_homography(
     shifts = torch.cat([u - x, v - y], 1)[..., None]  # [B, 2N, 1]
     solution, _ = torch.linalg.solve_ex(normal_matrix, weighted @ shifts)  # _ex: no wait for the device
 
-    to_unit = constant([[2 / size, 0, -1], [0, 2 / size, -1], [0, 0, 1]], x)
-    to_pixels = constant([[size / 2, 0, size / 2], [0, size / 2, size / 2], [0, 0, 1]], x)
+    to_unit = constant(_zoom_and_shift(2 / size, -1, -1), x)
+    to_pixels = constant(_zoom_and_shift(size / 2, size / 2, size / 2), x)
     change = F.pad(solution[..., 0], (0, 1)).view(-1, 3, 3)
     return to_pixels @ (change @ to_unit + to_unit)
+
+
+def corner_errors(H: Tensor, truth: Tensor, corners: Tensor) -> Tensor:
+    """[B]: MACE, the mean distance in pixels between where H and the truth send the corners."""
+    misses = project(H, corners) - project(truth, corners)
+    return misses.norm(dim=2).mean(1)
 
 
 def inconsistency(both_ways: Tensor) -> Tensor:
@@ -99,12 +117,14 @@ def warp(image: Tensor, H: Tensor, size: Sequence[int], padding: str = "zeros") 
     mapped = per_x * xs + (per_y * ys + origin)  # [B, 3, height, width]: `project`, several times faster on a grid
     depth = mapped[:, 2:]
     points = mapped[:, :2] / torch.where(depth.abs() < 1e-8, 1e-8, depth)
-    return sample(image.expand(len(H), -1, -1, -1), points.permute(0, 2, 3, 1), padding)
+    images = image.expand(len(H), -1, -1, -1)
+    return sample(images, points.permute(0, 2, 3, 1), padding)
 
 
 def standard_grey(image: Tensor) -> Tensor:
     """RGB [B, 3, H, W] to grey [B, 1, H, W], standardised by the mean and deviation that biHomE uses."""
-    grey = 0.299 * image[:, :1] + 0.587 * image[:, 1:2] + 0.114 * image[:, 2:]
+    red, green, blue = image[:, :3].split(1, 1)
+    grey = 0.299 * red + 0.587 * green + 0.114 * blue
     return (grey - 0.443) / 0.129
 
 
@@ -112,18 +132,23 @@ def stretch(source: Sequence[int], target: Sequence[int], device: torch.device) 
     """[1, 3, 3] from the pixels of a `source` (height, width) to those of a `target` that shows the same."""
     x = target[1] / source[1]
     y = target[0] / source[0]
-    return torch.tensor([[[x, 0, (x - 1) / 2], [0, y, (y - 1) / 2], [0, 0, 1]]], dtype=torch.float64, device=device)
+    for_x = [x, 0, (x - 1) / 2]
+    for_y = [0, y, (y - 1) / 2]
+    return torch.tensor([[for_x, for_y, [0, 0, 1]]], dtype=torch.float64, device=device)
 
 
 def rotation(degrees: float) -> np.ndarray:
     angle = math.radians(degrees)
-    return np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
+    cos = math.cos(angle)
+    sin = math.sin(angle)
+    return np.array([[cos, -sin], [sin, cos]])
 
 
 def viewpoint(turn: float, tilt: float, direction: float) -> np.ndarray:
     """[2, 2]: lengthen one direction and shorten the other, keeping the area, and then turn."""
     axes = rotation(direction)
-    return rotation(turn) @ axes @ np.diag([tilt**0.5, tilt**-0.5]) @ axes.T
+    lengths = np.diag([tilt**0.5, tilt**-0.5])
+    return rotation(turn) @ axes @ lengths @ axes.T
 
 
 def area_scales(H: Tensor, points: Tensor) -> Tensor:
@@ -150,6 +175,19 @@ def grid_over(size: Sequence[int], device: torch.device) -> Tensor:
     """[1, 64 * 64, 2]: points spread evenly over an image."""
     to_image = stretch((64, 64), size, device)
     return project(to_image, pixel_grid(64, 64, to_image).view(1, -1, 2))
+
+
+def shared_points(H: Tensor, first: Sequence[int], second: Sequence[int]) -> Tensor:
+    """[N, 2]: those of `grid_over` an image of the first size that H sends into one of the second."""
+    grid = grid_over(first, H.device)
+    return grid[within(project(H, grid), second)]
+
+
+def _around(places: np.ndarray, length: int) -> slice:
+    """The pixels that sampling at these places reads."""
+    reach = [places.min() - 1, places.max() + 1]
+    first, last = np.clip(reach, 0, length - 1).astype(int)
+    return slice(first, last + 1)
 
 
 class Pyramid:
@@ -180,10 +218,10 @@ class Pyramid:
             H = stretch(self.size, image.shape[:2], torch.device("cpu"))[0].numpy() @ H
             if (depths * depths[0] > 0).all():  # only what the view shows becomes floats: a photo may be huge
                 xs, ys = H[:2] @ corners / depths
-                left, right = np.clip([xs.min() - 1, xs.max() + 1], 0, image.shape[1] - 1).astype(int)
-                top, bottom = np.clip([ys.min() - 1, ys.max() + 1], 0, image.shape[0] - 1).astype(int)
-                image = image[top : bottom + 1, left : right + 1]
-                H = np.array([[1, 0, -left], [0, 1, -top], [0, 0, 1]]) @ H
+                rows = _around(ys, image.shape[0])
+                columns = _around(xs, image.shape[1])
+                image = image[rows, columns]
+                H = _zoom_and_shift(1, -columns.start, -rows.start) @ H
             views.append(warp(to_tensor(image, self.device), constant(H[None], matrices), size, padding))
         return torch.cat(views)
 
@@ -193,9 +231,11 @@ PIECE_SIDE = 1024  # pixels: a large picture is drawn in squares of this side, t
 
 def draw_in_pieces(draw: Callable[[Tensor, tuple[int, int]], Tensor], picture: np.ndarray, like: Tensor) -> np.ndarray:
     """Fill a uint8 picture. draw(shift, size) gives the piece [1, C, height, width] whose pixel x is its `shift` x."""
-    for top, left in itertools.product(range(0, picture.shape[0], PIECE_SIDE), range(0, picture.shape[1], PIECE_SIDE)):
+    tops = range(0, picture.shape[0], PIECE_SIDE)
+    lefts = range(0, picture.shape[1], PIECE_SIDE)
+    for top, left in itertools.product(tops, lefts):
         piece = picture[top : top + PIECE_SIDE, left : left + PIECE_SIDE]
-        shift = constant([[[1, 0, left], [0, 1, top], [0, 0, 1]]], like)
+        shift = constant(_zoom_and_shift(1, left, top)[None], like)
         planes = (draw(shift, piece.shape[:2])[0] * 255).round().byte()
         piece[:] = np.stack(list(planes.cpu().numpy()), 2)
     return picture

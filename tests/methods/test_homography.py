@@ -12,8 +12,8 @@ import configurator
 import data
 import models
 import train_homography as homography
-from toolbox.alignment import Evidence, expected_error
-from toolbox.geometry import cell_centres, fit_homography, project, warp
+from toolbox.alignment import Evidence, View, _turn_cells, cells_in_view, expected_error
+from toolbox.geometry import Pyramid, cell_centres, fit_homography, project, warp
 from toolbox.tensors import to_image, to_tensor
 
 CORNERS = np.float32([[0, 0], [128, 0], [128, 128], [0, 128]])
@@ -164,3 +164,47 @@ def test_published_recipes_weigh_and_normalise_as_the_original():
     for batch_stats in (False, True):  # with the batch's statistics, lost contrast does not change the features
         objective, _ = objective_and_batch(loss="bihome", normalize=False, batch_stats=batch_stats)
         assert torch.allclose(objective.features(grey), objective.features(grey / 2), atol=0.02) == batch_stats
+
+
+@pytest.mark.parametrize("names", ["", "nguyen", "zeng", "zhang", "bihome", "zeng bihome", "zhang bihome"])
+def test_every_published_recipe_takes_a_step_at_its_real_width(names):
+    cfg = preset("pdscoco", *names.split())
+    assert (cfg.depth, cfg.weights) == (34, "timm/resnet34.tv_in1k")
+    objective, batch = objective_and_batch(**vars(cfg) | {"size": 32, "rho": 4, "weights": ""})
+    optimizer = homography.build_optimizer(objective.model, cfg)
+    before = objective.model.encoder.conv1.weight.clone()
+    objective(batch)["loss"].backward()
+    optimizer.step()
+    assert 0 < (objective.model.encoder.conv1.weight - before).abs().max() < 2 * cfg.lr
+
+
+@pytest.mark.parametrize("loss", ["mse", "photometric", "bihome"])
+def test_a_training_batch_reports_its_mace_beside_the_loss(loss):
+    objective, batch = objective_and_batch(model="detone", loss=loss)
+    models.zeroed(objective.model.head)  # so it answers with the identity
+    terms = objective(batch)
+    assert terms["mace"].item() == pytest.approx(np.linalg.norm(batch["offsets"], axis=2).mean(), abs=1e-4)
+    assert terms["loss"].item() == pytest.approx(terms[loss].item())
+
+
+@torch.no_grad()
+def test_turning_the_cells_equals_looking_at_the_turned_photo():
+    torch.manual_seed(0)
+    model = models.TurningMatcher(8).eval()
+    photo = Pyramid(scene(1, 160)[:40].repeat(2, 0), CPU)
+    seen, turned = (cells_in_view(model, photo, View(113.137, turn)) for turn in (0, 90))  # at its own 160 x 80 pixels
+    spared = _turn_cells(seen)
+    places = [project(cells.to_photo, cells.points[None])[0] for cells in (spared, turned)]
+    gaps, twins = torch.cdist(*places).min(1)
+    same = gaps < 0.01
+    assert same.float().mean() > 0.95
+    torch.testing.assert_close(spared.points[same], turned.points[twins[same]])
+    assert (spared.features * turned.features[twins]).sum(1)[same].min() > 0.98
+
+
+def test_repainting_keeps_an_edge_in_place_but_not_which_side_is_brighter():
+    window = np.full((64, 64, 3), 60, np.uint8)
+    window[:, 40:] = 200
+    looks = np.stack([data.repaint(window, np.random.default_rng(seed)) for seed in range(60)]).mean(3)
+    assert np.abs(np.diff(looks, axis=2)).mean((0, 1)).argmax() == 39
+    assert 10 < (looks[..., 42:46].mean((1, 2)) < looks[..., 34:38].mean((1, 2))).sum() < 40

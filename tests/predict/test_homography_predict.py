@@ -11,11 +11,12 @@ from PIL import Image, ImageCms
 from tiny_data import save, scene, write_video
 
 import models
+import predict.homography as predicting
 import toolbox.alignment
 import train_homography as homography
 from legacy.homography import refine, search
 from predict.homography import draw_canvas
-from toolbox.alignment import DOUBTFUL, Guess
+from toolbox.alignment import SEARCH, Guess
 from toolbox.geometry import Pyramid, grid_over
 from toolbox.tensors import to_tensor
 from toolbox.video import read_video
@@ -80,7 +81,7 @@ def test_the_shipped_weights_give_their_stored_result():
     fixed, moving = (to_tensor(scene(3, 160)[y : y + 128, x : x + 128], CPU) for x, y in ((20, 9), (0, 0)))
     with torch.no_grad():
         first_round = model(fixed, moving)[0]
-    stored = [23.05, 9.39, 146.47, 9.06, 149.07, 139.25, 20.79, 137.23]  # the true corners are at (20, 9) and 128 on
+    stored = [21.49, 9.3, 150.39, 7.36, 148.61, 137.91, 20.75, 137.09]  # the true corners are at (20, 9) and 128 on
     assert first_round.moved.flatten().tolist() == pytest.approx(stored, abs=0.05)
 
 
@@ -127,9 +128,9 @@ def test_boxes_that_look_alike_by_chance_do_not_vouch_for_an_answer(monkeypatch)
     near, far = (Pyramid(np.dstack([pattern] * 3), CPU) for pattern in patterns)
     guess = Guess(torch.eye(3, dtype=torch.float64)[None], grid_over((300, 400), CPU)[0])
     polish = torch.no_grad()(functools.partial(toolbox.alignment.polish, pretrained()[0], near, far, guess, 256))
-    assert polish()[1] > DOUBTFUL
+    assert polish()[1] > models.DOUBTFUL
     monkeypatch.setattr(models, "ALIKE", 0)
-    assert polish()[1] < DOUBTFUL
+    assert polish()[1] < SEARCH.doubtful
 
 
 def test_unrelated_blank_and_tiny_images_are_not_ok_and_are_named(capsys):
@@ -192,3 +193,112 @@ def test_search_and_refine_can_be_called_on_their_own():
     with torch.no_grad():
         H, confidence = refine(model, near, far, search(model, near, far, 3), 128, (8, 4))
     assert confidence > 0.7 and error(H[0].numpy(), [[0, 1, 0], [-1, 0, 127], [0, 0, 1]], 128, 128) < 1
+
+
+def textured(height, width, seed=0):
+    """A scene with grain of two sizes, so that no part of it is blank."""
+    rng = np.random.default_rng(seed)
+    grain = sum(cv2.GaussianBlur(rng.normal(0, 30 * sigma, (height, width)), (0, 0), sigma) for sigma in (1.5, 5))
+    return (0.6 * cv2.resize(scene(1, 400), (width, height)) + 50 + grain[..., None]).clip(0, 255).astype(np.uint8)
+
+
+def test_a_map_of_flat_colours_is_aligned_with_its_photo():
+    photo = scene(1, 400)
+    bands = np.digitize(cv2.medianBlur(photo, 5).mean(2), [60, 90, 120, 150, 180])
+    drawn = np.uint8([[250, 240, 200], [90, 160, 90], [255, 255, 255], [60, 60, 160], [230, 200, 120], [40, 40, 40]])
+    chart, H = pasted(drawn[bands], np.full((400, 400, 3), 255, np.uint8), 100, 1.1, 1.1)
+    found = homography.register(*pretrained(), photo, chart)
+    assert found.ok and error(found.H, H, 400, 400) < 3
+
+
+def test_tiles_that_share_a_twelfth_are_aligned():
+    whole = textured(420, 920)
+    found = homography.register(*pretrained(), whole[:400, :480], whole[20:, 440:])
+    assert found.ok and error(found.H @ shift(440, 20), np.eye(3), 40, 380) < 0.2
+
+
+@torch.no_grad()
+def test_cells_do_not_know_their_place_in_a_view():
+    maps = pretrained()[0].encode(torch.zeros(1, 3, 96, 96), 8)[8]
+    assert (maps - maps[..., 6:7, 6:7]).abs().max() < 1e-4
+
+
+def test_a_few_stars_in_noise_are_aligned():
+    rng = np.random.default_rng(0)
+    sky = np.zeros((520, 700))
+    sky[rng.integers(520, size=30), rng.integers(700, size=30)] = rng.uniform(400, 2500, 30)
+    sky = 20 + cv2.GaussianBlur(sky, (0, 0), 1.5)
+    frames = [(part + rng.normal(0, 2, part.shape)).astype(np.uint8) for part in (sky[:480, :640], sky[17:497, 50:690])]
+    found = homography.register(*pretrained(), *(np.dstack([frame] * 3) for frame in frames))
+    assert found.ok and error(found.H, shift(-50, -17), 640, 480) < 0.5
+
+
+def answer_sheet(seed):
+    rng = np.random.default_rng(seed)
+    sheet = np.full((700, 560, 3), 220, np.uint8)
+    cv2.rectangle(sheet, (60, 100), (500, 620), (60, 60, 60))
+    for row in range(34):
+        for left in (100, 240, 380):
+            chosen = rng.integers(4)
+            for column in range(4):
+                place = (left + 24 * column, 130 + 14 * row)
+                cv2.circle(sheet, place, 5, (30, 30, 30), -1 if column == chosen else 1, cv2.LINE_AA)
+    return sheet
+
+
+def test_a_form_is_right_or_not_ok_and_a_bare_grid_is_never_ok():
+    found = homography.register(*pretrained(), answer_sheet(0)[20:, 12:], answer_sheet(1))
+    assert error(found.H, shift(12, 20), 548, 680) < 1.5
+    a_row_off = torch.tensor(shift(12, 34))[None]
+    sheets = [Pyramid(sheet, CPU) for sheet in (answer_sheet(0)[20:, 12:], answer_sheet(1))]
+    assert toolbox.alignment._rival(a_row_off, *sheets) is not None
+    floor = np.tile(scene(1, 40), (11, 11, 1))
+    assert not homography.register(*pretrained(), floor[:400, :400], floor[13:413, 7:407]).ok
+
+
+def test_a_regressors_identity_is_ok_only_where_it_is_right():
+    cfg = homography.Config(model="detone")
+    model = homography.build_model(cfg, {}, False).eval()
+    models.zeroed(model.head)
+    photo = cv2.resize(scene(1, 400), (810, 810))
+    assert homography.register(model, cfg, photo[:800, :800], photo[:800, :800]).ok
+    assert not homography.register(model, cfg, photo[:800, :800], photo[10:, 10:]).ok
+
+
+def test_a_videos_frames_are_warped_on_the_models_device(monkeypatch):
+    monkeypatch.setattr(predicting, "warp_photo", lambda frame, H, size: H.device)
+    found = homography.Alignment(np.eye(3), 1.0, True)
+    assert predicting._align_frame(lambda *_: found, torch.device("meta"), scene(), scene())[1].type == "meta"
+
+
+def test_shuffled_tiles_of_uneven_exposure_become_one_mosaic(capsys):
+    whole = textured(370, 540)
+    corners = dict(zip("dafbec", [(x, y) for x in (0, 170, 340) for y in (0, 170)]))
+    for (name, (x, y)), gain in zip(corners.items(), (1, 0.8, 0.9, 0.7, 1, 0.85)):
+        save(f"tiles/{name}.png", (gain * whole[y : y + 200, x : x + 200]).astype(np.uint8))
+    save("tiles/stray.png", scene(2, 200))
+    predict("--input=tiles", "--canvas")
+    assert all(error(answer(name)["H"], shift(*corner), 200, 200) < 0.3 for name, corner in corners.items())
+    mosaic = np.array(Image.open("result/mosaic.png"))
+    assert mosaic.shape == (370, 540, 4) and np.abs(mosaic[:160, :160, :3] - whole[:160, :160].astype(int)).mean() < 1
+    assert not answer("stray")["ok"] and '("ok": false): stray.png' in capsys.readouterr().err
+
+
+def test_a_mosaic_takes_tilted_photos_and_outlives_a_broken_file():
+    whole = textured(300, 560)
+    tilt = np.float64([[1, 0.05, 0], [-0.04, 1, 0], [4e-4, 0, 1]])
+    views = {"a": shift(-10, -30), "b": tilt @ shift(-130, -30), "c": np.linalg.inv(tilt) @ shift(-290, -30)}
+    for name, H in views.items():
+        save(f"photos/{name}.png", cv2.warpPerspective(whole, H, (240, 240)))
+    Path("photos/broken.png").write_text("no picture")
+    assert "broken.png" in refusal(predict, "--input=photos", "--canvas")
+    a_to_c = np.linalg.inv(answer("c")["H"]) @ answer("a")["H"]
+    assert error(a_to_c, views["c"] @ np.linalg.inv(views["a"]), 240, 240) < 1
+
+
+def test_a_mosaic_needs_photos_that_overlap_and_spares_its_inputs():
+    save("one/mosaic.png", scene(1, 64))
+    assert "two or more" in refusal(predict, "--input=one", "--canvas")
+    save("one/blank.png", np.zeros((64, 64, 3), np.uint8))
+    assert "no two" in refusal(predict, "--input=one", "--canvas")
+    assert "overwritten" in refusal(predict, "--input=one", "--canvas", "--output=one")

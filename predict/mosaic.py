@@ -1,0 +1,210 @@
+"""Joining a folder of tiles, scans or maps on one plane."""
+
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from configurator import UserError
+from predict.jobs import Job, list_inputs, prepare_outputs
+from toolbox.files import BadFile, write_json
+from toolbox.geometry import Pyramid, draw_in_pieces, equations, project, shared_points, view_at
+from toolbox.images import read_alpha, read_image, write_image
+from toolbox.messages import counted, is_first_rank, progress, say, some, warn_once
+from toolbox.ranks import attempt, gather, report_bad_files
+from toolbox.tensors import constant, pixel_grid
+
+CANVAS_PIXELS = 50_000_000
+_REACH = 3  # a photo that would be this many times longer on the plane than it is belongs to a wide panorama
+# The changes of a matrix's eight unknowns that keep shapes: a zoom, a turn and two shifts.
+_SIMILAR = [[1, 0, 0, 0, 1, 0, 0, 0], [0, -1, 0, 1, 0, 0, 0, 0], [0, 0, 1, 0, 0, 0, 0, 0], [0, 0, 0, 0, 0, 1, 0, 0]]
+
+
+class _Seam(NamedTuple):
+    """Two photos that overlap."""
+
+    first: str
+    second: str
+    points: Tensor  # [1, N, 2] in the first
+    moved: Tensor  # [1, N, 2]: the same in the second
+    confidence: float
+
+
+def with_alpha(image: np.ndarray, path: Path) -> np.ndarray:
+    """The image that was read from `path`, as RGBA if that file has transparency."""
+    alpha = read_alpha(path)
+    return image if alpha is None else np.dstack([image, alpha])
+
+
+def blend(photos: list[Pyramid], to_photos: list[Tensor], shift: Tensor, size: tuple[int, int]) -> Tensor:
+    """RGBA [1, 4, height, width]: the photos' mean, in which each fades towards its own edges."""
+    pixels = pixel_grid(*size, shift).view(1, -1, 2)
+    colours = []
+    opacities = []
+    weights = []
+    for photo, to_photo in zip(photos, to_photos):
+        layer = photo.look(to_photo @ shift, size)
+        extent = constant(photo.size[::-1], shift)
+        places = (project(to_photo @ shift, pixels) + 0.5) / extent  # 0..1 in the photo
+        from_edge = torch.minimum(places, 1 - places).amin(2).clamp(min=0)
+        from_edge = from_edge.view(1, 1, *size).float()
+        opacity = (from_edge > 0) * (layer[:, 3:] if layer.shape[1] == 4 else 1.0)
+        colours.append(layer[:, :3])
+        opacities.append(opacity)
+        weights.append(from_edge * opacity)
+    weight = torch.stack(weights)
+    colour = (torch.stack(colours) * weight).sum(0) / weight.sum(0).clamp(min=1e-12)
+    return torch.cat([colour, torch.stack(opacities).amax(0)], 1)
+
+
+def _outline(H: Tensor, photo: Pyramid) -> Tensor:
+    """[4, 2]: where H sends the photo's outer corners."""
+    height, width = photo.size
+    return project(H, constant([[[0, 0], [width, 0], [width, height], [0, height]]], H) - 0.5)[0]
+
+
+def _find_seams(register: Callable, photos: dict[str, Pyramid]) -> tuple[dict[str, Tensor], list[_Seam]]:
+    """The largest group of photos that hang together, with a rough matrix to one plane for each, and their seams."""
+    names = list(photos)
+    identity = torch.eye(3, dtype=torch.float64, device=photos[names[0]].device)[None]
+    groups = {name: {name: identity} for name in names}  # each photo's group, with every member's matrix
+    pairs = [pair for gap in range(1, len(names)) for pair in zip(names, names[gap:])]  # a scan's neighbours first
+    seams = []
+    for first, second in progress(pairs, unit="pair"):
+        group = groups[first]
+        sizes = (photos[first].size, photos[second].size)
+        if second in group:  # both are placed, so most such pairs are known to lie apart
+            expected = shared_points(group[second].inverse() @ group[first], *sizes)
+            if len(expected) < 0.04 * 64**2:
+                continue
+        found = register(photos[first].image[..., :3], photos[second].image[..., :3])
+        H = constant(found.H[None], identity)
+        points = shared_points(H, *sizes)[None]
+        if not found.ok or not points.numel():
+            continue
+        seams.append(_Seam(first, second, points, project(H, points), found.confidence))
+        if second not in group:
+            to_plane = group[first] @ H.inverse() @ groups[second][second].inverse()
+            for name, matrix in groups[second].items():
+                group[name] = to_plane @ matrix
+                groups[name] = group
+    largest = max(groups.values(), key=len)
+    return largest, [seam for seam in seams if seam.first in largest]
+
+
+def _adjust(start: dict[str, Tensor], seams: list[_Seam], size: int, basis: Tensor) -> tuple[dict[str, Tensor], float]:
+    """Close all seams at once by Gauss-Newton, along the changes in basis [K, 8]. The first photo stays in place.
+
+    Returns the matrices, and the mean gap that is left, in pixels.
+    """
+    matrices = dict(start)
+    index = {name: i for i, name in enumerate(matrices)}
+    unit = constant([1 / size, 1 / size, 1], basis).diag()  # the plane, in photo sizes
+    for iteration in range(8):
+        normal = basis.new_zeros(len(index), len(basis), len(index), len(basis))
+        pull = basis.new_zeros(len(index), len(basis))
+        gaps = []
+        for seam in seams:
+            here = project(unit @ matrices[seam.first], seam.points)
+            there = project(unit @ matrices[seam.second], seam.moved)
+            gaps.append(size * (there - here).norm(dim=2).mean().item())
+            trust = 1 / (1 + gaps[-1] * (iteration > 0))  # so that one wrong seam does not bend the others
+            ends = [
+                (index[name], sign * basis @ equations(*points.unbind(2), *points.unbind(2))[0])  # [K, 2N]
+                for name, points, sign in ((seam.first, here, 1), (seam.second, there, -1))
+            ]
+            for (i, slopes), (j, others) in itertools.product(ends, ends):
+                normal[i, :, j] += trust * slopes @ others.T
+            for i, slopes in ends:
+                pull[i] += trust * slopes @ (there - here)[0].T.flatten()
+        free = pull[1:].numel()
+        system = normal[1:, :, 1:].reshape(free, free)
+        steps = torch.linalg.solve(system, pull[1:].flatten()).view(-1, len(basis))
+        for name, step in zip(list(matrices)[1:], steps @ basis):
+            change = torch.cat([step, step.new_zeros(1)]).view(3, 3)
+            matrices[name] = matrices[name] + unit.inverse() @ change @ unit @ matrices[name]
+    return matrices, float(np.mean(gaps))
+
+
+def _place(register: Callable, photos: dict[str, Pyramid]) -> tuple[dict[str, Tensor], list[_Seam]]:
+    """The matrix from each photo that has a place to the plane of the middle one, and the seams between them."""
+    rough, seams = _find_seams(register, photos)
+    if not seams:
+        raise UserError("no two of these photos were found to overlap; a pair at another zoom or tilt needs --target")
+    centres = torch.stack([_outline(H, photos[name]).mean(0) for name, H in rough.items()])
+    remoteness = torch.cdist(centres, centres).sum(1)
+    order = [list(rough)[i] for i in remoteness.argsort(stable=True)]  # the middle one first
+    rough = {name: rough[order[0]].inverse() @ rough[name] for name in order}
+
+    # Narrow seams say little about perspective, so it is allowed only where turns, zooms and shifts leave gaps.
+    size = max(photos[order[0]].size)
+    basis = constant(_SIMILAR, centres)
+    matrices, gap = _adjust(dict.fromkeys(order, rough[order[0]]), seams, size, basis)
+    if gap > 0.3:
+        matrices, gap = _adjust(rough, seams, size, torch.eye(8).to(basis))
+    if gap > 2:
+        warn_once(f"the seams stay {gap:.1f} pixels apart on average: these photos do not lie on one plane")
+    for name, H in matrices.items():
+        longest = _outline(H, photos[name]).diff(dim=0).abs().max()
+        if not longest < _REACH * max(photos[name].size):
+            raise UserError(f"{name}: too far round to lie on one plane with {order[0]}; use a panorama stitcher")
+    return matrices, seams
+
+
+def _draw(photos: dict[str, Pyramid], matrices: dict[str, Tensor]) -> tuple[np.ndarray, Tensor]:
+    """An RGBA picture of the plane, and the matrix from the plane to it."""
+    corners = torch.cat([_outline(H, photos[name]) for name, H in matrices.items()])
+    low, high = (corners + 0.5).round().aminmax(dim=0)
+    pixel = max(((high - low).prod().item() / CANVAS_PIXELS) ** 0.5, 1)
+    if pixel > 1:
+        warn_once(f"the mosaic is scaled down to {CANVAS_PIXELS // 10**6} megapixels")
+    to_plane = view_at(low[None] - 0.5, pixel)
+    outlines = project(to_plane.inverse(), corners[None]).view(-1, 4, 2)
+
+    def piece(shift: Tensor, size: tuple[int, int]) -> Tensor:
+        start = shift[0, :2, 2]
+        shows = (outlines.amax(1) > start - 1) & (outlines.amin(1) < start + max(size))
+        names = list(itertools.compress(matrices, shows.all(1))) or list(matrices)[:1]
+        return blend(
+            [photos[name] for name in names], [matrices[name].inverse() @ to_plane for name in names], shift, size
+        )
+
+    width, height = ((high - low) / pixel).int().tolist()
+    return draw_in_pieces(piece, np.empty((height, width, 4), np.uint8), to_plane), to_plane.inverse()
+
+
+def _join(register: Callable, device: torch.device, source: str, output: str) -> None:
+    paths = list_inputs(source, "input")
+    if len(paths) < 2:
+        raise UserError(f"{source}: a mosaic needs a folder of two or more photos; to align one, give --target")
+    picture = Path(output, "mosaic.png")
+    answers = {name: Path(output, f"{name}.json") for name in paths}
+    jobs = [Job(name, {"image": paths[name]}, {"answer": answers[name]}) for name in paths]
+    prepare_outputs(jobs, [picture])
+    images = [attempt(lambda path: with_alpha(read_image(path), path), path) for path in paths.values()]
+    photos = {name: Pyramid(image, device) for name, image in zip(paths, images) if not isinstance(image, BadFile)}
+    if len(photos) < 2:
+        report_bad_files(images)
+
+    matrices, seams = _place(register, photos)
+    canvas, to_canvas = _draw(photos, matrices)
+    write_image(picture, canvas, like=paths[next(iter(matrices))])
+    for name in photos:
+        is_placed = name in matrices
+        H = to_canvas[0] @ matrices[name][0] if is_placed else torch.eye(3)
+        H = H / H[2, 2]
+        confidence = max((seam.confidence for seam in seams if name in seam[:2]), default=0.0)
+        write_json(answers[name], {"H": H.tolist(), "confidence": confidence, "ok": is_placed})
+    say(f"joined {counted(len(matrices), 'photo')} in {picture}")
+    if left_out := [paths[name].name for name in photos if name not in matrices]:
+        say(f'{len(left_out)} left out, as no overlap with those was found ("ok": false): {some(left_out, 20)}')
+    report_bad_files(images)
+
+
+def write_mosaic(register: Callable, device: torch.device, source: str, output: str) -> None:
+    """Write mosaic.png, and each photo's matrix to it. register(image, target) gives the script's Alignment."""
+    gather(lambda: _join(register, device, source, output) if is_first_rank() else None)
