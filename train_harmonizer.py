@@ -225,8 +225,7 @@ def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
     """The optimiser's settings at a step. `history` holds the evaluations so far."""
     progress = step / cfg.max_steps
     if cfg.schedule == "step":
-        drops = sum(progress >= epoch / 60 for epoch in (25, 50))  # of the published 60 epochs
-        decay = 0.1**drops
+        decay = 0.1 ** sum(progress >= epoch / 60 for epoch in (25, 50))  # of the published 60 epochs
     else:
         decay = (1 + math.cos(math.pi * progress)) / 2
     warmup = min((step + 1) / (cfg.warmup_steps + 1), 1)
