@@ -343,7 +343,7 @@ class Objective(nn.Module):
         distance = SUPERVISED[cfg.loss]
         errors = [distance(estimate.moved.double(), models.project(H, estimate.points)) for estimate in estimates]
         terms: dict[str, Tensor] = {cfg.loss: average(errors)}
-        rounds = [estimate.matches for estimate in estimates]
+        rounds = [estimate.matches for estimate in estimates if estimate.matches]
         if cfg.model == "matcher":
             terms["match"] = cfg.match_weight * average(match_loss(found, H) for found in rounds)
         if cfg.model in ("deep_matcher", "turning_matcher"):
