@@ -418,8 +418,8 @@ def render(
     if small is None:
         small = _working_frames(frames, cfg, motion)
     options = {} if small is frames else {"as_recipe": True}
-    network = functools.partial(interpolate, model, weights, **options)
-    answer = models.in_tiles(lambda tile, *part: network(tile, t, *part), small, cfg.tile, motion)
+    network = functools.partial(interpolate, model, weights)
+    answer = models.in_tiles(lambda tile, *part: network(tile, t, *part, **options), small, cfg.tile, motion)
     return answer if small is frames else models.follow_recipe(answer, frames, cfg.decide_pixels)
 
 

@@ -1,5 +1,5 @@
 # SAVFI's first stage at a CPU's size: the published VoxelFlow, a quarter as wide, trained plainly.
-# interp_paper_meta_cpu.py is the second. VoxelFlow's motion is a share of the frame, so keep `size` near the frames' own.
+# interp_paper_meta_cpu.py is the second. VoxelFlow's motion is a share of the frame, so keep `size` near the frames'.
 model = "voxelflow"
 width = 8
 loss = "mse"

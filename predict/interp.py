@@ -281,7 +281,7 @@ def retime_job(
         with progress(total=math.ceil(length * new_rate / rate), unit="frame", miniters=1) as bar:
 
             def lengthen(seconds: Fraction) -> None:
-                bar.total += round(seconds * new_rate)
+                bar.total = (bar.total or 0) + round(seconds * new_rate)
 
             results = retime(_hold_pauses(drop_repeats(frames), rate, lengthen), new_rate, 1 / rate, bar.update)
             timed = ((seconds * stretch, image) for seconds, image in results)
