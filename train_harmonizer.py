@@ -421,20 +421,25 @@ def _complete(real: np.ndarray, mask: Any, composite: Any, seed: int, cfg: Confi
 
 
 def read_item(photo: data.Photo, cfg: Config, facts: dict) -> tuple:
-    """The real image, the mask and the composite, and then both pictures' surveys. The loader's workers run this."""
+    """The real image, the mask and the composite. The workers run this, and leave the surveys in the cache."""
     if cfg.model not in SURVEY_MODELS or photo.seed is None:
         return data.read_photo(photo)
     real, mask, composite = _complete(*data.read_photo(photo), photo.seed, cfg)
-    surveys = [data.survey_picture(image, mask, cfg.size, cfg.dino_weights) for image in (composite, real)]
-    return real, mask, composite, *surveys
+    _surveys(composite, real, mask, cfg)
+    return real, mask, composite
+
+
+def _surveys(composite: np.ndarray, real: np.ndarray, mask: np.ndarray, cfg: Config) -> list:
+    return [data.survey_picture(image, mask, cfg.size, cfg.dino_weights) for image in (composite, real)]
 
 
 def score(
     model: nn.Module, photo: data.Photo, index: int, cfg: Config, device: torch.device, loaded: tuple | None = None
 ) -> tuple[dict, list]:
     """The scores of one validation item, and its row of the preview."""
-    real, mask, composite, *surveys = loaded or read_item(photo, cfg, {})
+    real, mask, composite = loaded or read_item(photo, cfg, {})
     real, mask, composite = _complete(real, mask, composite, index, cfg)
+    surveys = _surveys(composite, real, mask, cfg) if cfg.model in SURVEY_MODELS else []
     arguments = image_arguments(model, composite, mask, cfg, device, *surveys[:1])  # from the full-size composite
     needless_arguments = image_arguments(model, real, mask, cfg, device, *surveys[1:])
     if cfg.eval_size:

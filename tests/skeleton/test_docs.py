@@ -176,3 +176,8 @@ def test_a_loader_for_your_own_layout(capsys):
         save(f"triplets/mask/{stem}.png", np.pad(np.full((16, 16), 255, np.uint8), 16))
     (trained,), _ = recipe("A loader for your own layout", "harmonizer")
     assert "found 4 composites" in capsys.readouterr().err and trained["baseline_fmse"] > 100
+
+
+def test_a_backbone_of_your_own():
+    (trained,), run = recipe("A backbone of your own under the panoptic heads", "panoptic")
+    assert torch.load(run / "last.pt")["model"]["backbone.0.weight"].shape == (32, 3, 8, 8) and trained["miou"] > 0
