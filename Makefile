@@ -8,7 +8,7 @@ run: .venv/run-ready
 	@echo
 	@echo "Open out/first-run/preview.png: each row ends with the result and the truth."
 	@echo "Next, try the shipped weights on a picture of your own:"
-	@echo "  $(BIN)/python train_harmonizer.py --mode=predict --input=composite.jpg --mask=mask.png --output=result"
+	@echo "  $(BIN)/python train_harmonizer.py --mode=predict --ckpt=pretrained --input=cutout.png --background=room.jpg --output=result"
 
 test: .venv/dev-ready
 	$(BIN)/python -m pytest -n 2 --dist worksteal

@@ -92,15 +92,15 @@ def recipe(heading, task="shape"):
 
 
 def test_the_readmes_commands():
-    save("composite.jpg", scene())
-    save("mask.png", scene()[..., 0])
+    save("cutout.png", np.dstack([scene(1), np.pad(np.full((16, 16), 255, np.uint8), 16)]))
+    save("room.jpg", scene())
     write_video("clip.mp4", [scene(0, 48, time) for time in range(3)])
     for name in ("left.jpg", "right.jpg", "nuclei.tif", "robot.png"):
         save(name, scene())
     needs_dinov2()
     follow((ROOT / "README.md").read_text())
     results = [
-        "result/composite.png",
+        "result/cutout.png",
         "panorama/left_canvas.png",
         "slow.mp4",
         "objects/segments.csv",
