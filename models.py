@@ -42,7 +42,6 @@ from toolbox.geometry import (
     warp,
     within,
 )
-from toolbox.images import resize
 from toolbox.interpolators import (
     PairNet,
     PublishedRRIN,
@@ -241,10 +240,10 @@ PREVIEW_SIZE = 128  # pixels
 
 def preview_row(composite: np.ndarray, real: np.ndarray, mask: np.ndarray, arguments: Tensor) -> list[np.ndarray]:
     """The mask, the composite, the result of each filter, and the truth."""
-    before = to_tensor(resize(composite, PREVIEW_SIZE, PREVIEW_SIZE), arguments.device)
-    alpha = to_tensor(resize(mask, PREVIEW_SIZE, PREVIEW_SIZE)[..., None], arguments.device)
+    before = to_tensor(data.resize(composite, PREVIEW_SIZE, PREVIEW_SIZE), arguments.device)
+    alpha = to_tensor(data.resize(mask, PREVIEW_SIZE, PREVIEW_SIZE)[..., None], arguments.device)
     stages = [to_image(before.lerp(stage, alpha)) for stage in filter_stages(before, arguments)]
-    return [to_image(alpha), *stages, resize(real, PREVIEW_SIZE, PREVIEW_SIZE)]
+    return [to_image(alpha), *stages, data.resize(real, PREVIEW_SIZE, PREVIEW_SIZE)]
 
 
 def region_colours(image: Tensor, region: Tensor, count: int) -> Tensor:
