@@ -364,9 +364,9 @@ class Objective(nn.Module):
         logits, centre, offset = self.model(pixels)
         centre_errors = (centre[:, 0] - batch["centre"]) ** 2  # [B, H, W]
         offset_errors = (offset - batch["offset"]).abs().sum(1)
+        is_known = batch["instances"] >= 0  # neither void nor crowd
         return {
-            "centre": CENTRE_WEIGHT
-            * models.weighted_mean(centre_errors, batch["instances"] >= 0),  # not on void or crowd
+            "centre": CENTRE_WEIGHT * models.weighted_mean(centre_errors, is_known),
             "offset": OFFSET_WEIGHT * models.weighted_mean(offset_errors, batch["instances"] > 0),  # only on instances
             "semantic": hardest_pixel_loss(logits, batch["classes"], self.cfg.hardest, batch["semantic_weight"]),
         }

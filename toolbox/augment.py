@@ -39,7 +39,7 @@ def paste_objects(drawn: tuple, donor: tuple, rng: np.random.Generator, share: f
     hosts = np.setdiff1d(instances, [-1, 0])
     cut = np.union1d(source[[0, -1]], source[:, [0, -1]])  # by the view's edge
     whole = np.setdiff1d(source[source > 0], cut)
-    count = rng.integers(2, 5 + share * len(hosts)) if len(whole) else 0
+    count = rng.integers(2, int(5 + share * len(hosts))) if len(whole) else 0
     for _ in range(count):
         pixels = np.argwhere(source == rng.choice(whole))  # [N, 2]: (y, x)
         host = rng.integers(instances.shape, size=(1, 2))  # anywhere

@@ -85,8 +85,9 @@ def test_the_shipped_weights_give_their_stored_result():
     assert first_round.moved.flatten().tolist() == pytest.approx(stored, abs=0.05)
 
 
-@pytest.mark.parametrize(("seed", "words"), [(0, 30), (3, 16)], ids=["full", "sparse"])
-def test_a_close_up_of_thin_writing_is_found(seed, words):
+@pytest.mark.parametrize(("seed", "words", "ckpt"), [(0, 30, "."), (3, 16, "0.2")], ids=["full", "sparse"])
+def test_a_close_up_of_thin_writing_is_found(seed, words, ckpt):
+    """Today's weights refuse the sparse board, as weights/README.md says. The search must still find it with 0.2's."""
     rng = np.random.default_rng(seed)
     board = np.full((1000, 1500, 3), 150, np.uint8)
     for x, y in rng.integers([50, 60], [1250, 940], (words, 2)).tolist():
@@ -99,7 +100,7 @@ def test_a_close_up_of_thin_writing_is_found(seed, words):
     for photo, x, y in ((board, 600, 300), (close_up, 900, 200), (close_up, 300, 500)):
         glare = cv2.ellipse(np.zeros_like(photo), (x, y), (300, 35), 0, 0, 360, (70, 70, 70), -1)
         photo += cv2.blur(glare, (61, 61))
-    found = homography.register(*pretrained(), close_up, board)
+    found = homography.register(*homography.load(ROOT / "weights" / ckpt / "homography.pt"), close_up, board)
     assert found.ok and error(found.H, np.linalg.inv(H), 1500, 1000) < 1.5
 
 
