@@ -258,28 +258,15 @@ SMALL_INSTANCE_WEIGHT = 3  # in the semantic loss
 
 
 def make_sample(train_set: TrainSet, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict:
-    shots, pool, categories = train_set
-    scale = train_set.tile_scale
-    is_labelled = not pool or position < math.ceil(cfg.labelled_share * cfg.batch_size)
-    scenes = shots if is_labelled else pool
+    is_labelled = not train_set.pool or position < math.ceil(cfg.labelled_share * cfg.batch_size)
+    scenes = train_set.shots if is_labelled else train_set.pool
     number = int(rng.integers(len(scenes)))
     variant = int(rng.integers(cfg.views))
-    scene = scenes[number]
     seed = (cfg.seed, number, variant)
     size = np.minimum(cfg.crop, cfg.view) if cfg.crop else np.array(cfg.view)  # of the crop: (height, width)
-    turns = scale > 0 if cfg.turns is None else cfg.turns
-    donor = scene if scale else scenes[(number + variant) % len(scenes)]  # cells of another exposure would not fit in
-    which = (scene, categories, seed, cfg.view, cfg.min_zoom, turns, scale, cfg.pasting, donor)
-    if cfg.stage == 1:  # one of a few fixed views, so that its features can be cached
-        drawn = data.cached_view(*which)
-    elif scale:
-        drawn = data.draw_window(scene, categories, rng, tuple(size), cfg.min_zoom, turns, scale)
-    else:
-        drawn = data.draw_view(scene, categories, rng, cfg.view, cfg.min_zoom, turns)
-    image, classes, instances = drawn
+    image, classes, instances, depths = _draw(train_set, scenes, seed, tuple(size), cfg, rng)
 
     view = np.array(classes.shape)
-    depths = data.cached_depths(*which) if cfg.stage == 1 and cfg.boundary_loss == "depth" else None
     corner = rng.integers(view - size + 1) if depths is None else data.corner_near_outline(depths, size, rng)
     crop = np.s_[corner[0] : corner[0] + size[0], corner[1] : corner[1] + size[1]]
     sample: dict = {"pixels": image[crop].copy(), "jitter": data.draw_jitter(rng, cfg.jitter)}
@@ -395,6 +382,22 @@ def choose_scale(census: data.Census, categories: tuple[data.Category, ...], cfg
     if cfg.stage == 1:
         scale = max(scale, to_cover_view)  # DINOv2 runs on a whole view, so let the image fill it
     return 2 ** (round(2 * math.log2(scale)) / 2), True  # in half octaves, so that nearly 1 needs no resampling
+
+
+def _draw(train_set: TrainSet, scenes: list, seed: tuple, size: tuple, cfg: Config, rng: np.random.Generator) -> tuple:
+    """A view's pixels, classes, instances and perhaps depths. The paper's is zoomed and flipped, and no more."""
+    _, number, variant = seed
+    scene = scenes[number]
+    scale = train_set.tile_scale
+    turns = scale > 0 if cfg.turns is None else cfg.turns
+    if cfg.stage == 2 and scale:
+        return *data.draw_window(scene, train_set.categories, rng, size, cfg.min_zoom, turns, scale), None
+    if cfg.stage == 2:
+        return *data.draw_view(scene, train_set.categories, rng, cfg.view, cfg.min_zoom, turns), None
+    # Stage 1 has a few fixed views, so that their features can be cached.
+    donor = scene if scale else scenes[(number + variant) % len(scenes)]  # cells of another exposure would not fit in
+    which = (scene, train_set.categories, seed, cfg.view, cfg.min_zoom, turns, scale, cfg.pasting, donor)
+    return *data.cached_view(*which), data.cached_depths(*which) if cfg.boundary_loss == "depth" else None
 
 
 def semantic_weights(classes: np.ndarray, train_set: TrainSet, cfg: Config) -> np.ndarray:
