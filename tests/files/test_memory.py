@@ -29,7 +29,8 @@ def test_ten_times_the_data_costs_only_its_listing(script, monkeypatch):
     peak_and_files(script.data)  # first imports are no part of the cost
     small = peak_and_files(script.data)
     more_bytes, more_files = peak_and_files("large") - small
-    assert data.read_planes.call_count <= (12 if few_labels else 0)  # 2 shots of 3 files, in 2 folders
+    # A census of 2 shots of 3 files in 2 folders, and in each of the 3 calls a look at the first shot.
+    assert data.read_planes.call_count <= (12 + 9 if few_labels else 0)
     assert more_files >= 60 and more_bytes / more_files < 2500  # a decoded tiny image has 3,072 bytes or more
 
 

@@ -25,7 +25,7 @@ def test_predict_falls_back_to_them_and_points_to_them_after_a_run_on_built_in_d
         script.train(*flags, "--max_steps=1")
         call(script.module, "--mode=predict", *script.predict_flags("in"))
         said = capsys.readouterr().err
-        assert "using out/train_homography" in said and ("--ckpt=pretrained" in said) == pointed
+        assert "using out/train_homography" in said and ("only built-in data" in said) == pointed
 
 
 @pytest.mark.parametrize("task", TASKS)
