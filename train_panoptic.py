@@ -397,7 +397,9 @@ def _draw(train_set: TrainSet, scenes: list, seed: tuple, size: tuple, cfg: Conf
     # Stage 1 has a few fixed views, so that their features can be cached.
     donor = scene if scale else scenes[(number + variant) % len(scenes)]  # cells of another exposure would not fit in
     which = (scene, train_set.categories, seed, cfg.view, cfg.min_zoom, turns, scale, cfg.pasting, donor)
-    return *data.cached_view(*which), data.cached_depths(*which) if cfg.boundary_loss == "depth" else None
+    image, classes, instances = data.cached_view(*which)
+    depths = data.cached_depths(*which) if cfg.boundary_loss == "depth" else None
+    return image, classes, instances, depths
 
 
 def semantic_weights(classes: np.ndarray, train_set: TrainSet, cfg: Config) -> np.ndarray:
