@@ -1,6 +1,7 @@
 """What a result came from: the code that ran, and the files that it read."""
 
 import ast
+import functools
 import hashlib
 import os
 import sys
@@ -23,8 +24,10 @@ def is_library(path: Path) -> bool:
     return bool(installed) or path.is_relative_to(Path(os.__file__).parent)
 
 
-def _imported_names(name: str, code: bytes) -> Iterator[str]:
+@functools.cache
+def _imported_names(name: str, code: bytes) -> list[str]:
     """As paths such as "nets/blocks", with their parents. `name` is the path of the importing file."""
+    names = []
     for node in ast.walk(ast.parse(code, name)):
         found = []
         if isinstance(node, ast.Import):
@@ -34,7 +37,8 @@ def _imported_names(name: str, code: bytes) -> Iterator[str]:
             package += node.module.split(".") if node.module else []
             found = [[*package, alias.name] for alias in node.names]
         for parts in found:
-            yield from ("/".join(parts[:depth]) for depth in range(1, len(parts) + 1))
+            names += ["/".join(parts[:depth]) for depth in range(1, len(parts) + 1)]
+    return list(dict.fromkeys(names))
 
 
 def collect_sources(script: Path) -> dict[str, bytes]:
