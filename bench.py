@@ -37,8 +37,9 @@ from torch.utils.data import default_collate
 import configurator
 import data
 import models
-from legacy.shape import random_robot
+import toolbox.cache
 from toolbox.files import write_text
+from toolbox.rig import MOSS_RIG, straight_robot
 from toolbox.video import write_video
 
 ROOT = Path(__file__).resolve().parent
@@ -180,7 +181,7 @@ def interp(script: Any, model: Any, cfg: Any) -> tuple[float, dict]:
         data.write_image(Path(f"4k/{i}.jpg"), picture(2160, 3840, i))
     for count in (15, 150):
         timed = ((Fraction(i, 24), np.roll(images[0], 3 * i, 1)) for i in range(count))
-        data.write_video(Path(f"{count}.mp4"), timed, Fraction(24), like=None)
+        write_video(Path(f"{count}.mp4"), timed, Fraction(24), like=None)
     return seconds(lambda: inbetween(cfg, images), 50), {
         "a 448x256 frame, adapted": seconds(lambda: inbetween(adapting, images)),
         "the same frame with DIS": seconds(lambda: dis_middle(flow, images[1], images[2])),
@@ -321,8 +322,8 @@ def write_like_the_real_set(task: str, root: Path) -> str:
         name = "COCO, 640x480"
     else:
         files = {"img/{}_0.png": picture(720, 1280)}
+        rows = [f"{x},{y},{z}\n" for x, y, z in straight_robot(MOSS_RIG)]
         for i in range(8):
-            rows = [f"{x},{y},{z}\n" for x, y, z in random_robot(i)]
             write_text(root / f"state/{i}.csv", "".join(rows))
         name = "MoSS, 1280x720"
     for pattern, image in files.items():
@@ -347,7 +348,7 @@ def loader_rates(task: str) -> dict[str, str]:
 
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # as in a worker
-    with mock.patch.object(data, "CACHE_BYTES", 0):
+    with mock.patch.object(toolbox.cache, "CACHE_BYTES", 0):
         with mock.patch.dict(os.environ, NANOVISION_CACHE="unused", NANOVISION_CACHE_GB="0"):
             first = rate(4)
         later = rate(cfg.batch_size)

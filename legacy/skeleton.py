@@ -20,6 +20,7 @@ from configurator import ROOT, UserError
 from legacy.releases import as_released, defaults_of
 from toolbox.coco import write_panoptic_summaries
 from toolbox.files import write_bytes
+from toolbox.images import decode_upright, open_header
 from toolbox.messages import is_first_rank, say
 from toolbox.provenance import collect_sources, fingerprint_files
 from toolbox.records import save_scores
@@ -107,6 +108,12 @@ def refuse_stray_parameters(objective: nn.Module, model: nn.Module) -> None:
     for name, parameter in objective.named_parameters():
         if parameter.requires_grad and parameter not in owned:
             raise UserError(f"Objective.{name} would not be trained or saved; add it to the model, or freeze it")
+
+
+def open_image(path: Path) -> Any:
+    """Decoded by Pillow, upright, and otherwise as stored."""
+    with open_header(path) as image:
+        return decode_upright(image)
 
 
 def code_version(source: str) -> str:

@@ -358,13 +358,9 @@ def box_slopes(photo: Pyramid, tiles: Tensor) -> Tensor:
     along_x = (grey[:, 1:-1, 2:] - grey[:, 1:-1, :-2]) / 2
     along_y = (grey[:, 2:, 1:-1] - grey[:, :-2, 1:-1]) / 2
     planes = torch.stack([grey[:, 1:-1, 1:-1], along_x, along_y], 1)  # [T, 3, TILE, TILE]
-    boxes = (
-        planes.unfold(2, SEARCH.box, SEARCH.box)
-        .unfold(3, SEARCH.box, SEARCH.box)
-        .permute(0, 2, 3, 1, 4, 5)
-        .flatten(4)
-        .flatten(1, 2)
-    )
+    side = SEARCH.box
+    boxes = planes.unfold(2, side, side).unfold(3, side, side)  # [T, 3, rows, columns, side, side]
+    boxes = boxes.movedim(1, 3).flatten(4).flatten(1, 2)
     boxes = boxes - boxes.mean(3, keepdim=True)
     return boxes / (boxes[:, :, :1].square().mean(3, keepdim=True) + 1e-7).sqrt()
 
@@ -383,15 +379,13 @@ def match_boxes(fixed: Tensor, near: Pyramid, far: Pyramid, H: Tensor, tiles: Te
     pull = (slopes * difference).sum(3, keepdim=True).double()
     spread = torch.linalg.inv_ex(structure).inverse
     shifts = spread @ pull  # [T, boxes, 2, 1] pixels
-    unexplained = (
-        difference.square().sum((2, 3)) - (shifts * pull).sum((2, 3))
-    ) / SEARCH.box**2  # 0 if alike, 2 if unrelated
+    explained = (shifts * pull).sum((2, 3))
+    unexplained = (difference.square().sum((2, 3)) - explained) / SEARCH.box**2  # 0 if alike, 2 if unrelated
     noise = 4 * unexplained[..., None, None]  # after the blur, four pixels count as one
     covariance = noise * spread + 0.03**2 * identity  # interpolation itself errs by that many pixels
 
-    centres = (
-        pixel_grid(SEARCH.tile // SEARCH.box, SEARCH.tile // SEARCH.box, H).view(1, -1, 2) + 0.5
-    ) * SEARCH.box - 0.5
+    across = SEARCH.tile // SEARCH.box
+    centres = (pixel_grid(across, across, H).view(1, -1, 2) + 0.5) * SEARCH.box - 0.5
     shown = torch.minimum(fixed[:, :, 0].square().mean(2), moving[:, :, 0].square().mean(2)) > 0.9  # not blank
     for corner in constant([[-1, -1], [1, -1], [1, 1], [-1, 1]], H) * SEARCH.box / 2:
         shown &= within(project(tiles, centres + corner), near.size)
@@ -421,9 +415,8 @@ def grow(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int, s
         from_middle = cells.points - support.mean(0)
         spread = support.T.cov() + cell_area * torch.eye(2, device=support.device) / 12
         in_extent = (from_middle @ spread.inverse() * from_middle).sum(1) < 2**2  # two standard deviations
-        confidence = len(support) / max(
-            int(in_extent.sum()), len(support), (min(side, SEARCH.checked_side) / stride) ** 2 / 3
-        )
+        cells_of_view = (min(side, SEARCH.checked_side) / stride) ** 2
+        confidence = len(support) / max(int(in_extent.sum()), len(support), cells_of_view / 3)
         guess = Guess(fit_evidence(guess.H, cells, max(near.size)), support, confidence, len(support) * cell_area)
         if confidence < SEARCH.hopeless / 2:
             break

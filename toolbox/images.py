@@ -86,12 +86,6 @@ def decode_upright(image: Image.Image) -> Image.Image:
     return image
 
 
-def open_image(path: Path) -> Image.Image:
-    """Decoded by Pillow, upright, and otherwise as stored."""
-    with open_header(path) as image:
-        return decode_upright(image)
-
-
 def raw_mode(image: ImageFile.ImageFile) -> str:
     """Pillow's name for how an undecoded image's pixels are stored, such as "RGB;16B"."""
     arguments = image.tile[0].args if image.tile else None

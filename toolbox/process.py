@@ -123,9 +123,8 @@ def one_line(error: Exception) -> str:
     if isinstance(error, (UserError, OSError)):
         return first_line
     is_runtime = isinstance(error, RuntimeError)
-    if isinstance(error, MemoryError) or (
-        is_runtime and re.search("out of memory|can't allocate memory|bad_alloc", text)
-    ):
+    lacks_memory = re.search("out of memory|can't allocate memory|bad_alloc", text)
+    if isinstance(error, MemoryError) or (is_runtime and lacks_memory):
         return "out of memory; use smaller pictures, tiles or batches (--grad_accum splits a batch)"
     if is_runtime and "derivative for aten::grid_sampler_2d_backward" in text:
         return f"torch {torch.__version__} cannot differentiate a warp twice; upgrade it, or leave out --second_order"
