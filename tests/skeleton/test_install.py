@@ -29,7 +29,12 @@ def test_an_installed_copy_trains_from_its_presets_and_predicts_with_its_weights
     launcher = [sys.executable, "-m"] if source == "wheel" else torchrun(1, "-m")
     flags = ["config/shape_cpu.py", *tiny("train_shape").flags, "--max_steps=1", "--out_dir=run"]
     assert last_json(finish(start([*launcher, "train_shape", *flags], pythonpath=site))[0])["step"] == 1
-    assert len(list(site.glob("config/**/*.py"))) == len(list(ROOT.glob("config/**/*.py")))
+    wanted = [f"train_{task}.py" for task in TASKS]
+    for pattern in ("config/**/*.py", "weights/**/*.pt", "toolbox/*.py", "predict/*.py", "legacy/*.py"):
+        wanted += [path.relative_to(ROOT) for path in ROOT.glob(pattern)]
+    assert [name for name in wanted if not (site / name).is_file()] == []
+    if source == "git":  # the same files as the wheel's
+        return
 
     for time in range(2):
         save(f"in/{time}.png", scene(0, 48, time))
