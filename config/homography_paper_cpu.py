@@ -14,4 +14,4 @@ betas = (0.9, 0.999)
 warmup_steps = 20
 weight_decay = 0
 grad_clip = 0
-max_steps = 2700
+max_steps = 1800

@@ -1,10 +1,10 @@
-# After panoptic_paper_cpu.py: SPINO's stage 2 on plain DINOv2, at half its width. Use with --pseudo_labels=FOLDER.
+# After panoptic_paper_cpu.py: SPINO's stage 2 on plain DINOv2, a quarter as wide. Use with --pseudo_labels=FOLDER.
 stage = 2
 student = "decoders"
 view = (224, 308)
 min_zoom = 1
 min_area = 0
-width = 8
+width = 4
 sigma = 4
 small_area = 1 / 512
 max_instances = 200
