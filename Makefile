@@ -10,8 +10,9 @@ run: .venv/run-ready
 	@echo "Next, try the shipped weights on a picture of your own:"
 	@echo "  $(BIN)/python train_harmonizer.py --mode=predict --ckpt=pretrained --input=cutout.png --background=room.jpg --output=result"
 
+# Three workers keep two cores busy while a test waits for its ranks.
 test: .venv/dev-ready
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 3 --dist worksteal
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check .

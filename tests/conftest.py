@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -10,6 +11,7 @@ from toolbox.messages import warn_once
 
 os.environ["OMP_NUM_THREADS"] = "1"  # sums depend on the number of threads
 torch.set_num_threads(1)
+gc.set_threshold(100_000)  # as in startup/sitecustomize.py
 
 
 @pytest.fixture(autouse=True)

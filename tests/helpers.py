@@ -61,7 +61,8 @@ def torchrun(ranks, *options, port=None):
 
 
 def start(command, pythonpath=ROOT, **options):
-    environment = os.environ | {"PYTHONPATH": str(pythonpath), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    paths = os.pathsep.join([str(pythonpath), str(ROOT / "tests/startup")])
+    environment = os.environ | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
     return subprocess.Popen(list(map(str, command)), env=environment, **pipes | options)
 

@@ -143,6 +143,7 @@ def waits_in_a_step(script, flags, predict_flags):
 if __name__ == "__main__":
     pretend()
     models.load_pretrained = lambda *_, **__: None  # random weights will do, and need no download
+    models.STAGES = models.STAGES[:1] * 2  # an untrained matcher would try every view
     with PretendCuda():
         check_the_pretence()
     script = importlib.import_module(sys.argv[1])

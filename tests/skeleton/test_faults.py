@@ -1,6 +1,7 @@
 """Several ranks, signals, full disks and bad files: nothing is lost, nothing hangs, and a resume is exact."""
 
 import os
+import pickle
 import random
 import resource
 import shutil
@@ -9,11 +10,14 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import ROOT, assert_same_run, finish, free_port, last_json, only, refusal, rows, start, torchrun
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny_data import item_image
+
+import configurator
 
 FAULTS = """
 class Objective(Objective):
@@ -89,6 +93,13 @@ def test_signals_at_random_moments_lose_nothing(script):
     assert [event.step for event in EventAccumulator("shaken").Reload().Scalars("train/loss")] == list(range(1, 61))
 
 
+def test_samples_can_be_sent_to_a_spawned_worker(script):
+    cfg = script.module.Config(**configurator.parse(script.module.Config, script.flags))
+    samples = script.module.Samples(script.module.load_data(cfg)[0], cfg)
+    np.testing.assert_equal(pickle.loads(pickle.dumps(samples))[0], samples[0])
+
+
+@only("panoptic", "shape")
 def test_a_kill_in_the_middle_of_a_save_and_spawned_workers(script):
     code = """
 torch.multiprocessing.set_start_method("spawn", force=True)
