@@ -33,6 +33,8 @@ TINY = {  # only settings that release 0.1 has
     "panoptic": "--backbone=tiny --view=28,28 --crop=0 --views=2 --hidden=8 --detail=2 --points=64",
     "shape": "--size=16 --width=2",
 }
+# With AMX, torch's bfloat16 gives a wrong gradient for a strided convolution of a 1x1 map, which size 16 leads to.
+HALF_PRECISION_FLAGS = {"shape": ["--size=32"]}
 
 
 def shared(name):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, assert_same_run, call, finish, last_json, only, refusal, rows, start
+from helpers import HALF_PRECISION_FLAGS, ROOT, assert_same_run, call, finish, last_json, only, refusal, rows, start
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny_data import item_image, save
 from torch.distributed.run import get_args_parser
@@ -124,8 +124,9 @@ def test_init_from_starts_afresh_and_a_resume_comes_first(script, capsys):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_mixed_precision_tracks_float32(script, dtype):
+    flags = ["--lr=0", "--max_steps=20", "--batch_size=2", *HALF_PRECISION_FLAGS.get(script.task, [])]
     for name in ("float32", dtype):
-        script.train(f"--dtype={name}", f"--out_dir={name}", "--lr=0", "--max_steps=20", "--batch_size=2")
+        script.train(f"--dtype={name}", f"--out_dir={name}", *flags)
     exact, rounded = ({row["step"]: row["loss"] for row in rows(name)} for name in ("float32", dtype))
     assert rounded[20] == pytest.approx(exact[20], rel=0.1)  # by then the scaler has found its range
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import only, rows
+from helpers import HALF_PRECISION_FLAGS, only, rows
 
 from toolbox.optim import Muon
 
@@ -69,9 +69,10 @@ def test_mixed_precision_makes_the_update_of_float32(script, monkeypatch, dtype)
     monkeypatch.setattr(
         script.module, "build_optimizer", lambda model, cfg: torch.optim.SGD(model.parameters(), cfg.lr)
     )
+    flags = ["--lr=0.01", "--grad_clip=0", *HALF_PRECISION_FLAGS.get(script.task, [])]
     updates = []
     for name in ("float32", dtype):
-        before, after = weights_before_and_after(script, f"--dtype={name}", "--lr=0.01", "--grad_clip=0")
+        before, after = weights_before_and_after(script, f"--dtype={name}", *flags)
         updates.append(after - before)
         Path("run").rename(name)
     exact, rounded = updates
