@@ -2,6 +2,8 @@
 
 Contents, each under a `# ----` banner:
 
+    Batches                  a run's samples, and the workers that read them
+    Runs                     a run's name and log, and the process that it lives in
     Harmonization            photos, masks and composites
     Homography               photos, pairs of them, and the draws that make a training pair
     Interpolation            clips and collages
@@ -15,19 +17,34 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import ctypes
 import functools
+import hashlib
+import io
 import json
 import math
+import multiprocessing
 import os
+import platform
+import random
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import shutil
+import signal
+import sys
+import threading
+import time
+import uuid
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, TextIO, cast
 
 import numpy as np
 import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, default_collate
 
-from configurator import UserError, moved_names, read_text
+from configurator import UserError, read_preset, read_text
 from toolbox.annotations import (
     CITYSCAPES,
     KITTI_360,
@@ -48,7 +65,7 @@ from toolbox.annotations import (
 )
 from toolbox.augment import corner_near_outline, draw_jitter, paste_objects, turn_at_random, vary_exposure
 from toolbox.backbones import frozen_dino
-from toolbox.cache import cached, stored
+from toolbox.cache import FOLDER_VARIABLE, recent, stored
 from toolbox.coco import describe_segments, number_instances, paint_segments, write_panoptic, write_panoptic_summaries
 from toolbox.collages import film_collage, film_page, limbs_mask
 from toolbox.colours import draw_camera, match_histogram, retouch
@@ -58,6 +75,7 @@ from toolbox.files import (
     by_stem,
     child,
     describe_folder,
+    file_version,
     find_folder,
     if_present,
     list_files,
@@ -68,12 +86,15 @@ from toolbox.files import (
     stable_order,
     stem_of,
     subfolders,
+    to_json,
+    visible_entries,
     walk,
     warn_of_skipped,
     widen_triplet,
+    write_bytes,
     write_json,
+    write_text,
 )
-from toolbox.fingerprint import file_version
 from toolbox.flow import track_images
 from toolbox.geometry import viewpoint
 from toolbox.images import (
@@ -100,13 +121,10 @@ from toolbox.labels import (
     with_background,
     without_labels,
 )
-from toolbox.messages import progress, say, some, warn_of_kind, warn_on_rank_0, warn_once
+from toolbox.messages import is_first_rank, progress, say, some, warn_of_kind, warn_on_rank_0, warn_once
 from toolbox.microscopy import is_colourless, looks_blank, read_specimen
 from toolbox.outlines import Outlined, find_outlined, list_objects, outline_pixels, read_outlines
-from toolbox.process import ignore_signals, keep_freed_memory, on_stop_signals, takes_cuda
 from toolbox.quality import count_matches, panoptic_quality, say_outcome
-from toolbox.ranks import gather, interleave, meet_ranks
-from toolbox.records import save_scores
 from toolbox.rig import (
     CURVE_POINTS,
     KEY_POINTS,
@@ -131,11 +149,10 @@ from toolbox.rig import (
     rig_from_facts,
     with_crop,
 )
-from toolbox.runs import OPERATIONAL, Run
 from toolbox.scenes import SCENE_CLASSES, TRAIN_SEED, VAL_SEED, draw_scene, make_scene
 from toolbox.segments import Category, Panoptic, from_maps, thing_flags
 from toolbox.simulator import facts_of_rig, grey_scene, random_backdrop, read_backdrop, simulated_scene
-from toolbox.splits import find_backgrounds, hold_out, load_splits, say_found
+from toolbox.splits import find_backgrounds, find_splits, hold_out, load_splits, say_found
 from toolbox.surveys import (
     LEVELS,
     SPOTS,
@@ -151,7 +168,428 @@ from toolbox.tables import UNITS_PER_METRE, read_fibre_record, read_table
 from toolbox.targets import relative_depths, student_targets, teacher_targets
 from toolbox.video import frame_stamps, is_video, video_piece
 
-__getattr__ = moved_names(globals())  # names that now live in other files
+# ---- Batches
+
+Sampler = Callable[[int, int, np.random.Generator], dict]  # a step, a position in its batch and a generator to a sample
+
+
+def draw_sample(sampler: Sampler, seed: int, batch_size: int, index: int) -> dict:
+    """Sample number `index` of a run follows from the seed alone, whatever the ranks, workers and restarts."""
+    global_seed = hash((seed, index)) % 2**32  # for torchvision's transforms and their like
+    torch.default_generator.manual_seed(global_seed)
+    np.random.seed(global_seed)
+    random.seed(global_seed)
+    rng = np.random.default_rng([seed, index])
+    step, position = divmod(index, batch_size)
+    for _ in range(200):  # after an unreadable file, draw again
+        try:
+            return sampler(step, position, rng)
+        except BadFile as error:
+            warn_once(f"left out: {error}")
+    raise UserError("hardly any training file can be read")
+
+
+def draw_batch(sampler: Sampler, seed: int, batch_size: int, count: int, first: int) -> dict:
+    return default_collate([draw_sample(sampler, seed, batch_size, index) for index in range(first, first + count)])
+
+
+def _ignore_stop_signals(worker: int) -> None:
+    for number in STOP_SIGNALS:  # a rank must outlive a signal to save, and so must its loader
+        signal.signal(number, signal.SIG_IGN)
+
+
+@contextlib.contextmanager
+def in_workers(work: Callable, items: Any, workers: int, pin: bool = False) -> Iterator[Iterator]:
+    """work(item) for each item in order, with that many processes working ahead."""
+    if multiprocessing.get_start_method() == "forkserver":  # Python 3.14's default: a stop signal would end the server
+        multiprocessing.set_start_method("fork", force=True)
+    options: dict = {"num_workers": workers, "pin_memory": pin, "worker_init_fn": _ignore_stop_signals}
+    results = iter(DataLoader(items, batch_size=None, collate_fn=work, **options))
+    try:
+        yield results
+    finally:
+        if hasattr(results, "_shutdown_workers"):
+            results._shutdown_workers()  # they ignore SIGTERM, so an exit would wait for them for ever
+
+
+@contextlib.contextmanager
+def load_batches(sampler: Sampler, cfg: Any, first_step: int, device: torch.device) -> Iterator[Iterator[dict]]:
+    """This rank's micro-batches on its device, from `first_step` on. The ranks take them in turn."""
+    rank = int(os.environ.get("RANK", 0))
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    pieces = ranks * cfg.grad_accum
+    if cfg.batch_size % pieces:
+        raise UserError(
+            f"batch_size={cfg.batch_size} does not split into {ranks} ranks x {cfg.grad_accum} grad_accum; "
+            f"--batch_size={pieces * math.ceil(cfg.batch_size / pieces)} would"
+        )
+    size = cfg.batch_size // pieces
+    starts = range(first_step * cfg.batch_size + rank * size, cfg.max_steps * cfg.batch_size, ranks * size)
+    work = functools.partial(draw_batch, sampler, cfg.seed, cfg.batch_size, size)
+
+    def moved(batch: dict) -> dict:
+        return {key: x.to(device, non_blocking=True) if torch.is_tensor(x) else x for key, x in batch.items()}
+
+    with in_workers(work, starts, cfg.num_workers, pin=device.type == "cuda") as batches:
+        yield map(moved, batches)
+
+
+def attempt(work: Callable, item: object) -> Any:
+    """The result, or the bad file that was met."""
+    try:
+        return work(item)
+    except BadFile as error:
+        return BadFile(str(error))  # without its traceback, which holds pictures
+
+
+def until_bad_file(outcomes: Iterable, count: int) -> Iterator:
+    """Pass on the results of `count` attempts. After a bad file, look through the rest, name all bad ones, and fail."""
+    causes = []
+    for outcome in outcomes:
+        if isinstance(outcome, BadFile):
+            causes.append(str(outcome))
+        elif not causes:
+            yield outcome
+    if causes:
+        first, *others = dict.fromkeys(causes)
+        for cause in others:
+            warn_once(cause)
+        raise BadFile(f"{first} ({len(causes)} of {count} failed)" if count > 1 else first)
+
+
+@contextlib.contextmanager
+def read_ahead(read: Callable, items: list, workers: int) -> Iterator[Iterator]:
+    """read(item) for each validation item."""
+    with in_workers(functools.partial(attempt, read), items, workers) as outcomes:
+        yield until_bad_file(progress(outcomes, total=len(items), desc="validation", leave=False), len(items))
+
+
+def check_files(read: Callable, items: list, workers: int) -> None:
+    with read_ahead(read, items, workers) as contents:
+        for _ in contents:
+            pass
+
+
+@contextlib.contextmanager
+def sample_cache(out: Path, kept: str) -> Iterator[None]:
+    """Within, `stored` functions keep their results: in a private folder that goes with the job, or in `kept`."""
+    folder = Path(kept or out / ".samples").absolute()
+    is_ours = is_first_rank() and not kept  # rank 0 holds the run's lock
+    if is_ours:
+        shutil.rmtree(folder, ignore_errors=True)  # of a job that was killed
+    if is_ours or kept:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    os.environ[FOLDER_VARIABLE] = str(folder)
+    try:
+        yield
+    finally:
+        del os.environ[FOLDER_VARIABLE]
+        if is_ours:
+            shutil.rmtree(folder, ignore_errors=True)
+        if is_first_rank() and os.listdir(out) == [".lock"]:  # the run never began
+            shutil.rmtree(out, ignore_errors=True)
+
+
+# ---- Runs
+
+RELEASE = "0.4"  # in each checkpoint, for migrate.py
+# Settings of every script that do not change what a run computes.
+OPERATIONAL = {"mode", "out_dir", "ckpt", "max_minutes", "device", "compile", "num_workers", "cache_dir"}
+OPERATIONAL |= {"log_every", "eval_every", "save_every", "keep_every", "input", "output"}
+SIGNAL_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")  # Ctrl-C, kill, a closed terminal, a scheduler's warning
+STOP_SIGNALS = tuple(getattr(signal, name) for name in SIGNAL_NAMES if hasattr(signal, name))  # Windows has two
+
+
+def loaded_sources(script: Path) -> dict[str, bytes]:
+    """The text of the script, and of each imported module that is ours or the user's, by its path for import."""
+    sources = {script.name: script.read_bytes()}
+    for name, module in sorted(sys.modules.items()):
+        path = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+        package = name.partition(".")[0]
+        is_library = package in sys.stdlib_module_names or {"site-packages", "dist-packages"} & set(path.parts)
+        is_ours = package in ("configurator", "data", "migrate", "models", "toolbox")  # wherever it is installed
+        if (is_ours or not is_library) and path.suffix == ".py" and path.is_file() and not name.endswith("main__"):
+            ending = "/__init__.py" if path.name == "__init__.py" else ".py"
+            sources[name.replace(".", "/") + ending] = path.read_bytes()
+    return sources
+
+
+def name_run(runs: Path, settings: list[tuple[str, Any]], sources: dict[str, bytes]) -> Path:
+    """runs/<presets>,<flags>-<hash of the settings and the source>. Only the hash finds it again."""
+    digest = hashlib.sha256(repr((settings, sorted(sources.items()))).encode()).hexdigest()[:10]
+    typed = [word.removeprefix("--").partition("=")[0].replace("-", "_") for word in sys.argv[1:]]
+    words = [Path(word).stem for word in typed if word.endswith(".py")]
+    words += [f"{key}={Path(str(value)).name[:24]}" for key, value in settings if key in typed]
+    label = re.sub(r"[^\w=,.-]", "", ",".join(words), flags=re.ASCII)[:160] or "defaults"
+    return min(runs.glob(f"*-{digest}"), default=runs / f"{label}-{digest}")
+
+
+def digest_files(settings: list[tuple[str, Any]]) -> dict[str, str]:
+    """A hash of the names and sizes of the files that each setting names; `data` and `val_data` share one.
+
+    It holds no times, since a cluster copies its data anew for each job.
+    """
+    digests: dict = {}
+    for key, name in settings:
+        if key in ("init_from", "weights") or not isinstance(name, str) or not os.path.exists(name):
+            continue
+        root = Path(name)
+        paths = [root]
+        if root.is_dir():
+            paths = [path for folder in walk(root) for path in sorted(visible_entries(folder)[0])]
+        if Path.cwd().is_relative_to(root.resolve()):  # work in the data's folder leaves these there
+            paths = [path for path in paths if path.suffix not in (".py", ".pyc", ".log", ".out", ".err", ".jsonl")]
+        digest = digests.setdefault(key.removeprefix("val_"), hashlib.sha256())
+        for path in filter(Path.is_file, paths):  # a link may lead nowhere
+            digest.update(os.fsencode(f"{path.relative_to(root)} {path.stat().st_size}\n"))
+    return {key: digest.hexdigest() for key, digest in digests.items()}
+
+
+def only_checkpoint(runs: Path, out_dir: str, mode: str) -> str:
+    """For eval and predict without --ckpt: the only checkpoint that can be meant. It is never a guess."""
+    if out_dir:
+        return str(Path(out_dir, "best.pt"))
+    folders = sorted(path.parent for path in runs.glob("*/config.py"))
+    if not folders:
+        return "pretrained"
+    choices = [str(if_present(folder / "best.pt") or folder / "last.pt") for folder in folders]
+    settings = read_preset(str(folders[0] / "config.py"))
+    knows_your_data = settings.get("data") or settings.get("rig")
+    is_serious = choices[0].endswith("best.pt") and not settings.get("debug")
+    if len(choices) == 1 and is_serious and (knows_your_data or mode == "eval"):
+        return choices[0]
+    raise UserError("say which weights to use: " + " or ".join(f"--ckpt={name}" for name in ["pretrained", *choices]))
+
+
+@contextlib.contextmanager
+def opening_checkpoint(path: Path) -> Iterator[None]:
+    """Whatever is wrong with the file gets one line."""
+    try:
+        if zipfile.is_zipfile(path):  # torch wrote no archives before 1.6
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip():  # torch.load does not look at the checksums
+                    raise ValueError("damaged")
+        yield
+    except Exception as error:  # unpickling raises many kinds
+        cause = getattr(error, "strerror", None) or "it is damaged, or no checkpoint"
+        raise UserError(f"{path}: cannot be loaded ({cause})") from error
+
+
+def check_outside(output: str, *folders: str) -> None:
+    for folder in folders:
+        if folder and output and Path(output).resolve().is_relative_to(Path(folder).resolve()):
+            raise UserError(f"{output}: lies inside the data; choose another --output")
+
+
+def save_scores(folder: Path, items: list, rows: list[dict], facts: dict) -> None:
+    """What eval leaves in its --output beside the predictions: one line for each item."""
+    lines = [to_json({"name": item.name} | plain(row)) + "\n" for item, row in zip(items, rows)]
+    write_text(folder / "scores.jsonl", "".join(lines))
+
+
+def as_preset(settings: dict) -> str:
+    """A preset that repeats a run: in a folder of its own, and to its end."""
+    return "".join(f"{key} = {value!a}\n" for key, value in settings.items() if key not in ("out_dir", "max_minutes"))
+
+
+class Log(contextlib.AbstractContextManager):
+    """On rank 0: config.py and the source, and then the bar, metrics.jsonl, TensorBoard's events and preview.png."""
+
+    def __init__(self, out: Path, step: int, history: list, settings: dict, sources: dict, metric: str) -> None:
+        self.out = out
+        self.batch_size = settings["batch_size"]
+        self.board: Any = None
+        if is_first_rank():
+            write_text(out / "config.py", as_preset(settings))
+            self._copy_source(sources, step)
+            self._drop_rows_after(step, history)
+            self._open_board(step, settings, metric)
+        self.bar = progress(total=settings["max_steps"], initial=step)
+        self.recent: list[dict] = []  # the figures of each finite step since the last row
+        self.since = time.monotonic()
+
+    def _copy_source(self, sources: dict[str, bytes], step: int) -> None:
+        folder = self.out / "source"
+        if any((folder / name).exists() and (folder / name).read_bytes() != text for name, text in sources.items()):
+            folder = self.out / f"source-from-step-{step}"
+            say(f"the source has changed since this run began; the new one is kept in {folder}")
+        for name, text in sources.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(text)
+
+    def _drop_rows_after(self, step: int, history: list[dict]) -> None:
+        """A job that was killed has logged more than its checkpoint holds."""
+        scored = {row["step"] for row in history}
+        with (self.out / "metrics.jsonl").open("a+b") as file:
+            file.seek(0)
+            length = 0
+            for line in file:
+                row = json.loads(line) if line.endswith(b"\n") else {"step": math.inf}
+                if row["step"] > step or (row["split"] == "val" and row["step"] not in scored):
+                    break
+                length += len(line)
+            file.truncate(length)
+
+    def _open_board(self, step: int, settings: dict, metric: str) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+        from torch.utils.tensorboard.summary import hparams
+
+        self.board = SummaryWriter(str(self.out), purge_step=step + 1)
+        cells = {key: value if isinstance(value, (int, float)) else str(value) for key, value in settings.items()}
+        for summary in hparams(cells, {f"val/{metric}": 0}):  # add_hparams would start a second run beside this one
+            self.board.file_writer.add_summary(summary)
+
+    def add(self, figures: dict[str, float]) -> None:
+        self.bar.update()
+        if math.isfinite(sum(figures.values())):
+            self.recent.append(figures)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Time spent in here does not count against the speed of training."""
+        began = time.monotonic()
+        yield
+        self.since += time.monotonic() - began
+
+    def write_means(self, step: int, **others: float) -> None:
+        if self.recent:
+            means = {key: float(np.mean([row[key] for row in self.recent])) for key in self.recent[-1]}
+            means["samples_per_s"] = len(self.recent) * self.batch_size / (time.monotonic() - self.since)
+            self.write("train", step, means | others)
+            self.bar.set_postfix(loss=means["loss"], refresh=False)
+        self.recent = []
+        self.since = time.monotonic()
+
+    def write(self, split: str, step: int, values: dict, preview_rows: Sequence[np.ndarray] = ()) -> None:
+        if not self.board:
+            return
+        with (self.out / "metrics.jsonl").open("a") as file:
+            print(to_json({"step": step, "split": split} | values), file=file)
+        for key, value in values.items():
+            if isinstance(value, (int, float)):
+                self.board.add_scalar(f"{split}/{key}", value, step)
+        if preview_rows:
+            preview = stack_rows(preview_rows)
+            self.board.add_image("preview", preview, step, dataformats="HWC")
+            write_image(self.out / "preview.png", preview)
+        self.board.flush()
+
+    def __exit__(self, *_: object) -> None:
+        self.bar.close()
+        if self.board:
+            self.board.close()
+
+
+def meet_ranks(device: torch.device) -> dist.Store:
+    """Where the ranks leave their addresses. torchrun's store outlives a restart, so each start has its own keys.
+
+    Its count of restarts would not do, as only the machine that failed counts one. So rank 0 names the start, and tells
+    it to each rank that calls. The calls of ranks that have died go unconfirmed.
+    """
+    # Imported later, as an optimiser would, this keeps the process group in its default arguments. The group's threads
+    # would then outlive it, and now and then abort the process as Python exits.
+    import torch.distributed.nn  # noqa: F401
+
+    store, rank, world = next(dist.rendezvous("env://"))
+    start = uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"call/{rank}", start)
+        start = store.get(f"answer/{start}").decode()  # waits for it
+        store.add(f"confirmed/{start}", 1)
+    while rank == 0 and store.add(f"confirmed/{start}", 0) < world - 1:
+        for other in range(1, world):
+            caller = store.get(f"call/{other}").decode()
+            store.set(f"answer/{caller}", start)
+        time.sleep(0.05)
+    if store.compare_set(f"device/{start}", "", device.type).decode() != device.type:  # the first to come sets it
+        raise UserError("only some of the machines have a usable GPU for each rank; --device=cuda names the others")
+    return dist.PrefixStore(start, store)
+
+
+def point_to_gpu_preset(task: str, mode: str) -> None:
+    preset = f"config/{task}_gpu.py"
+    has_preset = any(word.endswith(".py") for word in sys.argv[1:])
+    if mode == "train" and not has_preset and (Path(__file__).parent / preset).exists():
+        say(f"the defaults are sized for a laptop; {preset} is made for GPUs")
+
+
+def _on_stop_signals(handler: Callable) -> None:
+    for number in STOP_SIGNALS:
+        under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+        if not under_nohup:
+            signal.signal(number, handler)
+
+
+def stop_on_signals() -> threading.Event:
+    stop = threading.Event()
+    _on_stop_signals(lambda *_: stop.set())
+    return stop
+
+
+def keep_freed_memory() -> None:
+    """Tell the C library not to hand memory back after each step: the page faults cost a quarter of a CPU step."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-3, 1 << 25)  # M_MMAP_THRESHOLD
+
+
+class Unbreakable:
+    """A stream for messages. If its reader goes away, as a closed terminal or pipe does, they go nowhere."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self.stream.write(text)
+            self.stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+
+
+def _report_thread_crash(crash: threading.ExceptHookArgs) -> None:
+    if not type(crash.thread).__module__.startswith("tensorboard"):  # its writer hands its error to our thread
+        threading.__excepthook__(crash)
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    """A script's whole life. What the user can mend ends it with one line, unless --debug is on."""
+    keep_freed_memory()
+    threading.excepthook = _report_thread_crash
+    _on_stop_signals(signal.default_int_handler)  # as Ctrl-C, so that partial files are removed
+    stderr: Any = Unbreakable(sys.stderr or io.StringIO())  # None if the process began without one
+    try:
+        with contextlib.redirect_stderr(stderr):
+            yield
+    except KeyboardInterrupt:
+        sys.exit("interrupted")
+    except Exception as error:
+        if torch.is_anomaly_enabled() or not one_line(error):
+            raise
+        sys.exit(f"error: {one_line(error)}")
+
+
+def one_line(error: Exception) -> str:
+    """The cause of an error in the user's terms. Empty for a bug, which keeps its traceback."""
+    text = str(error).strip().rpartition("UserError: ")[2]  # a loader worker's error comes wrapped in its traceback
+    first_line = text.partition("\n")[0]
+    if isinstance(error, (UserError, OSError)):
+        return first_line
+    is_runtime = isinstance(error, RuntimeError)
+    lacks_memory = re.search("out of memory|can't allocate memory|bad_alloc", text)
+    if isinstance(error, MemoryError) or (is_runtime and lacks_memory):
+        return "out of memory; use smaller pictures, tiles or batches (--grad_accum splits a batch)"
+    if is_runtime and "derivative for aten::grid_sampler_2d_backward" in text:
+        return f"torch {torch.__version__} cannot differentiate a warp twice; upgrade it, or leave out --second_order"
+    if is_runtime and "NCCL" in text:
+        return " ".join(text.partition("Exception raised from")[0].split())  # its cause comes on a later line
+    if is_runtime and "gloo" in text:
+        return f"lost contact with another rank ({first_line})"
+    return ""
 
 
 # ---- Harmonization
@@ -383,7 +821,7 @@ def small_photo(photo: Photo, size: int, as_published: bool = False) -> tuple:
     return tuple(None if part is None else shrink(part, size, as_published) for part in read_photo(photo))
 
 
-@cached
+@stored
 def invented_mask(photo: Photo, size: int, variant: int) -> np.ndarray:
     real, _, _ = small_photo(photo, size, False)
     return invent_mask(real, np.random.default_rng(variant))
@@ -487,7 +925,7 @@ def _region_survey(photo: Photo, cfg: CompositeSettings, rng: np.random.Generato
     return colours[::-1].copy(), np.float32(1) - area, None if features is None else features[::-1].copy(), None
 
 
-@cached
+@stored
 def _levels_and_kind(photo: Photo, size: int, dino_weights: str) -> tuple[np.ndarray, np.ndarray]:
     """An object's quantiles [16, 3], and a vector that is near those of like objects."""
     colours, _, features, _ = stored_survey(Photo("", "", photo.real, photo.mask), size, None, dino_weights)
@@ -639,7 +1077,7 @@ def read_covering_photo(path: Path, height: int, width: int) -> np.ndarray:
     return cover(read_image(path), height, width)
 
 
-@cached
+@stored
 def read_covering(source: Path | Clip | int, frame: int, height: int, width: int) -> np.ndarray:
     """A photo, a built-in scene or a frame of a clip, as uint8 [height, width, 3]."""
     if isinstance(source, Path):
@@ -894,14 +1332,14 @@ def find_clips(root: Path | None) -> tuple[list[Clip], list[Clip]]:
     return clips, []
 
 
-@cached
+@stored
 def scene_clip(seed: int, frames: range) -> np.ndarray:
     layers = make_scene(seed, 128)
     return np.stack([draw_scene(layers, 128, time - len(frames) / 2)[0] for time in frames])
 
 
 @functools.lru_cache(maxsize=1)
-def latest_piece(version: str, path: Path, stamp: int, count: int) -> np.ndarray:
+def latest_piece(version: tuple, path: Path, stamp: int, count: int) -> np.ndarray:
     """A sample's frames lie in one piece, which is decoded once for all of them."""
     return video_piece(path, stamp, count)
 
@@ -917,13 +1355,13 @@ def cached_image(path: Path, shrink: int = 1, levels: Levels | None = None) -> n
 
 
 @functools.lru_cache(maxsize=1024)
-def clip_levels(version: str, paths: tuple[Path, ...]) -> Levels | None:
+def clip_levels(version: tuple, paths: tuple[Path, ...]) -> Levels | None:
     """One scale for all frames of a clip that has more than 8 bits, so that it does not flicker."""
     return levels_of(paths)
 
 
 @functools.lru_cache(maxsize=1024)
-def _starts_deep(version: str, first: Path) -> bool:
+def _starts_deep(version: tuple, first: Path) -> bool:
     """Asked first, since even to look up `clip_levels` takes longer with every frame of the clip."""
     return is_deep(first)
 
@@ -1459,7 +1897,7 @@ def read_scaled(scene: Scene, categories: tuple, view: tuple, min_zoom: float) -
     return shrink_scene(image, label, to_cover_view / max(min_zoom, 0.1))
 
 
-@cached  # a small window should not cost the reading of a large field
+@recent  # a small window should not cost the reading of a large field
 @stored
 def read_at_scale(scene: Scene, categories: tuple, scale: float) -> tuple[np.ndarray, ...]:
     return shrink_scene(*read_scene(scene, categories), scale)
@@ -1514,7 +1952,6 @@ def draw_window(
     return resize(image, size[0], size[1]), *to_maps(ids, classes, crowd, categories)
 
 
-@cached
 @stored  # a run draws each view many times; 9 bytes a pixel
 def cached_view(
     scene: Scene,
@@ -1539,7 +1976,7 @@ def cached_view(
     return paste_objects(drawn, draw(donor or scene), rng, pasting) if pasting and rng.random() < 0.5 else drawn
 
 
-@cached
+@stored
 def cached_depths(*which: Any) -> np.ndarray:
     """Of the instances in `cached_view(*which)`."""
     return relative_depths(cached_view(*which)[2]).astype(np.float16)
@@ -1560,7 +1997,7 @@ def describe_image(scene: Scene, image: np.ndarray) -> dict:
 class RobotFrame(NamedTuple):
     name: str
     group: str
-    image: Path | int  # a number is a simulated shape
+    image: Path
     label: Path | None = None
     is_moss: bool = False  # in MoSS's layout: evenly spaced points, and the published crop
 
@@ -1619,14 +2056,10 @@ def robot_frames_in(folder: Path) -> list[RobotFrame]:
     return frames
 
 
-def simulated_frames(first_seed: int, count: int) -> list[RobotFrame]:
-    return [RobotFrame(str(seed), str(seed), seed) for seed in range(first_seed, first_seed + count)]
-
-
 def find_robot_frames(root: Path | None) -> tuple[list[RobotFrame], list[RobotFrame]]:
-    """Training and validation frames; with no folder, the simulator's."""
+    """Training and validation frames; with no folder, none."""
     if root is None:
-        return simulated_frames(TRAIN_SEED, 8000), simulated_frames(VAL_SEED, 500)
+        return [], []
     train_folder = child(root, "train")
     val_folder = child(root, "eval", "val", "test")
     if not train_folder and not val_folder:
@@ -1638,21 +2071,18 @@ def find_robot_frames(root: Path | None) -> tuple[list[RobotFrame], list[RobotFr
 
 def load_robot_frames(cfg: Any, renderings: int) -> tuple[list[RobotFrame], list]:
     """The labelled frames to train on, and the validation items: with no folder of them, so many renderings."""
-    frames, val = load_splits(find_robot_frames, cfg)
     if cfg.data:
-        return frames, val
-    if cfg.simulator == "plain":
-        return __getattr__("plain_frames")(frames, cfg), val
+        return load_splits(find_robot_frames, cfg)
     if cfg.val_data:
-        return [], val
+        others, val = find_splits(find_robot_frames, cfg.val_data, may_be_video=False)
+        say_found(cfg, [], val or others, "")
+        return [], val or others
     _, photos = find_backgrounds(cfg.backgrounds)
     return [], simulated_validation(photos, renderings)
 
 
 def read_curve_and_unit(frame: RobotFrame) -> tuple[np.ndarray, str]:
     """[CURVE_POINTS, 3], evenly spaced from base to tip, and its unit: "" if the file does not say."""
-    if isinstance(frame.image, int):
-        return __getattr__("random_robot")(frame.image), "m"
     if frame.label is None or not frame.label.is_file():
         raise BadFile(f"{frame.label}: the label of {frame.image} is missing")
     try:
@@ -1729,16 +2159,12 @@ def robot_view(
 
 @stored
 def read_view(frame: RobotFrame, crop: tuple, size: int, unfiltered: bool = False) -> np.ndarray:
-    if isinstance(frame.image, int):
-        rendering = __getattr__("render_robot")(read_label(frame, "auto"), 2 * size)  # twice as large, for smooth edges
-        return resize(rendering, size, size)
     return robot_view(read_image(frame.image), frame.image, crop, frame.is_moss, size, unfiltered)
 
 
 @stored
 def read_rig_view(frame: RobotFrame, crop: tuple, rig: Rig, size: int) -> np.ndarray:
     """The rig's crop of a labelled frame: [size, size, 3]."""
-    assert isinstance(frame.image, Path)
     image = read_image(frame.image)
     box = view_box(image, frame.image, crop, frame.is_moss, rig)
     if box is None:

@@ -16,7 +16,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, cast
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import data
-from configurator import RELEASE, UserError, moved_names
+from configurator import UserError
 from toolbox.alignment import SEARCH, align_photos
 from toolbox.backbones import BasicBlock, ConvNorm, Dino, MobileBlock, Residual, ResNet, UNet, frozen_dino
 from toolbox.colours import change_camera, draw_camera, masked_mean, raise_to, transfer_colours
@@ -49,13 +49,12 @@ from toolbox.interpolators import (
     PublishedSuperSloMo,
     PublishedVoxelFlow,
     adapted_parameters,
-    interpolator_from_authors,
     superslomo_loss,
     vgg_loss,
 )
 from toolbox.likeness import compare, gaussian_ssim, psnr_and_ssim
 from toolbox.messages import say, some, warn_on_rank_0, warn_once
-from toolbox.optim import Muon, copy_buffers, plateau_decay, restore_buffers, trained_beside
+from toolbox.optim import Muon, plateau_decay
 from toolbox.rig import (
     CURVE_POINTS,
     MOSS_CROP,
@@ -84,7 +83,7 @@ from toolbox.segments import (
     thing_flags,
 )
 from toolbox.simulator import grey_scene, paint_scene, paint_scenes, robot_in_cells, with_and_without_robot
-from toolbox.spino import SpinoNet, spino_from_authors
+from toolbox.spino import SpinoNet
 from toolbox.surveys import (
     LEVELS,
     LINE_DEPTHS,
@@ -113,17 +112,25 @@ from toolbox.tensors import (
     zeroed,
 )
 from toolbox.tiles import blend_tiles, equal_spans, in_tiles
-from toolbox.weights import adopt_weights, load_pretrained, load_weights, rename_by
-
-__getattr__ = moved_names(globals())  # names that now live in other files
+from toolbox.weights import load_pretrained, rename_by
 
 
-def from_authors(loaded: dict) -> dict:
-    """A published network's weight file as a checkpoint of ours. Anything else passes through."""
-    for read in (harmonizer_from_authors, _interp_from_authors, _mossnet_from_authors, _spino_checkpoint):
-        if checkpoint := read(loaded):
-            return checkpoint
-    return loaded
+def load_weights(model: nn.Module, state: dict, adopt: bool = False) -> None:
+    """Fill a model from a checkpoint. With `adopt` it is another run's: what it lacks keeps its first values.
+
+    A model with an `adopt` method then fits the weights to its own data first.
+    """
+    weights = state["model"]
+    if adopt and hasattr(model, "adopt"):
+        weights = cast(Any, model).adopt(weights, state["facts"])
+    own = model.state_dict()
+    misfits = [key for key in weights if key not in own or own[key].shape != weights[key].shape]
+    added = [key for key in own if key not in weights]
+    if misfits or (added and not adopt):
+        raise UserError(f"the checkpoint does not fit the model that these settings build, at {(misfits + added)[0]}")
+    model.load_state_dict(own | weights)
+    if added:
+        say(f"{len(added)} tensors are not in the checkpoint and start fresh: {added[0]}, ...")
 
 
 # ---- Harmonization: white-box filters, and networks that read their arguments off a composite
@@ -403,7 +410,7 @@ class PublishedHarmonizer(nn.Module):
         (4, 5, 2, 6, 192),
         (1, 3, 1, 6, 320),
     )
-    # Our name for each layer of timm's EfficientNet-B0, and of the authors' file. The first pattern that fits counts.
+    # Our name for each layer of timm's EfficientNet-B0. The first pattern that fits counts.
     TIMM_NAMES = (
         (r"^(blocks\.0\.0)\.bn1", r"\1.depthwise.norm"),  # the first block has no expansion, so its names differ
         (r"^(blocks\.0\.0)\.conv_pw", r"\1.project.conv"),
@@ -418,24 +425,6 @@ class PublishedHarmonizer(nn.Module):
         (r"bn2", "depthwise.norm"),
         (r"se\.conv_reduce", "squeeze"),
         (r"se\.conv_expand", "excite"),
-    )
-    AUTHORS_NAMES = (
-        (r"^_conv_(fg|bg)", r"stem_\1.conv"),
-        (r"^_bn_(fg|bg)", r"stem_\1.norm"),
-        (r"^_conv\.", "stem.conv."),
-        (r"^_bn\.", "stem.norm."),
-        (r"^_conv_head", "top.conv"),
-        (r"^_bn1", "top.norm"),
-        (r"_(expand|depthwise|project)_conv", r"\1.conv"),
-        (r"_bn0", "expand.norm"),
-        (r"_bn1", "depthwise.norm"),
-        (r"_bn2", "project.norm"),
-        (r"_se_reduce", "squeeze"),
-        (r"_se_expand", "excite"),
-        (r"^regressor\.f", "shared"),
-        (r"^regressor\.g", "first"),
-        (r"^regressor\.headers\.(\d)\.0", r"links.\1"),
-        (r"^regressor\.headers\.(\d)\.1", r"heads.\1"),
     )
 
     def __init__(self, weights: str = "", enhancer: bool = False) -> None:
@@ -484,22 +473,6 @@ class PublishedHarmonizer(nn.Module):
             state = link(torch.cat([shared, state], 1))
             arguments.append(head(state))
         return F.pad(torch.cat(arguments, 1), (len(FILTERS) - len(arguments), 0))
-
-
-def harmonizer_from_authors(loaded: dict) -> dict | None:
-    """The content of the authors' harmonizer.pth or enhancer.pth as a checkpoint of ours. None for anything else."""
-    is_enhancer = "backbone._conv.weight" in loaded
-    if "backbone._conv_fg.weight" not in loaded and not is_enhancer:
-        return None
-    counts = [stage[0] for stage in PublishedHarmonizer.STAGES]
-    blocks = [f"blocks.{stage}.{i}" for stage, count in enumerate(counts) for i in range(count)]  # their 0..15
-    weights = {}
-    for key, value in loaded.items():
-        name = re.sub(r"^_blocks\.(\d+)", lambda match: blocks[int(match[1])], key.removeprefix("backbone."))
-        if not name.startswith("_fc."):  # ImageNet's classifier
-            weights[rename_by(PublishedHarmonizer.AUTHORS_NAMES, name)] = value
-    config = {"model": "enhancer" if is_enhancer else "efficientnet", "size": 256, "enhancer": is_enhancer}
-    return {"format": 1, "task": "harmonizer", "step": 0, "config": config, "facts": {}, "model": weights}
 
 
 # ---- Homography. Every estimator maps (fixed, moving) to estimates of H, such that fixed(x) = moving(H x)
@@ -1359,34 +1332,6 @@ class PublishedCAIN(CAIN):
         return frame[..., top : top + height, left : left + width] + (means[:, :3] + means[:, 3:]) / 2
 
 
-def cain_from_authors(loaded: dict) -> dict | None:
-    """The file that CAIN's authors released, as a checkpoint of ours. None for any other file."""
-    theirs = loaded.get("state_dict")
-    if not isinstance(theirs, dict) or "module.encoder.interpolate.headConv.weight" not in theirs:
-        return None
-    with torch.device("meta"):  # only the names and shapes are wanted
-        ours = PublishedCAIN(32).state_dict()
-    if [tensor.numel() for tensor in theirs.values()] != [tensor.numel() for tensor in ours.values()]:
-        return None
-    weights = {}
-    for (name, own), tensor in zip(ours.items(), theirs.values()):  # the layers come in the same order
-        weights[name] = tensor.reshape(own.shape)  # their gates are 1x1 convolutions
-    return _backbone_checkpoint("cain", weights, authors_cain=True)
-
-
-def _interp_from_authors(loaded: dict) -> dict | None:
-    """The same for any published backbone."""
-    found = interpolator_from_authors(loaded)
-    return _backbone_checkpoint(*found, published_layers=True) if found else cain_from_authors(loaded)
-
-
-def _backbone_checkpoint(model: str, tensors: dict[str, Tensor], **settings: bool) -> dict:
-    config = {"model": model, "width": 32, **settings}
-    facts = {"trained_inner_steps": 0}
-    weights = {f"backbone.{name}": tensor for name, tensor in tensors.items()}
-    return {"format": 1, "task": "interp", "step": 0, "config": config, "facts": facts, "model": weights}
-
-
 def build_interpolator(cfg: Any) -> nn.Module:
     """The backbone that the script's Config names."""
     if cfg.model == "splat":
@@ -1395,8 +1340,6 @@ def build_interpolator(cfg: Any) -> nn.Module:
         return DAIN(cfg.width)
     if cfg.model == "cain":
         return PublishedCAIN(cfg.width) if cfg.authors_cain else CAIN(cfg.width)
-    if cfg.model == "motion" or not cfg.published_layers:
-        return __getattr__("former_backbone")(cfg.model, cfg.width, cfg.taps)
     if cfg.model == "sepconv":
         return PublishedSepConv(cfg.width, cfg.taps)
     kinds = {"voxelflow": PublishedVoxelFlow, "superslomo": PublishedSuperSloMo, "rrin": PublishedRRIN}
@@ -1474,7 +1417,7 @@ class Segmenter(nn.Module):
         self.tiled = facts.get("tiled", False)
         self.grey = facts.get("grey", False)
         self.skips_blank = facts.get("skips_blank", False)
-        self.thresholds = facts.get("thresholds", {})  # the same dict, so a checkpoint holds what is chosen later
+        self.thresholds = dict(facts.get("thresholds", {}))
 
     def adopt(self, weights: dict[str, Tensor], old_facts: dict) -> dict[str, Tensor]:
         """Another run's weights, for our classes: those of the same name keep theirs, and the others start fresh."""
@@ -1655,41 +1598,6 @@ class PublishedStudent(SpinoNet, Segmenter):
 
 
 AnyStage = Teacher | Student | PublishedStudent
-
-
-def _spino_checkpoint(loaded: dict) -> dict | None:
-    """An authors' student, or {"heads": [the contents of their two files of stage 1]}, as a checkpoint of ours."""
-    weights: dict[str, Tensor] = {}
-    for content in loaded.get("heads", [loaded]):
-        weights |= spino_from_authors(content) or {}
-    if not weights:
-        return None
-    config: dict = {"object_size": 0, "crop": 0}
-    if "semantic_head.semconv_guda.bias" in weights:
-        features = weights["semantic_head.upconvs_0.4.0.weight"].shape[1]
-        classes = len(weights["semantic_head.semconv_guda.bias"])
-        config |= {"stage": 2, "width": 16, "sigma": 8, "max_instances": 200, "min_area": 0.0}
-        config |= {"student": "decoders", "view": (504, 1008) if classes == 19 else (378, 1400)}
-        if "adapter.level_embed" in weights:
-            config |= {"student": "adapter", "view": (448, 896) if classes == 19 else (448, 1344)}
-    elif "semantic.first.weight" in weights and "boundary.first.weight" in weights:
-        features = weights["semantic.first.weight"].shape[1]
-        classes = len(weights["semantic.rest.4.bias"])
-        config |= {"semantic_widths": (300, 300, 200), "boundary_widths": (600, 600, 400), "detail": 0, "normed": False}
-        config |= {"scales": (1, 2, 3), "boundary_scales": (3, 4, 5), "interior": 0.93, "boundary_loss": "plain"}
-        config["view"] = (1008, 2016) if classes == 19 else (378, 1400)
-    else:
-        raise UserError("this is one of SPINO's two heads; docs/panoptic.md shows how to join them in one file")
-    sizes = {width: size for size, (width, _) in Dino.SIZES.items()}
-    if classes not in (19, 14) or features not in sizes:
-        raise UserError("of SPINO's files, only those for Cityscapes' 19 classes or KITTI-360's 14 can be read")
-    config["backbone"] = size = sizes[features]
-    backbone = Dino(size, "" if size == "tiny" else f"facebook/dinov2-{size}")
-    weights |= backbone.state_dict(prefix="backbone.")
-    categories = data.street_categories(data.CITYSCAPES if classes == 19 else data.KITTI_360)
-    facts = {"categories": [list(category) for category in categories]}
-    stamp = {"format": 1, "task": "panoptic", "release": RELEASE, "step": 0}
-    return stamp | {"config": config, "facts": facts, "model": weights}
 
 
 # From a picture of any size to its segments. The image is resized to the network's view, and its maps may be finer.
@@ -2077,17 +1985,6 @@ class CurveVoter(nn.Module):
 class MoSSNet(nn.Module):
     """The voter as published: its points are in metres, and u and v are those of the MoSS crop in its whole frame."""
 
-    AUTHORS_NAMES = (
-        (r"inc\.conv1", "entry.0"),
-        (r"inc\.conv2", "stem.0"),
-        (r"inc\.bn1", "stem.2"),
-        (r"inc\.conv3", "stem.3"),
-        (r"inc\.bn2", "stem.5"),
-        *((f"down{n + 1}", f"blocks.{n}") for n in range(4)),
-        *((f"up{n + 1}_{name}", f"decoders.{i}.blocks.{n}") for n in range(4) for i, name in enumerate("abc")),
-        *((f"outc_{name}", f"decoders.{i}.last") for i, name in enumerate("abc")),
-    )
-
     def __init__(self, voter: CurveVoter, size: int) -> None:
         super().__init__()
         self.voter = voter
@@ -2102,39 +1999,6 @@ class MoSSNet(nn.Module):
         planes = torch.cat([self.coordinates.expand(len(image), -1, -1, -1), image], 1)  # [B, 5, size, size]
         points, s, weight = self.voter.vote(planes.contiguous(memory_format=torch.channels_last))
         return self.voter.fit(points, s.sigmoid(), weight.sigmoid(), ridge=1e-8)
-
-
-@torch.no_grad()
-def _mossnet_from_authors(loaded: dict) -> dict | None:
-    """The content of the authors' model_best.pth.tar as a checkpoint of ours. None if it is something else."""
-    if "depth_net.inc.conv1.weight" not in loaded.get("model", ()):
-        return None
-    weights = {}
-    for key, value in loaded["model"].items():
-        name = key.removeprefix("depth_net.").replace(".net.", ".main.").replace(".downsample.", ".skip.")
-        weights[rename_by(MoSSNet.AUTHORS_NAMES, name)] = value
-    settings = {"width": 64, "degree": 4, "decoders": 3, "patch": 1, "vote_stride": 1}
-    net = MoSSNet(CurveVoter(**settings), 128).eval()
-    load_weights(net.voter, weights, "this MoSSNet checkpoint")
-
-    # The file does not say which set it learnt from, but MoSS-Real's robot lies along +x, and MoSS-Sim's along +z.
-    cpu = torch.device("cpu")
-    rendering = paint_scene(grey_scene(MOSS_RIG, 0, 128, np.random.default_rng(0)), cpu)
-    _, (weight, _, _, points) = net(to_tensor(rendering, cpu))
-    x, _, z = weight.flatten() @ points[0]
-    warn_on_rank_0(f"the authors' MoSSNet, whose answers lie along the axes of MoSS-{'Real' if x > z else 'Sim'}")
-    if x > z:
-        for parameter in net.voter.get_submodule("decoders.0.last").parameters():
-            parameter.copy_(parameter[[1, 2, 0]])  # as the labels are turned
-    return {
-        "format": 1,
-        "task": "shape",
-        "release": RELEASE,
-        "step": 0,
-        "config": settings | {"model": "mossnet", "size": 128, "passes": 0, "loss": "mse"},
-        "facts": facts_of_labels([straight_robot(MOSS_RIG)], is_moss=True),
-        "model": net.state_dict(prefix="net."),
-    }
 
 
 def strip_layer(inputs: int, outputs: int, kernel: int, stride: tuple[int, int], padding: tuple[int, int]) -> nn.Module:
@@ -2302,7 +2166,7 @@ class ShapeModel(nn.Module):
 
     def is_ok(self, reading: ShapeReading) -> bool:
         """Whether a batch's first curve is as long as the robot and, as far as the strips can tell, lies on it."""
-        shortest, longest = self.facts.get("lengths", [self.length, 1.3 * self.length])  # 0.1 kept only the mean curve
+        shortest, longest = self.facts["lengths"]
         length = curve_length(reading.curves[-1][0].cpu().numpy())
         possible = (1 - self.LENGTH_TOLERANCE) * shortest < length < (1 + self.LENGTH_TOLERANCE) * longest
         on_robot = not reading.strips or bool(reading.strips[-1].on_robot[0] > self.threshold)

@@ -23,9 +23,8 @@ import functools
 import io
 import math
 import os
-import threading
+import sys
 import time
-from collections.abc import Generator, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -34,15 +33,15 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from filelock import FileLock
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.utils.data import DataLoader, Dataset
 
 import configurator
 import data
+import migrate
 import models
 from configurator import Amount, Beta, Count, Share, UserError, Whole
-from data import gather, say
 
 TASK = "panoptic"
 BEST_METRIC = "pq"  # chooses best.pt
@@ -121,12 +120,13 @@ class Config:
     debug: bool = False  # anomaly detection, tracebacks and a short evaluation, in a run folder of its own
     # Operational
     mode: Literal["train", "eval", "predict"] = "train"  # eval and predict start from a checkpoint's settings
-    out_dir: str = ""  # empty: out/<script>/<changed settings>-<hash of settings and source>
-    ckpt: str = ""  # for eval and predict; empty: the newest best.pt
+    out_dir: str = ""  # empty: out/<script>/<presets and flags>-<hash of settings and source>
+    ckpt: str = ""  # for eval and predict: a file, or pretrained; empty: the only one that can be meant
     max_minutes: Amount = 0.0  # save and stop after this long; 0: no limit
     device: Literal["auto", "cpu", "cuda"] = "auto"  # auto: CUDA if every rank can have a GPU
     compile: bool = False  # torch.compile the training step
     num_workers: Whole = 0  # loader processes for each rank
+    cache_dir: str = ""  # keep decoded samples here, and empty it yourself; empty: they last for one job
     log_every: Whole = 50  # steps; 0: only at the end
     eval_every: Whole = 5000  # steps; 0: only at the end
     save_every: Whole = 500  # steps; 0: only with an evaluation or a stop
@@ -171,9 +171,6 @@ class TrainSet:
     tile_scale: float = 0.0  # the pixel scale of a small-object model; 0 for a scene model
     class_shares: np.ndarray | None = None  # [classes + 1] of the shots' pixels; the last is void
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.shots, self.pool, self.categories))
-
 
 def build_backbone(cfg: Config, pretrained: bool) -> Any:
     """A module that maps images [B, 3, H, W] to features [B, its `width`, h, w]."""
@@ -205,21 +202,23 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> Model:
     return model
 
 
-def load_data(cfg: Config) -> tuple[TrainSet, list[data.Scene], dict]:
+def load_data(cfg: Config, known: dict) -> tuple[TrainSet, list[data.Scene], dict]:
     """The training set, the validation items, and facts about the data that the model needs."""
     scenes, val = data.split_scenes(cfg)
     if cfg.mode != "train":
         return TrainSet([], [], ()), val, {}
     categories = tuple(data.read_categories(Path(cfg.data) if cfg.data else None))
     shots, pool = data.shots_and_pool(scenes, cfg)
-    say(f"{len(shots)} labelled and {len(pool)} pseudo-labelled images, {len(categories)} classes")
+    data.say(f"{len(shots)} labelled and {len(pool)} pseudo-labelled images, {len(categories)} classes")
 
     census = data.take_census(shots, categories)
     scale, tiled = choose_scale(census, categories, cfg)
     if tiled:
-        say(f"objects are about {census.diameter:.0f} pixels across: images are seen at {scale:.3g} times, in tiles")
+        data.say(
+            f"objects are about {census.diameter:.0f} pixels across: images are seen at {scale:.3g} times, in tiles"
+        )
     else:
-        say(f"images are seen whole, at about {scale:.3g} times their size")
+        data.say(f"images are seen whole, at about {scale:.3g} times their size")
     facts: dict = {"categories": [list(category) for category in categories], "pixel_scale": scale, "tiled": tiled}
     facts |= {"diameter": census.diameter, "thresholds": {}} | data.common_look(shots, categories)
     return TrainSet(shots, pool, categories, scale if tiled else 0, census.shares), val, facts
@@ -411,12 +410,12 @@ def semantic_weights(classes: np.ndarray, train_set: TrainSet, cfg: Config) -> n
     return weights.astype(np.float32)[classes]
 
 
-def choose_thresholds(model: Model, cfg: Config, device: torch.device) -> None:
-    """Give each threshold that is None the value that segments the shots best."""
+@torch.no_grad()
+def calibrate(model: Model, train_set: TrainSet, cfg: Config, device: torch.device) -> dict:
+    """Before each evaluation: give each threshold that is None the value that segments the shots best."""
     if None in (cfg.interior, cfg.min_confidence, cfg.min_area) and data.thing_flags(model.categories).any():
-        with contextlib.redirect_stderr(io.StringIO()):  # all that it says has been said
-            shots = load_data(cfg)[0].shots
-        models.fit_thresholds(model, data.read_scenes(shots, model.categories), cfg, device)
+        models.fit_thresholds(model, data.read_scenes(train_set.shots, model.categories), cfg, device)
+    return {"thresholds": data.plain(model.thresholds)}
 
 
 # ---- Evaluate
@@ -431,8 +430,6 @@ def score(
     model: Model, scene: data.Scene, index: int, cfg: Config, device: torch.device, loaded: tuple | None = None
 ) -> tuple[dict, list]:
     """The scores of one validation item, and its row of the preview."""
-    if cfg.mode == "train" and index == RANK:  # this rank's first item
-        choose_thresholds(model, cfg, device)
     image, truth = loaded or data.read_scene(scene, model.categories)
     bands = list(models.image_maps(model, image, cfg, device))
     guess, confidences = models.to_segments(model, bands, image.shape, cfg)
@@ -473,7 +470,7 @@ def save_scores(folder: Path, items: list, rows: list[dict], facts: dict) -> Non
     """Eval also leaves the summaries that predict does."""
     data.save_scores(folder, items, rows, facts)
     if (folder / "panoptic.json").exists():
-        say(f"replacing the earlier {folder / 'panoptic.json'} and segments.csv")
+        data.say(f"replacing the earlier {folder / 'panoptic.json'} and segments.csv")
     data.write_panoptic_summaries(folder, facts["categories"], rows)
 
 
@@ -504,272 +501,284 @@ def predict(model: Model, cfg: Config, facts: dict, device: torch.device) -> Non
     segment_files(functools.partial(find_objects, model, cfg), model, cfg, facts)
 
 
-# ---- Train: from here on, the five scripts are the same
+# ---- Train: from here on, all the scripts are the same
 
 RANK = int(os.environ.get("RANK", 0))  # torchrun sets these two
 WORLD = int(os.environ.get("WORLD_SIZE", 1))
-STOP = threading.Event()  # set by Ctrl-C and its like: finish the step, save and leave
-PATIENCE = 25  # steps in a row without a finite loss and gradient, before the run gives up
+RUNS = Path("out", Path(__file__).stem)
+SOURCES = data.loaded_sources(Path(__file__))  # this file, and the modules that it has imported
+PATIENCE = 25  # steps in a row with a NaN before the run gives up; float16's scaler needs up to 16 to find its range
 
 
-def train(cfg: Config, device: torch.device) -> dict:
-    """Train to cfg.max_steps, or until told to stop. Returns the last scores."""
+def train(given: dict, device: torch.device, cleanup: contextlib.ExitStack) -> dict:
+    """Train to max_steps, or until told to stop. `given` holds the command line's settings."""
+    cfg = Config(**given)
     deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
-    state = run.open(cfg)  # the last checkpoint in the run's folder; empty if the run is new
+    out, state = open_run(given, cleanup)  # the folder, and its last checkpoint: empty if the run is new
     step = state.get("step", 0)
     skipped = state.get("skipped", 0)
     history = state.get("history", [])  # one row for each evaluation
 
-    # Data and model.
-    train_set, val_items, facts = load_data(cfg)
-    facts = run.check_data(cfg, state, facts)
-    if not state:
-        run.check_validation(read_item, val_items, cfg, facts)
-    torch.manual_seed(cfg.seed)
-    model = build_model(cfg, facts, pretrained=not (state or cfg.init_from))
-    if state:
-        models.load_weights(model, state["model"], run.folder)
-    elif cfg.init_from:
-        models.adopt_weights(model, read_checkpoint(run.path_of(cfg.init_from)), cfg.init_from)
+    # A resumed run has its own settings, and a new one those of the network that it starts from.
+    start = state or (read_checkpoint(cfg.init_from) if cfg.init_from else {})
+    if start.get("retired"):
+        raise UserError(f"{out if state else cfg.init_from}: {start['retired']}")
+    inherited = {key: value for key, value in identity(start.get("config", {})) if state or key in MODEL_SETTINGS}
+    cfg = Config(**inherited | given)
 
-    # DDP and compile wrap the objective, so `model` stays the bare network that is scored and saved.
+    # Data. A bad validation file stops the run now, and not in an hour.
+    train_set, val_items, facts = load_data(cfg, start.get("facts", {}))
+    digests = data.digest_files(identity(asdict(cfg))) if RANK == 0 else {}
+    if state:
+        check_same_run(out, state, cfg, data.plain(facts), digests)
+    elif (cfg.data or cfg.val_data) and not cfg.debug:
+        data.check_files(functools.partial(read_item, cfg=cfg, facts=facts), val_items[RANK::WORLD], cfg.num_workers)
+    facts = state.get("facts", data.plain(facts))
+
+    # Model. DDP and compile wrap the objective, so `model` stays the bare network that is scored and saved.
+    torch.manual_seed(cfg.seed)
+    model = build_model(cfg, facts, pretrained=not start)
+    if start:
+        models.load_weights(model, start, adopt=not state)
     if device.type == "cuda" and WORLD > 1:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    objective: nn.Module = Objective(model, cfg).to(device)
-    extras = models.trained_beside(objective, model)  # such as a critic; mostly empty
-    if WORLD > 1:
-        objective = distribute(objective, device)
-    forward = torch.compile(objective) if cfg.compile else objective
+    objective = Objective(model, cfg).to(device)
+    if any(row["step"] == cfg.max_steps for row in history):
+        data.say(f"{out}: has finished, so it is only scored again")
+        return {"step": step} | evaluate(model, val_items, cfg, facts, device)[0] | {"out_dir": str(out)}
 
-    # Precision and optimiser. Each group follows the schedule at its own multiple of cfg.lr, unless it has "fixed_lr".
-    dtype = choose_dtype(cfg, device)
-    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)  # otherwise it does nothing
+    # Optimiser and precision. Each group follows the schedule at its own multiple of cfg.lr, unless it has "fixed_lr".
     optimizer = build_optimizer(model, cfg)
-    if list(extras.parameters()):
-        optimizer.add_param_group({"params": extras.parameters()})
+    owned = set(model.parameters())
+    if extras := [weight for weight in objective.parameters() if weight.requires_grad and weight not in owned]:
+        optimizer.add_param_group({"params": extras})  # such as a critic's
     multiples = [group["lr"] / (cfg.lr or 1) for group in optimizer.param_groups]
+    dtype = torch.float32 if cfg.dtype == "auto" else getattr(torch, cfg.dtype)
+    if cfg.dtype == "auto" and device.type == "cuda":
+        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)  # otherwise it does nothing
     if state:
-        models.load_weights(extras, state.get("extras", {}), run.folder)
+        objective.load_state_dict(state["extras"], strict=False)
         optimizer.load_state_dict(state["optimizer"])
         scaler.load_state_dict(state["scaler"] or scaler.state_dict())
-    size = sum(parameter.numel() for parameter in model.parameters())
-    say(f"{run.folder}: {size:,} parameters, {WORLD} rank(s), {device.type}, {dtype}")
+    ddp: Any = DDP(objective, gradient_as_bucket_view=True) if WORLD > 1 else objective
+    ddp.broadcast_buffers = False  # only evaluation reads BatchNorm's statistics
+    torch._functorch.config.backward_pass_autocast = "off"  # or compile would undo models.full_precision backwards
+    forward = torch.compile(ddp) if cfg.compile else ddp
 
-    def write(name: str) -> None:
-        checkpoint = {"step": step, "skipped": skipped, "config": asdict(cfg), "facts": facts}
-        checkpoint |= {"model": model.state_dict(), "extras": extras.state_dict()}
-        checkpoint |= {"optimizer": optimizer.state_dict(), "scaler": scaler.state_dict()}
-        with run.writing(name) as file:
-            torch.save(checkpoint | run.records(history), file)
+    def best_score() -> float | None:
+        scores = [row[BEST_METRIC] for row in history if math.isfinite(row[BEST_METRIC])]
+        return (max if HIGHER_IS_BETTER else min)(scores, default=None)
 
     def save(name: str) -> None:
-        gather(lambda: write(name) if RANK == 0 else None)  # so that a full disk stops every rank
+        if RANK > 0:
+            return
+        checkpoint = {"format": 1, "release": data.RELEASE, "task": TASK, "step": step, "config": asdict(cfg)}
+        checkpoint |= {"facts": facts, "model": model.state_dict()}
+        checkpoint["extras"] = {key: x for key, x in objective.state_dict().items() if not key.startswith("model.")}
+        checkpoint |= {"optimizer": optimizer.state_dict(), "scaler": scaler.state_dict(), "skipped": skipped}
+        checkpoint |= {"history": history, "best": best_score(), "digests": digests}
+        content = io.BytesIO()  # on a file, torch.save would report a full disk obscurely
+        torch.save(checkpoint, content)
+        data.write_bytes(out / name, content.getvalue())  # under another name, synced, and then renamed
 
-    data.on_stop_signals(lambda *_: STOP.set())
-    if not state:
-        save("last.pt")  # claims the folder
-    log = run.start_log(cfg, state)
-    batches = load_batches(train_set, cfg, step, device)
-    bar = data.progress(total=cfg.max_steps, initial=step)
-    statistics = models.copy_buffers(objective)  # BatchNorm's, as of the last update
+    def due(every: int) -> bool:
+        return step == cfg.max_steps or (step > 0 and every > 0 and step % every == 0)
+
+    stop = data.stop_on_signals()  # Ctrl-C and its like now finish the step, save and leave
+    sampler = functools.partial(make_sample, train_set, cfg)
+    batches = cleanup.enter_context(data.load_batches(sampler, cfg, step, device))
+    save("last.pt")
+    log = cleanup.enter_context(data.Log(out, step, history, asdict(cfg), SOURCES, BEST_METRIC))
+    size = sum(weight.numel() for weight in owned)
+    data.say(f"{out}: from step {step}, {size:,} parameters, {WORLD} rank(s), {device.type}, {dtype}")
     failures = 0  # steps in a row that met a NaN
-    updating = False
-    stopping = False
 
-    try:
-        while not stopping:
-            # Evaluate, unless the checkpoint that we resumed from already has this step's scores.
-            if due(step, cfg.eval_every, cfg) and not (history and history[-1]["step"] == step):
-                with log.paused():
-                    metrics, preview = evaluate(model, val_items, cfg, facts, device, deadline)
-                history.append({"step": step} | metrics)
-                log.write("val", step, metrics, preview)
-                if run.best_row(history) is history[-1]:
-                    save("best.pt")
-                save("last.pt")
-                say(f"step {step}: {BEST_METRIC} {metrics[BEST_METRIC]:.4g}")
-            if step == cfg.max_steps:
-                run.warn_if_no_better(history)
-                return history[-1]
+    while True:
+        # Evaluate, unless the checkpoint that we resumed from already has this step's scores.
+        if due(cfg.eval_every) and not any(row["step"] == step for row in history):
+            with log.paused():
+                for buffer in model.buffers() if WORLD > 1 else ():
+                    dist.broadcast(buffer, 0)  # score the BatchNorm statistics that are saved
+                facts |= calibrate(model.eval(), train_set, cfg, device)
+                metrics, preview = evaluate(model, val_items, cfg, facts, device)
+                model.train()
+            log.write("val", step, metrics, preview)
+            earlier_best = best_score()
+            history.append({"step": step} | metrics)
+            if best_score() != earlier_best:
+                save("best.pt")
+            save("last.pt")
+        if step == cfg.max_steps:
+            return history[-1] | {"out_dir": str(out)}
 
-            # This step's data, seed and learning rate. All three follow from `step`, so a resume is exact.
-            micro_batches = [next(batches) for _ in range(cfg.grad_accum)]
-            began = time.monotonic()
-            torch.manual_seed(hash((cfg.seed, step, RANK)) % 2**32)  # for dropout
-            settings = schedule(step, cfg, history)
-            for group, multiple in zip(optimizer.param_groups, multiples):
-                if not group.get("fixed_lr"):
-                    group.update(settings, lr=settings["lr"] * multiple)
+        # This step's data, seed and learning rate. All three follow from `step`, so a resume is exact.
+        micro_batches = [next(batches) for _ in range(cfg.grad_accum)]
+        torch.manual_seed(hash((cfg.seed, step, RANK)) % 2**32)  # for dropout
+        settings = schedule(step, cfg, history)
+        for group, multiple in zip(optimizer.param_groups, multiples):
+            if not group.get("fixed_lr"):
+                group.update(settings, lr=settings["lr"] * multiple)
 
-            # Forward and backward.
-            totals: dict[str, Tensor] = {}
-            for batch in micro_batches:
-                if isinstance(objective, DDP):
-                    objective.require_backward_grad_sync = batch is micro_batches[-1]  # average once a step
-                with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                    terms = forward(batch)
-                scaler.scale(terms["loss"] / cfg.grad_accum).backward()
-                for name, term in terms.items():
-                    totals[name] = totals.get(name, 0) + term.detach().float() / cfg.grad_accum
-            scaler.unscale_(optimizer)
-            totals["grad_norm"] = nn.utils.clip_grad_norm_(objective.parameters(), cfg.grad_clip or math.inf)
+        # Forward and backward.
+        statistics = [buffer.clone() for buffer in objective.buffers()]  # BatchNorm's, which a NaN would ruin
+        totals: dict[str, Tensor] = {}
+        for batch in micro_batches:
+            ddp.require_backward_grad_sync = batch is micro_batches[-1]  # average over the ranks once a step
+            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                terms = forward(batch)
+            scaler.scale(terms["loss"] / cfg.grad_accum).backward()
+            for name, term in terms.items():
+                totals[name] = totals.get(name, 0) + term.detach().float() / cfg.grad_accum
+        scaler.unscale_(optimizer)
+        totals["grad_norm"] = nn.utils.clip_grad_norm_(objective.parameters(), cfg.grad_clip or math.inf)
 
-            # The ranks agree on the figures and on whether to stop. This is the step's one wait for the device.
-            totals["stop"] = torch.full((), float(should_stop(deadline)), device=device)
-            figures = mean_over_ranks(totals)
-            stopping = figures.pop("stop") > 0
+        # The ranks agree on the figures and on whether to stop. This is the step's one wait for the device.
+        totals["stop"] = torch.full((), float(stop.is_set() or time.monotonic() > deadline), device=device)
+        means = torch.stack(list(totals.values())) / WORLD
+        if WORLD > 1:
+            dist.all_reduce(means)
+        figures = dict(zip(totals, means.tolist()))
+        stopping = figures.pop("stop") > 0
 
-            # Update the weights, or skip the step on every rank if any of them met a NaN.
-            updating = True
-            if math.isfinite(sum(figures.values())):
-                optimizer.step()
-                statistics = models.copy_buffers(objective)
-                failures = 0
-            else:
-                models.restore_buffers(objective, statistics)
-                overflow = math.isfinite(figures["loss"]) and scaler.get_scale() > 1  # the scaler is finding its range
-                if not overflow:
-                    failures += 1
-                    skipped += 1
-            scaler.update()
-            optimizer.zero_grad()
-            step += 1
-            updating = False
-            if failures == PATIENCE or skipped == cfg.max_steps:
-                raise UserError(f"no finite loss and gradient since step {step - failures}; try a lower --lr")
+        # Update the weights, or skip the step on every rank if any of them met a NaN.
+        if math.isfinite(sum(figures.values())):
+            optimizer.step()
+            failures = 0
+        else:
+            for buffer, before in zip(objective.buffers(), statistics):
+                buffer.copy_(before)
+            failures += 1
+            skipped += 1
+        scaler.update()
+        optimizer.zero_grad()
+        step += 1
+        if failures == min(PATIENCE, cfg.max_steps):
+            raise UserError(f"no finite loss since step {step - failures}; resume with a lower --lr, --out_dir={out}")
 
-            # Log and save. An evaluation may be cut short, so a save also comes before each.
-            bar.update()
-            log.add(figures, began)
-            if due(step, cfg.log_every, cfg) and (means := log.means()):
-                log.write("train", step, means | {"lr": optimizer.param_groups[0]["lr"], "skipped": skipped})
-                bar.set_postfix(loss=means["loss"], refresh=False)
-            keep = cfg.keep_every and step % cfg.keep_every == 0
-            if keep:
-                save(f"step_{step:07}.pt")
-            if keep or stopping or due(step, cfg.save_every, cfg) or due(step, cfg.eval_every, cfg):
-                save("last.pt")
-    except KeyboardInterrupt:
-        say("the evaluation was cut short, and will start again")
-    except Exception:
-        # Save the finished steps, but never half of one. NCCL, unlike gloo, leaves rank 0 waiting for a failed rank.
-        if not updating and skipped < cfg.max_steps and (RANK == 0 or device.type == "cuda"):
-            with contextlib.suppress(Exception):  # if this fails too, the first error is the one to show
-                models.restore_buffers(objective, statistics)
-                write("last.pt")
-                say(f"saved step {step}; the same command resumes")
-        raise
-    finally:
-        batches.close()
-        bar.close()
-        log.close()
-        run.close()
-    say(f"stopped at step {step}; the same command resumes")
-    return {"step": step, "stopped": True}
-
-
-def due(step: int, every: int, cfg: Config) -> bool:
-    """True every so many steps (0: never), and at the last one."""
-    return step == cfg.max_steps or (step > 0 and every > 0 and step % every == 0)
-
-
-def should_stop(deadline: float) -> bool:
-    return STOP.is_set() or time.monotonic() > deadline
-
-
-class Samples(Dataset):
-    """Sample i of a run is a function of the seed and i alone, whatever the ranks, workers and restarts."""
-
-    def __init__(self, train_set: Any, cfg: Config) -> None:
-        self.train_set = train_set
-        self.cfg = cfg
-
-    def __getitem__(self, index: int) -> dict:
-        rng = np.random.default_rng([self.cfg.seed, index])
-        step, position = divmod(index, self.cfg.batch_size)
-        for _ in range(200):  # after an unreadable file, draw again
-            try:
-                return make_sample(self.train_set, self.cfg, step, position, rng)
-            except data.BadFile as error:
-                data.warn_once(f"left out: {error}")
-        raise UserError(f"{self.cfg.data}: hardly any training file can be read")
-
-
-def load_batches(train_set: Any, cfg: Config, first_step: int, device: torch.device) -> Generator[dict]:
-    """This rank's micro-batches from `first_step` on: of every WORLD in a row, it takes the RANK-th."""
-    size = cfg.batch_size // (WORLD * cfg.grad_accum)
-    starts = range(first_step * cfg.batch_size + RANK * size, cfg.max_steps * cfg.batch_size, WORLD * size)
-    loader = DataLoader(
-        Samples(train_set, cfg),
-        batch_sampler=(list(range(start, start + size)) for start in starts),
-        num_workers=cfg.num_workers,
-        pin_memory=device.type == "cuda",
-        worker_init_fn=data.ignore_signals,  # the rank must outlive a signal to save, and so must its loader
-    )
-    batches = iter(loader)
-    try:
-        for batch in batches:
-            yield {key: x.to(device, non_blocking=True) if torch.is_tensor(x) else x for key, x in batch.items()}
-    finally:
-        if hasattr(batches, "_shutdown_workers"):
-            batches._shutdown_workers()  # they ignore SIGTERM, so an exit would wait for them for ever
-
-
-def evaluate(
-    model: nn.Module, items: list, cfg: Config, facts: dict, device: torch.device, deadline: float = math.inf
-) -> tuple[dict, np.ndarray]:
-    """The metrics of the validation items, in float32, and a preview. Each rank scores its share."""
-    if cfg.debug:
-        items = items[:8]
-    if WORLD > 1:
-        for buffer in model.buffers():
-            dist.broadcast(buffer, 0)  # score the BatchNorm statistics that are saved
-    model.eval()
-    allow_tf32(False)
-    scored = data.interleave(gather(score_share, model, items, cfg, facts, device, deadline))
-    allow_tf32(cfg.mode == "train")
-    model.train()
-
-    rows = [row for row, _ in scored]
-    if cfg.mode == "eval" and cfg.output and RANK == 0:
-        save_scores(Path(cfg.output), items, rows, facts)
-    metrics = data.plain(summarize(rows, facts))
-    has_sound_weights = all(parameter.isfinite().all() for parameter in model.parameters())
-    if not has_sound_weights or not math.isfinite(metrics.get("val_loss", 0)):
-        metrics[BEST_METRIC] = math.nan  # NaN answers, once rounded to pixels or labels, would still get a score
-    return metrics, data.stack_rows([picture for _, picture in scored if picture is not None])
+        # Log and save. A save comes before each evaluation, so a kill during one loses nothing.
+        log.add(figures)
+        if due(cfg.log_every):
+            log.write_means(step, lr=optimizer.param_groups[0]["lr"], skipped=skipped)
+        if cfg.keep_every and step % cfg.keep_every == 0:
+            save(f"step_{step:07}.pt")
+        if stopping or due(cfg.save_every) or due(cfg.eval_every):
+            save("last.pt")
+        if stopping:
+            return {"step": step, "stopped": True}
 
 
 @torch.no_grad()
-def score_share(model: Any, items: list, cfg: Config, facts: dict, device: torch.device, deadline: float) -> list:
-    preview_every = math.ceil(len(items) / 6)  # the preview has six rows
-    share = []
-    for i, loaded in run.read_share(read_item, items, cfg, facts):
-        if should_stop(deadline):
-            raise KeyboardInterrupt
-        if isinstance(loaded, data.BadFile):
-            raise loaded
-        row, pictures = score(model, items[i], i, cfg, device, loaded)
-        share.append((row, data.picture_row(pictures) if i % preview_every == 0 else None))
-    return share
+def evaluate(model: Any, items: list, cfg: Config, facts: dict, device: torch.device) -> tuple[dict, list]:
+    """The metrics of the validation items, in float32, and six rows of pictures. Each rank scores its share."""
+    model.eval()
+    items = items[:8] if cfg.debug else items
+    preview_every = math.ceil(len(items) / 6)
+    share = {}
+    read = functools.partial(read_item, cfg=cfg, facts=facts)
+    with data.read_ahead(read, items[RANK::WORLD], cfg.num_workers) as contents:
+        for loaded, i in zip(contents, range(RANK, len(items), WORLD)):
+            row, pictures = score(model, items[i], i, cfg, device, loaded)
+            share[i] = row, data.picture_row(pictures) if i % preview_every == 0 else None
+    shares = [share] * WORLD
+    if WORLD > 1:
+        dist.all_gather_object(shares, share)
+    rows, previews = map(list, zip(*(shares[i % WORLD][i] for i in range(len(items)))))
+
+    if cfg.mode == "eval" and cfg.output and RANK == 0:
+        save_scores(Path(cfg.output), items, rows, facts)
+    metrics = data.plain(summarize(rows, facts))
+    has_sound_weights = all(weight.isfinite().all() for weight in model.parameters())
+    if not has_sound_weights or not math.isfinite(metrics.get("val_loss", 0)):
+        metrics[BEST_METRIC] = math.nan  # NaN answers, once rounded to pixels or labels, would still get a score
+    return metrics, previews[::preview_every]
 
 
-# ---- Devices and ranks
+def identity(settings: dict) -> list[tuple[str, Any]]:
+    """Those of the settings that make a run what it is."""
+    return [(key, value) for key, value in sorted(settings.items()) if key in vars(Config()).keys() - OPERATIONAL]
+
+
+def open_run(given: dict, cleanup: contextlib.ExitStack) -> tuple[Path, dict]:
+    """Rank 0 locks the run's folder, and sends its last checkpoint to the others."""
+    cfg = Config(**given)
+    out = data.name_run(RUNS, identity(given), SOURCES)  # so the same command resumes, and an edit starts afresh
+    if cfg.out_dir:
+        out = Path(cfg.out_dir, "debug" if cfg.debug else "")
+    found: list[dict] = [{}]
+    if RANK == 0:
+        try:
+            cleanup.enter_context(FileLock(out / ".lock", timeout=0))
+        except TimeoutError as error:
+            raise UserError(f"{out}: another run is using it; stop that, or choose another --out_dir") from error
+        if (out / "last.pt").exists():
+            found = [read_checkpoint(out / "last.pt")]
+        elif any((out / name).exists() for name in ("best.pt", "config.py", "metrics.jsonl", "source")):
+            raise UserError(f"{out}: holds a run's files but no last.pt; choose another --out_dir")
+    cleanup.enter_context(data.sample_cache(out, cfg.cache_dir))
+    if WORLD > 1:
+        dist.broadcast_object_list(found)
+    never_began = found[0].get("step") == 0 and "optimizer" in found[0]  # so mended data or settings are welcome
+    return out, {} if never_began else found[0]
+
+
+def check_same_run(out: Path, state: dict, cfg: Config, facts: dict, digests: dict) -> None:
+    """A run goes on only as it began. Its length may change, and the rate of the steps that are left."""
+    if "optimizer" not in state:
+        raise UserError(f"{out / 'last.pt'}: lacks the optimiser's state, so it cannot resume; use it as --init_from")
+    if state["step"] > cfg.max_steps:
+        raise UserError(f"{out}: is at step {state['step']}, past --max_steps={cfg.max_steps}")
+    may_change = {"max_steps", "lr"} if state["step"] < cfg.max_steps else {"max_steps"}
+    settings = [(key, value) for key, value in identity(state["config"]) if key not in may_change]
+    changes = [f"{key}={value!r}" for key, value in settings if getattr(cfg, key) != value]
+    changes += [f"other files in --{key}" for key in digests if state["digests"].get(key, digests[key]) != digests[key]]
+    changes += [f"other {key}" for key in FIXED_FACTS if data.plain(state["facts"].get(key)) != facts.get(key)]
+    if changes:
+        raise UserError(f"{out}: holds a run with {', '.join(changes)}; choose another --out_dir")
+
+
+def read_checkpoint(name: str | Path) -> dict:
+    path = Path(models.__file__).parent / f"weights/{TASK}.pt" if name == "pretrained" else Path(name)
+    with data.opening_checkpoint(path):
+        state = dict(torch.load(path, map_location="cpu", weights_only=True))
+    return migrate.upgrade(state, TASK, path)
+
+
+def restore(state: dict, given: dict, device: str | torch.device) -> tuple[Any, Config]:
+    """A checkpoint's model, ready to answer, and its settings under those that were given."""
+    torch.backends.cudnn.allow_tf32 = False  # as in set_up_device
+    dropped = {"debug", "val_data"} if "data" in given else {"debug"}  # new data has a new validation set
+    inherited = {key: value for key, value in identity(state["config"]) if key not in dropped}
+    cfg = Config(**inherited | given)
+    model = state["network"]() if "network" in state else build_model(cfg, state["facts"], pretrained=False)
+    models.load_weights(model, state)
+    return model.to(device).eval(), cfg
+
+
+def load(ckpt: str | Path = "pretrained", device: str = "cpu", **settings: object) -> tuple[Any, Config]:
+    """For use from Python: the model and the settings of a checkpoint, as predict has them."""
+    return restore(read_checkpoint(ckpt), settings | {"mode": "predict"}, device)
 
 
 def set_up_device(cfg: Config) -> torch.device:
     """Choose this rank's device, and join the other ranks."""
-    store = data.meet_ranks() if WORLD > 1 else None
+    torch.backends.cudnn.allow_tf32 = False  # TF32 keeps 10 of float32's 23 bits: too few for geometry and scores
+    torch.backends.cudnn.benchmark = cfg.mode == "train"
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     device = torch.device("cpu")
-    if data.takes_cuda(cfg, TASK, store):  # if not, it says why
+    if cfg.device != "cpu" and gpus >= ranks_here:
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
-        allow_tf32(cfg.mode == "train")
-        torch.backends.cudnn.benchmark = cfg.mode == "train"
+        data.point_to_gpu_preset(TASK, cfg.mode)
+    elif cfg.device == "cuda":
+        raise UserError(f"--device=cuda needs a GPU for each rank: {gpus} usable for {ranks_here}")
+    elif cfg.device == "auto":
+        data.say(f"using the CPU: {gpus} usable GPU(s) for {ranks_here} rank(s)")
     if WORLD > 1:
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
-            store=store,
+            store=data.meet_ranks(device),
             rank=RANK,
             world_size=WORLD,
             device_id=device if device.type == "cuda" else None,
@@ -778,99 +787,38 @@ def set_up_device(cfg: Config) -> torch.device:
     return device
 
 
-def allow_tf32(allowed: bool) -> None:
-    """TF32 keeps 10 of float32's 23 bits on a GPU: enough to train, but not to score."""
-    torch.backends.cuda.matmul.allow_tf32 = allowed
-    torch.backends.cudnn.allow_tf32 = allowed
-
-
-def choose_dtype(cfg: Config, device: torch.device) -> torch.dtype:
-    if cfg.dtype != "auto":
-        return getattr(torch, cfg.dtype)
-    if device.type == "cpu":
-        return torch.float32
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-
-
-def distribute(objective: nn.Module, device: torch.device) -> nn.Module:
-    """Wrap the objective so that its backward pass averages the gradients over the ranks."""
-    wrapped = DDP(objective, gradient_as_bucket_view=True)
-    wrapped.broadcast_buffers = False  # only evaluation reads BatchNorm's statistics, and it sends them itself
-    if device.type == "cpu" and WORLD > 2:  # a sum of two has no order
-        wrapped.register_comm_hook(None, mean_in_rank_order)
-    return wrapped
-
-
-def mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """DDP regroups its buckets after a start, which reorders an all-reduce's sums. This keeps a resume exact."""
-    parts = [torch.empty_like(bucket.buffer()) for _ in range(WORLD)]
-    dist.all_gather(parts, bucket.buffer())
-    result: torch.futures.Future[Tensor] = torch.futures.Future()
-    result.set_result(functools.reduce(torch.add, parts) / WORLD)
-    return result
-
-
-def mean_over_ranks(scalars: dict[str, Tensor]) -> dict[str, float]:
-    means = torch.stack(list(scalars.values())) / WORLD
-    if WORLD > 1:
-        dist.all_reduce(means)
-    return dict(zip(scalars, means.tolist()))
-
-
-# ---- Checkpoints and the command line
-
-
-def read_checkpoint(path: Path) -> dict:
-    with run.reading(path):
-        state = dict(torch.load(path, map_location="cpu", weights_only=True))
-    return run.complete(models.from_authors(state), path)
-
-
-def restore(state: dict, path: Path, given: dict, device: torch.device) -> tuple[Any, Config]:
-    """A checkpoint's model, ready to answer, and its settings under those that were given."""
-    cfg = run.settings_of(state, given)
-    model = build_model(cfg, state["facts"], pretrained=False).to(device).eval()
-    models.load_weights(model, state["model"], path)
-    allow_tf32(False)
-    return model, cfg
-
-
-def load(ckpt: str | Path = "pretrained", device: str = "cpu", **settings: object) -> tuple[Any, Config]:
-    """For use from Python: the model and the settings of a checkpoint, as predict has them."""
-    path = run.path_of(ckpt)
-    return restore(read_checkpoint(path), path, settings | {"mode": "predict"}, torch.device(device))
-
-
-def eval_or_predict(given: dict, device: torch.device) -> dict | None:
-    path, state = run.choose_checkpoint(Config(**given))
-    model, cfg = restore(state, path, given, device)
-    if cfg.mode == "predict":
-        with torch.no_grad(), run.predicting(cfg):
-            predict(model, cfg, state["facts"], device)
-        return None
-    deadline = time.monotonic() + 60 * (cfg.max_minutes or math.inf)
-    _, items, _ = load_data(cfg)
-    run.check_validation(read_item, items, cfg, state["facts"])
-    metrics, _ = evaluate(model, items, cfg, state["facts"], device, deadline)
-    return {"step": state["step"]} | metrics
-
-
 def main() -> None:
-    with run.from_command_line() as cfg:
-        device = set_up_device(cfg)
+    with data.plain_errors(), contextlib.ExitStack() as cleanup:
+        given = configurator.parse(Config, sys.argv[1:])
+        cfg = Config(**given)
         torch.set_anomaly_enabled(cfg.debug)
-        result = train(cfg, device) if cfg.mode == "train" else eval_or_predict(run.given, device)
-        run.report(cfg, result)
-    if WORLD > 1:
-        dist.barrier()
-        dist.destroy_process_group()  # not after an error: NCCL would wait for the other ranks
+        if cfg.mode == "predict" and not cfg.output:
+            raise UserError("predict needs --output=FOLDER")
+        device = set_up_device(cfg)
+        result = {}
+        if cfg.mode == "train":
+            result = train(given, device, cleanup)
+        else:
+            name = cfg.ckpt or data.only_checkpoint(RUNS, cfg.out_dir, cfg.mode)
+            state = read_checkpoint(name)
+            data.say(f"using {name}, step {state['step']}")
+            model, cfg = restore(state, given, device)
+        if cfg.mode == "eval":
+            data.check_outside(cfg.output, cfg.data, cfg.val_data)
+            _, items, _ = load_data(cfg, state["facts"])
+            result = {"step": state["step"]} | evaluate(model, items, cfg, state["facts"], device)[0]
+        if cfg.mode == "predict":
+            with torch.no_grad():
+                predict(model, cfg, state["facts"], device)
+            data.say(f"wrote {cfg.output}")
+        if result and RANK == 0:
+            print(data.to_json(result))
+        if not math.isfinite(result.get(BEST_METRIC, 0)):
+            raise UserError(f"the model's {BEST_METRIC} is nan; try a lower --lr or --dtype=float32")
+        if WORLD > 1:
+            dist.barrier()
+            dist.destroy_process_group()  # not after an error: NCCL would wait for the other ranks
 
-
-# The run's folder, name, lock and records, and the choice of a checkpoint.
-run = data.Run(
-    __file__, Config, TASK, BEST_METRIC, HIGHER_IS_BETTER, OPERATIONAL, MODEL_SETTINGS, FIXED_FACTS, read_checkpoint
-)
-__getattr__ = configurator.moved_names(globals())  # names that now live in other files
 
 if __name__ == "__main__":
     main()

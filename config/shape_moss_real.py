@@ -1,6 +1,5 @@
 # The published network and recipe (Shentu et al., 2024) for MoSS-Real: 150 epochs of 10,500 frames.
 model = "voting"
-simulator = "plain"
 width = 64
 decoders = 3
 patch = 1

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.distributed as dist
 
 from configurator import UserError
+from data import attempt, one_line, until_bad_file
 from toolbox.files import (
     IMAGE_SUFFIXES,
     UNREAD_SUFFIXES,
@@ -24,8 +26,6 @@ from toolbox.files import (
     warn_of_skipped,
 )
 from toolbox.messages import is_first_rank, progress, say
-from toolbox.process import one_line
-from toolbox.ranks import attempt, gather, interleave, own_share, report_bad_files
 from toolbox.video import is_video
 
 T = TypeVar("T")
@@ -134,6 +134,12 @@ def attempt_each(jobs: list, work: Callable[[Any], T]) -> list[T | BadFile]:
     return [attempt(work, job) for job in (progress(jobs, unit="file") if len(jobs) > 1 else jobs)]
 
 
+def report_bad_files(outcomes: list) -> None:
+    """Name every bad file among the outcomes, and then fail."""
+    if is_first_rank():
+        list(until_bad_file(outcomes, len(outcomes)))
+
+
 def predict_all(
     jobs: list[Job],
     work: Callable[[Job], T],
@@ -141,8 +147,15 @@ def predict_all(
     summaries: Sequence[Path] = (),
 ) -> None:
     """Do each job on one of the ranks. `finish` then gets the results, and writes the `summaries`."""
-    gather(prepare_outputs, jobs, summaries)
-    outcomes = interleave(gather(attempt_each, own_share(jobs), work))
+    prepare_outputs(jobs, summaries)
+    if dist.is_initialized():
+        ranks = dist.get_world_size()
+        shares: list = [None] * ranks
+        dist.barrier()  # rank 0 may yet refuse
+        dist.all_gather_object(shares, attempt_each(jobs[dist.get_rank() :: ranks], work))
+        outcomes = [shares[i % ranks][i // ranks] for i in range(len(jobs))]
+    else:
+        outcomes = attempt_each(jobs, work)
     results = [outcome for outcome in outcomes if not isinstance(outcome, BadFile)]
     if finish and results and is_first_rank():
         finish(results)

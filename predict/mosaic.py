@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from configurator import UserError
-from predict.jobs import Job, list_inputs, prepare_outputs
+from data import attempt
+from predict.jobs import Job, list_inputs, prepare_outputs, report_bad_files
 from toolbox.files import BadFile, write_json
 from toolbox.geometry import Pyramid, draw_in_pieces, equations, project, shared_points, view_at
 from toolbox.images import read_alpha, read_image, write_image
 from toolbox.messages import counted, is_first_rank, progress, say, some, warn_once
-from toolbox.ranks import attempt, gather, report_bad_files
 from toolbox.tensors import constant, pixel_grid
 
 CANVAS_PIXELS = 50_000_000
@@ -207,4 +207,5 @@ def _join(register: Callable, device: torch.device, source: str, output: str) ->
 
 def write_mosaic(register: Callable, device: torch.device, source: str, output: str) -> None:
     """Write mosaic.png, and each photo's matrix to it. register(image, target) gives the script's Alignment."""
-    gather(lambda: _join(register, device, source, output) if is_first_rank() else None)
+    if is_first_rank():
+        _join(register, device, source, output)

@@ -6,7 +6,6 @@ import torch
 from helpers import SCRIPTS, Script
 from tiny_data import write_tiny_data
 
-import data
 from toolbox.messages import warn_once
 
 os.environ["OMP_NUM_THREADS"] = "1"  # sums depend on the number of threads
@@ -15,11 +14,9 @@ gc.set_threshold(100_000)  # as in startup/sitecustomize.py
 
 
 @pytest.fixture(autouse=True)
-def fresh_start(tmp_path, tmp_path_factory, monkeypatch):
+def fresh_start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("NANOVISION_CACHE", str(tmp_path_factory.mktemp("store")))
-    monkeypatch.setenv("NANOVISION_PROCESSES", "1")
-    monkeypatch.setattr(data, "SPARE_BYTES", 0)
+    monkeypatch.setattr("toolbox.cache.SPARE_BYTES", 0)
     warn_once.cache_clear()
     torch.manual_seed(0)
 

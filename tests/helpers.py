@@ -19,19 +19,21 @@ import huggingface_hub
 import pytest
 import torch
 
-import models
-from toolbox.process import STOP_SIGNALS
+import data
+from data import STOP_SIGNALS
+from toolbox.alignment import SEARCH
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = sorted(path.stem for path in ROOT.glob("train_*.py"))
 TASKS = ["harmonizer", "homography", "interp", "panoptic", "shape"]
 CPU = torch.device("cpu")
-TINY = {  # only settings that release 0.1 has
+TINY = {
     "harmonizer": "--size=32 --width=8 --eval_size=32 --loss_stride=2",
     "homography": "--size=32 --rho=4 --width=4 --val_pairs=2",
     "interp": "--size=16 --width=2",
     "panoptic": "--backbone=tiny --view=28,28 --crop=0 --views=2 --hidden=8 --detail=2 --points=64",
     "shape": "--size=16 --width=2",
+    "template": "--size=16 --width=2",
 }
 # With AMX, torch's bfloat16 gives a wrong gradient for a strided convolution of a 1x1 map, which size 16 leads to.
 HALF_PRECISION_FLAGS = {"shape": ["--size=32"]}
@@ -111,6 +113,11 @@ def call(module, *args):
     return last_json(out.getvalue())
 
 
+def draw_batch(module, train_set, cfg, count):
+    """A run's first samples."""
+    return data.draw_batch(functools.partial(module.make_sample, train_set, cfg), cfg.seed, cfg.batch_size, count, 0)
+
+
 def import_file(path, name):
     spec = importlib.util.spec_from_file_location(name, path)
     sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -166,7 +173,7 @@ class Script:
 
     def predict(self, images, *args):
         flags = ["--mode=predict", f"--ckpt={self.checkpoint}", *self.predict_flags(images), *args]
-        with mock.patch.object(models, "STAGES", models.STAGES[:1] * 2):  # an untrained matcher would try every view
+        with mock.patch.object(SEARCH, "stages", SEARCH.stages[:1] * 2):  # an untrained matcher would try every view
             return call(self.module, *flags)
 
     def edited(self, code, name="train_copy.py"):

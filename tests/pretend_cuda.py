@@ -15,12 +15,13 @@ import sys
 
 import torch
 import torch.nn.functional as F
+from helpers import draw_batch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
-from torch.utils.data import default_collate
 
 import configurator
 import models
+from toolbox.alignment import SEARCH
 
 aten = torch.ops.aten
 CUDA = torch.device("cuda", 0)
@@ -120,10 +121,10 @@ def check_the_pretence():
 
 def waits_in_a_step(script, flags, predict_flags):
     cfg = script.Config(**configurator.parse(script.Config, flags))
-    train_set, items, facts = script.load_data(cfg)
+    train_set, items, facts = script.load_data(cfg, {})
     model = script.build_model(cfg, facts, False)
     objective = script.Objective(model, cfg)
-    batch = default_collate([script.Samples(train_set, cfg)[i] for i in range(2)])
+    batch = draw_batch(script, train_set, cfg, 2)
     with PretendCuda(), torch.no_grad():
         objective.to(CUDA)
         batch = {key: value.to(CUDA) if isinstance(value, torch.Tensor) else value for key, value in batch.items()}
@@ -143,7 +144,7 @@ def waits_in_a_step(script, flags, predict_flags):
 if __name__ == "__main__":
     pretend()
     models.load_pretrained = lambda *_, **__: None  # random weights will do, and need no download
-    models.STAGES = models.STAGES[:1] * 2  # an untrained matcher would try every view
+    SEARCH.stages = SEARCH.stages[:1] * 2  # an untrained matcher would try every view
     with PretendCuda():
         check_the_pretence()
     script = importlib.import_module(sys.argv[1])

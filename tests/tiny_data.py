@@ -9,8 +9,8 @@ from pathlib import Path
 import av
 import numpy as np
 from PIL import Image
+from plain_robot import random_robot, render_robot
 
-from legacy.shape import random_robot, render_robot
 from toolbox.files import stable_order
 from toolbox.messages import first_of_kind, warn_once
 from toolbox.scenes import draw_scene, make_scene
@@ -37,7 +37,7 @@ def write_tiny_data(task, root):
     """Six training items and one or two for validation. Item 3 is always among the training ones."""
     for i in range(7):
         split = root / ("train" if i < 6 else "val")
-        if task in ("harmonizer", "homography"):
+        if task in ("harmonizer", "homography", "template"):
             save(split / f"{i}.png", scene(i))
         elif task == "interp":
             for time in range(7):

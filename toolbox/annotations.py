@@ -11,21 +11,11 @@ import numpy as np
 
 from configurator import UserError
 from toolbox.cache import stored
-from toolbox.files import BadFile, read_json
+from toolbox.files import BadFile, file_version, read_json
 from toolbox.images import LABELS_BELOW, check_sizes, read_ids, read_mask
 from toolbox.labels import BACKGROUND_NAMES, class_name
 from toolbox.messages import say, some, warn_of_kind
-from toolbox.outlines import (
-    VOID_NAME,
-    Outlined,
-    coco_index,
-    open_index,
-    outline_pixels,
-    pack,
-    read_outlines,
-    span,
-    version_of,
-)
+from toolbox.outlines import VOID_NAME, Outlined, coco_index, open_index, outline_pixels, pack, read_outlines, span
 from toolbox.segments import Category, Panoptic, components, from_maps, thing_flags
 
 # ---- Label pictures
@@ -167,7 +157,7 @@ def index_panoptic_file(path: Path) -> tuple[np.ndarray, ...]:
 
 
 def panoptic_index(path: Path) -> tuple[np.ndarray, ...]:
-    return open_index(index_panoptic_file, path, version_of(path))
+    return open_index(index_panoptic_file, path, file_version(path))
 
 
 def read_segment_list(entry: Entry) -> tuple[int | str | None, list]:

@@ -287,6 +287,14 @@ def identity_of(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
+def file_version(path: Path) -> tuple:
+    """Changes when the file does. A missing one has none, and whoever reads it will say so."""
+    with contextlib.suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return ()
+
+
 def stable_order(items: Iterable[T], key: Callable[[T], str]) -> list[T]:
     """Shuffled by name, so the order is the same on every machine and barely changes as files are added."""
     return sorted(items, key=lambda item: hashlib.sha256(key(item).encode(errors="replace")).digest())

@@ -341,26 +341,3 @@ class PublishedSepConv(PairNet):
             horizontal = getattr(self, f"moduleHorizontal{n}")(x)[crop]
             filtered.append(_filter_separably(frame, vertical, horizontal))
         return filtered[0] + filtered[1]  # the kernels are not normalised: they learn to sum to a half
-
-
-def interpolator_from_authors(loaded: dict) -> tuple[str, dict[str, Tensor]] | None:
-    """An authors' file, plain or meta-trained, as the backbone's name and its tensors. None for any other file."""
-    theirs = loaded.get("state_dict", loaded)
-    if "state_dictFC" in loaded and "state_dictAT" in loaded:
-        theirs = {f"flowComp.{key}": tensor for key, tensor in loaded["state_dictFC"].items()}
-        theirs |= {f"arbTimeFlowIntrp.{key}": tensor for key, tensor in loaded["state_dictAT"].items()}
-    if not isinstance(theirs, dict):
-        return None
-    is_meta = any(str(key).startswith("net.") for key in theirs)  # what lies beside `net` is the inner loop's
-    weights = {}
-    for key, tensor in theirs.items():
-        key = str(key)
-        if (key.startswith("net.") or not is_meta) and not key.endswith("num_batches_tracked"):
-            weights[PublishedRRIN.rename(key.removeprefix("net.").removeprefix("module."))] = tensor
-    marks = {
-        "voxelflow": "bottleneck_bn.weight",
-        "rrin": "Flow_L.last.weight",
-        "superslomo": "flowComp.conv1.weight",
-        "sepconv": "moduleVertical1.0.weight",
-    }
-    return next(((name, weights) for name, mark in marks.items() if mark in weights), None)

@@ -1,10 +1,10 @@
-"""The Muon optimiser, and what a training loop keeps beside the weights."""
+"""The Muon optimiser, and a schedule that follows the validation loss."""
 
 import math
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 PLATEAU_PATIENCE = 5  # evaluations without a lower loss
 
@@ -27,8 +27,7 @@ class Muon(torch.optim.AdamW):
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        marked = [i for i, group in enumerate(self.param_groups) if group.get("muon")]
-        self._marked = marked or [len(self.param_groups) - 1]  # released callers mark none, and mean the last
+        self._marked = [i for i, group in enumerate(self.param_groups) if group.get("muon")]
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -52,16 +51,6 @@ class Muon(torch.optim.AdamW):
             weight.grad = None  # so AdamW passes over it
 
 
-def copy_buffers(model: nn.Module) -> list[Tensor]:
-    return [buffer.clone() for buffer in model.buffers()]
-
-
-def restore_buffers(model: nn.Module, copies: list[Tensor]) -> None:
-    """Undo what a failed step did to BatchNorm's statistics, which would never recover from a NaN."""
-    for buffer, copy in zip(model.buffers(), copies):
-        buffer.copy_(copy)
-
-
 def plateau_decay(history: list[dict]) -> float:
     """What a rate is multiplied by, after these evaluations: 0.2 for each plateau of their val_loss."""
     decay = 1.0
@@ -74,17 +63,3 @@ def plateau_decay(history: list[dict]) -> float:
             decay *= 0.2
             waited = 0
     return decay
-
-
-def trained_beside(objective: nn.Module, model: nn.Module) -> nn.Module:
-    """The trainable tensors of an objective that are not the model's, such as a critic's. Only training uses them."""
-    owned = {*model.parameters(), *model.buffers()}
-    parts = nn.Module()
-    for name, parameter in objective.named_parameters():
-        if parameter.requires_grad and parameter not in owned:
-            parts.register_parameter(name.replace(".", "/"), parameter)
-    trained = {name.split("/")[0] for name in parts.state_dict()}
-    for name, buffer in objective.named_buffers():
-        if name.split(".")[0] in trained and buffer not in owned:
-            parts.register_buffer(name.replace(".", "/"), buffer)
-    return parts

@@ -16,7 +16,7 @@ import numpy as np
 
 from configurator import UserError, read_text
 from toolbox.cache import stored
-from toolbox.files import BadFile, child, list_files, read_json, stem_of, walk, warn_of_skipped
+from toolbox.files import BadFile, child, file_version, list_files, read_json, stem_of, walk, warn_of_skipped
 from toolbox.images import open_header
 from toolbox.labels import LABEL_WORD, class_name
 from toolbox.messages import warn_of_kind, warn_on_rank_0
@@ -110,12 +110,6 @@ def index_coco_file(path: Path) -> tuple[np.ndarray, ...]:
         raise UserError(f"{path}: not a COCO instances file ({error!r})") from error
 
 
-def version_of(path: Path) -> tuple[int, int, int]:
-    """Changes when the file does."""
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
 @functools.lru_cache(maxsize=8)
 def open_index(make: Callable[[Path], tuple], path: Path, version: tuple) -> tuple[np.ndarray, ...]:
     """Held open, so that a file is parsed at most once even when the store on disk is off or full."""
@@ -123,7 +117,7 @@ def open_index(make: Callable[[Path], tuple], path: Path, version: tuple) -> tup
 
 
 def coco_index(path: Path) -> CocoIndex:
-    return CocoIndex(*open_index(index_coco_file, path, version_of(path)))
+    return CocoIndex(*open_index(index_coco_file, path, file_version(path)))
 
 
 def split_of(name: str) -> str:

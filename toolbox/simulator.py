@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from toolbox.cache import cached, stored
+from toolbox.cache import stored
 from toolbox.images import cover, read_image, resize
 from toolbox.rig import (
     CURVE_POINTS,
@@ -147,7 +147,6 @@ def visible_facets(camera: Rig, surface: np.ndarray, s: np.ndarray, size: int, m
     return Facets(middles[:2], middles[2:], normals, areas[shown], s)
 
 
-@cached
 @stored
 def render_shape(rig: Rig, seed: int, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A random robot in a view of size x size: its curve, the pixels it touches [N], and their bytes [5, N].
@@ -223,7 +222,6 @@ def draw_clutter(seed: int, side: int) -> np.ndarray:
     return image.clip(0, 255).astype(np.uint8)
 
 
-@cached
 @stored
 def read_backdrop(source: Path | int, rig: Rig, size: int) -> np.ndarray:
     """uint8 [3, side, side] to cut backgrounds of this size from: a photo, or the clutter of a seed."""

@@ -1,9 +1,7 @@
-"""SPINO's second-stage network (Kaeppeler et al., 2024), and readers of its authors' weight files.
+"""SPINO's second-stage network (Kaeppeler et al., 2024).
 
 A decoder reads the adapter's four maps, the finest first, or DINOv2's one. It has its published size at a width of 16.
 """
-
-import re
 
 import torch
 import torch.nn.functional as F
@@ -101,32 +99,3 @@ class SpinoNet(nn.Module):
         centre, offset = self.instance_head(maps)
         outputs = [self.semantic_head(maps), centre, offset.float() / self.sigma]
         return [resize_maps(output.float(), image.shape[2:]) for output in outputs]
-
-
-def spino_from_authors(loaded: dict) -> dict[str, Tensor] | None:
-    """An authors' file as our tensors: a SpinoNet's, or those of one head of stage 1. None for any other file.
-
-    The frozen DINOv2 is left out: it is the one that `Dino` loads by name.
-    """
-    theirs = loaded.get("state_dict")
-    if not isinstance(theirs, dict):
-        return None
-    if "head.6.bias" in theirs:
-        head = "boundary" if len(theirs["head.6.bias"]) == 1 else "semantic"
-        layers = {"head.0": "first", "head.2": "rest.0", "head.4": "rest.2", "head.6": "rest.4"}
-        weights = {}
-        for key, tensor in theirs.items():
-            layer, _, kind = key.rpartition(".")
-            if layer in layers:  # after the first, their 1x1 convolutions are our linear layers
-                is_linear = layer != "head.0" and kind == "weight"
-                weights[f"{head}.{layers[layer]}.{kind}"] = tensor.flatten(1) if is_linear else tensor
-        return weights
-
-    weights = {}
-    for part, content in theirs.items():  # a part's tensors lie in a dict of their own, or under its name as a prefix
-        named = {f"{part}.{key}": content[key] for key in content} if isinstance(content, dict) else {part: content}
-        for key, tensor in named.items():
-            name = re.sub(r"^backbone_panoptic(?=\.(level_embed|spm|interactions|up|norm\d)\b)", "adapter", str(key))
-            if name.startswith(("adapter.", "semantic_head.", "instance_head.")):
-                weights[name.replace(".net.", ".")] = tensor
-    return weights if f"{SpinoNet.class_layer}.weight" in weights else None

@@ -1,4 +1,4 @@
-"""Filling a network with weights: pretrained ones by name, or a checkpoint's."""
+"""Filling a network with pretrained weights, by name."""
 
 import re
 from collections.abc import Callable
@@ -57,22 +57,3 @@ def rename_by(patterns: tuple[tuple[str, str], ...], key: str) -> str:
         if re.search(pattern, key):
             return re.sub(pattern, replacement, key, count=1)
     return key
-
-
-def load_weights(model: nn.Module, weights: dict, path: Path | str, may_add: bool = False) -> None:
-    """With `may_add`, tensors that the checkpoint at `path` lacks keep their first values."""
-    own = model.state_dict()
-    misfits = [key for key in weights if key not in own or own[key].shape != weights[key].shape]
-    added = [key for key in own if key not in weights]
-    if misfits or (added and not may_add):
-        raise UserError(f"{path}: does not fit the model that these settings build, at {(misfits + added)[0]}")
-    model.load_state_dict(own | weights)
-    if added:
-        say(f"{len(added)} tensors are not in {path} and start fresh: {added[0]}, ...")
-
-
-def adopt_weights(model: nn.Module, state: dict, path: Path | str) -> None:
-    """Start from another run's checkpoint. A model with an `adopt` method fits the weights to its own data first."""
-    adopt = getattr(model, "adopt", None)
-    weights = adopt(state["model"], state["facts"]) if adopt else state["model"]
-    load_weights(model, weights, path, may_add=True)

@@ -95,7 +95,7 @@ def test_link_loops_neither_hang_nor_leak_validation_into_training(capsys):
 
 def test_a_loop_changes_no_script_s_splits(script):
     def names(folder):
-        _, val, _ = script.module.load_data(script.module.Config(data=folder))
+        _, val, _ = script.module.load_data(script.module.Config(data=folder), {})
         return [item.name for item in val]
 
     shutil.copytree(script.data, "set")

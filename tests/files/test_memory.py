@@ -7,8 +7,7 @@ from unittest import mock
 
 import numpy as np
 
-import data
-from toolbox.cache import cached
+import toolbox.images
 
 
 def test_ten_times_the_data_costs_only_its_listing(script, monkeypatch):
@@ -16,7 +15,7 @@ def test_ten_times_the_data_costs_only_its_listing(script, monkeypatch):
 
     def peak_and_files(folder):
         tracemalloc.start()
-        assert script.module.load_data(script.module.Config(data=str(folder), **few_labels))[1]
+        assert script.module.load_data(script.module.Config(data=str(folder), **few_labels), {})[1]
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return np.array([peak, len(list(Path(folder).rglob("*.*")))])
@@ -25,17 +24,10 @@ def test_ten_times_the_data_costs_only_its_listing(script, monkeypatch):
     for path in [*Path("large").glob("train/*"), *Path("large").glob("*s/*.png")]:
         for i in range(10):
             (shutil.copytree if path.is_dir() else shutil.copy)(path, path.with_stem(f"{path.stem}x{i}"))
-    monkeypatch.setattr(data, "read_planes", mock.Mock(wraps=data.read_planes))
+    monkeypatch.setattr(toolbox.images, "read_planes", mock.Mock(wraps=toolbox.images.read_planes))
     peak_and_files(script.data)  # first imports are no part of the cost
     small = peak_and_files(script.data)
     more_bytes, more_files = peak_and_files("large") - small
     # A census of 2 shots of 3 files in 2 folders, and in each of the 3 calls a look at the first shot.
-    assert data.read_planes.call_count <= (12 + 9 if few_labels else 0)
+    assert toolbox.images.read_planes.call_count <= (12 + 9 if few_labels else 0)
     assert more_files >= 60 and more_bytes / more_files < 2500  # a decoded tiny image has 3,072 bytes or more
-
-
-def test_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(data, "cached_bytes", 0)
-    monkeypatch.setattr(data, "CACHE_BYTES", 3000)
-    make = cached(lambda i: np.zeros(1000, np.uint8))
-    assert [make(i) is make(i) for i in range(5)] == [True, True, True, False, False]

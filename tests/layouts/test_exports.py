@@ -188,7 +188,7 @@ def test_labels_that_are_not_read_are_named(tiny, label, layout, capsys):
 
 
 def test_every_script_says_what_it_found(script, capsys):
-    script.module.load_data(script.module.Config(data=str(script.data)))
+    script.module.load_data(script.module.Config(data=str(script.data)), {})
     assert capsys.readouterr().err.startswith(f"{script.data}: found 7 ")
 
 

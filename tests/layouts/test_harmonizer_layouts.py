@@ -6,6 +6,7 @@ from helpers import shared
 from tiny_data import forget_notices, save, scene
 
 import data
+import toolbox.images
 import train_harmonizer as harmonizer
 from toolbox.files import write_json
 
@@ -54,7 +55,7 @@ def test_eval_does_not_open_the_training_labels():
     save("set/val2017/a.png", scene())
     write_coco("set/annotations/instances_val2017.json", "a.png", [[CORNERS]])
     Path("set/annotations/instances_train2017.json").write_text("cut short")
-    assert len(harmonizer.load_data(harmonizer.Config(mode="eval", data="set"))[1]) == 1
+    assert len(harmonizer.load_data(harmonizer.Config(mode="eval", data="set"), {})[1]) == 1
 
 
 def write_triplet(folder):
@@ -76,9 +77,12 @@ def test_a_sample_decodes_only_what_it_uses_and_only_once(model, monkeypatch):
     write_triplet("set")
     photos, _ = data.find_photos(Path("set"))
     opened = []
-    read_planes = data.read_planes
-    monkeypatch.setattr(data, "read_planes", lambda path: opened.append(path.parent.name) or read_planes(path))
+    read_planes = toolbox.images.read_planes
+    monkeypatch.setattr(
+        toolbox.images, "read_planes", lambda path: opened.append(path.parent.name) or read_planes(path)
+    )
     cfg = harmonizer.Config(model=model, size=32, real_share=0, transfer_share=0, invented_share=0)
-    for seed in range(5):
-        harmonizer.make_sample((photos, photos), cfg, 0, 0, np.random.default_rng(seed))
+    with data.sample_cache(Path("."), "kept"):
+        for seed in range(5):
+            harmonizer.make_sample((photos, photos), cfg, 0, 0, np.random.default_rng(seed))
     assert opened == ["real_images", "masks"]

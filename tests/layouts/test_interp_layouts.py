@@ -22,7 +22,7 @@ def test_layouts():
     for kind, count in (("tri", 3), ("sep", 7)):
         Path(f"vimeo/{kind}_trainlist.txt").write_text("00001/0001\n\n")
         Path(f"vimeo/{kind}_testlist.txt").write_text("00002/0001\n")
-        (clip,), (window,), _ = interp.load_data(interp.Config(data="vimeo"))
+        (clip,), (window,), _ = interp.load_data(interp.Config(data="vimeo"), {})
         assert (len(clip.frames), window.name, window.target) == (count, f"00002_0001_{count // 2}", count // 2)
     paths = [save(f"snu/test/GOPRO_test/scene/{i:06}.png", scene(0, 32, i)) for i in range(7)]
     Path("snu/test-easy.txt").write_text(" ".join(f"data/SNU-FILM/{path.relative_to('snu')}" for path in paths[2:5]))
@@ -56,7 +56,7 @@ def test_a_video_with_dropped_frames_keeps_its_pieces_and_its_times(name):
 
 def test_shared_layouts_and_the_cut():
     counts = [
-        len(interp.load_data(interp.Config(data=str(shared(f"data/{n}")), mode="eval"))[1])
+        len(interp.load_data(interp.Config(data=str(shared(f"data/{n}")), mode="eval"), {})[1])
         for n in ("clips", "middlebury")
     ]
     frames = [to_tensor(resize(image, 72, 96), CPU) for _, image in read_video(shared("data/clips/files/with_cut.mp4"))]

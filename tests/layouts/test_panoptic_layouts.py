@@ -250,7 +250,7 @@ def test_eval_leaves_the_training_labels_unopened(script, kind):
         Path("set/annotations/panoptic").rename("set/annotations/panoptic_val")
         shutil.copytree(script.data / "images", "set/val")
     Path(f"set/annotations/{kind}_train.json").write_text("must not be read")
-    _, items, _ = script.module.load_data(script.module.Config(mode="eval", data="set"))
+    _, items, _ = script.module.load_data(script.module.Config(mode="eval", data="set"), {})
     assert len(items) == {"instances": 3, "panoptic": 7}[kind]
     assert all(len(item.segments) <= 4 and "row" in item.segments._fields for item in items)  # a place, not the labels
 
@@ -304,5 +304,6 @@ def test_predict_takes_a_folders_own_pictures_whatever_lies_below_them():
 
 
 def test_the_training_set_unpacks_into_three(script):
-    shots, pool, categories = script.module.load_data(script.module.Config(shots="2"))[0]
+    train_set = script.module.load_data(script.module.Config(shots="2"), {})[0]
+    shots, pool, categories = train_set.shots, train_set.pool, train_set.categories
     assert (len(shots), pool, len(categories)) == (2, [], len(SCENE_CLASSES))

@@ -6,14 +6,13 @@ from helpers import shared
 from tiny_data import save, scene
 
 import data
-from legacy.shape import read_curve
 from toolbox.files import BadFile
 from toolbox.images import read_image
 
 
 def label(text, encoding="utf-8"):
     Path("a.csv").write_bytes(text.encode(encoding))
-    return read_curve(data.RobotFrame("a", "a", Path("a.png"), Path("a.csv")))
+    return data.read_curve_and_unit(data.RobotFrame("a", "a", Path("a.png"), Path("a.csv")))[0]
 
 
 @pytest.mark.parametrize(
@@ -104,7 +103,7 @@ def test_a_spreadsheet_error_is_no_comment():
 def test_a_missing_label_is_named_and_units_are_recognised():
     frame = data.RobotFrame("a", "a", Path("a.png"), Path("a.csv").resolve())
     with pytest.raises(BadFile, match="a.csv: the label of a.png is missing"):
-        read_curve(frame)
+        data.read_curve_and_unit(frame)
     for name, tip, unit in (("m", 0.25, "auto"), ("mm", 250, "auto"), ("cm", 25, "cm")):
         Path(name).write_text(f"0,0,0\n0,0,{tip}\n")
         assert data.read_label(frame._replace(label=Path(name).resolve()), unit)[-1, 2] == 0.25
@@ -121,6 +120,8 @@ def test_the_unit_wins_over_a_folder_named_as_moss_but_not_over_moss_itself(tip,
 
 def test_both_moss_sets_come_into_one_frame():
     (sim,), (real,) = (data.find_robot_frames(shared(f"data/moss/MoSS-{name}"))[1] for name in ("Sim", "Real"))
-    assert read_curve(sim)[[0, -1]] == pytest.approx(np.array([[0, 0, 0], [0.0167158, -0.122299, 0.200497]]))
-    assert read_curve(real)[-1] == pytest.approx([-0.0039, 0.0134, 0.2494])
+    assert data.read_curve_and_unit(sim)[0][[0, -1]] == pytest.approx(
+        np.array([[0, 0, 0], [0.0167158, -0.122299, 0.200497]])
+    )
+    assert data.read_curve_and_unit(real)[0][-1] == pytest.approx([-0.0039, 0.0134, 0.2494])
     assert np.array_equal(data.read_view(sim, (), 512), read_image(sim.image)[68:580, 397:909])

@@ -19,7 +19,7 @@ import train_harmonizer as harmonizer
 from toolbox.backbones import Dino
 from toolbox.colours import match_histogram, retouch
 from toolbox.images import resize
-from toolbox.surveys import QUANTILES, sky_mask
+from toolbox.surveys import QUANTILES, ranked_grey, sky_mask
 from toolbox.tensors import resize_maps, to_image, to_tensor
 from toolbox.weights import rename_by
 
@@ -108,7 +108,6 @@ def test_strips_equal_the_whole_frame():
         "--real_share=1 --max_steps=30",
         "--real_share=0 --unchanged_share=0 --max_steps=120",
         "--model=seam --loss=fmse --real_share=0",
-        "--model=resnet18 --weights= --loss=dynamic --lr=3e-4 --real_share=0.8 --max_steps=12",
         "--model=efficientnet --weights= --loss=dynamic --lr=3e-4 --real_share=0.8 --max_steps=12",
     ],
 )
@@ -158,7 +157,7 @@ def test_recolouring_a_survey_gives_the_survey_of_the_recoloured_photo():
     recoloured = np.where(mask[..., None], image * gains, image).round().astype(np.uint8)
     before, after = (models.take_survey(x, mask, 96)[0].astype(float) for x in (image, recoloured))
     assert np.abs(after[0] - before[0] * gains).mean() < 1 and np.array_equal(after[1], before[1])
-    assert np.abs(models.ranked_grey(image, mask) - models.ranked_grey(recoloured, mask)).mean() < 0.04
+    assert np.abs(ranked_grey(image, mask) - ranked_grey(recoloured, mask)).mean() < 0.04
 
 
 def test_eval_reports_the_harm_to_a_good_photo_and_whether_it_made_things_worse():
@@ -317,7 +316,7 @@ def test_eval_gives_each_subset_apart(script):
 
 def test_validation_surveys_are_taken_once_by_the_workers_and_give_predicts_answer(script):
     model, cfg = harmonizer.load(script.checkpoint, data="", val_data="")
-    _, items, _ = harmonizer.load_data(cfg)
+    _, items, _ = harmonizer.load_data(cfg, {})
     surveyors = []
 
     def note(frame, event, _):

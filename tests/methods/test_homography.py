@@ -2,11 +2,10 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, ROOT
+from helpers import CPU, ROOT, draw_batch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_data import scene
-from torch.utils.data import default_collate
 
 import configurator
 import data
@@ -23,10 +22,8 @@ offsets = st.lists(st.floats(-30, 30, width=32), min_size=8, max_size=8).map(lam
 
 def objective_and_batch(**settings):
     cfg = homography.Config(**{"size": 32, "rho": 4, "width": 4, "weights": ""} | settings)
-    samples = homography.Samples([data.Pair("a", "a", 0), data.Pair("b", "b", 1)], cfg)
-    return homography.Objective(homography.build_model(cfg, {}, True), cfg), default_collate(
-        [samples[i] for i in range(3)]
-    )
+    batch = draw_batch(homography, [data.Pair("a", "a", 0), data.Pair("b", "b", 1)], cfg, 3)
+    return homography.Objective(homography.build_model(cfg, {}, True), cfg), batch
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=40)
@@ -146,7 +143,7 @@ def test_the_search_loss_rewards_the_true_cell_and_ignores_hidden_ones():
 
 def test_hard_pairs_move_further_and_are_partly_hidden():
     cfg = homography.Config(size=32, rho=4, hard=1.0)
-    batch = default_collate([homography.Samples([data.Pair("a", "a", 0)], cfg)[i] for i in range(24)])
+    batch = draw_batch(homography, [data.Pair("a", "a", 0)], cfg, 24)
     assert batch["offsets"].abs().max() > 2 * cfg.rho
     assert 0 < batch["blobs"].flatten(1).any(1).sum() < 24
 

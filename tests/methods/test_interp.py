@@ -7,22 +7,22 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CPU, ROOT, assert_same_run, finish, rows, shared, start, torchrun
+from helpers import CPU, ROOT, assert_same_run, draw_batch, finish, rows, shared, start, torchrun
 from skimage.metrics import structural_similarity
 from tiny_data import save, scene
-from torch.utils.data import default_collate
 
 import configurator
 import data
+import migrate
 import models
 import train_interp as interp
-from legacy.interp import MotionNet, enlarge, estimate_motion
+from migrate import MotionNet, enlarge
 from toolbox.flow import backwarp, track_motion
 from toolbox.interpolators import PublishedVoxelFlow
 from toolbox.tensors import halve, to_float, to_image, to_tensor
 
 CLIP = data.Clip("a", "a", 0, range(9))
-PLAIN = {"published_layers": False, "weights": ""}  # the published layers pad to 64 or 128 pixels, and are slow
+PLAIN = {"weights": ""}
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def error(a, b):
 def objective_and_batch(**settings):
     cfg = interp.Config(**{"size": 24, "width": 4, "taps": 5, "any_t_share": 0, "lr": 5e-4} | PLAIN | settings)
     model = interp.build_model(cfg, {"trained_inner_steps": cfg.inner_steps}, False)
-    return interp.Objective(model, cfg), default_collate([interp.Samples([CLIP], cfg)[i] for i in range(2)])
+    return interp.Objective(model, cfg), draw_batch(interp, [CLIP], cfg, 2)
 
 
 def test_backwarp_has_no_half_pixel_offset():
@@ -103,15 +103,11 @@ def test_splatting_moves_values_and_counts_holes_and_crowds():
     assert landings[0, 0, 6, [3, 8, 11]].tolist() == [0, 1, 2]
 
 
-@pytest.mark.parametrize("model", ["splat", "motion"])
-def test_stored_motion_is_flipped_and_reversed_with_its_frames(model):
-    cfg = interp.Config(model=model, size=128, whole_frames=True)
-    batch = default_collate([interp.Samples([CLIP], cfg)[i] for i in range(6)])
+def test_stored_motion_is_flipped_and_reversed_with_its_frames():
+    cfg = interp.Config(size=128, whole_frames=True)
+    batch = draw_batch(interp, [CLIP], cfg, 6)
     frames, stored = to_float(batch["frames"])[:, :4], batch["motion"]
-    if model == "splat":
-        fresh, stored = track_motion(frames, cfg.find_scrolls)[:, :, 0].flatten(1), stored[:, :, 0].flatten(1)
-    else:
-        fresh, stored = estimate_motion(frames, batch["t"].view(-1, 1, 1, 1))[:, 1], stored[:, 1]
+    fresh, stored = track_motion(frames, cfg.find_scrolls)[:, :, 0].flatten(1), stored[:, :, 0].flatten(1)
     assert ((fresh - stored).abs().flatten(1).mean(1) < 0.15 * fresh.abs().flatten(1).mean(1)).all()
 
 
@@ -132,7 +128,7 @@ def test_a_collages_target_lies_on_the_way_between_its_inputs():
         seen |= (np.abs(a - (255, 0, 255)).max(2) < 20).any()
     assert seen
     with pytest.raises(interp.UserError, match="nowhere"):
-        interp.load_data(interp.Config(cutouts="nowhere"))
+        interp.load_data(interp.Config(cutouts="nowhere"), {})
 
 
 def test_meta_sgd_rates_move_by_their_learning_rate_and_follow_the_plateau():
@@ -153,14 +149,14 @@ def test_the_authors_cain_weights_give_their_output():
         z = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape)
         value = known["gain"] * z / np.sqrt(z[0].size) if z.ndim > 1 else 0.1 * z
         theirs[f"module.{name}"] = torch.tensor(value, dtype=torch.float32)
-    state = models.cain_from_authors({"epoch": 1, "state_dict": theirs})
+    state = migrate.cain_from_authors({"epoch": 1, "state_dict": theirs})
     model = interp.build_model(interp.Config(**state["config"]), state["facts"], False)
     model.load_state_dict(state["model"])
     frames = torch.tensor(np.load(shared("specs/harmonizer_filters.npz"))["image"]).repeat(1, 1, 3, 4)
     with torch.no_grad():
         frame = interp.interpolate(model, {}, frames[None])[0]
     torch.testing.assert_close(frame[:, ::23, ::19], torch.tensor(known["output"]), atol=1e-3, rtol=1e-3)
-    assert models.cain_from_authors({"state_dict": {"module.other": torch.zeros(1)}}) is None
+    assert migrate.cain_from_authors({"state_dict": {"module.other": torch.zeros(1)}}) is None
 
 
 def test_an_authors_file_starts_a_run_and_an_untrained_start_is_named(script, capsys):
@@ -178,7 +174,7 @@ def test_an_authors_file_starts_a_run_and_an_untrained_start_is_named(script, ca
 
 @pytest.mark.parametrize(("model", "fixed"), [("voxelflow", "_bn"), ("rrin", "Mask"), ("sepconv", "moduleVertical")])
 def test_only_the_published_tensors_adapt(model, fixed):
-    settings = {"published_layers": True, "width": 1, "inner_steps": 1, "rates": "meta_sgd"}
+    settings = {"width": 1, "inner_steps": 1, "rates": "meta_sgd"}
     objective, batch = objective_and_batch(model=model, **settings)
     (weights,) = interp.adapt(objective.model, to_float(batch["frames"])[0, :4], objective.cfg)
     assert [weight.shape for weight in weights.values()] == [rate.shape for rate in objective.model.rates]
@@ -186,7 +182,7 @@ def test_only_the_published_tensors_adapt(model, fixed):
 
 
 def test_superslomos_loss_reads_its_flows_and_no_other_backbones():
-    objective, batch = objective_and_batch(model="superslomo", published_layers=True, loss="superslomo+2*vgg", width=1)
+    objective, batch = objective_and_batch(model="superslomo", loss="superslomo+2*vgg", width=1)
     frames = to_float(batch["frames"])
     parts = objective.model.backbone(frames[:, :4], batch["t"].view(-1, 1, 1, 1), parts=True)
     terms = objective(batch)
@@ -204,7 +200,7 @@ def test_a_published_preset_takes_a_step_at_its_real_width(backbone):
     model = interp.build_model(cfg, {"trained_inner_steps": 1}, False)
     first = next(reversed(models.adapted_parameters(model.backbone).values()))
     before = first.detach().clone()
-    interp.Objective(model, cfg)(default_collate([interp.Samples([CLIP], cfg)[0]]))["loss"].backward()
+    interp.Objective(model, cfg)(draw_batch(interp, [CLIP], cfg, 1))["loss"].backward()
     interp.build_optimizer(model, cfg).step()
     assert (cfg.model, cfg.width) == (backbone, 32) and 0 < (first - before).abs().max() < 2 * cfg.lr
     assert all(parameter.grad is not None for parameter in model.parameters())  # or DDP would wait for it

@@ -135,7 +135,7 @@ def test_the_hardest_pixel_loss_is_per_image_and_safe_on_void():
 def test_the_chain_never_reads_labels_outside_the_shots(script, monkeypatch):
     Path("shots.txt").write_text("0.png\n3\n")
     validation = {
-        scene.name for scene in panoptic.load_data(panoptic.Config(data=str(script.data), shots="shots.txt"))[1]
+        scene.name for scene in panoptic.load_data(panoptic.Config(data=str(script.data), shots="shots.txt"), {})[1]
     }
     shutil.copytree(script.data, "set")
     for path in [*Path("set").glob("classes/*"), *Path("set").glob("instances/*")]:
@@ -228,7 +228,7 @@ def test_the_plain_boundary_loss_counts_all_but_void():
 def test_small_instances_and_rare_classes_count_more(script):
     def sample(**settings):
         cfg = panoptic.Config(stage=2, data=str(script.data), view=(48, 48), crop=0, max_samples=1, **settings)
-        return panoptic.make_sample(panoptic.load_data(cfg)[0], cfg, 0, 0, np.random.default_rng(0))
+        return panoptic.make_sample(panoptic.load_data(cfg, {})[0], cfg, 0, 0, np.random.default_rng(0))
 
     instances = sample()["instances"]
     numbers, areas = np.unique(instances[instances > 0], return_counts=True)
@@ -345,7 +345,7 @@ def test_the_preset_keeps_its_thresholds_resumes_exactly_and_reports_in_objects(
     flags = [PRESET, *script.flags, "--shots=2", "--crop=20", "--keep_every=2", "--mirror=false"]
     call(panoptic, *flags, "--out_dir=whole")
     said = capsys.readouterr().err
-    _, (scored,), _ = panoptic.load_data(panoptic.Config(data=str(script.data)))
+    _, (scored,), _ = panoptic.load_data(panoptic.Config(data=str(script.data)), {})
     kinds = read_ids(scored.label)
     assert f"of the {len(np.unique(read_ids(scored.segments)[kinds == 2]))} labelled objects" in said
 
@@ -401,7 +401,7 @@ def settings(*presets, **changes):
 )
 def test_each_published_preset_takes_a_step_at_its_real_width(presets):
     cfg = settings(*presets.split(), view=(56, 70), points=64, shots="1")
-    train_set, _, facts = panoptic.load_data(cfg)
+    train_set, _, facts = panoptic.load_data(cfg, {})
     model = panoptic.build_model(cfg, facts, False)
     samples = [panoptic.make_sample(train_set, cfg, 0, i, np.random.default_rng(i)) for i in range(cfg.stage)]
     before = model.get_submodule(model.class_layer).weight.clone()

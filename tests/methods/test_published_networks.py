@@ -13,12 +13,12 @@ import torch
 import torch.nn.functional as F
 from helpers import needs_dinov2
 
+import migrate
 import models
 from toolbox import interpolators
 from toolbox.backbones import Dino
-from toolbox.spino import SpinoNet, spino_from_authors
+from toolbox.spino import SpinoNet
 from toolbox.tensors import resize_maps
-from toolbox.weights import load_weights
 
 
 def seeded(name, shape, gain=1.0):
@@ -93,7 +93,7 @@ def test_an_interpolator_gives_its_authors_frame_from_their_file(name, gain, par
         net = INTERPOLATORS[name](32)
     assert count(net.parameters()) == parameters
     assert count(interpolators.adapted_parameters(net).values()) == adapted
-    found, weights = interpolators.interpolator_from_authors(plain_file(name, authors_tensors(name, net, gain)))
+    found, weights = migrate.interpolator_from_authors(plain_file(name, authors_tensors(name, net, gain)))
     assert found == name
     net.load_state_dict(weights, assign=True)
     with torch.no_grad():  # still in training mode, which must change nothing
@@ -106,16 +106,16 @@ def test_a_meta_trained_file_gives_the_backbone_alone(name):
     net = INTERPOLATORS[name](1)
     tensors = authors_tensors(name, net)
     state = {f"net.{key}": tensor for key, tensor in tensors.items()} | {"inner_loop_optimizer.rate": torch.ones(1)}
-    found, weights = interpolators.interpolator_from_authors({"epoch": 1, "state_dict": state})
-    load_weights(net, weights, "meta.pth")
+    found, weights = migrate.interpolator_from_authors({"epoch": 1, "state_dict": state})
+    models.load_weights(net, {"model": weights})
     assert found == name
-    torch.testing.assert_close(net.state_dict(), interpolators.interpolator_from_authors(plain_file(name, tensors))[1])
+    torch.testing.assert_close(net.state_dict(), migrate.interpolator_from_authors(plain_file(name, tensors))[1])
 
 
 @pytest.mark.parametrize("other", [{}, {"format": 1, "model": {}}, {"state_dict": 3}, {"state_dict": {"net.x": 0}}])
 def test_other_files_are_not_taken_for_an_authors(other):
-    assert spino_from_authors(other) is None
-    assert interpolators.interpolator_from_authors(other) is None
+    assert migrate.spino_from_authors(other) is None
+    assert migrate.interpolator_from_authors(other) is None
 
 
 @pytest.mark.parametrize("size", [(1, 1), (9, 21)])
@@ -181,7 +181,7 @@ def student_file(net):
 def seeded_student(backbone, adapter):
     net = SpinoNet(backbone, 19, adapter).eval()
     frozen = {f"backbone.{key}": tensor for key, tensor in backbone.state_dict().items()}
-    load_weights(net, frozen | spino_from_authors(student_file(net)), "student.pth")
+    models.load_weights(net, {"model": frozen | migrate.spino_from_authors(student_file(net))})
     return net
 
 
@@ -233,7 +233,7 @@ def test_a_student_file_may_be_flat_and_its_offsets_are_in_pixels():
     net = SpinoNet(Dino("tiny"), 3, adapter=True, width=1).eval()
     nested = student_file(net)
     flat = {f"{part}.{key}": tensor for part, own in nested["state_dict"].items() for key, tensor in own.items()}
-    torch.testing.assert_close(spino_from_authors({"state_dict": flat}), spino_from_authors(nested))
+    torch.testing.assert_close(migrate.spino_from_authors({"state_dict": flat}), migrate.spino_from_authors(nested))
     in_pixels = net(picture(0, 28, 28))[2]
     net.sigma = 8
     torch.testing.assert_close(8 * net(picture(0, 28, 28))[2], in_pixels)
@@ -248,7 +248,7 @@ def test_an_authors_head_gives_what_their_convolutions_give(name, outputs):
     theirs = layers[:-1]
     state = {f"head.{key}": seeded(key, own.shape) for key, own in theirs.state_dict().items()}
     theirs.load_state_dict(under("head.", state))
-    weights = spino_from_authors({"state_dict": state | {"encoder.cls_token": torch.ones(1)}})
+    weights = migrate.spino_from_authors({"state_dict": state | {"encoder.cls_token": torch.ones(1)}})
     head = models.PointHead(64, 0, 0, outputs, widths=(6, 6, 4))
     head.load_state_dict(under(f"{name}.", weights))
     assert len(weights) == 8

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 from helpers import refusal, rows
+from plain_robot import random_robot, render_robot, robot_curve
 
 import models
 import train_shape as shape
-from legacy.shape import random_robot, render_robot, robot_curve
 from toolbox.rig import MOSS_ROTATION, MOSS_SHIFT, curve_length, errors_mm
 
 

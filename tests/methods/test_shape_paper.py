@@ -135,7 +135,7 @@ def test_the_small_preset_has_the_three_published_terms_alone(labelled, tiny):
 def test_a_published_preset_takes_a_step_at_its_real_width(preset, flags, tiny):
     argv = [str(ROOT / f"config/shape_moss_{preset}.py"), *flags, f"--data={tiny('train_shape').data}"]
     cfg = shape.Config(**configurator.parse(shape.Config, argv))
-    frames, _, facts = shape.load_data(cfg)
+    frames, _, facts = shape.load_data(cfg, {})
     model = shape.build_model(cfg, facts, False)
     before = torch.nn.utils.parameters_to_vector(model.parameters())
     batch = torch.utils.data.default_collate([shape.make_sample(frames, cfg, 0, 0, np.random.default_rng(0))])
@@ -147,7 +147,7 @@ def test_a_published_preset_takes_a_step_at_its_real_width(preset, flags, tiny):
 
 def test_the_grey_simulator_has_one_look_in_training_and_validation():
     cfg = shape.Config(simulator="grey", passes=0, size=48, shapes=8)
-    simulation, val, facts = shape.load_data(cfg)
+    simulation, val, facts = shape.load_data(cfg, {})
     scenes = [shape.make_sample(simulation, cfg, 0, 0, np.random.default_rng(i)) for i in range(3)]
     scenes += [shape.read_item(item, cfg, facts)[1] for item in val[:3]]
     images = np.stack([paint_scene(parts, CPU) for parts in scenes]).astype(float)

@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROOT, assert_same_run, call, finish, last_json, refusal, rows, start
+from plain_robot import random_robot, render_robot
 from tiny_data import save, scene
 
 import data
 import models
 import train_shape as shape
 from configurator import UserError
-from legacy.shape import random_robot, render_robot
+from toolbox import simulator
 from toolbox.images import read_image, resize
 from toolbox.rig import MOSS_RIG, curve_length, read_rig, to_pixels
 from toolbox.simulator import paint_scenes, simulated_curve, simulated_scene
@@ -60,13 +61,13 @@ def planes_of(rig, seed, size):
 @pytest.fixture
 def exact(monkeypatch):
     """The simulator with no calibration error and a bare tube with flat ends, past both caches."""
-    monkeypatch.setattr(data, "miscalibrate", lambda rig, rng: rig)
-    monkeypatch.setattr(data, "render_shape", data.render_shape.__wrapped__.__wrapped__)
+    monkeypatch.setattr(simulator, "miscalibrate", lambda rig, rng: rig)
+    monkeypatch.setattr(simulator, "render_shape", simulator.render_shape.__wrapped__)
 
     def outline(rig, rng):
         return np.array([[0, 0], [0, rig.radius], [rig.length, rig.radius], [rig.length, 0]])
 
-    monkeypatch.setattr(data, "random_outline", outline)
+    monkeypatch.setattr(simulator, "random_outline", outline)
 
 
 @pytest.mark.parametrize(
@@ -219,7 +220,7 @@ def test_a_strip_along_the_true_curve_holds_a_band_of_one_radius(exact):
 
 def test_a_scene_is_painted_the_same_in_any_batch_and_differently_each_time():
     cfg = shape.Config(size=16, shapes=1)
-    simulation = shape.load_data(cfg)[0]
+    simulation = shape.load_data(cfg, {})[0]
     scenes = [shape.make_sample(simulation, cfg, 0, 0, np.random.default_rng(i)) for i in range(4)]
     batch = torch.utils.data.default_collate(scenes)
     parts = [batch[key] for key in ("geometry", "background", "grain", "dice")]
@@ -297,7 +298,7 @@ def test_the_straight_robot_is_drawn_where_opencv_puts_it():
 @pytest.mark.parametrize("teach", [0, 1])
 def test_votes_trace_the_robot_only_when_taught(teach):
     cfg = shape.Config(model="voting", size=32, patch=1, width=4, passes=0, teach=teach, lr=0.02)
-    simulation, _, facts = shape.load_data(cfg)
+    simulation, _, facts = shape.load_data(cfg, {})
     scenes = [shape.make_sample(simulation, cfg, 0, 0, np.random.default_rng(i)) for i in range(4)]
     batch = torch.utils.data.default_collate(scenes)
     objective = shape.Objective(shape.build_model(cfg, facts, False), cfg)
@@ -331,7 +332,6 @@ def test_labelled_frames_fine_tune_the_simulated_model_with_its_rig(capsys):
 
 def test_settings_that_would_be_ignored_are_refused(tiny):
     assert "add --mode=predict" in refusal(call, shape, "--straight")
-    assert "need --simulator=varied" in refusal(call, shape, "--simulator=plain", "--rig=moss")
     assert "needs --rig" in refusal(tiny("train_shape").train, f"--backgrounds={tiny('train_shape').data}")
 
 
@@ -344,7 +344,7 @@ def test_with_a_rig_a_step_never_waits_under_cudas_rules_and_reaches_every_param
     assert last_json(out) == [0]
 
     cfg = shape.Config(size=16, width=2, shapes=4, batch_size=2)
-    simulation, _, facts = shape.load_data(cfg)
+    simulation, _, facts = shape.load_data(cfg, {})
     objective = shape.Objective(shape.build_model(cfg, facts, False), cfg)
     objective(next(shape.load_batches(simulation, cfg, 0, torch.device("cpu"))))["loss"].backward()
     assert all(parameter.grad is not None for parameter in objective.parameters())

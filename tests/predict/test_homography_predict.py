@@ -14,7 +14,6 @@ import models
 import predict.homography as predicting
 import toolbox.alignment
 import train_homography as homography
-from legacy.homography import refine, search
 from predict.homography import draw_canvas
 from toolbox.alignment import SEARCH, Guess
 from toolbox.geometry import Pyramid, grid_over
@@ -129,8 +128,8 @@ def test_boxes_that_look_alike_by_chance_do_not_vouch_for_an_answer(monkeypatch)
     near, far = (Pyramid(np.dstack([pattern] * 3), CPU) for pattern in patterns)
     guess = Guess(torch.eye(3, dtype=torch.float64)[None], grid_over((300, 400), CPU)[0])
     polish = torch.no_grad()(functools.partial(toolbox.alignment.polish, pretrained()[0], near, far, guess, 256))
-    assert polish()[1] > models.DOUBTFUL
-    monkeypatch.setattr(models, "ALIKE", 0)
+    assert polish()[1] > SEARCH.doubtful
+    monkeypatch.setattr(SEARCH, "alike", 0)
     assert polish()[1] < SEARCH.doubtful
 
 
@@ -166,8 +165,8 @@ def test_the_canvas_restores_the_whole_photo_and_keeps_profile_and_alpha():
 
 
 def test_a_canvas_stays_bounded_when_the_horizon_crosses_the_photo(monkeypatch):
-    monkeypatch.setattr(models, "CANVAS_PIXELS", 20_000)
-    monkeypatch.setattr(models, "PIECE", 64)
+    monkeypatch.setattr(predicting, "CANVAS_PIXELS", 20_000)
+    monkeypatch.setattr("toolbox.geometry.PIECE_SIDE", 64)
     H = torch.tensor([[[1, 0, 0], [0, 1, 0], [-1 / 40, 0, 1]]], dtype=torch.float64)
     canvas, to_canvas = draw_canvas(scene(1), scene(2), H)
     assert 19_000 < canvas[..., 0].size <= 20_000 and to_canvas[0, 0, 0] < 1 and canvas[-1, -1, 3] == 255
@@ -186,14 +185,6 @@ def test_a_video_is_aligned_frame_by_frame(capsys):
     assert len(steady) == 4 and np.abs(steady[2][10:, 14:] - photo[10:120, 14:150].astype(int)).mean() < 6
     assert "shaky frame 3" in capsys.readouterr().err
     assert "must be an image" in refusal(predict, "--input=still.png", "--target=shaky.mp4")
-
-
-def test_search_and_refine_can_be_called_on_their_own():
-    model, _ = pretrained()
-    near, far = Pyramid(scene(1, 128), CPU), Pyramid(np.rot90(scene(1, 128)), CPU)
-    with torch.no_grad():
-        H, confidence = refine(model, near, far, search(model, near, far, 3), 128, (8, 4))
-    assert confidence > 0.7 and error(H[0].numpy(), [[0, 1, 0], [-1, 0, 127], [0, 0, 1]], 128, 128) < 1
 
 
 def textured(height, width, seed=0):

@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, ROOT, refusal
+from helpers import CPU, refusal
 from PIL import Image, ImageCms
 from tiny_data import save, scene
 
@@ -142,12 +142,6 @@ def test_the_rule_for_captions_can_be_turned_off():
         with mock.patch.object(models, "overlay_logits", wraps=models.overlay_logits) as rule:
             interp.inbetween(*interp.load(pin_captions=wanted), images)
         assert rule.called == wanted
-
-
-def test_the_weights_of_release_0_2_give_their_old_frames():
-    model, cfg = interp.load(ROOT / "weights/0.2/interp.pt")
-    (frame,) = interp.inbetween(model, cfg, [scene(3, 96, time) for time in (-3, 0, 3, 6)], times=[1 / 3])
-    assert psnr(frame, scene(3, 96, 1)) == pytest.approx(27.64, abs=0.01) and cfg.decide_pixels == 0
 
 
 def test_tiles_leave_no_seams():

@@ -8,11 +8,11 @@ import onnxruntime
 import pytest
 import torch
 from helpers import ROOT
+from plain_robot import random_robot, render_robot, robot_backdrop
 from tiny_data import scene
 
 import train_panoptic
 import train_shape
-from legacy.shape import random_robot, render_robot, robot_backdrop
 
 
 def planes(image):

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 from helpers import call, refusal
+from plain_robot import random_robot, render_robot, robot_backdrop
 from tiny_data import save, scene, write_video
 
 import models
 import train_shape as shape
-from legacy.shape import random_robot, render_robot, robot_backdrop
 from toolbox.images import read_image, resize
 from toolbox.rig import errors_mm
 

@@ -13,11 +13,11 @@ import torch
 from helpers import HALF_PRECISION_FLAGS, ROOT, assert_same_run, call, finish, last_json, only, refusal, rows, start
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny_data import item_image, save
+from toolbox.ranks import check_batch
 from torch.distributed.run import get_args_parser
 
 import configurator
 from toolbox.images import read_image
-from toolbox.ranks import check_batch
 
 pytestmark = pytest.mark.gpu
 ON_CPU = not torch.cuda.is_available()

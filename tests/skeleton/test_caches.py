@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from helpers import SCRIPTS, assert_same_run, finish, import_file, start
 from tiny_data import save, scene
+from toolbox.fingerprint import Fingerprint
 
 import data
 from toolbox.cache import cached, share_cache, store_folder, stored
 from toolbox.files import BadFile
-from toolbox.fingerprint import Fingerprint
 from toolbox.images import read_image, resize
 
 

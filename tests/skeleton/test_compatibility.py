@@ -19,12 +19,12 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROOT, TASKS, call, finish, import_file, last_json, needs_dinov2, rows, start
+from legacy.releases import defaults_of
 from scipy.ndimage import gaussian_filter
 from tiny_data import save, scene
 
 import configurator
 import data
-from legacy.releases import defaults_of
 from toolbox.tensors import resize_maps
 
 RELEASES = {"0.1": "113359e", "0.2": "8fd3c5e"}

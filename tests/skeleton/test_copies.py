@@ -12,9 +12,8 @@ import torch
 from helpers import assert_same_run, call, finish, import_file, only, refusal, start
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny_data import save, scene
-from torch import nn
-
 from toolbox.provenance import collect_sources
+from torch import nn
 
 
 def copy_with(script, old, new):

@@ -40,7 +40,7 @@ def test_a_backward_pass_stays_on_its_device_and_reaches_every_parameter(script,
     module = script.module
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())  # which has no meta form
     cfg = module.Config(**configurator.parse(module.Config, script.flags))
-    train_set, _, facts = module.load_data(cfg)
+    train_set, _, facts = module.load_data(cfg, {})
     objective = module.Objective(module.build_model(cfg, facts, False), cfg).to("meta")
     objective(next(module.load_batches(train_set, cfg, 0, torch.device("meta"))))["loss"].backward()
     assert all(parameter.grad is not None for parameter in objective.parameters() if parameter.requires_grad)

@@ -95,7 +95,7 @@ def test_signals_at_random_moments_lose_nothing(script):
 
 def test_samples_can_be_sent_to_a_spawned_worker(script):
     cfg = script.module.Config(**configurator.parse(script.module.Config, script.flags))
-    samples = script.module.Samples(script.module.load_data(cfg)[0], cfg)
+    samples = script.module.Samples(script.module.load_data(cfg, {})[0], cfg)
     np.testing.assert_equal(pickle.loads(pickle.dumps(samples))[0], samples[0])
 
 

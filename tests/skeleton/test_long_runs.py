@@ -17,7 +17,6 @@ import pytest
 import torch
 from helpers import assert_same_run, finish, free_port, last_json, only, refusal, rows, start, torchrun
 from tiny_data import save, scene
-
 from toolbox.process import on_stop_signals, plain_errors
 from toolbox.ranks import read_ahead
 

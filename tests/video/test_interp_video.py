@@ -114,7 +114,7 @@ def test_a_pause_in_a_recording_is_held(script):
 
 def test_fine_tuning_on_one_video_holds_a_stretch_out(script):
     write_video("in.mp4", [scene(0, 32, time - 12) for time in range(25)])
-    train, val, _ = interp.load_data(interp.Config(data="in.mp4"))
+    train, val, _ = interp.load_data(interp.Config(data="in.mp4"), {})
     assert len(train) == 1 and train[0].stamp != val[0].stamp
     scores = script.train("--data=in.mp4", f"--init_from={script.checkpoint}", "--out_dir=tuned")
     assert scores["psnr"] > scores["baseline_psnr"]

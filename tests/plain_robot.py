@@ -1,20 +1,11 @@
-"""What only earlier releases of shape sensing reach: the plain simulator, of one look and constant curvature."""
+"""A second renderer of the MoSS rig, which shares no code with the simulator: constant curvature, and one look."""
 
 import functools
 import math
-from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
-from data import RobotFrame, read_curve_and_unit
-from models import ShapeModel
-from predict.jobs import Job
-from predict.shape import sense_file
 from toolbox.rig import (
     CURVE_POINTS,
     MOSS_CENTRE,
@@ -25,13 +16,6 @@ from toolbox.rig import (
     MOSS_ROTATION,
     MOSS_SHIFT,
 )
-from toolbox.tables import read_table
-from toolbox.tensors import to_tensor
-
-DEFAULTS: dict[str, dict] = {  # by release: the settings that were otherwise in the next one
-    "0.1": {"simulator": "plain", "vote_stride": 4, "batch_size": 64, "max_steps": 1700},
-    "0.2": {},
-}
 
 
 def robot_curve(bends: Sequence[float], directions: Sequence[float], points: int = CURVE_POINTS) -> np.ndarray:
@@ -122,29 +106,3 @@ def render_robot(curve: np.ndarray, size: int) -> np.ndarray:
     behind = image.take(pixels, 0).T  # [3, pixels]
     image[pixels] = (behind * (1 - coverage) + grey * coverage).T.round()
     return image.reshape(size, size, 3)
-
-
-def plain_frames(frames: list[RobotFrame], cfg: Any) -> list[RobotFrame]:
-    """Enough for training to meet each about 32 times. They stand for MoSS's frames, so the model takes that crop."""
-    count = max(cfg.max_steps * cfg.batch_size // 32, 256)
-    return [frame._replace(is_moss=True) for frame in frames[:count]]
-
-
-def read_points(path: Path, text: str) -> np.ndarray:
-    """[N, 3] in the table's own unit."""
-    return read_table(path, text)[0]
-
-
-def read_curve(frame: RobotFrame) -> np.ndarray:
-    """[CURVE_POINTS, 3], evenly spaced from base to tip. In metres, or in a CSV's own unit."""
-    return read_curve_and_unit(frame)[0]
-
-
-def sense(model: nn.Module, view: np.ndarray, device: torch.device) -> tuple[np.ndarray, list[Tensor]]:
-    """One view, uint8 [size, size, 3], to its curve [51, 3] in metres, and the votes."""
-    curve, votes = model(to_tensor(view, device))
-    return curve[0].cpu().numpy(), votes
-
-
-def predict_file(script: Any, model: ShapeModel, cfg: Any, job: Job) -> Counter[bool]:
-    return sense_file(functools.partial(script.sense_shape, model, cfg), model, cfg, job)

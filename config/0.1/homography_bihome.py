@@ -1,2 +1,0 @@
-# Last in a list of published presets: train that estimator with the biHomE loss.
-loss = "bihome"

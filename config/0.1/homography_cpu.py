@@ -1,2 +1,0 @@
-# The matcher with labels, trained for longer. Use with --data=FOLDER.
-max_steps = 3600
