@@ -91,8 +91,8 @@ def last_json(out):
 
 
 def only(*tasks):
-    """For a test of the skeleton, whose text the five scripts share: these of them, and any copy."""
-    others = {f"train_{task}" for task in TASKS if task not in tasks}
+    """For a test of the skeleton, whose text the scripts share: these of them, and any copy."""
+    others = {f"train_{task}" for task in TINY if task not in tasks}
     return pytest.mark.parametrize("script", [stem for stem in SCRIPTS if stem not in others], indirect=True)
 
 

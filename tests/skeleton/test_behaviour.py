@@ -13,10 +13,10 @@ import torch
 from helpers import HALF_PRECISION_FLAGS, ROOT, assert_same_run, call, finish, last_json, only, refusal, rows, start
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny_data import item_image, save
-from toolbox.ranks import check_batch
 from torch.distributed.run import get_args_parser
 
 import configurator
+import data
 from toolbox.images import read_image
 
 pytestmark = pytest.mark.gpu
@@ -27,6 +27,7 @@ LEARNS = {
     "interp": "--size=48 --width=4 --max_steps=40 --max_samples=8",
     "panoptic": "--backbone=tiny --view=56,56 --crop=0 --hidden=16 --detail=4 --points=256 --rim=1 --max_steps=80",
     "shape": "--size=32 --width=8 --passes=1 --max_steps=120 --batch_size=16 --max_samples=200 --warmup_steps=9",
+    "template": "--size=24 --width=8 --max_steps=100 --max_samples=4 --batch_size=8 --lr=5e-3",
 }
 
 
@@ -37,9 +38,7 @@ def test_it_learns_from_the_built_in_data(script):
     assert len(out.splitlines()) == 1 and ("using the CPU" in err) == ON_CPU
     for other in (trained[f"baseline_{key}"], untrained[key]):
         assert trained[key] > other + 0.02 if script.module.HIGHER_IS_BETTER else trained[key] < 0.9 * other
-    assert call(script.module, "--mode=eval")[key] == pytest.approx(
-        trained[key]
-    )  # the newest best.pt, and its settings
+    assert call(script.module, "--mode=eval")[key] == pytest.approx(trained[key])  # its one run, and its settings
 
 
 def test_what_a_run_leaves(script):
@@ -87,7 +86,7 @@ def test_run_folders_follow_the_settings_and_the_source(script, capsys):
 
     first = script.train()
     assert (script.train("--log_every=2", "--max_minutes=5"), folders()) == (first, 1)
-    assert "resuming from step 4" in capsys.readouterr().err
+    assert "only scored again" in capsys.readouterr().err
     script.train("--lr=1e-5")
     script.train("--debug")
     assert folders() == 3
@@ -103,6 +102,7 @@ def test_an_out_dir_is_never_taken_over(script):
     assert "past --max_steps" in refusal(script.train, "--out_dir=run", "--max_steps=2")
     script.train("--out_dir=run", "--debug")
     assert Path("run/last.pt").read_bytes() == before
+    assert "lr=0.003" in refusal(script.train, "--out_dir=run", "--lr=1e-5")  # no step is left to take at that rate
     assert script.train("--out_dir=run", "--max_steps=6")["step"] == 6
     Path("run/last.pt").unlink()
     assert "no last.pt" in refusal(script.train, "--out_dir=run")
@@ -117,7 +117,7 @@ def test_init_from_starts_afresh_and_a_resume_comes_first(script, capsys):
     assert all(torch.equal(old["model"][key], new["model"][key]) for key in old["model"] if key.endswith("weight"))
     Path("start.pt").unlink()
     script.train(*flags)
-    assert "not from init_from" in capsys.readouterr().err
+    assert "from step 1" in capsys.readouterr().err
     other = "--hidden=6" if script.task == "panoptic" else "--width=12"
     assert "does not fit" in refusal(script.train, f"--init_from={script.checkpoint}", other)
 
@@ -136,12 +136,12 @@ def test_mixed_precision_tracks_float32(script, dtype):
     [
         ("--max_stepz=3", "did you mean 'max_steps'"),
         ("--lr=fast", "'fast'"),
-        ("--batch_size=0", "batch_size must be"),
+        ("--batch_size=0", "batch_size cannot be"),
         ("--grad_accum=4", "does not split into 1 ranks x 4 grad_accum; --batch_size=8 would"),
         ("--data=nowhere", "nowhere: no such folder"),
         ("--data=.", "no data"),
         ("--init_from=none.pt", "none.pt"),
-        ("--mode=eval --out_dir=empty", "train first"),
+        ("--mode=eval --out_dir=empty", "empty/best.pt: cannot be loaded"),
         ("config/none.py", "no such preset"),
     ],
 )
@@ -155,7 +155,7 @@ def test_help_lists_every_setting_and_torchrun_passes_them_all(script, capsys):
         configurator.parse(script.module.Config, ["--help"])
     lines = capsys.readouterr().out.splitlines()
     for field in dataclasses.fields(script.module.Config):
-        assert any(line.startswith(f"    --{field.name}=") and "#" in line for line in lines), field.name
+        assert any(line.startswith(f"    {field.name}: ") and "#" in line for line in lines), field.name
         for flags in ([f"--{field.name}=1"], [f"--{field.name}", "1"]):
             assert get_args_parser().parse_args(["script.py", *flags]).training_script_args == flags
     assert script.module.Config().batch_size % 8 == 0
@@ -163,15 +163,20 @@ def test_help_lists_every_setting_and_torchrun_passes_them_all(script, capsys):
 
 
 @pytest.mark.parametrize("ranks", [4, 8])
-def test_every_preset_splits_over_the_ranks_or_names_a_batch_that_would(ranks):
+def test_every_preset_splits_over_the_ranks_or_names_a_batch_that_would(ranks, monkeypatch):
+    def split(cfg):
+        with data.load_batches(None, dataclasses.replace(cfg, num_workers=0), 0, torch.device("cpu")):
+            pass
+
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
     for preset in (ROOT / "config").glob("*.py"):
         config = importlib.import_module(f"train_{preset.stem.split('_')[0]}").Config
         cfg = config(**configurator.parse(config, [str(preset)]))
         try:
-            check_batch(cfg.batch_size, ranks, cfg.grad_accum)
+            split(cfg)
         except configurator.UserError as error:
             assert not preset.stem.endswith("_gpu")
-            check_batch(int(re.search(r"--batch_size=(\d+) would", str(error))[1]), ranks, cfg.grad_accum)
+            split(dataclasses.replace(cfg, batch_size=int(re.search(r"--batch_size=(\d+) would", str(error))[1])))
 
 
 @pytest.mark.parametrize("preset", sorted((ROOT / "config").glob("*.py")), ids=lambda path: path.stem)
@@ -183,3 +188,24 @@ def test_every_preset_takes_a_step(preset, tiny):
     small["interp"] = ["--taps=3", "--weights="]
     flags = ["--max_steps=1", "--batch_size=2", "--num_workers=0", *small.get(script.task, ["--weights="])]
     assert call(script.module, ROOT / f"config/{base}.py", preset, *script.flags, *flags)["step"] == 1
+
+
+@only("template")
+def test_a_run_resumes_with_its_own_settings_and_may_lower_its_rate(script):
+    script.train("--out_dir=run", "--lr=1e-3", "--noise=0.2", "--max_minutes=1e-9")
+    assert call(script.module, "--out_dir=run", "--lr=1e-4", "--log_every=1")["step"] == 4
+    assert [row["lr"] for row in rows("run")] == pytest.approx([1e-3, 8.5355e-5, 5e-5, 1.4645e-5], rel=1e-4)
+    assert torch.load("run/last.pt")["config"]["noise"] == 0.2
+
+
+@only("template")
+def test_best_pt_has_the_highest_score_when_higher_is_better(script, monkeypatch):
+    scores = iter([20.0, 23.0, 21.0, 22.0])
+    monkeypatch.setattr(script.module, "summarize", lambda *_: {"psnr": next(scores)})
+    script.train("--out_dir=run", "--eval_every=1")
+    assert (torch.load("run/best.pt")["step"], torch.load("run/last.pt")["best"]) == (2, 23.0)
+
+
+def test_every_setting_is_read(script):
+    code = "".join(path.read_text() for path in [script.path, *ROOT.glob("[dm]*.py"), *ROOT.glob("[pt][ro]*/**/*.py")])
+    assert [name for name in vars(script.module.Config()) if not re.search(rf"cfg\.{name}\b", code)] == []

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from configurator import Amount, Count, Share, UserError, parse
+from data import as_preset
 
 
 @dataclass
@@ -18,6 +19,7 @@ class Config:
     share: Share = 0.5
     compile: bool = False
     out_dir: str = ""
+    data: str = ""
     depth: Literal[18, 34] = 18
     betas: tuple[float, float] = (0.9, 0.99)
     freeze: tuple[str, ...] = ()
@@ -72,8 +74,8 @@ def test_presets_as_windows_saves_them(encoding):
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.text().filter(lambda text: not text.startswith("~/")), st.floats(0, 1e300), st.integers(1, 2**63))
 def test_any_value_survives_a_flag_and_then_a_preset(tmp_path_factory, text, number, count):
-    values, preset = {"out_dir": text, "lr": number, "max_steps": count}, tmp_path_factory.getbasetemp() / "preset.py"
-    preset.write_bytes("".join(f"{key} = {value!r}\n" for key, value in values.items()).encode())
+    values, preset = {"data": text, "lr": number, "max_steps": count}, tmp_path_factory.getbasetemp() / "preset.py"
+    preset.write_bytes(as_preset(values).encode())
     assert (
         parse(Config, [f"--{key}={value}" for key, value in values.items()]) == parse(Config, [str(preset)]) == values
     )
@@ -83,5 +85,5 @@ def test_a_setting_may_be_negative_or_optional():
     assert parse(Config, ["--shift", "-1.5", "--limit=3"]) == {"shift": -1.5, "limit": 3}
     Path("a.py").write_text("limit = None")
     assert parse(Config, ["a.py"]) == parse(Config, ["--limit=none"]) == {"limit": None}
-    with pytest.raises(UserError, match="from 1 up"):
+    with pytest.raises(UserError, match="from 1 to inf"):
         parse(Config, ["--limit=0"])

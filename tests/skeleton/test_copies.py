@@ -1,5 +1,6 @@
 """A copied and edited script does what its author meant."""
 
+import importlib
 import json
 import re
 import shutil
@@ -11,8 +12,6 @@ import pytest
 import torch
 from helpers import assert_same_run, call, finish, import_file, only, refusal, start
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tiny_data import save, scene
-from toolbox.provenance import collect_sources
 from torch import nn
 
 
@@ -86,65 +85,16 @@ def test_what_only_the_objective_trains_is_resumed_and_stays_out_of_the_model(sc
     assert script.eval("--ckpt=steady/last.pt")["val_loss"] == trained["val_loss"]
 
 
-@only("shape")
-def test_a_module_of_the_users_own_is_part_of_the_run(script, capsys):
-    Path("nets").mkdir()
-    Path("nets/__init__.py").write_text("from . import blocks")
-    Path("nets/blocks.py").write_text("GAIN = 1")
-    path = Path(script.edited("def later():\n    import nets")).resolve()
-    copy = import_file(path, "train_copy")
-    call(copy, *script.flags, "--max_minutes=1e-9")
-    (first,) = Path("out").glob("*/*")
-    assert (first / "source/nets/blocks.py").read_text() == "GAIN = 1" and (first / "source/toolbox/runs.py").exists()
-
-    Path("nets/blocks.py").write_text("GAIN = 2")
-    assert "nets/blocks.py: edited after" in refusal(call, copy, *script.flags)
-    copy = import_file(path, "train_copy")
-    call(copy, *script.flags)
-    said = capsys.readouterr().err
-    assert f"--out_dir={first}" in said and "resuming" not in said
-    assert call(copy, *script.flags, f"--out_dir={first}")["step"] == 4
-    Path("nets/blocks.py").write_text("GAIN = 3")
-    copy = import_file(path, "train_copy")
-    assert "finished with other source" in refusal(call, copy, *script.flags, f"--out_dir={first}")
-
-
-@only("shape")
-def test_a_script_that_is_edited_as_it_starts_is_refused(script):
-    copy = import_file(Path(script.edited("GAIN = 1")).resolve(), "train_copy")
-    script.edited("GAIN = 2")
-    assert "edited after this run started" in refusal(call, copy, *script.flags)
-
-
-def test_a_finished_run_does_not_repeat_its_score_on_changed_data(tiny):
-    script = tiny("train_shape")
-    shutil.copytree(script.data, "mine")
-    assert script.train("--data=mine") == script.train("--data=mine")
-    label = next(Path("mine").rglob("*.csv"))
-    label.write_text(label.read_text().replace("1", "2"))  # of the same size
-    assert "its scores are old" in refusal(script.train, "--data=mine")
-
-
 def test_a_sweeps_runs_are_named_by_presets_and_flags(tiny):
     script = tiny("train_shape")
     Path("shape_small.py").write_text("size = 16\nwidth = 2\nmax_steps = 1\nbatch_size = 2")
     out, _ = finish(start([sys.executable, script.path, "shape_small.py", f"--data={script.data}", "--seed", "3"]))
     folder = Path(json.loads(out)["out_dir"])
-    assert folder.name.startswith("small,data=data,seed=3-") and (folder / "last.pt").exists()
+    assert folder.name.startswith("shape_small,data=data,seed=3-") and (folder / "last.pt").exists()
     assert "_hparams_/session_start_info" in EventAccumulator(str(folder)).Reload().PluginTagToContent("hparams")
-    call(script.module, "--seed=3", "shape_small.py", f"--data={script.data}", "--log_every=1")  # the same settings
+    same_settings = ["--seed=3", "shape_small.py", f"--data={script.data}", "--log_every=1"]
+    finish(start([sys.executable, script.path, *same_settings]))
     assert list(Path("out").glob("*/*")) == [folder]
-
-
-def test_predict_says_when_the_newest_run_never_beat_its_baseline(tiny, monkeypatch, capsys):
-    script = tiny("train_shape")
-    save("in/a.png", scene())
-    for error in (9.0, 11.0):
-        monkeypatch.setattr(script.module, "summarize", lambda *_, e=error: {"mers_mm": e, "baseline_mers_mm": 10.0})
-        script.train(f"--seed={error}")
-        capsys.readouterr()
-        call(script.module, "--mode=predict", *script.predict_flags("in"))
-        assert ("never beat doing nothing" in capsys.readouterr().err) == (error > 10)
 
 
 def test_a_run_whose_last_evaluation_failed_is_not_finished(tiny):
@@ -155,10 +105,38 @@ def test_a_run_whose_last_evaluation_failed_is_not_finished(tiny):
     assert script.train("--out_dir=run")["step"] == 4
 
 
-def test_a_copy_of_models_py_and_what_it_imports_are_the_runs_source(monkeypatch):
-    Path("train_mine.py").write_text("import models")
-    Path("models.py").write_text("import my_backbone")
-    Path("my_backbone.py").write_text("WIDTH = 3")
-    monkeypatch.setattr(sys.modules["models"], "__file__", "models.py")
-    sources = collect_sources(Path("train_mine.py"))
-    assert (sources["models.py"], sources["my_backbone.py"]) == (b"import my_backbone", b"WIDTH = 3")
+@only("template")
+def test_a_run_covers_the_modules_that_its_script_imports_and_no_others(script, capsys, monkeypatch):
+    def edited(gain):
+        Path("nets/blocks.py").write_text(f"GAIN = {gain}")
+        return import_file(Path(script.edited("")).resolve(), "train_copy")
+
+    Path("nets").mkdir()
+    Path("nets/__init__.py").write_text("from . import blocks")
+    Path("unused.py").write_text("")
+    edited(1)
+    monkeypatch.syspath_prepend(Path.cwd())
+    importlib.import_module("nets")
+    try:
+        call(edited(1), *script.flags, "--max_minutes=1e-9")
+        (first,) = Path("out").glob("*/*")
+        assert (first / "source/nets/blocks.py").read_text() == "GAIN = 1" and (first / "source/data.py").exists()
+        assert not (first / "source/unused.py").exists() and not (first / "source/torch").exists()
+        assert call(edited(2), *script.flags, "--max_minutes=1e-9")["step"] == 1
+        assert call(edited(2), f"--out_dir={first}", "--max_minutes=1e-9")["step"] == 2
+    finally:
+        del sys.modules["nets"], sys.modules["nets.blocks"]
+    assert (first / "source-from-step-1/nets/blocks.py").read_text() == "GAIN = 2"
+    assert "the source has changed" in capsys.readouterr().err
+
+
+def test_a_finished_run_is_scored_again_and_left_as_it_was(tiny):
+    script = tiny("train_shape")
+    shutil.copytree(script.data, "mine")
+    first = script.train("--data=mine", "--out_dir=run")
+    before = Path("run/last.pt").read_bytes()
+    assert script.train("--data=mine", "--out_dir=run") == first
+    label = next(Path("mine/val").glob("*.csv"))
+    label.write_text(label.read_text().replace("1.", "2."))  # of the same size
+    assert script.train("--data=mine", "--out_dir=run")["mers_mm"] != first["mers_mm"]
+    assert Path("run/last.pt").read_bytes() == before

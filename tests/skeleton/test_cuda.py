@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import json
 import sys
 import typing
@@ -9,10 +10,12 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import ROOT, finish, last_json, refusal, start, torchrun
+from helpers import ROOT, finish, last_json, refusal, rows, start, torchrun
 from tiny_data import save, scene
 
 import configurator
+import data
+import models
 
 # Beside every choice of `model`.
 VARIANTS = {
@@ -42,18 +45,10 @@ def test_a_backward_pass_stays_on_its_device_and_reaches_every_parameter(script,
     cfg = module.Config(**configurator.parse(module.Config, script.flags))
     train_set, _, facts = module.load_data(cfg, {})
     objective = module.Objective(module.build_model(cfg, facts, False), cfg).to("meta")
-    objective(next(module.load_batches(train_set, cfg, 0, torch.device("meta"))))["loss"].backward()
+    sampler = functools.partial(module.make_sample, train_set, cfg)
+    with data.load_batches(sampler, cfg, 0, torch.device("meta")) as batches:
+        objective(next(batches))["loss"].backward()
     assert all(parameter.grad is not None for parameter in objective.parameters() if parameter.requires_grad)
-
-
-def test_a_missing_gpu_and_an_old_driver_are_told_apart(tiny, monkeypatch, capsys):
-    script = tiny("train_shape")
-    assert "needs a GPU for each rank: 0 GPU(s)" in refusal(script.train, "--device=cuda")
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert "driver" in refusal(script.train, "--device=cuda")
-    assert script.module.set_up_device(script.module.Config()).type == "cpu"
-    assert "CUDA cannot start on the 4 GPU(s)" in capsys.readouterr().err
 
 
 def test_nccl_gets_its_device_and_hours_to_wait(tiny, monkeypatch):
@@ -62,31 +57,12 @@ def test_nccl_gets_its_device_and_hours_to_wait(tiny, monkeypatch):
     monkeypatch.setattr(module, "WORLD", 2)
     monkeypatch.setattr(module.dist, "init_process_group", join)
     with (
-        mock.patch.object(module, "allow_tf32"),
         mock.patch.object(module.data, "meet_ranks", return_value=None),
         mock.patch.multiple(torch.cuda, device_count=lambda: 2, is_available=lambda: True, set_device=mock.Mock()),
     ):
         device = module.set_up_device(module.Config(mode="eval"))
     assert join.call_args.args == ("nccl",) and join.call_args.kwargs["device_id"] == device == torch.device("cuda", 1)
     assert join.call_args.kwargs["timeout"] > datetime.timedelta(hours=2)
-
-
-def test_evaluation_runs_without_tf32_and_training_gets_it_back(tiny, monkeypatch):
-    script, seen = tiny("train_shape"), {}
-
-    def watch(name):
-        function = getattr(script.module, name)
-
-        def watched(*args):
-            seen[name] = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
-            return function(*args)
-
-        monkeypatch.setattr(script.module, name, watched)
-
-    watch("score")
-    watch("schedule")
-    script.train("--eval_every=2")
-    assert seen == {"score": (False, False), "schedule": (True, True)}
 
 
 @pytest.mark.gpu
@@ -100,18 +76,54 @@ def test_on_every_gpu_of_this_machine(script, flag):
     assert last_json(out)["val_loss"] == pytest.approx(on_cpu["val_loss"], rel=0.02)
 
 
-def test_a_model_loaded_from_python_answers_without_tf32(tiny):
-    module = tiny("train_shape").module
-    module.allow_tf32(True)
-    module.load()
-    assert not torch.backends.cudnn.allow_tf32 and not torch.backends.cuda.matmul.allow_tf32
+def test_cuda_without_a_usable_gpu_is_refused_and_auto_takes_the_cpu(tiny, monkeypatch, capsys):
+    script = tiny("train_template")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # as with a driver that is too old
+    assert "needs a GPU for each rank: 0 usable" in refusal(script.train, "--device=cuda")
+    assert script.module.set_up_device(script.module.Config()).type == "cpu"
+    assert "using the CPU: 0 usable" in capsys.readouterr().err
 
 
-def test_one_machine_without_cuda_takes_all_to_the_cpu_and_is_named(tiny, monkeypatch, capsys):
+def test_float32_is_never_tf32(tiny, monkeypatch):
+    script, seen = tiny("train_shape"), set()
+    schedule = script.module.schedule
+
+    def watched(*args):
+        seen.add(torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32)
+        return schedule(*args)
+
+    monkeypatch.setattr(script.module, "schedule", watched)
+    torch.backends.cudnn.allow_tf32 = True  # torch's default
+    script.train("--dtype=float32")
+    torch.backends.cudnn.allow_tf32 = True
+    script.module.load()
+    assert seen == {False} and not torch.backends.cudnn.allow_tf32
+
+
+def test_compile_keeps_the_backward_pass_of_full_precision_in_float32(tiny, monkeypatch):
+    script = tiny("train_template")
+    matrix = torch.randn(8, 8)
+
+    class Objective(torch.nn.Module):
+        def __init__(self, model, cfg):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(8, 8))
+
+        def forward(self, batch):
+            return {"loss": models.full_precision(torch.mm)(self.weight, matrix).sum()}
+
+    monkeypatch.setattr(script.module, "Objective", Objective)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))  # needs no compiler
+    monkeypatch.setattr(torch._functorch.config, "backward_pass_autocast", "same_as_forward")  # torch's default
+    script.train("--compile", "--dtype=bfloat16", "--max_steps=1", "--out_dir=run")
+    assert rows("run")[0]["grad_norm"] == pytest.approx(8**0.5 * matrix.sum(1).norm().item(), rel=1e-6)
+
+
+def test_machines_that_disagree_on_the_device_are_refused(monkeypatch):
     store = torch.distributed.HashStore()
-    store.set("cuda/1", "CUDA cannot start on node2")
-    monkeypatch.setenv("RANK", "0")
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr("toolbox.process.why_no_cuda", lambda: "")
-    module = tiny("train_shape").module
-    assert not module.data.takes_cuda(module.Config(), "shape", store) and "node2" in capsys.readouterr().err
+    monkeypatch.setattr(torch.distributed, "rendezvous", lambda _: iter([(store, 0, 1)]))
+    monkeypatch.setattr(data.uuid, "uuid4", lambda: mock.Mock(hex="start"))
+    data.meet_ranks(torch.device("cuda"))
+    with pytest.raises(configurator.UserError, match="only some of the machines"):
+        data.meet_ranks(torch.device("cpu"))

@@ -47,13 +47,14 @@ def replace_definitions(path, code):
     path.write_text(text)
 
 
-def run_command(words, task):
-    """A documented command, made tiny if it trains."""
+def run_command(words, task, is_read_again):
+    """A documented command, made tiny if it trains. Eval and predict never choose a --debug run by themselves."""
     name = next(word for word in words if word.startswith("train_"))
     flags = words[words.index(name) + 1 :]
     if not any(flag.startswith("--mode=") for flag in flags):
         tiny = TINY.get(task or Path(name).stem.removeprefix("train_"), "")
-        flags += [*tiny.split(), "--max_steps=2", "--batch_size=2", "--debug"]
+        flags += [*tiny.split(), "--max_steps=2", "--batch_size=2"]
+        flags += ["--debug"] * (not is_read_again)
     if words[0] == "torchrun":
         return last_json(finish(start([*torchrun(2), name, *flags]))[0])
     return call(import_file(Path(name).resolve(), f"documented_{Path(name).stem}"), *flags)
@@ -72,11 +73,8 @@ def follow(text, task=None):
         for words in (shlex.split(line, comments=True) for line in block.splitlines() if language == "bash"):
             if words[:1] == ["cp"]:
                 copy = Path(shutil.copy(*words[1:]))
-            elif words[:1] == ["sed"]:
-                copy = Path(words[-1])
-                copy.write_bytes(subprocess.check_output(words[:-2]))
             elif any(word.startswith("train_") for word in words):
-                results.append(run_command(words, task))
+                results.append(run_command(words, task, bool(re.search(r"--mode=(?!.*--ckpt)", text))))
     return results
 
 
@@ -133,11 +131,11 @@ def test_two_learning_rates():
 
 
 def test_a_new_task():
-    (trained, _), run = recipe("A new task", "denoise")
+    (trained, _), run = recipe("A new task", "template")
     assert trained["baseline_val_loss"] == pytest.approx(0.01, rel=0.1)
     assert torch.load(run / "last.pt")["task"] == "denoise" and len(list(Path("denoised").glob("*.png"))) == 3
     call(import_file(Path("train_denoise.py").resolve(), "denoise"), run / "config.py", "--out_dir=again")
-    assert_same_run(run, "again/debug")
+    assert_same_run(run, "again")
 
 
 def test_an_adversarial_loss(tiny):

@@ -1,13 +1,16 @@
 """Several ranks, signals, full disks and bad files: nothing is lost, nothing hangs, and a resume is exact."""
 
+import functools
 import os
 import pickle
 import random
+import re
 import resource
 import shutil
 import signal
 import sys
 import time
+import types
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +21,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tiny_data import item_image
 
 import configurator
+import data
 
 FAULTS = """
 class Objective(Objective):
@@ -25,7 +29,7 @@ class Objective(Objective):
         terms = super().forward(batch)
         if RANK == 1 and current_step == 1:
             terms["loss"] = terms["loss"] * math.nan
-        if RANK == 2 and current_step == 3 and os.path.exists("die"):
+        if RANK == 1 and current_step == 3 and os.path.exists("die"):
             os.remove("die")
             os._exit(9)
         return terms
@@ -58,15 +62,15 @@ def test_two_ranks_agree_with_one(script):
 
 
 @only("shape")
-def test_three_ranks_resume_exactly_after_one_dies(script):
+def test_two_ranks_resume_exactly_after_one_dies(script):
     """With a NaN on one rank, an unreadable training file, and fewer validation items than ranks."""
     path = damaged_copy(script)
     flags = [script.edited(FAULTS), *script.flags, "--data=damaged", "--max_steps=6", "--save_every=2"]
-    _, err = finish(start([*torchrun(3), *flags, "--out_dir=steady"]))
+    _, err = finish(start([*torchrun(2), *flags, "--out_dir=steady"]))
     assert f"left out: {path}" in err and "Traceback" not in err
     Path("die").touch()
-    _, err = finish(start([*torchrun(3, "--max-restarts=1"), *flags, "--out_dir=restarted"]))
-    assert "resuming from step 3" in err  # rank 0 saved when it lost the other
+    _, err = finish(start([*torchrun(2, "--max-restarts=1"), *flags, "--out_dir=restarted"]))
+    assert "restarted: from step 2" in err
     assert_same_run("steady", "restarted")
     assert torch.load("steady/last.pt")["skipped"] == 1
 
@@ -95,11 +99,12 @@ def test_signals_at_random_moments_lose_nothing(script):
 
 def test_samples_can_be_sent_to_a_spawned_worker(script):
     cfg = script.module.Config(**configurator.parse(script.module.Config, script.flags))
-    samples = script.module.Samples(script.module.load_data(cfg, {})[0], cfg)
-    np.testing.assert_equal(pickle.loads(pickle.dumps(samples))[0], samples[0])
+    sampler = functools.partial(script.module.make_sample, script.module.load_data(cfg, {})[0], cfg)
+    here, there = (data.draw_batch(each, 0, 2, 2, 0) for each in (sampler, pickle.loads(pickle.dumps(sampler))))
+    assert all(np.array_equal(here[key], there[key]) for key in here)
 
 
-@only("panoptic", "shape")
+@only("panoptic")
 def test_a_kill_in_the_middle_of_a_save_and_spawned_workers(script):
     code = """
 torch.multiprocessing.set_start_method("spawn", force=True)
@@ -122,7 +127,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny):
     script = tiny("train_shape")
     script.train("--out_dir=run", "--max_minutes=1e-9")
     before = Path("run/last.pt").read_bytes()
-    limit = "def load_batches(*args, original=load_batches):\n"
+    limit = "def schedule(*args, original=schedule):\n"
     limit += f"    __import__('resource').setrlimit({resource.RLIMIT_FSIZE}, (5000, 5000))\n    return original(*args)"
     command = [sys.executable, script.edited(limit), *script.flags, "--out_dir=run", "--save_every=1"]
     _, err = finish(start([*command, "--num_workers=0"]), ok=False)
@@ -173,7 +178,7 @@ def test_a_validation_file_that_goes_bad_later_loses_no_training(tiny):
     script = tiny("train_harmonizer")
     shutil.copytree(script.data, "later")
     script.train("--out_dir=run", "--data=later", "--max_minutes=1e-9")
-    Path("later/val/6.png").write_text("no image")
+    Path("later/val/6.png").write_bytes(bytes(Path("later/val/6.png").stat().st_size))
     assert "later/val/6.png" in refusal(script.train, "--out_dir=run", "--data=later")
     assert torch.load("run/last.pt")["step"] == 4
 
@@ -191,7 +196,7 @@ def test_an_error_in_a_loader_worker_is_one_line(tiny):
     for path in Path("damaged/train").iterdir():
         path.write_text("no image")
     _, err = finish(start([sys.executable, script.path, *script.flags, "--data=damaged", "--num_workers=1"]), ok=False)
-    assert err.splitlines()[-1] == "error: damaged: hardly any training file can be read" and "Traceback" not in err
+    assert err.splitlines()[-1] == "error: hardly any training file can be read" and "Traceback" not in err
 
 
 def test_two_nodes_on_loopback_train_together(tiny):
@@ -201,3 +206,65 @@ def test_two_nodes_on_loopback_train_together(tiny):
     (out, err), (other_out, _) = map(finish, processes)
     assert "2 rank(s)" in err and last_json(out)["step"] == 4 and not other_out
     assert rows("run")[0]["loss"] == pytest.approx(rows(script.checkpoint.parent)[0]["loss"], rel=1e-3)
+
+
+def ranks_of(launcher):
+    children = Path(f"/proc/{launcher.pid}/task").glob("*/children")
+    return [int(pid) for path in children for pid in path.read_text().split()]
+
+
+TROUBLE = """
+def schedule(step, cfg, history, original=schedule):
+    if RANK == 0 and step == 2 and os.path.exists("wait"):
+        Path("waiting").touch()
+        while os.path.exists("wait"):
+            time.sleep(0.01)
+    if RANK == 0 and step == 4 and os.path.exists("fill"):
+        os.remove("fill")
+        __import__("resource").setrlimit(__import__("resource").RLIMIT_FSIZE, (5000, 5000))
+    if RANK == 0 and step == 6 and os.path.exists("die"):
+        os.remove("die")
+        os.fsync = lambda file: (os.ftruncate(file, 99), os.kill(os.getpid(), 9))
+    return original(step, cfg, history)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks in /proc")
+@only("template")
+def test_two_ranks_lose_nothing_to_a_second_start_sigterm_a_full_disk_or_a_kill_inside_a_save(script):
+    flags = [script.edited(TROUBLE), *script.flags, "--max_steps=8", "--save_every=1"]
+    finish(start([*torchrun(2), *flags, "--out_dir=steady"]))
+    flags += ["--out_dir=run"]
+    for name in ("wait", "fill", "die"):
+        Path(name).touch()
+
+    first = start([*torchrun(2), *flags, "--num_workers=1"])
+    while first.poll() is None and not Path("waiting").exists():
+        time.sleep(0.01)
+    assert "another run is using it" in refusal(script.train, "--out_dir=run")
+    for rank in ranks_of(first):
+        os.killpg(rank, signal.SIGTERM)  # each rank and its worker, as SLURM does it
+    Path("wait").unlink()
+    assert last_json(finish(first)[0]) == {"step": 3, "stopped": True}
+
+    _, err = finish(start([*torchrun(2, "--max-restarts=2"), *flags]))
+    assert re.findall(r"run: from step (\d)", err) == ["3", "4", "6"] and "error: " in err
+    assert_same_run("steady", "run")
+    assert not list(Path("run").glob(".samples"))
+
+
+def test_the_global_generators_give_each_sample_its_own_numbers_on_any_rank_and_worker(monkeypatch):
+    def drawn(rank, ranks, workers):
+        monkeypatch.setenv("RANK", str(rank))
+        monkeypatch.setenv("WORLD_SIZE", str(ranks))
+        cfg = types.SimpleNamespace(seed=0, batch_size=4, grad_accum=1, max_steps=1, num_workers=workers)
+        torch.manual_seed(0)  # as every rank does before it builds the model
+        with data.load_batches(from_global_generators, cfg, 0, torch.device("cpu")) as batches:
+            return next(batches)["numbers"]
+
+    alone = drawn(0, 1, 0)
+    assert torch.equal(torch.cat([drawn(0, 2, 1), drawn(1, 2, 1)]), alone) and len(alone.unique()) == 12
+
+
+def from_global_generators(step, position, rng):
+    return {"numbers": np.array([torch.rand(()).item(), np.random.rand(), random.random()])}

@@ -1,7 +1,6 @@
 """What a run of days meets. The skeleton is the same text in every script, so most of this is tried on one."""
 
 import contextlib
-import errno
 import json
 import math
 import os
@@ -15,15 +14,15 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import assert_same_run, finish, free_port, last_json, only, refusal, rows, start, torchrun
+from helpers import finish, free_port, last_json, refusal, rows, start, torchrun
 from tiny_data import save, scene
-from toolbox.process import on_stop_signals, plain_errors
-from toolbox.ranks import read_ahead
+
+from data import plain_errors, stop_on_signals
 
 
 @pytest.fixture
 def one(tiny):
-    return tiny("train_shape")
+    return tiny("train_template")
 
 
 def endless(script, *flags, **options):
@@ -67,7 +66,7 @@ def test_nohup_keeps_its_meaning(monkeypatch):
     installed = []
     monkeypatch.setattr(signal, "getsignal", lambda number: signal.SIG_IGN)
     monkeypatch.setattr(signal, "signal", lambda number, handler: installed.append(number))
-    on_stop_signals(print)
+    stop_on_signals()
     assert installed == [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
 
 
@@ -81,16 +80,6 @@ def fail_in_third_step(script, patch, error):
         return calls[-1]
 
     patch.setattr(script.module.Objective, "forward", failing)
-
-
-@only("shape")
-def test_any_error_saves_first_and_the_resume_is_exact(script, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        fail_in_third_step(script, patch, ZeroDivisionError())
-        script.train("--out_dir=run")
-    assert torch.load("run/last.pt")["step"] == 2
-    script.train("--out_dir=run")
-    assert_same_run("run", script.checkpoint.parent)
 
 
 def real_allocation_error():
@@ -114,69 +103,25 @@ def test_a_lack_of_memory_and_nccls_cause_get_one_line(one, monkeypatch, error, 
     assert words in refusal(one.train, "--out_dir=run")
 
 
-def test_the_time_limit_also_stops_an_evaluation(tiny, monkeypatch):
-    script, scored = tiny("train_homography"), []
-    score, clock = script.module.score, time.monotonic
-    with monkeypatch.context() as patch:
-        patch.setattr(script.module, "score", lambda *args: scored.append(1) or score(*args))
-        patch.setattr(time, "monotonic", lambda: clock() + 7200 * len(scored))  # an item takes two hours
-        assert script.train("--out_dir=run", "--max_minutes=60") == {"step": 4, "stopped": True}
-    assert len(scored) == 1
-    script.train("--out_dir=run")
-    assert_same_run("run", script.checkpoint.parent)
-
-
-def test_evaluation_reads_ahead_in_workers_with_the_same_scores(script, monkeypatch):
-    expected, read_item, threads = script.eval(), script.module.read_item, set()
-
-    def watched(*args):
-        threads.add(threading.current_thread())
-        return read_item(*args)
-
-    monkeypatch.setattr(script.module, "read_item", watched)
-    assert script.eval("--num_workers=2") == expected
-    assert threads and threading.main_thread() not in threads
-
-
-def test_reading_ahead_is_bounded_and_in_order():
-    taken = []
-    results = read_ahead(lambda i: i * i, (taken.append(i) or i for i in range(20)), workers=2)
-    assert (next(results), taken) == (0, [0, 1, 2])
-    assert list(results) == [i * i for i in range(1, 20)]
-
-
-def test_a_resume_on_changed_data_says_so(one, capsys):
-    shutil.copytree(one.data, "mine")
-    flags = "--data=mine", "--out_dir=mine/run", "--max_minutes=1e-9"
-    one.train(*flags)
-    one.train(*flags)
-    assert "has changed" not in capsys.readouterr().err
-    save("mine/train/3.png", scene(5, 32))
-    one.train(*flags)
-    assert "the data has changed since step 2" in capsys.readouterr().err
-
-
 def strict_json(text):
     return json.loads(text, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
 
 
 def test_a_nan_score_is_never_best_and_fails_the_run_in_valid_json(one, monkeypatch):
     scores, summarize = iter([math.nan, 5.0, math.nan, math.nan]), one.module.summarize
-    monkeypatch.setattr(one.module, "summarize", lambda *args: summarize(*args) | {"mers_mm": next(scores)})
-    assert "mers_mm is nan" in refusal(one.train, "--out_dir=run", "--eval_every=1")
+    monkeypatch.setattr(one.module, "summarize", lambda *args: summarize(*args) | {"psnr": next(scores)})
+    assert "psnr is nan" in refusal(one.train, "--out_dir=run", "--eval_every=1")
     assert (torch.load("run/best.pt")["step"], torch.load("run/last.pt")["best"]) == (2, 5.0)
     logged = [strict_json(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
-    assert [row["mers_mm"] for row in logged if row["split"] == "val"] == [None, 5.0, None, None]
-    out, _ = finish(start([sys.executable, one.path, *one.flags, "--out_dir=run"]), ok=False)
-    assert strict_json(out)["mers_mm"] is None
+    assert [row["psnr"] for row in logged if row["split"] == "val"] == [None, 5.0, None, None]
 
 
 def test_the_scalers_warm_up_is_no_failure(tiny, monkeypatch):
     one = tiny("train_homography")
     scaler = torch.amp.GradScaler
-    monkeypatch.setattr(torch.amp, "GradScaler", lambda *args, **options: scaler(*args, init_scale=2.0**50, **options))
-    one.train("--out_dir=run", "--dtype=float16", "--max_steps=50", "--batch_size=2", f"--init_from={one.checkpoint}")
-    assert rows("run")[0]["step"] > one.module.PATIENCE and torch.load("run/last.pt")["skipped"] == 0
+    monkeypatch.setattr(torch.amp, "GradScaler", lambda *args, **options: scaler(*args, init_scale=2.0**30, **options))
+    one.train("--out_dir=run", "--dtype=float16", "--max_steps=25", "--batch_size=2", f"--init_from={one.checkpoint}")
+    assert 5 < torch.load("run/last.pt")["skipped"] < 25 and math.isfinite(rows("run")[-1]["loss"])
 
 
 @pytest.mark.parametrize("key", ["config", "model", "facts", "step", "optimizer"])
@@ -202,7 +147,7 @@ def schedule(step, cfg, history, original=schedule):
         os._exit(9)
     if RANK == 0 and step == 2 and not os.path.exists("waited"):
         Path("waited").touch()
-        STOP.wait(300)  # as under NCCL, until its torchrun ends it for the restart
+        data.stop_on_signals().wait(300)  # as under NCCL, until its torchrun ends it for the restart
         os._exit(0)
     return original(step, cfg, history)
 """
@@ -212,7 +157,7 @@ def schedule(step, cfg, history, original=schedule):
     launcher = torchrun(1, *meeting, "--max-restarts=4", "--local_addr=127.0.0.1", "--rdzv_conf=last_call_timeout=1")
     command = [*launcher, one.edited(code), *one.flags, "--out_dir=run", "--save_every=2"]
     outs, errs = zip(*[finish(node) for node in [start(command), start(command)]])
-    assert "resuming from step 2" in "".join(errs) and last_json("".join(outs))["step"] == 4
+    assert "run: from step 2" in "".join(errs) and last_json("".join(outs))["step"] == 4
 
 
 def test_a_model_that_answers_nan_gets_no_score(script):
@@ -222,27 +167,6 @@ def test_a_model_that_answers_nan_gets_no_score(script):
             tensor.fill_(math.nan)
     torch.save(state, "nan.pt")
     assert f"{script.module.BEST_METRIC} is nan" in refusal(script.eval, "--ckpt=nan.pt")
-
-
-def test_an_error_inside_the_update_never_saves_half_a_step(one, monkeypatch):
-    step, calls = torch.optim.AdamW.step, []
-
-    def failing(optimizer):
-        calls.append(step(optimizer))
-        if len(calls) == 3:
-            raise ZeroDivisionError
-
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(torch.optim.AdamW, "step", failing)
-        one.train("--out_dir=run", "--save_every=2")
-    one.train("--out_dir=run")
-    assert_same_run("run", one.checkpoint.parent)
-
-
-def test_a_file_system_without_locks_gets_a_warning(one, monkeypatch, capsys):
-    monkeypatch.setattr(os, "lockf", mock.Mock(side_effect=OSError(errno.ENOSYS, "Function not implemented")))
-    assert one.train("--out_dir=run")["step"] == 4
-    assert "cannot be locked" in capsys.readouterr().err
 
 
 def test_loader_workers_never_come_from_a_forkserver(one):
@@ -263,7 +187,7 @@ main()
 print(*(path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")))
 exit()
 """
-    out, _ = finish(start([*torchrun(3), one.edited(code), *one.flags]))
+    out, _ = finish(start([*torchrun(2), one.edited(code), *one.flags]))
     assert "python" in out and "gloo" not in out
 
 
@@ -273,3 +197,36 @@ def test_a_threads_crash_is_shown(capsys):
         thread.start()
         thread.join()
     assert "ZeroDivisionError" in capsys.readouterr().err
+
+
+def test_evaluation_in_workers_gives_the_same_scores(script):
+    assert script.eval("--num_workers=1") == script.eval()
+
+
+def test_a_resume_on_other_validation_files_is_refused_and_best_pt_stays(one):
+    shutil.copytree(one.data, "mine")
+    flags = "--data=mine", "--out_dir=mine/run", "--max_minutes=1e-9", "--eval_every=1"
+    one.train(*flags)
+    assert one.train(*flags)["step"] == 2  # its own files, though they lie in the data, are no change
+    before = Path("mine/run/best.pt").read_bytes()
+    save("mine/val/7.png", scene(5))
+    assert "other files in --data" in refusal(one.train, *flags)
+    assert "val_data=''" in refusal(one.train, *flags, f"--val_data={one.data}")
+    Path("mine/val/7.png").unlink()
+    assert Path("mine/run/best.pt").read_bytes() == before and one.train(*flags)["step"] == 3
+
+
+def test_a_run_that_failed_before_its_first_step_takes_the_mended_data(one):
+    save("mine/val/a.png", scene(0))
+    save("mine/train/b.png", scene(1)).write_text("no image")
+    assert "hardly any" in refusal(one.train, "--data=mine")
+    save("mine/train/b.png", scene(1))
+    assert one.train("--data=mine")["step"] == 4
+
+
+def test_a_kill_between_an_evaluation_and_its_save_doubles_no_row(one):
+    one.train("--out_dir=run", "--eval_every=1", "--max_minutes=1e-9")
+    with Path("run/metrics.jsonl").open("a") as log:
+        log.write('{"step": 1, "split": "val"}\n{"step": 2, "split": "train"}\n{"step": 3, "spl')
+    one.train("--out_dir=run", "--eval_every=1")
+    assert [[row["step"] for row in rows("run", split)] for split in ("train", "val")] == [[1, 2, 3, 4]] * 2

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import HALF_PRECISION_FLAGS, only, rows
+from helpers import HALF_PRECISION_FLAGS, TASKS, only, rows
 
 from toolbox.optim import Muon
 
@@ -33,6 +33,7 @@ def test_grad_clip_limits_the_norm_of_the_gradient(script, monkeypatch, share):
     assert (after - before).norm().item() == pytest.approx(0.1 * (share or 1), rel=1e-2)
 
 
+@only(*TASKS)
 def test_weight_decay_shrinks_the_weights_by_lr_times_decay(script):
     before, plain = weights_before_and_after(script, "--lr=1e-3", "--weight_decay=0")
     shutil.rmtree("run")

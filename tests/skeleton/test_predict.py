@@ -63,10 +63,12 @@ def test_two_ranks_share_the_files_and_write_what_one_does(tiny):
     script.predict("in")
     shutil.move("result", "alone")
     spy = """
-def spy(jobs, work, *args, original=data.attempt_each):
+from predict import jobs as file_jobs
+
+def spy(jobs, work, *args, original=file_jobs.attempt_each):
     return original(jobs, lambda job: Path(f"{job.name} by {RANK}").touch() or work(job), *args)
 
-data.attempt_each = spy
+file_jobs.attempt_each = spy
 """
     flags = ["--mode=predict", f"--ckpt={script.checkpoint}", *script.predict_flags("in")]
     finish(start([*torchrun(2), script.edited(spy), *flags]))
