@@ -162,6 +162,13 @@ def harmonizer_from_authors(loaded: dict) -> dict | None:
     return {"task": "harmonizer", "config": config, "facts": {"enhancer": is_enhancer}, "model": weights}
 
 
+# ---- Homography
+
+
+def upgrade_homography(state: dict) -> None:
+    pass
+
+
 # ---- Interpolation
 
 
@@ -630,6 +637,7 @@ def mossnet_from_authors(loaded: dict) -> dict | None:
 
 UPGRADES = {
     "harmonizer": upgrade_harmonizer,
+    "homography": upgrade_homography,
     "interp": upgrade_interp,
     "panoptic": upgrade_panoptic,
     "shape": upgrade_shape,

@@ -14,7 +14,6 @@ It also hands the scripts what they use of toolbox/: tensors, backbones, geometr
 import functools
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, cast
 
@@ -53,20 +52,17 @@ from toolbox.interpolators import (
     vgg_loss,
 )
 from toolbox.likeness import compare, gaussian_ssim, psnr_and_ssim
-from toolbox.messages import say, some, warn_on_rank_0, warn_once
+from toolbox.messages import say, some, warn_once
 from toolbox.optim import Muon, plateau_decay
 from toolbox.rig import (
     CURVE_POINTS,
     MOSS_CROP,
     MOSS_FRAME,
-    MOSS_RIG,
     Rig,
     camera_position,
     curve_length,
-    facts_of_labels,
     project_to_view,
     rig_from_facts,
-    straight_robot,
 )
 from toolbox.segments import (
     PEAK_WINDOW,
@@ -82,7 +78,7 @@ from toolbox.segments import (
     snap_to_edges,
     thing_flags,
 )
-from toolbox.simulator import grey_scene, paint_scene, paint_scenes, robot_in_cells, with_and_without_robot
+from toolbox.simulator import paint_scene, paint_scenes, robot_in_cells, with_and_without_robot
 from toolbox.spino import SpinoNet
 from toolbox.surveys import (
     LEVELS,

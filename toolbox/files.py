@@ -234,6 +234,13 @@ def child(folder: Path, *names: str) -> Path | None:
     return None
 
 
+def split_folders(root: Path) -> tuple[Path | None, Path | None]:
+    """A data set's own folders for training and for validation, as far as it has them."""
+    train = child(root, "train2014", "train2017", "train")
+    val = child(root, "val2014", "val2017", "eval", "val", "valid", "validation", "test")
+    return train, val
+
+
 def warn_of_skipped(folder: Path, skipped: Sequence[Path], reason: str) -> None:
     if skipped:
         names = [path.relative_to(folder) for path in sorted(skipped, key=natural_order)]
