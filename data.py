@@ -1570,6 +1570,11 @@ def coco_labels(labels: Path, pngs: Path) -> dict[str, dict]:
     return fields
 
 
+def coco_image_id(scene: Scene) -> int | str | None:
+    """The image's id in its COCO panoptic file, if it has one."""
+    return read_segment_list(scene.segments)[0] if isinstance(scene.segments, Entry) else None
+
+
 def coco_panoptic_scenes(root: Path, for_eval: bool) -> Iterator[tuple[Scene, bool]]:
     """Like the layouts below: each scene, and whether it is for validation."""
     files = sorted(root.glob("annotations/panoptic_[tv]*.json"))
