@@ -49,7 +49,6 @@ from toolbox.annotations import (
     CITYSCAPES,
     KITTI_360,
     STREET_THINGS,
-    Census,
     Entry,
     outlined_categories,
     panoptic_index,
@@ -59,9 +58,7 @@ from toolbox.annotations import (
     read_plain_label,
     read_segment_list,
     read_street_label,
-    report_census,
     street_classes,
-    sum_up_labels,
 )
 from toolbox.augment import corner_near_outline, draw_jitter, paste_objects, turn_at_random, vary_exposure
 from toolbox.backbones import frozen_dino
@@ -1844,32 +1841,72 @@ def read_scenes(scenes: Iterable[Scene], categories: Sequence[Category]) -> Iter
 CENSUS_LIMIT = 256  # shots that are read before training
 
 
-@stored
-def measure_scene(scene: Scene, categories: tuple) -> tuple[np.ndarray, ...]:
-    """The image's size, and the class, area and crowd flag of each segment."""
-    _, label = read_scene(scene, categories)
-    areas = np.bincount(label.ids.ravel(), minlength=len(label.classes))
-    return np.array(label.ids.shape), label.classes, areas, label.crowd
+class Census(NamedTuple):
+    shares: np.ndarray  # [classes + 1] of the pixels; the last is void
+    objects: np.ndarray  # [classes]
+    diameter: float  # pixels across the median object, as a disc; 0 if there is none
+    size: tuple[float, float]  # the median height and width of an image
+
+
+def object_areas(label: Panoptic, categories: Sequence[Category]) -> np.ndarray:
+    """[segments + 1]: the pixels of each single object; 0 for void, stuff and crowds."""
+    is_object = thing_flags(categories)[label.classes] & (label.classes >= 0) & ~label.crowd
+    return is_object * np.bincount(label.ids.ravel(), minlength=len(is_object))
 
 
 def take_census(shots: list[Scene], categories: tuple) -> Census:
     """Count what the shots hold, print it, and refuse labels from which nothing can be learned."""
-    measured = []
+    pixels = np.zeros(len(categories) + 1)
+    objects = np.zeros(len(categories), int)
+    areas: list[int] = []
+    sizes = []
     problems = []
     for shot in shots[:CENSUS_LIMIT]:
         try:
-            measured.append(measure_scene(shot, categories))
+            _, label = read_scene(shot, categories)
         except BadFile as error:
-            problems.append(error)
-    if not measured:
+            problems.append(str(error))
+            continue
+        np.add.at(pixels, label.classes, np.bincount(label.ids.ravel(), minlength=len(label.classes)))  # void is -1
+        own_areas = object_areas(label, categories)
+        np.add.at(objects, label.classes[own_areas > 0], 1)
+        areas.extend(own_areas[own_areas > 0])
+        sizes.append(label.ids.shape)
+    if not sizes:
         raise UserError(f"no labelled training image can be read: {problems[0]}")
     for problem in problems:
         warn_on_rank_0(f"left out: {problem}")
 
-    census = sum_up_labels(measured, categories)
-    counted = "the shots" if len(measured) == len(shots) else f"{len(measured)} of the {len(shots)} shots"
+    diameter = 2 * math.sqrt(np.median(areas) / math.pi) if areas else 0.0
+    census = Census(pixels / pixels.sum(), objects, diameter, tuple(np.median(sizes, axis=0).tolist()))
+    counted = "the shots" if len(sizes) == len(shots) else f"{len(sizes)} of the {len(shots)} shots"
     report_census(census, categories, counted)
     return census
+
+
+def report_census(census: Census, categories: Sequence[Category], counted: str) -> None:
+    *shares, void = census.shares
+    width = max(len("class"), *(len(category.name) for category in categories))
+    lines = [f"{'class':{width}}   pixels  objects  (in {counted})"]
+    for category, share, objects in zip(categories, shares, census.objects):
+        if share:
+            lines.append(f"{category.name:{width}}  {share:7.2%}  {objects if category.isthing else 'stuff':>7}")
+    say("\n".join([*lines, f"{'void':{width}}  {void:7.2%}"]))
+
+    absent = [category.name for category, share in zip(categories, shares) if not share]
+    advice = (
+        "an instance mask needs 0 on the background; in a class map, 0 and 255 are void unless classes.txt lists them"
+    )
+    if len(categories) - len(absent) < min(len(categories), 2):
+        raise UserError(f"nothing to tell apart: no label holds {some(absent)}, and {void:.0%} is void; {advice}")
+    if len(categories) == 1 and not categories[0].isthing:
+        say(f"{categories[0].name} is the only class, so any answer scores 100")
+    if any(category.isthing and share for category, share in zip(categories, shares)) and not census.objects.any():
+        say("every thing is labelled as a crowd, so no single object is learned or scored")
+    if absent:
+        say(f"{len(absent)} class(es) occur in no label of {counted}, and will not be learned: {', '.join(absent)}")
+    if void > 0.5:
+        say(f"{void:.0%} of the shots' pixels are void, which is neither learned nor scored; {advice}")
 
 
 def common_look(shots: list[Scene], categories: tuple) -> dict[str, bool]:

@@ -107,7 +107,7 @@ from toolbox.tensors import (
     to_tensor,
     zeroed,
 )
-from toolbox.tiles import blend_tiles, equal_spans, in_tiles
+from toolbox.tiles import in_tiles
 from toolbox.weights import load_pretrained, rename_by
 
 
@@ -127,6 +127,67 @@ def load_weights(model: nn.Module, state: dict, adopt: bool = False) -> None:
     model.load_state_dict(own | weights)
     if added:
         say(f"{len(added)} tensors are not in the checkpoint and start fresh: {added[0]}, ...")
+
+
+# ---- Tiles: a network on a picture of any size, for interpolation and segmentation
+
+
+def fading_weights(spans: list[slice], fade: float) -> list[Tensor]:
+    """For overlapping spans of a length: weights that fall over the last `fade` pixels of each, and sum to 1."""
+    total = torch.zeros(spans[-1].stop)
+    weights = []
+    for span in spans:
+        steps = torch.arange(1.0, span.stop - span.start + 1)
+        weights.append(torch.minimum(steps, steps.flip(0)).clamp(max=fade) ** 2)  # a tile's rim is least sure
+        total[span] += weights[-1]
+    return [weight / total[span] for span, weight in zip(spans, weights)]
+
+
+def blend_tiles(run: Callable, rows: list[slice], columns: list[slice], fade: float = math.inf) -> Iterator[Tensor]:
+    """Blend the maps [..., h, w] that run(row, column) gives for each tile. Yields finished bands, from the top."""
+    column_weights = fading_weights(columns, fade)
+    next_starts = [row.start for row in rows[1:]] + [rows[-1].stop]
+    unfinished = None  # what this band shares with the one above
+    for row, down, next_start in zip(rows, fading_weights(rows, fade), next_starts):
+        for column, across in zip(columns, column_weights):
+            maps = run(row, column)
+            if column.start == 0:
+                band = maps.new_zeros(*maps.shape[:-1], columns[-1].stop)
+            band[..., column] += maps * (down[:, None] * across).to(maps.device)
+        if unfinished is not None:
+            band[..., : unfinished.shape[-2], :] += unfinished
+        unfinished = band[..., next_start - row.start :, :]
+        yield band[..., : next_start - row.start, :]
+
+
+def equal_spans(length: int, count: int, overlap: int = 0) -> list[slice]:
+    """`count` nearly equal parts of a length, less the empty ones. Neighbours share `overlap` pixels."""
+    edges = [round(i * (length - overlap) / count) for i in range(count + 1)]
+    return [slice(start, stop + overlap) for start, stop in itertools.pairwise(edges) if start < stop + overlap]
+
+
+def quarter_spans(length: int, tile: int) -> list[slice]:
+    """Parts of at most `tile` pixels that overlap by a quarter, as things that move need."""
+    count = math.ceil(max(length - tile, 0) / (0.75 * tile)) + 1
+    side = math.ceil(length / (0.75 * count + 0.25))  # no larger than needed, to spare time and memory
+    return [slice(start, start + side) for start in np.linspace(0, length - side, count).astype(int)]
+
+
+def in_tiles(network: Callable[..., Tensor], frames: Tensor, tile: int, motion: Tensor | None = None) -> Tensor:
+    """A network's answer for frames [B, N, 3, H, W] of any size. It gets its part of `motion`, if any."""
+
+    def run(row: slice, column: slice) -> Tensor:
+        part = frames[..., row, column]
+        if motion is None:
+            return network(part)
+        height, width = part.shape[3:]
+        own_motion = motion[..., row.start // 2 :, column.start // 2 :]  # it has half the size, rounded up
+        return network(part, own_motion[..., : (height + 1) // 2, : (width + 1) // 2])
+
+    if max(frames.shape[3:]) <= tile:
+        return run(slice(0, None), slice(0, None))
+    rows, columns = (quarter_spans(length, tile) for length in frames.shape[3:])
+    return torch.cat(list(blend_tiles(run, rows, columns)), 2)
 
 
 # ---- Harmonization: white-box filters, and networks that read their arguments off a composite
@@ -1544,7 +1605,8 @@ class Teacher(Segmenter):
         height, width = size
         total = torch.zeros(self.classes + 1, height, width, device=device)
         for n in scales:
-            for (top, bottom), (left, right) in itertools.product(equal_spans(height, n), equal_spans(width, n)):
+            for row, column in itertools.product(equal_spans(height, n), equal_spans(width, n)):
+                top, bottom, left, right = row.start, row.stop, column.start, column.stop
                 box = (  # in the image's own pixels
                     left * image.shape[1] / width,
                     top * image.shape[0] / height,
@@ -1719,7 +1781,9 @@ def image_maps(model: AnyStage, image: np.ndarray, cfg: SegmentSettings, device:
     view = cfg.view if isinstance(model, Teacher) or isinstance(model.backbone, Dino) else (CONV_TILE, CONV_TILE)
     tile = [max(round(side * fine), 4) for side in view]
     overlap = max(min(round(TILE_OVERLAP * fine), min(tile) // 4), 1)
-    yield from blend_tiles(run, image, tile, overlap)
+    counts = [max(math.ceil((length - overlap) / (1.3 * side - overlap)), 1) for length, side in zip(image.shape, tile)]
+    rows, columns = (equal_spans(length, count, overlap) for length, count in zip(image.shape, counts))
+    yield from blend_tiles(lambda row, column: run(image[row, column]), rows, columns, overlap)
 
 
 def join_bands(bands: Iterable[Tensor], count: int) -> tuple[np.ndarray, np.ndarray, Tensor]:
