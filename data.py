@@ -37,7 +37,7 @@ import uuid
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TextIO, cast
+from typing import Any, NamedTuple, Protocol, TextIO
 
 import numpy as np
 import torch
@@ -45,6 +45,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, default_collate
 
 from configurator import UserError, read_preset, read_text
+from models import stack_frames, track_motion
 from toolbox.annotations import (
     CITYSCAPES,
     KITTI_360,
@@ -80,6 +81,7 @@ from toolbox.files import (
     plain,
     read_list,
     read_matrix,
+    split_folders,
     stable_order,
     stem_of,
     subfolders,
@@ -87,12 +89,10 @@ from toolbox.files import (
     visible_entries,
     walk,
     warn_of_skipped,
-    widen_triplet,
     write_bytes,
     write_json,
     write_text,
 )
-from toolbox.flow import track_images
 from toolbox.geometry import viewpoint
 from toolbox.images import (
     Levels,
@@ -587,6 +587,197 @@ def one_line(error: Exception) -> str:
     if is_runtime and "gloo" in text:
         return f"lost contact with another rank ({first_line})"
     return ""
+
+
+# ---- Clips
+# Interpolation trains on them, and so may homography.
+
+PIECE_FRAMES = 16  # frames: a video is cut into pieces this long, which are quick to decode
+SNU_FILM_LEVELS = ("easy", "medium", "hard", "extreme")
+
+
+class Clip(NamedTuple):
+    name: str
+    group: str  # clips of one group stay on one side of a split
+    source: tuple[Path, ...] | Path | int  # frames, a video file, or a built-in scene
+    frames: range  # which of the source's frames
+    target: int = 0  # in a validation item, the place of the frame to predict
+    stamp: int = 0  # of a video's piece, the timestamp at which it starts
+    shrink: int = 1  # its frames are read this many times smaller
+    level: str = ""  # of SNU-FILM, whose levels are also scored apart
+
+    @property
+    def kind(self) -> str:
+        if not isinstance(self.source, tuple):
+            return f"pieces of video, of up to {PIECE_FRAMES} frames"
+        first = self.source[0]
+        published = {"sequences": "Vimeo-90K", "other-data": "Middlebury", "other-data-all": "Middlebury"}
+        layouts = ["SNU-FILM"] if self.level else [published[part] for part in first.parts[-4:] if part in published]
+        return f"clips in {layouts[0]}'s layout" if layouts else "clips in folders of frames"
+
+
+def video_clips(path: Path, root: Path) -> list[Clip]:
+    """A video's pieces, found without decoding it."""
+    try:
+        stamps = frame_stamps(path)
+    except BadFile:
+        stamps = [0] * PIECE_FRAMES  # named when it is read, like any other bad file
+    name = path.relative_to(root).as_posix().replace("/", "_")
+    clips = []
+    for start in range(0, len(stamps), PIECE_FRAMES):
+        length = min(PIECE_FRAMES, len(stamps) - start)
+        clips.append(Clip(f"{name}_{start}", name, path, range(length), stamp=stamps[start]))
+    return clips
+
+
+def clips_below(root: Path) -> list[Clip]:
+    """Every folder of frames and every video."""
+    clips = []
+    photos = set(list_photos(root))  # without masks and their like
+    for folder in walk(root):
+        name = folder.relative_to(root).as_posix().replace("/", "_").lstrip(".") or "clip"
+        frames = [path for path in list_files(folder) if path in photos and not is_video(path)]  # as a GIF may be
+        clips.append(Clip(name, name, tuple(frames), range(len(frames))))
+        for path in filter(is_video, list_files(folder, VIDEO_SUFFIXES)):
+            clips += video_clips(path, root)
+    return [clip for clip in clips if len(clip.frames) > 1]
+
+
+def widen_triplet(paths: list[Path]) -> list[Path]:
+    """Three evenly numbered frames with one more gap on each side, to adapt on, if those frames exist."""
+    if not all(path.stem.isdecimal() for path in paths):
+        return paths
+    middle = int(paths[1].stem)
+    half_gap = middle - int(paths[0].stem)
+    digits = len(paths[1].stem)
+    wider = [paths[1].with_stem(f"{middle + k * half_gap:0{digits}}") for k in range(-3, 4)]
+    if wider[2:5] == paths and wider[0].exists() and wider[6].exists():
+        return wider
+    return paths
+
+
+def listed_clip(root: Path, listing: Path, line: str) -> Clip:
+    """A line of a Vimeo list, or the three paths of a SNU-FILM line."""
+    if listing.name.startswith("test-"):
+        if len(line.split()) != 3:
+            raise UserError(f"{listing}: expected three paths a line, not {line!r}")
+        paths = [root / "test" / f"/{part}".split("/test/", 1)[-1] for part in line.split()]  # whatever their prefix
+        name = f"{listing.stem}_{paths[0].parent.name}_{paths[0].stem}"
+        paths = widen_triplet(paths)
+        return Clip(name, name, tuple(paths), range(len(paths)), level=listing.stem.removeprefix("test-"))
+    count = 7 if listing.name.startswith("sep") else 3
+    frames = tuple(root / "sequences" / line / f"im{i + 1}.png" for i in range(count))
+    video = line.split("/")[0]
+    return Clip(line.replace("/", "_"), video, frames, range(count))
+
+
+def listed_clips(root: Path, *names: str) -> list[Clip]:
+    """The clips of the first of these lists that exists."""
+    for name in names:
+        if (root / name).exists():
+            return [listed_clip(root, root / name, line) for line in read_list(root / name)]
+    return []
+
+
+def middlebury_clip(root: Path, truth: Path) -> Clip:
+    """Frames 10 and 11 around their true middle; with 09 and 12 too where the eight-frame set has them."""
+    scene = find_folder(child(root, f"other-data-all/{truth.name}") or root / "other-data" / truth.name)
+    frames = [scene / "frame10.png", truth / "frame10i11.png", scene / "frame11.png"]
+    before = scene / "frame09.png"
+    after = scene / "frame12.png"
+    if before.exists() and after.exists():
+        frames = [before, before, *frames, after, after]  # the odd places are never read
+    return Clip(truth.name, truth.name, tuple(frames), range(len(frames)))
+
+
+def in_pieces(clips: list[Clip]) -> list[Clip]:
+    """The clips in pieces, each a group of its own."""
+    pieces = []
+    for clip in clips:
+        for start in range(0, len(clip.frames) - 1, PIECE_FRAMES):
+            name = f"{clip.name}_{start}"
+            pieces.append(clip._replace(name=name, group=name, frames=clip.frames[start : start + PIECE_FRAMES]))
+    return pieces
+
+
+def find_clips(root: Path | None) -> tuple[list[Clip], list[Clip]]:
+    """The training and the validation clips of a folder or a video, or the built-in ones."""
+    if root is None:
+        train = [Clip(str(seed), str(seed), seed, range(9)) for seed in range(TRAIN_SEED, TRAIN_SEED + 100)]
+        val = [Clip(str(seed), str(seed), seed, range(7)) for seed in range(VAL_SEED, VAL_SEED + 16)]
+        return train, val
+    if root.is_file():
+        return in_pieces(video_clips(root, root.parent)), []
+    if child(root, "sequences"):  # Vimeo-90K
+        train = listed_clips(root, "sep_trainlist.txt", "tri_trainlist.txt")
+        val = listed_clips(root, "sep_testlist.txt", "tri_testlist.txt")
+        return train, val
+    snu_film = []
+    for level in SNU_FILM_LEVELS:
+        snu_film += listed_clips(root, f"test-{level}.txt", f"eval_modes/test-{level}.txt")
+    if snu_film:
+        return [], snu_film
+    truths = child(root, "other-gt-interp")  # Middlebury
+    if truths:
+        return [], [middlebury_clip(root, truth) for truth in subfolders(truths)]
+    train_folder, val_folder = split_folders(root)
+    if train_folder and val_folder:
+        return clips_below(train_folder), clips_below(val_folder)
+    top = child(root, "JPEGImages/480p", "JPEGImages") or root  # DAVIS, or any folder
+    clips = clips_below(top)
+    if len({clip.group for clip in clips}) == 1:  # one clip: only a stretch of it can be held out
+        return in_pieces(clips), []
+    return clips, []
+
+
+@stored
+def scene_clip(seed: int, frames: range) -> np.ndarray:
+    layers = make_scene(seed, 128)
+    return np.stack([draw_scene(layers, 128, time - len(frames) / 2)[0] for time in frames])
+
+
+@functools.lru_cache(maxsize=1)
+def latest_piece(version: tuple, path: Path, stamp: int, count: int) -> np.ndarray:
+    """A sample's frames lie in one piece, which is decoded once for all of them."""
+    return video_piece(path, stamp, count)
+
+
+@stored
+def video_frame(path: Path, stamp: int, count: int, index: int, shrink: int) -> np.ndarray:
+    return shrunk(latest_piece(file_version(path), path, stamp, count)[index], shrink)
+
+
+@stored
+def stored_frame(path: Path, shrink: int, levels: Levels | None) -> np.ndarray:
+    return shrunk(read_image(path, levels), shrink)
+
+
+@functools.lru_cache(maxsize=1024)
+def clip_levels(version: tuple, paths: tuple[Path, ...]) -> Levels | None:
+    """One scale for all frames of a clip that has more than 8 bits, so that it does not flicker."""
+    return levels_of(paths)
+
+
+@functools.lru_cache(maxsize=1024)
+def _starts_deep(version: tuple, first: Path) -> bool:
+    """Asked first, since even to look up `clip_levels` takes longer with every frame of the clip."""
+    return is_deep(first)
+
+
+def read_frames(clip: Clip, indices: Iterable[int]) -> list[np.ndarray]:
+    """The clip's frames at these places, counted from its own start."""
+    if isinstance(clip.source, tuple):
+        paths = [clip.source[clip.frames[i]] for i in indices]
+        first = clip.source[0]
+        version = file_version(first)
+        levels = clip_levels(version, clip.source) if _starts_deep(version, first) else None
+        images = [stored_frame(path, clip.shrink, levels) for path in paths]
+        for image, path in zip(images, paths):
+            check_sizes(images[0], paths[0], image, path)
+        return images
+    if isinstance(clip.source, int):
+        return [shrunk(scene_clip(clip.source, clip.frames)[i], clip.shrink) for i in indices]
+    return [video_frame(clip.source, clip.stamp, len(clip.frames), int(i), clip.shrink) for i in indices]
 
 
 # ---- Harmonization
@@ -1195,190 +1386,9 @@ def repaint(window: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 # ---- Interpolation
+# A sample is four evenly spaced inputs, and a target that lies between the middle two at a time t in 0..1.
 
-
-PIECE_FRAMES = 16  # frames: a video is cut into pieces this long, which are quick to decode
 COLLAGES_PER_CLIP = 10  # few enough to be stored
-SNU_FILM_LEVELS = ("easy", "medium", "hard", "extreme")
-
-
-class Clip(NamedTuple):
-    name: str
-    group: str  # clips of one group stay on one side of a split
-    source: Collage | tuple[Path, ...] | Path | int  # a collage, frames, a video file, or a built-in scene
-    frames: range  # which of the source's frames
-    target: int = 0  # in a validation item, the place of the frame to predict
-    stamp: int = 0  # of a video's piece, the timestamp at which it starts
-    shrink: int = 1  # its frames are read this many times smaller
-    level: str = ""  # of SNU-FILM, whose levels are also scored apart
-
-    @property
-    def kind(self) -> str:
-        if not isinstance(self.source, tuple):
-            return f"pieces of video, of up to {PIECE_FRAMES} frames"
-        first = cast(Path, self.source[0])
-        published = {"sequences": "Vimeo-90K", "other-data": "Middlebury", "other-data-all": "Middlebury"}
-        layouts = ["SNU-FILM"] if self.level else [published[part] for part in first.parts[-4:] if part in published]
-        return f"clips in {layouts[0]}'s layout" if layouts else "clips in folders of frames"
-
-
-def folder_clip(folder: Path, root: Path, photos: set[Path] | None = None) -> Clip:
-    name = folder.relative_to(root).as_posix().replace("/", "_").lstrip(".") or "clip"
-    frames = [path for path in list_files(folder) if not is_video(path)]  # an animated GIF is a video
-    frames = [path for path in frames if photos is None or path in photos]
-    return Clip(name, name, tuple(frames), range(len(frames)))
-
-
-def video_clips(path: Path, root: Path) -> list[Clip]:
-    """A video's pieces, found without decoding it."""
-    try:
-        stamps = frame_stamps(path)
-    except BadFile:
-        stamps = [0] * PIECE_FRAMES  # named when it is read, like any other bad file
-    name = path.relative_to(root).as_posix().replace("/", "_")
-    clips = []
-    for start in range(0, len(stamps), PIECE_FRAMES):
-        length = min(PIECE_FRAMES, len(stamps) - start)
-        clips.append(Clip(f"{name}_{start}", name, path, range(length), stamp=stamps[start]))
-    return clips
-
-
-def clips_below(folder: Path, root: Path) -> list[Clip]:
-    """Every folder of frames and every video."""
-    clips = []
-    photos = set(list_photos(folder))
-    for below in walk(folder):
-        clips.append(folder_clip(below, root, photos))
-        for path in filter(is_video, list_files(below, VIDEO_SUFFIXES)):
-            clips += video_clips(path, root)
-    return [clip for clip in clips if len(clip.frames) > 1]
-
-
-def listed_clip(root: Path, listing: Path, line: str) -> Clip:
-    """A line of a Vimeo list, or the three paths of a SNU-FILM line."""
-    if listing.name.startswith("test-"):
-        if len(line.split()) != 3:
-            raise UserError(f"{listing}: expected three paths a line, not {line!r}")
-        paths = [root / "test" / f"/{part}".split("/test/", 1)[-1] for part in line.split()]  # whatever their prefix
-        name = f"{listing.stem}_{paths[0].parent.name}_{paths[0].stem}"
-        paths = widen_triplet(paths)
-        return Clip(name, name, tuple(paths), range(len(paths)), level=listing.stem.removeprefix("test-"))
-    count = 7 if listing.name.startswith("sep") else 3
-    frames = tuple(root / "sequences" / line / f"im{i + 1}.png" for i in range(count))
-    video = line.split("/")[0]
-    return Clip(line.replace("/", "_"), video, frames, range(count))
-
-
-def listed_clips(root: Path, *names: str) -> list[Clip]:
-    """The clips of the first of these lists that exists."""
-    for name in names:
-        if (root / name).exists():
-            return [listed_clip(root, root / name, line) for line in read_list(root / name)]
-    return []
-
-
-def middlebury_clip(root: Path, truth: Path) -> Clip:
-    """Frames 10 and 11 around their true middle; with 09 and 12 too where the eight-frame set has them."""
-    scene = find_folder(child(root, f"other-data-all/{truth.name}") or root / "other-data" / truth.name)
-    frames = [scene / "frame10.png", truth / "frame10i11.png", scene / "frame11.png"]
-    before = scene / "frame09.png"
-    after = scene / "frame12.png"
-    if before.exists() and after.exists():
-        frames = [before, before, *frames, after, after]  # the odd places are never read
-    return Clip(truth.name, truth.name, tuple(frames), range(len(frames)))
-
-
-def stretches(clips: list[Clip]) -> list[Clip]:
-    """The clips in pieces, each a group of its own."""
-    pieces = []
-    for clip in clips:
-        for start in range(0, len(clip.frames) - 1, PIECE_FRAMES):
-            name = f"{clip.name}_{start}"
-            pieces.append(clip._replace(name=name, group=name, frames=clip.frames[start : start + PIECE_FRAMES]))
-    return pieces
-
-
-def find_clips(root: Path | None) -> tuple[list[Clip], list[Clip]]:
-    """The training and the validation clips of a folder or a video, or the built-in ones."""
-    if root is None:
-        train = [Clip(str(seed), str(seed), seed, range(9)) for seed in range(TRAIN_SEED, TRAIN_SEED + 100)]
-        val = [Clip(str(seed), str(seed), seed, range(7)) for seed in range(VAL_SEED, VAL_SEED + 16)]
-        return train, val
-    if root.is_file():
-        return stretches(video_clips(root, root.parent)), []
-    if child(root, "sequences"):  # Vimeo-90K
-        train = listed_clips(root, "sep_trainlist.txt", "tri_trainlist.txt")
-        val = listed_clips(root, "sep_testlist.txt", "tri_testlist.txt")
-        return train, val
-    snu_film = []
-    for level in SNU_FILM_LEVELS:
-        snu_film += listed_clips(root, f"test-{level}.txt", f"eval_modes/test-{level}.txt")
-    if snu_film:
-        return [], snu_film
-    truths = child(root, "other-gt-interp")  # Middlebury
-    if truths:
-        return [], [middlebury_clip(root, truth) for truth in subfolders(truths)]
-    train_folder = child(root, "train")
-    val_folder = child(root, "val", "test")
-    if train_folder and val_folder:
-        return clips_below(train_folder, train_folder), clips_below(val_folder, val_folder)
-    top = child(root, "JPEGImages/480p", "JPEGImages") or root  # DAVIS, or any folder
-    clips = clips_below(top, top)
-    if len({clip.group for clip in clips}) == 1:  # one clip: only a stretch of it can be held out
-        return stretches(clips), []
-    return clips, []
-
-
-@stored
-def scene_clip(seed: int, frames: range) -> np.ndarray:
-    layers = make_scene(seed, 128)
-    return np.stack([draw_scene(layers, 128, time - len(frames) / 2)[0] for time in frames])
-
-
-@functools.lru_cache(maxsize=1)
-def latest_piece(version: tuple, path: Path, stamp: int, count: int) -> np.ndarray:
-    """A sample's frames lie in one piece, which is decoded once for all of them."""
-    return video_piece(path, stamp, count)
-
-
-@stored
-def video_frame(path: Path, stamp: int, count: int, index: int, shrink: int) -> np.ndarray:
-    return shrunk(latest_piece(file_version(path), path, stamp, count)[index], shrink)
-
-
-@stored
-def cached_image(path: Path, shrink: int = 1, levels: Levels | None = None) -> np.ndarray:
-    return shrunk(read_image(path, levels), shrink)
-
-
-@functools.lru_cache(maxsize=1024)
-def clip_levels(version: tuple, paths: tuple[Path, ...]) -> Levels | None:
-    """One scale for all frames of a clip that has more than 8 bits, so that it does not flicker."""
-    return levels_of(paths)
-
-
-@functools.lru_cache(maxsize=1024)
-def _starts_deep(version: tuple, first: Path) -> bool:
-    """Asked first, since even to look up `clip_levels` takes longer with every frame of the clip."""
-    return is_deep(first)
-
-
-def read_frames(clip: Clip, indices: Iterable[int]) -> list[np.ndarray]:
-    """The clip's frames at these places, counted from its own start."""
-    if isinstance(clip.source, Collage):
-        return list(make_collage(*clip.source)[list(indices)])
-    if isinstance(clip.source, tuple):
-        paths = [clip.source[clip.frames[i]] for i in indices]
-        first = cast(Path, clip.source[0])
-        version = file_version(first)
-        levels = clip_levels(version, clip.source) if _starts_deep(version, first) else None
-        images = [cached_image(path, clip.shrink, levels) for path in paths]
-        for image, path in zip(images, paths):
-            check_sizes(images[0], paths[0], image, path)
-        return images
-    if isinstance(clip.source, int):
-        return [shrunk(scene_clip(clip.source, clip.frames)[i], clip.shrink) for i in indices]
-    return [video_frame(clip.source, clip.stamp, len(clip.frames), int(i), clip.shrink) for i in indices]
 
 
 class Cutout(NamedTuple):
@@ -1391,7 +1401,16 @@ class Collage(NamedTuple):
     cutouts: tuple[Cutout, ...]
     seed: int
     t: float  # of its target
-    is_page: bool = False  # of text that scrolls
+    is_page: bool  # of text that scrolls
+
+
+class Shot(NamedTuple):
+    """Where a sample's frames are."""
+
+    source: Clip | Collage
+    inputs: tuple[int, ...]  # their places in the source
+    target: int
+    t: float
 
 
 @functools.cache
@@ -1409,7 +1428,7 @@ def list_cutouts(folder: str) -> list[Cutout]:
 
 
 @stored
-def make_collage(clip: Clip, cutouts: tuple[Cutout, ...], seed: int, t: float, is_page: bool = False) -> np.ndarray:
+def make_collage(clip: Clip, cutouts: tuple[Cutout, ...], seed: int, t: float, is_page: bool) -> np.ndarray:
     """uint8 [5, side, side, 3]: four inputs and the frame at t, of things that move in front of a photo.
 
     Real clips seldom have a fixed camera, large movers, text or flat colours. The things are `cutouts`, and
@@ -1427,109 +1446,105 @@ def make_collage(clip: Clip, cutouts: tuple[Cutout, ...], seed: int, t: float, i
     return film_collage(photos, masks, t, rng)
 
 
-def window_around(first: int, gap: int, length: int) -> list[int]:
+def read_places(source: Clip | Collage, places: tuple[int, ...]) -> list[np.ndarray]:
+    if isinstance(source, Collage):
+        return list(make_collage(*source)[list(places)])
+    return read_frames(source, places)
+
+
+def window_around(first: int, gap: int, length: int) -> tuple[int, ...]:
     """Four evenly spaced frames, `first` the second of them. Past an end of the clip, the neighbour repeats."""
     second = first + gap
     before = first - gap if first >= gap else first
     after = second + gap if second + gap < length else second
-    return [before, first, second, after]
+    return before, first, second, after
 
 
-# Training samples. `cfg` is the script's Config.
-
-
-def middle_only(cfg: Any) -> bool:
-    return cfg.model in ("sepconv", "cain")
-
-
-def choose_frames(length: int, cfg: Any, rng: np.random.Generator) -> tuple[list[int], int, float]:
-    """In a clip of this length: the places of four inputs, the place of the target, and its time."""
-    any_t = rng.random() < cfg.any_t_share and not middle_only(cfg)
-    gap = int(rng.integers(3, 5)) if any_t else 2
-    gap = min(gap, (length - 1) // 3 if cfg.inner_steps else length - 1)
+def choose_frames(clip: Clip, gap: int, wants_outer: bool, rng: np.random.Generator) -> Shot:
+    """Inputs `gap` frames apart, anywhere in the clip, and any frame between the middle two as the target."""
+    length = len(clip.frames)
     has_room = length > 3 * gap  # for four distinct inputs, as in validation and in the middle of a video
-    margin = gap if has_room and (cfg.inner_steps or cfg.model == "splat") else 0
+    margin = gap if has_room and wants_outer else 0
     first = int(rng.integers(margin, length - gap - margin))
     offset = int(rng.integers(1, gap))
-    return window_around(first, gap, length), first + offset, offset / gap
+    return Shot(clip, window_around(first, gap, length), first + offset, offset / gap)
 
 
-def choose_collage(clip: Clip, cfg: Any, rng: np.random.Generator) -> tuple[Clip, float]:
-    """One of the clip's collages, as a clip of four inputs and a target; and the target's time."""
-    own_rng = np.random.default_rng([rng.integers(COLLAGES_PER_CLIP), *clip.name.encode(errors="replace")])
-    known = list_cutouts(cfg.cutouts)
+def choose_collage(clip: Clip, folder: str, page_share: float, any_t: bool, rng: np.random.Generator) -> Shot:
+    """One of the clip's collages, with things from the folder of cut-outs."""
+    number = rng.integers(COLLAGES_PER_CLIP)
+    own_rng = np.random.default_rng([number, *clip.name.encode(errors="replace")])
+    known = list_cutouts(folder)
     cutouts = tuple(known[i] for i in own_rng.integers(len(known), size=2)) if known else ()
-    t = 0.5 if middle_only(cfg) or own_rng.random() < 0.5 else own_rng.uniform(0.1, 0.9)
+    t = 0.5
+    if any_t and own_rng.random() >= 0.5:
+        t = own_rng.uniform(0.1, 0.9)
     seed = int(own_rng.integers(2**31))
-    collage = Collage(clip, cutouts, seed, t, is_page=own_rng.random() < cfg.page_share)
-    return clip._replace(source=collage, frames=range(5)), t
+    is_page = own_rng.random() < page_share
+    return Shot(Collage(clip, cutouts, seed, t, is_page), (0, 1, 2, 3), 4, t)
 
 
-def choose_crop(a: np.ndarray, b: np.ndarray, cfg: Any, rng: np.random.Generator) -> tuple[int, int]:
-    """Its top and left: even, since the motion has half the size."""
+def liveliest_crop(a: np.ndarray, b: np.ndarray, size: int, tries: int, rng: np.random.Generator) -> tuple[int, int]:
+    """The top and left of that random crop which changes most. They are even, since the motion has half the size."""
     height, width = a.shape[:2]
     changes = {}
-    for _ in range(2 if cfg.model == "splat" else 1):  # the livelier of two: a fixed camera's frame is mostly still
-        top = 2 * int(rng.integers((height - cfg.size) // 2 + 1))
-        left = 2 * int(rng.integers((width - cfg.size) // 2 + 1))
-        probe = np.s_[top : top + cfg.size : 4, left : left + cfg.size : 4]
+    for _ in range(tries):
+        top = 2 * int(rng.integers((height - size) // 2 + 1))
+        left = 2 * int(rng.integers((width - size) // 2 + 1))
+        probe = np.s_[top : top + size : 4, left : left + size : 4]
         changes[top, left] = np.abs(a[probe].astype(int) - b[probe]).sum()
     return max(changes, key=changes.__getitem__)
 
 
-class ClipCrop(NamedTuple):
-    frames: np.ndarray  # uint8 [5, size, size, 3]: four inputs, then the target
-    t: float  # of the target
-    clip: Clip
-    indices: tuple[int, ...]  # of the inputs in the clip; empty if the crop is the whole picture, enlarged
-    clip_t: float  # t before any reversal
-    window: tuple  # the crop's place in maps of half the frames' size
-    signs: np.ndarray  # of time, x and y: -1 where the crop is reversed
-
-
-def draw_crop(clip: Clip, cfg: Any, rng: np.random.Generator) -> ClipCrop:
-    """A training sample of the clip or of one of its collages: cropped, flipped, and perhaps played backwards."""
-    if cfg.collage_share and rng.random() < cfg.collage_share:
-        clip, t = choose_collage(clip, cfg, rng)
-        indices = [0, 1, 2, 3]
-        target = 4
-    else:
-        indices, target, t = choose_frames(len(clip.frames), cfg, rng)
-        if cfg.shrink_share and rng.random() < cfg.shrink_share:
-            clip = clip._replace(shrink=2)
-    frames = read_frames(clip, [*indices, target])
-    if not cfg.inner_steps and rng.random() < (0.35 if cfg.model == "splat" else 0.2):  # as in a clip of two frames
-        frames[0] = frames[1]
-        frames[3] = frames[2]
-    if min(frames[0].shape[:2]) < cfg.size:
-        frames = [cover(frame, cfg.size, cfg.size) for frame in frames]
-        indices = []
-
-    top, left = choose_crop(frames[1], frames[2], cfg, rng)
-    crops = np.stack([frame[top : top + cfg.size, left : left + cfg.size] for frame in frames])
-    window = np.s_[..., top // 2 : (top + cfg.size) // 2, left // 2 : (left + cfg.size) // 2]
-    signs = rng.choice([1, -1], 3)
-    turn, across, down = signs
-    order = [0, 1, 2, 3, 4] if turn > 0 else [3, 2, 1, 0, 4]
-    crops = crops[order, ::down, ::across].copy()
-    return ClipCrop(crops, t if turn > 0 else 1 - t, clip, tuple(indices), t, window, signs)
+def track_images(images: list[np.ndarray], find_scrolls: bool) -> np.ndarray:
+    """The motion of four uint8 [H, W, 3], as float16 [2, 4, 2, H / 2, W / 2]."""
+    frames = stack_frames(images, torch.device("cpu"))
+    return track_motion(frames, find_scrolls)[0].half().numpy()
 
 
 @stored
-def _clip_motion(clip: Clip, indices: tuple[int, ...], find_scrolls: bool) -> np.ndarray:
-    return track_images(read_frames(clip, indices), find_scrolls)
+def stored_motion(source: Clip | Collage, inputs: tuple[int, ...], find_scrolls: bool) -> np.ndarray:
+    return track_images(read_places(source, inputs), find_scrolls)
 
 
-def crop_motion(crop: ClipCrop, find_scrolls: bool) -> np.ndarray:
-    """float32 [2, 4, 2, size / 2, size / 2]: the crop's part of the motion that is found on whole frames."""
-    if crop.frames.shape[1] % 2:
-        raise UserError("whole_frames needs an even size")
-    turn, across, down = crop.signs
-    if crop.indices:
-        motion = _clip_motion(crop.clip, crop.indices, find_scrolls)[crop.window]
+def crop_shot(
+    shot: Shot,
+    size: int,
+    tries: int,
+    pair_share: float,
+    with_motion: bool,
+    find_scrolls: bool,
+    rng: np.random.Generator,
+) -> dict[str, np.ndarray]:
+    """A training sample: cropped, flipped, and perhaps played backwards.
+
+    "frames" is uint8 [5, size, size, 3], the target last. "motion" is the crop's part of that of the whole frames.
+    """
+    frames = read_places(shot.source, (*shot.inputs, shot.target))
+    if pair_share and rng.random() < pair_share:  # as in a clip of two frames
+        frames[0] = frames[1]
+        frames[3] = frames[2]
+    is_small = min(frames[0].shape[:2]) < size
+    if is_small:
+        frames = [cover(frame, size, size) for frame in frames]
+    top, left = liveliest_crop(frames[1], frames[2], size, tries, rng)
+    crops = np.stack([frame[top : top + size, left : left + size] for frame in frames])
+
+    turn, across, down = rng.choice([1, -1], 3)  # -1 reverses time, x or y
+    order = [0, 1, 2, 3, 4] if turn > 0 else [3, 2, 1, 0, 4]
+    t = shot.t if turn > 0 else 1 - shot.t
+    sample = {"frames": crops[order, ::down, ::across].copy(), "t": np.array(t, np.float32)}
+    if not with_motion:
+        return sample
+
+    if is_small:  # the crop is the whole picture, enlarged
+        motion = track_images(frames[:4], find_scrolls)
     else:
-        motion = track_images(list(crop.frames[:4][::turn, ::down, ::across]), find_scrolls)
-    return motion[::turn, ..., ::down, ::across] * np.array([across, down], np.float32)[:, None, None]
+        motion = stored_motion(shot.source, shot.inputs, find_scrolls)
+        motion = motion[..., top // 2 : (top + size) // 2, left // 2 : (left + size) // 2]
+    signs = np.array([across, down], np.float32)[:, None, None]
+    sample["motion"] = motion[::turn, ..., ::down, ::across] * signs
+    return sample
 
 
 # ---- Panoptic segmentation

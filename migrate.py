@@ -20,25 +20,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import data
+import models
 from configurator import UserError
-from models import (
-    Adaptable,
-    CurveVoter,
-    MoSSNet,
-    PublishedCAIN,
-    PublishedHarmonizer,
-    load_weights,
-    region_colours,
-    trunk,
-)
-from toolbox.backbones import Dino, ResNet
-from toolbox.flow import backwarp, blur, estimate_flow, mismatch, neighbours
-from toolbox.interpolators import PairNet, PublishedRRIN, blend_visible, flows_to_t
+from models import CurveVoter, MoSSNet, PublishedHarmonizer, backwarp, blur, load_weights, neighbours, region_colours
+from toolbox.backbones import Dino, ResNet, UNet
+from toolbox.interpolators import PairNet, PublishedCAIN, PublishedSepConv, blend_visible, filter_separably, flows_to_t
 from toolbox.messages import warn_on_rank_0
 from toolbox.rig import MOSS_RIG, curve_length, facts_of_labels, straight_robot
 from toolbox.simulator import grey_scene, paint_scene
 from toolbox.spino import SpinoNet
-from toolbox.tensors import double, halve, imagenet_normalize, mlp, to_tensor, zeroed
+from toolbox.tensors import constant, double, halve, imagenet_normalize, mlp, pixel_grid, to_tensor, zeroed
 from toolbox.weights import rename_by
 
 # The authors' files hold their flags, and scores as NumPy scalars, which NumPy 1 and 2 name differently.
@@ -174,57 +165,117 @@ def upgrade_homography(state: dict) -> None:
 
 def upgrade_interp(state: dict) -> None:
     config = state["config"]
-    config.setdefault("decide_pixels", 0)
-    config.setdefault("find_scrolls", False)
-    is_look_alike = not config.pop("published_layers", False) and config["model"] in LOOK_ALIKES
-    if config["model"] == "motion" or is_look_alike:
-        state["retired"] = RETIRED.format(f"this form of --model={config['model']}")
-        state["network"] = functools.partial(retired_interpolator, config, state["facts"])
+    model = config["model"]
+    for key, former in {"decide_pixels": 0, "find_scrolls": False}.items():
+        value = config.pop(key, former)
+        if model == "splat":  # the others never read them
+            config[key] = value
+    if not config["inner_steps"]:
+        config.update(second_order=False, multi_step=0)  # nor were these read
+    config["loss"] = config["loss"].lower().replace(" ", "").removeprefix("1*")
+
+    is_published = config.get("authors_cain" if model == "cain" else "published_layers", False)
+    taps = config["taps"] // 2 * 2 + 1  # SepConv makes it odd
+    sizes = [config["width"], taps] if model == "sepconv" else [config["width"]]
+    if model in ("motion", "dain") or (model in RETIRED_INTERPOLATORS and not is_published):
+        what = f"this form of --model={model}"
+        backbone = functools.partial(RETIRED_INTERPOLATORS[model], *sizes)
+    elif model == "sepconv" and taps != 51:
+        what = f"--taps={taps}"
+        backbone = functools.partial(PublishedSepConv, *sizes)
+    elif config["loss"] not in ("log_mse", "l1", "mse", "superslomo"):
+        what = f"with --loss={config['loss']}"
+        splat = functools.partial(models.SplatNet, find_scrolls=config.get("find_scrolls", False))
+        backbone = functools.partial(models.INTERPOLATORS.get(model, splat), *sizes)
+    else:
+        return
+    state["retired"] = RETIRED.format(what)
+    state["network"] = functools.partial(retired_interpolator, backbone, config, state["facts"])
 
 
-def retired_interpolator(config: dict, facts: dict) -> nn.Module:
-    sizes = (config["width"], config["taps"]) if config["model"] == "sepconv" else (config["width"],)
-    backbone = (LOOK_ALIKES | {"motion": MotionNet})[config["model"]](*sizes)
-    return Adaptable(backbone, config["rates"], facts["trained_inner_steps"], config["attenuate"])
+def retired_interpolator(backbone: functools.partial, config: dict, facts: dict) -> nn.Module:
+    loss = functools.partial(summed_loss, config["loss"], config.get("weights", ""))
+    return models.Adaptable(backbone(), loss, config["rates"], facts["trained_inner_steps"], config["attenuate"])
 
 
-def cubic_quarter(centre: Tensor, near: Tensor, far: Tensor, behind: Tensor) -> Tensor:
-    """The bicubic value a quarter of a pixel from `centre`, towards `near` and `far`."""
-    value = centre * (225 / 256)
-    value.add_(near, alpha=67 / 256)
-    value.sub_(far, alpha=9 / 256)
-    return value.sub_(behind, alpha=27 / 256)
+def summed_loss(text: str, vgg_weights: str, answer: Tensor, target: Tensor) -> Tensor:
+    """A loss such as "l1+0.1*ssim". A meta-trained network adapts by it, so its predictions depend on it."""
+    frame = getattr(answer, "frame", answer)  # Super SloMo's answer may hold its flows too
+    squares = (frame - target) ** 2
+    losses = {
+        "l1": lambda: F.l1_loss(frame, target),
+        "mse": lambda: squares.mean(),
+        "log_mse": lambda: (squares.mean((1, 2, 3)) + 1e-4).log().mean(),
+        "charbonnier": lambda: (squares + 1e-6).sqrt().mean(),
+        "ssim": lambda: (1 - gaussian_ssim(frame, target)) / 2,
+        "vgg": lambda: models.vgg_loss(frame, target, vgg_weights),
+        "superslomo": lambda: models.superslomo_loss(answer, target, vgg_weights),
+    }
+    total = target.new_zeros(())
+    for term in text.split("+"):
+        weight, _, name = term.rpartition("*")
+        total = total + float(weight or 1) * losses[name]()
+    return total
 
 
-def enlarge(x: Tensor) -> Tensor:
-    """To twice the size, as F.interpolate's bicubic mode does it, in a fifth of its time on a CPU."""
-    x = F.pad(x, (2, 2, 2, 2), mode="replicate")
-    for axis in (3, 2):
-        length = x.shape[axis] - 4
-        far_left, left, centre, right, far_right = (x.narrow(axis, start, length) for start in range(5))
-        even = cubic_quarter(centre, left, far_left, right)
-        odd = cubic_quarter(centre, right, far_right, left)
-        x = torch.stack([even, odd], axis + 1).flatten(axis, axis + 1)  # interleaved
-    return x
+def gaussian_ssim(first: Tensor, second: Tensor) -> Tensor:
+    """With an 11x11 Gaussian window and no padding. Unlike scikit-image's, it has a gradient."""
+    taps = min(11, *first.shape[2:])
+    offsets = constant(range(taps), first) - (taps - 1) / 2
+    window = (-(offsets**2) / (2 * 1.5**2)).softmax(0)
+    moments = torch.cat([first, second, first * first, second * second, first * second], 1)  # [B, 15, H, W]
+    kernel = window.outer(window).expand(15, 1, -1, -1)
+    a, b, aa, bb, ab = F.conv2d(moments, kernel, groups=15).chunk(5, 1)  # local means
+    covariance = ab - a * b
+    variances = aa + bb - a * a - b * b
+    structure = (2 * covariance + 9e-4) / (variances + 9e-4)
+    brightness = (2 * a * b + 1e-4) / (a * a + b * b + 1e-4)
+    return (brightness * structure).mean()
+
+
+# `motion`, the default backbone of 0.1, with its own optical flow.
+
+
+def flow_costs(a: Tensor, b: Tensor, flows: list[Tensor], t: Tensor | float) -> Tensor:
+    """[B, len(flows), H, W]: how much the two frames differ along each flow."""
+    errors = [models.distance(backwarp(a, -t * flow), backwarp(b, (1 - t) * flow)) for flow in flows]
+    return blur(torch.cat(errors, 1), 2)
+
+
+def estimate_flow(a: Tensor, b: Tensor, t: Tensor | float) -> Tensor:
+    """The motion from a to b through each pixel at time t, coarse to fine."""
+    flow = torch.zeros_like(a[:, :2])
+    if min(a.shape[2:]) > 10:
+        coarse = estimate_flow(halve(blur(a)), halve(blur(b)), t)
+        flow = 2 * double(coarse, a)
+    for hop in (6, 2):  # let good flows spread across the edges that the coarser level blurred
+        options = neighbours(flow, hop)
+        weights = (-300 * flow_costs(a, b, options, t)).softmax(1)  # [B, 5, H, W]
+        flow = (torch.stack(options, 1) * weights[:, :, None]).sum(1)
+        from_a = backwarp(a, -t * flow)
+        from_b = backwarp(b, (1 - t) * flow)
+        flow = models.refit_flow(from_a, from_b, flow, window=5, prior=2e-5)
+    return flow
 
 
 @torch.no_grad()
-def estimate_motion(frames: Tensor, t: Tensor) -> Tensor:
-    """[B, 3, 2, H / 2, W / 2]: the flows of the three gaps between four frames, along each pixel's path."""
+def estimate_motion(frames: Tensor, t: Tensor) -> list[Tensor]:
+    """The flows [B, 2, H / 2, W / 2] of the three gaps between four frames, along each pixel's path."""
     small = [halve(frame) for frame in frames.unbind(1)]
     if len(small) == 2:
-        flow = estimate_flow(small[0], small[1], t)
-        return flow[:, None].expand(-1, 3, -1, -1, -1)
+        return [estimate_flow(small[0], small[1], t)] * 3
+    if torch.equal(frames[:, ::3], frames[:, 1:3]):  # the time saved on outer frames buys a finer level of flow
+        return [halve(estimate_flow(frames[:, 1], frames[:, 2], t)) / 2] * 3
     flow = estimate_flow(small[1], small[2], t)
     starts = halve(torch.cat([small[0], small[2]]))  # the two outer gaps as one batch, at a quarter of the size
     ends = halve(torch.cat([small[1], small[3]]))
     before, after = (2 * double(estimate_flow(starts, ends, 0.5), flow)).chunk(2)
     before = backwarp(before, -(t + 0.5) * flow)  # read where the pixel is in the middle of that gap
     after = backwarp(after, (1.5 - t) * flow)
-    return torch.stack([before, flow, after], 1)
+    return [before, flow, after]
 
 
-def magnitude(x: Tensor, floor: float) -> Tensor:
+def log_size(x: Tensor, floor: float) -> Tensor:
     """[B, 1, H, W]: the size of a difference, on a log scale that suits a network's input."""
     return (x.abs().mean(1, keepdim=True) / floor).log1p() / 2
 
@@ -234,18 +285,17 @@ class MotionNet(nn.Module):
 
     Each pixel blends the warps along nine candidate flows: its own, and eight neighbours'. A U-Net at quarter size,
     the planner, weighs these and bends their paths by the acceleration. A small net at half size, the finisher, then
-    sharpens, blurs, or borrows from the outer frames.
+    sharpens, blurs, or borrows from the outer frames. What is detached decides how it adapts to a scene.
     """
 
     # The planner's outputs: a logit for each frame and candidate, a shift in each frame, a gain for each estimate of
     # acceleration, how much the candidates' costs count, and notes to the finisher.
     PLAN = [2 * 9, 2 * 2, 3, 1, 8]
 
-    def __init__(self, width: int = 24) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.planner = trunk(48, sum(self.PLAN), 3, width)
-        self.finisher = trunk(16, 6, 1, 16)
-        nn.init.normal_(self.planner.last.weight[-8:], std=0.1)  # the notes: zeros on both sides would never learn
+        self.planner = UNet(48, sum(self.PLAN), 3, width)
+        self.finisher = UNet(16, 6, 1, 16)
 
     @staticmethod
     def accelerations(early: Tensor, late: Tensor, errors: Tensor, real: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -267,31 +317,31 @@ class MotionNet(nn.Module):
         wide_mean = (wide[:, :2] + wide[:, 2:]) / count
         cues = [
             steady,
-            magnitude(near_mean, 0.1),
-            magnitude(wide_mean, 0.1),
-            magnitude(near - wide, 0.1),
-            magnitude(wide[:, :2] - wide[:, 2:], 0.1),
+            log_size(near_mean, 0.1),
+            log_size(wide_mean, 0.1),
+            log_size(near - wide, 0.1),
+            log_size(wide[:, :2] - wide[:, 2:], 0.1),
             wide_mean.asinh(),
             (near_mean - wide_mean).asinh(),
-            magnitude(near[:, :2] - near[:, 2:], 0.1),
+            log_size(near[:, :2] - near[:, 2:], 0.1),
         ]
         return torch.stack([wide_mean, near_mean - wide_mean, steady * wide_mean], 1), cues
 
     @staticmethod
     @torch.no_grad()
-    def inspect(frames: Tensor, t: Tensor, motion: Tensor) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
+    def inspect(frames: Tensor, t: Tensor, motion: list[Tensor]) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
         """The planner's input, each candidate's cost, the accelerations, and each pixel's path to the four frames."""
         small = [halve(frame) for frame in frames.unbind(1)]
-        before, flow, after = motion.unbind(1)
+        before, flow, after = motion
         real = []  # 1 if that outer frame exists, 0 if it repeats its neighbour, as at the ends of a clip
         for first, second in ((small[0], small[1]), (small[2], small[3])):
             differs = (first != second).flatten(1).any(1)
             real.append(differs.view(-1, 1, 1, 1).to(flow.dtype))
         paths = [-t * flow - before * real[0], -t * flow, (1 - t) * flow, (1 - t) * flow + after * real[1]]
         seen = backwarp(torch.cat(small), torch.cat(paths)).chunk(4)
-        errors = torch.cat([magnitude(first - second, 0.01) for first, second in itertools.pairwise(seen)], 1)
+        errors = torch.cat([log_size(first - second, 0.01) for first, second in itertools.pairwise(seen)], 1)
         options = neighbours(flow, 2, 6)
-        costs = blur(mismatch(small[1], small[2], options, t), 2)  # [B, 9, H / 2, W / 2]
+        costs = flow_costs(small[1], small[2], options, t)  # [B, 9, H / 2, W / 2]
         early = (flow - before) * real[0]
         late = (after - flow) * real[1]
         accelerations, acceleration_cues = MotionNet.accelerations(early, late, errors, real)
@@ -302,42 +352,15 @@ class MotionNet(nn.Module):
             errors - 0.5,
             torch.cat([flow / 4, *differences], 1).asinh(),
             seen[1] + seen[2] - 1,  # colour
-            magnitude(seen[1] - blur(seen[1]), 0.01),  # texture
-            magnitude(flow, 0.5),  # speed
+            log_size(seen[1] - blur(seen[1]), 0.01),  # texture
+            log_size(flow, 0.5),  # speed
         ]
         constants = (torch.cat([*real, t], 1) - 0.5).expand(-1, -1, *accelerations.shape[3:])
         cues = torch.cat([halve(torch.cat(fine_cues, 1)), *acceleration_cues, constants], 1)  # [B, 48, H / 4, W / 4]
         return cues, costs, accelerations, paths
 
-    @staticmethod
-    def warp(a: Tensor, b: Tensor, t: Tensor, flow: Tensor, moves: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
-        """What a and what b add to the blend: each one's warps along the nine candidates, weighted and summed."""
-        both = enlarge(torch.cat([a, b]))  # one batch of 2B; enlarged, because a bilinear warp blurs
-        reach = torch.cat([-t, 1 - t])
-        candidates = neighbours(2 * double(flow, a).repeat(2, 1, 1, 1), 4, 12)
-        shares = double(torch.cat(weights.chunk(2, 1)), a).split(1, 1)  # nine of [2B, 1, H, W]
-        sums = torch.zeros_like(a).repeat(2, 1, 1, 1)
-        for candidate, share in zip(candidates, shares):
-            path = torch.addcmul(moves, candidate, reach)
-            sums = torch.addcmul(sums, backwarp(both, path), share)
-            moves = moves.detach()  # the first candidate's gradient will do
-        return sums.chunk(2)
-
-    def finish(self, blend: Tensor, changes: list[Tensor], hints: list[Tensor]) -> Tensor:
-        """Add as much of each change as the finisher asks for."""
-        sizes = [halve(magnitude(change.detach(), 0.005)) for change in changes]
-        amounts = self.finisher(torch.cat([*sizes, *hints], 1)).to(blend.dtype).contiguous() / 4
-        for change, amount in zip(changes, double(amounts, blend).split(1, 1)):
-            blend = torch.addcmul(blend, change.detach(), amount)
-        return blend
-
-    def forward(self, frames: Tensor, t: Tensor, motion: Tensor | None = None) -> Tensor:
-        if motion is None and not self.training and torch.equal(frames[:, ::3], frames[:, 1:3]):
-            # A clip of two frames: the time saved on outer frames buys a finer level of flow.
-            flow = halve(estimate_flow(frames[:, 1], frames[:, 2], t)) / 2
-            motion = flow[:, None].expand(-1, 3, -1, -1, -1)
-        if motion is None:
-            motion = estimate_motion(frames, t)
+    def forward(self, frames: Tensor, t: Tensor) -> Tensor:
+        motion = estimate_motion(frames, t)
         if frames.shape[1] == 2:
             frames = frames.repeat_interleave(2, 1)
         a = frames[:, 1]
@@ -345,7 +368,7 @@ class MotionNet(nn.Module):
 
         # Plan, at quarter size.
         cues, costs, accelerations, paths = self.inspect(frames, t, motion)
-        plan = self.planner(cues).to(a.dtype).contiguous()
+        plan = self.planner(cues)
         logits, nudges, gains, sharpness, notes = plan.split(self.PLAN, 1)
         acceleration = accelerations[:, 0] + (gains[:, :, None] * accelerations).sum(1) / 4
         bend = t * (1 - t) * acceleration  # in pixels of the whole frame
@@ -354,14 +377,22 @@ class MotionNet(nn.Module):
         penalties = 100 * double(sharpness / 4, costs).exp() * costs
         weights = (double(logits, costs) - penalties.repeat(1, 2, 1, 1)).softmax(1)  # [B, 18, H / 2, W / 2]
 
-        # Blend, at full size.
-        from_a, from_b = self.warp(a, b, t, motion[:, 1], moves, weights)
+        # Blend, at full size: a and b as one batch of 2B, enlarged because a bilinear warp blurs.
+        both = F.interpolate(torch.cat([a, b]), scale_factor=2, mode="bicubic")
+        candidates = neighbours(2 * double(motion[1], a).repeat(2, 1, 1, 1), 4, 12)
+        shares = double(torch.cat(weights.chunk(2, 1)), a).split(1, 1)  # nine of [2B, 1, H, W]
+        sums = torch.zeros_like(a).repeat(2, 1, 1, 1)
+        for candidate, share in zip(candidates, shares):
+            path = moves + candidate * torch.cat([-t, 1 - t])
+            sums = sums + backwarp(both, path) * share
+            moves = moves.detach()  # the first candidate's gradient will do
+        from_a, from_b = sums.chunk(2)
         blend = from_a + from_b
         share_of_a = weights[:, :9].sum(1, keepdim=True)
 
-        # Finish.
+        # Finish: add as much of each change as the finisher asks for.
         outer_frames = torch.cat([frames[:, 0], frames[:, 3]])
-        outer_paths = 2 * double(torch.cat([paths[0], paths[3]]), a) + moves.detach()
+        outer_paths = 2 * double(torch.cat([paths[0], paths[3]]), a) + moves
         from_first, from_last = backwarp(outer_frames, outer_paths).chunk(2)
         soft = blur(blend)
         changes = [
@@ -373,94 +404,175 @@ class MotionNet(nn.Module):
             (a.lerp(b, t) - blend) / 4,  # stand still
         ]
         hints = [(costs[:, :1] / 0.01).log1p() - 1, 4 * share_of_a - 2, double(notes, costs)]
-        return self.finish(blend, changes, hints)
+        sizes = [halve(log_size(change.detach(), 0.005)) for change in changes]
+        amounts = self.finisher(torch.cat([*sizes, *hints], 1)) / 4
+        for change, amount in zip(changes, double(amounts, blend).split(1, 1)):
+            blend = blend + change.detach() * amount
+        return blend
 
 
 # The published backbones' rules of synthesis, as heads on RRIN's U-Net.
 
 
-def warp_both(a: Tensor, b: Tensor, flows: Tensor) -> list[Tensor]:
-    return [backwarp(a, flows[:, :2]), backwarp(b, flows[:, 2:])]
-
-
-class VoxelFlow(PairNet):
-    """Two frames and t to the frame at t. One U-Net gives a straight path through each pixel, and a mask."""
-
-    def __init__(self, width: int) -> None:
+class LookAlike(PairNet):
+    def __init__(self, width: int, **unets: tuple[int, int, int]) -> None:
         super().__init__()
-        self.net = trunk(inputs=6, outputs=3, depth=4, width=width)
+        for name, (inputs, outputs, depth) in unets.items():
+            self.add_module(name, UNet(inputs, outputs, depth, width))
+
+    def run(self, name: str, *inputs: Tensor) -> Tensor:
+        return self.read(self.get_submodule(name), *inputs)
+
+    @staticmethod
+    def warp(a: Tensor, b: Tensor, flows: Tensor) -> list[Tensor]:
+        return [backwarp(a, flows[:, :2]), backwarp(b, flows[:, 2:])]
+
+
+class VoxelFlow(LookAlike):
+    def __init__(self, width: int) -> None:
+        super().__init__(width, net=(6, 3, 4))
 
     def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        flow, mask = self.read(self.net, a - 0.5, b - 0.5).split(2, 1)
-        warped = warp_both(a, b, torch.cat([-t * flow, (1 - t) * flow], 1))
+        flow, mask = self.run("net", a - 0.5, b - 0.5).split(2, 1)
+        warped = self.warp(a, b, torch.cat([-t * flow, (1 - t) * flow], 1))
         return blend_visible(warped, mask.sigmoid(), (-mask).sigmoid(), t)
 
 
-class SuperSloMo(PairNet):
-    """Two frames and t to the frame at t. One U-Net gives both flows; a second fits them to t and gives a mask."""
-
+class SuperSloMo(LookAlike):
     def __init__(self, width: int) -> None:
-        super().__init__()
-        self.flow = trunk(inputs=6, outputs=4, depth=6, width=width)
-        self.refine = trunk(inputs=20, outputs=5, depth=6, width=width)
+        super().__init__(width, flow=(6, 4, 6), refine=(20, 5, 6))
 
     def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        both = self.read(self.flow, a - 0.5, b - 0.5)
+        both = self.run("flow", a - 0.5, b - 0.5)
         flows = flows_to_t(both, t)
-        warped = warp_both(a, b, flows)
-        change, mask = self.read(self.refine, a, b, both, flows, *warped).split(4, 1)
-        warped = warp_both(a, b, flows + change)
+        warped = self.warp(a, b, flows)
+        change, mask = self.run("refine", a, b, both, flows, *warped).split(4, 1)
+        warped = self.warp(a, b, flows + change)
         return blend_visible(warped, mask.sigmoid(), (-mask).sigmoid(), t)
 
 
-class RRIN(PairNet):
-    """Two frames and t to the frame at t. Four U-Nets in a row: flows, their correction, masks, and a residual."""
-
+class RRIN(LookAlike):
     def __init__(self, width: int) -> None:
-        super().__init__()
-        self.flow = trunk(inputs=6, outputs=4, depth=5, width=width)
-        self.refine = trunk(inputs=10, outputs=4, depth=4, width=width)
-        self.mask = trunk(inputs=16, outputs=2, depth=4, width=width)
-        self.residual = trunk(inputs=9, outputs=3, depth=4, width=width)
+        super().__init__(width, flow=(6, 4, 5), refine=(10, 4, 4), mask=(16, 2, 4), residual=(9, 3, 4))
 
     def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        flows = flows_to_t(self.read(self.flow, a - 0.5, b - 0.5), t)
-        flows = flows + self.read(self.refine, flows, a, b)
-        warped = warp_both(a, b, flows)
-        first, second = self.read(self.mask, flows, a, b, *warped).sigmoid().chunk(2, 1)
+        flows = flows_to_t(self.run("flow", a - 0.5, b - 0.5), t)
+        flows = flows + self.run("refine", flows, a, b)
+        warped = self.warp(a, b, flows)
+        first, second = self.run("mask", flows, a, b, *warped).sigmoid().chunk(2, 1)
         blend = blend_visible(warped, first, second, t)
-        return blend + self.read(self.residual, a, b, blend) / 10
+        return blend + self.run("residual", a, b, blend) / 10
 
 
-class SepConv(PairNet):
-    """Two frames to their middle frame, whatever t. Each pixel filters both with separable kernels of its own."""
-
+class SepConv(LookAlike):
     def __init__(self, width: int, taps: int) -> None:
-        super().__init__()
-        self.radius = taps // 2
-        self.net = trunk(inputs=6, outputs=4 * (2 * self.radius + 1), depth=6, width=width)
+        super().__init__(width, net=(6, 4 * taps, 6))
+
+    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
+        logits = self.run("net", a - 0.5, b - 0.5).unflatten(1, (4, -1))  # [B, 4, taps, H, W]
+        taps = logits.shape[2]
+        offsets = constant(range(taps), a) - taps // 2
+        prior = 3 * offsets.abs().log1p()[:, None, None]  # the kernels start narrow
+        kernels = (logits - prior).softmax(2).unbind(1)
+        return (filter_separably(a, *kernels[:2]) + filter_separably(b, *kernels[2:])) / 2
+
+
+class DAIN(LookAlike):
+    """One U-Net gives each frame's flow, depth and filters, in place of PWC-Net and MegaDepth."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, net=(6, 2 * (2 + 1 + 16), 6), rectify=(3 + 6 + 4, 3, 2))
+
+    @staticmethod
+    def project(flow: Tensor, log_depth: Tensor) -> Tensor:
+        """Carry each pixel's flow to where it lands, and turn it round. Near things win; holes keep their own."""
+        height, width = flow.shape[2:]
+        landing = pixel_grid(height, width, flow) + flow.permute(0, 2, 3, 1)  # [B, H, W, 2]
+        x, y = landing.nan_to_num().floor().long().flatten(1, 2).unbind(2)  # [B, HW] each
+        votes = torch.cat([-flow, torch.ones_like(log_depth)], 1)  # the ones sum the weights
+        nearness = (-log_depth.clamp(-8, 8)).exp()
+        votes = (votes * nearness).flatten(2)  # [B, 3, HW]
+        sums = 1e-6 * votes
+        for u, v in ((x, y), (x + 1, y), (x, y + 1), (x + 1, y + 1)):
+            inside = ((u >= 0) & (u < width) & (v >= 0) & (v < height))[:, None]
+            places = torch.where(inside, (v * width + u)[:, None], 0)
+            sums = sums.scatter_add(2, places.expand_as(votes), votes * inside)
+        return (sums[:, :2] / sums[:, 2:]).view_as(flow)
+
+    @staticmethod
+    def adaptive_warp(image: Tensor, flow: Tensor, filters: Tensor) -> Tensor:
+        """4x4 taps, each weighted by its filter value and by the bilinear weight of its quadrant."""
+        base = flow.floor()
+        out = torch.zeros_like(image)
+        for k, (dy, dx) in enumerate(itertools.product(range(-1, 3), repeat=2)):
+            part_x, part_y = (flow - base).chunk(2, 1)
+            along_x = part_x if dx > 0 else 1 - part_x
+            along_y = part_y if dy > 0 else 1 - part_y
+            start = 1 if dx in (0, 1) and dy in (0, 1) else 0  # untrained, this is a bilinear warp
+            tap = backwarp(image, base.detach() + constant([dx, dy], flow)[:, None, None])
+            out = out + tap * (along_x * along_y * (filters[:, k, None] / 20 + start))
+        return out
+
+    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
+        outputs = self.run("net", a - 0.5, b - 0.5).chunk(2, 1)  # for each frame: flow, log depth, filters
+        flows = []
+        warped = []
+        for frame, out, reach in zip((a, b), outputs, (t, 1 - t)):
+            flow = self.project(reach * out[:, :2], out[:, 2:3])
+            flows.append(flow)
+            warped.append(self.adaptive_warp(frame, flow, out[:, 3:]))
+        blend = (warped[0] + warped[1]) / 2
+        return blend + self.run("rectify", blend, *warped, *flows) / 10
+
+
+class CAIN(PublishedCAIN):
+    """It pads with zeros, and its output is added to the average frame."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, padding="zeros")
 
     def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
         height, width = a.shape[2:]
-        offsets = torch.arange(-self.radius, self.radius + 1, device=a.device)
-        prior = 3 * offsets.abs().log1p()[:, None, None]  # the kernels start narrow
-        logits = self.read(self.net, a - 0.5, b - 0.5).unflatten(1, (4, -1))  # [B, 4, taps, H, W]
-        kernels = (logits - prior).softmax(2)
-        out = torch.zeros_like(a)
-        for frame, vertical, horizontal in ((a, kernels[:, 0], kernels[:, 1]), (b, kernels[:, 2], kernels[:, 3])):
-            padded = F.pad(frame, (self.radius,) * 4, mode="replicate")
-            for i in range(len(offsets)):  # row by row: the taps x taps tensor would not fit
-                windows = padded[:, :, i : i + height].unfold(3, width, 1).transpose(2, 3)  # [B, 3, taps, H, W]
-                row = (windows * horizontal[:, None]).sum(2)
-                out = out + vertical[:, i, None] * row / 2
-        return out
+        pair = torch.cat([a, b], 1)
+        pair = pair - pair.mean((2, 3), keepdim=True)
+        pair = F.pad(pair, (0, -width % 8, 0, -height % 8), mode="replicate")
+        average = (a + b) / 2
+        blocks = self.net(F.pixel_unshuffle(pair, 8))  # [B, 192, H / 8, W / 8]
+        return average + F.pixel_shuffle(blocks, 8)[..., :height, :width] / 10
 
 
-LOOK_ALIKES: dict[str, type] = {"voxelflow": VoxelFlow, "superslomo": SuperSloMo, "rrin": RRIN, "sepconv": SepConv}
+RETIRED_INTERPOLATORS: dict[str, type] = {
+    "motion": MotionNet,
+    "voxelflow": VoxelFlow,
+    "superslomo": SuperSloMo,
+    "rrin": RRIN,
+    "sepconv": SepConv,
+    "dain": DAIN,
+    "cain": CAIN,
+}
 
 
-def interpolator_from_authors(loaded: dict) -> tuple[str, dict[str, Tensor]] | None:
-    """An authors' file, plain or meta-trained, as the backbone's name and its tensors. None for any other file."""
+# The authors' files.
+
+BACKBONE_MARKS = {  # a tensor that only this backbone has
+    "bottleneck_bn.weight": "voxelflow",
+    "Flow_L.last.weight": "rrin",
+    "flowComp.conv1.weight": "superslomo",
+    "moduleVertical1.0.weight": "sepconv",
+    "encoder.interpolate.headConv.weight": "cain",
+}
+
+
+def rename_rrin(key: str) -> str:
+    """Inside a U-Net, our names are UNet's. It counts the levels on the way up from the finest; they do not."""
+    coarsest = 3 if key.startswith("Flow_L") else 2
+    key = re.sub(r"down_path\.(\d)\.block", r"down.\1", key).replace("midconv", "bottom.0")
+    key = re.sub(r"up_path\.(\d)\.up\.1", lambda match: f"narrow.{coarsest - int(match[1])}", key)
+    return re.sub(r"up_path\.(\d)\.conv_block\.block", lambda match: f"up.{coarsest - int(match[1])}", key)
+
+
+def interp_from_authors(loaded: dict) -> dict | None:
+    """A published backbone's file, plain or meta-trained, as a checkpoint of ours. None for any other file."""
     theirs = loaded.get("state_dict", loaded)
     if "state_dictFC" in loaded and "state_dictAT" in loaded:
         theirs = {f"flowComp.{key}": tensor for key, tensor in loaded["state_dictFC"].items()}
@@ -472,42 +584,21 @@ def interpolator_from_authors(loaded: dict) -> tuple[str, dict[str, Tensor]] | N
     for key, tensor in theirs.items():
         key = str(key)
         if (key.startswith("net.") or not is_meta) and not key.endswith("num_batches_tracked"):
-            weights[PublishedRRIN.rename(key.removeprefix("net.").removeprefix("module."))] = tensor
-    marks = {
-        "voxelflow": "bottleneck_bn.weight",
-        "rrin": "Flow_L.last.weight",
-        "superslomo": "flowComp.conv1.weight",
-        "sepconv": "moduleVertical1.0.weight",
-    }
-    return next(((name, weights) for name, mark in marks.items() if mark in weights), None)
-
-
-def cain_from_authors(loaded: dict) -> dict | None:
-    """The file that CAIN's authors released, as a checkpoint of ours. None for any other file."""
-    theirs = loaded.get("state_dict")
-    if not isinstance(theirs, dict) or "module.encoder.interpolate.headConv.weight" not in theirs:
+            name = key.removeprefix("net.").removeprefix("module.")
+            weights[rename_rrin(name)] = tensor
+    model = next((model for mark, model in BACKBONE_MARKS.items() if mark in weights), None)
+    if model is None:
         return None
-    with torch.device("meta"):  # only the names and shapes are wanted
-        ours = PublishedCAIN(32).state_dict()
-    if [tensor.numel() for tensor in theirs.values()] != [tensor.numel() for tensor in ours.values()]:
-        return None
-    weights = {}
-    for (name, own), tensor in zip(ours.items(), theirs.values()):  # the layers come in the same order
-        weights[name] = tensor.reshape(own.shape)  # their gates are 1x1 convolutions
-    return _backbone_checkpoint("cain", weights, authors_cain=True)
 
-
-def interp_from_authors(loaded: dict) -> dict | None:
-    """The same for any published backbone."""
-    found = interpolator_from_authors(loaded)
-    return _backbone_checkpoint(*found) if found else cain_from_authors(loaded)
-
-
-def _backbone_checkpoint(model: str, tensors: dict[str, Tensor], **settings: bool) -> dict:
-    config = {"model": model, "width": 32, **settings}
-    facts = {"trained_inner_steps": 0}
-    weights = {f"backbone.{name}": tensor for name, tensor in tensors.items()}
-    return {"task": "interp", "config": config, "facts": facts, "model": weights}
+    if model == "cain":  # the layers come in the same order, and their gates are 1x1 convolutions
+        with torch.device("meta"):  # only the names and shapes are wanted
+            ours = PublishedCAIN(32).state_dict()
+        if [tensor.numel() for tensor in weights.values()] != [tensor.numel() for tensor in ours.values()]:
+            return None
+        weights = {name: tensor.reshape(ours[name].shape) for name, tensor in zip(ours, weights.values())}
+    weights = {f"backbone.{name}": tensor for name, tensor in weights.items()}
+    config = {"model": model, "width": 32}
+    return {"task": "interp", "config": config, "facts": {"trained_inner_steps": 0}, "model": weights}
 
 
 # ---- Panoptic segmentation

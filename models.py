@@ -28,7 +28,6 @@ from toolbox.alignment import SEARCH, align_photos
 from toolbox.backbones import BasicBlock, ConvNorm, Dino, MobileBlock, Residual, ResNet, UNet, frozen_dino
 from toolbox.colours import change_camera, draw_camera, masked_mean, raise_to, transfer_colours
 from toolbox.detail import even_contrast
-from toolbox.flow import backwarp, blur, distance, splat, stack_frames, swapped, track_motion
 from toolbox.geometry import (
     cell_centres,
     corner_errors,
@@ -42,18 +41,17 @@ from toolbox.geometry import (
     within,
 )
 from toolbox.interpolators import (
-    PairNet,
+    SLOMO_MEAN,
+    PublishedCAIN,
     PublishedRRIN,
     PublishedSepConv,
     PublishedSuperSloMo,
     PublishedVoxelFlow,
-    adapted_parameters,
-    superslomo_loss,
-    vgg_loss,
+    SloMoParts,
 )
-from toolbox.likeness import compare, gaussian_ssim, psnr_and_ssim
+from toolbox.likeness import compare
 from toolbox.messages import say, some, warn_once
-from toolbox.optim import Muon, plateau_decay
+from toolbox.optim import Muon
 from toolbox.rig import (
     CURVE_POINTS,
     MOSS_CROP,
@@ -107,7 +105,6 @@ from toolbox.tensors import (
     to_tensor,
     zeroed,
 )
-from toolbox.tiles import in_tiles
 from toolbox.weights import load_pretrained, rename_by
 
 
@@ -968,19 +965,320 @@ class FieldRegressor(nn.Module):
 # A backbone maps frames [B, 2 or 4, 3, H, W] and a time t [B, 1, 1, 1] in 0..1 to the frame [B, 3, H, W] that lies
 # between the middle two, which are called a and b. A flow is [B, 2, H, W], x first, in pixels of its own grid.
 
-
-def trunk(inputs: int, outputs: int, depth: int, width: int) -> UNet:
-    """A U-Net whose signal survives its depth, and whose output starts at zero."""
-    net = UNet(inputs, outputs, depth, width)
-    for layer in net.modules():
-        if isinstance(layer, nn.Conv2d):
-            zeroed(layer)  # for its bias
-            nn.init.kaiming_normal_(layer.weight, 0.1)
-    zeroed(net.last)
-    return net
+INTERPOLATORS = {  # other people's backbones, which the paper adapts; each is built from a width
+    "voxelflow": PublishedVoxelFlow,
+    "superslomo": PublishedSuperSloMo,
+    "rrin": PublishedRRIN,
+    "sepconv": PublishedSepConv,
+    "cain": PublishedCAIN,
+}
 
 
-# The default backbone, `splat`. Its motion is computed, once a gap; what it learns is which motion to believe.
+class Adaptable(nn.Module):
+    """A backbone, with what adapts it to a scene: a loss, inner-loop rates, and L2F's attenuation of its weights."""
+
+    def __init__(
+        self, backbone: nn.Module, loss: Callable[..., Tensor], rates: str, steps: int, attenuate: bool
+    ) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.loss = loss  # of the backbone's answer and the true frame
+        tensors = list(self.adapted_parameters().values())
+        self.rates = nn.ParameterList()  # one for each of those tensors, in units of inner_lr
+        if rates == "meta_sgd":
+            self.rates.extend(torch.ones(tensor.shape) for tensor in tensors)
+        elif rates == "per_tensor":
+            self.rates.extend(torch.ones(max(steps, 1)) for _ in tensors)
+        if attenuate:
+            self.attenuator = mlp(len(tensors), len(tensors), len(tensors))  # mean gradients to a logit for each
+            self.attenuation = nn.Parameter(torch.zeros(()))
+
+    def adapted_parameters(self) -> dict[str, Tensor]:
+        """What the inner loop changes: the backbone's tensors, but those with a word of its UNADAPTED in their name."""
+        words = getattr(self.backbone, "UNADAPTED", ())
+        tensors = self.backbone.named_parameters()
+        return {name: tensor for name, tensor in tensors if not any(word in name for word in words)}
+
+
+@functools.cache
+def frozen_vgg(weights: str, device: torch.device) -> nn.Module:
+    """VGG-16 up to conv4_3, before its ReLU. No model or checkpoint holds it. Random without `weights`."""
+    import timm
+
+    with torch.random.fork_rng(devices=[]):  # building it must not change what a run draws
+        layers = timm.create_model("vgg16").features[:22].requires_grad_(False)
+    for pool in (layers[4], layers[9], layers[16]):
+        pool.ceil_mode = True  # or the last row of an odd side would not count
+    if weights:
+        load_pretrained(layers, weights, lambda key: key.removeprefix("features."))
+    return layers.to(device)
+
+
+def vgg_loss(frame: Tensor, target: Tensor, weights: str) -> Tensor:
+    """The mean squared difference of VGG-16's conv4_3, on frames less Super SloMo's mean."""
+    vgg = frozen_vgg(weights, frame.device)
+    mean = constant(SLOMO_MEAN, frame).view(3, 1, 1)
+    return F.mse_loss(vgg(frame - mean), vgg(target - mean))
+
+
+@full_precision
+def superslomo_loss(parts: SloMoParts | Tensor, target: Tensor, weights: str) -> Tensor:
+    """Super SloMo's own loss, which also reads its flows and warps."""
+    if isinstance(parts, Tensor):  # validation has the frame alone
+        return F.l1_loss(parts, target)
+    misses = [*parts.misses, *(picture - target for picture in parts.warped)]
+    warping = sum(miss.abs().mean() for miss in misses)
+    roughness = sum(flow.diff(dim=axis).abs().mean() for flow in parts.flows.chunk(2, 1) for axis in (2, 3))
+    features = vgg_loss(parts.frame, target, weights)
+    return 204 * F.l1_loss(parts.frame, target) + 102 * warping + 0.005 * features + roughness
+
+
+# Our optical flow, which is computed and not learned.
+
+FLOW_RADIUS = 8  # of the full search, in pixels of a pyramid level
+SEARCHED_SIDES = range(21, 81)  # the shorter sides of the levels that are searched
+FLOW_PIXELS = 600_000  # a larger level only inherits the flow of the one below
+
+
+def stack_frames(images: list[np.ndarray], device: torch.device) -> Tensor:
+    """N of uint8 [H, W, 3] to float [1, N, 3, H, W]."""
+    return to_float(torch.tensor(np.stack(images), device=device))[None]
+
+
+@full_precision
+def backwarp(image: Tensor, flow: Tensor, mode: str = "bilinear") -> Tensor:
+    """image(p + flow(p)) at every pixel p of the flow's grid. The image may be finer than that grid."""
+    height, width = flow.shape[2:]
+    columns = torch.arange(width, device=flow.device, dtype=flow.dtype)
+    rows = torch.arange(height, device=flow.device, dtype=flow.dtype)
+    xs = (2 * columns + 1) / width - 1  # pixel centres in -1..1
+    ys = (2 * rows + 1) / height - 1
+    xs = xs.add(flow[:, 0], alpha=2 / width)  # [B, H, W]
+    ys = ys[:, None].add(flow[:, 1], alpha=2 / height)
+    grid = torch.stack([xs, ys], 1).nan_to_num_().permute(0, 2, 3, 1)  # faster than stacking along the last axis
+    return F.grid_sample(image, grid, mode, padding_mode="border", align_corners=False)
+
+
+def blur(x: Tensor, times: int = 1) -> Tensor:
+    """By the kernel [1, 2, 1] / 4 along both axes."""
+    for _ in range(times):
+        x = F.pad(x, (1, 1, 1, 1), mode="replicate")
+        beside = x[..., 2:] + x[..., :-2]
+        x = beside.add_(x[..., 1:-1], alpha=2)
+        beside = x[..., 2:, :] + x[..., :-2, :]
+        x = beside.add_(x[..., 1:-1, :], alpha=2).div_(16)
+    return x
+
+
+def neighbours(x: Tensor, *distances: int) -> list[Tensor]:
+    """x, and x as seen from each distance to the right, left, below and above."""
+    height, width = x.shape[2:]
+    margin = max(distances)
+    padded = F.pad(x, (margin, margin, margin, margin), mode="replicate")
+    views = [x]
+    for distance in distances:
+        for dy, dx in ((0, distance), (0, -distance), (distance, 0), (-distance, 0)):
+            top = margin + dy
+            left = margin + dx
+            views.append(padded[..., top : top + height, left : left + width])
+    return views
+
+
+def refit_flow(from_a: Tensor, from_b: Tensor, flow: Tensor, window: int, prior: float) -> Tensor:
+    """Lucas-Kanade: a better flow, from two frames as `flow` aligns them. Flat regions keep their neighbours' flow.
+
+    Every pixel is linearised about its own flow, so that noise does not build up. `window` counts blurs.
+    """
+    _, right, left, below, above = neighbours(from_a + from_b, 1)
+    dx = (right - left) / 4  # the slope of their mean
+    dy = (below - above) / 4
+    error = from_a - from_b
+    trust = 1 / (1 + error.square().mean(1, keepdim=True) / 0.01)  # occluded pixels count for little
+    error = error + dx * flow[:, :1] + dy * flow[:, 1:]  # what it would be with no flow
+
+    # Least squares in each window: [[xx, xy], [xy, yy]] @ flow = [xe, ye].
+    products = [dx * dx, dx * dy, dy * dy, dx * error, dy * error]
+    means = torch.stack([product.mean(1) for product in products], 1)  # over the colours: [B, 5, H, W]
+    xx, xy, yy, xe, ye = blur(means * trust, window).unbind(1)
+    smooth = blur(flow, 1)
+    xx = xx + prior
+    yy = yy + prior
+    xe = xe + prior * smooth[:, 0]
+    ye = ye + prior * smooth[:, 1]
+    determinant = xx * yy - xy * xy
+    flow_x = yy * xe - xy * ye
+    flow_y = xx * ye - xy * xe
+    return torch.stack([flow_x, flow_y], 1) / determinant[:, None]
+
+
+def distance(x: Tensor, y: Tensor) -> Tensor:
+    """[B, 1, H, W]: the mean absolute difference over the channels."""
+    return (x - y).abs_().mean(1, keepdim=True)
+
+
+def search_flow(source: Tensor, target: Tensor) -> Tensor:
+    """The best of all whole-pixel flows within FLOW_RADIUS. It finds what a pyramid loses: small, fast things."""
+    height, width = source.shape[2:]
+    side = 2 * FLOW_RADIUS + 1
+    padded = F.pad(target, (FLOW_RADIUS,) * 4, mode="replicate")
+    rows = []
+    for dy in range(side):
+        band = padded[:, :, dy : dy + height]
+        shifted = band.unfold(3, width, 1).transpose(2, 3)  # [B, 3, side, H, W]
+        errors = (shifted - source[:, :, None]).abs_().sum(1)
+        errors.clamp_(max=0.45)  # or one edge would decide
+        rows.append(halve(errors))
+    costs = blur(torch.cat(rows, 1))  # [B, side * side, H / 2, W / 2]
+    costs += 0.3 * costs.mean((2, 3), keepdim=True)  # a tie goes to the flow that suits the whole frame
+    best = costs.min(1).indices
+    flow = torch.stack([best % side, best // side], 1).to(source.dtype) - FLOW_RADIUS
+    return F.interpolate(flow, scale_factor=2)[..., :height, :width]
+
+
+def match_flow(source: Tensor, target: Tensor, search: bool = True, hops: tuple[int, ...] = (6, 2)) -> Tensor:
+    """Where each pixel of `source` is in `target`, coarse to fine.
+
+    On each level, a pixel takes the flow that fits best among its own, those `hops` away, none at all, and a search's.
+    """
+    height, width = source.shape[2:]
+    flow = torch.zeros_like(source[:, :2])
+    if min(height, width) > 10:
+        small_source = halve(blur(source))
+        small_target = halve(blur(target))
+        coarse = match_flow(small_source, small_target, search, hops=(8, 3, 1))
+        flow = 2 * double(coarse, source)
+    if height * width > FLOW_PIXELS:
+        return flow
+    source = source - 0.4 * blur(source, 3)  # texture counts for more than shade, which changes with the light
+    target = target - 0.4 * blur(target, 3)
+    fresh = [torch.zeros_like(flow)]
+    if search and min(height, width) in SEARCHED_SIDES:
+        fresh.append(search_flow(source, target))
+    for hop in hops:
+        options = neighbours(flow, hop) + fresh
+        fresh = []
+        errors = [distance(source, backwarp(target, option)) for option in options]
+        costs = blur(torch.cat(errors, 1), 3)
+        stacked = torch.stack(options, 1)  # [B, options, 2, H, W]
+        costs += 0.002 * stacked.abs().sum(2).clamp(max=1)  # what is flat stands still
+        weights = (-200 * costs).softmax(1)
+        flow = (stacked * weights[:, :, None]).sum(1)
+        flow = refit_flow(source, backwarp(target, flow), flow, window=3, prior=5e-5)
+    return flow
+
+
+def _whole_shift(source: Tensor, target: Tensor) -> Tensor:
+    """[B, 2, 1, 1]: by how much most of what moves in grey [B, 1, H, W] is shifted. This is phase correlation."""
+    height, width = source.shape[2:]
+    down = torch.hann_window(height, device=source.device)
+    across = torch.hann_window(width, device=source.device)
+    window = torch.outer(down, across) ** 0.25  # or the picture's edges would vote
+    centred = [x - x.mean((2, 3), keepdim=True) for x in (source, target)]
+    first, second = (torch.fft.rfft2(window * x) for x in centred)
+    cross = second * first.conj()
+    phases = cross / (cross.abs() + 1e-6)
+    votes = torch.fft.irfft2(phases, (height, width)).clamp(min=0)
+    votes = torch.fft.fftshift(votes, (2, 3))
+
+    # The centroid of the highest peak.
+    centre = constant([width // 2, height // 2], votes)
+    shifts = (pixel_grid(height, width, votes) - centre).permute(2, 0, 1)  # [2, H, W]
+    votes = votes * (shifts.abs().amax(0) > 1)  # not what stands still, such as a window's frame
+    peak = blur(votes).flatten(1).argmax(1)
+    best = shifts.flatten(1).T[peak]  # [B, 2]
+    offsets = (shifts - best[..., None, None]).abs()
+    votes = votes * (offsets.amax(1, keepdim=True) <= 1)
+    total = votes.sum((2, 3), keepdim=True) + 1e-9
+    return (shifts * votes).sum((2, 3), keepdim=True) / total
+
+
+def _with_scroll(pair: Tensor, flow: Tensor) -> Tensor:
+    """The flow, or one shift of the whole picture where that fits better over a wide area. `pair` is twice as fine.
+
+    A pyramid takes one line of text for the next, since they differ only in their finest detail.
+    """
+    grey = pair.mean(1, keepdim=True)
+    shift = _whole_shift(*grey.chunk(2))
+    shift = torch.cat([shift, -shift])
+    grey = blur(grey)
+    own_flow = 2 * double(flow, grey)
+    options = [own_flow, shift.expand_as(own_flow)]
+    errors = [distance(grey, backwarp(swapped(grey), option)) for option in options]
+    costs = halve(torch.cat(errors, 1)).clamp(max=0.1)  # capped, or one edge would decide
+    wide = blur(halve(halve(costs)), 8)
+    own_cost, shift_cost = resize_maps(wide, flow.shape[2:]).chunk(2, 1)
+    return torch.where(shift_cost < own_cost, shift / 2, flow)
+
+
+def dominant_flow(flow: Tensor) -> Tensor:
+    """The median of a wide neighbourhood: mostly the background's motion, also behind a moving thing."""
+    coarse = flow[..., ::8, ::8]
+    coarse = F.pad(coarse, (4, 4, 4, 4), mode="replicate")
+    windows = coarse.unfold(2, 9, 1).unfold(3, 9, 1).flatten(4)  # [B, 2, H / 8, W / 8, 81]
+    return resize_maps(windows.sort(4).values[..., 40], flow.shape[2:])
+
+
+def accelerations_of(own: Tensor, outer: Tensor, flow: Tensor) -> list[Tensor]:
+    """By how much a steady speed misses each pixel's place in the outer frame: averaged near, and averaged widely."""
+    expected = halve(backwarp(outer, -flow))
+    own = halve(own)
+    miss = match_flow(own, expected, search=False, hops=(3,))
+    trust = 1 / (0.01 + blur(distance(own, backwarp(expected, miss)), 2))
+    votes = torch.cat([2 * miss * trust, trust], 1)  # in pixels of the flow's grid
+    near = blur(votes, 2)
+    wide = double(blur(halve(votes), 12), votes)
+    means = [sums[:, :2] / sums[:, 2:] for sums in (near, wide)]
+    return [double(mean, flow) for mean in means]
+
+
+def swapped(pair: Tensor) -> Tensor:
+    """Both directions of a gap go through as one batch of 2B, a's first. This puts b's first."""
+    return pair.roll(len(pair) // 2, 0)
+
+
+@torch.no_grad()
+@full_precision
+def track_motion(frames: Tensor, find_scrolls: bool = False) -> Tensor:
+    """[B, 2, 4, 2, H / 2, W / 2]: all the motion of a gap, for any t. Nothing in it is learned.
+
+    For the pixels of a, then of b: the flow to the other one, the dominant flow, and the near and wide acceleration.
+    """
+    count, _, height, width = frames.shape[1:]
+    small = [halve(frame) for frame in frames.unbind(1)]
+    pair = torch.cat(small[count // 2 - 1 : count // 2 + 1])  # [2B, 3, H / 2, W / 2]
+    whole = torch.cat(frames.unbind(1)[count // 2 - 1 : count // 2 + 1])
+    if count == 2 and height * width <= FLOW_PIXELS:  # the time saved on outer frames buys a finer level
+        flow = halve(match_flow(whole, swapped(whole))) / 2
+    else:
+        flow = match_flow(pair, swapped(pair))
+    if find_scrolls:
+        flow = _with_scroll(whole, flow)
+    accelerations = [torch.zeros_like(flow), torch.zeros_like(flow)]
+    if count == 4:
+        accelerations = accelerations_of(pair, torch.cat([small[0], small[3]]), flow)
+    fields = torch.stack([flow, dominant_flow(flow), *accelerations], 1)
+    return torch.stack(fields.chunk(2), 1)
+
+
+def splat(values: Tensor, flow: Tensor, priority: Tensor) -> tuple[Tensor, Tensor]:
+    """Carry each pixel's values along the flow. Returns their mean by priority, and how many pixels land on each."""
+    height, width = flow.shape[2:]
+    flow = flow.nan_to_num().round().long()
+    columns = torch.arange(width, device=flow.device)
+    rows = torch.arange(height, device=flow.device)[:, None]
+    x = (columns + flow[:, 0]).clamp(0, width - 1)
+    y = (rows + flow[:, 1]).clamp(0, height - 1)
+    votes = torch.cat([values * priority, priority, torch.ones_like(priority)], 1)
+    places = (y * width + x).flatten(1)  # [B, HW]
+    places = places[:, None].expand(-1, votes.shape[1], -1)
+    sums = torch.zeros_like(votes).flatten(2)
+    sums = sums.scatter_add_(2, places, votes.flatten(2)).view_as(votes)
+    spread = blur(sums)
+    sums = sums + 0.1 * spread + 1e-6 * votes  # a crack takes its neighbours' values; a hole keeps its own
+    return sums[:, :-2] / sums[:, -2:-1], spread[:, -1:]
+
+
+# Our backbone, `splat`. Its motion is computed, once a gap; what it learns is which motion to believe.
 
 
 def log_scale(size: Tensor, floor: float) -> Tensor:
@@ -988,7 +1286,7 @@ def log_scale(size: Tensor, floor: float) -> Tensor:
     return (size / floor).add_(1).log_().div_(2).sub_(1)  # in place, as these maps are large
 
 
-def follow(candidate: Tensor, pair: Tensor, flow: Tensor, reach: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def follow_flow(candidate: Tensor, pair: Tensor, flow: Tensor, reach: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Follow a flow from time t into a and b. Returns how much their colours differ there, and for each of them
     how far its own flow there strays from this one: if it strays, that frame shows another layer."""
     outward = torch.cat([candidate, -candidate])
@@ -1056,7 +1354,7 @@ def assess_motion(frames: Tensor, t: Tensor, motion: Tensor) -> Assessment:
     errors = []
     strays = []
     for candidate in candidates:
-        error, stray_a, stray_b = follow(candidate, pair, flow, reach)
+        error, stray_a, stray_b = follow_flow(candidate, pair, flow, reach)
         errors.append(error)
         strays += [stray_a, stray_b]
 
@@ -1119,7 +1417,7 @@ def compare_warps(warps: list[Tensor], average: Tensor, change: Tensor) -> tuple
     return evidence.contiguous(memory_format=torch.channels_last), errors
 
 
-def _find_overlay(frames: Tensor, dominant: Tensor) -> Tensor:
+def find_overlay(frames: Tensor, dominant: Tensor) -> Tensor:
     """[B, 1, H, W] in 0..1: what is the same in all frames, though the background's flow [2B, 2, H, W] misses it.
 
     In two frames, that is too often chance.
@@ -1135,7 +1433,7 @@ def _find_overlay(frames: Tensor, dominant: Tensor) -> Tensor:
 @full_precision
 def overlay_logits(frames: Tensor, motion: Tensor, paths: list[Tensor]) -> Tensor:
     """[B, 6, H, W]: a rule that pins an overlay, and keeps the warps from carrying it elsewhere."""
-    overlay = _find_overlay(frames, double(2 * torch.cat(motion[:, :, 1].unbind(1)), frames[:, 1]))
+    overlay = find_overlay(frames, double(2 * torch.cat(motion[:, :, 1].unbind(1)), frames[:, 1]))
     fringed = (4 * blur(overlay)).clamp(max=1).repeat(2, 1, 1, 1)  # letters have soft edges
     ghosts = [-ghost for path in paths for ghost in backwarp(fringed, path).chunk(2)]
     return torch.cat([*ghosts, overlay, overlay], 1).mul_(16)
@@ -1150,11 +1448,14 @@ class SplatNet(nn.Module):
     and b as they stand. So a pixel can come from the frame that sees it, and what is still need not be resampled.
     """
 
-    def __init__(self, width: int = 24, pin_captions: bool = True, find_scrolls: bool = False) -> None:
+    def __init__(self, width: int = 24, find_scrolls: bool = False) -> None:
         super().__init__()
-        self.pin_captions = pin_captions
         self.find_scrolls = find_scrolls
-        self.context = trunk(inputs=48, outputs=32, depth=3, width=width)  # the cues' surroundings, at quarter size
+        self.context = UNet(inputs=48, outputs=32, depth=3, width=width)  # the cues' surroundings, at quarter size
+        for layer in self.context.modules():
+            if isinstance(layer, nn.Conv2d):
+                zeroed(layer)  # for its bias
+                nn.init.kaiming_normal_(layer.weight, 0.1)  # so that the signal survives the depth
         self.local = nn.Conv2d(48, 32, 1)  # the cues themselves, at half size
         self.planner = zeroed(nn.Conv2d(32, 26, 1))
         self.notes = nn.Conv2d(32, 16, 1)  # what the planner tells the chooser
@@ -1171,7 +1472,14 @@ class SplatNet(nn.Module):
             self.planner.bias[0] = 0.5
             self.planner.bias[6 + 1] = 0.5
 
-    def forward(self, frames: Tensor, t: Tensor, motion: Tensor | None = None, as_recipe: bool = False) -> Tensor:
+    def forward(
+        self,
+        frames: Tensor,
+        t: Tensor,
+        motion: Tensor | None = None,
+        pin_captions: bool = False,
+        as_recipe: bool = False,
+    ) -> Tensor:
         if motion is None:
             motion = track_motion(frames, self.find_scrolls)
         if frames.shape[1] == 2:
@@ -1202,7 +1510,7 @@ class SplatNet(nn.Module):
         errors = torch.cat([first_error, first_error, second_error, second_error, still_error, still_error], 1)
         nearness = torch.cat([1 - t, t] * 3, 1).clamp(min=1e-6).log()
         logits = 4 * logits + nearness - 20 * errors
-        if self.pin_captions and not self.training:  # thin text over a pan is too rare in training to be learned
+        if pin_captions:  # thin text over a pan is too rare in training to be learned
             logits = logits + overlay_logits(frames, motion, paths)
         *shares, still_a, still_b = logits.softmax(1).split(1, 1)
         frame = a * still_a + b * still_b
@@ -1220,39 +1528,41 @@ class SplatNet(nn.Module):
         return torch.cat([*paths[0].chunk(2), *paths[1].chunk(2), weights, doubt * soft + coarse_change], 1)
 
 
-def shrink_frames(frames: Tensor, pixels: int, motion: Tensor | None = None) -> Tensor:
-    """[B, N, 3, H, W] by the least whole factor that leaves about so many pixels at most. 0: as they are.
+# Large frames: SplatNet decides on shrunk ones, and only the warps and their mix are made at full size.
 
-    Given the shrunk frames' motion, a thin overlay is made bold. Averaged with what moves behind it, it would be lost.
-    """
-    times = _shrinkage(frames, pixels)
+
+def shrinkage(frames: Tensor, pixels: int) -> int:
+    """The least whole factor that leaves [B, N, 3, H, W] with about so many pixels at most. 0 pixels: no limit."""
+    height, width = frames.shape[3:]
+    times = math.ceil(math.sqrt(height * width / pixels)) if pixels else 1
+    return min(times, height, width)
+
+
+def shrink_frames(frames: Tensor, times: int) -> Tensor:
+    """[B, N, 3, H, W] to [B, N, 3, H / times, W / times], rounded up."""
     if times == 1:
         return frames
-    pool = functools.partial(F.avg_pool2d, kernel_size=times, ceil_mode=True)
-    small = pool(frames.flatten(1, 2)).unflatten(1, (-1, 3))
-    if motion is None:
-        return small
+    small = F.avg_pool2d(frames.flatten(1, 2), times, ceil_mode=True)
+    return small.unflatten(1, (-1, 3))
+
+
+def embolden_overlay(small: Tensor, frames: Tensor, motion: Tensor, times: int) -> Tensor:
+    """The shrunk frames with a thin overlay made bold. Averaged with what moves behind it, it would be lost."""
     dominant = resize_maps(2 * times * torch.cat(motion[:, :, 1].unbind(1)), frames.shape[3:])
-    overlay = _find_overlay(frames.mean(2, keepdim=True), dominant)  # in grey, which takes a third of the memory
-    share = pool(overlay)  # of each small pixel
-    colour = pool(overlay * frames[:, 1]) / (share + 1e-6)
-    return small.lerp(colour[:, None], (times * share).clamp(max=1)[:, None])  # a line one pixel wide fills it
+    overlay = find_overlay(frames.mean(2, keepdim=True), dominant)  # in grey, which takes a third of the memory
+    share = F.avg_pool2d(overlay, times, ceil_mode=True)  # of each small pixel
+    colour = F.avg_pool2d(overlay * frames[:, 1], times, ceil_mode=True) / (share + 1e-6)
+    cover = (times * share).clamp(max=1)  # a line one pixel wide fills it
+    return small.lerp(colour[:, None], cover[:, None])
 
 
-def _shrinkage(frames: Tensor, pixels: int) -> int:
-    height, width = frames.shape[3:]
-    return min(math.ceil(math.sqrt(height * width / pixels)), height, width) if pixels else 1
-
-
-def follow_recipe(recipe: Tensor, frames: Tensor, pixels: int) -> Tensor:
-    """The frame at full size, from what SplatNet decided on shrink_frames(frames, pixels).
+def follow_recipe(recipe: Tensor, frames: Tensor, times: int) -> Tensor:
+    """The frame at full size, from what SplatNet decided on the four frames shrunk so many times.
 
     The recipe [B, 17, h, w] is four flows, the weights of the six pictures, and what blur adds to their mix.
     """
-    times = _shrinkage(frames, pixels)
     height, width = frames.shape[3:]
-    middle = frames.shape[1] // 2
-    pair = frames[:, middle - 1 : middle + 1].unbind(1)
+    pair = frames[:, 1:3].unbind(1)
 
     def enlarged(maps: Tensor) -> Tensor:
         return F.interpolate(maps, scale_factor=times, mode="bilinear")[..., :height, :width]
@@ -1264,160 +1574,6 @@ def follow_recipe(recipe: Tensor, frames: Tensor, pixels: int) -> Tensor:
             picture = backwarp(picture, enlarged(times * flow), "bicubic")
         frame.addcmul_(picture, enlarged(weight))
     return frame
-
-
-# Two-frame backbones for the paper's method. VoxelFlow, RRIN, Super SloMo and SepConv are in toolbox/interpolators.py.
-
-
-class DAIN(PairNet):
-    """Ours, after DAIN: depth-aware projection of the flows, and a warp with learned filters.
-
-    One U-Net gives each frame's flow, depth and filters, in place of PWC-Net and MegaDepth. Another corrects the blend.
-    """
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.net = trunk(inputs=6, outputs=2 * (2 + 1 + 16), depth=6, width=width)
-        self.rectify = trunk(inputs=3 + 6 + 4, outputs=3, depth=2, width=width)
-
-    @staticmethod
-    def project(flow: Tensor, log_depth: Tensor) -> Tensor:
-        """Carry each pixel's flow to where it lands, and turn it round. Near things win; holes keep their own."""
-        height, width = flow.shape[2:]
-        landing = pixel_grid(height, width, flow) + flow.permute(0, 2, 3, 1)  # [B, H, W, 2]
-        x, y = landing.nan_to_num().floor().long().flatten(1, 2).unbind(2)  # [B, HW] each
-        votes = torch.cat([-flow, torch.ones_like(log_depth)], 1)  # the ones sum the weights
-        nearness = (-log_depth.clamp(-8, 8)).exp()
-        votes = (votes * nearness).flatten(2)  # [B, 3, HW]
-        sums = 1e-6 * votes
-        for u, v in ((x, y), (x + 1, y), (x, y + 1), (x + 1, y + 1)):
-            inside = ((u >= 0) & (u < width) & (v >= 0) & (v < height))[:, None]
-            places = torch.where(inside, (v * width + u)[:, None], 0)
-            sums = sums.scatter_add(2, places.expand_as(votes), votes * inside)
-        return (sums[:, :2] / sums[:, 2:]).view_as(flow)
-
-    @staticmethod
-    def adaptive_warp(image: Tensor, flow: Tensor, filters: Tensor) -> Tensor:
-        """4x4 taps, each weighted by its filter value and by the bilinear weight of its quadrant."""
-        base = flow.floor()
-        out = torch.zeros_like(image)
-        for k, (dy, dx) in enumerate(itertools.product(range(-1, 3), repeat=2)):
-            part_x, part_y = (flow - base).chunk(2, 1)
-            along_x = part_x if dx > 0 else 1 - part_x
-            along_y = part_y if dy > 0 else 1 - part_y
-            start = 1 if dx in (0, 1) and dy in (0, 1) else 0  # untrained, this is a bilinear warp
-            tap = backwarp(image, base.detach() + constant([dx, dy], flow)[:, None, None])
-            out = out + tap * (along_x * along_y * (filters[:, k, None] / 20 + start))
-        return out
-
-    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        outputs = self.read(self.net, a - 0.5, b - 0.5).chunk(2, 1)  # for each frame: flow, log depth, filters
-        flows = []
-        warped = []
-        for frame, out, reach in zip((a, b), outputs, (t, 1 - t)):
-            flow = self.project(reach * out[:, :2], out[:, 2:3])
-            flows.append(flow)
-            warped.append(self.adaptive_warp(frame, flow, out[:, 3:]))
-        blend = (warped[0] + warped[1]) / 2
-        return blend + self.read(self.rectify, blend, *warped, *flows) / 10
-
-
-class ChannelGate(nn.Sequential):
-    """Scales each channel by what its layers make of all the channels' means."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        gates = super().forward(x.mean((2, 3))).sigmoid()  # [B, C]
-        return x * gates[..., None, None]
-
-
-def attention_block(channels: int) -> Residual:
-    return Residual(
-        nn.Conv2d(channels, channels, 3, 1, 1),
-        nn.LeakyReLU(0.2),
-        nn.Conv2d(channels, channels, 3, 1, 1),
-        ChannelGate(mlp(channels, math.ceil(channels / 16), channels)),
-    )
-
-
-class CAIN(PairNet):
-    """Two frames to their middle frame, whatever t. No motion model: channel attention on 8x8 blocks of pixels."""
-
-    def __init__(self, width: int, groups: int = 5, blocks: int = 12) -> None:
-        super().__init__()
-        channels = 6 * width
-        body = Residual()
-        for _ in range(groups):
-            group = Residual(*(attention_block(channels) for _ in range(blocks)))
-            group.append(nn.Conv2d(channels, channels, 3, 1, 1))
-            body.append(group)
-        self.net = nn.Sequential(
-            nn.Conv2d(2 * 3 * 8 * 8, channels, 3, 1, 1),
-            body,
-            zeroed(nn.Conv2d(channels, 3 * 8 * 8, 3, 1, 1)),
-        )
-
-    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        height, width = a.shape[2:]
-        pair = torch.cat([a, b], 1)
-        pair = pair - pair.mean((2, 3), keepdim=True)
-        pair = F.pad(pair, (0, -width % 8, 0, -height % 8), mode="replicate")
-        average = (a + b) / 2
-        blocks = self.net(F.pixel_unshuffle(pair, 8))  # [B, 192, H / 8, W / 8]
-        return average + F.pixel_shuffle(blocks, 8)[..., :height, :width] / 10
-
-
-class PublishedCAIN(CAIN):
-    """CAIN as its authors' weights need it: edges are reflected, and the output is added to the mean colour."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__(width)
-        for layer in self.net[1].modules():
-            if isinstance(layer, nn.Conv2d):
-                layer.padding_mode = "reflect"
-
-    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        height, width = a.shape[2:]
-        pair = torch.cat([a, b], 1)
-        means = pair.mean((2, 3), keepdim=True)
-        extra_rows = -height % 128
-        extra_columns = -width % 128
-        top = extra_rows // 2
-        left = extra_columns // 2
-        mode = "reflect" if min(height, width) > 64 else "replicate"  # a reflection must be smaller than the frame
-        pair = F.pad(pair - means, (left, extra_columns - left, top, extra_rows - top), mode=mode)
-        frame = F.pixel_shuffle(self.net(F.pixel_unshuffle(pair, 8)), 8)
-        return frame[..., top : top + height, left : left + width] + (means[:, :3] + means[:, 3:]) / 2
-
-
-def build_interpolator(cfg: Any) -> nn.Module:
-    """The backbone that the script's Config names."""
-    if cfg.model == "splat":
-        return SplatNet(cfg.width, cfg.pin_captions, cfg.find_scrolls)
-    if cfg.model == "dain":
-        return DAIN(cfg.width)
-    if cfg.model == "cain":
-        return PublishedCAIN(cfg.width) if cfg.authors_cain else CAIN(cfg.width)
-    if cfg.model == "sepconv":
-        return PublishedSepConv(cfg.width, cfg.taps)
-    kinds = {"voxelflow": PublishedVoxelFlow, "superslomo": PublishedSuperSloMo, "rrin": PublishedRRIN}
-    return kinds[cfg.model](cfg.width)
-
-
-class Adaptable(nn.Module):
-    """A backbone, with what meta-learning adds to it: inner-loop rates, and L2F's attenuation of its weights."""
-
-    def __init__(self, backbone: nn.Module, rates: str, steps: int, attenuate: bool) -> None:
-        super().__init__()
-        self.backbone = backbone
-        tensors = list(adapted_parameters(backbone).values())
-        self.rates = nn.ParameterList()  # one for each of those tensors, in units of inner_lr
-        if rates == "meta_sgd":
-            self.rates.extend(torch.ones(tensor.shape) for tensor in tensors)
-        elif rates == "per_tensor":
-            self.rates.extend(torch.ones(max(steps, 1)) for _ in tensors)
-        if attenuate:
-            self.attenuator = mlp(len(tensors), len(tensors), len(tensors))  # mean gradients to a logit for each
-            self.attenuation = nn.Parameter(torch.zeros(()))
 
 
 # ---- Panoptic segmentation

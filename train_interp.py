@@ -20,13 +20,12 @@ import functools
 import io
 import math
 import os
-import re
 import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -46,15 +45,15 @@ from data import save_scores
 TASK = "interp"
 BEST_METRIC = "psnr"  # chooses best.pt
 HIGHER_IS_BETTER = True
-Backbone = Literal["splat", "voxelflow", "superslomo", "rrin", "sepconv", "dain", "cain"]
+Backbone = Literal["splat", "voxelflow", "superslomo", "rrin", "sepconv", "cain"]
 
 
 @dataclass
 class Config:
     # Both methods
-    model: Backbone = "splat"  # ours, as is dain; the paper's are voxelflow, superslomo, rrin, sepconv and cain
+    model: Backbone = "splat"  # ours; the paper's are voxelflow, superslomo, rrin, sepconv and cain
     width: Count = 24  # of the U-Net's first level; the published ones have 32
-    loss: str = "log_mse"  # a sum such as 1*l1+0.1*ssim, of l1, charbonnier, mse, log_mse, ssim, vgg and superslomo
+    loss: Literal["log_mse", "l1", "mse", "superslomo"] = "log_mse"  # of both loops; the last is that backbone's own
     size: Count = 128  # of a training crop
     optimizer: Literal["adamw", "adamax", "sgd"] = "adamw"  # of the outer loop
     # The paper
@@ -68,13 +67,11 @@ class Config:
     multi_step: Whole = 0  # steps over which the loss moves from every inner step to the last one
     support: Literal["direct", "cycle"] = "direct"  # adapt on gaps twice as long, or on interpolated frames
     support_size: Count = 256  # adapt on a central crop of at most this side
-    taps: Count = 51  # of sepconv's kernels
-    authors_cain: bool = False  # cain with its authors' padding and output; init_from sets it for their weights
-    weights: str = "timm/vgg16.tv_in1k"  # for the vgg and superslomo losses: a Hugging Face name, or a local file
-    # Ours
+    weights: str = "timm/vgg16.tv_in1k"  # VGG-16 for the superslomo loss: a Hugging Face name, or a local file
+    # Ours: the backbone splat, and samples that any backbone can train on
     decide_pixels: Whole = 320_000  # splat decides on frames shrunk to this, then only warps and mixes; 0: full size
     find_scrolls: bool = True  # splat also tries one shift of the whole picture, which lines of text need
-    whole_frames: bool = False  # the loader finds the motion of whole frames and stores it; else it is found on crops
+    whole_frames: bool = False  # the loader finds splat's motion on whole frames, and stores it; else on crops
     any_t_share: Share = 0.15  # of samples: a gap of 3 or 4 frames with the target anywhere in it
     shrink_share: Share = 0.0  # of samples: frames at half their size, so with finer detail and slower motion
     collage_share: Share = 0.0  # of samples: things moved over a photo, with fixed cameras, text and flat colours
@@ -117,21 +114,19 @@ class Config:
     input_fps: Amount = 24.0  # predict: the frame rate of a folder of frames
     slow_motion: bool = False  # predict: play the new frames at the input's rate, without audio
     pin_captions: bool = True  # outside training, splat keeps in place what stands still over a pan
-    tile: Count = 1280  # larger frames are made of overlapping tiles of at most this side
+    tile: Annotated[int, 16, math.inf] = 1280  # larger frames are made of overlapping tiles of at most this side
 
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
 OPERATIONAL = {*data.OPERATIONAL, "factor", "fps", "input_fps", "slow_motion", "pin_captions", "tile"}
-MODEL_SETTINGS = ("model", "width", "taps", "authors_cain")  # init_from brings these along
+MODEL_SETTINGS = ("model", "width")  # init_from brings these along
 FIXED_FACTS: tuple[str, ...] = ()  # facts about the data that a resumed run must find unchanged
+MIDDLE_ONLY = ("sepconv", "cain")  # these backbones give the frame at t = 0.5, whatever t
 
-# ---- What both share: losses, backbones and samples
+# ---- What both share: the backbone, its samples and its loss
 
 Weights = dict[str, Tensor]  # by name, in place of the backbone's own; empty: its own
-
-
-def charbonnier(frame: Tensor, target: Tensor) -> Tensor:
-    return ((frame - target) ** 2 + 1e-6).sqrt().mean()
+Renderer = Callable[[Weights, float], Tensor]  # weights and t to the frame [1, 3, H, W] in one gap
 
 
 def log_mse(frame: Tensor, target: Tensor) -> Tensor:
@@ -140,55 +135,34 @@ def log_mse(frame: Tensor, target: Tensor) -> Tensor:
     return (errors + 1e-4).log().mean()
 
 
-def ssim_loss(frame: Tensor, target: Tensor) -> Tensor:
-    return (1 - models.gaussian_ssim(frame, target)) / 2
-
-
-LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "l1": F.l1_loss,
-    "charbonnier": charbonnier,
-    "mse": F.mse_loss,
-    "log_mse": log_mse,
-    "ssim": ssim_loss,
-    "vgg": models.vgg_loss,
-    "superslomo": F.l1_loss,  # in validation, which has the frame alone; training also reads the flows
-}
-
-
-def loss_weights(text: str) -> dict[str, float]:
-    """From "1*l1+0.1*ssim" to {"l1": 1.0, "ssim": 0.1}."""
-    weights: dict[str, float] = {}
-    for part in text.lower().replace(" ", "").split("+"):
-        term = re.fullmatch(r"(?:(?P<weight>\d*\.?\d+(?:e-\d+)?)\*)?(?P<name>\w+)", part)
-        if not term or term["name"] not in LOSSES or term["name"] in weights:
-            raise UserError(f"loss={text!r}: expected a sum such as 1*l1+0.1*ssim, of {', '.join(LOSSES)}")
-        weights[term["name"]] = float(term["weight"] or 1)
-    return weights
-
-
-@models.full_precision
-def loss_terms(frame: Tensor, target: Tensor, cfg: Config, parts: Any = None) -> dict[str, Tensor]:
-    """`parts` are Super SloMo's flows and warps."""
-    losses = LOSSES | {"vgg": functools.partial(models.vgg_loss, weights=cfg.weights)}
-    if parts:
-        losses["superslomo"] = lambda _, target: models.superslomo_loss(parts, target, cfg.weights)
-    terms = {name: weight * losses[name](frame, target) for name, weight in loss_weights(cfg.loss).items()}
-    total = torch.stack(list(terms.values())).sum()
-    return {"loss": total, **terms}
+def check_settings(cfg: Config) -> None:
+    unused = {}
+    if cfg.model != "splat":
+        unused |= dict.fromkeys(["decide_pixels", "find_scrolls", "pin_captions"], "--model=splat")
+    if cfg.mode == "train" and not cfg.inner_steps:
+        unused |= dict.fromkeys(["rates", "attenuate", "second_order", "multi_step"], "--inner_steps=1 or more")
+    for key, need in unused.items():
+        if getattr(cfg, key) != getattr(Config, key):
+            raise UserError(f"{key}={getattr(cfg, key)} needs {need}")
+    if cfg.loss == "superslomo" and cfg.model != "superslomo":
+        raise UserError("loss=superslomo reads that backbone's flows; use --model=superslomo")
+    if cfg.mode == "train" and cfg.inner_steps and cfg.compile:
+        raise UserError("torch.compile cannot differentiate an inner loop; use --compile=false")
+    if cfg.mode == "train" and cfg.whole_frames and cfg.size % 2:
+        raise UserError("whole_frames needs an even size")
 
 
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> models.Adaptable:
-    if "superslomo" in loss_weights(cfg.loss) and cfg.model != "superslomo":
-        raise UserError(f"loss={cfg.loss!r} reads the flows of the published Super SloMo; use --model=superslomo")
-    if cfg.tile < 16:
-        raise UserError(f"tile={cfg.tile}: a tile needs a side of at least 16 pixels, and works well from 512")
-    if cfg.mode == "train" and not cfg.inner_steps and (cfg.rates != "fixed" or cfg.attenuate):
-        raise UserError("learned rates and attenuation need --inner_steps=1 or more")
-    if cfg.mode == "train" and cfg.inner_steps and cfg.compile:
-        raise UserError("torch.compile cannot differentiate an inner loop; use --compile=false")
+    check_settings(cfg)
     if pretrained and cfg.inner_steps:  # a new run with no init_from
         data.say("meta-training an untrained backbone; the paper starts from a trained one, which --init_from gives")
-    return models.Adaptable(models.build_interpolator(cfg), cfg.rates, facts["trained_inner_steps"], cfg.attenuate)
+    if cfg.model == "splat":
+        backbone: nn.Module = models.SplatNet(cfg.width, cfg.find_scrolls)
+    else:
+        backbone = models.INTERPOLATORS[cfg.model](cfg.width)
+    losses: dict[str, Callable] = {"log_mse": log_mse, "l1": F.l1_loss, "mse": F.mse_loss}
+    losses["superslomo"] = functools.partial(models.superslomo_loss, weights=cfg.weights)
+    return models.Adaptable(backbone, losses[cfg.loss], cfg.rates, facts["trained_inner_steps"], cfg.attenuate)
 
 
 def load_data(cfg: Config, known: dict) -> tuple[list[data.Clip], list[data.Clip], dict]:
@@ -207,17 +181,26 @@ def load_data(cfg: Config, known: dict) -> tuple[list[data.Clip], list[data.Clip
     return clips, windows, {"trained_inner_steps": cfg.inner_steps}
 
 
-def make_sample(
-    train_set: list[data.Clip], cfg: Config, step: int, position: int, rng: np.random.Generator
-) -> dict[str, np.ndarray]:
-    """Four inputs and then the target, uint8 [5, size, size, 3]: cropped, flipped, and perhaps played backwards."""
-    crop = data.draw_crop(train_set[rng.integers(len(train_set))], cfg, rng)
+def make_sample(train_set: list[data.Clip], cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict:
+    """Four inputs and then the target, uint8 [5, size, size, 3], with the target's time t."""
+    clip = train_set[rng.integers(len(train_set))]
+    is_splat = cfg.model == "splat"
+    any_t = cfg.model not in MIDDLE_ONLY
+    if cfg.collage_share and rng.random() < cfg.collage_share:
+        shot = data.choose_collage(clip, cfg.cutouts, cfg.page_share, any_t, rng)
+    else:
+        gap = int(rng.integers(3, 5)) if rng.random() < cfg.any_t_share and any_t else 2  # frames
+        gaps_needed = 3 if cfg.inner_steps else 1  # the inner loop trains on the outer gaps
+        gap = min(gap, (len(clip.frames) - 1) // gaps_needed)
+        shot = data.choose_frames(clip, gap, is_splat or cfg.inner_steps > 0, rng)
+        if cfg.shrink_share and rng.random() < cfg.shrink_share:
+            shot = shot._replace(source=clip._replace(shrink=2))
+
+    tries = 2 if is_splat else 1  # the livelier of two crops: a fixed camera's frame is mostly still
+    pair_share = 0 if cfg.inner_steps else 0.35 if is_splat else 0.2  # of samples without outer frames
+    sample = data.crop_shot(shot, cfg.size, tries, pair_share, cfg.whole_frames and is_splat, cfg.find_scrolls, rng)
     early_weight = max(1 - step / cfg.multi_step, 0.03) if step < cfg.multi_step else 0
-    sample = {"frames": crop.frames, "t": np.array(crop.t, np.float32)}
-    sample["early_weight"] = np.array(early_weight, np.float32)
-    if cfg.whole_frames and cfg.model == "splat":
-        sample["motion"] = data.crop_motion(crop, cfg.find_scrolls)
-    return sample
+    return sample | {"early_weight": np.array(early_weight, np.float32)}
 
 
 def interpolate(
@@ -229,14 +212,14 @@ def interpolate(
     return torch.func.functional_call(model.backbone, weights, (frames, t.view(-1, 1, 1, 1), *motion), options)
 
 
-def _terms_of(
+def loss_terms(
     model: models.Adaptable, weights: Weights, frames: Tensor, target: Tensor, cfg: Config, *query: Tensor
 ) -> dict[str, Tensor]:
-    """The loss terms of that answer. `query` is t, and the motion if it is known."""
-    if "superslomo" in loss_weights(cfg.loss):
-        parts = interpolate(model, weights, frames, *query, parts=True)
-        return loss_terms(parts.frame, target, cfg, parts)
-    return loss_terms(interpolate(model, weights, frames, *query), target, cfg)
+    """The loss of that answer, in both loops, and its terms. `query` is t, and the motion if it is known."""
+    options = {"parts": True} if "superslomo" in cfg.loss else {}  # with its flows and warps
+    answer = interpolate(model, weights, frames, *query, **options)
+    terms = {cfg.loss: model.loss(answer, target)}
+    return {"loss": torch.stack(list(terms.values())).sum(), **terms}
 
 
 # ---- The paper: an inner loop adapts the backbone to a scene, and the outer one trains it for that
@@ -256,7 +239,7 @@ def support_loss(model: models.Adaptable, weights: Weights, frames: Tensor, cfg:
     else:
         between = interpolate(model, weights, torch.stack([frames[:3], frames[1:]], 1))  # at 0.5, 1.5 and 2.5
         pairs = torch.stack([between[:2], between[1:]], 1)
-    mean_loss = _terms_of(model, weights, pairs, frames[1:3], cfg)["loss"]
+    mean_loss = loss_terms(model, weights, pairs, frames[1:3], cfg)["loss"]
     return 2 * mean_loss  # the paper sums the two
 
 
@@ -285,20 +268,10 @@ def inner_direction(gradient: Tensor, moments: dict[str, Tensor], count: int, ru
     return mean / (1 - beta1**count) / scale
 
 
-def inner_rate(model: models.Adaptable, index: int, step: int, cfg: Config) -> Tensor | float:
-    """The rate of the backbone's tensor number `index` at an inner step."""
-    if cfg.rates == "fixed":
-        return cfg.inner_lr
-    rate = model.rates[index]
-    if cfg.rates == "per_tensor":
-        rate = rate[min(step, len(rate) - 1)]  # more steps than were trained go on at the last one's rate
-    return cfg.inner_lr * rate
-
-
 @torch.enable_grad()
 def adapt(model: models.Adaptable, frames: Tensor, cfg: Config) -> list[Weights]:
     """The inner loop: the backbone's weights after each step on one scene's four frames [4, 3, H, W]."""
-    weights: Weights = models.adapted_parameters(model.backbone)
+    weights: Weights = model.adapted_parameters()
     if cfg.attenuate:  # L2F: forget part of each tensor, by what this scene's gradient says
         gradients = support_gradients(model, weights, frames, cfg, create_graph=False)
         summary = torch.stack([gradient.mean() for gradient in gradients])
@@ -312,18 +285,13 @@ def adapt(model: models.Adaptable, frames: Tensor, cfg: Config) -> list[Weights]
         updated = {}
         for index, (name, weight) in enumerate(weights.items()):
             direction = inner_direction(gradients[index], moments[name], step + 1, cfg.inner_rule)
-            updated[name] = weight - inner_rate(model, index, step, cfg) * direction
+            rate = 1 if cfg.rates == "fixed" else model.rates[index]
+            if cfg.rates == "per_tensor":  # more steps than were trained go on at the last one's rate
+                rate = model.rates[index][: step + 1][-1]
+            updated[name] = weight - cfg.inner_lr * rate * direction
         weights = updated
         steps.append(weights)
     return steps
-
-
-def scene_weights(model: models.Adaptable, frames: Tensor, cfg: Config) -> Weights:
-    """Weights adapted to [1, 4, 3, H, W]; none if it has fewer than four different frames."""
-    if not cfg.inner_steps or any(torch.equal(frames[0, i], frames[0, i + 1]) for i in range(3)):
-        return {}
-    weights = adapt(model, _working_frames(frames, cfg)[0], cfg)[-1]
-    return {name: weight.detach() for name, weight in weights.items()}
 
 
 class Objective(nn.Module):
@@ -334,30 +302,26 @@ class Objective(nn.Module):
         self.model = model
         self.cfg = cfg
 
-    def query_terms(self, weights: Weights, frames: Tensor, *query: Tensor) -> dict[str, Tensor]:
-        """The loss of predicting the fifth frame from the first four."""
-        return _terms_of(self.model, weights, frames[:, :4], frames[:, 4], self.cfg, *query)
-
-    def task_terms(self, frames: Tensor, early_weight: Tensor, *query: Tensor) -> dict[str, Tensor]:
+    def task_terms(self, frames: Tensor, target: Tensor, early_weight: Tensor, *query: Tensor) -> dict[str, Tensor]:
         """The loss of one sample, after adapting to it."""
-        steps = adapt(self.model, frames[0, :4], self.cfg)
+        steps = adapt(self.model, frames[0], self.cfg)
         if not self.cfg.multi_step:
             steps = steps[-1:]
-        *early, last = [self.query_terms(weights, frames, *query) for weights in steps]
+        *early, last = [loss_terms(self.model, weights, frames, target, self.cfg, *query) for weights in steps]
         # MAML++: with an early_weight of 1 every step's loss counts alike; with 0, only the last one's.
         excess = sum(terms["loss"] - last["loss"] for terms in early)
         towards_early = excess * early_weight[0] / len(steps)
         return last | {"loss": last["loss"] + towards_early}
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        frames = models.to_float(batch["frames"]).to(batch["t"].dtype)  # [B, 5, 3, size, size]
+        images = models.to_float(batch["frames"]).to(batch["t"].dtype)  # [B, 5, 3, size, size]
+        frames = images[:, :4]
+        target = images[:, 4]
         query = [batch[key] for key in ("t", "motion") if key in batch]
         if not self.cfg.inner_steps:  # plain training: ours, and the paper's first stage
-            return self.query_terms({}, frames, *query)
-        tasks = []
-        for i in range(len(frames)):
-            own_query = [tensor[i : i + 1] for tensor in query]
-            tasks.append(self.task_terms(frames[i : i + 1], batch["early_weight"][i : i + 1], *own_query))
+            return loss_terms(self.model, {}, frames, target, self.cfg, *query)
+        samples = zip(*(tensor.split(1) for tensor in (frames, target, batch["early_weight"], *query)))
+        tasks = [self.task_terms(*sample) for sample in samples]
         return {key: torch.stack([terms[key] for terms in tasks]).mean() for key in tasks[0]}
 
 
@@ -372,55 +336,70 @@ def build_optimizer(model: models.Adaptable, cfg: Config) -> torch.optim.Optimiz
     return kind(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay)
 
 
+def plateau_decay(history: list[dict]) -> float:
+    """What the rate is multiplied by, after these evaluations: 0.2 for each six in a row without a lower val_loss."""
+    decay = 1.0
+    lowest = math.inf
+    waited = 0
+    for row in history:
+        waited = 0 if row["val_loss"] < lowest else waited + 1
+        lowest = min(lowest, row["val_loss"])
+        if waited == 6:
+            decay *= 0.2
+            waited = 0
+    return decay
+
+
 def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
     """The optimiser's settings at a step. `history` holds the evaluations so far."""
     cosine = (1 + math.cos(math.pi * step / cfg.max_steps)) / 2
-    decay = models.plateau_decay(history) if cfg.schedule == "plateau" else cosine
+    decay = plateau_decay(history) if cfg.schedule == "plateau" else cosine
     warmup = min((step + 1) / (cfg.warmup_steps + 1), 1)
     return {"lr": cfg.lr * decay * warmup}
 
 
-# ---- Ours: motion that is computed once a gap, and a frame at any time and size
-
-
-def _working_frames(frames: Tensor, cfg: Config, motion: Tensor | None = None) -> Tensor:
-    """What the backbone sees. Only splat can take its answer back to a larger size."""
-    pixels = cfg.decide_pixels if cfg.model == "splat" else 0
-    return models.shrink_frames(frames, pixels, motion if cfg.pin_captions else None)
-
-
-def scene_motion(frames: Tensor, cfg: Config) -> Tensor | None:
-    """The motion that serves every t of a gap, if the backbone has such a thing."""
-    if cfg.model != "splat":
-        return None
-    frames = _working_frames(frames, cfg)
-    is_pair = torch.equal(frames[:, ::3], frames[:, 1:3])  # no outer frames to track
-    return models.track_motion(frames[:, 1:3] if is_pair else frames, cfg.find_scrolls)
-
-
-def render(
-    model: models.Adaptable,
-    weights: Weights,
-    frames: Tensor,
-    t: float,
-    cfg: Config,
-    depth: int = 4,
-    motion: Tensor | None = None,
-    small: Tensor | None = None,
+def render_pair(
+    model: models.Adaptable, frames: Tensor, cfg: Config, weights: Weights, t: float, depth: int = 4
 ) -> Tensor:
-    """The frame at t, for any t and any size. The gap's motion and working frames may be at hand."""
-    if data.middle_only(cfg) and t != 0.5 and depth:  # close in on t by halving
-        half = render(model, weights, frames, 0.5, cfg).clamp(0, 1)
+    """A published backbone's frame at any t and of any size."""
+    if cfg.model in MIDDLE_ONLY and t != 0.5 and depth:  # close in on t by halving
+        half = render_pair(model, frames, cfg, weights, 0.5).clamp(0, 1)
         a, b = (frames[:, 1], half) if t < 0.5 else (half, frames[:, 2])
-        return render(model, weights, torch.stack([a, a, b, b], 1), 2 * t % 1, cfg, depth - 1)
-    if motion is None:
-        motion = scene_motion(frames, cfg)
-    if small is None:
-        small = _working_frames(frames, cfg, motion)
-    options = {} if small is frames else {"as_recipe": True}
-    network = functools.partial(interpolate, model, weights)
-    answer = models.in_tiles(lambda tile, *part: network(tile, t, *part, **options), small, cfg.tile, motion)
-    return answer if small is frames else models.follow_recipe(answer, frames, cfg.decide_pixels)
+        return render_pair(model, torch.stack([a, a, b, b], 1), cfg, weights, 2 * t % 1, depth - 1)
+    return models.in_tiles(lambda tile: interpolate(model, weights, tile, t), frames, cfg.tile)
+
+
+# ---- Ours: motion that is computed once a gap, on frames that are shrunk if they are large
+
+
+def splat_renderer(model: models.Adaptable, frames: Tensor, small: Tensor, times: int, cfg: Config) -> Renderer:
+    """`small` is the frames, shrunk so many times."""
+    is_pair = torch.equal(small[:, ::3], small[:, 1:3])  # no outer frames to track
+    motion = models.track_motion(small[:, 1:3] if is_pair else small, cfg.find_scrolls)
+    if times > 1 and cfg.pin_captions:
+        small = models.embolden_overlay(small, frames, motion, times)
+    network = functools.partial(interpolate, model, pin_captions=cfg.pin_captions, as_recipe=times > 1)
+
+    def render(weights: Weights, t: float) -> Tensor:
+        answer = models.in_tiles(lambda tile, part: network(weights, tile, t, part), small, cfg.tile, motion)
+        return models.follow_recipe(answer, frames, times) if times > 1 else answer
+
+    return render
+
+
+def prepare_gap(model: models.Adaptable, images: Sequence[np.ndarray], cfg: Config) -> tuple[Renderer, Weights]:
+    """What serves every t between the middle two of four images: a renderer, and the weights adapted to them."""
+    frames = models.stack_frames(list(images), next(model.parameters()).device)  # [1, 4, 3, H, W]
+    small = frames
+    render: Renderer = functools.partial(render_pair, model, frames, cfg)
+    if cfg.model == "splat":  # only it can take its answer back to a larger size
+        times = models.shrinkage(frames, cfg.decide_pixels)
+        small = models.shrink_frames(frames, times)
+        render = splat_renderer(model, frames, small, times, cfg)
+    if not cfg.inner_steps or any(map(np.array_equal, images, images[1:])):  # adapting takes four different frames
+        return render, {}
+    weights = adapt(model, small[0], cfg)[-1]
+    return render, {name: weight.detach() for name, weight in weights.items()}
 
 
 # ---- Evaluate
@@ -437,30 +416,40 @@ def read_item(clip: data.Clip, cfg: Config, facts: dict) -> tuple[np.ndarray, ..
     return tuple(data.read_frames(clip, [*indices, clip.target]))
 
 
+def psnr_and_ssim(image: np.ndarray, truth: np.ndarray) -> tuple[float, float]:
+    """Of two uint8 [H, W, 3]. SSIM has the usual 11x11 Gaussian window, and leaves out the border."""
+    from skimage.metrics import structural_similarity
+
+    pair = np.stack([image, truth]) / np.float32(255)
+    psnr = -10 * math.log10(np.mean((pair[0] - pair[1]) ** 2) + 1e-8)
+    side = min(11, *truth.shape[:2])
+    window = {"gaussian_weights": True, "use_sample_covariance": False, "win_size": side - 1 + side % 2}  # it is odd
+    return psnr, float(structural_similarity(*pair, data_range=1, channel_axis=2, **window))
+
+
 def score(
-    model: models.Adaptable, clip: data.Clip, index: int, cfg: Config, device: torch.device, loaded: tuple | None = None
+    model: models.Adaptable, clip: data.Clip, index: int, cfg: Config, device: torch.device, loaded: tuple
 ) -> tuple[dict, list]:
     """The scores of one validation item, and its row of the preview."""
-    *inputs, truth = loaded or read_item(clip, cfg, {})
-    frames = models.stack_frames(inputs, device)
+    *inputs, truth = loaded
     target = models.to_tensor(truth, device)
-    weights = scene_weights(model, frames, cfg)
-    motion = scene_motion(frames, cfg)
-    unadapted = render(model, {}, frames, 0.5, cfg, motion=motion)
-    frame = render(model, weights, frames, 0.5, cfg, motion=motion) if weights else unadapted
-    average = frames[:, 1:3].mean(1)
+    render, weights = prepare_gap(model, inputs, cfg)
+    frame = render(weights, 0.5)
+    image = models.to_image(frame)
+    average = models.to_image(models.stack_frames(inputs[1:3], device).mean(1))
 
-    row = {"val_loss": loss_terms(frame, target, cfg)["loss"].item()}
-    row["psnr"], row["ssim"] = models.psnr_and_ssim(frame, target)
-    row["psnr_unadapted"], row["ssim_unadapted"] = models.psnr_and_ssim(unadapted, target)
-    row["baseline_psnr"], row["baseline_ssim"] = models.psnr_and_ssim(average, target)
+    row = {"val_loss": model.loss(frame, target).item()}
+    scores = psnr_and_ssim(image, truth)
+    unadapted = psnr_and_ssim(models.to_image(render({}, 0.5)), truth) if weights else scores
+    row["psnr"], row["ssim"] = scores
+    row["psnr_unadapted"], row["ssim_unadapted"] = unadapted
+    row["baseline_psnr"], row["baseline_ssim"] = psnr_and_ssim(average, truth)
     if clip.level:
-        row[f"psnr_{clip.level}"] = row["psnr"]
-        row[f"ssim_{clip.level}"] = row["ssim"]
+        row[f"psnr_{clip.level}"], row[f"ssim_{clip.level}"] = scores
     if cfg.mode == "eval" and cfg.output:
-        data.write_image(Path(cfg.output, f"{clip.name}.png"), models.to_image(frame))
-    error = 4 * (frame - target).abs()
-    return row, [models.to_image(picture) for picture in (average, frame, target, error)]
+        data.write_image(Path(cfg.output, f"{clip.name}.png"), image)
+    error = models.to_image(4 * (frame - target).abs())
+    return row, [average, image, truth, error]
 
 
 def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
@@ -486,13 +475,9 @@ def inbetween(
     results = [images[2] if t == 1 else images[1] for t in times]
     new = [i for i, t in enumerate(times) if 0 < t < 1]
     if new and not np.array_equal(images[1], images[2]):
-        frames = models.stack_frames(list(images), next(model.parameters()).device)
-        weights = scene_weights(model, frames, cfg)
-        motion = scene_motion(frames, cfg)
-        small = _working_frames(frames, cfg, motion)
+        render, weights = prepare_gap(model, images, cfg)
         for i in new:
-            frame = render(model, weights, frames, float(times[i]), cfg, motion=motion, small=small)
-            results[i] = models.to_image(frame)
+            results[i] = models.to_image(render(weights, float(times[i])))
     return results
 
 

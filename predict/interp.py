@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from tqdm import tqdm
 
 from configurator import UserError
+from models import backwarp, blur, match_flow
 from predict.jobs import Job, list_inputs, predict_all, protect
 from toolbox.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, describe_folder, list_files
-from toolbox.flow import backwarp, blur, estimate_flow
 from toolbox.images import check_sizes, levels_of, read_channels, read_image, resize, write_image
 from toolbox.messages import counted, progress, warn_once
 from toolbox.tensors import to_tensor
@@ -71,30 +71,13 @@ def interp_jobs(source: str, output: str) -> list[Job]:
 
 
 def read_folder(paths: list[Path], rate: Fraction) -> Iterator[Timed]:
+    """Frames as `read_video` gives them."""
     levels = levels_of(paths)
     first = read_image(paths[0], levels)
     for i, path in enumerate(paths):
         image = read_image(path, levels) if i else first
         check_sizes(first, paths[0], image, path)
         yield i / rate, image
-
-
-def is_cut(a: Tensor, b: Tensor) -> bool:
-    """Do two frames [1, 3, H, W] still disagree in their structure once motion is allowed for?"""
-    a = F.adaptive_avg_pool2d(a, (72, 96))
-    b = F.adaptive_avg_pool2d(b, (72, 96))
-    contrast = torch.cat([a, b]).std((2, 3)).mean(1).max()
-    gain = (0.2 / contrast).clamp(1, 16)  # dark footage is judged as if it were well lit; mere noise is not
-    a = gain * a
-    b = gain * b
-    flow = blur(estimate_flow(a, b, 0.5), 8)  # stiff, or it would bend any picture into any other
-    from_a = backwarp(a, -flow / 2)
-    from_b = backwarp(b, flow / 2)
-    detail_a = from_a - blur(from_a, 16)
-    detail_b = from_b - blur(from_b, 16)
-    likeness = F.cosine_similarity(detail_a.flatten(), detail_b.flatten(), dim=0)
-    difference = (from_a - from_b).abs().mean()
-    return bool(likeness < 0.45 and difference > 0.05)
 
 
 def _inside_borders(a: np.ndarray, b: np.ndarray) -> tuple[slice, slice]:
@@ -114,17 +97,20 @@ def _inside_borders(a: np.ndarray, b: np.ndarray) -> tuple[slice, slice]:
     return rows, columns
 
 
-def cut_between(device: torch.device, a: np.ndarray, b: np.ndarray) -> bool:
-    inside = _inside_borders(a, b)
-    thumbnails = [to_tensor(resize(image[inside], 72, 96), device) for image in (a, b)]
-    return is_cut(*thumbnails)
-
-
-def largest_change(a: np.ndarray, b: np.ndarray) -> int:
-    """In grey levels, between small copies of two frames, in which the noise of compression averages out."""
-    small_a = resize(a, 36, 48).astype(int)
-    small_b = resize(b, 36, 48).astype(int)
-    return np.abs(small_a - small_b).max()
+def is_cut(first: np.ndarray, second: np.ndarray, device: torch.device) -> bool:
+    """Do two frames still disagree in their structure once motion is allowed for?"""
+    inside = _inside_borders(first, second)
+    pair = torch.cat([to_tensor(resize(image[inside], 72, 96), device) for image in (first, second)])
+    contrast = pair.std((2, 3)).mean(1).max()
+    gain = (0.2 / contrast).clamp(1, 16)  # dark footage is judged as if it were well lit; mere noise is not
+    a, b = (gain * pair).chunk(2)
+    flow = blur(match_flow(a, b), 8)  # stiff, or it would bend any picture into any other
+    moved = backwarp(b, flow)
+    detail_a = a - blur(a, 16)
+    detail_b = moved - blur(moved, 16)
+    likeness = F.cosine_similarity(detail_a.flatten(), detail_b.flatten(), dim=0)
+    difference = (a - moved).abs().mean()
+    return bool(likeness < 0.45 and difference > 0.05)
 
 
 def is_repeat(changes: dict[int, int], index: int) -> bool:
@@ -143,12 +129,15 @@ def is_repeat(changes: dict[int, int], index: int) -> bool:
 def drop_repeats(frames: Iterator[Timed]) -> Iterator[Timed]:
     """Leave out frames that repeat the one before while the picture moves, so that their time is interpolated."""
     waiting: collections.deque[tuple[int, Timed]] = collections.deque()  # until enough later frames have been seen
-    changes = {}
+    changes = {}  # the largest, in grey levels
+    last = None
     dropped = 0
     for count, frame in enumerate(itertools.chain(frames, [None])):
         if frame:
-            changes[count] = largest_change(waiting[-1][1][1], frame[1]) if waiting else 0
+            small = resize(frame[1], 36, 48).astype(int)  # so that the noise of compression averages out
+            changes[count] = 0 if last is None else np.abs(small - last).max()
             changes.pop(count - 4 * LONGEST_HOLD, None)
+            last = small
             waiting.append((count, frame))
         while len(waiting) > (2 * LONGEST_HOLD if frame else 0):
             index, oldest = waiting.popleft()
@@ -160,12 +149,12 @@ def drop_repeats(frames: Iterator[Timed]) -> Iterator[Timed]:
         warn_once(f"replaced by motion: {counted(dropped, 'repeated frame')}; a folder as --output keeps repeats")
 
 
-def _hold_pauses(frames: Iterator[Timed], rate: Fraction, found: Callable[[Fraction], None]) -> Iterator[Timed]:
-    """Repeat the picture before a pause, one frame before its end. `found` is told of its seconds."""
+def hold_pauses(frames: Iterator[Timed], rate: Fraction, new_rate: Fraction, bar: tqdm) -> Iterator[Timed]:
+    """Repeat the picture before a pause, one frame before its end."""
     last = None
     for time, image in frames:
         if last and time - last[0] > _PAUSE / rate:
-            found(time - last[0] - 1 / rate)
+            bar.total += round((time - last[0] - 1 / rate) * new_rate)  # the count of frames did not tell of it
             yield time - 1 / rate, last[1]
         last = time, image
         yield last
@@ -178,64 +167,40 @@ class Gap(NamedTuple):
     b: np.ndarray  # the frame at its end, or `a` itself if that is to be held
 
 
-def frame_pairs(frames: Iterator[Timed], hold: Fraction, is_cut: Callable[..., bool]) -> Iterator[Gap]:
+def find_gaps(frames: Iterator[Timed], hold: Fraction, device: torch.device) -> Iterator[Gap]:
+    """The frame before a cut is held, and so is the last one, for `hold` seconds."""
     start, a = next(frames)
     for end, b in frames:
-        yield Gap(start, end, a, a if is_cut(a, b) else b)
+        yield Gap(start, end, a, a if is_cut(a, b, device) else b)
         start = end
         a = b
     yield Gap(start, start + hold, a, a)
 
 
-def same_length(gap: Gap, other: Gap) -> bool:
-    return abs((other.end - other.start) / (gap.end - gap.start) - 1) < 0.1
+def continues(gap: Gap, other: Gap) -> bool:
+    """Whether the gap beside this one can lend an outer frame: with no cut in either, and of the same length."""
+    is_held = gap.b is gap.a or other.b is other.a
+    return not is_held and abs((other.end - other.start) / (gap.end - gap.start) - 1) < 0.1
 
 
-def gaps(
-    frames: Iterator[Timed], hold: Fraction, is_cut: Callable[..., bool]
-) -> Iterator[tuple[Fraction, Fraction, list[np.ndarray]]]:
-    """The start and end of each gap between frames, and the four images around it.
-
-    An outer image that is missing, unevenly spaced or beyond a cut is replaced by its neighbour. Before a cut, and for
-    `hold` seconds at the end, all four are the frame to hold.
-    """
-    pairs = frame_pairs(frames, hold, is_cut)
+def at_new_rate(inbetween: Callable[..., list], gaps: Iterator[Gap], rate: Fraction, bar: tqdm) -> Iterator[Timed]:
+    """The frames at a new rate, by inbetween(four images, times)."""
+    count = 0
     before = None
-    gap = next(pairs, None)
+    gap: Gap | None = next(gaps)
     while gap:
-        after = next(pairs, None)
-        images = [gap.a, gap.a, gap.b, gap.b]
-        if gap.b is not gap.a:
-            if before and before.b is gap.a and same_length(gap, before):
-                images[0] = before.a
-            if after and same_length(gap, after):
-                images[3] = after.b
-        yield gap.start, gap.end, images
+        after = next(gaps, None)
+        first = before.a if before and continues(gap, before) else gap.a
+        last = after.b if after and continues(gap, after) else gap.b
+        numbers = range(count, math.ceil(gap.end * rate))  # of the new frames in this gap
+        for start in range(0, len(numbers), FRAMES_AT_ONCE):
+            seconds = [number / rate for number in numbers[start : start + FRAMES_AT_ONCE]]
+            times = [max(float((second - gap.start) / (gap.end - gap.start)), 0) for second in seconds]
+            yield from zip(seconds, inbetween([first, gap.a, gap.b, last], times))
+            bar.update(len(seconds))  # one by one, they would upset the time left
+        count += len(numbers)
         before = gap
         gap = after
-
-
-def at_new_rate(
-    inbetween: Callable[..., list],
-    device: torch.device,
-    frames: Iterator[Timed],
-    rate: Fraction,
-    hold: Fraction,
-    done: Callable[[int], object] = int,
-) -> Iterator[Timed]:
-    """(time, image) pairs at a new rate. The last frame lasts `hold` seconds.
-
-    `done` gets the count of each batch of frames once it has been used. One by one, they would upset the time left.
-    """
-    count = 0
-    for start, end, images in gaps(frames, hold, functools.partial(cut_between, device)):
-        numbers = range(count, math.ceil(end * rate))  # of the new frames in this gap
-        count += len(numbers)
-        for first in range(0, len(numbers), FRAMES_AT_ONCE):
-            seconds = [number / rate for number in numbers[first : first + FRAMES_AT_ONCE]]
-            times = [max(float((second - start) / (end - start)), 0) for second in seconds]
-            yield from zip(seconds, inbetween(images, times))
-            done(len(seconds))
 
 
 def check_no_leftover(folder: Path, count: int) -> None:
@@ -245,12 +210,12 @@ def check_no_leftover(folder: Path, count: int) -> None:
         raise UserError(f"{leftover}: frames of a longer result lie here; choose another --output")
 
 
-def write_frames(folder: Path, images: Iterable[np.ndarray], like: Path | None = None) -> None:
+def write_frames(folder: Path, frames: Iterator[Timed], like: Path | None) -> None:
     """000000.png and so on, with the colour profile of the image `like`. They appear together, at the end."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as partial:
         count = 0
-        for image in images:
+        for _, image in frames:
             write_image(Path(partial, f"{count:06}.png"), image, like, alpha=False)
             count += 1
         check_no_leftover(folder, count)
@@ -258,34 +223,24 @@ def write_frames(folder: Path, images: Iterable[np.ndarray], like: Path | None =
             path.replace(folder / path.name)
 
 
-def retime_job(
-    retime: Callable[..., Iterator[Timed]], factor: int, fps: float, input_fps: float, slow_motion: bool, job: Job
-) -> None:
-    """Read a video or a folder of frames, and write what `retime`, an `at_new_rate`, makes of it."""
+def retime_job(inbetween: Callable[..., list], cfg: Any, device: torch.device, job: Job) -> None:
+    """A video or a folder of frames, to a video or a folder of frames."""
     video = job.inputs.get("video")
     paths = list(job.inputs.values())
-    if video:
-        rate = video_rate(video)
-        length = video_length(video)
-        frames = read_video(video)
-    else:
-        rate = Fraction(input_fps or 24).limit_denominator(1001)
-        length = len(paths)
-        frames = read_folder(paths, rate)
-    new_rate = Fraction(fps).limit_denominator(1001) or rate * factor
+    rate = video_rate(video) if video else Fraction(cfg.input_fps or 24).limit_denominator(1001)
+    length = video_length(video) if video else len(paths)
+    frames = read_video(video) if video else read_folder(paths, rate)
+    new_rate = Fraction(cfg.fps).limit_denominator(1001) or rate * cfg.factor
 
     if "video" in job.outputs:
         if not video and read_channels(paths[0]).profile:
             warn_once(f"{job.name}: the frames' colour profile is dropped in a video; a folder keeps it")
-        stretch = new_rate / rate if slow_motion else 1
+        stretch = new_rate / rate if cfg.slow_motion else 1
         with progress(total=math.ceil(length * new_rate / rate), unit="frame", miniters=1) as bar:
-
-            def lengthen(seconds: Fraction) -> None:
-                bar.total = (bar.total or 0) + round(seconds * new_rate)
-
-            results = retime(_hold_pauses(drop_repeats(frames), rate, lengthen), new_rate, 1 / rate, bar.update)
+            frames = hold_pauses(drop_repeats(frames), rate, new_rate, bar)
+            results = at_new_rate(inbetween, find_gaps(frames, 1 / rate, device), new_rate, bar)
             timed = ((seconds * stretch, image) for seconds, image in results)
-            write_video(job.outputs["video"], timed, new_rate / stretch, like=video, audio=not slow_motion)
+            write_video(job.outputs["video"], timed, new_rate / stretch, like=video, audio=not cfg.slow_motion)
     else:
         total = math.floor((length - 1) * new_rate / rate) + 1
         check_no_leftover(job.outputs["frames"], total)
@@ -294,8 +249,8 @@ def retime_job(
         numbered = ((i / rate, image) for i, (_, image) in enumerate(frames))
         instant = Fraction(1, 10**9)  # so that the result ends at the last frame
         with progress(total=total, unit="frame", miniters=1) as bar:
-            images = (image for _, image in retime(numbered, new_rate, instant, bar.update))
-            write_frames(job.outputs["frames"], images, like=None if video else paths[0])
+            results = at_new_rate(inbetween, find_gaps(numbered, instant, device), new_rate, bar)
+            write_frames(job.outputs["frames"], results, like=None if video else paths[0])
 
 
 def retime_files(inbetween: Callable[..., list], cfg: Any, device: torch.device) -> None:
@@ -303,6 +258,4 @@ def retime_files(inbetween: Callable[..., list], cfg: Any, device: torch.device)
     for name, rate in (("fps", cfg.fps), ("input_fps", cfg.input_fps)):
         if rate and not 0.01 <= rate <= 50_000:
             raise UserError(f"{name}={rate}: a frame rate must be between 0.01 and 50000")
-    retime = functools.partial(at_new_rate, inbetween, device)
-    work = functools.partial(retime_job, retime, cfg.factor, cfg.fps, cfg.input_fps, cfg.slow_motion)
-    predict_all(interp_jobs(cfg.input, cfg.output), work)
+    predict_all(interp_jobs(cfg.input, cfg.output), functools.partial(retime_job, inbetween, cfg, device))

@@ -1,20 +1,21 @@
-"""Other people's frame interpolators, as SAVFI uses them: VoxelFlow, RRIN, Super SloMo and SepConv.
+"""Other people's frame interpolators, as SAVFI uses them: VoxelFlow, RRIN, Super SloMo, SepConv and CAIN.
 
 Each maps frames [B, 2 or 4, 3, H, W] and a time t [B, 1, 1, 1] to the frame [B, 3, H, W] between the middle two, a
-and b. Each has its published size at a width of 32. Layers have the names that the authors' weight files give them.
+and b. Each has its published size at a width of 32. Layers have the names that the authors' weight files give them,
+but for those of CAIN and inside RRIN's U-Nets. UNADAPTED marks the names of what SAVFI's inner loop leaves alone.
 """
 
 import functools
 import itertools
-import re
-from typing import NamedTuple
+import math
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolbox.backbones import UNet, frozen_vgg
-from toolbox.tensors import constant, full_precision, halve, pixel_grid, sample
+from toolbox.backbones import Residual, UNet
+from toolbox.tensors import constant, full_precision, halve, mlp, pixel_grid, sample, zeroed
 
 SLOMO_MEAN = (0.429, 0.431, 0.397)  # the colour that Super SloMo subtracts from its frames
 
@@ -48,12 +49,6 @@ class PairNet(nn.Module):
     def read(net: nn.Module, *inputs: Tensor) -> Tensor:
         """A network's output for the stacked inputs, in their precision: half precision is too coarse for a flow."""
         return net(torch.cat(inputs, 1)).to(inputs[0].dtype)
-
-
-def adapted_parameters(backbone: nn.Module) -> dict[str, Tensor]:
-    """What SAVFI's inner loop changes: every tensor but those that match the backbone's UNADAPTED, if it has one."""
-    pattern = getattr(backbone, "UNADAPTED", None)
-    return {name: tensor for name, tensor in backbone.named_parameters() if not (pattern and re.search(pattern, name))}
 
 
 def _conv(inputs: int, outputs: int, kernel: int = 3, bias: bool = True) -> nn.Conv2d:
@@ -106,7 +101,7 @@ class _FrozenNorm(nn.Module):
 class PublishedVoxelFlow(PairNet):
     """Liu et al., 2017. One U-Net gives a straight path through each pixel, and a mask."""
 
-    UNADAPTED = r"_bn\."
+    UNADAPTED = ("_bn.",)
     LAYERS = {  # inputs and outputs in widths, and the kernel
         "conv2": (2, 4, 5),
         "conv3": (4, 8, 3),
@@ -124,8 +119,9 @@ class PublishedVoxelFlow(PairNet):
             self.add_module(name, _conv(inputs * width, outputs * width, kernel, bias=False))
             self.add_module(f"{name}_bn", _FrozenNorm(outputs * width))
         self.conv4 = _conv(2 * width, 3, 5)
-        for name, tensor in adapted_parameters(self).items():
-            nn.init.normal_(tensor, std=0.01 if name.endswith("weight") else 0)
+        for name, tensor in self.named_parameters():
+            if "_bn." not in name:
+                nn.init.normal_(tensor, std=0.01 if name.endswith("weight") else 0)
 
     def layer(self, name: str, x: Tensor) -> Tensor:
         return F.relu(getattr(self, f"{name}_bn")(getattr(self, name)(x)))
@@ -153,7 +149,7 @@ class PublishedVoxelFlow(PairNet):
 class PublishedRRIN(PairNet):
     """Li et al., 2020. Four U-Nets in a row: flows, their correction, masks, and a residual."""
 
-    UNADAPTED = r"^Mask\."
+    UNADAPTED = ("Mask.",)
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -172,14 +168,6 @@ class PublishedRRIN(PairNet):
         first, second = self.read(self.Mask, flows, pair, *warped).sigmoid().chunk(2, 1)
         blend = blend_visible(warped, first, second, t)
         return (blend + self.read(self.final, pair, blend)).clamp(0, 1)[crop]
-
-    @staticmethod
-    def rename(key: str) -> str:
-        """Inside a U-Net, the names are UNet's. It counts the levels on the way up from the finest; they do not."""
-        coarsest = 3 if key.startswith("Flow_L") else 2
-        key = re.sub(r"down_path\.(\d)\.block", r"down.\1", key).replace("midconv", "bottom.0")
-        key = re.sub(r"up_path\.(\d)\.up\.1", lambda match: f"narrow.{coarsest - int(match[1])}", key)
-        return re.sub(r"up_path\.(\d)\.conv_block\.block", lambda match: f"up.{coarsest - int(match[1])}", key)
 
 
 class _SloMoLevel(nn.Module):
@@ -256,28 +244,12 @@ class PublishedSuperSloMo(PairNet):
         return SloMoParts(frame, both[crop], [picture[crop] + mean for picture in rough], misses)
 
 
-@full_precision
-def vgg_loss(frame: Tensor, target: Tensor, weights: str = "timm/vgg16.tv_in1k") -> Tensor:
-    """The mean squared difference of VGG-16's conv4_3, on frames less Super SloMo's mean."""
-    vgg = frozen_vgg(weights, frame.device)
-    mean = constant(SLOMO_MEAN, frame).view(3, 1, 1)
-    return F.mse_loss(vgg(frame - mean), vgg(target - mean))
-
-
-def superslomo_loss(parts: SloMoParts, target: Tensor, weights: str = "timm/vgg16.tv_in1k") -> Tensor:
-    misses = [*parts.misses, *(picture - target for picture in parts.warped)]
-    warping = sum(miss.abs().mean() for miss in misses)
-    roughness = sum(flow.diff(dim=axis).abs().mean() for flow in parts.flows.chunk(2, 1) for axis in (2, 3))
-    features = vgg_loss(parts.frame, target, weights)
-    return 204 * F.l1_loss(parts.frame, target) + 102 * warping + 0.005 * features + roughness
-
-
 def _relu_convs(*widths: int) -> list[nn.Module]:
     return [layer for inputs, outputs in itertools.pairwise(widths) for layer in (_conv(inputs, outputs), nn.ReLU())]
 
 
 @full_precision
-def _filter_separably(frame: Tensor, vertical: Tensor, horizontal: Tensor) -> Tensor:
+def filter_separably(frame: Tensor, vertical: Tensor, horizontal: Tensor) -> Tensor:
     """Each pixel of the frame by its own two kernels, [B, taps, H, W] each.
 
     A row's horizontal kernels, each shifted to its column, form a band matrix. Its zeros are few in a narrow strip.
@@ -300,7 +272,7 @@ def _filter_separably(frame: Tensor, vertical: Tensor, horizontal: Tensor) -> Te
 class PublishedSepConv(PairNet):
     """Niklaus et al., 2017. The middle frame, whatever t: each pixel filters a and b with kernels of its own."""
 
-    UNADAPTED = r"^module(Upsample|Vertical|Horizontal)"
+    UNADAPTED = ("Upsample", "Vertical", "Horizontal")
 
     def __init__(self, width: int, taps: int = 51) -> None:
         super().__init__()
@@ -339,5 +311,47 @@ class PublishedSepConv(PairNet):
         for n, frame in ((1, a), (2, b)):
             vertical = getattr(self, f"moduleVertical{n}")(x)[crop]
             horizontal = getattr(self, f"moduleHorizontal{n}")(x)[crop]
-            filtered.append(_filter_separably(frame, vertical, horizontal))
+            filtered.append(filter_separably(frame, vertical, horizontal))
         return filtered[0] + filtered[1]  # the kernels are not normalised: they learn to sum to a half
+
+
+class _ChannelGate(nn.Sequential):
+    """Scales each channel by what its layers make of all the channels' means."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        gates = super().forward(x.mean((2, 3))).sigmoid()  # [B, C]
+        return x * gates[..., None, None]
+
+
+class PublishedCAIN(PairNet):
+    """Choi et al., 2020. The middle frame, whatever t. No motion model: channel attention on 8x8 blocks of pixels."""
+
+    def __init__(self, width: int, padding: Literal["reflect", "zeros"] = "reflect") -> None:
+        super().__init__()
+        channels = 6 * width
+        conv = functools.partial(nn.Conv2d, channels, channels, 3, padding=1, padding_mode=padding)
+        body = Residual()
+        for _ in range(5):
+            group = Residual()
+            for _ in range(12):
+                block = Residual(conv(), nn.LeakyReLU(0.2), conv())
+                block.append(_ChannelGate(mlp(channels, math.ceil(channels / 16), channels)))
+                group.append(block)
+            group.append(conv())
+            body.append(group)
+        first = _conv(2 * 3 * 8 * 8, channels)
+        last = zeroed(_conv(channels, 3 * 8 * 8))
+        self.net = nn.Sequential(first, body, last)
+
+    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
+        height, width = a.shape[2:]
+        pair = torch.cat([a, b], 1)
+        means = pair.mean((2, 3), keepdim=True)
+        extra_rows = -height % 128
+        extra_columns = -width % 128
+        top = extra_rows // 2
+        left = extra_columns // 2
+        mode = "reflect" if min(height, width) > 64 else "replicate"  # a reflection must be smaller than the frame
+        pair = F.pad(pair - means, (left, extra_columns - left, top, extra_rows - top), mode=mode)
+        frame = F.pixel_shuffle(self.net(F.pixel_unshuffle(pair, 8)), 8)
+        return frame[..., top : top + height, left : left + width] + (means[:, :3] + means[:, 3:]) / 2
