@@ -44,8 +44,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, default_collate
 
+import models
 from configurator import UserError, read_preset, read_text
-from models import stack_frames, track_motion
 from toolbox.annotations import (
     CITYSCAPES,
     KITTI_360,
@@ -1498,8 +1498,8 @@ def liveliest_crop(a: np.ndarray, b: np.ndarray, size: int, tries: int, rng: np.
 
 def track_images(images: list[np.ndarray], find_scrolls: bool) -> np.ndarray:
     """The motion of four uint8 [H, W, 3], as float16 [2, 4, 2, H / 2, W / 2]."""
-    frames = stack_frames(images, torch.device("cpu"))
-    return track_motion(frames, find_scrolls)[0].half().numpy()
+    frames = models.stack_frames(images, torch.device("cpu"))
+    return models.track_motion(frames, find_scrolls)[0].half().numpy()
 
 
 @stored
