@@ -93,7 +93,6 @@ from toolbox.files import (
     write_json,
     write_text,
 )
-from toolbox.geometry import viewpoint
 from toolbox.images import (
     Levels,
     check_sizes,
@@ -1240,8 +1239,7 @@ def find_pairs(root: Path | None) -> tuple[list[Pair], list[Pair]]:
         return built_in_pairs(TRAIN_SEED, 150), built_in_pairs(VAL_SEED, 32)
     if matrices := sorted(root.glob("*/H_1_*")):
         return [], [hpatches_pair(matrix) for matrix in matrices]
-    train_folder = child(root, "train2014", "train2017", "train")
-    val_folder = child(root, "val2014", "val2017", "val", "test")
+    train_folder, val_folder = split_folders(root)
     if train_folder and val_folder:
         return find_pairs(train_folder)[0], find_pairs(val_folder)[0]
     if twins := twin_pairs(root):
@@ -1260,28 +1258,20 @@ def find_clip_pairs(root: Path | None) -> tuple[list[Pair], list[Pair]]:
     return train, val
 
 
-@stored
-def read_covering_photo(path: Path, height: int, width: int) -> np.ndarray:
-    return cover(read_image(path), height, width)
+def read_whole_pair(pair: Pair) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Both photos of a pair that has a matrix, and that true H [3, 3]."""
+    assert isinstance(pair.first, Path) and pair.second and pair.matrix
+    return read_image(pair.first), read_image(pair.second), read_matrix(pair.matrix)
 
 
 @stored
 def read_covering(source: Path | Clip | int, frame: int, height: int, width: int) -> np.ndarray:
     """A photo, a built-in scene or a frame of a clip, as uint8 [height, width, 3]."""
     if isinstance(source, Path):
-        return read_covering_photo(source, height, width)
+        return cover(read_image(source), height, width)
     if isinstance(source, int):
         return cover(draw_scene(make_scene(source, 256), 256)[0], height, width)
     return cover(read_frames(source, [frame])[0], height, width)
-
-
-class _PatchSettings(Protocol):
-    """What `draw_pair` reads of the script's Config."""
-
-    size: int
-    rho: int
-    distortion: float
-    frame_gap: int
 
 
 def draw_distortion(rng: np.random.Generator, strength: float) -> np.ndarray:
@@ -1293,16 +1283,19 @@ def draw_distortion(rng: np.random.Generator, strength: float) -> np.ndarray:
     return np.concatenate([changes, order]).astype(np.float32)
 
 
-def draw_pair(pair: Pair, cfg: _PatchSettings, rng: np.random.Generator, real: bool) -> dict[str, np.ndarray]:
-    """Two windows of side size + 2 rho, and the random numbers from which the script makes patches of them."""
-    side = cfg.size + 2 * cfg.rho
-    height = max(side, cfg.size * 15 // 8)  # 240x320 for a patch of 128
-    width = max(side, cfg.size * 5 // 2)
+def draw_windows(pair: Pair, size: int, rho: int, frame_gap: int, real: bool, rng: np.random.Generator) -> np.ndarray:
+    """uint8 [2, side, side, 3]: one place in both images of a pair. The side is a patch's `size`, and `rho` around it.
+
+    Of a clip they show one frame, or for a `real` pair two that lie at most `frame_gap` apart.
+    """
+    side = size + 2 * rho
+    height = max(side, size * 15 // 8)  # 240x320 for a patch of 128
+    width = max(side, size * 5 // 2)
     first_frame = second_frame = 0
     if isinstance(pair.first, Clip):
         last_frame = len(pair.first.frames) - 1
         first_frame = int(rng.integers(last_frame))
-        gap = int(rng.integers(1, cfg.frame_gap + 1))
+        gap = int(rng.integers(1, frame_gap + 1))
         second_frame = min(first_frame + gap, last_frame) if real else first_frame
     first = read_covering(pair.first, first_frame, height, width)
     second = first
@@ -1311,20 +1304,25 @@ def draw_pair(pair: Pair, cfg: _PatchSettings, rng: np.random.Generator, real: b
     top = rng.integers(height - side + 1)
     left = rng.integers(width - side + 1)
     photos = (second, first) if rng.random() < 0.5 else (first, second)
-    offsets = rng.uniform(-cfg.rho, cfg.rho, (4, 2))  # of the corners, in pixels
-    return {
-        "windows": np.stack([photo[top : top + side, left : left + side] for photo in photos]),
-        "offsets": np.zeros((4, 2)) if real else offsets,
-        "distortions": np.stack([draw_distortion(rng, cfg.distortion) for _ in photos]),
-    }
+    return np.stack([photo[top : top + side, left : left + side] for photo in photos])
+
+
+def turn_by(degrees: float) -> np.ndarray:
+    """[2, 2]: a rotation of points (x, y), clockwise on the screen."""
+    angle = math.radians(degrees)
+    cos = math.cos(angle)
+    sin = math.sin(angle)
+    return np.array([[cos, -sin], [sin, cos]])
 
 
 def draw_viewpoint(rng: np.random.Generator, size: int) -> np.ndarray:
-    """Offsets [4, 2] of a patch's corners, under as much turn, zoom and tilt as the search's views leave over."""
+    """Offsets [4, 2] of a patch's corners, under a tilt, and as much turn and zoom as the search leaves over."""
     turn = rng.uniform(-25, 25)  # degrees
     zoom = 2 ** rng.uniform(-0.5, 0.5)
     tilt = 2 ** rng.uniform(0, 1)
-    change = zoom * viewpoint(turn, tilt, direction=rng.uniform(0, 180))
+    axes = turn_by(rng.uniform(0, 180))
+    lengths = np.diag([tilt**0.5, tilt**-0.5])  # one axis grows and the other shrinks, which keeps the area
+    change = zoom * (turn_by(turn) @ axes @ lengths @ axes.T)
     corners = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * size / 2
     return corners @ change.T - corners
 
@@ -1383,6 +1381,11 @@ def repaint(window: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     if rng.random() < 0.4:
         planes = planes.mean(0, keepdims=True).repeat(3, 0)
     return np.stack(list((255 * planes.clip(0, 1)).astype(np.uint8)), 2)
+
+
+def overlay_of(warped: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Grey where the two pictures agree, and magenta and green where they do not."""
+    return np.dstack([warped[..., 1], target[..., 1], warped[..., 1]])
 
 
 # ---- Interpolation

@@ -22,7 +22,21 @@ from torch import Tensor, nn
 import data
 import models
 from configurator import UserError
-from models import CurveVoter, MoSSNet, PublishedHarmonizer, backwarp, blur, load_weights, neighbours, region_colours
+from models import (
+    CornerRegressor,
+    CurveVoter,
+    Estimate,
+    Matcher,
+    MoSSNet,
+    PublishedHarmonizer,
+    backwarp,
+    blur,
+    content_net,
+    load_weights,
+    neighbours,
+    offset_head,
+    region_colours,
+)
 from toolbox.backbones import Dino, ResNet, UNet
 from toolbox.interpolators import PairNet, PublishedCAIN, PublishedSepConv, blend_visible, filter_separably, flows_to_t
 from toolbox.messages import warn_on_rank_0
@@ -157,7 +171,94 @@ def harmonizer_from_authors(loaded: dict) -> dict | None:
 
 
 def upgrade_homography(state: dict) -> None:
-    pass
+    config = state["config"]
+    config.setdefault("hard", 0.0)
+    config.setdefault("repaint", 0.0)
+    state["model"] = {timm_homography_key(key): tensor for key, tensor in state["model"].items()}
+    state["extras"] = {timm_homography_key(key): tensor for key, tensor in state["extras"].items()}
+
+    has_loss_net = config["loss"] in ("perceptual", "cosine", "ihome", "bihome")
+    batch_stats = config.get("batch_stats", False)
+    if has_loss_net and batch_stats == config["normalize"]:  # today it is always one of the two
+        state["retired"] = RETIRED.format(f"--batch_stats={batch_stats} with --normalize={batch_stats}")
+    if any(key.startswith("content.mask_net.") for key in state["model"]):
+        state["retired"] = RETIRED.format("--learn_mask")
+        if config["model"] in ("detone", "zhang"):
+            state["network"] = functools.partial(CornerRegressor, config["depth"], "", MaskedContent())
+            return
+        state["model"] = {key: x for key, x in state["model"].items() if not key.startswith("content.mask_net.")}
+    state["model"] = {key.replace("content.features.", "content."): x for key, x in state["model"].items()}
+    if config["model"] in ("matcher", "deep_matcher"):
+        state["retired"] = RETIRED.format(f"--model={config['model']}")
+        state["network"] = functools.partial(UprightMatcher, config["width"], deep=config["model"] == "deep_matcher")
+        state["model"] = {key: x for key, x in state["model"].items() if not key.startswith("content.")}  # of a loss
+
+
+def timm_homography_key(key: str) -> str:
+    """encoder.layers.0.1.conv1.weight is now encoder.layer1.1.conv1.weight."""
+    return re.sub(r"\.layers\.(\d)", lambda stage: f".layer{int(stage[1]) + 1}", key)
+
+
+class MaskedContent(nn.Module):
+    """Zhang's feature image of grey [B, 1, H, W], times a learned mask of what to trust."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.features = content_net()
+        self.mask_net = content_net((1, 4, 8, 16, 32, 1))[:-1]  # a sigmoid for the last ReLU
+
+    def forward(self, grey: Tensor) -> Tensor:
+        return self.features(grey) * self.mask_net(grey).sigmoid()
+
+
+def upright_layer(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
+    kernel = 2 + stride  # 4 at stride 2, so that a cell is centred on its pixels
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=1, bias=False)
+    return nn.Sequential(conv, nn.GroupNorm(outputs, outputs), nn.ReLU(inplace=True))
+
+
+class UprightMatcher(Matcher):
+    """`matcher` and `deep_matcher`: the same rounds, on the features of plain convolutions."""
+
+    TURNS = False
+
+    def __init__(self, width: int, deep: bool) -> None:
+        super().__init__()
+        del self.stem, self.down, self.narrow
+        self.to_4 = nn.Sequential(
+            upright_layer(3, width // 2, stride=2),
+            upright_layer(width // 2, width, stride=2),
+            upright_layer(width, width),
+        )
+        self.to_8 = nn.Sequential(upright_layer(width, 2 * width, stride=2), upright_layer(2 * width, 2 * width))
+        self.context = nn.ModuleList(upright_layer(2 * width, 2 * width) for _ in range(2 if deep else 0))
+        self.outputs["4"] = nn.Conv2d(width, width, 1)
+        self.outputs["8"] = nn.Conv2d(2 * width, 2 * width, 1)
+        self.heads["4"] = offset_head(self.RADII[4], width)
+        self.heads["8"] = offset_head(self.RADII[8], 3 * width // 2)
+
+    def encode(self, image: Tensor, *strides: int) -> dict[int, Tensor]:
+        """Unit-length features by stride, blind to the order of the colour channels and to gain and offset."""
+        high = image.amax(1)
+        low = image.amin(1)
+        median = image.sum(1) - high - low
+        x = torch.stack([high, median, low], -1)  # [B, H, W, 3]
+        x = F.layer_norm(x, x.shape[1:], eps=1e-4)
+        maps = {4: self.to_4(x.permute(0, 3, 1, 2))}  # channels last
+        if 8 in strides:
+            maps[8] = self.to_8(maps[4])
+            for layer in self.context:
+                maps[8] = maps[8] + layer(maps[8])
+        features = {}
+        for stride in set(strides):
+            raw = self.outputs[str(stride)](maps[stride])
+            if self.context:
+                raw = raw - raw.mean((2, 3), keepdim=True)  # what all cells share tells none apart
+            features[stride] = F.normalize(raw.float(), dim=1)
+        return features
+
+    def forward(self, fixed: Tensor, moving: Tensor) -> list[Estimate]:
+        return self.iterate(fixed, moving)
 
 
 # ---- Interpolation

@@ -14,6 +14,7 @@ It also hands the scripts what they use of toolbox/: tensors, backbones, geometr
 import functools
 import itertools
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, cast
 
@@ -24,22 +25,8 @@ from torch import Tensor, nn
 
 import data
 from configurator import UserError
-from toolbox.alignment import SEARCH, align_photos
-from toolbox.backbones import BasicBlock, ConvNorm, Dino, MobileBlock, Residual, ResNet, UNet, frozen_dino
+from toolbox.backbones import ConvNorm, Dino, MobileBlock, Residual, ResNet, UNet, frozen_dino
 from toolbox.colours import change_camera, draw_camera, masked_mean, raise_to, transfer_colours
-from toolbox.detail import even_contrast
-from toolbox.geometry import (
-    cell_centres,
-    corner_errors,
-    corners_of,
-    fit_homography,
-    inconsistency,
-    pictures_of,
-    project,
-    standard_grey,
-    warp,
-    within,
-)
 from toolbox.interpolators import (
     SLOMO_MEAN,
     PublishedCAIN,
@@ -105,7 +92,7 @@ from toolbox.tensors import (
     to_tensor,
     zeroed,
 )
-from toolbox.weights import load_pretrained, rename_by
+from toolbox.weights import load_pretrained, read_pretrained, rename_by
 
 
 def load_weights(model: nn.Module, state: dict, adopt: bool = False) -> None:
@@ -543,7 +530,7 @@ class Matches(NamedTuple):
     log_scales: Tensor  # [B, N]: the offsets' expected error
     logits: Tensor  # [B, N, window * window]
     inside: Tensor  # [B, N]: does the moving image reach this cell?
-    features: tuple[Tensor, ...] = ()  # of the fixed and of the warped image, [B, C, rows, columns]
+    features: tuple[Tensor, Tensor]  # of the fixed and of the warped image, [B, C, rows, columns]
 
 
 class Estimate(NamedTuple):
@@ -551,6 +538,96 @@ class Estimate(NamedTuple):
     points: Tensor  # [B, N, 2]: where a label supervises it
     moved: Tensor  # [B, N, 2]: where it sends those points
     matches: Matches | None = None
+
+
+def cell_centres(maps: Tensor, stride: int) -> Tensor:
+    """[1, N, 2]: the pixel at the middle of each cell of feature maps [B, C, rows, columns]."""
+    rows, columns = maps.shape[2:]
+    cells = pixel_grid(rows, columns, maps).view(1, -1, 2)
+    return (cells + 0.5) * stride - 0.5
+
+
+def within(points: Tensor, size: Sequence[int]) -> Tensor:
+    """Which points [..., 2] lie in an image of that size."""
+    last_pixel = constant(size[::-1], points) - 1
+    return ((points > 0) & (points < last_pixel)).all(-1)
+
+
+def corners_of(image: Tensor) -> Tensor:
+    """[B, 4, 2], clockwise from the top left, at the width and height themselves as the papers have them."""
+    height, width = image.shape[2:]
+    corners = [[0, 0], [width, 0], [width, height], [0, height]]
+    like = image.new_empty(0, dtype=torch.float64)
+    return constant(corners, like).expand(len(image), 4, 2)
+
+
+def project(H: Tensor, points: Tensor) -> Tensor:
+    """H [B, 3, 3] applied to points [B or 1, N, 2]. In float64, which autocast and TF32 leave alone."""
+    linear = H[:, :, :2].mT
+    origin = H[:, None, :, 2]
+    mapped = points.double() @ linear + origin  # [B, N, 3]
+    depth = mapped[..., 2:]
+    return mapped[..., :2] / torch.where(depth.abs() < 1e-8, 1e-8, depth)
+
+
+def equations(x: Tensor, y: Tensor, u: Tensor, v: Tensor) -> Tensor:
+    """[B, 8, 2N]: each match from (x, y) to (u, v) gives two linear equations in the eight unknowns of H - I."""
+    one = torch.ones_like(x)
+    zero = torch.zeros_like(x)
+    for_u = [x, y, one, zero, zero, zero, -u * x, -u * y]
+    for_v = [zero, zero, zero, x, y, one, -v * x, -v * y]
+    return torch.cat([torch.stack(for_u, 1), torch.stack(for_v, 1)], 2)
+
+
+def zoom_and_shift(zoom: float, x: float, y: float) -> list[list[float]]:
+    return [[zoom, 0, x], [0, zoom, y], [0, 0, 1]]
+
+
+def fit_homography(
+    points: Tensor, moved: Tensor, size: float, weight: Tensor | None = None, stiffness: float = 0.0
+) -> Tensor:
+    """Weighted least squares from points to moved, [B, N, 2] within about 0..size. Degenerate input stays finite.
+
+    `weight` is [B, N], or [B, N, 2, 2] where a match is surer in one direction than in the other.
+    `stiffness` holds the perspective back, so that a small cluster of points gives an affine map.
+    """
+    points, moved = torch.broadcast_tensors(points, moved)
+    x, y = (2 * points.double() / size - 1).unbind(-1)  # in -1..1, where the equations are well conditioned
+    u, v = (2 * moved.double() / size - 1).unbind(-1)
+
+    rows = equations(x, y, u, v)  # [B, 8, 2N]
+    if weight is None:
+        weighted = rows
+    elif weight.ndim == 2:
+        weight = weight / (weight.mean(1, keepdim=True) + 1e-12)
+        weighted = rows * weight.repeat(1, 2)[:, None]
+    else:
+        weight = weight / weight.mean((1, 2, 3), keepdim=True)
+        by_u, by_v = weight.permute(2, 0, 3, 1).flatten(2)  # [B, 2N] each
+        rows_u, rows_v = (half.repeat(1, 1, 2) for half in rows.chunk(2, 2))
+        weighted = rows_u * by_u[:, None] + rows_v * by_v[:, None]
+    ridge = constant([1e-9] * 6 + [1e-9 + stiffness] * 2, x).diag()  # pulls towards the identity
+    normal_matrix = weighted @ rows.mT + ridge  # [B, 8, 8]
+    shifts = torch.cat([u - x, v - y], 1)[..., None]  # [B, 2N, 1]
+    solution, _ = torch.linalg.solve_ex(normal_matrix, weighted @ shifts)  # _ex: no wait for the device
+
+    to_unit = constant(zoom_and_shift(2 / size, -1, -1), x)
+    to_pixels = constant(zoom_and_shift(size / 2, size / 2, size / 2), x)
+    change = F.pad(solution[..., 0], (0, 1)).view(-1, 3, 3)
+    return to_pixels @ (change @ to_unit + to_unit)
+
+
+def warp(image: Tensor, H: Tensor, size: Sequence[int], padding: str = "zeros") -> Tensor:
+    """The image of the given size whose pixel x shows image(H x)."""
+    height, width = size
+    xs = torch.arange(width, device=H.device)
+    ys = torch.arange(height, device=H.device)[:, None]
+    per_x, per_y, origin = H[..., None, None].unbind(2)
+    mapped = per_x * xs + (per_y * ys + origin)  # [B, 3, height, width]: `project`, several times faster on a grid
+    depth = mapped[:, 2:]
+    points = mapped[:, :2] / torch.where(depth.abs() < 1e-8, 1e-8, depth)
+    images = image.expand(len(H), -1, -1, -1)
+    return sample(images, points.permute(0, 2, 3, 1), padding)
 
 
 def distort(image: Tensor, distortion: Tensor, clip: bool) -> Tensor:
@@ -572,6 +649,168 @@ def distort(image: Tensor, distortion: Tensor, clip: bool) -> Tensor:
     if clip:
         image = (image.clamp(0, 1) * 255).round() / 255
     return image
+
+
+# The paper's estimators
+
+
+def standard_grey(image: Tensor) -> Tensor:
+    """RGB [B, 3, H, W] to grey [B, 1, H, W], standardised by the mean and deviation that biHomE uses."""
+    red, green, blue = image[:, :3].split(1, 1)
+    grey = 0.299 * red + 0.587 * green + 0.114 * blue
+    return (grey - 0.443) / 0.129
+
+
+class ResNetStages(nn.Sequential):
+    """timm's ResNet through its first `stages`, of 4. They end with 32 * 2^stages channels, at stride 2 * 2^stages."""
+
+    def __init__(self, depth: int, inputs: int, stages: int, weights: str) -> None:
+        import timm
+
+        name = f"resnet{depth}"
+        options: dict = {"in_chans": inputs, "features_only": True, "out_indices": [stages]}
+        if weights:  # timm adapts the stem to the number of inputs
+            options |= {"pretrained": True, "pretrained_cfg_overlay": {"state_dict": read_pretrained(weights)}}
+        try:
+            resnet = timm.create_model(name, **options)
+        except RuntimeError as error:
+            raise UserError(f"{weights}: these weights do not fit {name}; see --depth") from error
+        super().__init__(OrderedDict(resnet.named_children()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.contiguous(memory_format=torch.channels_last))
+
+
+def content_net(widths: Sequence[int] = (1, 4, 8, 1)) -> nn.Sequential:
+    """Zhang's small net, from grey [B, 1, H, W] to a feature image of that shape."""
+    layers = nn.Sequential()
+    for inputs, outputs in itertools.pairwise(widths):
+        layers.append(nn.Conv2d(inputs, outputs, 3, padding=1, bias=False))
+        layers.append(nn.BatchNorm2d(outputs))
+        layers.append(nn.ReLU(inplace=True))
+    return layers
+
+
+class CornerRegressor(nn.Module):
+    """DeTone: two patches [B, 3, H, W] to one estimate. A ResNet reads both in grey and gives the corners' offsets.
+
+    With a `content_net` in front it is Zhang's network.
+    """
+
+    def __init__(self, depth: int, weights: str, content: nn.Module | None = None) -> None:
+        super().__init__()
+        self.content = content
+        self.encoder = ResNetStages(depth, inputs=2, stages=4, weights=weights)
+        self.head = nn.Linear(512, 8)
+
+    def forward(self, fixed: Tensor, moving: Tensor) -> list[Estimate]:
+        greys = standard_grey(torch.cat([moving, fixed]))  # [2B, 1, H, W]
+        if self.content is not None:
+            greys = self.content(greys)
+        stacked = torch.cat(greys.chunk(2), 1)  # [B, 2, H, W]
+        pooled = self.encoder(stacked).mean((2, 3))  # [B, 512]
+        offsets = self.head(pooled).view(-1, 4, 2)  # pixels
+        corners = corners_of(fixed)
+        H = fit_homography(corners, corners + offsets, fixed.shape[3])
+        return [Estimate(H, corners, corners + offsets)]
+
+
+class UpBlock(nn.Module):
+    """A residual block from [B, width, H, W] to [B, width / 2, 2H, 2W]."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.main = nn.Sequential(
+            nn.ConvTranspose2d(width, width, 2, stride=2),
+            nn.Conv2d(width, width, 3, padding=1, bias=False),
+            nn.BatchNorm2d(width),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(width, width // 2, 1, bias=False),
+            nn.BatchNorm2d(width // 2),
+        )
+        self.skip = nn.Sequential(
+            nn.ConvTranspose2d(width, width // 2, 2, stride=2, bias=False),
+            nn.BatchNorm2d(width // 2),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(self.main(x) + self.skip(x))
+
+
+class FieldRegressor(nn.Module):
+    """Zeng: two patches [B, 3, H, W] to one estimate, fitted to the offsets that a decoder gives for every pixel."""
+
+    def __init__(self, depth: int, weights: str) -> None:
+        from timm.models.resnet import BasicBlock
+
+        super().__init__()
+        self.encoder = ResNetStages(depth, inputs=2, stages=3, weights=weights)  # 256 channels at stride 16
+        self.decoder = nn.Sequential()
+        for width, blocks in ((128, 3), (64, 2), (32, 1), (16, 0)):
+            self.decoder.append(UpBlock(2 * width))
+            for _ in range(blocks):
+                self.decoder.append(BasicBlock(width, width))
+        self.decoder.append(nn.Conv2d(16, 128, 1))
+        self.decoder.append(nn.BatchNorm2d(128))
+        self.decoder.append(nn.ReLU(inplace=True))
+        self.decoder.append(nn.Conv2d(128, 2, 1))
+
+    def forward(self, fixed: Tensor, moving: Tensor) -> list[Estimate]:
+        height, width = fixed.shape[2:]
+        stacked = torch.cat([standard_grey(moving), standard_grey(fixed)], 1)
+        field = self.decoder(self.encoder(stacked))  # [B, 2, H, W] pixels
+        points = pixel_grid(height, width, fixed).view(1, -1, 2)
+        moved = points + field.flatten(2).mT
+        H = fit_homography(points[:, ::7], moved[:, ::7], width)  # 7 shares no factor with a row, so they spread
+        return [Estimate(H, points, moved)]
+
+
+# Our matcher
+
+
+def local_mean(images: Tensor) -> Tensor:
+    """Over about 40 pixels."""
+    coarse = F.avg_pool2d(images, 8, ceil_mode=True)
+    return resize_maps(F.avg_pool2d(coarse, 5, stride=1, padding=2, count_include_pad=False), images.shape[2:])
+
+
+def even_contrast(images: Tensor) -> Tensor:
+    """Without shading, and with faint parts strengthened: in a whole photo, one bright window would drown the rest."""
+    detail = images - local_mean(images)
+    contrast = local_mean(detail.abs().mean(1, keepdim=True))
+    return detail / (contrast + 0.3 * contrast.mean((2, 3), keepdim=True) + 1e-3)
+
+
+class TurningConv(nn.Conv2d):
+    """A convolution whose outputs are four blocks of channels: the same filters, at each quarter turn.
+
+    Turning the image then turns the maps and rolls their blocks, and changes nothing else (Cohen and Welling, 2016).
+    """
+
+    def __init__(self, inputs: int, outputs: int, kernel: int = 1, stride: int = 1) -> None:
+        super().__init__(inputs, outputs // 4, kernel, stride, padding=(kernel - 1) // 2, bias=False)
+        self.block = 0 if inputs == 3 else inputs // 4  # colours do not turn
+
+    def forward(self, x: Tensor) -> Tensor:
+        turns = [self.weight.roll(turn * self.block, 1).rot90(turn, (2, 3)) for turn in range(4)]
+        weight = torch.cat(turns).contiguous(memory_format=torch.channels_last)
+        if self.padding_mode == "zeros" or self.kernel_size == (1, 1):
+            return F.conv2d(x, weight, None, self.stride, self.padding)
+        return F.conv2d(F.pad(x, (1, 1, 1, 1), "replicate"), weight, None, self.stride)
+
+
+class TurningLayer(nn.Module):
+    """A TurningConv, and one BatchNorm for its four blocks. The activation is left to the caller."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
+        super().__init__()
+        self.conv = TurningConv(inputs, outputs, 2 + stride, stride)
+        self.norm = nn.BatchNorm2d(outputs // 4)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.conv(x).permute(0, 2, 3, 1)  # [B, H, W, C]
+        blocks = x.reshape(len(x), -1, 4, self.norm.num_features).permute(0, 3, 1, 2)  # [B, C / 4, H * W, 4]
+        return self.norm(blocks).permute(0, 2, 3, 1).reshape(x.shape).permute(0, 3, 1, 2)
 
 
 BLOCK = 8  # cells on a side of the blocks that `correlate` multiplies at once
@@ -609,25 +848,6 @@ def correlate(fixed: Tensor, moving: Tensor, radius: int) -> Tensor:
     return windows[:, :height, :width]
 
 
-class InstanceNorm(nn.GroupNorm):
-    """One group for each channel. On a CPU its backward pass is up to eight times slower with the channels last."""
-
-    def __init__(self, channels: int) -> None:
-        super().__init__(channels, channels)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.contiguous() if x.requires_grad else x)
-
-
-def feature_layer(inputs: int, outputs: int, stride: int = 1, deep: bool = True) -> nn.Sequential:
-    kernel = 2 + stride  # 4 at stride 2, so that a cell is centred on its pixels
-    return nn.Sequential(
-        nn.Conv2d(inputs, outputs, kernel, stride, padding=1, bias=False),
-        InstanceNorm(outputs) if deep else nn.GroupNorm(outputs, outputs),  # a run of `matcher` keeps its rounding
-        nn.ReLU(inplace=True),
-    )
-
-
 def offset_head(radius: int, hidden: int) -> nn.Sequential:
     """Reads a cell's correlations, their expected shift and whether it is seen. Gives a correction and a log scale."""
     return nn.Sequential(
@@ -655,174 +875,22 @@ def fit_matches(found: Matches, size: int) -> Tensor:
     return fit_homography(found.cells, moved, size, weight)
 
 
-def visible_cells(found: Matches, H: Tensor, hidden: Tensor | None) -> Tensor:
-    """[B, N]: the cells that lie in both patches. `hidden` [B, 1, size, size] marks what covers the fixed one."""
-    reached = project(H, found.cells)
-    visible = ((reached > 0) & (reached < found.cells.max())).all(2)
-    if hidden is None:
-        return visible
-    middle_pixels = slice(found.stride // 2, None, found.stride)
-    return visible & ~hidden[:, 0, middle_pixels, middle_pixels].flatten(1)
-
-
-def anchored_loss(warped: Tensor, target: Tensor, before: Tensor, weight: Tensor, margin: float | None) -> Tensor:
-    """iHomE: one direction of biHomE, with a hinge at the margin."""
-    change = ((warped - target).abs() - (before - target).abs()).sum(1, keepdim=True)  # [B, 1, h, w]
-    if margin is not None:
-        change = (change + margin).relu()
-    per_pair = (weight * change).sum((1, 2, 3)) / weight.sum((1, 2, 3)).clamp(min=1)
-    return per_pair.mean()
-
-
 class Matcher(nn.Module):
     """Two images [B, 3, H, W] to one estimate of H for each round.
 
     A round warps the moving image by the H so far, correlates learned features of both within a small window, and fits
-    H to the matches by weighted least squares. Only the features, and the trust in each match, are learned.
+    H to the matches by weighted least squares. Only the features, and the trust in each match, are learned. They come
+    from a small U-Net of TurningLayers, so the search over whole photos gets three of every four turns for nothing.
     """
 
     RADII = {8: 5, 4: 2}  # cells searched at each stride
     SHARPNESS = 15  # turns cosine similarities into logits
-    TRAINING_STRIDES: tuple[int, ...] = (8, 8, 4)  # one for each round
-    TURNS = False  # does a quarter turn of the image only roll its features by a quarter?
-
-    def __init__(self, width: int = 32, deep: bool = False) -> None:
-        super().__init__()
-        layer = functools.partial(feature_layer, deep=deep)
-        self.to_4 = nn.Sequential(
-            layer(3, width // 2, stride=2),
-            layer(width // 2, width, stride=2),
-            layer(width, width),
-        )
-        self.to_8 = nn.Sequential(
-            layer(width, 2 * width, stride=2),
-            layer(2 * width, 2 * width),
-        )
-        self.context = nn.ModuleList()  # residual; with them a cell sees 78 pixels across, without them 46
-        if deep:
-            self.context.append(layer(2 * width, 2 * width))
-            self.context.append(layer(2 * width, 2 * width))
-        self.outputs = nn.ModuleDict()  # by stride
-        self.outputs["4"] = nn.Conv2d(width, width, 1)
-        self.outputs["8"] = nn.Conv2d(2 * width, 2 * width, 1)
-        self.heads = nn.ModuleDict()
-        self.heads["4"] = offset_head(self.RADII[4], width)
-        self.heads["8"] = offset_head(self.RADII[8], 3 * width // 2)
-
-    def encode(self, image: Tensor, *strides: int) -> dict[int, Tensor]:
-        """Unit-length features by stride, blind to the order of the colour channels and to gain and offset."""
-        high = image.amax(1)
-        low = image.amin(1)
-        median = image.sum(1) - high - low
-        x = torch.stack([high, median, low], -1)  # [B, H, W, 3]
-        x = F.layer_norm(x, x.shape[1:], eps=1e-4)
-        maps = {4: self.to_4(x.permute(0, 3, 1, 2))}  # channels last
-        if 8 in strides:
-            maps[8] = self.to_8(maps[4])
-            for layer in self.context:
-                maps[8] = maps[8] + layer(maps[8])
-        features = {}
-        for stride in set(strides):
-            raw = self.outputs[str(stride)](maps[stride])
-            if self.context:
-                raw = raw - raw.mean((2, 3), keepdim=True)  # what all cells share tells none apart
-            features[stride] = F.normalize(raw.float(), dim=1)
-        return features
-
-    def match(self, fixed: Tensor, warped: Tensor, start: Tensor, limits: Sequence[int], stride: int) -> Matches:
-        """Find each cell of the features `fixed` in `warped`: an image of size `limits`, seen through `start`."""
-        return self.compare(fixed, self.encode(warped, stride)[stride], start, limits, stride)
-
-    def compare(self, fixed: Tensor, moving: Tensor, start: Tensor, limits: Sequence[int], stride: int) -> Matches:
-        """The same, given the features of both."""
-        radius = self.RADII[stride]
-        height, width = fixed.shape[2:]
-        cells = cell_centres(fixed, stride)
-        inside = within(project(start, cells), limits).float()
-        seen = inside.view(-1, height, width, 1)
-
-        moving = moving * seen.permute(0, 3, 1, 2)
-        similarity = correlate(fixed, moving, radius)  # [B, height, width, window * window]
-        shifts = pixel_grid(2 * radius + 1, 2 * radius + 1, fixed).view(-1, 2) - radius
-        chances = (self.SHARPNESS * similarity).softmax(3)
-        expected = full_precision(torch.matmul)(chances, shifts)  # [B, height, width, 2], in cells
-
-        evidence = torch.cat([similarity, expected / radius, seen], 3).permute(0, 3, 1, 2)
-        out = self.heads[str(stride)](evidence).float().flatten(2).mT  # [B, N, 3]
-        offsets = stride * (expected.flatten(1, 2) + out[..., :2])
-        log_scales = 5 * (out[..., 2] / 2).tanh()  # within -5..5
-        logits = self.SHARPNESS * similarity.flatten(1, 2)
-        return Matches(start, stride, cells, offsets, log_scales, logits, inside, (fixed, moving))
-
-    def iterate(
-        self, fixed: Tensor, look: Callable[[Tensor], Tensor], limits: Sequence[int], H: Tensor, strides: tuple
-    ) -> list[Estimate]:
-        """Improve H once for each stride. look(H) is the moving image, of size `limits`, warped by H."""
-        features = self.encode(fixed, *strides)
-        size = max(fixed.shape[2:])
-        corners = corners_of(fixed)
-        estimates = []
-        for stride in strides:
-            start = H.detach()  # each round learns on its own
-            found = self.match(features[stride], look(start), start, limits, stride)
-            change = fit_matches(found, size)
-            tame = (project(change, corners) - corners).abs().amax((1, 2)) < size  # a wild fit is worse than none
-            H = torch.where(tame[:, None, None], start @ change, start)
-            estimates.append(Estimate(H, corners, project(H, corners), found))
-        return estimates
-
-    def forward(self, fixed: Tensor, moving: Tensor) -> list[Estimate]:
-        identity = torch.eye(3, dtype=torch.float64, device=fixed.device).expand(len(fixed), 3, 3)
-        strides = self.TRAINING_STRIDES if self.training else (8, 8, 8, 8, 4, 4, 4, 4)
-        look = functools.partial(warp, moving, size=fixed.shape[2:], padding="border")
-        return self.iterate(fixed, look, moving.shape[2:], identity, strides)
-
-
-class TurningConv(nn.Conv2d):
-    """A convolution whose outputs are four blocks of channels: the same filters, at each quarter turn.
-
-    Turning the image then turns the maps and rolls their blocks, and changes nothing else (Cohen and Welling, 2016).
-    """
-
-    def __init__(self, inputs: int, outputs: int, kernel: int = 1, stride: int = 1) -> None:
-        super().__init__(inputs, outputs // 4, kernel, stride, padding=(kernel - 1) // 2, bias=False)
-        self.block = 0 if inputs == 3 else inputs // 4  # colours do not turn
-
-    def forward(self, x: Tensor) -> Tensor:
-        turns = [self.weight.roll(turn * self.block, 1).rot90(turn, (2, 3)) for turn in range(4)]
-        weight = torch.cat(turns).contiguous(memory_format=torch.channels_last)
-        if self.padding_mode == "zeros" or self.kernel_size == (1, 1):
-            return F.conv2d(x, weight, None, self.stride, self.padding)
-        return F.conv2d(F.pad(x, (1, 1, 1, 1), "replicate"), weight, None, self.stride)
-
-
-class TurningLayer(nn.Module):
-    """A TurningConv, and one BatchNorm for its four blocks. The activation is left to the caller."""
-
-    def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
-        super().__init__()
-        self.conv = TurningConv(inputs, outputs, 2 + stride, stride)
-        self.norm = nn.BatchNorm2d(outputs // 4)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.conv(x).permute(0, 2, 3, 1)  # [B, H, W, C]
-        blocks = x.reshape(len(x), -1, 4, self.norm.num_features).permute(0, 3, 1, 2)  # [B, C / 4, H * W, 4]
-        return self.norm(blocks).permute(0, 2, 3, 1).reshape(x.shape).permute(0, 3, 1, 2)
-
-
-class TurningMatcher(Matcher):
-    """The matcher for whole photos, and for two looks of one scene, such as a map and an aerial photo.
-
-    Its features come from a small U-Net of TurningLayers, so the search gets three of every four turns for nothing.
-    """
-
-    TRAINING_STRIDES = (8, 4)
-    TURNS = True
+    TURNS = True  # a quarter turn of the image only rolls its features by a quarter; the search relies on it if true
 
     def __init__(self, width: int = 32) -> None:
-        nn.Module.__init__(self)  # none of Matcher's layers
+        super().__init__()
         if width % 4:
-            raise UserError(f"the width of turning_matcher must be a multiple of 4, not {width}")
+            raise UserError(f"the matcher's width must be a multiple of 4, not {width}")
         self.stem = TurningLayer(3, width, stride=2)
         self.down = nn.ModuleList()  # to strides 4, 8 and 16
         for inputs, outputs, depth in ((width, width, 1), (width, 2 * width, 2), (2 * width, 4 * width, 2)):
@@ -853,9 +921,48 @@ class TurningMatcher(Matcher):
                 features[stride] = F.normalize(self.outputs[str(stride)](x).float(), dim=1)
         return features
 
+    def compare(self, fixed: Tensor, moving: Tensor, start: Tensor, limits: Sequence[int], stride: int) -> Matches:
+        """Find each cell of the features `fixed` in `moving`, which an image of size `limits` gave through `start`."""
+        radius = self.RADII[stride]
+        height, width = fixed.shape[2:]
+        cells = cell_centres(fixed, stride)
+        inside = within(project(start, cells), limits).float()
+        seen = inside.view(-1, height, width, 1)
+
+        moving = moving * seen.permute(0, 3, 1, 2)
+        similarity = correlate(fixed, moving, radius)  # [B, height, width, window * window]
+        shifts = pixel_grid(2 * radius + 1, 2 * radius + 1, fixed).view(-1, 2) - radius
+        chances = (self.SHARPNESS * similarity).softmax(3)
+        expected = full_precision(torch.matmul)(chances, shifts)  # [B, height, width, 2], in cells
+
+        evidence = torch.cat([similarity, expected / radius, seen], 3).permute(0, 3, 1, 2)
+        out = self.heads[str(stride)](evidence).float().flatten(2).mT  # [B, N, 3]
+        offsets = stride * (expected.flatten(1, 2) + out[..., :2])
+        log_scales = 5 * (out[..., 2] / 2).tanh()  # within -5..5
+        logits = self.SHARPNESS * similarity.flatten(1, 2)
+        return Matches(start, stride, cells, offsets, log_scales, logits, inside, (fixed, moving))
+
+    def iterate(self, fixed: Tensor, moving: Tensor) -> list[Estimate]:
+        """Begin with the identity, and improve it once for each stride."""
+        strides = (8, 4) if self.training else (8, 8, 8, 8, 4, 4, 4, 4)
+        features = self.encode(fixed, *strides)
+        size = max(fixed.shape[2:])
+        corners = corners_of(fixed)
+        H = torch.eye(3, dtype=torch.float64, device=fixed.device).expand(len(fixed), 3, 3)
+        estimates = []
+        for stride in strides:
+            start = H.detach()  # each round learns on its own
+            warped = self.encode(warp(moving, start, fixed.shape[2:], "border"), stride)
+            found = self.compare(features[stride], warped[stride], start, moving.shape[2:], stride)
+            change = fit_matches(found, size)
+            tame = (project(change, corners) - corners).abs().amax((1, 2)) < size  # a wild fit is worse than none
+            H = torch.where(tame[:, None, None], start @ change, start)
+            estimates.append(Estimate(H, corners, project(H, corners), found))
+        return estimates
+
     def forward(self, fixed: Tensor, moving: Tensor) -> list[Estimate]:
         self._pad_with("zeros")
-        estimates = super().forward(even_contrast(fixed), even_contrast(moving))
+        estimates = self.iterate(even_contrast(fixed), even_contrast(moving))
         self._pad_with("replicate")
         return estimates
 
@@ -864,101 +971,6 @@ class TurningMatcher(Matcher):
         for layer in self.modules():
             if isinstance(layer, TurningConv):
                 layer.padding_mode = mode
-
-
-def content_layers(*widths: int) -> nn.Sequential:
-    layers = nn.Sequential()
-    for inputs, outputs in itertools.pairwise(widths):
-        layers.append(nn.Conv2d(inputs, outputs, 3, padding=1, bias=False))
-        layers.append(nn.BatchNorm2d(outputs))
-        layers.append(nn.ReLU(inplace=True))
-    return layers
-
-
-class ContentNet(nn.Module):
-    """Zhang's two small nets, from grey [B, 1, H, W] to that shape: a feature image, and a mask of what to trust."""
-
-    def __init__(self, learn_mask: bool) -> None:
-        super().__init__()
-        self.features = content_layers(1, 4, 8, 1)
-        self.mask_net = content_layers(1, 4, 8, 16, 32, 1)[:-1] if learn_mask else None  # a sigmoid for the last ReLU
-
-    def mask(self, grey: Tensor) -> Tensor:
-        if self.mask_net is None:
-            return torch.ones_like(grey)
-        return self.mask_net(grey).sigmoid()
-
-
-class CornerRegressor(nn.Module):
-    """DeTone: two patches [B, 3, H, W] to one estimate. A ResNet reads both in grey and gives the corners' offsets.
-
-    With a ContentNet in front it is Zhang's network.
-    """
-
-    def __init__(self, depth: int, weights: str, content: ContentNet | None = None) -> None:
-        super().__init__()
-        self.content = content
-        self.encoder = ResNet(depth, inputs=2, weights=weights)
-        self.head = nn.Linear(512, 8)
-
-    def forward(self, fixed: Tensor, moving: Tensor) -> list[Estimate]:
-        greys = standard_grey(torch.cat([moving, fixed]))  # [2B, 1, H, W]
-        if self.content:
-            greys = self.content.features(greys) * self.content.mask(greys)
-        stacked = torch.cat(greys.chunk(2), 1)  # [B, 2, H, W]
-        pooled = self.encoder(stacked).mean((2, 3))  # [B, 512]
-        offsets = self.head(pooled).view(-1, 4, 2)  # pixels
-        corners = corners_of(fixed)
-        H = fit_homography(corners, corners + offsets, fixed.shape[3])
-        return [Estimate(H, corners, corners + offsets)]
-
-
-class UpBlock(nn.Module):
-    """A residual block from [B, width, H, W] to [B, width / 2, 2H, 2W]."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.main = nn.Sequential(
-            nn.ConvTranspose2d(width, width, 2, stride=2),
-            nn.Conv2d(width, width, 3, padding=1, bias=False),
-            nn.BatchNorm2d(width),
-            nn.ReLU(inplace=True),
-            nn.Conv2d(width, width // 2, 1, bias=False),
-            nn.BatchNorm2d(width // 2),
-        )
-        self.skip = nn.Sequential(
-            nn.ConvTranspose2d(width, width // 2, 2, stride=2, bias=False),
-            nn.BatchNorm2d(width // 2),
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.relu(self.main(x) + self.skip(x))
-
-
-class FieldRegressor(nn.Module):
-    """Zeng: two patches [B, 3, H, W] to one estimate, fitted to the offsets that a decoder gives for every pixel."""
-
-    def __init__(self, depth: int, weights: str) -> None:
-        super().__init__()
-        self.encoder = ResNet(depth, inputs=2, stages=3, weights=weights)  # 256 channels at stride 16
-        self.decoder = nn.Sequential()
-        for width, blocks in ((128, 3), (64, 2), (32, 1), (16, 0)):
-            self.decoder.append(UpBlock(2 * width))
-            for _ in range(blocks):
-                self.decoder.append(BasicBlock(width, width))
-        self.decoder.append(nn.Conv2d(16, 128, 1))
-        self.decoder.append(nn.BatchNorm2d(128))
-        self.decoder.append(nn.ReLU(inplace=True))
-        self.decoder.append(nn.Conv2d(128, 2, 1))
-
-    def forward(self, fixed: Tensor, moving: Tensor) -> list[Estimate]:
-        height, width = fixed.shape[2:]
-        stacked = torch.cat([standard_grey(moving), standard_grey(fixed)], 1)
-        field = self.decoder(self.encoder(stacked))  # [B, 2, H, W] pixels
-        points = pixel_grid(height, width, fixed).view(1, -1, 2)
-        moved = points + field.flatten(2).mT
-        H = fit_homography(points[:, ::7], moved[:, ::7], width)  # 7 shares no factor with a row, so they spread
-        return [Estimate(H, points, moved)]
 
 
 # ---- Interpolation

@@ -44,33 +44,32 @@ from data import save_scores
 TASK = "homography"
 BEST_METRIC = "mace"  # chooses best.pt
 HIGHER_IS_BETTER = False
-Estimator = Literal["deep_matcher", "matcher", "turning_matcher", "detone", "zeng", "zhang"]
+Estimator = Literal["turning_matcher", "detone", "zeng", "zhang"]
 Loss = Literal["l1", "mse", "smooth_l1", "photometric", "perceptual", "cosine", "triplet", "ihome", "bihome"]
 
 
 @dataclass
 class Config:
     # Which method
-    model: Estimator = "deep_matcher"  # detone, zeng and zhang are published; turning_matcher suits whole photos
+    model: Estimator = "turning_matcher"  # ours; detone, zeng and zhang are the published estimators
     loss: Loss = "l1"  # l1, mse, smooth_l1 read labels; photometric, perceptual, cosine, triplet, ihome, bihome do not
     # The paper
     depth: Literal[18, 34] = 18  # of the ResNet in the published estimators and in the loss network
     weights: str = "timm/resnet18.a1_in1k"  # of that ResNet: a hub name or a .safetensors file; empty: random
-    batch_stats: bool = False  # the loss network's BatchNorm uses each batch's statistics, as the published one does
     margin: Amount = 1.0  # of the triplet and ihome losses
     mu: Amount = 0.01  # weight of the two directions' disagreement, in the triplet and bihome losses
-    learn_mask: bool = False  # for zhang and triplet: train the mask net; the published recipes fix it at 1
     size: Count = 128  # of a patch; a multiple of 16
     rho: Whole = 32  # largest offset of a corner, in pixels
     distortion: Amount = 32.0  # of the colours: 0 is S-COCO, 32 is PDS-COCO
     porosity: Share = 0.0  # of a patch that blobs of another photo cover
     blobiness: Count = 1  # higher: smaller blobs
     # Ours
-    width: Count = 32  # of the matcher
-    match_weight: Amount = 20.0  # with labels, of the matcher's loss on each of its cells
-    hard: Share = 0.0  # of the training pairs: also turned, zoomed, tilted, blurred and partly hidden, as photos are
-    repaint: Share = 0.0  # of the training pairs: one patch gets another look, as of a map, a radar or the night
-    normalize: bool = True  # standardise patches and features in the label-free losses; the published ones do not
+    width: Count = 32  # of the matcher; a multiple of 4
+    match_weight: Amount = 100.0  # with labels, of the matcher's loss on each of its cells
+    # These two are shares of the training pairs. none: 0.5 and 0.6 for the matcher with labels, and otherwise 0
+    hard: Share | None = None  # also turned, zoomed, tilted, blurred and partly hidden, as photos are
+    repaint: Share | None = None  # one patch gets another look, as of a map, a radar or the night
+    normalize: bool = True  # label-free losses standardise each patch; false: each batch, in BatchNorm, as published
     clip: bool = True  # keep distorted colours within 0..255, as files do; the published recipes do not
     # Data and training
     data: str = ""  # a folder; empty: built-in data
@@ -80,14 +79,14 @@ class Config:
     val_pairs: Count = 256  # fixed synthetic pairs in an evaluation
     max_samples: Whole = 0  # train on a stable subset of this size; 0: all
     init_from: str = ""  # start from this checkpoint's weights, with a fresh optimiser
-    max_steps: Count = 600  # length of the schedule
+    max_steps: Count = 500  # length of the schedule
     batch_size: Count = 8  # global: split over ranks and micro-steps
     grad_accum: Count = 1  # micro-steps in a step
-    lr: Amount = 3e-3  # peak learning rate
+    lr: Amount = 5e-3  # peak learning rate
     betas: tuple[Beta, Beta] = (0.9, 0.99)  # of AdamW
     schedule: Literal["cosine", "step"] = "cosine"  # step: x0.1 after each third of the run
     warmup_steps: Whole = 30  # linear
-    weight_decay: Amount = 0.01  # decoupled
+    weight_decay: Amount = 0.05  # decoupled
     grad_clip: Amount = 1.0  # largest gradient norm; 0: no limit
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # auto: half precision on CUDA only
     seed: Whole = 0  # of the first weights and of every sample
@@ -111,13 +110,20 @@ class Config:
     canvas: bool = False  # predict: also draw both photos on one canvas; with no target, join a folder in a mosaic
     quick: bool = False  # predict: search only for shifts and turns, as a mosaic does; a refusal then comes sooner
 
+    def __post_init__(self) -> None:
+        is_ours = self.model == "turning_matcher" and self.loss in SUPERVISED  # such pairs are too hard for the others
+        if self.hard is None:
+            self.hard = 0.5 if is_ours else 0.0
+        if self.repaint is None:
+            self.repaint = 0.6 if is_ours else 0.0
+
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
 OPERATIONAL = {*data.OPERATIONAL, "target", "canvas", "quick"}
 # The facts about the data that the model is built on: none.
 FIXED_FACTS: tuple[str, ...] = ()
 # The settings that decide the network's tensors. --init_from takes them from its checkpoint.
-MODEL_SETTINGS = ("model", "width", "depth", "learn_mask")
+MODEL_SETTINGS = ("model", "width", "depth")
 
 # ---- What both methods share
 
@@ -128,24 +134,20 @@ WORST = 1e6  # pixels: the error of an estimate that is not finite
 
 
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
-    if cfg.size % 16 or cfg.width < 2:
-        raise UserError(f"size must be a multiple of 16 and width at least 2, not {cfg.size} and {cfg.width}")
+    if cfg.size % 16:
+        raise UserError(f"size must be a multiple of 16, not {cfg.size}")
     weights = cfg.weights if pretrained else ""
-    content = None
-    if cfg.model == "zhang" or cfg.loss == "triplet":
-        content = models.ContentNet(cfg.learn_mask)
+    content = models.content_net() if cfg.model == "zhang" or cfg.loss == "triplet" else None
     model: nn.Module
-    if cfg.model in ("matcher", "deep_matcher"):
-        model = models.Matcher(cfg.width, deep=cfg.model == "deep_matcher")
-    elif cfg.model == "turning_matcher":
-        model = models.TurningMatcher(cfg.width)
+    if cfg.model == "turning_matcher":
+        model = models.Matcher(cfg.width)
     elif cfg.model == "detone":
         model = models.CornerRegressor(cfg.depth, weights)
     elif cfg.model == "zhang":
         model = models.CornerRegressor(cfg.depth, weights, content)
     else:
         model = models.FieldRegressor(cfg.depth, weights)
-    if content:
+    if content is not None:
         model.content = content  # the triplet loss trains it, whether or not the estimator reads it
     return model
 
@@ -176,11 +178,19 @@ def load_data(cfg: Config, known: dict) -> tuple[list[data.Pair], list[data.Pair
     return pairs, val, {}
 
 
+def draw_pair(pair: data.Pair, cfg: Config, rng: np.random.Generator, real: bool) -> dict[str, np.ndarray]:
+    """Two windows, and the random numbers from which `synthesize` makes patches of them. A real pair is not warped."""
+    windows = data.draw_windows(pair, cfg.size, cfg.rho, cfg.frame_gap, real, rng)
+    offsets = rng.uniform(-cfg.rho, cfg.rho, (4, 2))  # of the corners, in pixels
+    distortions = np.stack([data.draw_distortion(rng, cfg.distortion) for _ in windows])
+    return {"windows": windows, "offsets": np.zeros((4, 2)) if real else offsets, "distortions": distortions}
+
+
 def make_sample(
     train_set: list[data.Pair], cfg: Config, step: int, position: int, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
     chosen, other = rng.integers(len(train_set), size=2)
-    sample = data.draw_pair(train_set[chosen], cfg, rng, has_real_pairs(cfg))
+    sample = draw_pair(train_set[chosen], cfg, rng, has_real_pairs(cfg))
     if rng.random() < 0.5:  # mirror
         sample["windows"] = np.ascontiguousarray(sample["windows"][:, :, ::-1])
     is_repainted = cfg.repaint and rng.random() < cfg.repaint
@@ -205,7 +215,7 @@ def make_sample(
     sample["blobs"] = blobs
     sample["occluder"] = np.zeros((cfg.size, cfg.size, 3), np.uint8)
     if blobs.any():
-        windows = data.draw_pair(train_set[other], cfg, rng, real=False)["windows"]
+        windows = draw_pair(train_set[other], cfg, rng, real=False)["windows"]
         sample["occluder"] = windows[0, : cfg.size, : cfg.size]
     return sample
 
@@ -213,23 +223,30 @@ def make_sample(
 def synthesize(batch: dict[str, Tensor], cfg: Config) -> tuple[Tensor, Tensor, Tensor]:
     """The fixed patch, the whole window around the moving patch, and the true H between the patches."""
     window, other = models.to_float(batch["windows"]).unbind(1)
-    corners = models.corners_of(middle(window, cfg))
+    corners = models.corners_of(middle(window, cfg.rho))
     H = models.fit_homography(corners, corners + batch["offsets"], cfg.size)
-    fixed = models.distort(warp_window(other, H, cfg), batch["distortions"][:, 0], cfg.clip)
+    fixed = models.distort(warp_window(other, H, cfg.rho), batch["distortions"][:, 0], cfg.clip)
     if "blobs" in batch:
         fixed = torch.where(batch["blobs"], models.to_float(batch["occluder"]), fixed)
     window = models.distort(window, batch["distortions"][:, 1], cfg.clip)
     return fixed, window, H
 
 
-def warp_window(window: Tensor, H: Tensor, cfg: Config) -> Tensor:
+def warp_window(window: Tensor, H: Tensor, rho: int) -> Tensor:
     """The middle patch warped by H, with the window around it in place of an empty border."""
-    into_window = models.constant([[1, 0, cfg.rho], [0, 1, cfg.rho], [0, 0, 1]], H)
-    return models.warp(window, into_window @ H, (cfg.size, cfg.size), "border")
+    into_window = models.constant(models.zoom_and_shift(1, rho, rho), H)
+    return models.warp(window, into_window @ H, middle(window, rho).shape[2:], "border")
 
 
-def middle(window: Tensor, cfg: Config) -> Tensor:
-    return window[..., cfg.rho : cfg.rho + cfg.size, cfg.rho : cfg.rho + cfg.size]
+def middle(window: Tensor, rho: int) -> Tensor:
+    end = window.shape[3] - rho
+    return window[..., rho:end, rho:end]
+
+
+def corner_errors(H: Tensor, truth: Tensor, corners: Tensor) -> Tensor:
+    """[B]: MACE, the mean distance in pixels between where H and the truth send the corners."""
+    misses = models.project(H, corners) - models.project(truth, corners)
+    return misses.norm(dim=2).mean(1)
 
 
 def average(losses: Iterable[Tensor]) -> Tensor:
@@ -246,48 +263,61 @@ class Objective(nn.Module):
         super().__init__()
         self.model = model
         self.cfg = cfg
-        self.answer: Tensor | None = None  # the last estimate of H, for the log
         if cfg.loss in ON_RESNET_FEATURES:
-            self.loss_net = models.ResNet(cfg.depth, stages=1, weights=cfg.weights)
-            self.loss_net.requires_grad_(False).eval()
+            self.loss_net = models.ResNetStages(cfg.depth, inputs=3, stages=1, weights=cfg.weights)
+            self.loss_net.requires_grad_(False)
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        fixed, window, H = synthesize(batch, self.cfg)
-        if self.cfg.loss in SUPERVISED:
-            terms = self.with_labels(fixed, middle(window, self.cfg), H, batch.get("blobs"))
+        cfg = self.cfg
+        fixed, window, H = synthesize(batch, cfg)
+        moving = middle(window, cfg.rho)
+        if cfg.loss in TWO_WAY:
+            fixed, moving = torch.cat([fixed, moving]), torch.cat([moving, fixed])  # [2B, 3, size, size]
+        estimates = self.model(fixed, moving)  # one for each round of the matcher; a regressor gives one
+        if cfg.loss in SUPERVISED:
+            terms = self.with_labels(estimates, H, batch.get("blobs"))
         else:
-            terms = self.without_labels(fixed, window)
+            terms = self.without_labels([estimate.H for estimate in estimates], fixed, moving, window)
         terms = {"loss": torch.stack(list(terms.values())).sum(), **terms}
-        if self.answer is not None and not has_real_pairs(self.cfg):  # a label-free loss says little by itself
-            terms["mace"] = models.corner_errors(self.answer[: len(H)], H, models.corners_of(fixed)).mean()
+        if not has_real_pairs(cfg):  # for the log: a label-free loss says little by itself
+            answer = estimates[-1].H.detach()[: len(H)]  # the first direction
+            terms["mace"] = corner_errors(answer, H, models.corners_of(fixed[:1])).mean()
         return terms
 
-    def estimate(self, fixed: Tensor, moving: Tensor) -> list[models.Estimate]:
-        estimates = self.model(fixed, moving)
-        self.answer = estimates[-1].H.detach()
-        return estimates
-
-    def bihome(self, fixed: Tensor, moving: Tensor) -> dict[str, Tensor]:
-        """Warping either patch must bring its features nearer to the other's. Zhang's triplet loss adds a hinge."""
+    def without_labels(self, matrices: list[Tensor], fixed: Tensor, moving: Tensor, window: Tensor) -> dict:
+        """Each estimate of H must make the moving patch look like the fixed one."""
         cfg = self.cfg
-        fixed, moving = torch.cat([fixed, moving]), torch.cat([moving, fixed])  # [2B, 3, size, size]: both directions
-        matrices = [estimate.H for estimate in self.estimate(fixed, moving)]  # a regressor gives one
-        fixed = self.grey(fixed)
-        moving = self.grey(moving)
-        target = self.features(fixed)  # [2B, C, h, w]
-        before = target.roll(len(target) // 2, 0)  # the moving patches' features
+        fixed = self.grey(fixed)  # [B, 1, size, size]
+        if cfg.loss == "photometric":
+            window = self.grey(window)
+            return {cfg.loss: average(F.l1_loss(warp_window(window, H, cfg.rho), fixed) for H in matrices)}
 
+        moving = self.grey(moving)
+        target = self.features(fixed)  # [B, C, h, w]
+        warps = [self.features(models.warp(moving, H, fixed.shape[2:])) for H in matrices]
+        if cfg.loss == "perceptual":
+            return {cfg.loss: average(F.l1_loss(warped, target) for warped in warps)}
+        if cfg.loss == "cosine":
+            return {cfg.loss: 1 - average(F.cosine_similarity(warped, target).mean() for warped in warps)}
+
+        # biHomE: the warp must bring the features nearer than they were. iHomE and Zhang's triplet loss add a hinge.
+        if cfg.loss in TWO_WAY:
+            before = target.roll(len(target) // 2, 0)  # each moving patch is the other direction's fixed one
+        else:
+            before = self.features(moving)
         losses = []
-        for H in matrices:
-            warped = self.features(models.warp(moving, H, fixed.shape[2:]))
-            (overlap,) = self.overlaps(fixed, moving, [H], target.shape[2])  # [2B, 1, h, w]
-            change = ((warped - target).abs() - (before - target).abs()).sum(1, keepdim=True)
-            if cfg.loss == "triplet":
+        for H, warped in zip(matrices, warps):
+            change = ((warped - target).abs() - (before - target).abs()).sum(1, keepdim=True)  # [B, 1, h, w]
+            if cfg.loss != "bihome":
                 change = (change + cfg.margin).relu()
+            reached = models.warp(torch.ones_like(moving), H, fixed.shape[2:])
+            overlap = F.adaptive_avg_pool2d(reached, target.shape[2])  # [B, 1, h, w]: where both patches are seen
             per_pair = (overlap * change).sum((1, 2, 3)) / overlap.sum((1, 2, 3)).clamp(min=1)
-            losses.append(2 * per_pair.mean())  # the papers add the two directions
-        disagreement = average(models.inconsistency(H) for H in matrices)
-        return {cfg.loss: average(losses), "consistency": cfg.mu * disagreement}
+            losses.append(per_pair.mean())
+        if cfg.loss == "ihome":
+            return {cfg.loss: average(losses)}
+        disagreement = average(inconsistency(H) for H in matrices)
+        return {cfg.loss: 2 * average(losses), "consistency": cfg.mu * disagreement}  # the papers add both directions
 
     def grey(self, image: Tensor) -> Tensor:
         grey = models.standard_grey(image)
@@ -295,98 +325,72 @@ class Objective(nn.Module):
 
     def features(self, grey: Tensor) -> Tensor:
         """What the label-free losses compare: Zhang's learned feature image, or a frozen ResNet's first stage."""
+        # Standardised neither by patch nor by batch, all features lie near a blur's, and zooming in lowers the loss.
         if self.cfg.loss == "triplet":
-            maps = self.model.get_submodule("content.features")(grey)
+            maps = self.model.get_submodule("content")(grey)
         else:
-            self.loss_net.train(self.cfg.batch_stats)  # its weights are frozen either way
+            self.loss_net.train(not self.cfg.normalize)  # its weights are frozen either way
             maps = self.loss_net(grey.expand(-1, 3, -1, -1))
-        # With neither this nor batch_stats, all features lie near those of a blur, and zooming in lowers the loss.
         return F.instance_norm(maps.float(), eps=0.01) if self.cfg.normalize else maps.float()
 
-    def overlaps(self, fixed: Tensor, moving: Tensor, matrices: list[Tensor], cells: int) -> list[Tensor]:
-        """[B, 1, cells, cells] for each H: where both patches are seen, times Zhang's masks if there are any."""
-        content = getattr(self.model, "content", None)
-        mask_of = content.mask if content else torch.ones_like
-        fixed_mask = mask_of(fixed)
-        moving_mask = mask_of(moving)
-        weights = []
-        for H in matrices:
-            own = F.adaptive_avg_pool2d(fixed_mask, cells)
-            warped = F.adaptive_avg_pool2d(models.warp(moving_mask, H, fixed.shape[2:]), cells)
-            weights.append(own * warped)
-        return weights
-
-    def without_labels(self, fixed: Tensor, window: Tensor) -> dict[str, Tensor]:
-        """Each estimate must make the moving patch look like the fixed one."""
+    def with_labels(self, estimates: list[models.Estimate], H: Tensor, hidden: Tensor | None) -> dict[str, Tensor]:
         cfg = self.cfg
-        moving = middle(window, cfg)
-        if cfg.loss in TWO_WAY:
-            return self.bihome(fixed, moving)
-        matrices = [estimate.H for estimate in self.estimate(fixed, moving)]
-        fixed = self.grey(fixed)
-        moving = self.grey(moving)
-        if cfg.loss == "photometric":
-            window = self.grey(window)
-            return {cfg.loss: average(F.l1_loss(warp_window(window, H, cfg), fixed) for H in matrices)}
-
-        target = self.features(fixed)
-        warps = [self.features(models.warp(moving, H, fixed.shape[2:])) for H in matrices]
-        if cfg.loss == "perceptual":
-            return {cfg.loss: average(F.l1_loss(warped, target) for warped in warps)}
-        if cfg.loss == "cosine":
-            return {cfg.loss: 1 - average(F.cosine_similarity(warped, target).mean() for warped in warps)}
-        weights = self.overlaps(fixed, moving, matrices, target.shape[2])
-        before = self.features(moving)
-        ihome = functools.partial(models.anchored_loss, target=target, before=before, margin=cfg.margin)
-        return {cfg.loss: average(ihome(warped, weight=weight) for warped, weight in zip(warps, weights))}
-
-    def with_labels(self, fixed: Tensor, moving: Tensor, H: Tensor, hidden: Tensor | None) -> dict[str, Tensor]:
-        cfg = self.cfg
-        estimates = self.estimate(fixed, moving)
         distance = SUPERVISED[cfg.loss]
         errors = [distance(estimate.moved.double(), models.project(H, estimate.points)) for estimate in estimates]
         terms: dict[str, Tensor] = {cfg.loss: average(errors)}
-        rounds = [estimate.matches for estimate in estimates if estimate.matches]
-        if cfg.model == "matcher":
-            terms["match"] = cfg.match_weight * average(match_loss(found, H) for found in rounds)
-        if cfg.model in ("deep_matcher", "turning_matcher"):
+        if rounds := [estimate.matches for estimate in estimates if estimate.matches]:  # only the matcher has these
             terms["match"] = cfg.match_weight * average(match_loss(found, H, hidden) for found in rounds)
             terms["search"] = cfg.match_weight * search_loss(rounds[0], H, hidden)
         return terms
 
 
+def inconsistency(both_ways: Tensor) -> Tensor:
+    """How far there and back is from the identity. both_ways [2B, 3, 3] holds one direction and then the other."""
+    there, back = (both_ways / both_ways[:, 2:, 2:]).chunk(2)
+    identity = torch.eye(3, device=there.device)
+    return (there @ back - identity).square().sum((1, 2)).mean()
+
+
 # ---- Ours: with labels, each cell of the matcher is also taught its own match
+
+
+def visible_cells(found: models.Matches, H: Tensor, hidden: Tensor | None) -> Tensor:
+    """[B, N]: the cells that lie in both patches. `hidden` [B, 1, size, size] marks what covers the fixed one."""
+    reached = models.project(H, found.cells)
+    visible = ((reached > 0) & (reached < found.cells.max())).all(2)
+    if hidden is None:
+        return visible
+    middle_pixels = slice(found.stride // 2, None, found.stride)
+    return visible & ~hidden[:, 0, middle_pixels, middle_pixels].flatten(1)
+
+
+def spread(points: Tensor, centres: Tensor, stride: int) -> Tensor:
+    """[B, N, K * K]: points [B, N, 2] shared out bilinearly among a grid's cells, with `centres` [K] on both axes."""
+    along_x, along_y = (1 - (points[..., None] - centres).abs() / stride).relu().unbind(2)
+    return (along_y[..., None] * along_x[:, :, None]).flatten(2)
 
 
 def search_loss(found: models.Matches, H: Tensor, hidden: Tensor | None) -> Tensor:
     """Teach each cell of the first round to pick its match among all cells of the other patch, and to be picked."""
     fixed, moving = (features.flatten(2) for features in found.features)  # [B, C, N]
     logits = models.Matcher.SHARPNESS * (fixed.mT @ moving).float()  # [B, N, N]
-
-    # The true place, spread bilinearly over the four cells around it.
     reached = models.project(H, found.cells).float().nan_to_num()
     centres = found.cells[0, : found.features[0].shape[3], 0]  # along a row, and so along a column
-    along_x, along_y = (1 - (reached[..., None] - centres).abs() / found.stride).relu().unbind(2)
-    wanted = (along_y[..., None] * along_x[:, :, None]).flatten(2)  # [B, N, N]
+    wanted = spread(reached, centres, found.stride)  # [B, N, N]
     entropy = -(wanted * (logits.log_softmax(1) + logits.log_softmax(2))).sum(2) / 2
-    return (entropy * models.visible_cells(found, H, hidden)).mean()
+    return (entropy * visible_cells(found, H, hidden)).mean()
 
 
-def match_loss(found: models.Matches, H: Tensor, hidden: Tensor | None = None) -> Tensor:
+def match_loss(found: models.Matches, H: Tensor, hidden: Tensor | None) -> Tensor:
     """Teach each cell where H sends it: cross-entropy on the correlation, and a Laplace likelihood of the offset."""
     remaining = torch.linalg.inv_ex(found.start).inverse @ H  # what this round has left to find
     truth = (models.project(remaining, found.cells) - found.cells).float().nan_to_num()  # [B, N, 2] pixels
-    visible = models.visible_cells(found, H, hidden)
-
-    # The true shift, spread bilinearly over the window.
     radius = models.Matcher.RADII[found.stride]
-    shifts = torch.arange(-radius, radius + 1, device=H.device)
-    along_x, along_y = (1 - (truth[..., None] / found.stride - shifts).abs()).relu().unbind(2)
-    wanted = (along_y[..., None] * along_x[:, :, None]).flatten(2)  # [B, N, window * window]
-    entropy = -(wanted * found.logits.log_softmax(2)).sum(2)
-
+    shifts = found.stride * torch.arange(-radius, radius + 1, device=H.device)  # pixels
+    wanted = spread(truth, shifts, found.stride)  # [B, N, window * window]
+    entropy = -(wanted * found.logits.log_softmax(2)).sum(2) * visible_cells(found, H, hidden)
     miss = (found.offsets - truth).abs().sum(2).clamp(max=64)  # pixels
-    return (entropy * visible + miss * (-found.log_scales).exp() / 2 + found.log_scales).mean()
+    return (entropy + miss * (-found.log_scales).exp() / 2 + found.log_scales).mean()
 
 
 # ---- The optimiser of both
@@ -423,42 +427,44 @@ def calibrate(model: nn.Module, train_set: Any, cfg: Config, device: torch.devic
 def read_item(pair: data.Pair, cfg: Config, facts: dict) -> tuple:
     """Two whole photos and their true H, or the one sample of a synthetic pair."""
     if pair.matrix:
-        assert isinstance(pair.first, Path) and pair.second
-        return data.read_image(pair.first), data.read_image(pair.second), data.read_matrix(pair.matrix)
-    return (data.draw_pair(pair, cfg, np.random.default_rng(pair.seed), real=False),)  # the same pairs in every run
+        return data.read_whole_pair(pair)
+    return (draw_pair(pair, cfg, np.random.default_rng(pair.seed), real=False),)  # the same pairs in every run
 
 
 def score(
-    model: nn.Module, pair: data.Pair, index: int, cfg: Config, device: torch.device, loaded: tuple | None = None
+    model: nn.Module, pair: data.Pair, index: int, cfg: Config, device: torch.device, loaded: tuple
 ) -> tuple[dict, list]:
     """The scores of one validation item, and its row of the preview."""
-    loaded = loaded or read_item(pair._replace(seed=index), cfg, {})
-    if pair.matrix:
+    if pair.matrix:  # whole photos go through the search, as a user's do
+        from predict.views import warp_photo
+
         first, second, matrix = loaded
         truth = torch.tensor(matrix, device=device)[None]
-        H, _ = align(model, first, second, cfg, device)
+        H = models.constant(register(model, cfg, first, second).H[None], truth)
         bottom, right = np.subtract(first.shape[:2], 1)  # HPatches scores the corner pixels
         corners = models.constant([[[0, 0], [right, 0], [right, bottom], [0, bottom]]], truth)
+        warps = [warp_photo(first, answer, second.shape[:2]) for answer in (H, truth)]
     else:
         (sample,) = loaded
         batch = {key: torch.tensor(value[None], device=device) for key, value in sample.items()}
         fixed, window, truth = synthesize(batch, cfg)
-        moving = middle(window, cfg)
-        first = models.to_image(fixed)
-        second = models.to_image(moving)
+        moving = middle(window, cfg.rho)
         H = model(fixed, moving)[-1].H
         corners = models.corners_of(fixed)
+        first = models.to_image(fixed)
+        second = models.to_image(moving)
+        backwards = torch.linalg.inv_ex(torch.cat([H, truth])).inverse
+        warps = [models.to_image(warped) for warped in models.warp(fixed, backwards, fixed.shape[2:]).split(1)]
 
-    mace = models.corner_errors(H, truth, corners).nan_to_num(WORST, WORST).item()
-    baseline = models.corner_errors(torch.eye(3).to(H)[None], truth, corners).nan_to_num(WORST, WORST).item()
+    mace = corner_errors(H, truth, corners).nan_to_num(WORST, WORST).item()
+    baseline = corner_errors(torch.eye(3).to(H)[None], truth, corners).nan_to_num(WORST, WORST).item()
     misses = models.project(H, corners) - models.project(truth, corners)
     val_loss = misses.abs().mean().nan_to_num(WORST, WORST).item() if H.isfinite().all() else math.nan
-    warped, overlay = models.pictures_of(first, second, H)
-    _, true_overlay = models.pictures_of(first, second, truth)
+    overlay, true_overlay = (data.overlay_of(warped, second) for warped in warps)
     if cfg.mode == "eval" and cfg.output:
         data.write_image(Path(cfg.output, f"{pair.name}_overlay.png"), overlay)
     row = {"mace": mace, "baseline_mace": baseline, "val_loss": val_loss}
-    return row, [first, second, warped, overlay, true_overlay]
+    return row, [first, second, warps[0], overlay, true_overlay]
 
 
 def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
@@ -470,16 +476,6 @@ def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
 
 # ---- Predict
 
-OK = models.SEARCH.plausible  # the confidence from which an answer is `ok`
-HOPELESS = models.SEARCH.hopeless  # below this one, H is the identity
-
-
-def align(
-    model: nn.Module, first: np.ndarray, second: np.ndarray, cfg: Config, device: torch.device
-) -> tuple[Tensor, float]:
-    """H [1, 3, 3] from the pixels of `first` to those of `second`, at their own sizes, and a confidence in 0..1."""
-    return models.align_photos(model, first, second, cfg.size, device, cfg.quick)
-
 
 class Alignment(NamedTuple):
     H: np.ndarray  # [3, 3] from pixel (x, y, 1) of the image to the target, as in OpenCV
@@ -490,11 +486,13 @@ class Alignment(NamedTuple):
 @torch.no_grad()
 def register(model: nn.Module, cfg: Config, image: np.ndarray, target: np.ndarray) -> Alignment:
     """Align two uint8 RGB arrays [height, width, 3], each of any size."""
+    from predict.search import PLAUSIBLE, align_photos
+
     for array in (image, target):
         if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3:
             raise UserError(f"register needs uint8 arrays [height, width, 3], not {array.dtype} {list(array.shape)}")
-    H, confidence = align(model, image, target, cfg, next(model.parameters()).device)
-    return Alignment(H[0].cpu().numpy(), confidence, confidence >= OK)
+    H, confidence = align_photos(model, image, target, cfg.size, cfg.quick)
+    return Alignment(H[0].cpu().numpy(), confidence, confidence >= PLAUSIBLE)
 
 
 def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) -> None:

@@ -1,5 +1,4 @@
 # The matcher with the biHomE loss and no labels. Use with --data=FOLDER.
-model = "matcher"
 loss = "bihome"
 mu = 0.001
 size = 96

@@ -2,7 +2,6 @@
 # Its claim: --loss=photometric --model=detone, and --loss=triplet --mu=0.0004, suffer more from the distortion.
 model = "zhang"
 loss = "bihome"
-batch_stats = True
 distortion = 32  # 0 is S-COCO
 clip = False
 normalize = False

@@ -1,6 +1,7 @@
-"""Joining a folder of tiles, scans or maps on one plane."""
+"""Joining photos on one plane: a pair on its canvas, or a folder of tiles, scans or maps."""
 
 import itertools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from configurator import UserError
 from data import attempt
+from models import equations, project
 from predict.jobs import Job, list_inputs, prepare_outputs, report_bad_files
+from predict.views import GRID, Pyramid, area_scales, draw_in_pieces, grid_over, shared_points, view_at
 from toolbox.files import BadFile, write_json
-from toolbox.geometry import Pyramid, draw_in_pieces, equations, project, shared_points, view_at
 from toolbox.images import read_alpha, read_image, write_image
-from toolbox.messages import counted, is_first_rank, progress, say, some, warn_once
+from toolbox.messages import counted, progress, say, some, warn_once
 from toolbox.tensors import constant, pixel_grid
 
 CANVAS_PIXELS = 50_000_000
@@ -40,31 +42,62 @@ def with_alpha(image: np.ndarray, path: Path) -> np.ndarray:
     return image if alpha is None else np.dstack([image, alpha])
 
 
-def blend(photos: list[Pyramid], to_photos: list[Tensor], shift: Tensor, size: tuple[int, int]) -> Tensor:
-    """RGBA [1, 4, height, width]: the photos' mean, in which each fades towards its own edges."""
+def _blend(layers: list[tuple[Pyramid, Tensor]], shift: Tensor, size: tuple[int, int]) -> Tensor:
+    """RGBA [1, 4, height, width]: the mean of photos, each seen through its matrix and faded towards its own edges."""
     pixels = pixel_grid(*size, shift).view(1, -1, 2)
-    colours = []
-    opacities = []
-    weights = []
-    for photo, to_photo in zip(photos, to_photos):
+    colours = torch.zeros(1, 3, *size, device=shift.device)
+    weights = torch.zeros_like(colours[:, :1])
+    alpha = torch.zeros_like(weights)
+    for photo, to_photo in layers:
         layer = photo.look(to_photo @ shift, size)
         extent = constant(photo.size[::-1], shift)
         places = (project(to_photo @ shift, pixels) + 0.5) / extent  # 0..1 in the photo
         from_edge = torch.minimum(places, 1 - places).amin(2).clamp(min=0)
         from_edge = from_edge.view(1, 1, *size).float()
         opacity = (from_edge > 0) * (layer[:, 3:] if layer.shape[1] == 4 else 1.0)
-        colours.append(layer[:, :3])
-        opacities.append(opacity)
-        weights.append(from_edge * opacity)
-    weight = torch.stack(weights)
-    colour = (torch.stack(colours) * weight).sum(0) / weight.sum(0).clamp(min=1e-12)
-    return torch.cat([colour, torch.stack(opacities).amax(0)], 1)
+        weight = from_edge * opacity
+        colours += weight * layer[:, :3]
+        weights += weight
+        alpha = alpha.maximum(opacity)
+    return torch.cat([colours / weights.clamp(min=1e-12), alpha], 1)
 
 
-def _outline(H: Tensor, photo: Pyramid) -> Tensor:
-    """[4, 2]: where H sends the photo's outer corners."""
+def _corners(photo: Pyramid, like: Tensor) -> Tensor:
+    """[1, 4, 2]: the photo's outer corners."""
     height, width = photo.size
-    return project(H, constant([[[0, 0], [width, 0], [width, height], [0, height]]], H) - 0.5)[0]
+    return constant([[[0, 0], [width, 0], [width, height], [0, height]]], like) - 0.5
+
+
+def _footprint(photo: Pyramid, H: Tensor) -> Tensor:
+    """[N, 2]: where H sends points from all over the photo, without those beyond the horizon."""
+    points = torch.cat([_corners(photo, H), grid_over(photo.size, H.device)], 1)
+    return project(H, points)[0, area_scales(H, points[0]) > 0]
+
+
+def draw_mosaic(photos: list[Pyramid], to_plane: list[Tensor], margin: float = math.inf) -> tuple[np.ndarray, Tensor]:
+    """An RGBA picture of the first photo's plane, up to `margin` of its sizes around it; and the matrix to that."""
+    footprints = [_footprint(photo, H) for photo, H in zip(photos, to_plane)]
+    low, high = (torch.cat(footprints) + 0.5).round().aminmax(dim=0)
+    extent = constant(photos[0].size[::-1], low)
+    if (low < -margin * extent).any() or (high > (margin + 1) * extent).any():
+        warn_once(f"a canvas is cut off at {margin} times the target's size beyond each of its sides")
+    low = torch.maximum(low, -margin * extent)
+    high = torch.minimum(high, (margin + 1) * extent)
+    pixel = max(((high - low).prod().item() / CANVAS_PIXELS) ** 0.5, 1)  # in those of the plane
+    if pixel > 1:
+        warn_once(f"a canvas is scaled down to {CANVAS_PIXELS // 10**6} megapixels")
+    view = view_at(low[None] - 0.5, pixel)  # from the picture to the plane
+
+    def piece(shift: Tensor, size: tuple[int, int]) -> Tensor:
+        start, end = project(view @ shift, constant([[[-1, -1], size[::-1]]], view))[0]
+        layers = []
+        for photo, H, points in zip(photos, to_plane, footprints):
+            if (points > start).any(0).all() and (points < end).any(0).all():  # most of a large mosaic lies elsewhere
+                layers.append((photo, H.inverse() @ view))
+        return _blend(layers, shift, size)
+
+    width, height = ((high - low) / pixel).int().tolist()
+    return draw_in_pieces(piece, np.empty((height, width, 4), np.uint8), view), view.inverse()
 
 
 def _find_seams(register: Callable, photos: dict[str, Pyramid]) -> tuple[dict[str, Tensor], list[_Seam]]:
@@ -79,7 +112,7 @@ def _find_seams(register: Callable, photos: dict[str, Pyramid]) -> tuple[dict[st
         sizes = (photos[first].size, photos[second].size)
         if second in group:  # both are placed, so most such pairs are known to lie apart
             expected = shared_points(group[second].inverse() @ group[first], *sizes)
-            if len(expected) < 0.04 * 64**2:
+            if len(expected) < 0.04 * GRID**2:
                 continue
         found = register(photos[first].image[..., :3], photos[second].image[..., :3])
         H = constant(found.H[None], identity)
@@ -135,7 +168,7 @@ def _place(register: Callable, photos: dict[str, Pyramid]) -> tuple[dict[str, Te
     rough, seams = _find_seams(register, photos)
     if not seams:
         raise UserError("no two of these photos were found to overlap; a pair at another zoom or tilt needs --target")
-    centres = torch.stack([_outline(H, photos[name]).mean(0) for name, H in rough.items()])
+    centres = torch.stack([project(H, _corners(photos[name], H))[0].mean(0) for name, H in rough.items()])
     remoteness = torch.cdist(centres, centres).sum(1)
     order = [list(rough)[i] for i in remoteness.argsort(stable=True)]  # the middle one first
     rough = {name: rough[order[0]].inverse() @ rough[name] for name in order}
@@ -149,35 +182,14 @@ def _place(register: Callable, photos: dict[str, Pyramid]) -> tuple[dict[str, Te
     if gap > 2:
         warn_once(f"the seams stay {gap:.1f} pixels apart on average: these photos do not lie on one plane")
     for name, H in matrices.items():
-        longest = _outline(H, photos[name]).diff(dim=0).abs().max()
+        longest = project(H, _corners(photos[name], H)).diff(dim=1).abs().max()
         if not longest < _REACH * max(photos[name].size):
             raise UserError(f"{name}: too far round to lie on one plane with {order[0]}; use a panorama stitcher")
     return matrices, seams
 
 
-def _draw(photos: dict[str, Pyramid], matrices: dict[str, Tensor]) -> tuple[np.ndarray, Tensor]:
-    """An RGBA picture of the plane, and the matrix from the plane to it."""
-    corners = torch.cat([_outline(H, photos[name]) for name, H in matrices.items()])
-    low, high = (corners + 0.5).round().aminmax(dim=0)
-    pixel = max(((high - low).prod().item() / CANVAS_PIXELS) ** 0.5, 1)
-    if pixel > 1:
-        warn_once(f"the mosaic is scaled down to {CANVAS_PIXELS // 10**6} megapixels")
-    to_plane = view_at(low[None] - 0.5, pixel)
-    outlines = project(to_plane.inverse(), corners[None]).view(-1, 4, 2)
-
-    def piece(shift: Tensor, size: tuple[int, int]) -> Tensor:
-        start = shift[0, :2, 2]
-        shows = (outlines.amax(1) > start - 1) & (outlines.amin(1) < start + max(size))
-        names = list(itertools.compress(matrices, shows.all(1))) or list(matrices)[:1]
-        return blend(
-            [photos[name] for name in names], [matrices[name].inverse() @ to_plane for name in names], shift, size
-        )
-
-    width, height = ((high - low) / pixel).int().tolist()
-    return draw_in_pieces(piece, np.empty((height, width, 4), np.uint8), to_plane), to_plane.inverse()
-
-
-def _join(register: Callable, device: torch.device, source: str, output: str) -> None:
+def write_mosaic(register: Callable, device: torch.device, source: str, output: str) -> None:
+    """Write mosaic.png, and each photo's matrix to it. register(image, target) gives the script's Alignment."""
     paths = list_inputs(source, "input")
     if len(paths) < 2:
         raise UserError(f"{source}: a mosaic needs a folder of two or more photos; to align one, give --target")
@@ -191,7 +203,7 @@ def _join(register: Callable, device: torch.device, source: str, output: str) ->
         report_bad_files(images)
 
     matrices, seams = _place(register, photos)
-    canvas, to_canvas = _draw(photos, matrices)
+    canvas, to_canvas = draw_mosaic([photos[name] for name in matrices], list(matrices.values()))
     write_image(picture, canvas, like=paths[next(iter(matrices))])
     for name in photos:
         is_placed = name in matrices
@@ -203,9 +215,3 @@ def _join(register: Callable, device: torch.device, source: str, output: str) ->
     if left_out := [paths[name].name for name in photos if name not in matrices]:
         say(f'{len(left_out)} left out, as no overlap with those was found ("ok": false): {some(left_out, 20)}')
     report_bad_files(images)
-
-
-def write_mosaic(register: Callable, device: torch.device, source: str, output: str) -> None:
-    """Write mosaic.png, and each photo's matrix to it. register(image, target) gives the script's Alignment."""
-    if is_first_rank():
-        _join(register, device, source, output)

@@ -21,7 +21,7 @@ import torch
 
 import data
 from data import STOP_SIGNALS
-from toolbox.alignment import SEARCH
+from predict import search
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = sorted(path.stem for path in ROOT.glob("train_*.py"))
@@ -173,7 +173,7 @@ class Script:
 
     def predict(self, images, *args):
         flags = ["--mode=predict", f"--ckpt={self.checkpoint}", *self.predict_flags(images), *args]
-        with mock.patch.object(SEARCH, "stages", SEARCH.stages[:1] * 2):  # an untrained matcher would try every view
+        with mock.patch.object(search, "STAGES", search.STAGES[:1]):  # an untrained matcher would try every view
             return call(self.module, *flags)
 
     def edited(self, code, name="train_copy.py"):

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import configurator
 import models
-from toolbox.alignment import SEARCH
+from predict import search
 
 aten = torch.ops.aten
 CUDA = torch.device("cuda", 0)
@@ -144,7 +144,7 @@ def waits_in_a_step(script, flags, predict_flags):
 if __name__ == "__main__":
     pretend()
     models.load_pretrained = lambda *_, **__: None  # random weights will do, and need no download
-    SEARCH.stages = SEARCH.stages[:1] * 2  # an untrained matcher would try every view
+    search.STAGES = search.STAGES[:1]  # an untrained matcher would try every view
     with PretendCuda():
         check_the_pretence()
     script = importlib.import_module(sys.argv[1])

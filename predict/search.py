@@ -1,65 +1,50 @@
 """The search that aligns two whole photos with a matcher of patches: link, propose, grow, polish.
 
 The features bear a turn of 25 degrees, a zoom of 1.4 and a tilt of 2, so the search looks at one photo in views that
-lie twice that far apart, and compares every cell of each with every cell of the other photo.
+lie twice that turn and zoom apart, and compares every cell of each with every cell of the other photo.
 """
 
 import functools
 import heapq
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolbox.detail import (
-    best_shifts,
-    detail_agreement,
-    enlarged_points,
-    even_contrast,
-    shows_detail,
-    side_of,
-    whole_cells,
-)
-from toolbox.geometry import (
-    Pyramid,
-    area_scales,
-    cell_centres,
-    corners_of,
-    equations,
-    fit_homography,
-    is_tame,
-    project,
-    shared_points,
-    stretch,
-    view_at,
-    viewpoint,
-    warp,
-    within,
-)
+import models
+from data import turn_by
+from models import Matcher, fit_homography, project, within
+from predict import views
+from predict.views import Pyramid, shared_points, side_of, stretch, view_at, whole_cells
 from toolbox.tensors import constant, pixel_grid
 
-
-@runtime_checkable
-class Matcher(Protocol):
-    """What the search asks of a network. models.Matcher says what each gives."""
-
-    def encode(self, image: Tensor, *strides: int) -> dict[int, Tensor]: ...
-
-    def compare(self, fixed: Tensor, moving: Tensor, start: Tensor, limits: Sequence[int], stride: int) -> Any: ...
-
-    def __call__(self, fixed: Tensor, moving: Tensor) -> Any: ...
-
-
-class View(NamedTuple):
-    side: int  # pixels: the root of the photo's area in this view
-    turn: int = 0  # degrees
-    tilt: float = 1.0  # how many times longer one direction becomes than the other
-    direction: int = 0  # degrees: that direction
+TURNS = range(0, 360, 45)  # degrees
+# One photo's side and turns, the other's sides, and whether the photos also swap. A side is the root of a photo's area
+# in a view, in pixels. Cheapest first.
+STAGES = [
+    (224, TURNS[:1], [224], False),  # panoramas, bursts
+    (224, TURNS[1:], [224], False),  # any turn
+    (448, TURNS, [448], False),  # an object that is small in both, or a narrow overlap
+    (128, TURNS, [224, 448, 800], True),  # zooms of 2 to 6, and one photo as a small part of the other
+    (448, TURNS, [800], True),  # a zoom of 2 on nothing but fine detail, such as writing
+]
+PLAUSIBLE = 0.3  # the confidence from which a guess counts as a match, and an answer is `ok`
+UNPROVEN = 0.9 * PLAUSIBLE  # that of an answer which fits, but may still be wrong
+HOPELESS = 0.15  # below this confidence, the identity is returned
+DOUBTFUL = 1.5  # pixels: an answer with a larger expected error is not plausible
+FEWEST = 8  # matches from which a homography is fitted
+MANY_LINKS = 50  # more than chance gives, so worth a second try
+CHECKED_SIDE = 160  # pixels: the view on which a guess is grown and judged
+FINE_SIDE = 400  # pixels: the view for that second try, and for correlating pixels
+WHOLE_SIDE = 256  # pixels: the view on which polishing begins; finer ones are tiles
+TILE = 144  # pixels
+BOX = 12  # pixels: the squares of a tile that each give one match
+ALIKE = 1 / 3  # a smaller share of the boxes may look alike by chance, as between modalities
 
 
 class Cells(NamedTuple):
@@ -95,70 +80,29 @@ class Evidence(NamedTuple):
     precision: Tensor  # [N, 2, 2]: the inverse of each match's covariance, in the near photo
 
 
-def turned(side: int) -> list[View]:
-    return [View(side, turn) for turn in range(0, 360, 45)]
+def is_tame(H: Tensor, points: Tensor, limit: float) -> bool:
+    """Does H keep the area at each point within that factor, and unmirrored?"""
+    scales = views.area_scales(H, points)
+    return bool(((scales > 1 / limit) & (scales < limit)).all())
 
 
-def tilted(side: int) -> list[View]:
-    return [View(side, turn, 3.0, direction) for turn in range(0, 360, 45) for direction in range(0, 180, 30)]
+# ---- Link and propose
 
 
-def _slanted(side: int, tilt: float, directions: Iterable[int], turns: Sequence[int] = (0,)) -> list[View]:
-    """Tilts as an upright camera gives them: each direction comes to lie along the nearest side of its view."""
-    to_sides = {direction: 90 * round(direction / 90) - direction for direction in directions}
-    return [View(side, to_side + turn, tilt, direction) for direction, to_side in to_sides.items() for turn in turns]
-
-
-@dataclass
-class SearchSettings:
-    # Views of one photo, views of the other (or their sides), and whether the photos also swap. Cheapest first.
-    stages: Sequence[tuple[list[View], Sequence[View | int], bool]] = (
-        ([View(224)], [224], False),  # panoramas, bursts
-        (turned(224)[1:], [224], False),  # any turn
-        (turned(448), [448], False),  # an object that is small in both, or a narrow overlap
-        (turned(128), [224, 448, 800], True),  # zooms of 2 to 6, and one photo as a small part of the other
-        (turned(448), [800], True),  # a zoom of 2 on nothing but fine detail, such as writing
-        # Walls and floors at a steep angle, with zooms; then a lesser tilt at any turn.
-        (_slanted(288, 3, range(0, 180, 30)) + _slanted(288, 7, (0, 18, 72, 90, 108, 162)), [224, 448, 800], True),
-        (_slanted(160, 3.3, range(0, 180, 30), (0, 90, 180, 270)), turned(224)[:2] + turned(448)[:2], True),
-    )
-    most_links: int = 400  # between two views
-    fewest: int = 8  # matches from which a homography is fitted
-    checked_side: int = 160  # pixels: the view on which a guess is grown and judged
-    fine_side: int = 400  # pixels: the view for a second try, and for correlating pixels
-    many_links: int = 50  # more than chance gives, so worth that second try
-    whole_side: int = 256  # pixels: the view on which polishing begins; finer ones are tiles
-    tile: int = 144  # pixels
-    box: int = 12  # pixels: the squares of a tile that each give one match
-    tiles: int = 12  # at each scale
-    finer: float = 3.5  # from one scale of tiles to the next
-    alike: float = 1 / 3  # a smaller share of the boxes may look alike by chance, as between modalities
-    doubtful: float = 1.5  # pixels: an answer with a larger expected error is not plausible
-    rival: float = 0.8  # nor is one when another correlates this share as well
-    plausible: float = 0.3  # the confidence from which a guess counts as a match
-    hopeless: float = 0.15  # below this confidence, the identity is returned
-    blank: float = 0.5 / 255  # an image whose largest deviation is smaller shows nothing
-    sure: float = 0.2  # the search stops at a guess that this share of the whole overlap agrees with
-    least_overlap: float = 0.05  # if the overlap is this share of either photo
-
-
-SEARCH = SearchSettings()
-
-
-def cells_in_view(model: Matcher, photo: Pyramid, view: View) -> Cells:
+def cells_in_view(model: Matcher, photo: Pyramid, side: float, turn: int) -> Cells:
     """The features of the whole photo in one view, without the empty corners that a turn leaves."""
-    linear = viewpoint(view.turn, view.tilt, view.direction) * view.side / side_of(photo.size)  # photo to view
+    linear = turn_by(turn) * side / side_of(photo.size)  # photo to view
     extent = np.array(photo.size[::-1])
-    width, height = (whole_cells(length) for length in np.abs(linear) @ extent)
+    width, height = whole_cells(*np.abs(linear) @ extent)
     to_view = np.eye(3)
     to_view[:2, :2] = linear
     to_view[:2, 2] = (np.array([width, height]) - 1) / 2 - linear @ (extent - 1) / 2  # middle to middle
     to_photo = torch.tensor(np.linalg.inv(to_view)[None], device=photo.device)
 
     image = photo.look(to_photo, (height, width))
-    maps = model.encode(even_contrast(image), 8)[8]
-    points = cell_centres(maps, 8)
-    shown = within(project(to_photo, points), photo.size)[0] & shows_detail(image, 8)[0]
+    maps = model.encode(models.even_contrast(image), 8)[8]
+    points = models.cell_centres(maps, 8)
+    shown = within(project(to_photo, points), photo.size)[0] & views.shows_detail(image, 8)[0]
     shown[len(shown) // 2] = True  # never none, even of a photo one pixel wide
     features = maps[0].flatten(1).T[shown]
     features = F.normalize(features - features.mean(0), dim=1)
@@ -193,7 +137,7 @@ def link(near: Cells, far: Cells) -> Links:
     best = torch.cat(bests)
     partner = torch.cat(partners)
     mutual = (best == far_best[partner]).nonzero()[:, 0]
-    kept = mutual[best[mutual].argsort(descending=True)[: SEARCH.most_links]]
+    kept = mutual[best[mutual].argsort(descending=True)[:400]]  # all pairs of them are compared below
     points = near.points[kept]
     moved = far.points[partner[kept]]
 
@@ -222,33 +166,32 @@ def propose(links: Links) -> Guess | None:
     winner = inliers.sum(1).argmax()
     H = H[winner][None]
     support = links.points[inliers[winner]]
-    if len(support) < SEARCH.fewest or not is_tame(H, support, 8):
+    if len(support) < FEWEST or not is_tame(H, support, 8):
         return None
     to_near = links.near.to_photo
     return Guess(links.far.to_photo @ H @ to_near.inverse(), project(to_near, support[None])[0])
 
 
-def guesses_by_stage(model: Matcher, first: Pyramid, second: Pyramid, keep: int) -> Iterator[list[Guess]]:
-    """For each stage of the search, the `keep` guesses from `first` to `second` that most links support."""
+def guesses_by_stage(model: Matcher, first: Pyramid, second: Pyramid) -> Iterator[list[Guess]]:
+    """For each of the STAGES, the two guesses from `first` to `second` that most links support."""
 
     @functools.cache
-    def cells(photo: Pyramid, view: View) -> Cells:
-        if getattr(model, "TURNS", False) and view.turn + view.direction >= 90:
-            return _turn_cells(cells(photo, view._replace(turn=view.turn - 90)))
-        return cells_in_view(model, photo, view)
+    def cells(photo: Pyramid, side: int, turn: int) -> Cells:
+        if model.TURNS and turn >= 90:
+            return _turn_cells(cells(photo, side, turn - 90))
+        return cells_in_view(model, photo, side, turn)
 
     def promise(pair: tuple[Pyramid, Cells, Cells]) -> int:
         return int(link(_thinned(pair[1]), pair[2]).clusters[0].sum())
 
-    for views, sides, both_ways in SEARCH.stages:
-        others = [side if isinstance(side, View) else View(side) for side in sides]
+    for side, turns, far_sides, both_ways in STAGES:
         pairs = []
         for near, far in [(first, second), (second, first)] if both_ways else [(first, second)]:
-            largest = max(2 * side_of(far.size), SEARCH.whole_side)  # more shows no more
-            useful = [other for other in others if other.side <= largest]
-            pairs += [(near, cells(near, view), cells(far, other)) for view in views for other in useful]
-        if len(pairs) > keep + 1:
-            pairs = heapq.nlargest(max(keep + 1, len(pairs) // 16), pairs, key=promise)
+            for turn, far_side in itertools.product(turns, far_sides):
+                if far_side <= max(2 * side_of(far.size), WHOLE_SIDE):  # more shows no more
+                    pairs.append((near, cells(near, side, turn), cells(far, far_side, 0)))
+        if len(pairs) > 3:
+            pairs = heapq.nlargest(3, pairs, key=promise)
         guesses = []
         for near, near_cells, far_cells in pairs:
             guess = propose(link(near_cells, far_cells))
@@ -256,23 +199,46 @@ def guesses_by_stage(model: Matcher, first: Pyramid, second: Pyramid, keep: int)
                 guesses.append(guess)
             elif guess:
                 guesses.append(Guess(guess.H.inverse(), project(guess.H, guess.support[None])[0]))
-        yield heapq.nlargest(keep, guesses, key=lambda guess: len(guess.support))
+        yield heapq.nlargest(2, guesses, key=lambda guess: len(guess.support))
 
 
-def _shifted_frames(near: Pyramid, far: Pyramid) -> Iterator[Guess]:
-    """Guesses that need no distinctive cell, only photos that differ by a shift: tiles, scans, stars."""
-    identity = torch.eye(3, dtype=torch.float64, device=near.device)[None]
-    _, shifts = best_shifts(near, far, identity, np.maximum(near.size, far.size).tolist(), SEARCH.fine_side)
+def match_frames(model: nn.Module, near: Pyramid, far: Pyramid, size: int) -> Guess:
+    """What any estimator makes of the two whole frames, each squeezed into one patch.
+
+    The confidence is how well their details then correlate.
+    """
+    to_near = stretch((size, size), near.size, near.device)
+    to_far = stretch((size, size), far.size, far.device)
+    fixed = near.look(to_near, (size, size))
+    moving = far.look(to_far, (size, size))
+    H = model(fixed, moving)[-1].H
+    greys = models.standard_grey(torch.cat([fixed, models.warp(moving, H, (size, size), "border")]))
+    details = greys - F.avg_pool2d(greys, 15, stride=1, padding=7, count_include_pad=False)
+    confidence = F.cosine_similarity(*details.flatten(1), dim=0).item()
+    corners = models.corners_of(fixed)
+    if not is_tame(H, corners[0], math.inf):  # the horizon crosses the image
+        confidence = 0.0
+    return Guess(to_far @ H @ to_near.inverse(), project(to_near, corners)[0], confidence)
+
+
+def all_guesses(model: Matcher, first: Pyramid, second: Pyramid, size: int, quick: bool) -> Iterator[Guess]:
+    stages = guesses_by_stage(model, first, second)
+    for guesses in itertools.islice(stages, 2):  # upright, and turned
+        yield from guesses
+
+    # Guesses that need no distinctive cell, only photos that differ by a shift: tiles, scans, stars.
+    identity = torch.eye(3, dtype=torch.float64, device=first.device)[None]
+    _, shifts = views.best_shifts(first, second, identity, np.maximum(first.size, second.size).tolist(), FINE_SIDE)
     for _, H in shifts:
-        overlap = shared_points(H, near.size, far.size)
-        if len(overlap) >= SEARCH.many_links:
+        overlap = shared_points(H, first.size, second.size)
+        if len(overlap) >= MANY_LINKS:
             yield Guess(H, overlap)
+    if not quick:
+        yield match_frames(model, first, second, size)  # needs none either, only frames that are nearly alike
+        yield from itertools.chain.from_iterable(stages)
 
 
-def _rival(H: Tensor, near: Pyramid, far: Pyramid) -> Tensor | None:
-    """Another answer that fits about as well as H, or better: the next row of a form, or the next tile of a floor."""
-    own, shifts = best_shifts(near, far, H, near.size, SEARCH.fine_side)
-    return next((other for score, other in shifts if score > SEARCH.rival * own), None)
+# ---- Grow
 
 
 def view_around(support: Tensor, size: Sequence[int], side: int) -> tuple[Tensor, tuple[int, int]]:
@@ -283,25 +249,8 @@ def view_around(support: Tensor, size: Sequence[int], side: int) -> tuple[Tensor
     high = torch.minimum(high + margin, constant(size[::-1], high) - 0.5)
     extent = (high - low).clamp(min=1)
     lengths = extent.tolist()
-    width, height = (whole_cells(length * side / side_of(lengths)) for length in lengths)
+    width, height = whole_cells(*(length * side / side_of(lengths) for length in lengths))
     return view_at(low[None], extent / constant([width, height], extent)), (height, width)
-
-
-def tile_views(support: Tensor, pixel: float, size: Sequence[int]) -> Tensor:
-    """Tiles that spread evenly over the supporting points: k-means, started from points that lie far apart."""
-    span = SEARCH.tile * pixel
-    centres = support[:1]
-    while len(centres) < SEARCH.tiles:
-        gap, farthest = torch.cdist(support, centres, p=math.inf).amin(1).max(0)
-        if gap < span / 2:
-            break
-        centres = torch.cat([centres, support[farthest][None]])
-    for _ in range(4):
-        members = F.one_hot(torch.cdist(support, centres).argmin(1), len(centres)).T.double()  # [T, N]
-        centres = members @ support / members.sum(1, keepdim=True).clamp(min=1)
-    last_corner = (constant(size[::-1], support) - span).clamp(min=0)
-    corners = torch.minimum((centres - span / 2).clamp(min=0), last_corner)
-    return view_at(corners.round() - 0.5, pixel)
 
 
 def fit_evidence(H: Tensor, evidence: Evidence, size: int, anchors: Evidence | None = None) -> Tensor:
@@ -309,7 +258,7 @@ def fit_evidence(H: Tensor, evidence: Evidence, size: int, anchors: Evidence | N
 
     `anchors` hold H in place at their points, which tells wherever the evidence says little.
     """
-    if len(evidence.points) < SEARCH.fewest:
+    if len(evidence.points) < FEWEST:
         return H
     points = evidence.points
     moved = project(torch.linalg.inv_ex(H).inverse, evidence.targets[None])[0]
@@ -334,11 +283,11 @@ def match_cells(
     """One round of the matcher in a view of `near`. Also gives which of the matches [N] are the ones that H gives."""
     start = H @ view
     images = torch.cat([near.look(view, size), far.look(start, size)])
-    fixed, moving = model.encode(even_contrast(images), stride)[stride].chunk(2)
+    fixed, moving = model.encode(models.even_contrast(images), stride)[stride].chunk(2)
     found = model.compare(fixed, moving, start, far.size, stride)
     back = model.compare(moving, fixed, start, far.size, stride)
     offsets = (found.offsets - back.offsets) / 2  # what pulls both ways alike, such as an edge of the view, cancels
-    seen = (found.inside > 0) & shows_detail(images, stride).all(0)
+    seen = (found.inside > 0) & views.shows_detail(images, stride).all(0)
     variance = view.det() * (2 * found.log_scales[seen]).exp()
     evidence = Evidence(
         points=project(view, found.cells)[seen],
@@ -349,17 +298,60 @@ def match_cells(
     return evidence, centred[seen]
 
 
+def grow(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int, strides: Sequence[int]) -> Guess:
+    """Match around a guess's support, refit it, and take the cells that agree as its support; once for each stride."""
+    for stride in strides:
+        view, size = view_around(guess.support, near.size, side)
+        cells, agrees = match_cells(model, near, far, guess.H, view, size, stride)
+        cell_area = stride**2 * view.det().item()  # in the near photo's pixels
+        agreeing = cells.points[agrees]
+        neighbours = torch.cdist(agreeing, agreeing) < 1.5 * cell_area**0.5
+        support = agreeing[neighbours.sum(1) >= 4]  # lone cells agree by chance
+        if len(support) < FEWEST:
+            return guess._replace(confidence=0.0, area=0.0)
+
+        # Chance makes small clumps, so support is weighed against the cells in its extent, or a third of the view.
+        from_middle = cells.points - support.mean(0)
+        spread = support.T.cov() + cell_area * torch.eye(2, device=support.device) / 12
+        in_extent = (from_middle @ spread.inverse() * from_middle).sum(1) < 2**2  # two standard deviations
+        cells_of_view = (min(side, CHECKED_SIDE) / stride) ** 2
+        confidence = len(support) / max(int(in_extent.sum()), len(support), cells_of_view / 3)
+        guess = Guess(fit_evidence(guess.H, cells, max(near.size)), support, confidence, len(support) * cell_area)
+        if confidence < HOPELESS / 2:
+            break
+    return guess
+
+
+# ---- Polish
+
+
+def tile_views(support: Tensor, pixel: float, size: Sequence[int]) -> Tensor:
+    """Up to 12 tiles that spread evenly over the supporting points: k-means, started from points that lie far apart."""
+    span = TILE * pixel
+    centres = support[:1]
+    while len(centres) < 12:
+        gap, farthest = torch.cdist(support, centres, p=math.inf).amin(1).max(0)
+        if gap < span / 2:
+            break
+        centres = torch.cat([centres, support[farthest][None]])
+    for _ in range(4):
+        members = F.one_hot(torch.cdist(support, centres).argmin(1), len(centres)).T.double()  # [T, N]
+        centres = members @ support / members.sum(1, keepdim=True).clamp(min=1)
+    last_corner = (constant(size[::-1], support) - span).clamp(min=0)
+    corners = torch.minimum((centres - span / 2).clamp(min=0), last_corner)
+    return view_at(corners.round() - 0.5, pixel)
+
+
 def box_slopes(photo: Pyramid, tiles: Tensor) -> Tensor:
     """[T, boxes, 3, BOX * BOX]: the grey levels in each box and their slopes along x and y, free of gain and offset."""
-    rim = constant([[1, 0, -2], [0, 1, -2], [0, 0, 1]], tiles)  # the blur and the slopes each use up a pixel
-    grey = photo.look(tiles @ rim, (SEARCH.tile + 4, SEARCH.tile + 4)).mean(1)
+    rim = constant(models.zoom_and_shift(1, -2, -2), tiles)  # the blur and the slopes each use up a pixel
+    grey = photo.look(tiles @ rim, (TILE + 4, TILE + 4)).mean(1)
     grey = (grey[:, :-2] + 2 * grey[:, 1:-1] + grey[:, 2:]) / 4
     grey = (grey[..., :-2] + 2 * grey[..., 1:-1] + grey[..., 2:]) / 4
     along_x = (grey[:, 1:-1, 2:] - grey[:, 1:-1, :-2]) / 2
     along_y = (grey[:, 2:, 1:-1] - grey[:, :-2, 1:-1]) / 2
     planes = torch.stack([grey[:, 1:-1, 1:-1], along_x, along_y], 1)  # [T, 3, TILE, TILE]
-    side = SEARCH.box
-    boxes = planes.unfold(2, side, side).unfold(3, side, side)  # [T, 3, rows, columns, side, side]
+    boxes = planes.unfold(2, BOX, BOX).unfold(3, BOX, BOX)  # [T, 3, rows, columns, BOX, BOX]
     boxes = boxes.movedim(1, 3).flatten(4).flatten(1, 2)
     boxes = boxes - boxes.mean(3, keepdim=True)
     return boxes / (boxes[:, :, :1].square().mean(3, keepdim=True) + 1e-7).sqrt()
@@ -380,14 +372,14 @@ def match_boxes(fixed: Tensor, near: Pyramid, far: Pyramid, H: Tensor, tiles: Te
     spread = torch.linalg.inv_ex(structure).inverse
     shifts = spread @ pull  # [T, boxes, 2, 1] pixels
     explained = (shifts * pull).sum((2, 3))
-    unexplained = (difference.square().sum((2, 3)) - explained) / SEARCH.box**2  # 0 if alike, 2 if unrelated
+    unexplained = (difference.square().sum((2, 3)) - explained) / BOX**2  # 0 if alike, 2 if unrelated
     noise = 4 * unexplained[..., None, None]  # after the blur, four pixels count as one
     covariance = noise * spread + 0.03**2 * identity  # interpolation itself errs by that many pixels
 
-    across = SEARCH.tile // SEARCH.box
-    centres = (pixel_grid(across, across, H).view(1, -1, 2) + 0.5) * SEARCH.box - 0.5
+    across = TILE // BOX
+    centres = (pixel_grid(across, across, H).view(1, -1, 2) + 0.5) * BOX - 0.5
     shown = torch.minimum(fixed[:, :, 0].square().mean(2), moving[:, :, 0].square().mean(2)) > 0.9  # not blank
-    for corner in constant([[-1, -1], [1, -1], [1, 1], [-1, 1]], H) * SEARCH.box / 2:
+    for corner in constant([[-1, -1], [1, -1], [1, 1], [-1, 1]], H) * BOX / 2:
         shown &= within(project(tiles, centres + corner), near.size)
         shown &= within(project(starts, centres + corner), far.size)
     usable = shown & (unexplained < 0.5)
@@ -399,35 +391,13 @@ def match_boxes(fixed: Tensor, near: Pyramid, far: Pyramid, H: Tensor, tiles: Te
     return evidence, len(evidence.points) / max(int(shown.sum()), 1)
 
 
-def grow(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int, strides: Sequence[int]) -> Guess:
-    """Match around a guess's support, refit it, and take the cells that agree as its support; once for each stride."""
-    for stride in strides:
-        view, size = view_around(guess.support, near.size, side)
-        cells, agrees = match_cells(model, near, far, guess.H, view, size, stride)
-        cell_area = stride**2 * view.det().item()  # in the near photo's pixels
-        agreeing = cells.points[agrees]
-        neighbours = torch.cdist(agreeing, agreeing) < 1.5 * cell_area**0.5
-        support = agreeing[neighbours.sum(1) >= 4]  # lone cells agree by chance
-        if len(support) < SEARCH.fewest:
-            return guess._replace(confidence=0.0, area=0.0)
-
-        # Chance makes small clumps, so support is weighed against the cells in its extent, or a third of the view.
-        from_middle = cells.points - support.mean(0)
-        spread = support.T.cov() + cell_area * torch.eye(2, device=support.device) / 12
-        in_extent = (from_middle @ spread.inverse() * from_middle).sum(1) < 2**2  # two standard deviations
-        cells_of_view = (min(side, SEARCH.checked_side) / stride) ** 2
-        confidence = len(support) / max(int(in_extent.sum()), len(support), cells_of_view / 3)
-        guess = Guess(fit_evidence(guess.H, cells, max(near.size)), support, confidence, len(support) * cell_area)
-        if confidence < SEARCH.hopeless / 2:
-            break
-    return guess
-
-
 def expected_error(evidence: Sequence[Evidence], places: Tensor, size: int) -> float:
     """The largest standard deviation at places [N, 2] of a homography fitted to the evidence, in the near photo."""
     points, _, precision = (torch.cat(parts) for parts in zip(*evidence))
     x, y = (2 * torch.cat([points, places])[None] / size - 1).unbind(-1)
-    slopes = equations(x, y, x, y)[0].unflatten(1, (2, -1)).permute(2, 1, 0)  # [N, 2, 8]: of a point by each unknown
+    slopes = (
+        models.equations(x, y, x, y)[0].unflatten(1, (2, -1)).permute(2, 1, 0)
+    )  # [N, 2, 8]: of a point by each unknown
     known, asked = slopes.split([len(points), len(places)])
     information = (known.mT @ precision @ known).sum(0)  # [8, 8]
     variances = (asked @ torch.linalg.inv_ex(information).inverse * asked).sum((1, 2))
@@ -448,9 +418,10 @@ def polish(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int)
 
     coarsest = view.det().sqrt().item()  # all three in the near photo's pixels
     pixel = coarsest
-    finest = max(area_scales(H, guess.support).abs().median().item() ** -0.5, 1)
-    for _ in range(max(math.ceil(math.log(pixel / finest, SEARCH.finer)), 1)):
-        pixel = max(pixel / SEARCH.finer, finest)
+    finest = max(views.area_scales(H, guess.support).abs().median().item() ** -0.5, 1)
+    finer = 3.5  # from one scale of tiles to the next
+    for _ in range(max(math.ceil(math.log(pixel / finest, finer)), 1)):
+        pixel = max(pixel / finer, finest)
         tiles = tile_views(guess.support, pixel, near.size)
         fixed = box_slopes(near, tiles)
         for _ in range(3):
@@ -459,44 +430,32 @@ def polish(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int)
 
     overlap = torch.cat([shared_points(H, near.size, far.size), guess.support])
     error = expected_error([anchors, boxes], overlap, size) / finest
-    if alike < SEARCH.alike:  # these boxes claim a precision that they lack, so the cells must also suffice alone
+    if alike < ALIKE:  # these boxes claim a precision that they lack, so the cells must also suffice alone
         error = max(error, expected_error([anchors], overlap, size) / max(coarsest, finest))
     return H, error
 
 
-def match_frames(model: Matcher, near: Pyramid, far: Pyramid, size: int) -> Guess:
-    """What any estimator makes of the two whole frames, each squeezed into one patch."""
-    to_near = stretch((size, size), near.size, near.device)
-    to_far = stretch((size, size), far.size, far.device)
-    fixed = near.look(to_near, (size, size))
-    between_views = model(fixed, far.look(to_far, (size, size)))[-1].H
-    return Guess(to_far @ between_views @ to_near.inverse(), project(to_near, corners_of(fixed))[0])
+# ---- Choose among the guesses
 
 
-def all_guesses(model: Matcher, first: Pyramid, second: Pyramid, size: int, quick: bool = False) -> Iterator[Guess]:
-    stages = guesses_by_stage(model, first, second, keep=2)
-    yield from next(stages)  # upright
-    yield from next(stages)  # turned
-    yield from _shifted_frames(first, second)
-    if quick:
-        return
-    yield match_frames(model, first, second, size)  # needs no distinctive cell, only frames that are nearly alike
-    for guesses in stages:
-        yield from guesses
+def _rival(H: Tensor, near: Pyramid, far: Pyramid) -> Tensor | None:
+    """Another answer that fits about as well as H, or better: the next row of a form, or the next tile of a floor."""
+    own, shifts = views.best_shifts(near, far, H, near.size, FINE_SIDE)
+    return next((other for score, other in shifts if score > 0.8 * own), None)
 
 
 def merit(guess: Guess) -> tuple[float, float]:
     """Width counts, as one window of a house also matches the next. So does confidence, as chance can be wide too."""
-    return min(guess.confidence, SEARCH.plausible), guess.area * guess.confidence**3
+    return min(guess.confidence, PLAUSIBLE), guess.area * guess.confidence**3
 
 
 def is_sure(guess: Guess, near: Pyramid, far: Pyramid) -> bool:
     """Does the guess explain so much of the overlap that it claims, that no other need be tried?"""
     back = torch.linalg.inv_ex(guess.H).inverse
-    of_near = len(shared_points(guess.H, near.size, far.size)) / 64**2
-    of_far = len(shared_points(back, far.size, near.size)) / 64**2
-    is_explained = guess.area >= SEARCH.sure * of_near * math.prod(near.size)
-    return guess.confidence >= 2 * SEARCH.plausible and is_explained and max(of_near, of_far) >= SEARCH.least_overlap
+    of_near = len(shared_points(guess.H, near.size, far.size)) / views.GRID**2  # the overlap's share of each photo
+    of_far = len(shared_points(back, far.size, near.size)) / views.GRID**2
+    is_explained = guess.area >= 0.2 * of_near * math.prod(near.size)
+    return guess.confidence >= 2 * PLAUSIBLE and is_explained and max(of_near, of_far) >= 0.05
 
 
 def _finish(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int) -> tuple[Tensor, float]:
@@ -506,31 +465,29 @@ def _finish(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int
         fine = grow(model, near, far, guess, side, (4,))  # the fine cells fit better, and the coarse ones judge better
         H = fine.H
         guess = grow(model, near, far, guess._replace(H=H), side, (8,))._replace(H=H)
-        if guess.confidence < SEARCH.hopeless:
+        if guess.confidence < HOPELESS:
             return H, guess.confidence
-        if guess.area <= 1.05 * area and fine.confidence >= 2 * SEARCH.plausible:
+        if guess.area <= 1.05 * area and fine.confidence >= 2 * PLAUSIBLE:
             break
-    H, error = polish(model, near, far, guess, max(side, SEARCH.whole_side))
-    if SEARCH.doubtful / 3 < error < 10 * SEARCH.doubtful:  # few boxes look alike, so the network must look closer
-        H, error = polish(model, near, far, guess._replace(H=H), SEARCH.fine_side)
-    if error > SEARCH.doubtful:  # right where it is supported, but that leaves much of the overlap open
-        return H, min(guess.confidence, 0.9 * SEARCH.plausible)
+    H, error = polish(model, near, far, guess, max(side, WHOLE_SIDE))
+    if DOUBTFUL / 3 < error < 10 * DOUBTFUL:  # few boxes look alike, so the network must look closer
+        H, error = polish(model, near, far, guess._replace(H=H), FINE_SIDE)
+    if error > DOUBTFUL:  # right where it is supported, but that leaves much of the overlap open
+        return H, min(guess.confidence, UNPROVEN)
     return H, guess.confidence
 
 
-def match_photos(
-    model: Matcher, first: Pyramid, second: Pyramid, size: int, quick: bool = False
-) -> tuple[Tensor, float]:
+def match_photos(model: Matcher, first: Pyramid, second: Pyramid, size: int, quick: bool) -> tuple[Tensor, float]:
     """H [1, 3, 3] from the pixels of `first` to those of `second`, and a confidence in 0..1."""
     tried = []  # each grown guess, and the side of the view that it was grown on
     for guess in all_guesses(model, first, second, size, quick):
-        side = SEARCH.checked_side
+        side = CHECKED_SIDE
         grown = grow(model, first, second, guess, side, (8, 8))
-        has_many_links = len(guess.support) >= SEARCH.many_links
+        has_many_links = len(guess.support) >= MANY_LINKS
         if has_many_links and not is_sure(grown, first, second):  # on detail too fine for that view?
-            finer = grow(model, first, second, guess, SEARCH.fine_side, (8, 8))
-            if finer.confidence >= SEARCH.plausible and merit(finer) > merit(grown):
-                side = SEARCH.fine_side
+            finer = grow(model, first, second, guess, FINE_SIDE, (8, 8))
+            if finer.confidence >= PLAUSIBLE and merit(finer) > merit(grown):
+                side = FINE_SIDE
                 grown = finer
         if is_sure(grown, first, second):
             tried = [(grown, side)]
@@ -540,50 +497,44 @@ def match_photos(
         return stretch(first.size, second.size, first.device), 0.0
     best, side = max(tried, key=lambda entry: merit(entry[0]))
     H, confidence = _finish(model, first, second, best, side)
-    if confidence < SEARCH.plausible or (rival := _rival(H, first, second)) is None:
+    if confidence < PLAUSIBLE or (rival := _rival(H, first, second)) is None:
         return H, confidence
 
     rival, rivals_confidence = _finish(model, first, second, best._replace(H=rival), side)
-    if rivals_confidence < SEARCH.plausible:  # such as dust on the sensor
+    if rivals_confidence < PLAUSIBLE:  # such as dust on the sensor
         return H, confidence
     if _rival(rival, first, second) is None:  # it is clearly the better one
         return rival, rivals_confidence
-    return H, 0.9 * SEARCH.plausible
+    return H, UNPROVEN
 
 
 def align_photos(
-    model: nn.Module, first: np.ndarray, second: np.ndarray, side: int, device: torch.device, quick: bool = False
+    model: nn.Module, first: np.ndarray, second: np.ndarray, size: int, quick: bool
 ) -> tuple[Tensor, float]:
-    """H and a confidence from any estimator that was trained on patches of that side. The identity if nothing fits."""
+    """H and a confidence from any estimator that was trained on patches of that size. The identity if nothing fits."""
+    device = next(model.parameters()).device
     identity = torch.eye(3, dtype=torch.float64, device=device)[None]
-    size = (side, side)
     near = Pyramid(first, device)
     far = Pyramid(second, device)
-    to_near = stretch(size, near.size, device)
-    to_far = stretch(size, far.size, device)
-    fixed = near.look(to_near, size)
-    moving = far.look(to_far, size)
-    if any((view - view.mean((2, 3), keepdim=True)).abs().max() < SEARCH.blank for view in (fixed, moving)):
-        return identity, 0.0
+    for photo in (near, far):
+        frame = photo.look(stretch((size, size), photo.size, device), (size, size))
+        if (frame - frame.mean((2, 3), keepdim=True)).abs().max() < 0.5 / 255:  # it shows nothing
+            return identity, 0.0
 
     if isinstance(model, Matcher):
         confidence = 0.0
-        near_points = enlarged_points(near, SEARCH.fine_side)
-        far_points = near_points and enlarged_points(far, SEARCH.fine_side)
+        near_points = views.enlarged_points(near, FINE_SIDE)
+        far_points = near_points and views.enlarged_points(far, FINE_SIDE)
         if near_points and far_points:
-            H, confidence = match_photos(model, near_points, far_points, side, quick=True)
-        if confidence < SEARCH.plausible:
-            H, confidence = match_photos(model, near, far, side, quick)
-    else:  # a regressor sees one view of each, and is judged by how well their details then agree
-        between_views = model(fixed, moving)[-1].H
-        confidence = detail_agreement(fixed, warp(moving, between_views, size, "border"))
-        if not is_tame(between_views, corners_of(fixed)[0], math.inf):  # the horizon crosses the image
-            confidence = min(confidence, 0)
-        H = to_far @ between_views @ to_near.inverse()
-        if confidence >= SEARCH.plausible and _rival(H, near, far) is not None:
-            confidence = 0.9 * SEARCH.plausible
+            H, confidence = match_photos(model, near_points, far_points, size, quick=True)
+        if confidence < PLAUSIBLE:
+            H, confidence = match_photos(model, near, far, size, quick)
+    else:  # a regressor sees one view of each
+        H, _, confidence, _ = match_frames(model, near, far, size)
+        if confidence >= PLAUSIBLE and _rival(H, near, far) is not None:
+            confidence = UNPROVEN
 
     H = H / H[0, 2, 2]
-    if confidence >= SEARCH.hopeless and H.isfinite().all() and H.det() != 0:
+    if confidence >= HOPELESS and H.isfinite().all() and H.det() != 0:
         return H, confidence
-    return identity, min(confidence, SEARCH.hopeless) if confidence > 0 else 0.0
+    return identity, min(confidence, HOPELESS) if confidence > 0 else 0.0
