@@ -42,25 +42,11 @@ from typing import Any, NamedTuple, Protocol, TextIO
 import numpy as np
 import torch
 import torch.distributed as dist
+from toolbox.annotations import Entry, read_segment_list
 from torch.utils.data import DataLoader, default_collate
 
 import models
 from configurator import UserError, read_preset, read_text
-from toolbox.annotations import (
-    CITYSCAPES,
-    KITTI_360,
-    STREET_THINGS,
-    Entry,
-    outlined_categories,
-    panoptic_index,
-    read_coco_panoptic,
-    read_mask_label,
-    read_outlined_label,
-    read_plain_label,
-    read_segment_list,
-    read_street_label,
-    street_classes,
-)
 from toolbox.augment import corner_near_outline, draw_jitter, paste_objects, turn_at_random, vary_exposure
 from toolbox.backbones import frozen_dino
 from toolbox.cache import FOLDER_VARIABLE, recent, stored
@@ -101,6 +87,7 @@ from toolbox.images import (
     is_deep,
     levels_of,
     picture_row,
+    read_ids,
     read_image,
     read_mask,
     resize,
@@ -109,17 +96,27 @@ from toolbox.images import (
     write_image,
 )
 from toolbox.labels import (
+    holds_classes,
     list_photos,
-    nearest_layout_lacks,
+    look_up,
     pair_masks,
-    read_class_list,
+    read_instances,
     unread_labels,
-    with_background,
     without_labels,
 )
 from toolbox.messages import is_first_rank, progress, say, some, warn_of_kind, warn_on_rank_0, warn_once
 from toolbox.microscopy import is_colourless, looks_blank, read_specimen
-from toolbox.outlines import Outlined, find_outlined, list_objects, outline_pixels, read_outlines
+from toolbox.outlines import (
+    VOID_NAME,
+    Outlined,
+    find_outlined,
+    list_objects,
+    outline_pixels,
+    read_coco,
+    read_coco_panoptic,
+    read_outlines,
+    refusing,
+)
 from toolbox.quality import count_matches, panoptic_quality, say_outcome
 from toolbox.rig import (
     CURVE_POINTS,
@@ -160,7 +157,7 @@ from toolbox.surveys import (
     take_survey,
     whole_mask,
 )
-from toolbox.tables import UNITS_PER_METRE, read_fibre_record, read_table
+from toolbox.tables import UNITS_PER_METRE, class_name, read_class_list, read_fibre_record, read_table
 from toolbox.targets import relative_depths, student_targets, teacher_targets
 from toolbox.video import frame_stamps, is_video, video_piece
 
@@ -1553,81 +1550,171 @@ def crop_shot(
 # ---- Panoptic segmentation
 
 SCENE_SIZE = 224  # pixels across a built-in scene
+BACKGROUND_NAMES = ("background", "_background_", "__background__")
 
 
 class Scene(NamedTuple):
+    """Where an image and its label are. It holds neither, as it is sent to workers and is part of cache keys."""
+
     name: str
     group: str  # the scenes of a group stay on one side of a split
     image: Path | int  # a number is a built-in scene
-    label: Path | int | None = None
-    layout: str = "coco"  # or "plain", "masks", "outlines", or a table of street classes
-    segments: Entry | Outlined | Path | tuple | None = None  # the rest of the label; plain: the instance PNG
+    label: Any = None  # a file, or a built-in scene's number; None: unlabelled
+    layout: str = "coco"  # a key of LAYOUTS
+    segments: Any = None  # a second file that tells the segments apart: COCO's JSON, or a map of instances
+    row: int = -1  # the image's place in a COCO file of outlines
 
     @property
     def kind(self) -> str:
-        if self.label is None:
-            return "unlabelled images"
-        if isinstance(self.segments, Outlined):
-            return f"images outlined in {self.segments.tool}"
-        layouts = {"coco": "COCO panoptic labels", "plain": "class maps", "masks": "instance masks"}
-        layouts |= {CITYSCAPES: "Cityscapes' labels", KITTI_360: "KITTI-360's labels"}
-        return f"images with {layouts.get(self.layout, 'labels')}"
+        return "unlabelled images" if self.label is None else f"images with {LAYOUTS[self.layout].kind}"
 
 
-# Layouts
+FoundScenes = Iterator[tuple[Scene, bool]]  # each scene, and whether it is for validation
 
 
-def coco_labels(labels: Path, pngs: Path) -> dict[str, dict]:
+def with_background(categories: list[Category]) -> list[Category]:
+    """With a class for what no object covers, unless one is named so."""
+    if any(category.name.lower() in BACKGROUND_NAMES for category in categories):
+        return [c._replace(isthing=0) if c.name.lower() in BACKGROUND_NAMES else c for c in categories]
+    ids = [category.id for category in categories]
+    return [*categories, Category(max(ids) + 1 if 0 in ids else 0, "background", 0)]
+
+
+def places_by_id(categories: Sequence[Category]) -> dict[int, int]:
+    return {category.id: place for place, category in enumerate(categories)}
+
+
+# COCO panoptic
+
+
+def coco_labels(file: Path, pngs: Path) -> dict[str, dict]:
     """The label fields of a Scene, by stem."""
-    fields = {}
-    for row, name in enumerate(panoptic_index(labels)[0].tolist()):
-        fields[stem_of(Path(name))] = {"label": pngs / name, "layout": "coco", "segments": Entry(labels, row)}
-    return fields
+    _, entries = read_coco_panoptic(file)
+    return {stem: dict(label=pngs / entries[stem]["file_name"], layout="coco", segments=file) for stem in entries}
 
 
-def coco_image_id(scene: Scene) -> int | str | None:
-    """The image's id in its COCO panoptic file, if it has one."""
-    return read_segment_list(scene.segments)[0] if isinstance(scene.segments, Entry) else None
-
-
-def coco_panoptic_scenes(root: Path, for_eval: bool) -> Iterator[tuple[Scene, bool]]:
-    """Like the layouts below: each scene, and whether it is for validation."""
+def coco_scenes(root: Path, for_eval: bool) -> FoundScenes:
     files = sorted(root.glob("annotations/panoptic_[tv]*.json"))
     val_files = [file for file in files if "val" in file.stem]
-    for labels in val_files if for_eval and val_files else files:
-        folder = find_folder(root / labels.stem.removeprefix("panoptic_"))
-        fields = coco_labels(labels, labels.with_suffix(""))
+    for file in val_files if for_eval and val_files else files:
+        folder = find_folder(root / file.stem.removeprefix("panoptic_"))
+        fields = coco_labels(file, file.with_suffix(""))
         images = by_stem(list_files(folder))
         for stem in fields:
             images.setdefault(stem, folder / f"{stem}.jpg")  # a missing image is named when it is read
         for stem, image in images.items():
-            yield Scene(stem, stem, image, **fields.get(stem, {})), "val" in folder.name
+            yield Scene(stem, stem, image, **fields.get(stem, {})), file in val_files
 
 
-def cityscapes_scenes(root: Path) -> Iterator[tuple[Scene, bool]]:
+def coco_categories(root: Path) -> list[Category]:
+    file = min(root.glob("annotations/panoptic_[tv]*.json"), key=os.path.getsize)
+    listed, _ = read_coco_panoptic(file)
+    with refusing(f"{file}: its categories lack an id, a name or isthing"):
+        return [Category(kind["id"], kind["name"], int(kind["isthing"])) for kind in listed]
+
+
+def coco_entry(scene: Scene) -> dict:
+    _, entries = read_coco_panoptic(scene.segments)
+    return entries[stem_of(scene.label)]
+
+
+def coco_image_id(scene: Scene) -> int | str | None:
+    """The image's id in its COCO panoptic file, if it has one."""
+    return coco_entry(scene).get("image_id") if scene.layout == "coco" and scene.segments else None
+
+
+def read_coco_label(scene: Scene, categories: Sequence[Category], size: tuple | None) -> Panoptic:
+    segment_ids, category_ids, crowd = coco_entry(scene)["segments_info"].T
+    numbers = {0: 0} | {segment: number for number, segment in enumerate(segment_ids, 1)}
+    ids = look_up(read_ids(scene.label), numbers, scene.label)
+    classes = look_up(category_ids, places_by_id(categories), scene.label)
+    return Panoptic(ids, np.append(-1, classes), np.append(False, crowd > 0))
+
+
+# Cityscapes and KITTI-360
+
+# In these tables a class is its name and the label ids that it covers; the first of them is its category id.
+CITYSCAPES = (
+    "road 7, sidewalk 8, building 11, wall 12, fence 13, pole 17, traffic-light 19, traffic-sign 20, vegetation 21, "
+    "terrain 22, sky 23, person 24, rider 25, car 26, truck 27, bus 28, train 31, motorcycle 32, bicycle 33"
+)
+KITTI_360 = (
+    "road 7, sidewalk 8, building 11 12 34, fence 13 35, pole 17 37, traffic-sign 20, vegetation 21, terrain 22, "
+    "sky 23, person 24, rider 25, car 26, truck 27, two-wheeler 32 33"
+)
+STREET_THINGS = ("person", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle", "two-wheeler")
+
+
+def street_classes(table: str) -> dict[str, list[int]]:
+    return {name: list(map(int, ids)) for name, *ids in map(str.split, table.split(","))}
+
+
+def street_categories(table: str) -> list[Category]:
+    return [Category(ids[0], name, int(name in STREET_THINGS)) for name, ids in street_classes(table).items()]
+
+
+def street_set_categories(root: Path) -> list[Category]:
+    return street_categories(CITYSCAPES if child(root, "leftImg8bit") else KITTI_360)
+
+
+def cityscapes_scenes(root: Path, for_eval: bool) -> FoundScenes:
     for image in sorted(root.glob("leftImg8bit/*/*/[!.]*_leftImg8bit.png")):
         split, city = image.parts[-3:-1]
         frame = image.stem.removesuffix("_leftImg8bit")
         label = root / "gtFine" / split / city / f"{frame}_gtFine_instanceIds.png"
         if split != "test":
-            yield Scene(image.stem, image.stem, image, if_present(label), CITYSCAPES), split == "val"
+            yield Scene(image.stem, image.stem, image, if_present(label), "cityscapes"), split == "val"
 
 
-def kitti_360_scenes(root: Path) -> Iterator[tuple[Scene, bool]]:
+def kitti_360_scenes(root: Path, for_eval: bool) -> FoundScenes:
     for image in sorted(root.glob("data_2d_raw/*/image_00/data_rect/[!.]*.png")):
         drive = image.parts[-4]
         name = f"{drive}_{image.stem}"
         label = root / "data_2d_semantics/train" / drive / "image_00/instance" / image.name
-        yield Scene(name, name, image, if_present(label), KITTI_360), "_0010_" in drive
+        yield Scene(name, name, image, if_present(label), "kitti360"), "_0010_" in drive
 
 
-def plain_scenes(root: Path) -> Iterator[tuple[Scene, bool]]:
-    if not (child(root, "images") and child(root, "classes")):
-        return
-    class_maps = by_stem(list_files(root / "classes"))
-    instance_maps = by_stem(list_files(root / "instances")) if child(root, "instances") else {}
-    for stem, image in by_stem(list_files(root / "images")).items():
-        yield Scene(stem, stem, image, class_maps.get(stem), "plain", instance_maps.get(stem)), False
+def read_street_label(scene: Scene, categories: Sequence[Category], size: tuple | None) -> Panoptic:
+    """A value is a label id, or 1000 times that plus an instance's number."""
+    is_kitti = scene.layout == "kitti360"
+    values = read_ids(scene.label)
+    places = places_by_id(categories)
+    known = dict.fromkeys(range(-1, 45 if is_kitti else 34), -1)  # the data set's other labels are void
+    for label_ids in street_classes(KITTI_360 if is_kitti else CITYSCAPES).values():
+        known |= dict.fromkeys(label_ids, places.get(label_ids[0], -1))
+    classes = look_up(np.where(values < 1000, values, values // 1000), known, scene.label)
+    has_instance = values % 1000 > 0 if is_kitti else values >= 1000  # Cityscapes counts from 0
+    return from_maps(classes, np.where(has_instance, values, 0), thing_flags(categories))
+
+
+# Class maps, and instance masks alone
+
+
+def class_map_scenes(root: Path, for_eval: bool) -> FoundScenes:
+    if child(root, "images") and child(root, "classes"):
+        class_maps = by_stem(list_files(root / "classes"))
+        instance_maps = by_stem(list_files(root / "instances")) if child(root, "instances") else {}
+        for stem, image in by_stem(list_files(root / "images")).items():
+            yield Scene(stem, stem, image, class_maps.get(stem), "classes", instance_maps.get(stem)), False
+
+
+def listed_categories(root: Path) -> list[Category]:
+    categories = [Category(*row) for row in read_class_list(root / "classes.txt")]
+    return with_background(categories) if thing_flags(categories).all() else categories
+
+
+def read_class_map(scene: Scene, categories: Sequence[Category], size: tuple | None) -> Panoptic:
+    is_thing = thing_flags(categories)
+    values = read_ids(scene.label)
+    grey_as_rgb = 0x010101
+    if values.max() > 65535 and not (values % grey_as_rgb).any():
+        values //= grey_as_rgb
+    classes = look_up(values, {0: -1, 255: -1} | places_by_id(categories), scene.label)
+    if not scene.segments and is_thing[classes[classes >= 0]].any():
+        raise BadFile(f"{scene.label}: holds things, but instances/ has no image of the same stem")
+    instances = read_instances(scene.segments) if scene.segments else np.zeros_like(values)
+    check_sizes(values, scene.label, instances, scene.segments)
+    return from_maps(classes, instances, is_thing)
 
 
 def masks_in(folder: Path) -> list[Scene]:
@@ -1635,37 +1722,50 @@ def masks_in(folder: Path) -> list[Scene]:
     return [Scene(stem_of(image), stem_of(image), image, mask, "masks") for image, mask in pair_masks(folder).items()]
 
 
-def mask_scenes(root: Path) -> Iterator[tuple[Scene, bool]]:
-    train_folder = child(root, "train") or root
-    val_folder = child(root, "val", "valid", "validation", "test")
-    yield from ((scene, False) for scene in masks_in(train_folder))
-    yield from ((scene, True) for scene in (masks_in(val_folder) if val_folder else []))
+def mask_scenes(root: Path, for_eval: bool) -> FoundScenes:
+    train_folder, val_folder = split_folders(root)
+    yield from ((scene, False) for scene in masks_in(train_folder or root))
+    if val_folder:
+        yield from ((scene, True) for scene in masks_in(val_folder))
 
 
-def outlined_scenes(root: Path, for_eval: bool) -> Iterator[tuple[Scene, bool]]:
-    """A labelling tool's export. It also lists the images that nobody has got to, so those count as unlabelled."""
+def mask_categories(root: Path) -> list[Category]:
+    return listed_categories(root) if (root / "classes.txt").exists() else with_background([Category(1, "object", 1)])
+
+
+def read_mask_label(scene: Scene, categories: Sequence[Category], size: tuple | None) -> Panoptic:
+    """Objects are of the thing class, and the rest is the first stuff class."""
+    is_thing = thing_flags(categories)
+    advice = "put maps of classes in classes/, and instance or binary masks in instances/"
+    if is_thing.sum() != 1 or is_thing.all():
+        raise BadFile(f"{scene.label}: instance masks alone need one thing class and a stuff class; {advice}")
+    instances = read_instances(scene.label)
+    if holds_classes(instances):
+        raise BadFile(f"{scene.label}: a few values each cover several separate parts, as classes do; {advice}")
+    classes = np.where(instances > 0, is_thing.argmax(), is_thing.argmin())
+    return from_maps(classes, instances, is_thing)
+
+
+# A labelling tool's export
+
+
+def outlined_scenes(root: Path, for_eval: bool) -> FoundScenes:
+    """An export also lists the images that nobody has got to, so those count as unlabelled."""
     items = find_outlined(root, for_eval)
-    splits = {item.split for item in items}
-    val_split = "val" if "val" in splits else "test"
     files: dict[Path, Path] = {}  # by image
+    stems = collections.Counter((stem_of(item.image), item.split) for item in items)
+    empty = {item for item in items if item.row >= 0 and not read_outlines(item)}
+    if empty:
+        warn_on_rank_0(f"{root}: {len(empty)} image(s) have no object in the export, and count as unlabelled")
     for item in items:
         if files.setdefault(item.image, item.file) != item.file:
             raise UserError(f"{files[item.image]} and {item.file} both label {item.image}; keep only one of them")
-    stems = collections.Counter((stem_of(item.image), item.split) for item in items)
-    empty = 0
-    for item in items:
         name = stem_of(item.image)
         if stems[name, item.split] > 1:
             name = os.path.relpath(item.image, root).replace(os.sep, "_").lstrip("._")
-        is_labelled = item.row < 0 or len(list_objects(item)) > 0
-        empty += not is_labelled
-        if item.split in ("train", val_split):
-            label = item.file if is_labelled else None
-            yield Scene(name, name, item.image, label, "outlines", item), item.split == val_split
-    if empty:
-        warn_on_rank_0(f"{root}: {empty} image(s) have no object in the export, and count as unlabelled")
-    if {"val", "test"} <= splits:
-        warn_on_rank_0(f"{root}: its test split is not used")
+        if item.split != "test":
+            label = None if item in empty else item.file
+            yield Scene(name, name, item.image, label, "outlines", row=item.row), item.split == "val"
 
     # The images beside them are unlabelled too.
     for folder in sorted({item.image.parent for item in items if item.split == "train"}):
@@ -1673,6 +1773,74 @@ def outlined_scenes(root: Path, for_eval: bool) -> Iterator[tuple[Scene, bool]]:
             if image not in files and not stems[stem, "train"]:
                 stems[stem, "train"] += 1
                 yield Scene(stem, stem, image), False
+
+
+def outlined_categories(root: Path) -> list[Category]:
+    """Classes are matched by name. COCO's keep their ids; labelme's are numbered in alphabetical order."""
+    if (root / "classes.txt").exists():
+        return with_background(listed_categories(root))
+    categories: dict[str, Category] = {}
+    names = set()
+    for item in find_outlined(root):
+        if item.row < 0:
+            with contextlib.suppress(BadFile):  # it is named when its label is read
+                names |= {outline.name for outline in read_outlines(item)}
+        elif item.row == 0:  # once for each COCO file
+            for number, name, isthing in read_coco(item.file)[0]:
+                taken = [category.id for category in categories.values()]
+                categories.setdefault(name, Category(max(taken) + 1 if number in taken else number, name, isthing))
+    for number, name in enumerate(sorted(names - {VOID_NAME}), 1):
+        categories[name] = Category(number, name, 1)
+    if not categories:
+        raise UserError(f"{root}: its labels outline no object; draw polygons or masks")
+    return with_background(list(categories.values()))
+
+
+def read_outlined_label(scene: Scene, categories: Sequence[Category], size: tuple | None) -> Panoptic:
+    """Small outlines lie on large ones, and things on stuff. Background is all the rest, and may be drawn as a hole."""
+    item = Outlined(Path(str(scene.image)), scene.label, scene.row)
+    size = size or read_image(item.image).shape[:2]
+    places = {class_name(category.name): place for place, category in enumerate(categories)} | {VOID_NAME: -1}
+    background = next((place for name, place in places.items() if name.lower() in BACKGROUND_NAMES), -1)
+    drawn = []
+    for outline in read_outlines(item, size):
+        if outline.name not in places:
+            raise BadFile(f"{item.file}: {outline.name!r} in {item.image.name} is none of the model's classes")
+        drawn.append((outline_pixels(item, outline, *size), places[outline.name], outline.crowd))
+    drawn.sort(key=lambda entry: -len(entry[0][0]))
+
+    is_thing = thing_flags(categories)
+    classes = np.full(size, background, np.int32)
+    instances = np.zeros(size, np.int32)
+    is_covered = np.zeros(size, bool)  # by a thing, or by void
+    for number, ((ys, xs), kind, crowd) in enumerate(drawn, 1):
+        is_stuff = kind >= 0 and not is_thing[kind]
+        shown = ~is_covered[ys, xs] if is_stuff and kind != background else slice(None)
+        pixels = ys[shown], xs[shown]
+        classes[pixels] = kind
+        instances[pixels] = 0 if crowd else number
+        is_covered[pixels] = not is_stuff
+    return from_maps(classes, instances, is_thing)
+
+
+# Finding and reading scenes, in any layout
+
+
+class Layout(NamedTuple):
+    kind: str  # of its labels, for messages
+    find: Callable[[Path, bool], FoundScenes]
+    categories: Callable[[Path], list[Category]]
+    read: Callable[[Scene, Sequence[Category], tuple | None], Panoptic]
+
+
+LAYOUTS = {  # the first in which scenes are found is a folder's layout
+    "coco": Layout("COCO panoptic labels", coco_scenes, coco_categories, read_coco_label),
+    "cityscapes": Layout("Cityscapes' labels", cityscapes_scenes, street_set_categories, read_street_label),
+    "kitti360": Layout("KITTI-360's labels", kitti_360_scenes, street_set_categories, read_street_label),
+    "classes": Layout("class maps", class_map_scenes, listed_categories, read_class_map),
+    "outlines": Layout("outlines", outlined_scenes, outlined_categories, read_outlined_label),
+    "masks": Layout("instance masks", mask_scenes, mask_categories, read_mask_label),
+}
 
 
 def built_in_scenes(first: int, count: int) -> list[Scene]:
@@ -1686,16 +1854,8 @@ def find_scenes(root: Path | None, for_eval: bool = False) -> tuple[list[Scene],
     """
     if root is None:
         return built_in_scenes(TRAIN_SEED, 100), built_in_scenes(VAL_SEED, 32)
-    layouts = (
-        coco_panoptic_scenes(root, for_eval),
-        cityscapes_scenes(root),
-        kitti_360_scenes(root),
-        plain_scenes(root),
-        outlined_scenes(root, for_eval),
-        mask_scenes(root),
-    )
-    for layout in layouts:
-        if found := list(layout):
+    for layout in LAYOUTS.values():
+        if found := list(layout.find(root, for_eval)):
             train = [scene for scene, is_val in found if not is_val]
             return train, [scene for scene, is_val in found if is_val and scene.label]
     return [], []
@@ -1705,36 +1865,47 @@ def require_scenes(name: str, for_eval: bool) -> tuple[list[Scene], list[Scene]]
     root = find_folder(name) if name else None
     train, val = find_scenes(root, for_eval)
     if root and not train and not val:
-        raise UserError(
-            f"{name}: no data in a layout that this script reads: it holds {describe_folder(root)}; "
-            f"{nearest_layout_lacks(root)} (see docs/panoptic.md)"
-        )
+        advice = unread_labels(root) or "images/ needs masks/ with the same stems, or a COCO or labelme export"
+        problem = f"no data in a layout that this script reads: it holds {describe_folder(root)}"
+        raise UserError(f"{name}: {problem}; {advice} (see docs/panoptic.md)")
     return train, val
-
-
-def street_categories(table: str) -> list[Category]:
-    return [Category(ids[0], name, int(name in STREET_THINGS)) for name, ids in street_classes(table)]
 
 
 def read_categories(root: Path | None) -> list[Category]:
     if root is None:
         return [Category(i + 1, name, int(name not in ("sky", "ground"))) for i, name in enumerate(SCENE_CLASSES)]
-    if labels := min(root.glob("annotations/panoptic_[tv]*.json"), key=os.path.getsize, default=None):
-        try:
-            listed = json.loads(panoptic_index(labels)[-1].tobytes())
-            return [Category(c["id"], c["name"], int(c["isthing"])) for c in listed]
-        except (KeyError, TypeError) as error:
-            raise UserError(f"{labels}: its categories lack an id, a name or isthing ({error!r})") from error
-    if street := child(root, "leftImg8bit", "data_2d_raw"):
-        return street_categories(CITYSCAPES if street.name == "leftImg8bit" else KITTI_360)
+    layout = next(layout for layout in LAYOUTS.values() if any(layout.find(root, False)))
+    return layout.categories(root)
 
-    class_list = root / "classes.txt"
-    has_class_maps = child(root, "images") and child(root, "classes")
-    items = [] if has_class_maps else find_outlined(root)
-    if items:
-        return with_background(read_class_list(class_list) if class_list.exists() else outlined_categories(items))
-    categories = read_class_list(class_list) if has_class_maps or class_list.exists() else [Category(1, "object", 1)]
-    return with_background(categories) if thing_flags(categories).all() else categories
+
+def read_panoptic(scene: Scene, categories: Sequence[Category], size: tuple | None = None) -> Panoptic:
+    """`size` is the image's (height, width), if the caller has it: outlines are drawn at that size."""
+    if isinstance(scene.label, Path):
+        return LAYOUTS[scene.layout].read(scene, categories, size)
+    layers = make_scene(scene.label, SCENE_SIZE)
+    _, owner = draw_scene(layers, SCENE_SIZE)
+    layer_classes = np.array([layer.label for layer in layers])
+    return from_maps(layer_classes[owner], owner, thing_flags(categories))
+
+
+def read_scene(scene: Scene, categories: Sequence[Category]) -> tuple[np.ndarray, Panoptic]:
+    if isinstance(scene.image, int):
+        image, _ = draw_scene(make_scene(scene.image, SCENE_SIZE), SCENE_SIZE)
+    else:
+        image = read_specimen(scene.image)
+    label = read_panoptic(scene, categories, image.shape[:2])
+    check_sizes(image, scene.image, label.ids, scene.label)
+    return image, label
+
+
+def read_scenes(scenes: Iterable[Scene], categories: Sequence[Category]) -> Iterator[tuple[np.ndarray, Panoptic]]:
+    """Those that can be read. Training names the others."""
+    for scene in scenes:
+        with contextlib.suppress(BadFile):
+            yield read_scene(scene, categories)
+
+
+# Which scenes train, and which validate
 
 
 def choose_shots(scenes: list[Scene], shots: str) -> list[Scene]:
@@ -1808,50 +1979,6 @@ def pseudo_labelled(scenes: list[Scene], folder: Path) -> list[Scene]:
     if not pool:
         raise UserError(f"{folder}: labels none of the unlabelled training images")
     return pool
-
-
-# Labels
-
-
-def read_panoptic(scene: Scene, categories: Sequence[Category], size: tuple[int, int] | None = None) -> Panoptic:
-    """`size` is the image's (height, width), if the caller has it: outlines are drawn at that size."""
-    index = {category.id: i for i, category in enumerate(categories)}
-    is_thing = thing_flags(categories)
-    if not isinstance(scene.label, Path):
-        layers = make_scene(int(scene.name), SCENE_SIZE)
-        _, owner = draw_scene(layers, SCENE_SIZE)
-        layer_classes = np.array([layer.label for layer in layers])
-        return from_maps(layer_classes[owner], owner, is_thing)
-    if isinstance(scene.segments, Outlined):
-        height, width = size or read_image(scene.segments.image).shape[:2]
-        return read_outlined_label(scene.segments, (height, width), categories)
-    if isinstance(scene.segments, Entry):
-        _, segments = read_segment_list(scene.segments)
-        return read_coco_panoptic(scene.label, segments, index)
-    if isinstance(scene.segments, tuple):  # the segments themselves
-        return read_coco_panoptic(scene.label, scene.segments, index)
-    if scene.layout == "masks":
-        return read_mask_label(scene.label, is_thing)
-    if scene.layout == "plain":
-        return read_plain_label(scene.label, scene.segments, index, is_thing)
-    return read_street_label(scene.label, scene.layout, index, is_thing)
-
-
-def read_scene(scene: Scene, categories: Sequence[Category]) -> tuple[np.ndarray, Panoptic]:
-    if isinstance(scene.image, int):
-        image, _ = draw_scene(make_scene(scene.image, SCENE_SIZE), SCENE_SIZE)
-    else:
-        image = read_specimen(scene.image)
-    label = read_panoptic(scene, categories, (image.shape[0], image.shape[1]))
-    check_sizes(image, scene.image, label.ids, scene.label)
-    return image, label
-
-
-def read_scenes(scenes: Iterable[Scene], categories: Sequence[Category]) -> Iterator[tuple[np.ndarray, Panoptic]]:
-    """Those that can be read. Training names the others."""
-    for scene in scenes:
-        with contextlib.suppress(BadFile):
-            yield read_scene(scene, categories)
 
 
 # What the shots hold

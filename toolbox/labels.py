@@ -1,36 +1,22 @@
-"""Label files: telling them from photos, and reading a list of classes."""
+"""Label pictures: telling them from photos, and reading the numbers that they hold."""
 
 import collections
-import csv
 import re
-import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
 
-from configurator import BOOLEANS, UserError, read_text
 from toolbox.files import BadFile, by_stem, child, list_files, stem_of, warn_of_skipped
-from toolbox.images import read_planes
+from toolbox.images import read_ids, read_mask, read_planes
 from toolbox.messages import warn_on_rank_0
-from toolbox.segments import Category
 
-BACKGROUND_NAMES = ("background", "_background_", "__background__")
 MASK_ENDING = re.compile(r"(_cp)?_masks?$")  # of a mask's stem, after its image's
 _CELLPOSE_ENDING = re.compile(r"_(cp_output|cellprob|flows|dP)$")  # of what Cellpose makes beside its masks
 LABEL_WORD = re.compile(  # in a path in lower case
     r"(?<![a-z])(label|annot|segmentation|instance|panoptic|ground.?truth"
     r"|(mask|matte|alpha|trimap|seg|class|classe|gt|gtfine|gtcoarse)s?(?![a-z]))"
 )
-_ID_HEADINGS = ("id", ".*id", "value", "index|number|no|")  # of a class list's columns, the likeliest first
-_NAME_HEADINGS = ("name", ".*name", "class|label|category")
-_CLASS_LINES = (  # id, name and kind: with any further columns, or else parted by no more than spaces
-    r'(\d+)(?:\.0+)?[",;\s]+([^",;\s].*?)["\s]*[,;\t][",;\s]*(thing|stuff)(?:["\s]*[,;\t].*)?',
-    r'(\d+)(?:\.0+)?[",;\s]+([^",;\s].*?)[",;\s]+(thing|stuff)',
-)
-
-
-# ---- Photos and labels
 
 
 def is_mask(stem: str) -> bool:
@@ -52,12 +38,15 @@ def pair_masks(folder: Path) -> dict[Path, Path | None]:
     masks = {stem: path for stem, path in files.items() if MASK_ENDING.search(stem)}
     if mask_folder := child(folder, "masks", "instances"):
         masks = by_stem(list_files(mask_folder))
-    masks = {MASK_ENDING.sub("", stem): masks[stem] for stem in sorted(masks, key=len, reverse=True)}  # _cp_ loses
+    stems = sorted(masks, key=len, reverse=True)  # a_masks, which a person drew, replaces Cellpose's a_cp_masks
+    masks = {MASK_ENDING.sub("", stem): masks[stem] for stem in stems}
     pairs = {image: masks.get(stem) or masks.get(stem.removesuffix("_img")) for stem, image in images.items()}
     used = set(pairs.values()) - {None}
-    if used and (strays := [mask.name for mask in masks.values() if mask not in used]):
+    if not used:
+        return {}
+    if strays := [mask.name for mask in masks.values() if mask not in used]:
         warn_on_rank_0(f"{folder}: {len(strays)} mask(s) have no image of the same stem, such as {strays[0]}")
-    return pairs if used else {}
+    return pairs
 
 
 def _is_flat(path: Path) -> bool:
@@ -66,7 +55,10 @@ def _is_flat(path: Path) -> bool:
         planes = read_planes(path)
     except BadFile:
         return False  # it is named when it is read
-    rows = np.atleast_3d(planes.pixels if planes.alpha is None or not np.ptp(planes.alpha) else planes.alpha)[::8]
+    values = planes.pixels
+    if planes.alpha is not None and np.ptp(planes.alpha):
+        values = planes.alpha
+    rows = np.atleast_3d(values)[::8]
     is_even = (rows[:, 1:] == rows[:, :-1]).all(2)
     colours = np.unique(rows[:, ::8].reshape(-1, rows.shape[2]), axis=0)
     return is_even.sum() > 0.75 * is_even.size and (rows.shape[2] == 1 or len(colours) <= 256)
@@ -93,92 +85,58 @@ def list_photos(root: Path) -> list[Path]:
 
 
 def unread_labels(root: Path) -> str:
-    """For a folder in no known layout: which labels it seems to hold, and what to do. Empty if there are none."""
+    """For a folder in no known layout: a file that seems to hold labels, and what to do. Empty if there is none."""
+    stems = {stem_of(path) for path in list_files(root, deep=True)}
     files = list_files(root, {".txt", ".xml", ".json", ".npy"}, deep=True)
-    stems = {stem_of(path) for path in list_files(root, deep=True)} if files else set()
-    suffixes = {path.suffix.lower() for path in files if stem_of(path).removesuffix("_seg") in stems}
-    convert = "in your labelling tool, export as COCO, with polygons or masks"
-    if ".xml" in suffixes or child(root, "SegmentationObject", "SegmentationClass"):
-        return f"Pascal VOC's labels are not read; {convert}"
-    if ".txt" in suffixes:
-        return f"YOLO's labels (<stem>.txt) are not read; {convert}"
-    if ".npy" in suffixes:
-        return "Cellpose's _seg.npy files are not read; save the masks as <stem>_masks.png"
-    if others := [path for path in files if path.suffix.lower() in (".json", ".xml")]:
-        name = others[0].relative_to(root)
-        return f"{name} is neither a COCO file of outlines nor labelme's <stem>.json beside its image, and is not read"
-    return ""
+    labels = [path for path in files if stem_of(path).removesuffix("_seg") in stems]
+    labels += [path for path in files if path.suffix in (".json", ".xml")]
+    labels += root.glob("Segmentation[CO]*")  # Pascal VOC's folders of classes and of objects
+    if not labels:
+        return ""
+    advice = "export YOLO's or VOC's labels as COCO, with polygons or masks, and Cellpose's as <stem>_masks.png"
+    return f"{labels[0].relative_to(root)} is not read; {advice}"
 
 
-def nearest_layout_lacks(root: Path) -> str:
-    """What to add to a folder in which no labelled scene is found."""
-    if child(root, "masks", "instances"):
-        return "instance masks need images of the same stems in images/"
-    if child(root, "classes"):
-        return "class maps need their images in images/"
-    if child(root, "gtFine"):
-        return "Cityscapes needs leftImg8bit/ beside gtFine/"
-    if not list_files(root, deep=True):
-        return "there are no images"
-    advice = "add masks/<stem>.png, <stem>_masks.png, or a COCO or labelme export"
-    return unread_labels(root) or f"the images have no labels: {advice}"
+def look_up(values: np.ndarray, table: dict[int, int], path: Path) -> np.ndarray:
+    """table[value] for each of the values that `path` holds."""
+    keys = np.array(sorted(table))
+    places = np.searchsorted(keys, values).clip(max=len(keys) - 1)
+    unknown = values[keys[places] != values]
+    if unknown.size:
+        problem = f"{path}: unknown label id {unknown[0]}"
+        if unknown[0] > 65535:
+            colour = tuple(int(unknown[0]).to_bytes(8, "little")[:3])
+            problem += f", the colour {colour}; labels must hold ids, not colours"
+        raise BadFile(problem)
+    return np.array([table[key] for key in keys], np.int32)[places]
 
 
-# ---- Classes
+def connected_parts(numbers: np.ndarray) -> np.ndarray:
+    """The regions of equal value, numbered from 1. What is 0 stays so."""
+    from skimage.measure import label
+
+    return label(numbers, connectivity=1)
 
 
-def class_name(typed: str) -> str:
-    """One spelling for names that look the same, whatever their spaces and the form of their accents."""
-    return " ".join(unicodedata.normalize("NFC", typed).split())
+def read_instances(path: Path) -> np.ndarray:
+    """Instance numbers, 0 on the background. A binary mask is split into its connected parts."""
+    if path.suffix.lower() in (".jpg", ".jpeg"):  # it can hold no more than a binary mask
+        return connected_parts(read_mask(path) > 127)
+    numbers = read_ids(path).clip(min=0)
+    highest = numbers.max()
+    is_between = (numbers > 0) & (numbers < highest)
+    if is_between.any():
+        # White on black, with greys that come in specks and not as objects, is a binary mask with soft edges.
+        is_white = highest in (0xFF, 0xFFFF, 0xFFFFFF)
+        if not is_white or is_between.sum() >= 4 * connected_parts(numbers * is_between).max():
+            return numbers
+    return connected_parts(numbers > highest / 2)
 
 
-def _column(header: list[str], headings: Iterable[str]) -> int | None:
-    names = [re.sub("[^a-z]", "", cell.lower()) for cell in header]
-    return next((i for heading in headings for i, name in enumerate(names) if re.fullmatch(heading, name)), None)
-
-
-def _in_usual_order(lines: list[str]) -> list[str]:
-    """A class list's lines as id, name and kind, if its first line says which columns those are."""
-    delimiter = next((mark for mark in "\t;," if mark in lines[0]), " ")
-    header, *rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    number = _column(header, _ID_HEADINGS)
-    name = _column(header, _NAME_HEADINGS)
-    flag = _column(header, ["isthing"])
-    if number is None or name is None or (number, name, flag, delimiter) == (0, 1, None, " "):
-        return lines
-    ordered = []
-    for row in rows:
-        cells = {i: cell.strip() for i, cell in enumerate(row)}
-        kinds = [cell for i, cell in cells.items() if i != name and cell.lower() in ("thing", "stuff")]
-        if not kinds and (value := cells.get(-1 if flag is None else flag, "").lower()) in BOOLEANS:
-            kinds = ["thing" if BOOLEANS[value] else "stuff"]
-        fits = kinds and re.match(r"\d", cells.get(number, ""))
-        ordered.append(f"{cells[number]}, {cells.get(name, '')}, {kinds[0]}" if fits else delimiter.join(row))
-    return ordered
-
-
-def read_class_list(path: Path) -> list[Category]:
-    """classes.txt: lines such as `1, nucleus, thing`. It may have more columns, and a header that orders them."""
-    if not path.is_file():
-        raise UserError(f"{path}: is missing; write one line for each class, such as: 1, nucleus, thing")
-    lines = [line for line in read_text(path).split("\n") if line.strip(',;"\t ') and not line.strip().startswith("# ")]
-    while lines and not re.search(r"(?i)^\W*\d|\b(thing|stuff)\W*$", lines[0]) and _in_usual_order(lines) is lines:
-        del lines[0]  # a title, or a header that changes nothing
-    categories: list[Category] = []
-    for line in _in_usual_order(lines) if lines else []:
-        matches = (re.fullmatch(pattern, line.strip(',;"\t '), re.IGNORECASE) for pattern in _CLASS_LINES)
-        found = next(filter(None, matches), None)
-        if not found or any(int(found[1]) == category.id for category in categories):
-            raise UserError(f"{path}: expected a new id, a name, and thing or stuff, not {line!r}")
-        categories.append(Category(int(found[1]), class_name(found[2]), int(found[3].lower() == "thing")))
-    if not categories:
-        raise UserError(f"{path}: names no class; write lines such as: 1, nucleus, thing")
-    return categories
-
-
-def with_background(categories: list[Category]) -> list[Category]:
-    """With a class for what no object covers, unless one is named so."""
-    if any(category.name.lower() in BACKGROUND_NAMES for category in categories):
-        return [c._replace(isthing=0) if c.name.lower() in BACKGROUND_NAMES else c for c in categories]
-    ids = [category.id for category in categories]
-    return [*categories, Category(max(ids) + 1 if 0 in ids else 0, "background", 0)]
+def holds_classes(instances: np.ndarray) -> bool:
+    """In a map of classes, unlike one of instances, a few values each cover several separate parts."""
+    values = len(np.unique(instances[instances > 0]))
+    if not 0 < values <= 16:
+        return False
+    areas = np.bincount(connected_parts(instances).ravel())[1:]
+    return (areas > areas.max() / 10).sum() >= 2 * values  # specks aside

@@ -13,7 +13,8 @@ import data
 from configurator import UserError
 from predict.panoptic import list_scene_inputs
 from toolbox.files import read_json, write_json, write_text
-from toolbox.labels import list_photos, read_class_list
+from toolbox.labels import list_photos
+from toolbox.tables import read_class_list, read_table
 
 SQUARE = [4, 8, 24, 8, 24, 28, 4, 28]  # 400 pixels
 MASK = np.pad(np.full((20, 20), 255, np.uint8), ((8, 20), (4, 24)))
@@ -41,8 +42,10 @@ def photos_in(folder):
     return data.find_photos(Path(folder))[0]
 
 
-def census_of(folder):
-    return data.take_census(data.find_scenes(Path(folder))[0], tuple(data.read_categories(Path(folder))))
+def classes_in(folder):
+    """The class of each pixel of the first image."""
+    label = data.read_panoptic(data.find_scenes(Path(folder))[0][0], data.read_categories(Path(folder)))
+    return label.classes[label.ids]
 
 
 @pytest.mark.parametrize(
@@ -79,12 +82,14 @@ def test_files_beside_the_usual_coco_file_are_named_and_not_read(capsys):
 def test_a_box_is_void_and_an_unnested_polygon_is_drawn(capsys):
     save("set/a.png", scene())
     write_coco("set/annotations.json", ["a.png"], [[], SQUARE])
-    assert (census_of("set").shares * 48**2).round().tolist() == [400, 48**2 - 500, 100]
+    assert np.bincount(classes_in("set").ravel() + 1).tolist() == [100, 400, 48**2 - 500]
     assert [np.array_equal(data.read_photo(photo)[1], MASK) for photo in photos_in("set")] == [True]
     assert "1 of 2 objects have a box but no outline" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("counts", [[10**30], [2**62] * 4, [-5, 10], [-(10**12), 10**12], "o" * 999 + "1", [0.5, "a"]])
+@pytest.mark.parametrize(
+    "counts", [[10**30], [2**62] * 4, [-5, 10], [-(10**12), 10**12], "o" * 999 + "1", "1o", [0.5, "a"]]
+)
 def test_absurd_runs_get_one_line(counts):
     save("set/a.png", scene())
     write_coco("set/annotations.json", ["a.png"], [{"size": [48, 48], "counts": counts}])
@@ -92,15 +97,39 @@ def test_absurd_runs_get_one_line(counts):
         data.read_photo(photos_in("set")[0])
 
 
-@pytest.mark.parametrize("turned", [False, True])
-def test_a_size_that_an_exif_turn_explains_is_explained(turned):
+@pytest.mark.parametrize("counts", [[48, 3], "`13"])
+def test_runs_may_stop_early(counts):
+    save("set/a.png", scene())
+    write_coco("set/annotations.json", ["a.png"], [{"size": [48, 48], "counts": counts}])
+    assert np.argwhere(classes_in("set") == 0).tolist() == [[0, 1], [1, 1], [2, 1]]
+
+
+@pytest.mark.parametrize(("height", "hint"), [(40, "EXIF turn"), (30, "result.json$")])
+def test_a_photo_of_another_size_is_refused(height, hint):
     exif = Image.Exif()
-    exif[274] = 6 if turned else 1
-    save("set/a.jpg", scene()[:40] if turned else scene()[:, :40], exif=exif)
-    write_coco("set/result.json", ["a.jpg"], size=(48, 40))
-    with pytest.raises(UserError, match="is 40x48 but was labelled at 48x40") as caught:
-        data.read_photo(photos_in("set")[0])
-    assert ("EXIF turn" in str(caught.value)) == turned
+    exif[274] = 6
+    save("set/a.jpg", scene()[:40], exif=exif)
+    write_coco("set/result.json", ["a.jpg"], size=(48, height))
+    with pytest.raises(UserError, match=f"is 40x48 but was labelled at 48x{height}.*{hint}"):
+        classes_in("set")
+
+
+def test_a_coco_file_is_parsed_once_until_it_changes(monkeypatch):
+    parsed = []
+    monkeypatch.setattr("toolbox.outlines.read_json", lambda path: parsed.append(path) or read_json(path))
+    save("set/a.png", scene())
+    for objects in (1, 2):
+        write_coco("set/annotations.json", ["a.png"], [[SQUARE]] * objects)
+        assert len(photos_in("set")) == objects and (classes_in("set") == 0).sum() == 400
+        assert len(parsed) == objects
+
+
+@pytest.mark.parametrize("splits", [("train", "test"), ("train", "val", "test")])
+def test_a_test_split_validates_if_no_other_does_and_never_trains(splits):
+    for split in splits:
+        save(f"set/images/{split}.png", scene())
+        write_coco(f"set/annotations/instances_{split}.json", [f"{split}.png"])
+    assert [[item.name for item in items] for items in data.find_scenes(Path("set"))] == [["train"], [splits[1]]]
 
 
 def test_labelme_files_count_at_any_depth_and_by_how_their_names_look(capsys):
@@ -112,21 +141,28 @@ def test_labelme_files_count_at_any_depth_and_by_how_their_names_look(capsys):
     assert "day2/lost.json" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("values", "warns"), [([1, 1, 1, 2, 2, 2], True), ([1, 2, 3, 4, 5, 5], False)])
-def test_masks_that_hold_classes_are_doubted(values, warns, capsys):
+@pytest.mark.parametrize(("values", "refused"), [([1, 1, 1, 2, 2, 2], True), ([1, 2, 3, 4, 5, 5], False)])
+def test_masks_that_hold_classes_are_refused(values, refused):
     mask = np.zeros((48, 48), np.uint8)
     for i, value in enumerate(values):
         mask[10:20, 8 * i : 8 * i + 6] = value
     save("set/images/a.png", scene())
     save("set/masks/a.png", mask)
-    census_of("set")
-    assert ("several separate parts" in capsys.readouterr().err) == warns
+    if refused:
+        with pytest.raises(UserError, match="masks/a.png: a few values each cover several separate parts"):
+            classes_in("set")
+    else:
+        assert np.array_equal(classes_in("set") == 0, mask > 0)
 
 
 @pytest.mark.parametrize(
     "text",
     [
         "1 big thing thing\n2 stuff stuff",
+        "id name kind\n1 big thing thing\n2 stuff stuff",
+        ";1;;big thing;thing\n;;;;\n;2;;stuff;stuff",
+        "1,\tbig thing,\tthing\n2,\tstuff,\tstuff",
+        "id,name,thing\n1,big thing,thing\n2,stuff,stuff",
         "Class ID list\n1, big thing, thing\n2, stuff, stuff",
         "1.0, big thing, thing, #ff0000\n2.0, stuff, stuff, #00ff00",
         'kind;name;red;id\nthing;"big thing";255;1\nStuff;stuff;0;2',
@@ -142,8 +178,13 @@ def test_class_lists_as_spreadsheets_write_them(text):
 @pytest.mark.parametrize("text", ["1.5, a, thing", "1, a, thing\n1, b, thing", "id,name\n1,a", "a, thing\n2, b, thing"])
 def test_unclear_class_lists_are_refused(text):
     write_text(Path("classes.txt"), text)
-    with pytest.raises(UserError, match="expected a new id"):
+    with pytest.raises(UserError, match="classes.txt.*an id"):
         read_class_list(Path("classes.txt"))
+
+
+def test_a_trackers_lost_marker_is_no_point():
+    with pytest.raises(UserError, match="a.csv, line 3"):
+        read_table(Path("a.csv"), "x,y,z\n0,0,0\n-3.697314E28,-3.697314E28,-3.697314E28\n1,2,3")
 
 
 def test_cellposes_pictures_are_no_images():

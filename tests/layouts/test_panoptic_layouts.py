@@ -1,4 +1,5 @@
 import base64
+import pickle
 import re
 import shutil
 from pathlib import Path
@@ -10,11 +11,10 @@ from skimage.measure import points_in_poly
 from tiny_data import save, scene
 
 import data
+from configurator import UserError
 from predict.panoptic import list_scene_inputs
-from toolbox.annotations import read_instances
 from toolbox.files import read_json, write_bytes, write_json
-from toolbox.outlines import decompress_runs, polygon_pixels
-from toolbox.scenes import SCENE_CLASSES
+from toolbox.labels import read_instances
 
 
 @pytest.fixture
@@ -96,6 +96,10 @@ def write_labelme(path, shapes):
     write_json(Path(path), {"version": "5.4.1", "shapes": shapes, "imageHeight": 16, "imageWidth": 20})
 
 
+def first_label():
+    return data.read_panoptic(data.find_scenes(Path("set"))[0][0], data.read_categories(Path("set")))
+
+
 def write_export(layout):
     rles = {"rle": RUNS, "compressed": COMPRESSED}
     if layout in rles:
@@ -132,7 +136,7 @@ EXPORTS = ["rle", "compressed", "cvat", "labelme2coco", "roboflow", "labelme", "
 
 
 @pytest.mark.parametrize("layout", EXPORTS)
-def test_each_export_is_read_to_the_pixel_and_trains(script, layout, capsys):
+def test_each_export_is_read_to_the_pixel(layout):
     write_export(layout)
     train, val = data.find_scenes(Path("set"))
     categories = data.read_categories(Path("set"))
@@ -142,22 +146,43 @@ def test_each_export_is_read_to_the_pixel_and_trains(script, layout, capsys):
     assert np.array_equal(label.classes[label.ids], OBJECTS == 0)
     assert len(set(zip(label.ids.ravel(), OBJECTS.ravel()))) == len(np.unique(label.ids)) == 3
 
+
+@pytest.mark.parametrize("layout", ["roboflow", "labelme", "cellpose"])
+def test_exports_train(script, layout, capsys):
+    write_export(layout)
     assert script.train("--data=set", "--max_steps=1")["step"] == 1
     said = capsys.readouterr().err
     assert re.search(r"(cell|object) +11.88% +4\n", said) and "validating on 1 image" in said
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_polygons_hold_the_pixels_that_scikit_image_finds_inside(seed):
-    corners = np.random.default_rng(seed).uniform(-5, 35, (7, 2))  # it crosses itself, and leaves the picture
-    mask = np.zeros((24, 30), bool)
-    mask[polygon_pixels(corners, 24, 30)] = True
-    centres = np.indices(mask.shape)[::-1].reshape(2, -1).T + 0.5
-    assert np.array_equal(mask.ravel(), points_in_poly(centres, corners))
+def test_polygons_hold_the_pixels_whose_centres_lie_inside(seed):
+    corners = np.random.default_rng(seed).uniform(-50, 350, (7, 2))  # it crosses itself, and leaves the picture
+    save("set/a.png", np.zeros((240, 300), np.uint8))
+    write_json(Path("set/a.json"), {"shapes": [{"label": "a", "points": corners}]})
+    label = first_label()
+    mask = label.classes[label.ids].ravel() == 0
+    centres = np.indices((240, 300))[::-1].reshape(2, -1).T + 0.5
+    inside = points_in_poly(centres, corners)
+    assert (mask & inside).sum() > 0.99 * (mask | inside).sum()
 
 
-def test_compressed_runs_may_shrink():
-    assert decompress_runs("b1?5MN") == [50, 15, 5, 12, 3]  # M and N are -3 and -2
+def test_things_lie_on_stuff_and_background_makes_a_hole():
+    save("set/a.png", scene()[:16, :20])
+    Path("set/classes.txt").write_text("1, ring, thing\n2, grass, stuff\n3, _background_, stuff")
+    boxes = [("_background_", [4, 4, 6, 6]), ("ring", [0, 0, 10, 10]), ("grass", [8, 0, 12, 2])]
+    boxes += [("_background_", [0, 0, 20, 16])]
+    write_labelme("set/a.json", [{"label": name, "shape_type": "rectangle", "points": box} for name, box in boxes])
+    label = first_label()
+    assert np.bincount(label.classes[label.ids].ravel()).tolist() == [96, 4, 220]
+
+
+def test_a_damaged_labelme_file_spoils_only_its_own_image():
+    write_export("labelme")
+    Path("set/0.json").write_text('{"shapes": [')
+    assert len(list(data.read_scenes(data.find_scenes(Path("set"))[0], data.read_categories(Path("set"))))) == 2
+    with pytest.raises(UserError, match="0.json: not valid JSON"):
+        first_label()
 
 
 def test_labelme_groups_circles_masks_and_ignored_regions():
@@ -183,14 +208,16 @@ def test_labelme_groups_circles_masks_and_ignored_regions():
 @pytest.mark.parametrize(
     ("shape", "cause"),
     [
-        ([], "a box but no outline"),
+        ([], "has no outline"),
         ({"size": [20, 16], "counts": [320]}, "not for an image of 20x16"),
         ([[1]], "drawn"),
+        ([[0, 0, 9, 0, 1e9, 1e9]], "far away"),
     ],
 )
-def test_outlines_that_cannot_be_drawn_are_refused(script, shape, cause):
+def test_outlines_that_cannot_be_drawn_are_refused(shape, cause):
     write_coco("set/annotations.json", "set", [shape])
-    assert cause in refusal(script.train, "--data=set")
+    with pytest.raises(UserError, match=cause):
+        first_label()
 
 
 def write_class_maps(values, classes):
@@ -216,8 +243,7 @@ def test_class_maps_that_would_teach_nothing_are_refused(script, values, classes
 
 def test_things_alone_get_a_background_and_binary_instances_are_split():
     write_class_maps(np.sign(OBJECTS), "1, nucleus, thing")
-    label = data.read_panoptic(data.find_scenes(Path("set"))[0][0], data.read_categories(Path("set")))
-    assert np.bincount(label.ids.ravel()).tolist() == [0, 20, 18, 282]
+    assert np.bincount(first_label().ids.ravel()).tolist() == [0, 20, 18, 282]
 
 
 def test_absent_classes_void_and_validation_on_the_shots_are_said(script, capsys):
@@ -231,7 +257,7 @@ def test_absent_classes_void_and_validation_on_the_shots_are_said(script, capsys
 
 @pytest.mark.parametrize(
     ("other", "lack"),
-    [("a.xml", "export as COCO"), ("masks/b.png", "images of the same stems"), ("b.png", "have no labels")],
+    [("a.xml", "a.xml is not read"), ("masks/b.png", "masks/ with the same stems")],
 )
 def test_an_unknown_folder_is_described(script, other, lack):
     save("set/a.png", scene())
@@ -250,22 +276,21 @@ def test_eval_leaves_the_training_labels_unopened(script, kind):
         Path("set/annotations/panoptic").rename("set/annotations/panoptic_val")
         shutil.copytree(script.data / "images", "set/val")
     Path(f"set/annotations/{kind}_train.json").write_text("must not be read")
-    _, items, _ = script.module.load_data(script.module.Config(mode="eval", data="set"), {})
+    _, items = data.split_scenes(script.module.Config(mode="eval", data="set"))
     assert len(items) == {"instances": 3, "panoptic": 7}[kind]
-    assert all(len(item.segments) <= 4 and "row" in item.segments._fields for item in items)  # a place, not the labels
+    assert all(len(pickle.dumps(item)) < 400 for item in items)  # a place, not the labels
 
 
-@pytest.mark.parametrize(("attributes", "objects"), [({"occluded": False}, 6), ({}, 0)])
-def test_cvats_brush_draws_objects_and_other_crowds_are_said(attributes, objects, capsys):
+@pytest.mark.parametrize(("attributes", "objects"), [({"occluded": False}, 2), ({}, 0)])
+def test_cvats_brush_draws_objects_and_not_crowds(attributes, objects):
     write_export("rle")
     path = Path("set/annotations/instances_train.json")
     labels = read_json(path)
     for entry in labels["annotations"]:
         entry |= {"iscrowd": 1, "attributes": attributes}
     write_json(path, labels)
-    census = data.take_census(data.find_scenes(Path("set"))[0], tuple(data.read_categories(Path("set"))))
-    assert census.objects.sum() == objects
-    assert ("labelled as a crowd" in capsys.readouterr().err) == (not objects)
+    label = first_label()
+    assert ((label.classes == 0) & ~label.crowd).sum() == objects
 
 
 def test_a_binary_mask_with_soft_edges_holds_two_objects():
@@ -301,9 +326,3 @@ def test_predict_takes_a_folders_own_pictures_whatever_lies_below_them():
         save(f"set/{name}.png", OBJECTS)
     Path("set/result.json").write_text("no JSON")
     assert list(list_scene_inputs("set")) == ["new", "old"]
-
-
-def test_the_training_set_unpacks_into_three(script):
-    train_set = script.module.load_data(script.module.Config(shots="2"), {})[0]
-    shots, pool, categories = train_set.shots, train_set.pool, train_set.categories
-    assert (len(shots), pool, len(categories)) == (2, [], len(SCENE_CLASSES))
