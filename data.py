@@ -42,11 +42,11 @@ from typing import Any, NamedTuple, Protocol, TextIO
 import numpy as np
 import torch
 import torch.distributed as dist
-from toolbox.annotations import Entry, read_segment_list
 from torch.utils.data import DataLoader, default_collate
 
 import models
 from configurator import UserError, read_preset, read_text
+from toolbox.annotations import Entry, read_segment_list
 from toolbox.augment import corner_near_outline, draw_jitter, paste_objects, turn_at_random, vary_exposure
 from toolbox.backbones import frozen_dino
 from toolbox.cache import FOLDER_VARIABLE, recent, stored
@@ -1590,7 +1590,10 @@ def places_by_id(categories: Sequence[Category]) -> dict[int, int]:
 def coco_labels(file: Path, pngs: Path) -> dict[str, dict]:
     """The label fields of a Scene, by stem."""
     _, entries = read_coco_panoptic(file)
-    return {stem: dict(label=pngs / entries[stem]["file_name"], layout="coco", segments=file) for stem in entries}
+    return {
+        stem: dict(label=pngs / entries[stem]["file_name"], layout="coco", segments=Entry(file, stem))
+        for stem in entries
+    }
 
 
 def coco_scenes(root: Path, for_eval: bool) -> FoundScenes:
@@ -1614,7 +1617,7 @@ def coco_categories(root: Path) -> list[Category]:
 
 
 def coco_entry(scene: Scene) -> dict:
-    _, entries = read_coco_panoptic(scene.segments)
+    _, entries = read_coco_panoptic(scene.segments.file)
     return entries[stem_of(scene.label)]
 
 
