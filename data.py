@@ -35,24 +35,24 @@ import threading
 import time
 import uuid
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 import models
 from configurator import UserError, read_preset, read_text
+from models import LEVELS, LINES, QUANTILES, SPOTS, masked_mean
 from toolbox.annotations import Entry, read_segment_list
 from toolbox.augment import corner_near_outline, draw_jitter, paste_objects, turn_at_random, vary_exposure
-from toolbox.backbones import frozen_dino
 from toolbox.cache import FOLDER_VARIABLE, recent, stored
 from toolbox.coco import describe_segments, number_instances, paint_segments, write_panoptic, write_panoptic_summaries
 from toolbox.collages import film_collage, film_page, limbs_mask
-from toolbox.colours import draw_camera, match_histogram, retouch
 from toolbox.files import (
     VIDEO_SUFFIXES,
     BadFile,
@@ -146,19 +146,9 @@ from toolbox.scenes import SCENE_CLASSES, TRAIN_SEED, VAL_SEED, draw_scene, make
 from toolbox.segments import Category, Panoptic, from_maps, thing_flags
 from toolbox.simulator import facts_of_rig, grey_scene, random_backdrop, read_backdrop, simulated_scene
 from toolbox.splits import find_backgrounds, find_splits, hold_out, load_splits, say_found
-from toolbox.surveys import (
-    LEVELS,
-    SPOTS,
-    cut_edge,
-    flat_backdrop,
-    invent_mask,
-    shrink,
-    sky_mask,
-    take_survey,
-    whole_mask,
-)
 from toolbox.tables import UNITS_PER_METRE, class_name, read_class_list, read_fibre_record, read_table
 from toolbox.targets import relative_depths, student_targets, teacher_targets
+from toolbox.tensors import constant, full_precision, to_float
 from toolbox.video import frame_stamps, is_video, video_piece
 
 # ---- Batches
@@ -793,7 +783,7 @@ class Photo(NamedTuple):
     name: str
     group: str  # items of one photo stay on one side of a split
     real: Path | int  # a number is a built-in scene
-    mask: Path | tuple | None = None  # a file, an OutlinedObject or polygons; None: a mask is invented
+    mask: Path | OutlinedObject | None = None  # None: a mask is invented
     composite: Path | None = None
     seed: int | None = None  # in validation: of the mask and the composite that it may lack
 
@@ -902,8 +892,7 @@ def find_photos(root: Path | None, for_eval: bool = False) -> tuple[list[Photo],
         val_items = [item for item in items if item.split == "val"] or [item for item in items if item.split == "test"]
         return train, outlined_photos(val_items)
 
-    train_folder = child(root, "train")
-    val_folder = child(root, "val", "test")
+    train_folder, val_folder = split_folders(root)
     if train_folder and val_folder:
         others, listed = find_photos(val_folder)
         return find_photos(train_folder)[0], listed or others
@@ -930,8 +919,6 @@ def built_in_photo(seed: int) -> tuple[np.ndarray, np.ndarray]:
 
 def read_photo(photo: Photo) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
     """The real image, and its mask and composite where it has them."""
-    from PIL import Image, ImageDraw
-
     if isinstance(photo.real, int):
         return *built_in_photo(photo.real), None
     levels = levels_of([photo.real, photo.composite]) if photo.composite else None  # one scale for a deep pair
@@ -946,11 +933,6 @@ def read_photo(photo: Photo) -> tuple[np.ndarray, np.ndarray | None, np.ndarray 
         outline = read_outlines(photo.mask.item, (height, width))[photo.mask.place]
         mask = np.zeros((height, width), np.uint8)
         mask[outline_pixels(photo.mask.item, outline, height, width)] = 255
-    elif photo.mask:
-        canvas = Image.new("L", (width, height))
-        for polygon in photo.mask:
-            ImageDraw.Draw(canvas).polygon(polygon, fill=255)
-        mask = np.array(canvas)
 
     composite = None
     if photo.composite:
@@ -959,7 +941,8 @@ def read_photo(photo: Photo) -> tuple[np.ndarray, np.ndarray | None, np.ndarray 
     return real, mask, composite
 
 
-def check_arguments(given: object, names: Sequence[str], source: object) -> list[float]:
+def check_arguments(given: object, names: Collection[str], source: object) -> list[float]:
+    """The filters' arguments as a user wrote them, in the order of `names`. One that is left out is 0."""
     if not isinstance(given, dict) or set(given) - set(names):
         raise BadFile(f"{source}: expected one object whose keys are among {', '.join(names)}")
     for name, value in given.items():
@@ -968,177 +951,289 @@ def check_arguments(given: object, names: Sequence[str], source: object) -> list
     return [float(given.get(name, 0)) for name in names]
 
 
-# Samples: small uint8 arrays and random numbers. The script makes the composites from them, in batch on the device.
-SYNTHESIS_RANGES = (0.3, 0.5, 0.5, 0.6, 0.4, 0.4)  # of each published filter's argument
-MASK_VARIANTS = 16  # invented masks for each photo
-DONOR_SIZE = 32  # pixels across: enough for a mean and a deviation
-SURVEY_VARIANTS = 4  # invented masks for each photo; each has a survey of its own
-WHOLE_FRAME = -1  # in place of a variant
-_SKY = -2  # likewise
-_DONORS = 24  # objects among which one of a like kind is sought
-FOREIGN_SHARE = 0.3  # of pasted samples: the whole background is another photo's
+# Masks that are made up.
 
 
-class CompositeSettings(Protocol):
-    """What the samples read of the script's Config."""
+def whole_mask(image: np.ndarray) -> np.ndarray:
+    return np.full(image.shape[:2], 255, np.uint8)
 
-    size: int
-    enhancer: bool
-    unchanged_share: float
-    transfer_share: float
-    invented_share: float
-    pasted_share: float
-    regrade_share: float
-    region_share: float
-    backdrop_share: float
-    jitter: float
 
-    @property
-    def is_published(self) -> bool: ...
-    @property
-    def dino_weights(self) -> str: ...
+def invent_mask(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A blob that tends to follow colour edges, as the outline of an object does."""
+    colours = resize(image, 64, 64).astype(np.float32) / 255
+    y, x = rng.integers(12, 52, 2)  # the blob grows from here
+    down = np.arange(64)[:, None] - y
+    across = (np.arange(64) - x) * rng.uniform(0.6, 1.6)
+    distance = np.hypot(down, across) / 32
+    centre = colours[y - 2 : y + 3, x - 2 : x + 3]
+    own_colour = centre.mean((0, 1))
+    unlike = np.linalg.norm(colours - own_colour, axis=2)
+
+    # The blob is the cheapest share of the pixels. A coarse and noisy cost gives it a smooth, wandering outline.
+    cost = (distance + rng.uniform(1, 5) * unlike).astype(np.float32)
+    noise = rng.normal(0, 0.05, (24, 24))
+    cost = resize(cost, 24, 24) + noise.astype(np.float32)
+    cost = resize(cost, *image.shape[:2])
+    share = rng.uniform(0.05, 0.4)
+    threshold = np.quantile(cost[::4, ::4], share)
+    return hard_mask(cost <= threshold)
+
+
+def sky_mask(image: np.ndarray) -> np.ndarray:
+    """All that lies above the first edge in each column: mostly a sky or a wall."""
+    colours = resize(image, 128, 64).astype(np.float32)
+    steps = np.abs(np.diff(colours, axis=0)).max(2)
+    steps = np.pad(steps[:-1], ((2, 0), (0, 0)))  # moved down, so that the mask reaches into the edge's blur
+    roughest = np.maximum.accumulate(steps, axis=0)
+    return hard_mask(resize(roughest, *image.shape[:2]) < 12)  # 8-bit levels
+
+
+# The paper's samples: small uint8 pictures. The script makes the composites from them, in batch on the device.
 
 
 @stored
-def small_photo(photo: Photo, size: int, as_published: bool = False) -> tuple:
-    """The real image, its mask and its composite at size x size. None for what the photo lacks."""
-    return tuple(None if part is None else shrink(part, size, as_published) for part in read_photo(photo))
+def small_photo(photo: Photo, size: int) -> list:
+    """The real image, its mask and its composite as [size, size, C]. None for what the photo lacks."""
+    return [None if part is None else models.shrink_as_published(part, size) for part in read_photo(photo)]
 
 
-@stored
-def invented_mask(photo: Photo, size: int, variant: int) -> np.ndarray:
-    real, _, _ = small_photo(photo, size, False)
-    return invent_mask(real, np.random.default_rng(variant))
-
-
-def draw_change(rng: np.random.Generator, cfg: CompositeSettings) -> dict:
-    """The random numbers from which the published synthesis makes one composite."""
-    arguments = rng.uniform(-1, 1, len(SYNTHESIS_RANGES)) * SYNTHESIS_RANGES
-    if cfg.enhancer:
-        arguments[0] = 0  # the temperature
-    return {
-        "arguments": arguments.astype(np.float32),
-        "transfer": rng.random() < cfg.transfer_share,
-        "in_ycbcr": rng.random() < 0.4,
-        "limit": np.float32(rng.uniform(0.03, 0.25)),  # on the root mean square change that a transfer makes
-    }
-
-
-def picture_sample(
-    photo: Photo, is_real: bool, photos: list[Photo], cfg: CompositeSettings, rng: np.random.Generator
-) -> dict:
+def picture_sample(photo: Photo, is_real: bool, cfg: Any, rng: np.random.Generator) -> dict:
     files = Photo("", "", photo.real, photo.mask, photo.composite if is_real else None)  # only what is needed
-    real, mask, composite = small_photo(files, cfg.size, cfg.is_published)
-    if cfg.enhancer:
+    real, mask, composite = small_photo(files, cfg.size)
+    if cfg.model == "enhancer":
         mask = whole_mask(real)
-    elif not is_real and (mask is None or rng.random() < cfg.invented_share):
-        mask = invented_mask(files, cfg.size, int(rng.integers(MASK_VARIANTS)))
+    elif mask is None or (not is_real and rng.random() < cfg.invented_share):
+        mask = invent_mask(real, rng)
 
-    # The donor is the object whose colours a transfer takes.
-    other = photos[rng.integers(len(photos))]
-    change = draw_change(rng, cfg)
-    donor = real
-    donor_mask = None
-    if change["transfer"] and not is_real:
-        donor, donor_mask, _ = small_photo(Photo("", "", other.real, other.mask), cfg.size, cfg.is_published)
-    if donor_mask is None:
-        donor_mask = mask
-    stride = max(cfg.size // DONOR_SIZE, 1)
-
-    pasted = not is_real and rng.random() < cfg.pasted_share
-    flips = rng.random(3) < 0.5  # upside down, mirrored, transposed
+    layers = np.dstack([real, composite if is_real else real, mask])  # [size, size, 7]
+    layers = np.rot90(layers, int(rng.integers(4)))
+    if rng.random() < 0.5:
+        layers = layers[:, ::-1]
     log_gain = rng.normal(0, 1) + rng.normal(0, 0.25, 3)  # exposure, and a little white balance
-    return change | {
-        "real": real,
-        "mask": mask[..., None],
-        "composite": composite if is_real else real,
-        "is_real": is_real,
-        "donor": donor[::stride, ::stride],
-        "donor_mask": donor_mask[::stride, ::stride, None],
-        "pasted": pasted,
-        "flips": flips,
-        "gain": np.exp(cfg.jitter * log_gain).astype(np.float32),
-    }
+    gain = np.exp(cfg.jitter * log_gain).astype(np.float32)
+    return {"layers": layers.copy(), "gain": gain, "is_real": is_real}
+
+
+# Our changes of colour, which make a composite of a photo: another camera, another object's colours, a retouching.
+
+RGB_TO_YCBCR = np.array(
+    [
+        [0.299, 0.587, 0.114],
+        [-0.169, -0.331, 0.5],
+        [0.5, -0.419, -0.081],
+    ]
+)
+GAMMA = 2.2  # pixel values are about light ** (1 / GAMMA)
+CAMERA_SPREADS = {  # how far two cameras' pictures of one thing lie apart, as standard deviations
+    "exposure": 0.7,  # stops
+    "warmth": 0.22,  # log gain of red light, and of blue the other way; tungsten to daylight is about 0.45
+    "green": 0.1,  # log gain of green light
+    "gamma": 0.17,  # log of the tone curve's exponent
+    "contrast": 0.3,  # of an S-curve
+    "black": 0.02,  # flare, or crushed shadows
+    "saturation": 0.15,  # log factor
+}
+CHANNEL_SPREAD = 0.25  # each channel's gamma and black level stray by this share of those spreads
+
+
+def draw_camera(rng: np.random.Generator, severity: float) -> np.ndarray:
+    """The settings [7, 3] of `change_camera`, for each channel."""
+    settings = rng.standard_normal((len(CAMERA_SPREADS), 1)).repeat(3, 1)
+    for name in ("gamma", "black"):
+        settings[list(CAMERA_SPREADS).index(name)] += CHANNEL_SPREAD * rng.standard_normal(3)
+    spreads = np.array(list(CAMERA_SPREADS.values()))[:, None]
+    return (severity * spreads * settings).astype(np.float32)
+
+
+def change_camera(image: Tensor, settings: Tensor) -> Tensor:
+    """Colours [B, 3, H, W] as a camera with other settings [B, 7, 3] would have recorded them."""
+    exposure, warmth, green, gamma, contrast, black, saturation = settings[..., None, None].unbind(1)
+    red_to_blue = constant([1, 0, -1], image).view(3, 1, 1)
+    green_to_magenta = constant([-0.5, 1, -0.5], image).view(3, 1, 1)
+    log_gain = math.log(2) * exposure + warmth * red_to_blue + green * green_to_magenta
+    image = (image * (log_gain / GAMMA).exp()).clamp(max=1)
+    image = models.raise_to(image, gamma.exp())
+    image = image + contrast * image * (1 - image) * (2 * image - 1)
+    image = image + black * (1 - image)
+    grey = image.mean(1, keepdim=True)
+    return grey.lerp(image, saturation.exp()).clamp(0, 1)
+
+
+def colour_moments(image: Tensor, mask: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the deviation [B, 3, 1] of the colours under a mask, along the axes of basis [B, 3, 3]."""
+    channels = (basis @ image.flatten(2)).view_as(image)
+    mean = masked_mean(channels, mask)
+    variance = masked_mean((channels - mean) ** 2, mask)
+    return mean[..., 0], (variance[..., 0] + 1e-4).sqrt()
+
+
+def transfer_colours(real: Tensor, donor: Tensor, in_ycbcr: Tensor, limit: Tensor) -> Tensor:
+    """Give one side of a survey [B, 3, rows, 4] the mean and deviation of a donor's spots, in RGB or YCbCr.
+
+    `limit` [B] bounds the root mean square change.
+    """
+    mask = torch.zeros_like(real[:, :1])
+    mask[:, :, SPOTS] = 1
+    in_ycbcr = in_ycbcr[:, None, None]
+    identity = constant(np.eye(3), real)
+    into = torch.where(in_ycbcr, constant(RGB_TO_YCBCR, real), identity)  # [B, 3, 3]
+    back = torch.where(in_ycbcr, constant(np.linalg.inv(RGB_TO_YCBCR), real), identity)
+
+    some = np.s_[..., ::2, ::2]  # statistics need only a quarter of the pixels
+    mean, spread = colour_moments(real[some], mask[some], into)
+    new_mean, new_spread = colour_moments(donor, torch.ones_like(donor[:, :1]), into)
+    gain = (new_spread / spread).clamp(0.4, 2.5)
+    matrix = back @ ((gain - 1) * into)  # [B, 3, 3]
+    offset = back @ (new_mean - gain * mean)  # [B, 3, 1]
+    change = (matrix @ real.flatten(2) + offset).view_as(real)
+
+    squared = masked_mean(change[some] ** 2, mask[some])
+    size = squared.mean(1, keepdim=True).sqrt()  # [B, 1, 1, 1]
+    share = (limit.view_as(size) / (size + 1e-6)).clamp(max=1)
+    return (real + change * share).clamp(0, 1)
+
+
+def apply_curves(colours: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """Colours [..., 3] through a curve for each channel, which leads from the levels `before` to `after` [N, 3]."""
+    channels = np.moveaxis(colours, -1, 0)
+    curved = map(np.interp, channels, before.T, after.T)
+    return np.stack(list(curved), -1)
+
+
+def match_histogram(colours: np.ndarray, levels: np.ndarray, donor: np.ndarray, limit: float) -> np.ndarray:
+    """Move uint8 colours, whose quantiles are `levels` [N, 3], towards a donor's, by `limit` (0..1) at most."""
+    change = apply_curves(colours, levels, donor) - colours
+    size = np.sqrt(np.mean(change**2)) / 255
+    share = min(limit / (size + 1e-6), 1)
+    return (colours + change * share).round().astype(np.uint8)
+
+
+def retouch(colours: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """uint8 colours as another retoucher would leave them: a free tone curve, split toning, and other saturation."""
+    bends = rng.normal(0, 0.2, (6, 1))  # of the log slope, from one sixth of the range to the next
+    bends = bends + rng.normal(0, 0.04, (6, 3))  # each channel strays a little
+    slopes = np.exp(bends.cumsum(0))
+    curves = np.insert(slopes.cumsum(0), 0, 0, axis=0)  # [7, 3], rising from 0
+    knots = np.linspace([0, 0, 0], 255, 7)
+    toned = apply_curves(colours, knots, 255 * curves / curves[-1])
+    grey = toned.mean(-1, keepdims=True)
+    saturation = rng.lognormal(-0.1, 0.3)
+    retouched = grey + (toned - grey) * saturation
+    return retouched.clip(0, 255).round().astype(np.uint8)
+
+
+# Our samples: surveys (models.take_survey), and the random numbers from which their composites are made.
+
+SURVEY_VARIANTS = 4  # invented masks for each photo; each has a survey of its own
+FOREIGN_SHARE = 0.3  # of pasted samples: the whole background is another photo's
+LIKE_CANDIDATES = 24  # objects among which one of a like kind is sought
+
+survey_picture = stored(models.take_survey)  # for a validation picture, which every evaluation meets again
 
 
 @stored
-def stored_survey(photo: Photo, size: int, variant: int | None, dino_weights: str) -> tuple:
+def photo_survey(photo: Photo, variant: int | str | None, size: int, dino_weights: str) -> tuple:
     """The survey of the real photo (colours, area, features), and then the colours of its composite if it has one.
 
-    `variant` numbers an invented mask; None is the photo's own mask, and WHOLE_FRAME the enhancer's.
+    `variant` is the number of an invented mask, or "sky", or None for the photo's own mask.
     """
     real, mask, composite = read_photo(photo)
-    if variant == WHOLE_FRAME:
-        mask = whole_mask(real)
-    elif variant == _SKY:
+    if variant == "sky":
         mask = sky_mask(real)
         if not 0.1 < mask.mean() / 255 < 0.9:
-            mask = invent_mask(real, np.random.default_rng(0))
-    elif variant is not None or mask is None:
-        mask = invent_mask(real, np.random.default_rng(variant or 0))
-    dino = frozen_dino(dino_weights, torch.device("cpu")) if dino_weights else None
-    given = None if composite is None else take_survey(composite, mask, size)[0]
-    return *take_survey(real, mask, size, dino), given
+            mask = None
+    if isinstance(variant, int):
+        mask = invent_mask(real, np.random.default_rng(variant))
+    if mask is None:
+        mask = invent_mask(real, np.random.default_rng(0))
+    given = None if composite is None else models.take_survey(composite, mask, size)[0]
+    return *models.take_survey(real, mask, size, dino_weights), given
 
 
-@stored
-def survey_picture(image: np.ndarray, mask: np.ndarray, size: int, dino_weights: str) -> tuple:
-    """For a validation picture, which every evaluation meets again."""
-    dino = frozen_dino(dino_weights, torch.device("cpu")) if dino_weights else None
-    return take_survey(image, mask, size, dino)
-
-
-def load_survey(photo: Photo, is_real: bool, cfg: CompositeSettings, rng: np.random.Generator) -> tuple:
+def load_survey(photo: Photo, is_real: bool, cfg: Any, rng: np.random.Generator) -> tuple:
     """A training photo's survey, from only the files that are needed, under the photo's own mask or an invented one."""
     variant = None
     has_mask = photo.mask is not None or isinstance(photo.real, int)  # a built-in scene knows its own
-    if cfg.enhancer:
-        variant = WHOLE_FRAME
-    elif not is_real and (not has_mask or rng.random() < cfg.invented_share):
+    if not is_real and (not has_mask or rng.random() < cfg.invented_share):
         variant = int(rng.integers(SURVEY_VARIANTS))
     mask = photo.mask if variant is None else None
     files = Photo("", "", photo.real, mask, photo.composite if is_real else None)
-    return stored_survey(files, cfg.size, variant, cfg.dino_weights)
+    return photo_survey(files, variant, cfg.size, cfg.dino_weights)
 
 
-def _region_survey(photo: Photo, cfg: CompositeSettings, rng: np.random.Generator) -> tuple:
+def region_survey(photo: Photo, cfg: Any, rng: np.random.Generator) -> tuple:
     """People also paste large regions: a sky, or all that lies behind the object."""
     if rng.random() < 0.5:
-        return stored_survey(Photo("", "", photo.real), cfg.size, _SKY, cfg.dino_weights)
+        return photo_survey(Photo("", "", photo.real), "sky", cfg.size, cfg.dino_weights)
     colours, area, features, _ = load_survey(photo, False, cfg, rng)
-    return colours[::-1].copy(), np.float32(1) - area, None if features is None else features[::-1].copy(), None
+    if features is not None:
+        features = features[::-1].copy()
+    return colours[::-1].copy(), np.float32(1) - area, features, None
 
 
 @stored
-def _levels_and_kind(photo: Photo, size: int, dino_weights: str) -> tuple[np.ndarray, np.ndarray]:
+def levels_and_kind(photo: Photo, size: int, dino_weights: str) -> tuple[np.ndarray, np.ndarray]:
     """An object's quantiles [16, 3], and a vector that is near those of like objects."""
-    colours, _, features, _ = stored_survey(Photo("", "", photo.real, photo.mask), size, None, dino_weights)
+    colours, _, features, _ = photo_survey(Photo("", "", photo.real, photo.mask), None, size, dino_weights)
     levels = colours[0, LEVELS].reshape(-1, 3).copy()
     return levels, levels.ravel() / 255 if features is None else features[0].mean(0, np.float32)
 
 
-def _like_objects_levels(
-    photo: Photo, photos: list[Photo], cfg: CompositeSettings, rng: np.random.Generator
-) -> np.ndarray:
-    _, own = _levels_and_kind(photo, cfg.size, cfg.dino_weights)
-    others = [photos[i] for i in rng.integers(len(photos), size=_DONORS)]
+def like_objects_levels(photo: Photo, photos: list[Photo], cfg: Any, rng: np.random.Generator) -> np.ndarray:
+    _, own = levels_and_kind(photo, cfg.size, cfg.dino_weights)
+    others = [photos[i] for i in rng.integers(len(photos), size=LIKE_CANDIDATES)]
     others = [other for other in others if other.group != photo.group] or others
-    levels, kinds = zip(*(_levels_and_kind(other, cfg.size, cfg.dino_weights) for other in others))
+    levels, kinds = zip(*(levels_and_kind(other, cfg.size, cfg.dino_weights) for other in others))
     return levels[np.linalg.norm(np.array(kinds) - own, axis=1).argmin()]
 
 
-def survey_sample(
-    photo: Photo, is_real: bool, photos: list[Photo], cfg: CompositeSettings, rng: np.random.Generator
-) -> dict:
+def cut_edge(survey: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Nothing continues across the edge of a real cut-out. It meets another part of the background, perhaps softly."""
+    survey = survey.copy()
+    if rng.random() < 0.5:
+        elsewhere = survey[1, LINES]
+    else:
+        elsewhere = survey[1, SPOTS].repeat(2, axis=0)
+    survey[1, LINES] = np.roll(elsewhere, rng.integers(20, 108), axis=0)
+    feathered = rng.choice(4, p=(0.7, 0.1, 0.1, 0.1))  # this many points of a line lie in the soft edge
+    survey[:, LINES, :feathered] = survey[:, LINES, feathered, None]
+    return survey
+
+
+def flat_backdrop(rng: np.random.Generator) -> np.ndarray:
+    """One side of a survey [rows, 4, 3]: a studio's backdrop, black, white, grey or coloured, and perhaps shaded."""
+    grey = rng.uniform(-0.25, 1.25)  # so that many are pure black or white
+    tint = rng.choice([0, 0.03, 0.3])
+    colour = grey + tint * rng.standard_normal(3)
+    shade = rng.uniform(-1, 1, (LEVELS.stop, 1, 1)).repeat(4, 1)
+    shade[LEVELS] = 2 * np.reshape(QUANTILES, (4, 4, 1)) - 1
+    shading = rng.choice([0, 0.02, 0.1])
+    shaded = colour.clip(0, 1) + shading * shade
+    return (255 * shaded.clip(0, 1)).round().astype(np.uint8)
+
+
+def blur_edge(survey: Tensor, amounts: Tensor) -> Tensor:
+    """Mix the two sides [B, 2, 3, rows, 4] next to the edge, as resampling and JPEG do. amounts: [B, 2]."""
+    of_brightness, of_colour = amounts.T[..., None, None, None, None]
+    lines = survey[:, :, :, LINES]
+    fading = constant([1, 0.3, 0, 0], lines)  # with depth
+    other_side = (lines.flip(1) - lines) * fading
+    brightness = other_side.mean(2, keepdim=True)
+    lines = lines + of_brightness * brightness + of_colour * (other_side - brightness)
+    rest = survey[:, :, :, LINES.stop :]
+    return torch.cat([lines.clamp(0, 1), rest], 3)
+
+
+def survey_sample(photo: Photo, is_real: bool, photos: list[Photo], cfg: Any, rng: np.random.Generator) -> dict:
     def happens(share: float) -> bool:
         return share > 0 and not is_real and rng.random() < share
 
-    if not cfg.enhancer and happens(cfg.region_share):
-        real, area, features, given = _region_survey(photo, cfg, rng)
+    if happens(cfg.region_share):
+        real, area, features, given = region_survey(photo, cfg, rng)
     else:
         real, area, features, given = load_survey(photo, is_real, cfg, rng)
     transfer = not is_real and rng.random() < cfg.transfer_share
-    pasted = not is_real and not cfg.enhancer and rng.random() < cfg.pasted_share
+    pasted = not is_real and rng.random() < cfg.pasted_share
     foreign = pasted and rng.random() < FOREIGN_SHARE
     donor = real
     if transfer or foreign:
@@ -1148,7 +1243,7 @@ def survey_sample(
         features = None if features is None else np.stack([features[0], donor_features[1]])
     if pasted:
         real = cut_edge(real, rng)
-    on_backdrop = not cfg.enhancer and happens(cfg.backdrop_share)
+    on_backdrop = happens(cfg.backdrop_share)
     if on_backdrop:
         real = np.stack([real[0], flat_backdrop(rng)])
 
@@ -1161,10 +1256,10 @@ def survey_sample(
             given[0] = retouch(real[0], rng)
             difference *= 0.7
         else:
-            donor_levels = _like_objects_levels(photo, photos, cfg, rng)
+            donor_levels = like_objects_levels(photo, photos, cfg, rng)
             given[0] = match_histogram(real[0], real[0, LEVELS].reshape(-1, 3), donor_levels, rng.uniform(0.08, 0.3))
             difference *= 0
-    scene_share = 0 if is_real or cfg.enhancer or on_backdrop else rng.uniform(0, 1)
+    scene_share = 0 if is_real or on_backdrop else rng.uniform(0, 1)
     scene_camera = draw_camera(rng, severity=2.5 * cfg.jitter) - scene_share * difference
 
     sample = {
@@ -1177,7 +1272,6 @@ def survey_sample(
         "unchanged": rng.random() < cfg.unchanged_share,
         "transfer": transfer,
         "donor": donor[0, SPOTS],
-        "donor_mask": np.full_like(donor[0, SPOTS, :, :1], 255),
         "in_ycbcr": rng.random() < 0.4,
         "limit": np.float32(rng.uniform(0.05, 0.25)),  # on the root mean square change that a transfer makes
         "blur": (0.25 * rng.random(2) ** [3, 1]).astype(np.float32),  # across the edge, of brightness and of colour
@@ -1185,6 +1279,23 @@ def survey_sample(
     if features is not None:
         sample["features"] = features
     return sample
+
+
+@full_precision
+def synthesize_survey(real: Tensor, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """From a batch of those samples, on the device: the surveys [B, 2, 3, rows, 4] of a composite and of its truth."""
+    given = to_float(batch["composite"])  # the data's own composite, a regraded one, or the real photo
+    other_camera = change_camera(given[:, 0], batch["object_camera"])
+    scene_camera = batch["scene_camera"].repeat_interleave(2, 0)  # for both sides alike
+    real = change_camera(real.flatten(0, 1), scene_camera).view_as(real)
+    given = change_camera(given.flatten(0, 1), scene_camera).view_as(real)
+
+    inside, outside = real.unbind(1)
+    transferred = transfer_colours(inside.contiguous(), to_float(batch["donor"]), batch["in_ycbcr"], batch["limit"])
+    changed = torch.where(batch["transfer"].view(-1, 1, 1, 1), transferred, other_camera)
+    changed = torch.where(batch["unchanged"].view(-1, 1, 1, 1), inside, changed)
+    synthetic = blur_edge(torch.stack([changed, outside], 1), batch["blur"])
+    return torch.where(batch["is_real"].view(-1, 1, 1, 1, 1), given, synthetic), real
 
 
 # ---- Homography

@@ -13,6 +13,7 @@ import itertools
 import re
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,22 +29,21 @@ from models import (
     Estimate,
     Matcher,
     MoSSNet,
-    PublishedHarmonizer,
     backwarp,
     blur,
     content_net,
     load_weights,
     neighbours,
     offset_head,
-    region_colours,
 )
 from toolbox.backbones import Dino, ResNet, UNet
+from toolbox.images import resize
 from toolbox.interpolators import PairNet, PublishedCAIN, PublishedSepConv, blend_visible, filter_separably, flows_to_t
 from toolbox.messages import warn_on_rank_0
 from toolbox.rig import MOSS_RIG, curve_length, facts_of_labels, straight_robot
 from toolbox.simulator import grey_scene, paint_scene
 from toolbox.spino import SpinoNet
-from toolbox.tensors import constant, double, halve, imagenet_normalize, mlp, pixel_grid, to_tensor, zeroed
+from toolbox.tensors import constant, double, halve, imagenet_normalize, mlp, pixel_grid, sample, to_tensor, zeroed
 from toolbox.weights import rename_by
 
 # The authors' files hold their flags, and scores as NumPy scalars, which NumPy 1 and 2 name differently.
@@ -81,14 +81,183 @@ def upgrade(state: dict, task: str, path: Path) -> dict:
 
 # ---- Harmonization
 
+RELEASED_FILTERS = ["tint", "temperature", "brightness", "contrast", "saturation", "highlight", "shadow"]
+EFFICIENTNET_BLOCKS = [f"{stage}.{i}" for stage, count in enumerate((1, 2, 2, 3, 3, 4, 1)) for i in range(count)]
+EFFICIENTNET_NAMES = (  # today's layer, for the releases' or the authors'; each pattern is tried in turn
+    (r"^backbone\.", ""),
+    (r"^(stem_fg\.conv|stem\.conv|_conv_fg|_conv)\.", "stems.0.0."),
+    (r"^(stem_fg\.norm|stem\.norm|_bn_fg|_bn)\.", "stems.0.1."),
+    (r"^(stem_bg\.conv|_conv_bg)", "stems.1.0"),
+    (r"^(stem_bg\.norm|_bn_bg)", "stems.1.1"),
+    (r"^(top\.conv|_conv_head)", "body.conv_head"),
+    (r"^(top\.norm|_bn1)", "body.bn2.0"),
+    (r"^_?blocks", "body.blocks"),
+    (r"(?<=blocks\.0\.0\.)(depthwise\.norm|_bn1)", "bn1.0"),  # the first block has no expansion, so its names differ
+    (r"(?<=blocks\.0\.0\.)(project\.conv|_project_conv)", "conv_pw"),
+    (r"(?<=blocks\.0\.0\.)(project\.norm|_bn2)", "bn2.0"),
+    (r"expand\.conv|_expand_conv", "conv_pw"),
+    (r"expand\.norm|_bn0", "bn1.0"),
+    (r"depthwise\.conv|_depthwise_conv", "conv_dw"),
+    (r"depthwise\.norm|_bn1", "bn2.0"),
+    (r"squeeze|_se_reduce", "se.conv_reduce"),
+    (r"excite|_se_expand", "se.conv_expand"),
+    (r"project\.conv|_project_conv", "conv_pwl"),
+    (r"project\.norm|_bn2", "bn3.0"),
+    (r"^regressor\.f", "shared"),
+    (r"^regressor\.g", "first"),
+    (r"^regressor\.headers\.(\d)\.0", r"links.\1"),
+    (r"^regressor\.headers\.(\d)\.1", r"heads.\1"),
+)
+
+
+def efficientnet_key(key: str) -> str:
+    key = re.sub(r"(?<=_blocks\.)\d+", lambda match: EFFICIENTNET_BLOCKS[int(match[0])], key)  # the authors' 0..15
+    for pattern, name in EFFICIENTNET_NAMES:
+        key = re.sub(pattern, name, key)
+    return key
+
+
+def released_facts(model: str) -> dict:
+    if model in ("survey", "dino"):
+        return {"filters": RELEASED_FILTERS}
+    first = "brightness" if model == "enhancer" else "temperature"
+    filters = RELEASED_FILTERS[RELEASED_FILTERS.index(first) :]
+    return {"filters": filters, "backbone": models.PUBLISHED_BACKBONE}  # whichever weights the run began with
+
+
+def harmonizer_from_authors(loaded: dict) -> dict | None:
+    """The content of the authors' harmonizer.pth or enhancer.pth as a checkpoint of ours. None for anything else."""
+    is_enhancer = "backbone._conv.weight" in loaded
+    if "backbone._conv_fg.weight" not in loaded and not is_enhancer:
+        return None
+    weights = {efficientnet_key(key): value for key, value in loaded.items() if "._fc." not in key}  # no classifier
+    model = "enhancer" if is_enhancer else "efficientnet"
+    config = {"model": model, "size": 256}
+    return {"task": "harmonizer", "config": config, "facts": released_facts(model), "model": weights}
+
 
 def upgrade_harmonizer(state: dict) -> None:
     config = state["config"]
-    config.setdefault("unchanged_share", 0.0)
-    state["facts"].setdefault("enhancer", config.get("enhancer", False))
-    if config["model"] == "resnet18":
-        state["retired"] = RETIRED.format("--model=resnet18")
-        state["network"] = functools.partial(CascadeNet, 6)
+    model = config["model"]
+    state["facts"] = released_facts(model)
+    is_published = model in ("efficientnet", "enhancer")
+    if is_published:
+        state["model"] = {efficientnet_key(key): value for key, value in state["model"].items()}
+    if model == "enhancer":
+        config["pasted_share"] = 0.0  # it has no background to shift
+    if is_published and (config["transfer_share"] or config["pasted_share"]):
+        state["retired"] = RETIRED.format(f"--model={model} with a transfer_share or a pasted_share")
+
+    if model in ("seam", "resnet18"):
+        what = f"--model={model}"
+    elif config["enhancer"] and model != "enhancer":
+        what = f"--model={model} as an enhancer"
+    elif is_published and config["size"] % 32:
+        what = f"--model={model} with its padding at --size={config['size']}"
+    else:
+        return
+    state["retired"] = RETIRED.format(what)
+    state["network"] = functools.partial(RetiredHarmonizer, dict(config))
+    state["model"] = {f"net.{key}": value for key, value in state["model"].items()}
+    config["model"] = "enhancer" if config["enhancer"] else "efficientnet"  # the one that it now stands in for
+
+
+class RetiredHarmonizer(nn.Module):
+    """A network that is no longer trained, used as models.PublishedHarmonizer is."""
+
+    def __init__(self, config: dict) -> None:
+        super().__init__()
+        self.config = config
+        model = config["model"]
+        self.filters = {name: models.ALL_FILTERS[name] for name in released_facts(model)["filters"]}
+        self.net: Any
+        if model == "seam":
+            self.net = SeamNet(len(self.filters), config["width"])
+        elif model == "resnet18":
+            self.net = CascadeNet(len(self.filters))
+        elif model in ("survey", "dino"):
+            self.net = models.SurveyNet(self.filters, config["width"], features=384 if model == "dino" else 0)
+        else:
+            self.net = models.PublishedHarmonizer(self.filters, models.PUBLISHED_BACKBONE, enhancer=model == "enhancer")
+            for layer in self.net.modules():
+                if isinstance(layer, nn.Conv2d) and layer.stride == (2, 2):
+                    layer.register_forward_hook(convolve_as_if_even)
+
+    def estimate(self, image: np.ndarray, mask: np.ndarray, size: int) -> Tensor:
+        device = next(self.parameters()).device
+        if isinstance(self.net, models.PublishedHarmonizer):
+            arguments = self.net.estimate(image, mask, size)
+        elif isinstance(self.net, models.SurveyNet):
+            weights = self.config["weights"] if self.config["model"] == "dino" else ""
+            weights = "facebook/dinov2-small" if weights == "auto" else weights
+            arguments = self.net.estimate(*models.take_survey(image, mask, size, weights, device))
+        else:
+            small_image = to_tensor(resize(image, size, size), device)
+            small_mask = to_tensor(resize(mask, size, size)[..., None], device)
+            arguments = 0.95 * self.net(small_image, small_mask).tanh()
+        if self.config["enhancer"]:
+            white_balance = list(self.filters).index("brightness")  # the filters before it
+            arguments[:, :white_balance] = 0
+        return arguments
+
+
+def convolve_as_if_even(conv: nn.Conv2d, inputs: tuple[Tensor], _: Tensor) -> Tensor:
+    """The releases padded a map with an odd side as TensorFlow pads an even one."""
+    padding = conv.kernel_size[0] - 2
+    x = F.pad(inputs[0], (padding // 2, padding - padding // 2) * 2)
+    return F.conv2d(x, conv.weight, stride=2, groups=conv.groups)
+
+
+def region_colours(image: Tensor, region: Tensor, count: int) -> Tensor:
+    """Opponent colours [B, count, 3] of pixels spread evenly over a region."""
+    pixels = sample(image, models.pick_pixels(region, count))  # [B, 3, count, 1]
+    return SeamNet.opponent(pixels[..., 0])
+
+
+class SeamNet(nn.Module):
+    """A composite [B, 3, H, W] and its mask [B, 1, H, W] to unbounded arguments [B, outputs].
+
+    It reads the colours inside the mask, outside it, and along short lines across its edge.
+    Wherever one surface continues across the edge, the step in colour there is the change to undo.
+    """
+
+    OFFSETS = (-6.0, -3.0, -1.8, -0.7, 0.7, 1.8, 3.0, 6.0)  # pixels along the edge's normal
+
+    def __init__(self, outputs: int, width: int = 64, points: int = 192) -> None:
+        super().__init__()
+        self.points = points
+        moments = 12  # deviation and mean of three channels, inside and outside
+        stops = len(self.OFFSETS)
+        line = 3 * stops + 3 * (stops - 1) + stops  # colours, the steps between them, and the mask
+        self.seam = models.SetPool(line + moments, width)
+        self.inside = models.SetPool(3, width // 2)
+        self.outside = models.SetPool(3, width // 2)
+        self.head = mlp(2 * width + moments, 2 * width, 2 * width, outputs)
+        zeroed(self.head[-1])
+
+    @staticmethod
+    def opponent(rgb: Tensor) -> Tensor:
+        """Brightness and two colour differences, each of about unit spread. [B, 3, ...] to [B, ..., 3]."""
+        red, green, blue = rgb.unbind(1)
+        brightness = (red + green + blue) * 1.3 - 1.8
+        warmth = (red - blue) * 6
+        greenness = (2 * green - red - blue) * 6
+        return torch.stack([brightness, warmth, greenness], -1)
+
+    def forward(self, image: Tensor, mask: Tensor) -> Tensor:
+        inside = region_colours(image, mask, self.points)  # [B, points, 3]
+        outside = region_colours(image, 1 - mask, self.points)
+        moments = torch.cat([*torch.std_mean(inside, 1), *torch.std_mean(outside, 1)], 1)  # [B, 12]
+
+        lines = models.edge_lines(mask, self.points, self.OFFSETS)
+        colours = self.opponent(sample(image, lines))  # [B, points, offsets, 3]
+        steps = 3 * colours.diff(dim=2)
+        cover = sample(mask, lines)[:, 0] - 0.5  # [B, points, offsets]
+        context = moments[:, None].expand(-1, self.points, -1)
+        seam = torch.cat([colours.flatten(2), steps.flatten(2), cover, context], 2)
+
+        pooled = [self.seam(seam), self.inside(inside), self.outside(outside), moments]
+        return self.head(torch.cat(pooled, 1))
 
 
 class CascadeNet(nn.Module):
@@ -129,42 +298,6 @@ class CascadeNet(nn.Module):
             state = F.silu(link(torch.cat([shared, state], 1)))  # without an activation the cascade is one matrix
             arguments.append(head(state))
         return torch.cat(arguments, 1)
-
-
-HARMONIZER_NAMES = (  # ours for theirs; the first pattern that fits counts
-    (r"^_conv_(fg|bg)", r"stem_\1.conv"),
-    (r"^_bn_(fg|bg)", r"stem_\1.norm"),
-    (r"^_conv\.", "stem.conv."),
-    (r"^_bn\.", "stem.norm."),
-    (r"^_conv_head", "top.conv"),
-    (r"^_bn1", "top.norm"),
-    (r"_(expand|depthwise|project)_conv", r"\1.conv"),
-    (r"_bn0", "expand.norm"),
-    (r"_bn1", "depthwise.norm"),
-    (r"_bn2", "project.norm"),
-    (r"_se_reduce", "squeeze"),
-    (r"_se_expand", "excite"),
-    (r"^regressor\.f", "shared"),
-    (r"^regressor\.g", "first"),
-    (r"^regressor\.headers\.(\d)\.0", r"links.\1"),
-    (r"^regressor\.headers\.(\d)\.1", r"heads.\1"),
-)
-
-
-def harmonizer_from_authors(loaded: dict) -> dict | None:
-    """The content of the authors' harmonizer.pth or enhancer.pth as a checkpoint of ours. None for anything else."""
-    is_enhancer = "backbone._conv.weight" in loaded
-    if "backbone._conv_fg.weight" not in loaded and not is_enhancer:
-        return None
-    counts = [stage[0] for stage in PublishedHarmonizer.STAGES]
-    blocks = [f"blocks.{stage}.{i}" for stage, count in enumerate(counts) for i in range(count)]  # their 0..15
-    weights = {}
-    for key, value in loaded.items():
-        name = re.sub(r"^_blocks\.(\d+)", lambda match: blocks[int(match[1])], key.removeprefix("backbone."))
-        if not name.startswith("_fc."):  # ImageNet's classifier
-            weights[rename_by(HARMONIZER_NAMES, name)] = value
-    config = {"model": "enhancer" if is_enhancer else "efficientnet", "size": 256, "enhancer": is_enhancer}
-    return {"task": "harmonizer", "config": config, "facts": {"enhancer": is_enhancer}, "model": weights}
 
 
 # ---- Homography

@@ -14,6 +14,7 @@ It also hands the scripts what they use of toolbox/: tensors, backbones, geometr
 import functools
 import itertools
 import math
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, cast
@@ -25,8 +26,8 @@ from torch import Tensor, nn
 
 import data
 from configurator import UserError
-from toolbox.backbones import ConvNorm, Dino, MobileBlock, Residual, ResNet, UNet, frozen_dino
-from toolbox.colours import change_camera, draw_camera, masked_mean, raise_to, transfer_colours
+from toolbox.backbones import Dino, Residual, ResNet, UNet, frozen_dino
+from toolbox.images import hard_mask, resize
 from toolbox.interpolators import (
     SLOMO_MEAN,
     PublishedCAIN,
@@ -36,7 +37,6 @@ from toolbox.interpolators import (
     PublishedVoxelFlow,
     SloMoParts,
 )
-from toolbox.likeness import compare
 from toolbox.messages import say, some, warn_once
 from toolbox.optim import Muon
 from toolbox.rig import (
@@ -65,17 +65,6 @@ from toolbox.segments import (
 )
 from toolbox.simulator import paint_scene, paint_scenes, robot_in_cells, with_and_without_robot
 from toolbox.spino import SpinoNet
-from toolbox.surveys import (
-    LEVELS,
-    LINE_DEPTHS,
-    LINES,
-    QUANTILES,
-    SPOTS,
-    blur_edge,
-    edge_lines,
-    pick_pixels,
-    take_survey,
-)
 from toolbox.tensors import (
     constant,
     double,
@@ -92,7 +81,7 @@ from toolbox.tensors import (
     to_tensor,
     zeroed,
 )
-from toolbox.weights import load_pretrained, read_pretrained, rename_by
+from toolbox.weights import load_pretrained, read_pretrained
 
 
 def load_weights(model: nn.Module, state: dict, adopt: bool = False) -> None:
@@ -176,85 +165,97 @@ def in_tiles(network: Callable[..., Tensor], frames: Tensor, tile: int, motion: 
 
 # ---- Harmonization: white-box filters, and networks that read their arguments off a composite
 
-
-FILTERS = ("temperature", "brightness", "contrast", "saturation", "highlight", "shadow")  # the published six
-ALL_FILTERS = ("tint", *FILTERS)  # in the order in which they act
-EPS = 1e-6
-
-
-def filter_names(arguments: Tensor) -> tuple[str, ...]:
-    """What the columns of arguments [B, 6 or 7] stand for. The published networks have no tint."""
-    return ALL_FILTERS[-arguments.shape[1] :]
+# A filter maps colours [B, 3, H, W], each by itself. Its argument x [B, 1, 1, 1] is in -1..1, and 0 changes nothing.
+# `mean` [B, 3, 1, 1] is the colour of the whole frame that it acts on. The result is clipped to 0..1.
+Filters = dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]]  # by name, in the order in which they act
+FILTER_EPS = 1e-6
 
 
-def temperature_gains(x: Tensor, mean: Tensor) -> Tensor:
-    """The gain of each channel [B, 3, 1, 1] that warms (x > 0) or cools a frame whose colour is `mean`."""
+def raise_to(image: Tensor, exponent: Tensor) -> Tensor:
+    return ((image + 1e-9).log() * exponent).exp()  # faster than pow
+
+
+def tint_filter(image: Tensor, x: Tensor, mean: Tensor) -> Tensor:
+    """Towards magenta (x > 0) or green. The paper has the other six filters, but not this one."""
+    return image * torch.cat([x / 4, -x / 2, x / 4], 1).exp()
+
+
+def temperature_filter(image: Tensor, x: Tensor, mean: Tensor) -> Tensor:
+    """Warmer (x > 0) or cooler, by a gain for each channel."""
     cool = torch.where(x < 0, -x, 0)  # unlike abs or relu, this pair has a slope at 0
     warm = torch.where(x < 0, 0, x)
     shifted = mean + torch.cat([cool, (cool + warm) / 2, warm], 1)
-    to_grey_after = shifted.mean(1, keepdim=True) / (shifted + EPS)
-    to_grey_before = mean.mean(1, keepdim=True) / (mean + EPS)
-    return (1 + to_grey_after - to_grey_before).clamp(min=0.1)  # a strong tint would make a gain negative
+    to_grey_after = shifted.mean(1, keepdim=True) / (shifted + FILTER_EPS)
+    to_grey_before = mean.mean(1, keepdim=True) / (mean + FILTER_EPS)
+    gain = 1 + to_grey_after - to_grey_before
+    return image * gain.clamp(min=0.1)  # a strong tint would make a gain negative
 
 
-def saturate(image: Tensor, x: Tensor) -> Tensor:
+def brightness_filter(image: Tensor, x: Tensor, mean: Tensor) -> Tensor:
+    return image * torch.where(x < 0, 1 + x, 1 / (1 - x + FILTER_EPS))
+
+
+def contrast_filter(image: Tensor, x: Tensor, mean: Tensor) -> Tensor:
+    gain = torch.where(x < 0, 1 + x, 1 / (1 - x * 254 / 255))
+    pivot = mean.mean(1, keepdim=True)
+    return torch.addcmul((1 - gain) * pivot, image, gain)  # pivot + gain * (image - pivot)
+
+
+def saturation_filter(image: Tensor, x: Tensor, mean: Tensor) -> Tensor:
     """Move each pixel away from its own grey (x > 0), at most to full saturation, or towards it."""
     high = image.amax(1, keepdim=True)
     low = image.amin(1, keepdim=True)
     light = (high + low) / 2
-    saturation = (high - low) / (2 * torch.minimum(light, 1 - light) + EPS)  # as in HSL
-    gain = torch.where(x < 0, 1 + x, 1 / (torch.maximum(saturation, 1 - x) + EPS))
+    saturation = (high - low) / (2 * torch.minimum(light, 1 - light) + FILTER_EPS)  # as in HSL
+    gain = torch.where(x < 0, 1 + x, 1 / (torch.maximum(saturation, 1 - x) + FILTER_EPS))
     return torch.lerp(light, image, gain)
 
 
+def highlight_filter(image: Tensor, x: Tensor, mean: Tensor) -> Tensor:
+    return 1 - raise_to(1 - image, 1 + x)
+
+
+def shadow_filter(image: Tensor, x: Tensor, mean: Tensor) -> Tensor:
+    return raise_to(image, 1 - x)
+
+
+ALL_FILTERS: Filters = {
+    "tint": tint_filter,
+    "temperature": temperature_filter,
+    "brightness": brightness_filter,
+    "contrast": contrast_filter,
+    "saturation": saturation_filter,
+    "highlight": highlight_filter,
+    "shadow": shadow_filter,
+}
+
+
 @full_precision
-def apply_filter(name: str, image: Tensor, x: Tensor, mean: Tensor) -> Tensor:
-    """One filter. x [B, 1, 1, 1] is in -1..1; mean [B, 3, 1, 1] is the colour of the whole frame that it acts on."""
-    if name == "tint":  # towards magenta (x > 0) or green
-        out = image * torch.cat([x / 4, -x / 2, x / 4], 1).exp()
-    elif name == "temperature":
-        out = image * temperature_gains(x, mean)
-    elif name == "brightness":
-        out = image * torch.where(x < 0, 1 + x, 1 / (1 - x + EPS))
-    elif name == "contrast":
-        gain = torch.where(x < 0, 1 + x, 1 / (1 - x * 254 / 255))
-        pivot = mean.mean(1, keepdim=True)
-        out = torch.addcmul((1 - gain) * pivot, image, gain)  # pivot + gain * (image - pivot)
-    elif name == "saturation":
-        out = saturate(image, x)
-    elif name == "highlight":
-        out = 1 - raise_to(1 - image, 1 + x)
-    else:  # shadow
-        out = raise_to(image, 1 - x)
-    return out.clamp(0, 1)
-
-
-def filter_stages(
-    image: Tensor, arguments: Tensor, order: tuple[str, ...] | None = None, weight: Tensor | None = None
-) -> list[Tensor]:
-    """The whole frame before the first filter and after each one. arguments: [B, 6 or 7].
+def filter_stages(image: Tensor, arguments: Tensor, filters: Filters, weight: Tensor | None = None) -> list[Tensor]:
+    """The whole frame before the first filter and after each one. arguments: [B, filters].
 
     Where `image` is a sample of the frame's pixels, `weight` [B, 1, H, W] is the share that each stands for.
     """
-    names = filter_names(arguments)
     stages = [image]
-    for name in order or names:
-        x = arguments[:, names.index(name), None, None, None]
-        mean = image.mean((2, 3), keepdim=True) if weight is None else (image * weight).sum((2, 3), keepdim=True)
-        image = apply_filter(name, image, x, mean)
+    for function, x in zip(filters.values(), arguments.T, strict=True):
+        if weight is None:
+            mean = image.mean((2, 3), keepdim=True)
+        else:
+            mean = (image * weight).sum((2, 3), keepdim=True)
+        image = function(image, x[:, None, None, None], mean).clamp(0, 1)
         stages.append(image)
     return stages
 
 
-def colour_map(image: np.ndarray, arguments: Tensor) -> Callable[[Tensor], Tensor]:
+def colour_map(image: np.ndarray, arguments: Tensor, filters: Filters) -> Callable[[Tensor], Tensor]:
     """The filters as one map from colour to colour, with their statistics frozen from `image`."""
     stride = max(min(image.shape[:2]) // 256, 1)  # a thumbnail's means are within a level of the image's
     thumbnail = to_tensor(image[stride // 2 :: stride, stride // 2 :: stride], arguments.device)
-    means = [stage.mean((2, 3), keepdim=True) for stage in filter_stages(thumbnail, arguments)]
+    means = [stage.mean((2, 3), keepdim=True) for stage in filter_stages(thumbnail, arguments, filters)]
 
     def apply(colours: Tensor) -> Tensor:
-        for name, x, mean in zip(filter_names(arguments), arguments.view(-1, 1, 1, 1, 1), means):
-            colours = apply_filter(name, colours, x, mean)
+        for function, x, mean in zip(filters.values(), arguments.view(-1, 1, 1, 1, 1), means):
+            colours = function(colours, x, mean).clamp(0, 1)
         return colours
 
     return apply
@@ -278,26 +279,234 @@ def recolour(
     return result
 
 
-def harmonize(image: np.ndarray, mask: np.ndarray, arguments: Tensor) -> np.ndarray:
+def harmonize(image: np.ndarray, mask: np.ndarray, arguments: Tensor, filters: Filters = ALL_FILTERS) -> np.ndarray:
     """Filter an image of any size under its mask."""
-    return recolour(image, mask, colour_map(image, arguments), arguments.device)
+    return recolour(image, mask, colour_map(image, arguments, filters), arguments.device)
 
 
-PREVIEW_SIZE = 128  # pixels
-
-
-def preview_row(composite: np.ndarray, real: np.ndarray, mask: np.ndarray, arguments: Tensor) -> list[np.ndarray]:
+def preview_row(composite: np.ndarray, real: np.ndarray, mask: np.ndarray, arguments: Tensor, filters: Filters) -> list:
     """The mask, the composite, the result of each filter, and the truth."""
-    before = to_tensor(data.resize(composite, PREVIEW_SIZE, PREVIEW_SIZE), arguments.device)
-    alpha = to_tensor(data.resize(mask, PREVIEW_SIZE, PREVIEW_SIZE)[..., None], arguments.device)
-    stages = [to_image(before.lerp(stage, alpha)) for stage in filter_stages(before, arguments)]
-    return [to_image(alpha), *stages, data.resize(real, PREVIEW_SIZE, PREVIEW_SIZE)]
+    side = 128  # pixels
+    before = to_tensor(resize(composite, side, side), arguments.device)
+    alpha = to_tensor(resize(mask, side, side)[..., None], arguments.device)
+    stages = [to_image(before.lerp(stage, alpha)) for stage in filter_stages(before, arguments, filters)]
+    return [to_image(alpha), *stages, resize(real, side, side)]
 
 
-def region_colours(image: Tensor, region: Tensor, count: int) -> Tensor:
-    """Opponent colours [B, count, 3] of pixels spread evenly over a region."""
-    pixels = sample(image, pick_pixels(region, count))  # [B, 3, count, 1]
-    return SeamNet.opponent(pixels[..., 0])
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """[B, C, H, W] to [B, C, 1, 1]."""
+    total = (values * mask).sum((2, 3), keepdim=True)
+    area = mask.sum((2, 3), keepdim=True)
+    return total / (area + 1e-6)
+
+
+# The paper. A network has `filters`. Its `forward` gives their arguments in training, and `estimate` for one picture.
+
+PUBLISHED_BACKBONE = "tf_efficientnet_b0"
+
+
+def shrink_as_published(image: np.ndarray, size: int) -> np.ndarray:
+    """To [size, size, C] without antialiasing, which is what the authors' weights have seen."""
+    planes = torch.tensor(np.atleast_3d(image))[None].permute(0, 3, 1, 2)
+    planes = F.interpolate(planes, (size, size), mode="bilinear")
+    return planes[0].permute(1, 2, 0).numpy()
+
+
+def efficientnet_name(weights: str) -> str:
+    """timm has two forms of EfficientNet-B0, which differ in padding and BatchNorm's epsilon. Only a name tells."""
+    names = re.findall("(?:tf_)?efficientnet_b0", weights or PUBLISHED_BACKBONE)
+    if not names:
+        raise UserError(f"{weights}: its name must hold the timm model's, tf_efficientnet_b0 or efficientnet_b0")
+    return names[-1]
+
+
+def efficientnet_body(name: str, weights: str) -> nn.Module:
+    """timm's EfficientNet-B0 without its stem and its classifier: [B, 32, H, W] to [B, 1280]."""
+    import timm
+
+    body = timm.create_model(name, drop_path_rate=0.2, bn_momentum=0.01)
+    if weights:
+        try:
+            body.load_state_dict(read_pretrained(weights))
+        except RuntimeError as error:
+            raise UserError(f"{weights}: these weights do not fit {name}") from error
+    for unused in ("conv_stem", "bn1", "classifier"):
+        body.set_submodule(unused, nn.Identity())
+
+    # timm's BatchNorm holds its activation, which the change to SyncBatchNorm on several GPUs would drop.
+    for path, norm in list(body.named_modules()):
+        if isinstance(norm, nn.BatchNorm2d):
+            body.set_submodule(path, nn.Sequential(norm, norm.get_submodule("act")))
+            norm.act = nn.Identity()
+    return body
+
+
+class PublishedHarmonizer(nn.Module):
+    """Harmonizer's own network. A composite [B, 3, H, W] and its mask to arguments [B, filters], before their clip.
+
+    EfficientNet-B0, with one stem for the object and one for the background, feeds a cascade of linear layers.
+    Their enhancer has a single stem, which sees no mask.
+    """
+
+    def __init__(self, filters: Filters, backbone: str, weights: str = "", enhancer: bool = False) -> None:
+        from timm.layers import Conv2dSame
+
+        super().__init__()
+        self.filters = filters
+        self.enhancer = enhancer
+        self.stems = nn.ModuleList()
+        for inputs, outputs in [(3, 32)] if enhancer else [(4, 16), (4, 16)]:
+            conv = Conv2dSame(inputs, outputs, 3, stride=2, bias=False)
+            norm = nn.BatchNorm2d(outputs, eps=1e-3, momentum=0.01)
+            self.stems.append(nn.Sequential(conv, norm, nn.SiLU()))
+        self.body = efficientnet_body(backbone, weights)
+        # the cascade: each argument sees the state of the one before
+        self.shared = nn.Linear(1280, 160)
+        self.first = nn.Linear(1280, 160)
+        self.links = nn.ModuleList(nn.Linear(2 * 160, 160) for _ in filters)
+        self.heads = nn.ModuleList(nn.Linear(160, 1) for _ in filters)
+
+    def forward(self, image: Tensor, mask: Tensor) -> Tensor:
+        if self.enhancer:
+            x = self.stems[0](image)
+        else:
+            foreground = self.stems[0](torch.cat([image, mask], 1))
+            background = self.stems[1](torch.cat([image, 1 - mask], 1))
+            x = torch.cat([foreground, background], 1)
+        pooled = self.body(x.contiguous(memory_format=torch.channels_last))  # [B, 1280]
+
+        shared = self.shared(pooled)
+        state = self.first(pooled)
+        arguments = []
+        for link, head in zip(self.links, self.heads):
+            state = link(torch.cat([shared, state], 1))
+            arguments.append(head(state))
+        return torch.cat(arguments, 1)
+
+    def estimate(self, image: np.ndarray, mask: np.ndarray, size: int) -> Tensor:
+        device = self.first.weight.device
+        small_image = to_tensor(shrink_as_published(image, size), device)
+        small_mask = to_tensor(shrink_as_published(mask, size), device)
+        return self(small_image, small_mask).clamp(-1, 1)
+
+
+# Ours. A survey is rows of 4 colours from the object in a composite, and as many from its background.
+# No colour mixes the two, so recolouring a photo's survey gives the survey of the recoloured photo.
+LINES = slice(0, 128)  # each row leads away from one point of the mask's edge
+SPOTS = slice(128, 192)  # each row is a small patch; together they cover the region evenly
+LEVELS = slice(192, 196)  # the 16 quantiles of each channel
+LINE_DEPTHS = (0.0, 1.0, 2.5, 6.0)  # pixels from the edge
+SPOT_SHAPE = ((0.0, 0.0), (-1.0, -0.6), (1.0, -0.6), (0.0, 1.0))  # (x, y), in 64ths of the frame
+QUANTILES = (0, 0.002, 0.01, 0.03, 0.08, 0.16, 0.28, 0.42, 0.58, 0.72, 0.84, 0.92, 0.97, 0.99, 0.998, 1)
+DINO_SIZE = 168  # pixels: 12 x 12 patches
+
+
+@full_precision
+def pick_pixels(weight: Tensor, count: int) -> Tensor:
+    """`count` pixels [B, count, 1, 2], spread evenly over the mass of `weight` [B, 1, H, W]."""
+    weights = weight.flatten(1).double() + 1e-9  # with no weight at all, every pixel counts alike
+    mass = weights.cumsum(1)
+    steps = (torch.arange(count, device=weight.device) + 0.5) / count
+    index = torch.searchsorted(mass, steps * mass[:, -1:])  # [B, count]
+    width = weight.shape[3]
+    points = torch.stack([index % width, index // width], -1)
+    return points[:, :, None].float()
+
+
+def edge_lines(mask: Tensor, count: int, offsets: tuple[float, ...]) -> Tensor:
+    """Points [B, count, offsets, 2] on short lines across the mask's edge. Positive offsets (pixels) lie inside."""
+    padded = F.pad(mask, (1, 1, 1, 1), mode="replicate")
+    rows = padded[..., 1:-1, :]
+    columns = padded[..., 1:-1]
+    across = rows[..., 2:] - rows[..., :-2]
+    down = columns[..., 2:, :] - columns[..., :-2, :]
+    slope = torch.cat([across, down], 1)  # [B, 2, H, W]
+    edge = pick_pixels(slope.square().sum(1, keepdim=True), count)  # [B, count, 1, 2]
+
+    cross = [(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1)]  # five pixels steady the direction
+    around = edge + constant(cross, edge)
+    normal = F.normalize(sample(slope, around).sum(3), dim=1)  # [B, 2, count]
+    normal = normal.mT[:, :, None]  # [B, count, 1, 2]
+    cover = sample(mask, edge)[:, 0, :, :, None]
+    edge = edge + (0.5 - cover) * normal  # onto the mask's half-way line
+    return edge + constant(offsets, edge)[:, None] * normal
+
+
+def split_layers(image: np.ndarray, mask: np.ndarray, size: int) -> Tensor:
+    """The object and the background as RGBA [2, 4, size, size]. A soft edge blends them, so it is in neither."""
+    low = int(mask.min())
+    top = int(mask.max())
+    margin = (top - low) / 10
+    layers = []
+    for region in (mask >= top - margin, mask < low + margin):  # a uniform mask leaves no background
+        layer = resize(np.dstack([image, hard_mask(region)]), size, size)  # weights colours by their alpha
+        layer = layer * (layer[..., 3:] > 0)  # no hidden colours
+        layers.append(to_float(torch.tensor(layer)))
+    return torch.stack(layers)
+
+
+def layer_colours(layers: Tensor, points: Tensor, fallback: Tensor) -> Tensor:
+    """The colours [2, 3, h, w] of each layer at its points [2, h, w, 2], or `fallback` where it is transparent."""
+    colours, alpha = layers.split(3, 1)
+    premultiplied = torch.cat([colours * alpha, alpha], 1)
+    weighted, weight = sample(premultiplied, points).split(3, 1)
+    return (weighted + 0.01 * fallback) / (weight + 0.01)
+
+
+def ranked_grey(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Each pixel's rank in brightness (0..1) on its own side of the mask, which recolouring the object barely moves."""
+    grey = resize(image, DINO_SIZE, DINO_SIZE).sum(2)
+    inside = resize(mask, DINO_SIZE, DINO_SIZE) > mask.max() / 2
+    ranks = np.zeros(grey.shape, np.float32)
+    for region in (inside, ~inside):
+        ordered = np.sort(grey[region])
+        darker = np.searchsorted(ordered, grey[region], "left")
+        not_brighter = np.searchsorted(ordered, grey[region], "right")
+        ranks[region] = (darker + not_brighter) / (2 * max(len(ordered), 1))
+    return ranks
+
+
+def take_survey(
+    image: np.ndarray, mask: np.ndarray, size: int, dino_weights: str = "", device: torch.device | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """The survey of an image of any size, taken from a size x size copy. Index 0 is the object, and 1 the background.
+
+    Returns uint8 colours [2, rows, 4, 3], the object's share of the frame, and DINOv2's features [2, spots, 384].
+    """
+    layers = split_layers(image, mask, size)
+    rgb, alpha = layers.split(3, 1)
+    top = max(int(mask.max()), 1)
+    cover = torch.tensor(resize(mask, size, size))[None, None] / top
+
+    solid = pick_pixels(alpha**4, 2048)  # faint pixels are noisy
+    pixels = sample(rgb, solid).sort(2).values  # [2, 3, 2048, 1]
+    ranks = [round(2047 * quantile) for quantile in QUANTILES]
+    levels = pixels[:, :, ranks].view(2, 3, 4, 4)
+
+    centres = pick_pixels(alpha, SPOTS.stop - SPOTS.start)  # [2, spots, 1, 2]
+    patches = centres + torch.tensor(SPOT_SHAPE) * size / 64
+    spots = layer_colours(layers, patches, sample(rgb, centres))
+
+    # From the far end to the edge, so that a point in a soft edge takes the colour of the next one.
+    offsets = (*LINE_DEPTHS, *(-depth for depth in LINE_DEPTHS))
+    points = torch.cat(edge_lines(cover, LINES.stop, offsets).chunk(2, 2))  # [2, lines, depths, 2]
+    columns = [pixels.mean(2, keepdim=True)]
+    for column in reversed(points.split(1, 2)):
+        columns.insert(0, layer_colours(layers, column, columns[0]))
+    lines = torch.cat(columns[:-1], 3)
+
+    features = None
+    if dino_weights:
+        dino = frozen_dino(dino_weights, device or torch.device("cpu"))
+        grey = torch.tensor(ranked_grey(image, mask), device=device)
+        grid = dino(grey.expand(1, 3, -1, -1)).cpu()
+        grid = grid.expand(2, -1, -1, -1)  # [2, 384, 12, 12]
+        cells = (centres + 0.5) * grid.shape[2] / size - 0.5
+        at_spots = sample(grid, cells)[..., 0].mT
+        features = at_spots.half().contiguous().numpy()
+    colours = torch.cat([lines, spots, levels], 2).permute(0, 2, 3, 1)
+    colours = (255 * colours).round().byte().contiguous()
+    return colours.numpy(), cover.mean().numpy(), features
 
 
 class SetPool(nn.Module):
@@ -316,7 +525,7 @@ class SetPool(nn.Module):
 
 
 class SurveyNet(nn.Module):
-    """A survey to unbounded arguments [B, outputs]: colours [B, 2, 3, rows, 4], area [B], and perhaps features.
+    """A survey to arguments [B, filters]: colours [B, 2, 3, rows, 4], area [B], and perhaps features.
 
     Each kind of evidence is pooled by itself: steps in colour across the edge, where a surface or a blur continues;
     the object's patches beside the background's; and the black and white points of both. With DINOv2's features
@@ -326,8 +535,9 @@ class SurveyNet(nn.Module):
 
     AXES = ((1 / 3, 1.5, -1.2), (1 / 3, 0.0, 2.4), (1 / 3, -1.5, -1.2))  # RGB to brightness, warmth and greenness
 
-    def __init__(self, outputs: int, width: int = 64, features: int = 0) -> None:
+    def __init__(self, filters: Filters, width: int = 64, features: int = 0) -> None:
         super().__init__()
+        self.filters = filters
         stops = 2 * len(LINE_DEPTHS)
         patch = 9  # the darkest, mean and brightest colour
         evidence = 2 * width + 2 * (width // 2) + 4
@@ -335,7 +545,7 @@ class SurveyNet(nn.Module):
         self.inside = SetPool(3 * patch, width)
         self.outside = SetPool(patch, width // 2)
         self.levels = mlp(2 * 6 * len(QUANTILES), width, width // 2)
-        self.head = mlp(evidence, 2 * width, 2 * width, outputs)
+        self.head = mlp(evidence, 2 * width, 2 * width, len(filters))
         zeroed(self.head[-1])
         if features:
             self.expected = zeroed(nn.Linear(features, 3))  # one layer: more would learn the photos by heart
@@ -385,135 +595,22 @@ class SurveyNet(nn.Module):
             surprise, log_precision = self.surprise(colours, features)
             cast = (log_precision.softmax(2) * surprise).sum(2)  # [B, 2, 2]: on each side, by the surest patches
             evidence = evidence + self.knowledge(torch.cat([2 * cast, log_precision.mean(2)], 2).flatten(1))
-        return self.head(evidence) / 2
+        outputs = self.head(evidence) / 2
+        return 0.95 * outputs.float().tanh()  # the filters' gains are unbounded at 1
 
+    def estimate(self, colours: np.ndarray, area: np.ndarray, features: np.ndarray | None) -> Tensor:
+        device = next(self.parameters()).device
+        inputs = [to_tensor(colours, device), torch.tensor(area, device=device)[None]]
+        if features is not None:
+            inputs.append(torch.tensor(features, device=device)[None].float())
+        return self(*inputs)
 
-class SeamNet(nn.Module):
-    """A composite [B, 3, H, W] and its mask [B, 1, H, W] to unbounded arguments [B, outputs].
-
-    It reads the colours inside the mask, outside it, and along short lines across its edge.
-    Wherever one surface continues across the edge, the step in colour there is the change to undo.
-    The network never sees a whole object, so it has little to memorise in a small training set.
-    """
-
-    OFFSETS = (-6.0, -3.0, -1.8, -0.7, 0.7, 1.8, 3.0, 6.0)  # pixels along the edge's normal
-
-    def __init__(self, outputs: int, width: int = 64, points: int = 192) -> None:
-        super().__init__()
-        self.points = points
-        moments = 12  # deviation and mean of three channels, inside and outside
-        stops = len(self.OFFSETS)
-        line = 3 * stops + 3 * (stops - 1) + stops  # colours, the steps between them, and the mask
-        self.seam = SetPool(line + moments, width)
-        self.inside = SetPool(3, width // 2)
-        self.outside = SetPool(3, width // 2)
-        self.head = mlp(2 * width + moments, 2 * width, 2 * width, outputs)
-        zeroed(self.head[-1])
-
-    @staticmethod
-    def opponent(rgb: Tensor) -> Tensor:
-        """Brightness and two colour differences, each of about unit spread. [B, 3, ...] to [B, ..., 3]."""
-        red, green, blue = rgb.unbind(1)
-        brightness = (red + green + blue) * 1.3 - 1.8
-        warmth = (red - blue) * 6
-        greenness = (2 * green - red - blue) * 6
-        return torch.stack([brightness, warmth, greenness], -1)
-
-    def forward(self, image: Tensor, mask: Tensor) -> Tensor:
-        inside = region_colours(image, mask, self.points)  # [B, points, 3]
-        outside = region_colours(image, 1 - mask, self.points)
-        moments = torch.cat([*torch.std_mean(inside, 1), *torch.std_mean(outside, 1)], 1)  # [B, 12]
-
-        lines = edge_lines(mask, self.points, self.OFFSETS)
-        colours = self.opponent(sample(image, lines))  # [B, points, offsets, 3]
-        steps = 3 * colours.diff(dim=2)
-        cover = sample(mask, lines)[:, 0] - 0.5  # [B, points, offsets]
-        context = moments[:, None].expand(-1, self.points, -1)
-        seam = torch.cat([colours.flatten(2), steps.flatten(2), cover, context], 2)
-
-        pooled = [self.seam(seam), self.inside(inside), self.outside(outside), moments]
-        return self.head(torch.cat(pooled, 1))
-
-
-class PublishedHarmonizer(nn.Module):
-    """Harmonizer's own network. A composite [B, 3, 256, 256] and its mask to six arguments [B, 6], before their clip.
-
-    EfficientNet-B0, with one stem for the object and one for the background, feeds a cascade of linear layers.
-    Their enhancer has a single stem, which sees no mask, and leaves the temperature at 0.
-    """
-
-    STAGES = (  # blocks, kernel, first stride, expansion, output channels
-        (1, 3, 1, 1, 16),
-        (2, 3, 2, 6, 24),
-        (2, 5, 2, 6, 40),
-        (3, 3, 2, 6, 80),
-        (3, 5, 1, 6, 112),
-        (4, 5, 2, 6, 192),
-        (1, 3, 1, 6, 320),
-    )
-    # Our name for each layer of timm's EfficientNet-B0. The first pattern that fits counts.
-    TIMM_NAMES = (
-        (r"^(blocks\.0\.0)\.bn1", r"\1.depthwise.norm"),  # the first block has no expansion, so its names differ
-        (r"^(blocks\.0\.0)\.conv_pw", r"\1.project.conv"),
-        (r"^(blocks\.0\.0)\.bn2", r"\1.project.norm"),
-        (r"^conv_head", "top.conv"),
-        (r"^bn2", "top.norm"),
-        (r"conv_pwl", "project.conv"),
-        (r"bn3", "project.norm"),
-        (r"conv_pw", "expand.conv"),
-        (r"bn1", "expand.norm"),
-        (r"conv_dw", "depthwise.conv"),
-        (r"bn2", "depthwise.norm"),
-        (r"se\.conv_reduce", "squeeze"),
-        (r"se\.conv_expand", "excite"),
-    )
-
-    def __init__(self, weights: str = "", enhancer: bool = False) -> None:
-        super().__init__()
-        self.enhancer = enhancer
-        if enhancer:
-            self.stem = ConvNorm(3, 32, kernel=3, stride=2)
-        else:
-            self.stem_fg = ConvNorm(4, 16, kernel=3, stride=2)
-            self.stem_bg = ConvNorm(4, 16, kernel=3, stride=2)
-        self.blocks = nn.Sequential()  # by stage, then by block
-        inputs = 32
-        built = 0
-        for count, kernel, first_stride, expansion, outputs in self.STAGES:
-            stage = nn.Sequential()
-            for stride in [first_stride] + [1] * (count - 1):
-                stage.append(MobileBlock(inputs, outputs, kernel, stride, expansion, drop_rate=0.2 * built / 16))
-                inputs = outputs
-                built += 1
-            self.blocks.append(stage)
-        self.top = ConvNorm(inputs, 1280)
-        # the cascade: each argument sees the state of the one before
-        self.shared = nn.Linear(1280, 160)
-        self.first = nn.Linear(1280, 160)
-        filters = FILTERS[1:] if enhancer else FILTERS
-        self.links = nn.ModuleList(nn.Linear(2 * 160, 160) for _ in filters)
-        self.heads = nn.ModuleList(nn.Linear(160, 1) for _ in filters)
-        if weights:
-            fresh = tuple(key for key in self.state_dict() if not key.startswith(("blocks.", "top.")))
-            load_pretrained(self, weights, functools.partial(rename_by, self.TIMM_NAMES), skip=fresh)
-
-    def forward(self, image: Tensor, mask: Tensor) -> Tensor:
-        if self.enhancer:
-            x = self.stem(image)
-        else:
-            foreground = self.stem_fg(torch.cat([image, mask], 1))
-            background = self.stem_bg(torch.cat([image, 1 - mask], 1))
-            x = torch.cat([foreground, background], 1)
-        x = F.silu(x).contiguous(memory_format=torch.channels_last)
-        pooled = F.silu(self.top(self.blocks(x))).mean((2, 3))  # [B, 1280]
-
-        shared = self.shared(pooled)
-        state = self.first(pooled)
-        arguments = []
-        for link, head in zip(self.links, self.heads):
-            state = link(torch.cat([shared, state], 1))
-            arguments.append(head(state))
-        return F.pad(torch.cat(arguments, 1), (len(FILTERS) - len(arguments), 0))
+    def adopt(self, weights: dict[str, Tensor], facts: dict) -> dict[str, Tensor]:
+        """For --init_from: filters that were added after the checkpoint's own start at 0."""
+        added = len(self.filters) - len(facts["filters"])
+        weights["head.4.weight"] = F.pad(weights["head.4.weight"], (0, 0, 0, added))
+        weights["head.4.bias"] = F.pad(weights["head.4.bias"], (0, added))
+        return weights
 
 
 # ---- Homography. Every estimator maps (fixed, moving) to estimates of H, such that fixed(x) = moving(H x)

@@ -5,7 +5,8 @@ The paper (Ke et al., "Harmonizer", ECCV 2022): EfficientNet-B0 reads a small co
     python train_harmonizer.py config/harmonizer_paper_cpu.py --data=objects  # cut down to a CPU
     python train_harmonizer.py config/harmonizer_iharmony4.py --data=iHarmony4
 
-Ours, the default: a small network reads a survey of the colours, and learns to undo another camera.
+Ours, the default: a small network reads a survey, which is a sample of the colours of object and background.
+It learns to undo the difference between two cameras.
 
     python train_harmonizer.py                                          # built-in scenes
     python train_harmonizer.py config/harmonizer_cpu.py --data=objects  # photos with exact masks
@@ -26,12 +27,11 @@ import sys
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import numpy as np
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from filelock import FileLock
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -42,7 +42,6 @@ import migrate
 import models
 from configurator import Amount, Beta, Count, Share, UserError, Whole
 from data import save_scores
-from models import ALL_FILTERS, FILTERS, SPOTS, change_camera, compare, draw_camera, masked_mean, transfer_colours
 
 TASK = "harmonizer"
 BEST_METRIC = "fmse"  # chooses best.pt
@@ -52,25 +51,24 @@ HIGHER_IS_BETTER = False
 @dataclass
 class Config:
     # Both methods
-    model: Literal["survey", "dino", "seam", "efficientnet", "enhancer"] = "survey"  # see build_model
+    model: Literal["survey", "dino", "efficientnet", "enhancer"] = "survey"  # two of ours, and two of the paper's
     weights: str = "auto"  # of a pretrained backbone: a hub name or a .safetensors file; empty: random
     size: Count = 128  # the model sees a size x size copy
     loss: Literal["root", "fmse", "dynamic", "last"] = "root"  # root: of fMSE; dynamic, last: the paper's, by stages
     real_share: Share = 0.125  # of each batch: the data's own composites, if it has any
+    invented_share: Share = 0.25  # of synthetic composites: an invented mask, even if the photo has one
     jitter: Share = 0.2  # strength of the colour change to a whole training pair
     eval_size: Whole = 256  # score at this size; 0: at full size
-    # The paper: --model=efficientnet --loss=dynamic
-    enhancer: bool = False  # correct the whole frame: no mask, no temperature and no tint
-    loss_stride: Count = 4  # a loss on every n-th row and column will do; a survey has its own pixels
-    # Ours
-    width: Count = 64  # of survey, dino and seam
-    unchanged_share: Share = 0.25  # of synthetic surveys: nothing is wrong, so nothing should be done
-    transfer_share: Share = 0.25  # of the changes: another object's colours; the rest: another camera, or the filters
-    invented_share: Share = 0.25  # of synthetic composites: an invented mask, even if the photo has one
-    pasted_share: Share = 0.35  # of samples: the background is shifted, so that nothing continues across the edge
-    regrade_share: Share = 0.0  # of the other changes: a retouching, or the histogram of a like object
-    region_share: Share = 0.0  # of synthetic surveys: the mask is a sky, or all but the object
-    backdrop_share: Share = 0.0  # of synthetic surveys: the background is a studio's flat backdrop
+    # The paper: --model=efficientnet --loss=dynamic. Its enhancer corrects a whole frame, and takes no mask
+    loss_stride: Count = 4  # a loss on every n-th row and column will do
+    # Ours. dino is survey, told by a frozen DINOv2 which colours things have. Shares are of the synthetic composites
+    width: Count = 64  # of the network's hidden layers
+    unchanged_share: Share = 0.25  # nothing is wrong, so nothing should be done
+    transfer_share: Share = 0.25  # of the changes: another object's colours; the rest: another camera
+    regrade_share: Share = 0.0  # of those other changes: a retouching, or the histogram of a like object
+    pasted_share: Share = 0.35  # the edge meets another background, so that nothing continues across it
+    region_share: Share = 0.0  # the mask is a sky, or all but the object
+    backdrop_share: Share = 0.0  # the background is a studio's flat backdrop
     # Data and training
     data: str = ""  # a folder; empty: built-in data
     val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
@@ -112,76 +110,85 @@ class Config:
     cube: bool = False  # predict: for an image, also write a 33x33x33 look-up table
     smoothing: Amount = 1.0  # predict: seconds over which a video's arguments are smoothed; 0: none
 
-    def __post_init__(self) -> None:
-        if self.loss in ("dynamic", "last") and self.model == "survey":
-            data.warn_on_rank_0(f"--loss={self.loss} needs a model that trains on pictures, so this is --model=seam")
-            self.model = "seam"
-        self.enhancer |= self.model == "enhancer"
+    @property
+    def reads_surveys(self) -> bool:
+        return self.model in ("survey", "dino")
 
     @property
-    def is_published(self) -> bool:
-        return self.model in ("efficientnet", "enhancer")
+    def backbone_weights(self) -> str:
+        default = "facebook/dinov2-small" if self.reads_surveys else "timm/tf_efficientnet_b0.aa_in1k"
+        return default if self.weights == "auto" else self.weights
 
     @property
     def dino_weights(self) -> str:
-        return backbone_weights(self) if self.model == "dino" else ""
+        return self.backbone_weights if self.model == "dino" else ""
 
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
 OPERATIONAL = {*data.OPERATIONAL, "mask", "background", "place", "scale", "arguments", "strength", "cube", "smoothing"}
-MODEL_SETTINGS = ("model", "width", "weights", "size", "enhancer")  # init_from brings these along
-FIXED_FACTS: tuple[str, ...] = ()  # facts about the data that may not change when a run resumes
+MODEL_SETTINGS = ("model", "width", "weights", "size")  # init_from brings these along
+FIXED_FACTS = ("filters",)  # facts that may not change when a run resumes
 
 # ---- What both methods share
 
-SURVEY_MODELS = ("survey", "dino")  # these read a survey (models.take_survey); the others read a small picture
-BACKBONES = {  # what --weights=auto stands for
-    "dino": "facebook/dinov2-small",
-    "efficientnet": "timm/tf_efficientnet_b0.aa_in1k",
-    "enhancer": "timm/tf_efficientnet_b0.aa_in1k",
-}
-LARGEST_ARGUMENT = 0.95  # the gains are unbounded at 1
+FILTERS = dict(models.ALL_FILTERS)  # add your own here: FILTERS["name"] = function. A checkpoint keeps the names
+LEFT_OUT = {"efficientnet": ["tint"], "enhancer": ["tint", "temperature"]}  # filters that the paper's networks lack
+OUR_SHARES = ["unchanged_share", "transfer_share", "regrade_share", "pasted_share", "region_share", "backdrop_share"]
+UNUSED = {"survey": ["weights"], "dino": [], "efficientnet": OUR_SHARES, "enhancer": [*OUR_SHARES, "invented_share"]}
 
 Batch = dict[str, Tensor]
 TrainSet = tuple[list[data.Photo], list[data.Photo]]  # all photos, and those that come with a composite
 
 
-def backbone_weights(cfg: Config) -> str:
-    return BACKBONES.get(cfg.model, "") if cfg.weights == "auto" else cfg.weights
+def filter_names(model: str) -> list[str]:
+    return [name for name in FILTERS if name not in LEFT_OUT.get(model, [])]
 
 
-def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
-    if cfg.enhancer and facts.get("enhancer") is False:
-        raise UserError("these weights are no enhancer; give one as --ckpt, or train config/harmonizer_enhancer.py")
-    if cfg.model in SURVEY_MODELS:  # small; dino is told by a frozen DINOv2 which colours things have
-        return models.SurveyNet(len(ALL_FILTERS), cfg.width, features=384 if cfg.model == "dino" else 0)
-    if cfg.model == "seam":  # small, for loose masks
-        return models.SeamNet(len(FILTERS), cfg.width)
-    weights = backbone_weights(cfg) if pretrained else ""
-    return models.PublishedHarmonizer(weights, enhancer=cfg.model == "enhancer")
+def check_settings(cfg: Config) -> None:
+    if cfg.reads_surveys and cfg.loss in ("dynamic", "last"):
+        raise UserError(f"--loss={cfg.loss} needs the stages of --model=efficientnet or enhancer")
+    for key in UNUSED[cfg.model]:
+        if getattr(cfg, key) not in (getattr(Config, key), 0, ""):
+            raise UserError(f"--model={cfg.model} has no use for --{key}")
 
 
-def bound_arguments(outputs: Tensor, cfg: Config) -> Tensor:
-    """A network's outputs as the filters' arguments, in -1..1."""
-    outputs = outputs.float()
-    arguments = outputs.clamp(-1, 1) if cfg.is_published else LARGEST_ARGUMENT * outputs.tanh()
-    if cfg.enhancer:
-        white_balance = models.filter_names(arguments).index("brightness")  # the filters before it
-        arguments = F.pad(arguments[:, white_balance:], (white_balance, 0))
-    return arguments
+def network_facts(cfg: Config, known: dict) -> dict:
+    """What a checkpoint keeps of its network, beside the settings. `known` is that of the one that we start from."""
+    names = filter_names(cfg.model)
+    if known and known["filters"] != names[: len(known["filters"])]:
+        raise UserError(f"the checkpoint's filters are {known['filters']}, so these must begin with them: {names}")
+    if cfg.reads_surveys:
+        return {"filters": names}
+    return {"filters": names, "backbone": known.get("backbone") or models.efficientnet_name(cfg.backbone_weights)}
 
 
 def load_data(cfg: Config, known: dict) -> tuple[TrainSet, list[data.Photo], dict]:
-    """The training set, the validation items, and facts about the data that the model needs."""
-    if cfg.mode == "train" and cfg.model in SURVEY_MODELS and cfg.loss in ("dynamic", "last"):
-        raise UserError(f"--loss={cfg.loss} needs the stages of --model=seam or efficientnet")
-    if cfg.model == "dino" and not cfg.weights:
-        raise UserError("--model=dino needs --weights; --model=survey is the same network without DINOv2")
+    """The training set, the validation items, and the facts that build_model needs."""
+    facts = known
+    if cfg.mode == "train":
+        check_settings(cfg)
+        facts = network_facts(cfg, known)
     photos, val = data.load_splits(functools.partial(data.find_photos, for_eval=cfg.mode == "eval"), cfg)
     composites = [photo for photo in photos if photo.composite]
     if cfg.mode == "train" and cfg.real_share == 1 and not composites:
         raise UserError(f"{cfg.data or 'the built-in data'}: has no composites, which --real_share=1 needs")
-    return (photos, composites), [photo._replace(seed=i) for i, photo in enumerate(val)], {"enhancer": cfg.enhancer}
+    val = [photo._replace(seed=i) for i, photo in enumerate(val)]
+    return (photos, composites), val, facts
+
+
+def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
+    if unknown := [name for name in facts["filters"] if name not in FILTERS]:
+        raise UserError(f"the checkpoint has filters that this script lacks: {unknown}; use the script that trained it")
+    if newer := [name for name in filter_names(cfg.model) if name not in facts["filters"]]:
+        data.say(f"the checkpoint was trained without the filters {newer}, so it does not use them")
+    filters = {name: FILTERS[name] for name in facts["filters"]}
+    if cfg.model == "dino" and not cfg.weights:
+        raise UserError("--model=dino needs --weights; --model=survey is the same network without DINOv2")
+    if cfg.reads_surveys:
+        return models.SurveyNet(filters, cfg.width, features=384 if cfg.model == "dino" else 0)
+    weights = cfg.backbone_weights if pretrained else ""
+    backbone = facts.get("backbone", models.PUBLISHED_BACKBONE)
+    return models.PublishedHarmonizer(filters, backbone, weights, enhancer=cfg.model == "enhancer")
 
 
 def make_sample(train_set: TrainSet, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict:
@@ -189,8 +196,9 @@ def make_sample(train_set: TrainSet, cfg: Config, step: int, position: int, rng:
     is_real = bool(composites) and position < math.ceil(cfg.real_share * cfg.batch_size)
     pool = composites if is_real else photos
     photo = pool[rng.integers(len(pool))]
-    draw = data.survey_sample if cfg.model in SURVEY_MODELS else data.picture_sample
-    return draw(photo, is_real, photos, cfg, rng)
+    if cfg.reads_surveys:
+        return data.survey_sample(photo, is_real, photos, cfg, rng)
+    return data.picture_sample(photo, is_real, cfg, rng) | {"arguments": draw_arguments(cfg.model, rng)}
 
 
 class Objective(nn.Module):
@@ -202,13 +210,13 @@ class Objective(nn.Module):
         self.cfg = cfg
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        if self.cfg.model in SURVEY_MODELS:
+        if self.cfg.reads_surveys:
             return survey_losses(self.model, batch, self.cfg)
         return picture_losses(self.model, batch, self.cfg)
 
 
 def error_loss(fmse: Tensor, cfg: Config) -> Tensor:
-    """Under a root, a small error pulls as hard as a large one. So the model learns to do nothing when in doubt."""
+    """Like L1, the root favours the median over the mean, so the model leaves an ambiguous photo unchanged."""
     return 10 * (fmse + 1e-3).sqrt() if cfg.loss == "root" else 100 * fmse
 
 
@@ -228,68 +236,44 @@ def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
     return {"lr": cfg.lr * decay * warmup}
 
 
-def choose(flags: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
-    """For each sample, by flags [B], one of two tensors [B, ...]."""
-    return torch.where(flags.view(-1, *[1] * (if_true.ndim - 1)), if_true, if_false)
-
-
 # ---- The paper: recolour a small picture by the filters themselves
 
-
-def predict_arguments(model: nn.Module, image: Tensor, mask: Tensor, cfg: Config) -> Tensor:
-    """The filters' arguments [B, 6 or 7] for composites [B, 3, size, size] and their masks."""
-    if cfg.model not in SURVEY_MODELS:
-        return bound_arguments(model(image, mask), cfg)
-    images = map(models.to_image, image.split(1))
-    masks = (models.to_image(plane)[..., 0] for plane in mask.split(1))
-    return torch.cat([survey_arguments(model, *pair, cfg, image.device) for pair in zip(images, masks)])
+SYNTHESIS_RANGES = {"temperature": 0.3, "brightness": 0.5, "contrast": 0.5, "saturation": 0.6}  # any other: 0.4
 
 
-def augment(batch: Batch, cfg: Config) -> tuple[Tensor, Tensor, Tensor]:
-    """The real image, the data's own composite and the mask as floats [B, C, size, size], all changed alike."""
-    layers = torch.cat([batch[key].permute(0, 3, 1, 2) for key in ("real", "composite", "mask")], 1).contiguous()
-    upside_down, mirrored, transposed = batch["flips"].T
-    layers = choose(upside_down, layers.flip(2), layers)
-    layers = choose(mirrored, layers.flip(3), layers)
-    layers = choose(transposed, layers.mT, layers)
-    real, given, mask = (layers / 255).split(3, 1)
-
-    # Nothing continues across the edge of a real cut-out, so shift some backgrounds by half the frame.
-    shifted = layers.roll((cfg.size // 2, cfg.size // 2), (2, 3))
-    shifted_real, _, shifted_mask = shifted.split(3, 1)
-    replaced = batch["pasted"][:, None, None, None] & (shifted_mask == 0)  # no second copy of the object
-    real = real.lerp(shifted_real / 255, replaced * (1 - mask))
-
-    gain = batch["gain"][..., None, None]  # [B, 3, 1, 1]
-    return (real * gain).clamp(max=1), (given * gain).clamp(max=1), mask
+def draw_arguments(model: str, rng: np.random.Generator) -> np.ndarray:
+    ranges = np.array([SYNTHESIS_RANGES.get(name, 0.4) for name in filter_names(model)])
+    return rng.uniform(-ranges, ranges).astype(np.float32)
 
 
-@models.full_precision
-def synthesize(real: Tensor, mask: Tensor, batch: Batch) -> tuple[Tensor, list[Tensor]]:
+def synthesize(real: Tensor, mask: Tensor, arguments: Tensor, filters: models.Filters) -> tuple[Tensor, list[Tensor]]:
     """A composite, and the whole-frame target of each filter: the same filters, run from last to first."""
-    *targets, filtered = models.filter_stages(real, batch["arguments"], FILTERS[::-1])
-    changed = choose(batch["transfer"], transfer_colours(real, mask, batch), filtered)
+    backwards = dict(reversed(filters.items()))
+    *targets, changed = models.filter_stages(real, arguments.flip(1), backwards)
     return torch.lerp(real, changed, mask), targets[::-1]
 
 
 def criterion(difference: Tensor, mask: Tensor) -> Tensor:
     """The published loss of one stage, per sample."""
     smooth_l1 = (difference**2 + 1e-6).sqrt()
-    return masked_mean(smooth_l1 + 10 * difference**2, mask).sum((1, 2, 3))
+    return models.masked_mean(smooth_l1 + 10 * difference**2, mask).sum((1, 2, 3))
 
 
 def dynamic_loss(stage_losses: Tensor) -> Tensor:
-    """[6, B] to [B]: each stage answers for the error that it added. The value is always 1; the gradient counts."""
+    """[filters, B] to [B]: each stage answers for the error that it added. The value is 1; the gradient counts."""
     rises = (stage_losses[1:] - stage_losses[:-1].detach()).relu()
     added = torch.cat([stage_losses[:1], rises]).sum(0)
     return added / (added.detach() + 1e-9)
 
 
-def picture_losses(model: nn.Module, batch: Batch, cfg: Config) -> dict[str, Tensor]:
-    real, given, mask = augment(batch, cfg)
-    synthetic, targets = synthesize(real, mask, batch)
-    composite = choose(batch["is_real"], given, synthetic)
-    arguments = predict_arguments(model, composite, mask, cfg)
+def picture_losses(model: Any, batch: Batch, cfg: Config) -> dict[str, Tensor]:
+    real, given, mask = models.to_float(batch["layers"]).split(3, 1)  # given: the data's own composite
+    gain = batch["gain"][..., None, None]  # [B, 3, 1, 1]
+    real = (real * gain).clamp(max=1)
+    given = (given * gain).clamp(max=1)
+    synthetic, targets = synthesize(real, mask, batch["arguments"], model.filters)
+    composite = torch.where(batch["is_real"][:, None, None, None], given, synthetic)
+    arguments = model(composite, mask).float().clamp(-1, 1)
 
     # The error after each filter, on every n-th row and column.
     some = np.s_[..., :: cfg.loss_stride, :: cfg.loss_stride]
@@ -297,12 +281,12 @@ def picture_losses(model: nn.Module, batch: Batch, cfg: Config) -> dict[str, Ten
     real = real[some]
     mask = mask[some].contiguous()
     errors = []
-    for stage, target in zip(models.filter_stages(composite, arguments)[1:], targets):
+    for stage, target in zip(models.filter_stages(composite, arguments, model.filters)[1:], targets):
         errors.append(torch.lerp(composite, stage, mask) - torch.lerp(real, target[some], mask))
-    stage_losses = torch.stack([criterion(error, mask) for error in errors])  # [6, B]
-    fmse = masked_mean(errors[-1] ** 2, mask).mean((1, 2, 3))  # [B]
+    stage_losses = torch.stack([criterion(error, mask) for error in errors])  # [filters, B]
+    fmse = models.masked_mean(errors[-1] ** 2, mask).mean((1, 2, 3))  # [B]
 
-    staged = ~(batch["is_real"] | batch["transfer"])  # the other composites have a last target only
+    staged = ~batch["is_real"]  # the data's own composites have a last target only
     if cfg.loss == "dynamic":
         loss = torch.where(staged, dynamic_loss(stage_losses), 10 * stage_losses[-1])
     elif cfg.loss == "last":
@@ -311,54 +295,35 @@ def picture_losses(model: nn.Module, batch: Batch, cfg: Config) -> dict[str, Ten
         loss = error_loss(fmse, cfg)
 
     terms = {"loss": loss.mean(), "fmse": 255**2 * fmse.mean()}
-    for name, stage_loss in zip(FILTERS, stage_losses):
+    for name, stage_loss in zip(model.filters, stage_losses):
         terms[name] = (stage_loss * staged).sum() / staged.sum().clamp(min=1)
     return terms
 
 
-# ---- Ours: recolour a photo's survey as another camera would
+# ---- Ours: undo the difference between two cameras, on a survey
 
 COLOUR_WEIGHT = 3  # extra, on errors of hue and saturation: the eye forgives a wrong brightness sooner
 
 
-@models.full_precision
-def synthesize_survey(real: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-    """The surveys [B, 2, 3, rows, 4] of a composite and of its truth."""
-    given = models.to_float(batch["composite"])  # the data's own composite, a regraded one, or the real photo
-    other_camera = change_camera(given[:, 0], batch["object_camera"])
-    scene_camera = batch["scene_camera"].repeat_interleave(2, 0)  # for both sides alike
-    real = change_camera(real.flatten(0, 1), scene_camera).view_as(real)
-    given = change_camera(given.flatten(0, 1), scene_camera).view_as(real)
-
-    inside, outside = real.unbind(1)
-    spots = torch.zeros_like(inside[:, :1])
-    spots[:, :, SPOTS] = 1
-    transferred = transfer_colours(inside.contiguous(), spots, batch)
-    changed = choose(batch["transfer"], transferred, other_camera)
-    changed = choose(batch["unchanged"], inside, changed)
-    synthetic = models.blur_edge(torch.stack([changed, outside], 1), batch["blur"])
-    return choose(batch["is_real"], given, synthetic), real
-
-
-def survey_losses(model: nn.Module, batch: Batch, cfg: Config) -> dict[str, Tensor]:
+def survey_losses(model: Any, batch: Batch, cfg: Config) -> dict[str, Tensor]:
     original = models.to_float(batch["real"])
-    composite, real = synthesize_survey(original, batch)
+    composite, real = data.synthesize_survey(original, batch)
     features = batch["features"].float() if "features" in batch else None
-    arguments = bound_arguments(model(composite, batch["area"], features), cfg)
+    arguments = model(composite, batch["area"], features)
 
     # The spots stand for the frame: the object's in the first 4 columns, and the background's in the fifth.
-    spots = torch.cat([composite[:, 0, :, SPOTS], composite[:, 1, :, SPOTS, :1]], 3)
+    spots = torch.cat([composite[:, 0, :, models.SPOTS], composite[:, 1, :, models.SPOTS, :1]], 3)
     area = batch["area"][:, None, None, None]
     weight = torch.cat([area.expand(-1, -1, -1, 4) / 4, 1 - area], 3) / spots.shape[2]
-    result = models.filter_stages(spots, arguments, weight=weight)[-1][..., :4]
-    error = result - real[:, 0, :, SPOTS]
+    result = models.filter_stages(spots, arguments, model.filters, weight)[-1][..., :4]
+    error = result - real[:, 0, :, models.SPOTS]
     fmse = error.square().mean((1, 2, 3))  # [B]
     colour = (error - error.mean(1, keepdim=True)).square().mean((1, 2, 3))
     loss = error_loss(fmse + COLOUR_WEIGHT * colour, cfg)
     terms = {"loss": loss.mean(), "fmse": 255**2 * fmse.mean(), "colour": 255**2 * colour.mean()}
 
     if features is not None:  # learn the colours of things from the photo as it was, by Gaussian likelihood
-        surprise, log_precision = cast(models.SurveyNet, model).surprise(original, features)
+        surprise, log_precision = model.surprise(original, features)
         terms["surprise"] = (log_precision.exp() * surprise**2 - log_precision).mean()
         terms["loss"] = terms["loss"] + terms["surprise"]
     return terms
@@ -367,53 +332,20 @@ def survey_losses(model: nn.Module, batch: Batch, cfg: Config) -> dict[str, Tens
 # ---- Scoring
 
 
-def survey_arguments(
-    model: nn.Module, image: np.ndarray, mask: np.ndarray, cfg: Config, device: torch.device, survey: tuple = ()
-) -> Tensor:
-    dino = models.frozen_dino(cfg.dino_weights, device) if cfg.dino_weights and not survey else None
-    colours, area, features = survey or models.take_survey(image, mask, cfg.size, dino)
-    inputs = [models.to_tensor(colours, device), torch.tensor(area, device=device)[None]]
-    if features is not None:
-        inputs.append(torch.tensor(features, device=device)[None].float())
-    return bound_arguments(model(*inputs), cfg)
+def look(image: np.ndarray, mask: np.ndarray, cfg: Config, device: torch.device) -> tuple:
+    """What the network's `estimate` is given of a picture. It needs no model, so a loader's workers can prepare it."""
+    if cfg.reads_surveys:
+        return data.survey_picture(image, mask, cfg.size, cfg.dino_weights, device)
+    return image, mask, cfg.size
 
 
-def image_arguments(
-    model: nn.Module, image: np.ndarray, mask: np.ndarray, cfg: Config, device: torch.device, survey: tuple = ()
-) -> Tensor:
-    """The arguments [1, 6 or 7] for an image of any size, scaled by cfg.strength. Its survey may be at hand."""
-    if cfg.model not in SURVEY_MODELS:
-        small_image = models.to_tensor(data.shrink(image, cfg.size, cfg.is_published), device)
-        small_mask = models.to_tensor(data.shrink(mask, cfg.size, cfg.is_published)[..., None], device)
-        arguments = predict_arguments(model, small_image, small_mask, cfg)
-    else:
-        arguments = survey_arguments(model, image, mask, cfg, device, survey)
-        if mask.min() == mask.max() > 0 and not cfg.enhancer:
-            data.warn_once("a mask covers its whole picture, so there is no background to match and nothing is changed")
-            return torch.zeros_like(arguments)
+def estimate(model: Any, seen: tuple, mask: np.ndarray, cfg: Config) -> Tensor:
+    """The arguments [1, filters] for what `look` saw, scaled by cfg.strength."""
+    arguments = model.estimate(*seen)
+    if cfg.reads_surveys and mask.min() == mask.max() > 0:
+        data.warn_once("a mask covers its whole picture, so there is no background to match and nothing is changed")
+        return torch.zeros_like(arguments)
     return cfg.strength * arguments if mask.any() else torch.zeros_like(arguments)
-
-
-def validation_composite(
-    real: np.ndarray, mask: np.ndarray, cfg: Config, rng: np.random.Generator, device: torch.device
-) -> np.ndarray:
-    """For a photo that comes without one: changed as the model's own training changes it."""
-    if cfg.model in SURVEY_MODELS:
-        settings = torch.tensor(draw_camera(rng, 1)[None], device=device)
-        return models.recolour(real, mask, functools.partial(change_camera, settings=settings), device)
-    return models.harmonize(real, mask, torch.tensor(data.draw_change(rng, cfg)["arguments"][None], device=device))
-
-
-def _complete(real: np.ndarray, mask: Any, composite: Any, seed: int, cfg: Config) -> tuple[np.ndarray, ...]:
-    """Make what a validation photo lacks, the same in every run."""
-    rng = np.random.default_rng(seed)
-    if cfg.enhancer:
-        mask = data.whole_mask(real)
-    elif mask is None:
-        mask = data.invent_mask(real, rng)
-    if composite is None:
-        composite = validation_composite(real, mask, cfg, rng, torch.device("cpu"))
-    return real, mask, composite
 
 
 def calibrate(model: nn.Module, train_set: Any, cfg: Config, device: torch.device) -> dict:
@@ -422,38 +354,69 @@ def calibrate(model: nn.Module, train_set: Any, cfg: Config, device: torch.devic
 
 
 def read_item(photo: data.Photo, cfg: Config, facts: dict) -> tuple:
-    """The real image, the mask, the composite, and the surveys of the two pictures if the model reads those."""
-    real, mask, composite = _complete(*data.read_photo(photo), photo.seed or 0, cfg)
-    surveyed = (composite, real) if cfg.model in SURVEY_MODELS else ()
-    return real, mask, composite, [data.survey_picture(image, mask, cfg.size, cfg.dino_weights) for image in surveyed]
+    """The real image, the mask, the composite, and what the network sees of the two pictures.
+
+    What a photo lacks is made from its seed alone, so that every model and loss is scored on the same composites.
+    """
+    real, mask, composite = data.read_photo(photo)
+    rng = np.random.default_rng(photo.seed or 0)
+    cpu = torch.device("cpu")
+    if cfg.model == "enhancer":
+        mask = data.whole_mask(real)
+    elif mask is None:
+        mask = data.invent_mask(real, rng)
+    if composite is None:
+        camera = torch.tensor(data.draw_camera(rng, severity=1)[None])
+        composite = models.recolour(real, mask, functools.partial(data.change_camera, settings=camera), cpu)
+    return real, mask, composite, look(composite, mask, cfg, cpu), look(real, mask, cfg, cpu)
+
+
+def foreground_mse(image: np.ndarray, real: np.ndarray, mask: np.ndarray) -> float:
+    """fMSE, in 8-bit levels."""
+    inside = mask > 127
+    error = image[inside].astype(np.float32) - real[inside]
+    return float(np.mean(error**2)) if error.size else 0.0
+
+
+def compare(image: np.ndarray, real: np.ndarray, mask: np.ndarray) -> dict[str, float]:
+    from skimage.metrics import mean_squared_error, structural_similarity
+
+    image = image.astype(np.float32)  # or scikit-image would take float64, and twice the memory
+    mse = float(mean_squared_error(image, real))
+    psnr = 10 * math.log10(255**2 / max(mse, 1e-4))
+    ssim = float(structural_similarity(image, real, channel_axis=2, data_range=255))
+    return {"mse": mse, "fmse": foreground_mse(image, real, mask), "psnr": psnr, "ssim": ssim}
 
 
 def score(
-    model: nn.Module, photo: data.Photo, index: int, cfg: Config, device: torch.device, loaded: tuple | None = None
+    model: Any, photo: data.Photo, index: int, cfg: Config, device: torch.device, loaded: tuple
 ) -> tuple[dict, list]:
     """The scores of one validation item, and its row of the preview."""
-    real, mask, composite, surveys = loaded or read_item(photo._replace(seed=index), cfg, {})
-    arguments = image_arguments(model, composite, mask, cfg, device, *surveys[:1])  # from the full-size composite
-    needless_arguments = image_arguments(model, real, mask, cfg, device, *surveys[1:])
+    real, mask, composite, seen_composite, seen_real = loaded
+    arguments = estimate(model, seen_composite, mask, cfg)  # from the full-size composite
+    needless_arguments = estimate(model, seen_real, mask, cfg)
     if cfg.eval_size:
         real = data.resize(real, cfg.eval_size, cfg.eval_size)
         composite = data.resize(composite, cfg.eval_size, cfg.eval_size)
         mask = data.resize(mask, cfg.eval_size, cfg.eval_size, nearest=True)
-    result = models.harmonize(composite, mask, arguments)
+    if min(mask.shape) < 7:
+        raise UserError(f"{photo.name}: SSIM needs 7x7 pixels; give a larger --eval_size")
+    result = models.harmonize(composite, mask, arguments, model.filters)
     if cfg.mode == "eval" and cfg.output:
         data.write_image(Path(cfg.output, f"{photo.name}.png"), result)
 
-    row = compare(result, real, mask, device)
-    for key, value in compare(composite, real, mask, device).items():
+    row = compare(result, real, mask)
+    for key, value in compare(composite, real, mask).items():
         row[f"baseline_{key}"] = value
     row["made_worse"] = float(row["fmse"] > row["baseline_fmse"])
     # The harm that is done to a photo with nothing wrong in it.
-    row["untouched_fmse"] = compare(models.harmonize(real, mask, needless_arguments), real, mask, device)["fmse"]
+    untouched = models.harmonize(real, mask, needless_arguments, model.filters)
+    row["untouched_fmse"] = foreground_mse(untouched, real, mask)
     row["val_loss"] = 100 * row["fmse"] / 255**2 if arguments.isfinite().all() else math.nan
-    if photo and photo.composite:  # iHarmony4's subsets are reported apart too
+    if photo.composite:  # iHarmony4's subsets are reported apart too
         subset = photo.composite.absolute().parents[1].name
         row |= {f"{key}_{subset}": row[key] for key in ("mse", "fmse", "psnr", "baseline_fmse")}
-    return row, models.preview_row(composite, real, mask, arguments)
+    return row, models.preview_row(composite, real, mask, arguments, model.filters)
 
 
 def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
@@ -466,7 +429,7 @@ def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
 
 @torch.no_grad()
 def harmonize(
-    model: nn.Module, cfg: Config, image: np.ndarray, mask: np.ndarray | None = None, arguments: dict | None = None
+    model: Any, cfg: Config, image: np.ndarray, mask: np.ndarray | None = None, arguments: dict | None = None
 ) -> tuple[np.ndarray, dict[str, float]]:
     """The harmonized image, and the arguments that made it, by name. Given `arguments` replace the model's.
 
@@ -479,21 +442,25 @@ def harmonize(
     if mask.dtype not in (np.uint8, bool) or mask.shape != image.shape[:2]:
         raise UserError(f"the mask must be bool or uint8 {list(image.shape[:2])}, not {mask.dtype} {list(mask.shape)}")
     if mask.max() == 1:  # True, or a label
-        mask = data.hard_mask(mask > 0)
+        mask = mask * np.uint8(255)
 
     device = next(model.parameters()).device
     if arguments is None:
-        values = image_arguments(model, image, mask, cfg, device)
+        filters = model.filters
+        values = estimate(model, look(image, mask, cfg, device), mask, cfg)
     else:
-        values = cfg.strength * torch.tensor([data.check_arguments(arguments, ALL_FILTERS, "arguments")], device=device)
-    return models.harmonize(image, mask, values), dict(zip(models.filter_names(values), values[0].tolist()))
+        filters = FILTERS
+        values = cfg.strength * torch.tensor([data.check_arguments(arguments, filters, "arguments")], device=device)
+    return models.harmonize(image, mask, values, filters), dict(zip(filters, values[0].tolist()))
 
 
-def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) -> None:
+def predict(model: Any, cfg: Config, facts: dict, device: torch.device) -> None:
     from predict.harmonizer import harmonize_files
 
-    estimate = functools.partial(image_arguments, model, cfg=cfg, device=device)  # a video smooths these first
-    harmonize_files(functools.partial(harmonize, model, cfg), estimate, cfg, device)
+    def estimate_frame(image: np.ndarray, mask: np.ndarray) -> Tensor:
+        return estimate(model, look(image, mask, cfg, device), mask, cfg)
+
+    harmonize_files(estimate_frame, FILTERS if cfg.arguments else model.filters, cfg, device)
 
 
 # ---- Train: from here on, all the scripts are the same

@@ -1,7 +1,7 @@
-# The enhancer: five filters on the whole frame, with no mask. Use with --data=FOLDER of well-exposed photos.
-enhancer = True
-transfer_share = 0
-jitter = 0
-model = "seam"
+# The published enhancer: five filters on the whole frame, with no mask. Its recipe was not released.
+# Use with --data=FOLDER of well-exposed photos.
+model = "enhancer"
 loss = "fmse"
+jitter = 0
+lr = 3e-4
 max_steps = 1500

@@ -1,29 +1,26 @@
 import json
-import sys
-import threading
+import os
 import zlib
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
-from helpers import CPU, call, rows, shared
+from helpers import CPU, call, import_file, refusal, rows, shared
 from PIL import Image, ImageFilter
-from skimage.metrics import peak_signal_noise_ratio, structural_similarity
+from safetensors.torch import save_file
 from tiny_data import save, scene
 
 import data
 import models
 import train_harmonizer as harmonizer
 from toolbox.backbones import Dino
-from toolbox.colours import match_histogram, retouch
 from toolbox.images import resize
-from toolbox.surveys import QUANTILES, ranked_grey, sky_mask
 from toolbox.tensors import resize_maps, to_image, to_tensor
-from toolbox.weights import rename_by
 
 SQUARE = np.pad(np.full((24, 24), 255, np.uint8), 12)
+PUBLISHED = {name: function for name, function in models.ALL_FILTERS.items() if name != "tint"}
 ARGUMENTS = torch.tensor([[0.1, -0.2, 0.25, 0.3, -0.15, 0.2]])
 
 
@@ -38,10 +35,10 @@ def reference():
 
 
 def one_filter(name, image, x):
-    return models.apply_filter(name, image, torch.as_tensor(x).view(1, 1, 1, 1), image.mean((2, 3), keepdim=True))
+    return models.filter_stages(image, torch.as_tensor(x).view(1, 1), {name: models.ALL_FILTERS[name]})[-1]
 
 
-@pytest.mark.parametrize("name", models.FILTERS)
+@pytest.mark.parametrize("name", PUBLISHED)
 def test_filters_agree_with_the_published_ones(reference, name):
     image = reference["image"]
     for x, expected in zip(reference["args"], reference[name]):
@@ -55,11 +52,11 @@ def test_filters_agree_with_the_published_ones(reference, name):
 
 def test_synthesis_and_stage_losses_agree_with_the_published_ones(reference):
     real, mask = reference["image"], reference["mask"]
-    *targets, changed = models.filter_stages(real, reference["synth_args"].T, models.FILTERS[::-1])
-    torch.testing.assert_close(real.lerp(changed, mask), reference["composite"], atol=0.01, rtol=0)
+    synthetic, targets = harmonizer.synthesize(real, mask, reference["synth_args"].T, PUBLISHED)
+    torch.testing.assert_close(synthetic, reference["composite"], atol=0.01, rtol=0)
     composite = reference["composite"]
-    stages = models.filter_stages(composite, reference["restore_args"].T)[1:]
-    errors = [composite.lerp(stage, mask) - real.lerp(target, mask) for stage, target in zip(stages, targets[::-1])]
+    stages = models.filter_stages(composite, reference["restore_args"].T, PUBLISHED)[1:]
+    errors = [composite.lerp(stage, mask) - real.lerp(target, mask) for stage, target in zip(stages, targets)]
     losses = torch.stack([harmonizer.criterion(error, mask) for error in errors])
     torch.testing.assert_close(losses, reference["stage_loss"], atol=0, rtol=0.04)  # our contrast is smooth
 
@@ -81,33 +78,27 @@ def test_the_dynamic_loss_ignores_a_stage_that_lowered_the_error():
     assert losses.grad[:, 0].tolist() == pytest.approx([1 / 3.5, 1 / 3.5, 0, 1 / 3.5])
 
 
-def test_metrics_agree_with_scikit_image():
-    real, mask = scene(0, 64), np.zeros((64, 64), np.uint8)
-    mask[:16] = 255
-    image = real.copy()
-    image[:16] = scene(1, 64)[:16]
-    scores = harmonizer.compare(image, real, mask, CPU)
-    assert scores["ssim"] == pytest.approx(structural_similarity(image, real, channel_axis=2, data_range=255), abs=1e-4)
-    assert scores["psnr"] == pytest.approx(peak_signal_noise_ratio(real, image)) and scores["fmse"] == pytest.approx(
-        4 * scores["mse"]
-    )
+def test_the_metrics_of_flat_pictures_follow_their_formulas():
+    real, image = np.full((2, 48, 48, 3), np.reshape([100, 50], (2, 1, 1, 1)), np.uint8)
+    assert harmonizer.compare(image, real, SQUARE)["ssim"] == pytest.approx((10_000 + 6.5) / (12_500 + 6.5), abs=1e-4)
+    scores = harmonizer.compare(np.where(SQUARE[..., None], image, real), real, SQUARE)
+    assert [scores[key] for key in ("fmse", "mse", "psnr")] == pytest.approx([2500, 625, 20 * np.log10(255 / 25)])
 
 
 def test_strips_equal_the_whole_frame():
     image, mask = resize(scene(), 700, 600), resize(scene(1)[..., 0], 700, 600)
     mask[:, :100] = 0
-    whole = models.filter_stages(to_tensor(image, CPU), ARGUMENTS)
+    whole = models.filter_stages(to_tensor(image, CPU), ARGUMENTS, PUBLISHED)
     expected = to_image(whole[0].lerp(whole[-1], to_tensor(mask[..., None], CPU)))
-    result = models.harmonize(image, mask, ARGUMENTS)
+    result = models.harmonize(image, mask, ARGUMENTS, PUBLISHED)
     assert np.abs(result.astype(int) - expected).max() <= 1 and np.array_equal(result[:, :100], image[:, :100])
 
 
 @pytest.mark.parametrize(
     "flags",
     [
-        "--real_share=1 --max_steps=30",
+        "--real_share=1 --loss=fmse --max_steps=30",
         "--real_share=0 --unchanged_share=0 --max_steps=120",
-        "--model=seam --loss=fmse --real_share=0",
         "--model=efficientnet --weights= --loss=dynamic --lr=3e-4 --real_share=0.8 --max_steps=12",
     ],
 )
@@ -128,16 +119,71 @@ def test_the_tint_moves_green_against_red_and_blue():
     assert (red, green, blue) == pytest.approx(0.5 * np.exp([0.1, -0.2, 0.1]))
 
 
-def test_six_arguments_mean_what_seven_do_with_no_tint():
-    with_tint = torch.nn.functional.pad(ARGUMENTS, (1, 0))
-    assert np.array_equal(models.harmonize(scene(), SQUARE, ARGUMENTS), models.harmonize(scene(), SQUARE, with_tint))
+FADE = """
+def fade(image, x, mean):
+    return image + x / 4 * (1 - image)
+
+
+FILTERS["fade"] = fade
+"""
+
+
+def test_a_copy_trains_its_own_filter_and_the_stock_script_refuses_that_checkpoint(script):
+    copy = import_file(script.edited(FADE), "train_fade")
+    call(copy, *script.flags, f"--init_from={script.checkpoint}", "--out_dir=run")
+    model, cfg = copy.load("run/last.pt")
+    _, arguments = copy.harmonize(model, cfg, scene(), SQUARE)
+    assert list(arguments) == [*models.ALL_FILTERS, "fade"] and arguments["fade"] != 0
+
+    black = np.zeros_like(scene())
+    assert copy.harmonize(model, cfg, black, SQUARE, {"fade": 0.8})[0][24, 24].tolist() == [51] * 3
+    flags = [f"--input={save('a.png', scene())}", f"--mask={save('mask.png', SQUARE)}", "--output=result"]
+    call(copy, "--mode=predict", "--ckpt=run/last.pt", *flags)
+    assert json.loads(Path("result/a.json").read_text()) == arguments
+    assert "fade" in refusal(call, harmonizer, "--mode=predict", "--ckpt=run/last.pt", *flags)
+    assert "fade" in refusal(script.train, "--init_from=run/last.pt")
+
+    call(
+        copy, *script.flags, "--model=efficientnet", "--weights=", "--loss=dynamic", "--max_steps=1", "--out_dir=paper"
+    )
+    assert rows("paper")[0]["fade"] > 0  # its stage's loss
+
+
+def test_a_new_filter_does_not_shift_an_earlier_checkpoints_outputs(script, capsys):
+    copy = import_file(script.edited(FADE + 'FILTERS = {"fade": fade} | FILTERS'), "train_fade")  # now the first
+    expected_image, expected = harmonizer.harmonize(*harmonizer.load(script.checkpoint), scene(), SQUARE)
+    image, arguments = copy.harmonize(*copy.load(script.checkpoint), scene(), SQUARE)
+    assert arguments == expected and np.array_equal(image, expected_image) and "fade" in capsys.readouterr().err
+    assert "must begin with" in refusal(call, copy, *script.flags, f"--init_from={script.checkpoint}")
+
+
+def test_every_model_and_loss_is_scored_on_the_same_composites():
+    def composites(**settings):
+        cfg = harmonizer.Config(size=32, **settings)
+        return np.stack([harmonizer.read_item(photo, cfg, {})[2] for photo in harmonizer.load_data(cfg, {})[1][:2]])
+
+    ours = composites()
+    assert np.array_equal(ours, composites(model="efficientnet", loss="dynamic", jitter=0, seed=1))
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--loss=dynamic", "--model=efficientnet"),
+        ("--model=efficientnet --transfer_share=0.5", "no use for --transfer_share"),
+        ("--weights=dino.safetensors", "no use for --weights"),
+        ("--model=efficientnet --weights=model.safetensors", "tf_efficientnet_b0 or efficientnet_b0"),
+    ],
+)
+def test_settings_that_do_not_fit_the_model_are_refused(script, flags, named):
+    assert named in refusal(script.train, *flags.split())
 
 
 def test_one_stop_of_exposure_doubles_the_light():
     settings = torch.zeros(1, 7, 3)
     settings[:, 0] = 1
     image = 0.7 * torch.rand(1, 3, 4, 4)
-    torch.testing.assert_close(harmonizer.change_camera(image, settings) ** 2.2, 2 * image**2.2)
+    torch.testing.assert_close(data.change_camera(image, settings) ** 2.2, 2 * image**2.2)
 
 
 @pytest.mark.parametrize("feather", [0, 1, 6])
@@ -157,18 +203,20 @@ def test_recolouring_a_survey_gives_the_survey_of_the_recoloured_photo():
     recoloured = np.where(mask[..., None], image * gains, image).round().astype(np.uint8)
     before, after = (models.take_survey(x, mask, 96)[0].astype(float) for x in (image, recoloured))
     assert np.abs(after[0] - before[0] * gains).mean() < 1 and np.array_equal(after[1], before[1])
-    assert np.abs(ranked_grey(image, mask) - ranked_grey(recoloured, mask)).mean() < 0.04
+    assert np.abs(models.ranked_grey(image, mask) - models.ranked_grey(recoloured, mask)).mean() < 0.04
 
 
 def test_eval_reports_the_harm_to_a_good_photo_and_whether_it_made_things_worse():
-    class Darkens(torch.nn.Module):
-        def forward(self, *_):
-            return torch.tensor([[0, 0, -0.1 / 0.95, 0, 0, 0, 0]]).atanh()
+    class Darkens:
+        filters = {"brightness": models.brightness_filter}
 
-    real, cfg = np.full((48, 48, 3), 100, np.uint8), harmonizer.Config(size=32, eval_size=0)
+        def estimate(self, *_):
+            return torch.tensor([[-0.1]])
+
+    real, cfg = np.full((48, 48, 3), 100, np.uint8), harmonizer.Config(eval_size=0)
     for level, error, worse in ((120, 8**2, 0), (90, 19**2, 1)):
-        loaded = real, SQUARE, np.where(SQUARE[..., None], np.uint8(level), real)
-        row, _ = harmonizer.score(Darkens(), None, 0, cfg, CPU, loaded)
+        loaded = real, SQUARE, np.where(SQUARE[..., None], np.uint8(level), real), (), ()
+        row, _ = harmonizer.score(Darkens(), data.Photo("a", "a", 0), 0, cfg, CPU, loaded)
         assert (row["fmse"], row["untouched_fmse"], row["made_worse"]) == pytest.approx((error, 10**2, worse))
 
 
@@ -178,7 +226,6 @@ def test_dino_runs_once_for_each_photo_and_stays_out_of_the_checkpoint(script, m
     del dino.layer[1:]
     dino.register_forward_hook(lambda *_: passes.append(1))
     monkeypatch.setattr(models, "frozen_dino", lambda weights, device: dino)
-    monkeypatch.setattr(data, "frozen_dino", lambda weights, device: dino)
     for i in range(3):
         save(f"set/{i}.png", scene(i))
         save(f"set/masks/{i}.png", SQUARE)
@@ -197,7 +244,7 @@ def test_the_published_network_gives_the_authors_outputs_from_their_file(referen
     torch.testing.assert_close(model(image, mask), torch.tensor(expected["output"]), atol=1e-3, rtol=0)
 
     _, arguments = harmonizer.harmonize(model, cfg, scene(), SQUARE)
-    assert list(arguments) == list(models.FILTERS) and max(map(abs, arguments.values())) == 1
+    assert list(arguments) == list(PUBLISHED) and max(map(abs, arguments.values())) == 1
     flags = ["--init_from=harmonizer.pth", "--size=32", "--batch_size=2", "--max_steps=1", "--lr=0", "--debug"]
     call(harmonizer, *flags, "--eval_size=32", "--out_dir=run")
     assert torch.equal(torch.load("run/debug/last.pt")["model"]["heads.5.weight"], model.heads[5].weight)
@@ -215,30 +262,23 @@ def seeded_weights(shapes, gain):
     return weights
 
 
-def test_timms_names_reach_each_kind_of_layer():
-    names = {
-        "blocks.0.0.conv_dw.weight": (32, 1, 3, 3),
-        "blocks.0.0.conv_pw.weight": (16, 32, 1, 1),
-        "blocks.0.0.bn1.bias": (32,),
-        "blocks.0.0.bn2.bias": (16,),
-        "blocks.2.0.conv_pw.weight": (144, 24, 1, 1),
-        "blocks.2.0.bn1.weight": (144,),
-        "blocks.2.0.conv_dw.weight": (144, 1, 5, 5),
-        "blocks.2.0.se.conv_reduce.weight": (6, 144, 1, 1),
-        "blocks.2.0.se.conv_expand.bias": (144,),
-        "blocks.2.0.conv_pwl.weight": (40, 144, 1, 1),
-        "blocks.2.0.bn3.running_var": (40,),
-        "conv_head.weight": (1280, 320, 1, 1),
-        "bn2.weight": (1280,),
-    }
-    own = models.PublishedHarmonizer().state_dict()
-    assert {key: own[rename_by(models.PublishedHarmonizer.TIMM_NAMES, key)].shape for key in names} == names
-
-
-@pytest.mark.parametrize("size", [32, 48])
-def test_the_enhancers_survey_has_no_background_to_read_the_truth_from(size):
-    colours, area, _ = models.take_survey(scene(), data.whole_mask(scene()), size)
-    assert colours[0].any() and not colours[1].any() and area == 1
+@pytest.mark.parametrize("name", ["tf_efficientnet_b0", "efficientnet_b0"])
+def test_either_form_of_timms_weights_gives_timms_features_also_with_sync_batchnorm(name):
+    theirs = timm.create_model(name, bn_momentum=1.0)
+    image = torch.rand(4, 3, 64, 64)
+    with torch.no_grad():
+        theirs(image)  # BatchNorm's statistics, without which the features would fade to nothing
+    save_file(theirs.state_dict(), f"{name}.safetensors")
+    cfg = harmonizer.Config(model="efficientnet", weights=f"{name}.safetensors")
+    facts = harmonizer.load_data(cfg, {})[2]
+    trained = harmonizer.build_model(cfg, facts, pretrained=True)
+    restored = harmonizer.build_model(harmonizer.Config(model="efficientnet"), facts, pretrained=False)
+    restored.load_state_dict(trained.state_dict())
+    ours = torch.nn.SyncBatchNorm.convert_sync_batchnorm(restored.body).eval()
+    theirs.eval()
+    expected = theirs.forward_head(theirs.forward_features(image), pre_logits=True)
+    torch.testing.assert_close(ours(theirs.bn1(theirs.conv_stem(image))), expected)
+    assert expected.std(0).mean() > 0.01
 
 
 def authors_enhancer_shapes():
@@ -280,11 +320,12 @@ def test_the_published_enhancer_gives_the_authors_outputs_from_their_file():
     assert sum(parameter.numel() for parameter in model.parameters()) == 4_675_073
     channel, y, x = torch.meshgrid(torch.arange(3), torch.arange(256), torch.arange(256), indexing="ij")
     picture = 0.5 + 0.4 * torch.sin(0.3 * x + 0.2 * y + channel)
-    expected = [[0, -0.0202, -1.0222, -0.4975, -0.3226, 0.9485], [0, -0.0168, -1.0322, -0.4805, -0.3452, 0.9432]]
+    expected = [[-0.0202, -1.0222, -0.4975, -0.3226, 0.9485], [-0.0168, -1.0322, -0.4805, -0.3452, 0.9432]]
     torch.testing.assert_close(
         model(torch.stack([picture, picture / 2]), None), torch.tensor(expected), atol=1e-3, rtol=0
     )
     _, arguments = harmonizer.harmonize(model, cfg, to_image(picture[None]))
+    assert list(arguments) == list(PUBLISHED)[1:]
     assert list(arguments.values()) == pytest.approx(np.clip(expected[0], -1, 1), abs=0.01)
 
 
@@ -314,48 +355,44 @@ def test_eval_gives_each_subset_apart(script):
     assert scores["mse_HFlickr"] == pytest.approx(900 / 4)
 
 
-def test_validation_surveys_are_taken_once_by_the_workers_and_give_predicts_answer(script):
-    model, cfg = harmonizer.load(script.checkpoint, data="", val_data="")
-    _, items, _ = harmonizer.load_data(cfg, {})
-    surveyors = []
+def test_validation_surveys_are_taken_once_and_by_the_workers(script, monkeypatch):
+    split_layers = models.split_layers
 
-    def note(frame, event, _):
-        if event == "call" and frame.f_code.co_name == "take_survey":
-            surveyors.append(threading.current_thread())
+    def noted(*arguments):
+        with Path("surveyors").open("a") as file:
+            print(os.getpid(), file=file)
+        return split_layers(*arguments)
 
-    sys.setprofile(note)
-    threading.setprofile(note)
-    try:
-        scores = [harmonizer.evaluate(model, items[:3], replace(cfg, num_workers=2), {}, CPU)[0] for _ in range(2)]
-    finally:
-        sys.setprofile(None)
-        threading.setprofile(None)
-    assert len(surveyors) == 2 * 3 and threading.main_thread() not in surveyors
-    unprepared = [item._replace(seed=None) for item in items[:3]]
-    assert scores[0] == scores[1] == harmonizer.evaluate(model, unprepared, cfg, {}, CPU)[0]
+    model, cfg = harmonizer.load(script.checkpoint, num_workers=1)
+    photos = data.built_in_photos(0, 2)
+    monkeypatch.setattr(models, "split_layers", noted)
+    with data.sample_cache(Path("."), "kept"):
+        first, second = (harmonizer.evaluate(model, photos, cfg, {}, CPU)[0] for _ in range(2))
+    surveyors = Path("surveyors").read_text().split()
+    assert first == second and len(surveyors) == 2 * 2 and str(os.getpid()) not in surveyors
 
 
 def test_a_matched_histogram_is_the_donors_unless_the_limit_binds():
     own, donor = np.random.default_rng(0).beta([[[2]], [[5]]], 2, (2, 4000, 3)) * 255
     own = own.round().astype(np.uint8)
-    levels = [np.quantile(colours, QUANTILES, axis=0) for colours in (own, donor)]
-    matched = match_histogram(own, *levels, limit=1)
+    levels = [np.quantile(colours, models.QUANTILES, axis=0) for colours in (own, donor)]
+    matched = data.match_histogram(own, *levels, limit=1)
     assert np.abs(np.sort(matched, 0) - np.sort(donor, 0)).mean() < 1
-    assert np.sqrt(np.mean((match_histogram(own, *levels, limit=0.1) - own.astype(float)) ** 2)) == pytest.approx(
+    assert np.sqrt(np.mean((data.match_histogram(own, *levels, limit=0.1) - own.astype(float)) ** 2)) == pytest.approx(
         25.5, 0.01
     )
 
 
 def test_retouching_keeps_black_white_and_the_order_of_tones():
     ramp = np.arange(256, dtype=np.uint8)[:, None].repeat(3, 1)
-    tones = np.stack([retouch(ramp, np.random.default_rng(seed)).mean(1) for seed in range(20)])
+    tones = np.stack([data.retouch(ramp, np.random.default_rng(seed)).mean(1) for seed in range(20)])
     assert (tones[:, [0, -1]] == [0, 255]).all() and (np.diff(tones[:, ::8]) > 0).all() and tones[:, 128].std() > 10
 
 
 def test_a_sky_ends_at_the_skyline():
     sky = np.arange(256)[:, None] < np.where(np.arange(128) < 64, 60, 160)
     image = np.where(sky[..., None], np.linspace(150, 250, 256)[:, None, None], [40, 60, 30]).astype(np.uint8)
-    assert ((sky_mask(image) > 0) == sky).mean() > 0.98
+    assert ((data.sky_mask(image) > 0) == sky).mean() > 0.98
 
 
 def test_samples_show_flat_backdrops_large_regions_and_regraded_objects():

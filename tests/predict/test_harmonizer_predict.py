@@ -3,8 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-from helpers import CPU, call, needs_dinov2, refusal
+from helpers import call, needs_dinov2, refusal
 from PIL import Image, ImageCms, ImageFilter
 from tiny_data import forget_notices, save, scene
 
@@ -15,7 +14,6 @@ from configurator import UserError
 from toolbox.images import read_image
 
 SQUARE = np.pad(np.full((24, 24), 255, np.uint8), 12)
-ARGUMENTS = torch.tensor([[0.1, -0.2, 0.25, 0.3, -0.15, 0.2]])
 
 
 @pytest.fixture
@@ -32,7 +30,7 @@ def test_edited_arguments_and_the_cube_give_the_same_picture(script):
     assert np.abs(read_image(Path("result/a.png")) - scene() / 2).max() <= 0.5
     assert Path("result/a.json").read_text() == edit
 
-    Path("edit.json").write_text(json.dumps(dict(zip(models.FILTERS, ARGUMENTS[0].tolist()), tint=0.3)))
+    Path("edit.json").write_text(json.dumps(dict(zip(models.ALL_FILTERS, [0.3, 0.1, -0.2, 0.25, 0.3, -0.15, 0.2]))))
     script.predict("a.png", *flags, "--arguments=edit.json")
     table = ImageFilter.Color3DLUT(33, np.loadtxt("result/a.cube", skiprows=1).ravel().tolist())
     through_cube = np.asarray(Image.fromarray(scene()).filter(table), float)
@@ -49,10 +47,12 @@ def test_an_empty_mask_returns_the_photo_and_another_size_is_named(script):
 
 
 def test_the_enhancer_needs_no_mask(script):
-    script.train("--enhancer", "--out_dir=run")
+    script.train("config/harmonizer_enhancer.py", "--weights=", "--max_steps=1", "--out_dir=run")
     call(harmonizer, "--mode=predict", "--out_dir=run", f"--input={save('a.png', scene())}", "--output=result")
     arguments = json.loads(Path("result/a.json").read_text())
-    assert arguments["tint"] == arguments["temperature"] == 0 != arguments["brightness"]
+    assert list(arguments) == ["brightness", "contrast", "saturation", "highlight", "shadow"] and all(
+        arguments.values()
+    )
 
 
 def test_strength_scales_the_arguments_and_python_gives_what_predict_writes(script):
@@ -111,7 +111,7 @@ def test_the_shipped_weights_mend_a_cut_out_at_any_soft_edge(feather):
     needs_dinov2()
     real, composite, mask = dim_cut_out(feather)
     result, _ = harmonizer.harmonize(*harmonizer.load("pretrained"), composite, mask)
-    before, after = (harmonizer.compare(x, real, mask, CPU)["fmse"] for x in (composite, result))
+    before, after = (harmonizer.compare(x, real, mask)["fmse"] for x in (composite, result))
     assert after < 0.6 * before
 
 
@@ -166,9 +166,7 @@ def test_a_cut_out_is_no_mask_for_the_bare_background(script):
 
 
 def test_weights_that_are_no_enhancer_are_refused_as_one(script):
-    assert "no enhancer" in refusal(script.predict, save("a.png", scene()), "--enhancer")
-    with pytest.raises(UserError, match="no enhancer"):
-        harmonizer.load(script.checkpoint, enhancer=True)
+    assert "does not fit" in refusal(script.predict, save("a.png", scene()), "--model=enhancer")
 
 
 @pytest.mark.parametrize("backdrop", [(0, 0, 0), (20, 20, 20), (255, 255, 255), (30, 170, 60)])
