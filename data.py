@@ -48,8 +48,7 @@ from torch.utils.data import DataLoader, default_collate
 import models
 from configurator import UserError, read_preset, read_text
 from models import LEVELS, LINES, QUANTILES, SPOTS, masked_mean
-from toolbox.annotations import Entry, read_segment_list
-from toolbox.augment import corner_near_outline, draw_jitter, paste_objects, turn_at_random, vary_exposure
+from toolbox.annotations import Entry
 from toolbox.cache import FOLDER_VARIABLE, recent, stored
 from toolbox.coco import describe_segments, number_instances, paint_segments, write_panoptic, write_panoptic_summaries
 from toolbox.collages import film_collage, film_page, limbs_mask
@@ -117,7 +116,6 @@ from toolbox.outlines import (
     read_outlines,
     refusing,
 )
-from toolbox.quality import count_matches, panoptic_quality, say_outcome
 from toolbox.rig import (
     CURVE_POINTS,
     KEY_POINTS,
@@ -147,7 +145,6 @@ from toolbox.segments import Category, Panoptic, from_maps, thing_flags
 from toolbox.simulator import facts_of_rig, grey_scene, random_backdrop, read_backdrop, simulated_scene
 from toolbox.splits import find_backgrounds, find_splits, hold_out, load_splits, say_found
 from toolbox.tables import UNITS_PER_METRE, class_name, read_class_list, read_fibre_record, read_table
-from toolbox.targets import relative_depths, student_targets, teacher_targets
 from toolbox.tensors import constant, full_precision, to_float
 from toolbox.video import frame_stamps, is_video, video_piece
 
@@ -2098,6 +2095,7 @@ def pseudo_labelled(scenes: list[Scene], folder: Path) -> list[Scene]:
 # What the shots hold
 
 CENSUS_LIMIT = 256  # shots that are read before training
+SMALL_OBJECT = 1 / 8  # of the image's shorter side: objects under this, on one background, are seen in tiles
 
 
 class Census(NamedTuple):
@@ -2105,6 +2103,11 @@ class Census(NamedTuple):
     objects: np.ndarray  # [classes]
     diameter: float  # pixels across the median object, as a disc; 0 if there is none
     size: tuple[float, float]  # the median height and width of an image
+
+
+def as_categories(rows: Sequence[Sequence]) -> tuple[Category, ...]:
+    """From the plain lists that a checkpoint holds."""
+    return tuple(Category(*row) for row in rows)
 
 
 def object_areas(label: Panoptic, categories: Sequence[Category]) -> np.ndarray:
@@ -2168,6 +2171,24 @@ def report_census(census: Census, categories: Sequence[Category], counted: str) 
         say(f"{void:.0%} of the shots' pixels are void, which is neither learned nor scored; {advice}")
 
 
+def choose_tile_scale(census: Census, categories: Sequence[Category], cfg: Any) -> tuple[float, bool]:
+    """The pixel scale at which the network sees the training images, and whether it will predict in tiles."""
+    to_cover_view = max(cfg.view[0] / census.size[0], cfg.view[1] / census.size[1])
+    backgrounds = sum(not category.isthing for category in categories)
+    if cfg.pixel_scale:
+        scale = cfg.pixel_scale
+    elif cfg.object_size and backgrounds <= 1 and 0 < census.diameter < SMALL_OBJECT * min(census.size):
+        scale = min(cfg.object_size / census.diameter, 4)
+        if cfg.stage == 1:
+            scale = max(scale, to_cover_view)  # DINOv2 runs on a whole view, so let the image fill it
+        scale = 2 ** (round(2 * math.log2(scale)) / 2)  # in half octaves, so that nearly 1 needs no resampling
+    else:
+        say(f"images are seen whole, at about {to_cover_view:.3g} times their size")
+        return to_cover_view, False
+    say(f"objects are about {census.diameter:.0f} pixels across: images are seen at {scale:.3g} times, in tiles")
+    return scale, True
+
+
 def common_look(shots: list[Scene], categories: tuple) -> dict[str, bool]:
     """Whether the first shots are all grey; and if so, whether none of them could be taken for noise."""
     skips_blank = True
@@ -2211,12 +2232,25 @@ def to_maps(ids: np.ndarray, classes: np.ndarray, crowd: np.ndarray, categories:
     return classes.astype(np.int16).take(ids), instances.astype(np.int32).take(ids)
 
 
-def draw_view(
-    scene: Scene, categories: tuple, rng: np.random.Generator, view: tuple, min_zoom: float, turns: bool
-) -> tuple[np.ndarray, ...]:
+def turn_at_random(image: np.ndarray, ids: np.ndarray, rng: np.random.Generator, turns: bool) -> tuple:
+    """Mirrored or not; with `turns`, in any of the eight ways to lay a picture down."""
+    mirror, upside_down, transpose = rng.random(3) < 0.5
+    if mirror:
+        image = image[:, ::-1]
+        ids = ids[:, ::-1]
+    if turns and upside_down:
+        image = image[::-1]
+        ids = ids[::-1]
+    if turns and transpose:
+        image = image.swapaxes(0, 1)
+        ids = ids.T
+    return image, ids
+
+
+def draw_view(scene: Scene, categories: tuple, rng: np.random.Generator, view: tuple, min_zoom: float) -> tuple:
     """For scene models: most of the picture, flipped and zoomed. Returns its pixels, classes and instances."""
     image, ids, classes, crowd = read_scaled(scene, categories, view, min_zoom)
-    image, ids = turn_at_random(image, ids, rng, turns)
+    image, ids = turn_at_random(image, ids, rng, turns=False)
     height, width = view
     widest = min(ids.shape[0] / height, ids.shape[1] / width)  # image pixels for a pixel of the view
     step = widest * rng.uniform(max(min_zoom, 0.01), 1) * 0.9999  # rounding must not push the box over the edge
@@ -2228,8 +2262,8 @@ def draw_view(
 
 
 def draw_window(
-    scene: Scene, categories: tuple, rng: np.random.Generator, size: tuple, min_zoom: float, turns: bool, scale: float
-) -> tuple[np.ndarray, ...]:
+    scene: Scene, categories: tuple, rng: np.random.Generator, size: tuple, min_zoom: float, scale: float
+) -> tuple:
     """For small objects: a part of the picture, at about `scale` times its own pixels. Returns as `draw_view` does."""
     min_zoom = max(min_zoom, 0.1)
     stored_scale = min(scale / min_zoom, 1)
@@ -2243,7 +2277,7 @@ def draw_window(
     corner = pixels[on_thing.argmax()] - rng.integers(shown)
     top, left = corner.clip(0, np.maximum(ids.shape - shown, 0))
     window = np.s_[top : top + shown[0], left : left + shown[1]]
-    image, ids = turn_at_random(image[window], ids[window], rng, turns and size[0] == size[1])
+    image, ids = turn_at_random(image[window], ids[window], rng, turns=size[0] == size[1])  # cells have no up
 
     if ids.shape != tuple(shown):  # a small image: beyond its edge is void
         padding = [(0, missing) for missing in shown - ids.shape]
@@ -2253,28 +2287,130 @@ def draw_window(
     return resize(image, size[0], size[1]), *to_maps(ids, classes, crowd, categories)
 
 
+def _shift_against(pixels: np.ndarray, host: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The (dy, dx) that lays pixels [N, 2] against a random side of host [M, 2], and a little over it."""
+    angle = rng.uniform(0, 2 * math.pi)
+    way = np.array([math.sin(angle), math.cos(angle)])  # from the host to the copy
+    smaller = min(len(pixels), len(host))
+    overlap = rng.uniform(0.1, 0.6) * math.sqrt(smaller)  # pixels
+    host_front = host[(host @ way).argmax()]
+    own_back = pixels[(pixels @ way).argmin()]
+    shift = host_front - own_back - overlap * way
+    return shift.round().astype(int)
+
+
+def paste_objects(drawn: tuple, donor: tuple, rng: np.random.Generator, share: float) -> tuple[np.ndarray, ...]:
+    """Another view's objects, most of them laid against this one's: a few labels show too few that touch."""
+    image, classes, instances = (part.copy() for part in drawn)
+    source_image, source_classes, source = donor
+    hosts = np.setdiff1d(instances, [-1, 0])
+    cut = np.union1d(source[[0, -1]], source[:, [0, -1]])  # by the view's edge
+    whole = np.setdiff1d(source[source > 0], cut)
+    count = rng.integers(2, int(5 + share * len(hosts))) if len(whole) else 0
+    for _ in range(count):
+        pixels = np.argwhere(source == rng.choice(whole))  # [N, 2]: (y, x)
+        host = rng.integers(instances.shape, size=(1, 2))  # anywhere
+        if len(hosts) and rng.random() < 2 / 3:
+            host = np.argwhere(drawn[2] == rng.choice(hosts))
+        places = pixels + _shift_against(pixels, host, rng)
+        in_view = ((places >= 0) & (places < instances.shape)).all(1)
+        origin = tuple(pixels[in_view].T)
+        target = tuple(places[in_view].T)
+
+        numbers = instances.clip(min=0)
+        areas = np.bincount(numbers.ravel())
+        hidden = np.bincount(numbers[target], minlength=len(areas))
+        if (hidden <= areas / 2)[1:].all():  # no object may vanish
+            image[target] = source_image[origin]
+            classes[target] = source_classes[origin]
+            instances[target] = len(areas)
+    return image, classes, instances
+
+
 @stored  # a run draws each view many times; 9 bytes a pixel
 def cached_view(
     scene: Scene,
+    donor: Scene,
     categories: tuple,
     seed: tuple,
     view: tuple,
     min_zoom: float,
-    turns: bool,
-    scale: float = 0,
-    pasting: float = 0,
-    donor: Scene | None = None,
+    scale: float,
+    pasting: float,
 ) -> tuple[np.ndarray, ...]:
     """The view that a seed gives; with a `scale`, the window. With `pasting`, half have objects of `donor` too."""
     rng = np.random.default_rng(seed)
 
     def draw(source: Scene) -> tuple[np.ndarray, ...]:
         if scale:
-            return draw_window(source, categories, rng, view, min_zoom, turns, scale)
-        return draw_view(source, categories, rng, view, min_zoom, turns)
+            return draw_window(source, categories, rng, view, min_zoom, scale)
+        return draw_view(source, categories, rng, view, min_zoom)
 
     drawn = draw(scene)
-    return paste_objects(drawn, draw(donor or scene), rng, pasting) if pasting and rng.random() < 0.5 else drawn
+    return paste_objects(drawn, draw(donor), rng, pasting) if pasting and rng.random() < 0.5 else drawn
+
+
+def corner_near_outline(depths: np.ndarray, size: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The (top, left) of a crop around the first of some random pixels that is near an outline, if any is."""
+    pixels = rng.integers(depths.shape, size=(8, 2))
+    depth = depths[*pixels.T]
+    is_near = (depth > 0) & (depth < 0.3)
+    corner = pixels[is_near.argmax()] - rng.integers(size)
+    return corner.clip(0, depths.shape - size)
+
+
+def vary_exposure(image: np.ndarray, rng: np.random.Generator, amount: float) -> np.ndarray:
+    """As another instrument would record it: another gamma, gain, black level and noise."""
+    gamma = math.exp(0.15 * amount * rng.uniform(-1, 1))
+    levels = (image / np.float32(255)) ** gamma
+    gain = math.exp(amount * rng.uniform(-0.8, 1.6))
+    brightest = max(float(levels.max()), 0.01)
+    levels *= min(gain, max(1.2 / brightest, 1))  # little of it burns out
+    black = 0.2 * amount * rng.random() ** 3  # this and the noise are mostly slight
+    noise = 0.1 * amount * rng.random() ** 3 * float(levels.max())
+    grain = rng.standard_normal((*image.shape[:2], 1), np.float32)
+    levels = black + (1 - black) * levels + noise * grain
+    return (255 * levels).round().clip(0, 255).astype(np.uint8)
+
+
+def draw_colour_jitter(rng: np.random.Generator, amount: float) -> np.ndarray:
+    changes = amount * rng.uniform(-1, 1, 4)  # brightness, contrast, saturation and hue
+    changes[3] *= 0.25
+    return changes.astype(np.float32)
+
+
+def vary_pixels(pixels: np.ndarray, rng: np.random.Generator, jitter: float, exposure: float) -> dict:
+    """A sample's pixels, and the changes of colour that the training step then applies on its device."""
+    amounts = draw_colour_jitter(rng, jitter)
+    return {"pixels": vary_exposure(pixels, rng, exposure) if exposure else pixels.copy(), "jitter": amounts}
+
+
+# Samples and their targets
+
+TOUCHING_WEIGHT = 5  # in our teacher's loss on depths, of a pixel where two instances meet
+SMALL_INSTANCE = 1 / 512  # of a view, which is 4096 pixels of Cityscapes: SPINO's student counts these three times
+
+
+class SceneSet(NamedTuple):
+    shots: list[Scene]  # with true labels
+    pool: list[Scene]  # with the teacher's labels
+    categories: tuple[Category, ...]
+    tile_scale: float  # the pixel scale of a small-object model; 0 for a scene model
+    class_weights: np.ndarray  # [classes + 1], in the semantic loss; the last is void's
+
+
+def relative_depths(instances: np.ndarray) -> np.ndarray:
+    """Each pixel's distance from its instance's outline, as a share of the largest in that instance. 0 outside."""
+    from scipy.ndimage import distance_transform_edt
+    from skimage.segmentation import find_boundaries
+
+    numbers = instances.clip(min=0)
+    rims = find_boundaries(numbers, mode="inner")  # the picture's edge is no outline
+    from_rim = distance_transform_edt(~rims) if rims.any() else 0
+    distances = (from_rim + 0.5) * (numbers > 0)
+    largest = np.full(numbers.max() + 1, 0.5)
+    np.maximum.at(largest, numbers.ravel(), distances.ravel())
+    return distances / largest[numbers]
 
 
 @stored
@@ -2283,13 +2419,212 @@ def cached_depths(*which: Any) -> np.ndarray:
     return relative_depths(cached_view(*which)[2]).astype(np.float16)
 
 
-def describe_image(scene: Scene, image: np.ndarray) -> dict:
-    """What panoptic.json needs beside `write_panoptic`'s entry. The id of a COCO label is kept, for its evaluator."""
+def boundary_targets(instances: np.ndarray, points: np.ndarray, rim: int) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each of points [N, 2], given as (y, x), lies off every rim; and whether where two instances meet."""
+    height, width = instances.shape
+    ys, xs = points.T
+    steps = np.array([-rim, 0, rim])
+    rows = (ys + steps[:, None, None]).clip(0, height - 1)  # [3, 1, N]
+    columns = (xs + steps[:, None]).clip(0, width - 1)  # [3, N]
+    around = instances[rows, columns].reshape(9, -1)
+    own = instances[ys, xs]  # [N]: 0 on stuff, -1 if unknown
+    differs = around != own
+    return ~differs.any(0), (own > 0) & (differs & (around > 0)).any(0)
+
+
+def teacher_sample(scenes: SceneSet, shot: int, variant: int, size: Any, cfg: Any, rng: np.random.Generator) -> dict:
+    """Targets at random points of a crop. Each shot has a few fixed views, so that their features can be cached."""
+    shots, _, categories, scale, class_weights = scenes
+    seed = (cfg.seed, shot, variant)
+    donor = shots[shot if scale else (shot + variant) % len(shots)]  # cells of another exposure would not fit in
+    which = (shots[shot], donor, categories, seed, cfg.view, cfg.min_zoom, scale, cfg.pasting)
+    image, classes, instances = cached_view(*which)
+    depths = cached_depths(*which) if cfg.teacher == "ours" else None
+    corner = rng.integers(cfg.view - size + 1) if depths is None else corner_near_outline(depths, size, rng)
+    crop = tuple(map(slice, corner, corner + size))
+    sample = vary_pixels(image[crop], rng, cfg.jitter, cfg.exposure)
+
+    points = corner + rng.integers(size, size=(cfg.points, 2))  # (y, x) in the view
+    kinds = classes[*points.T]  # [N]: -1 on void
+    interior, touching = boundary_targets(instances, points, cfg.rim)
+    weight = instances[*points.T] >= 0  # neither void nor crowd
+    if depths is not None:  # the valley between two objects is as wide as they are large, where a rim is thin
+        interior = depths[*points.T]
+        weight = np.where(touching, TOUCHING_WEIGHT, kinds >= 0)  # stuff counts too, so that it has no depth
+    return sample | {
+        "key": f"{shot} {variant}",  # names the view in the cache of features
+        "view": np.ascontiguousarray(image),
+        "view_jitter": draw_colour_jitter(np.random.default_rng([*seed, 1]), cfg.jitter),
+        "places": ((points + 0.5) / cfg.view)[:, ::-1].astype(np.float32),  # (x, y) in 0..1 of the view
+        "pixel_places": ((points - corner + 0.5) / size)[:, ::-1].astype(np.float32),  # the same, of the crop
+        "classes": kinds,
+        "semantic_weight": class_weights[kinds],
+        "interior": interior.astype(np.float32),
+        "boundary_weight": weight.astype(np.float32),
+    }
+
+
+def student_targets(classes: np.ndarray, instances: np.ndarray, crop: tuple, sigma: int) -> dict:
+    """In the crop: a peak at each instance's centre of mass, and each pixel's way there as (dy, dx) in sigmas."""
+    numbers = instances.clip(min=0)
+    places = np.indices(instances.shape)  # [2, H, W]: y and x
+    areas = np.bincount(numbers.ravel())
+    sums = np.stack([np.bincount(numbers.ravel(), axis.ravel()) for axis in places])
+    centres = sums / areas.clip(min=1)  # [2, instances + 1], of the whole view: the crop does not move them
+
+    numbers = numbers[crop]
+    places = places[:, *crop]
+    ys = places[0, :, :1]  # [h, 1]
+    xs = places[1, :1]  # [1, w]
+    heat = np.zeros(numbers.shape, np.float32)
+    for number in np.setdiff1d(numbers, [0]):
+        y, x = centres[:, number].round()
+        down = np.exp(-((ys - y) ** 2) / (2 * sigma**2), dtype=np.float32)
+        across = np.exp(-((xs - x) ** 2) / (2 * sigma**2), dtype=np.float32)
+        np.maximum(heat, down * across, out=heat)
+    offsets = ((centres[:, numbers] - places) / sigma).astype(np.float32)
+    return {"classes": classes[crop].copy(), "instances": instances[crop].copy(), "centre": heat, "offset": offsets}
+
+
+def student_sample(scenes: SceneSet, scene: Scene, size: np.ndarray, cfg: Any, rng: np.random.Generator) -> dict:
+    """Targets at every pixel of a crop, from a fresh view."""
+    _, _, categories, scale, class_weights = scenes
+    if scale:
+        image, classes, instances = draw_window(scene, categories, rng, tuple(size), cfg.min_zoom, scale)
+    else:
+        image, classes, instances = draw_view(scene, categories, rng, cfg.view, cfg.min_zoom)
+    corner = rng.integers(classes.shape - size + 1)
+    crop = tuple(map(slice, corner, corner + size))
+    sample = vary_pixels(image[crop], rng, cfg.jitter, cfg.exposure)
+    sample |= student_targets(classes, instances, crop, cfg.sigma)
+    sample["semantic_weight"] = class_weights[sample["classes"]]
+    if cfg.student != "unet":
+        areas = np.bincount(instances.clip(min=0).ravel())
+        is_small = (sample["instances"] > 0) & (areas[sample["instances"]] < SMALL_INSTANCE * math.prod(cfg.view))
+        sample["semantic_weight"][is_small] *= 3
+    return sample
+
+
+# Panoptic quality and mean IoU, by panopticapi's rules
+
+
+def count_matches(guess: Panoptic, truth: Panoptic) -> dict[int, list[float]]:
+    """For each class: the summed IoU of its matches, TP, FP, FN, and its pixels' intersection and union."""
+    # Only the pairs of segments that overlap are listed, so memory is linear in their number.
+    pairs, overlap = np.unique(truth.ids.astype(np.int64) * len(guess.classes) + guess.ids, return_counts=True)
+    of_truth, of_guess = np.divmod(pairs, len(guess.classes))  # each pair's two segments; 0 is void
+    true_area = np.bincount(of_truth, overlap, len(truth.classes))
+    guessed_area = np.bincount(of_guess, overlap, len(guess.classes))
+    on_void = np.bincount(of_guess, overlap * (of_truth == 0), len(guess.classes))  # a guess is not blamed for these
+    unions = true_area[of_truth] + guessed_area[of_guess] - overlap - on_void[of_guess]
+    iou = overlap / unions.clip(min=1)
+    matched = (truth.classes[of_truth] == guess.classes[of_guess]) & (iou > 0.5) & ~truth.crowd[of_truth]
+    has_match = np.bincount(of_guess, matched, len(guess.classes)) > 0
+
+    counts = {}
+    present = set(truth.classes[true_area > 0]) | set(guess.classes[guessed_area > 0])
+    for kind in present - {-1}:
+        true = (truth.classes == kind) & (true_area > 0)
+        guessed = (guess.classes == kind) & (guessed_area > 0)
+        last_crowd = np.flatnonzero(true & truth.crowd)[-1:]  # panopticapi counts no other
+        on_crowd = np.bincount(of_guess, overlap * np.isin(of_truth, last_crowd), len(guess.classes))
+        excused = on_void + on_crowd > guessed_area / 2
+        false = guessed & ~has_match & ~excused
+        summed_iou = iou[matched & true[of_truth]].sum()
+        hits = (guessed & has_match).sum()
+        missed = (true & ~truth.crowd).sum() - hits
+        both = overlap[true[of_truth] & guessed[of_guess]].sum()
+        either = true_area[true].sum() + (guessed_area - on_void)[guessed].sum() - both
+        figures = (summed_iou, hits, false.sum(), missed, both, either)
+        counts[int(kind)] = [float(figure) for figure in figures]
+    return counts
+
+
+def all_background(truth: Panoptic, categories: Sequence[Category]) -> Panoptic:
+    """The baseline's answer: every pixel has the first class of stuff."""
+    first_stuff = thing_flags(categories).argmin()
+    return Panoptic(np.ones_like(truth.ids), np.array([-1, first_stuff]), np.zeros(2, bool))
+
+
+def mean_percent(values: np.ndarray) -> float:
+    return float(100 * values.sum() / max(len(values), 1))
+
+
+def panoptic_quality(counts: list[dict], categories: Sequence[Category]) -> dict:
+    """PQ, SQ, RQ and mIoU from each image's `count_matches`. A mean is over the classes that occur."""
+    totals = np.zeros((len(categories), 6))
+    for image_counts in counts:
+        for kind, values in image_counts.items():
+            totals[kind] += values
+    summed_iou, hits, false, missed, both, either = totals.T  # each [classes]
+    cases = hits + false / 2 + missed / 2
+    by_class = {
+        "pq": summed_iou / cases.clip(min=0.5),
+        "sq": summed_iou / hits.clip(min=1),
+        "rq": hits / cases.clip(min=0.5),
+        "iou": both / either.clip(min=1),
+    }
+    per_class = {}
+    for kind in np.flatnonzero(cases + either):
+        per_class[categories[kind].name] = {key: float(100 * values[kind]) for key, values in by_class.items()}
+
+    occurs = cases > 0
+    is_thing = thing_flags(categories)
+    return {
+        "pq": mean_percent(by_class["pq"][occurs]),
+        "sq": mean_percent(by_class["sq"][occurs]),
+        "rq": mean_percent(by_class["rq"][occurs]),
+        "miou": mean_percent(by_class["iou"][either > 0]),
+        "pq_things": mean_percent(by_class["pq"][occurs & is_thing]),
+        "pq_stuff": mean_percent(by_class["pq"][occurs & ~is_thing]),
+        "per_class": per_class,
+    }
+
+
+def say_outcome(counts: list[dict], categories: Sequence[Category], void: float) -> None:
+    """The scores in a user's terms. `void` is the share of the pixels that the answers left in no segment."""
+    is_thing = thing_flags(categories)
+    of_things = [values for image_counts in counts for kind, values in image_counts.items() if is_thing[kind]]
+    _, hits, false, missed, _, _ = sum(of_things, np.zeros(6))
+    if of_things:
+        say(f"found {hits:.0f} of the {hits + missed:.0f} labelled objects, and {false:.0f} that match no label")
+    if void > 0.5:
+        say(f"warning: {void:.0%} of the pixels came out void; lower --min_confidence or --min_area, or train longer")
+
+
+# Answers
+
+
+class Objects(NamedTuple):
+    instances: np.ndarray  # int32 [H, W]: the things, numbered from 1; 0 elsewhere
+    segments: list[dict]  # things and stuff, as in panoptic.json: category_id, instance, area, centre, bbox, score
+    label: Panoptic  # each pixel's segment, and each segment's index into the categories
+    confidences: np.ndarray  # for each segment of `label`
+
+
+def describe_objects(label: Panoptic, confidences: np.ndarray, categories: Sequence[Category]) -> Objects:
+    segments = describe_segments(label, categories, confidences)
+    return Objects(number_instances(label, segments), segments, label, confidences)
+
+
+def preview_segments(image: np.ndarray, guess: Panoptic, truth: Panoptic) -> list[np.ndarray]:
+    return [image, paint_segments(image, guess), paint_segments(image, truth)]
+
+
+def save_objects(folder: Path, scene: Scene, image: np.ndarray, objects: Objects) -> dict:
+    """Write one image's pictures. Returns what panoptic.json and segments.csv say of it."""
+    entry = write_panoptic(folder, scene.name, image, objects.label, objects.instances)
+    if (image_id := coco_image_id(scene)) is not None:  # COCO's evaluator needs the label's own
+        entry["image_id"] = image_id
     name = scene.image.name if isinstance(scene.image, Path) else f"{scene.name}.png"
-    fields: dict = {"image": {"file_name": name, "height": image.shape[0], "width": image.shape[1]}}
-    if isinstance(scene.segments, Entry) and (image_id := read_segment_list(scene.segments)[0]) is not None:
-        fields["image_id"] = image_id
-    return fields
+    entry["image"] = {"file_name": name, "height": image.shape[0], "width": image.shape[1]}
+    return entry | {"segments_info": objects.segments}
+
+
+def save_object_tables(folder: Path, categories: Sequence[Category], entries: list[dict]) -> None:
+    if (folder / "panoptic.json").exists():
+        say(f"replacing the earlier {folder / 'panoptic.json'} and segments.csv")
+    write_panoptic_summaries(folder, categories, entries)
 
 
 # ---- Shape. A curve is [points, 3] from base to tip, in metres in the frame of the robot's base

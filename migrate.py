@@ -43,7 +43,18 @@ from toolbox.messages import warn_on_rank_0
 from toolbox.rig import MOSS_RIG, curve_length, facts_of_labels, straight_robot
 from toolbox.simulator import grey_scene, paint_scene
 from toolbox.spino import SpinoNet
-from toolbox.tensors import constant, double, halve, imagenet_normalize, mlp, pixel_grid, sample, to_tensor, zeroed
+from toolbox.tensors import (
+    constant,
+    double,
+    halve,
+    imagenet_normalize,
+    mlp,
+    pixel_grid,
+    resize_maps,
+    sample,
+    to_tensor,
+    zeroed,
+)
 from toolbox.weights import rename_by
 
 # The authors' files hold their flags, and scores as NumPy scalars, which NumPy 1 and 2 name differently.
@@ -837,9 +848,101 @@ def interp_from_authors(loaded: dict) -> dict | None:
 
 # ---- Panoptic segmentation
 
+# What a release did before it had these settings.
+PANOPTIC_BEFORE: dict = {"object_size": 0, "pixel_scale": 0.0, "exposure": 0.0, "contrast_window": 0, "balance": 0.0}
+PANOPTIC_BEFORE |= {"snap": 0, "muon": 0.0, "view_jitter": 0.0, "normed": True, "boundary_loss": "touching"}
+PANOPTIC_BEFORE |= {"semantic_widths": (), "boundary_widths": (), "pasting": 0.0, "student": "unet", "small_area": 0.0}
+
+
+class StudentWithBackbone(models.Student):
+    """A backbone's features join the U-Net at its bottom."""
+
+    def __init__(self, backbone: Any, classes: int, width: int, contrast_window: int, depth: int) -> None:
+        super().__init__(classes, width, contrast_window, depth)
+        self.backbone = backbone
+        channels = min(width * 2 ** (depth - 1), 512)
+        self.unet.bottom[0] = nn.Conv2d(channels + backbone.width, channels, 3, padding=1)
+        if isinstance(backbone, Dino):
+            self.tile_side = 0
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        features = self.backbone(image if isinstance(self.backbone, Dino) else imagenet_normalize(image))
+
+        def join(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            return torch.cat([inputs[0], resize_maps(features, inputs[0].shape[2:])], 1)
+
+        with self.unet.bottom.register_forward_pre_hook(join):
+            return super().forward(image)
+
+
+def retired_segmenter(config: dict, facts: dict) -> nn.Module:
+    """A network of a shape that today's settings cannot give."""
+    classes = len(facts["categories"])
+    name = config["backbone"]
+    backbone: Any = None
+    if name != "none":
+        backbone = Dino(name) if name in Dino.SIZES else models.TimmBackbone(name, "", pretrained=False)
+    unet = (classes, config["width"], config["contrast_window"], config["depth"])
+    model: Any
+    if config["stage"] == 1:
+        teacher = models.Teacher if config["teacher"] == "ours" else models.PublishedTeacher
+        widths = (config["semantic_widths"], config["boundary_widths"])
+        model = teacher(backbone, classes, widths, config["detail"], config["contrast_window"])
+        model.normed = config["normed"]
+    elif config["student"] == "unet":
+        model = StudentWithBackbone(backbone, *unet) if backbone else models.Student(*unet)
+    else:
+        adapter = config["student"] == "adapter"
+        model = models.PublishedStudent(backbone, classes, adapter, config["width"], config["sigma"])
+    model.max_instances = config["max_instances"]
+    model.know(facts)
+    return model
+
+
+def upgrade_panoptic_teacher(config: dict, weights: dict) -> tuple[dict, dict]:
+    """Returns the values that removed settings must have had for a script to build the network, and to train it."""
+    is_ours = config["boundary_loss"] == "depth"
+    config["teacher"] = "ours" if is_ours else "spino"  # the loss named touching was grouped as the paper's is
+    network: dict = {"normed": is_ours} if "backbone.cls_token" in weights else {}
+    usual = (config["hidden"], config["hidden"], 2 * config["hidden"] // 3 + 1)
+    for name in ("semantic_widths", "boundary_widths"):
+        config[name] = tuple(config[name] or usual)
+        network[name] = models.head_widths(config[name][0])
+    config["hidden"] = config["semantic_widths"][0]
+    config["boundary_hidden"] = 0 if config["boundary_widths"][0] == config["hidden"] else config["boundary_widths"][0]
+    if not config["detail"]:  # only the U-Net read it
+        config["jitter"] = config["view_jitter"]
+    training = {"boundary_loss": "depth" if is_ours else "plain", "dropout": 0.3 if is_ours else 0}
+    return network, training | {"view_jitter": config["jitter"]}
+
 
 def upgrade_panoptic(state: dict) -> None:
-    state["config"].setdefault("object_size", 0)
+    config = state["config"] = PANOPTIC_BEFORE | state["config"]
+    if config["backbone"] == "resnet18":  # it is timm's now
+        renamed = {}
+        for key, tensor in state["model"].items():
+            key = re.sub(r"^backbone\.layers\.(\d)", lambda stage: f"backbone.layer{int(stage[1]) + 1}", key)
+            renamed[re.sub(r"^backbone\.", "backbone.net.", key)] = tensor
+        state["model"] = renamed
+
+    if config["stage"] == 1:
+        network, training = upgrade_panoptic_teacher(config, state["model"])
+    elif config["student"] == "unet":
+        network = {"backbone": "none", "depth": 4, "max_instances": 2000}
+        training = {"small_area": 0}
+    else:
+        network = {"max_instances": 200}
+        training = {"small_area": 1 / 512}
+    training["freeze"] = ()
+    if config["turns"] is not None:
+        training["turns"] = state["facts"].get("tiled", False)
+    if config["pseudo_labels"]:
+        training["labelled_share"] = 1 / 4
+
+    if others := [f"{key}={config[key]}" for key, value in (training | network).items() if config[key] != value]:
+        state["retired"] = RETIRED.format(f"a stage {config['stage']} with {', '.join(others)}")
+    if any(config[key] != value for key, value in network.items()):
+        state["network"] = functools.partial(retired_segmenter, config, state["facts"])
 
 
 def spino_from_authors(loaded: dict) -> dict[str, Tensor] | None:
@@ -878,19 +981,19 @@ def spino_checkpoint(loaded: dict) -> dict | None:
         weights |= spino_from_authors(content) or {}
     if not weights:
         return None
-    config: dict = {"object_size": 0, "crop": 0}
+    config: dict = {"object_size": 0, "crop": 0, "mirror": False, "min_confidence": 0.0, "hardest": 0.2}
     if "semantic_head.semconv_guda.bias" in weights:
         features = weights["semantic_head.upconvs_0.4.0.weight"].shape[1]
         classes = len(weights["semantic_head.semconv_guda.bias"])
-        config |= {"stage": 2, "width": 16, "sigma": 8, "max_instances": 200, "min_area": 0.0}
+        config |= {"stage": 2, "width": 16, "sigma": 8, "min_area": 0.0}
         config |= {"student": "decoders", "view": (504, 1008) if classes == 19 else (378, 1400)}
         if "adapter.level_embed" in weights:
             config |= {"student": "adapter", "view": (448, 896) if classes == 19 else (448, 1344)}
     elif "semantic.first.weight" in weights and "boundary.first.weight" in weights:
         features = weights["semantic.first.weight"].shape[1]
         classes = len(weights["semantic.rest.4.bias"])
-        config |= {"semantic_widths": (300, 300, 200), "boundary_widths": (600, 600, 400), "detail": 0, "normed": False}
-        config |= {"scales": (1, 2, 3), "boundary_scales": (3, 4, 5), "interior": 0.93, "boundary_loss": "plain"}
+        config |= {"teacher": "spino", "hidden": 300, "boundary_hidden": 600, "detail": 0}
+        config |= {"scales": (1, 2, 3), "boundary_scales": (3, 4, 5), "interior": 0.93, "min_area": 0.00024}
         config["view"] = (1008, 2016) if classes == 19 else (378, 1400)
     else:
         raise UserError("this is one of SPINO's two heads; docs/panoptic.md shows how to join them in one file")
@@ -898,7 +1001,7 @@ def spino_checkpoint(loaded: dict) -> dict | None:
     if classes not in (19, 14) or features not in sizes:
         raise UserError("of SPINO's files, only those for Cityscapes' 19 classes or KITTI-360's 14 can be read")
     config["backbone"] = size = sizes[features]
-    backbone = Dino(size, "" if size == "tiny" else f"facebook/dinov2-{size}")
+    backbone = models.dinov2(size, "", pretrained=True)
     weights |= backbone.state_dict(prefix="backbone.")
     categories = data.street_categories(data.CITYSCAPES if classes == 19 else data.KITTI_360)
     facts = {"categories": [list(category) for category in categories]}

@@ -17,16 +17,15 @@ import math
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import data
 from configurator import UserError
-from toolbox.backbones import Dino, Residual, ResNet, UNet, frozen_dino
+from toolbox.backbones import Dino, Residual, UNet, frozen_dino
 from toolbox.images import hard_mask, resize
 from toolbox.interpolators import (
     SLOMO_MEAN,
@@ -38,6 +37,7 @@ from toolbox.interpolators import (
     SloMoParts,
 )
 from toolbox.messages import say, some, warn_once
+from toolbox.microscopy import is_colourless, looks_blank
 from toolbox.optim import Muon
 from toolbox.rig import (
     CURVE_POINTS,
@@ -49,20 +49,7 @@ from toolbox.rig import (
     project_to_view,
     rig_from_facts,
 )
-from toolbox.segments import (
-    PEAK_WINDOW,
-    Category,
-    Panoptic,
-    flood,
-    from_maps,
-    fuse,
-    group,
-    group_in_blobs,
-    local_maximum,
-    majority_classes,
-    snap_to_edges,
-    thing_flags,
-)
+from toolbox.segments import Category, Panoptic, from_maps, thing_flags
 from toolbox.simulator import paint_scene, paint_scenes, robot_in_cells, with_and_without_robot
 from toolbox.spino import SpinoNet
 from toolbox.tensors import (
@@ -1686,6 +1673,14 @@ def follow_recipe(recipe: Tensor, frames: Tensor, times: int) -> Tensor:
 
 
 # ---- Panoptic segmentation
+#
+# image -> maps (`image_maps`) -> segments (`to_segments`). There are three sizes: the image's own; the view, at which
+# the network sees it; and the maps', which may be finer than the view. `cfg` is train_panoptic.py's Config.
+
+
+def jitter_pixels(pixels: Tensor, amounts: Tensor) -> Tensor:
+    """uint8 [B, H, W, 3] as images, with brightness, contrast, saturation and hue changed by amounts [B, 4]."""
+    return jitter_colours(to_float(pixels), amounts)
 
 
 def sample_places(maps: Tensor, places: Tensor) -> Tensor:
@@ -1695,11 +1690,10 @@ def sample_places(maps: Tensor, places: Tensor) -> Tensor:
     return sample(maps, points)[..., 0].mT
 
 
-def weighted_mean(losses: Tensor, weight: Tensor) -> Tensor:
-    """Image by image, and then over the batch."""
-    totals = (losses * weight).flatten(1).sum(1)
-    weights = weight.flatten(1).sum(1).clamp(min=1)
-    return (totals / weights).mean()
+def local_maximum(maps: Tensor, reach: int) -> Tensor:
+    """Within `reach` pixels of each. Two thin windows are faster than a square one."""
+    maps = F.max_pool2d(maps, (2 * reach + 1, 1), stride=1, padding=(reach, 0))
+    return F.max_pool2d(maps, (1, 2 * reach + 1), stride=1, padding=(0, reach))
 
 
 @full_precision
@@ -1721,6 +1715,28 @@ def local_contrast(image: Tensor, window: int) -> Tensor:
     return torch.cat([4 * relative - 1, (above + 0.02).log() + 3], 1)  # both about -1 on the background
 
 
+def dinov2(size: str, weights: str, pretrained: bool) -> Dino:
+    usual = "" if size == "tiny" else f"facebook/dinov2-{size}"  # tiny is random
+    return Dino(size, (weights or usual) if pretrained else "")
+
+
+class TimmBackbone(nn.Module):
+    """A convolutional network of timm, through its last stage but one, whose stride is usually 16."""
+
+    def __init__(self, name: str, weights: str, pretrained: bool) -> None:
+        import timm
+
+        super().__init__()
+        if not timm.is_model(name):
+            raise UserError(f"--backbone={name}: neither a size of DINOv2 (small, base, tiny) nor a model of timm")
+        source = {"file": weights} if weights else None
+        self.net = timm.create_model(name, pretrained, None, source, features_only=True, out_indices=[-2])
+        (self.width,) = self.net.feature_info.channels()
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self.net(image)[0]
+
+
 class Segmenter(nn.Module):
     """What the two stages share: what they know of their data, and a start from weights for other classes."""
 
@@ -1730,7 +1746,9 @@ class Segmenter(nn.Module):
     grey = False  # True: it has seen no colour
     skips_blank = False  # True: no training image looked like noise, so one that does is empty
     thresholds: dict[str, float] = {}  # those that were chosen on the shots
+    threshold_names = ("min_confidence", "min_area")  # those that it has, in the order in which they are chosen
     class_layer: str  # the name of the layer that has one output for each class
+    tile_side = 0  # pixels; 0: a tile has the size of a training view, as DINOv2 needs
 
     def know(self, facts: dict) -> None:
         """Take what was learned of the training data."""
@@ -1756,17 +1774,34 @@ class Segmenter(nn.Module):
             say(f"new classes, whose outputs start fresh: {some(new_names)}")
         return adopted
 
+    def threshold(self, name: str, cfg: Any) -> float:
+        """As it is given, else as it was chosen on the shots, else one that removes nothing."""
+        given = getattr(cfg, name)
+        neutral = 0.5 if name == "interior" else 0.0
+        return self.thresholds.get(name, neutral) if given is None else given
 
-def freeze(model: nn.Module, prefixes: tuple[str, ...]) -> None:
-    for prefix in prefixes:
-        chosen = [parameter for name, parameter in model.named_parameters() if name.startswith(prefix)]
-        if not chosen:
-            parts = ", ".join(name for name, _ in model.named_children())
-            raise UserError(f"freeze: no parameter starts with {prefix!r}; the parts are {parts}")
-        for parameter in chosen:
-            parameter.requires_grad_(False)
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise UserError("freeze: nothing is left to train")
+    def tile_scale(self, cfg: Any) -> float:
+        """The network's pixels for each of the image's, if it predicts in tiles; else 0."""
+        return cfg.pixel_scale or (self.pixel_scale if self.tiled and cfg.object_size else 0)
+
+    def resolution(self, cfg: Any) -> float:
+        """The finest detail that the network can give, in cells along a pixel of the view."""
+        return 1.0
+
+    def fineness(self, cfg: Any) -> float:
+        """The maps' pixels for each pixel of the view. Those of tiles are never finer than the image."""
+        scale = self.tile_scale(cfg)
+        return min(2 * self.resolution(cfg), 1 / scale) if scale else self.resolution(cfg)
+
+    def unit_area(self, cfg: Any, pixels: int) -> float:
+        """Of maps with this many pixels, the part of which the minimum areas are shares: one view, or all."""
+        return math.prod(cfg.view) * self.fineness(cfg) ** 2 if self.tile_scale(cfg) else pixels
+
+    def input_of(self, image: np.ndarray, size: Sequence[int], box: tuple | None = None) -> Tensor:
+        return to_tensor(resize(image, size[0], size[1], box), next(self.parameters()).device)
+
+
+# Stage 1
 
 
 class PointHead(nn.Module):
@@ -1776,9 +1811,8 @@ class PointHead(nn.Module):
     In: its result [B, hidden, h, w], places [B, N, 2], and optional details [B, N, D]. Out: logits [B, N, outputs].
     """
 
-    def __init__(self, features: int, details: int, hidden: int, outputs: int, widths: Sequence[int] = ()) -> None:
+    def __init__(self, features: int, details: int, widths: Sequence[int], outputs: int) -> None:
         super().__init__()
-        widths = widths or (hidden, hidden, 2 * hidden // 3 + 1)
         self.first = nn.Conv2d(features, widths[0], 1)
         self.rest = mlp(*widths, outputs)
         self.from_details = nn.Linear(details, widths[0], bias=False) if details else None
@@ -1790,8 +1824,12 @@ class PointHead(nn.Module):
         return self.rest(F.relu(hidden))
 
 
-class Teacher(Segmenter):
-    """Stage 1: a semantic and a boundary head on frozen DINOv2. A small U-Net adds what is finer than a patch.
+def head_widths(hidden: int) -> tuple[int, ...]:
+    return hidden, hidden, math.ceil(2 * hidden / 3)
+
+
+class PublishedTeacher(Segmenter):
+    """A semantic and a boundary head on frozen DINOv2. With `detail`, a small U-Net adds what is finer than a patch.
 
     In: the backbone's features of a view [B, D, h, w], pixels of some part of that view [B, 3, H, W], and N points,
     as (x, y) in 0..1 both of the view (`places`) and of that part (`pixel_places`).
@@ -1800,29 +1838,20 @@ class Teacher(Segmenter):
 
     POINTS_AT_ONCE = 8192  # keeps the heads' activations in the processor's cache
     DETAIL_GAIN = 8  # a fresh U-Net's output is faint beside DINOv2's features
+    threshold_names = (*Segmenter.threshold_names, "interior")
+    normed = False  # it reads the features before DINOv2's last LayerNorm
 
-    def __init__(
-        self,
-        backbone: Any,
-        classes: int,
-        hidden: int,
-        detail: int,
-        semantic_widths: Sequence[int] = (),
-        boundary_widths: Sequence[int] = (),
-        normed: bool = True,
-        contrast_window: int = 0,
-    ) -> None:
+    def __init__(self, backbone: Any, classes: int, widths: Sequence, detail: int, contrast_window: int) -> None:
+        """`widths` holds those of the semantic head's layers, and those of the boundary head's."""
         super().__init__()
         self.backbone = backbone.requires_grad_(False).eval()
-        self.classes = classes
-        self.normed = normed  # False: the features before DINOv2's last LayerNorm
         self.contrast_window = contrast_window
         self.detail = UNet(6 if contrast_window else 3, 2 * detail, depth=3, width=detail) if detail else None
-        self.semantic = PointHead(backbone.width, 2 * detail, hidden, classes, semantic_widths)
-        self.boundary = PointHead(backbone.width, 2 * detail, hidden, 1, boundary_widths)
+        self.semantic = PointHead(backbone.width, 2 * detail, widths[0], classes)
+        self.boundary = PointHead(backbone.width, 2 * detail, widths[1], 1)
         self.class_layer = f"semantic.rest.{len(self.semantic.rest) - 1}"
 
-    def train(self, mode: bool = True) -> "Teacher":
+    def train(self, mode: bool = True) -> "PublishedTeacher":
         super().train(mode)
         self.backbone.eval()  # its features are cached, so it may have no dropout and no changing statistics
         return self
@@ -1863,192 +1892,296 @@ class Teacher(Segmenter):
         probabilities = torch.cat([logits[:, :-1].softmax(1), logits[:, -1:].sigmoid()], 1)
         return probabilities.T.unflatten(1, (height, width))
 
-    def probabilities(
-        self, image: np.ndarray, view: Sequence[int], size: Sequence[int], scales: Sequence[int], device: torch.device
-    ) -> Tensor:
-        """[classes + 1, *size], the mean over scales. At scale n, each of n x n tiles is enlarged to the view."""
+    def probabilities(self, image: np.ndarray, view: list[int], size: list[int], scales: Sequence[int]) -> Tensor:
+        """[classes + 1, *size], the mean over scales. At scale n, each of n x n parts is enlarged to the view."""
         height, width = size
-        total = torch.zeros(self.classes + 1, height, width, device=device)
+        total = self.semantic.first.weight.new_zeros(len(self.categories) + 1, height, width)
         for n in scales:
             for row, column in itertools.product(equal_spans(height, n), equal_spans(width, n)):
-                top, bottom, left, right = row.start, row.stop, column.start, column.stop
                 box = (  # in the image's own pixels
-                    left * image.shape[1] / width,
-                    top * image.shape[0] / height,
-                    right * image.shape[1] / width,
-                    bottom * image.shape[0] / height,
+                    column.start * image.shape[1] / width,
+                    row.start * image.shape[0] / height,
+                    column.stop * image.shape[1] / width,
+                    row.stop * image.shape[0] / height,
                 )
-                tile = to_tensor(data.resize(image, view[0], view[1], box), device)
-                total[:, top:bottom, left:right] += self.dense(tile, bottom - top, right - left) / len(scales)
+                part = self.dense(self.input_of(image, view, box), row.stop - row.start, column.stop - column.start)
+                total[:, row, column] += part / len(scales)
         return total
 
+    def resolution(self, cfg: Any) -> float:
+        return max(cfg.scales + cfg.boundary_scales) / (1 if self.detail else 2)  # patches hold no finer detail
 
-class Student(Segmenter):
-    """Stage 2, in one pass, after Panoptic-DeepLab: a U-Net, which a backbone's features may join at the bottom.
+    def maps(self, image: np.ndarray, view: list[int], size: list[int], cfg: Any) -> Tensor:
+        """[classes + 1, *size]: the probabilities of each class, and then the boundary head's answer."""
+
+        def look(picture: np.ndarray) -> Tensor:
+            maps = self.probabilities(picture, view, size, cfg.scales)
+            if cfg.boundary_scales:
+                maps[-1] = self.probabilities(picture, view, size, cfg.boundary_scales)[-1]
+            return maps
+
+        return (look(image) + look(image[:, ::-1].copy()).flip(2)) / 2 if cfg.mirror else look(image)
+
+    def scene_size(self, view: list[int], own_size: tuple, cfg: Any) -> list[int]:
+        """Of the maps of a whole scene. They are never finer than the image."""
+        return [min(side, math.ceil(shown * self.fineness(cfg))) for side, shown in zip(own_size, view)]
+
+    def instances(self, classes: np.ndarray, extra: Tensor, min_core: float, cfg: Any) -> tuple[np.ndarray, ...]:
+        """Each pixel's class and instance, from its likeliest class and the maps that follow the classes'."""
+        interior = extra[0].numpy() > self.threshold("interior", cfg)
+        return classes, fuse_cores(find_blobs(classes, self.categories), interior, min_core)
+
+
+class Teacher(PublishedTeacher):
+    """Ours. The boundary head gives a point's depth in its object, from 0 on the outline to 1."""
+
+    normed = True
+
+    def instances(self, classes: np.ndarray, extra: Tensor, min_core: float, cfg: Any) -> tuple[np.ndarray, ...]:
+        blobs = find_blobs(classes, self.categories)
+        return classes, flood_cores(classes, blobs, extra[0].numpy(), self.threshold("interior", cfg), min_core)
+
+
+# Stage 2
+
+
+class OnePassSegmenter(Segmenter):
+    """What the students share, after Panoptic-DeepLab.
 
     In: images [B, 3, H, W]. Out: class logits [B, classes, H, W], a heat map of the instances' centres [B, 1, H, W],
     and each pixel's way to its centre [B, 2, H, W], as (dy, dx) in units of the heat map's sigma.
     """
 
-    class_layer = "semantic"
+    MIN_PEAK = 0.1  # of the heat map, for a centre
+    PEAK_WINDOW = 7  # pixels of the view: a centre is the highest point of a square with this side
+    max_instances: int  # in one scene; tiles have no limit
 
-    def __init__(
-        self, backbone: Dino | ResNet | None, classes: int, width: int, depth: int, contrast_window: int = 0
-    ) -> None:
+    def maps(self, image: np.ndarray, view: list[int], size: list[int], cfg: Any) -> Tensor:
+        """[classes + 3, *size]: the probabilities of each class, and then the centres and offsets."""
+
+        def look(picture: np.ndarray) -> Tensor:
+            logits, centre, offset = self(self.input_of(picture, view))
+            return resize_maps(torch.cat([logits.softmax(1), centre, offset], 1), tuple(size))[0]
+
+        if not (cfg.mirror and self.tile_scale(cfg)):
+            return look(image)
+        mirrored = look(image[:, ::-1].copy()).flip(2)
+        mirrored[-1] *= -1  # dx
+        return (look(image) + mirrored) / 2
+
+    def scene_size(self, view: list[int], own_size: tuple, cfg: Any) -> list[int]:
+        return view
+
+    def instances(self, classes: np.ndarray, extra: Tensor, min_core: float, cfg: Any) -> tuple[np.ndarray, ...]:
+        """Each thing pixel joins the centre nearest to where it points. An instance takes its majority's class."""
+        from skimage.measure import label
+
+        fineness = self.fineness(cfg)
+        centre = extra[:1]
+        is_peak = (centre > self.MIN_PEAK) & (centre == local_maximum(centre, round(self.PEAK_WINDOW * fineness) // 2))
+        order = centre[is_peak].argsort(descending=True, stable=True)
+        peaks = is_peak[0].nonzero()[order].numpy()  # [M, 2]: (y, x), the highest first
+        on_thing = thing_flags(self.categories)[classes]
+        if self.tile_scale(cfg):
+            blobs = label(on_thing, connectivity=1)  # among many small objects, a pixel stays in its own blob
+        else:
+            blobs = np.zeros(classes.shape, np.uint8)  # a pixel may join any peak, and is void if there is none
+            peaks = peaks[: self.max_instances]
+
+        pixels = np.argwhere(on_thing)  # [N, 2]
+        ways = extra[1:].numpy()[:, on_thing].T * (cfg.sigma * fineness)  # in pixels of the maps
+        owners = share_out(blobs, pixels, pixels + ways, peaks, np.arange(1, len(peaks) + 1))
+        votes = np.zeros((owners.max(initial=0) + 1, len(self.categories)), int)
+        np.add.at(votes, (owners, classes[on_thing]), 1)
+        classes[on_thing] = votes.argmax(1)[owners]
+        instances = np.zeros(classes.shape, np.int32)
+        instances[on_thing] = owners
+        return classes, instances
+
+
+class PublishedStudent(SpinoNet, OnePassSegmenter):
+    """Two decoders on frozen DINOv2, with or without the ViT-Adapter."""
+
+    max_instances = 200
+
+    def __init__(self, backbone: Any, classes: int, adapter: bool, width: int, sigma: int) -> None:
+        if not isinstance(backbone, Dino):
+            raise UserError("SPINO's students need a DINOv2 backbone: small, base or tiny")
+        super().__init__(backbone, classes, adapter, width, sigma)
+
+
+class Student(OnePassSegmenter):
+    """Ours: a U-Net on the pixels, with no backbone."""
+
+    class_layer = "semantic"
+    max_instances = 2000
+    tile_side = 512
+
+    def __init__(self, classes: int, width: int, contrast_window: int, depth: int = 4) -> None:
         super().__init__()
-        self.backbone = backbone
         self.contrast_window = contrast_window
-        context = backbone.width if backbone else 0
-        self.unet = UNet(6 if contrast_window else 3, 2 * width, depth, width, norm=True, context=context)
+        self.unet = UNet(6 if contrast_window else 3, 2 * width, depth, width, norm=True)
         self.semantic = nn.Conv2d(2 * width, classes, 1)
         self.centre = zeroed(nn.Conv2d(2 * width, 1, 1))  # nearly all of a heat map is 0
         self.offset = nn.Conv2d(2 * width, 2, 1)
 
     def forward(self, image: Tensor) -> list[Tensor]:
-        normed = imagenet_normalize(image)
-        context = None
-        if isinstance(self.backbone, Dino):
-            context = self.backbone(image)  # it normalises by itself
-        elif self.backbone:
-            context = self.backbone(normed)
-        pixels = local_contrast(image, self.contrast_window) if self.contrast_window else normed
-        hidden = F.relu(self.unet(pixels, context))  # [B, 2 * width, H, W]
+        pixels = local_contrast(image, self.contrast_window) if self.contrast_window else imagenet_normalize(image)
+        hidden = F.relu(self.unet(pixels))  # [B, 2 * width, H, W]
         return [head(hidden).float() for head in (self.semantic, self.centre, self.offset)]
 
 
-class PublishedStudent(SpinoNet, Segmenter):
-    """Stage 2 as published: two decoders on DINOv2, with or without the ViT-Adapter. In and out as `Student`."""
+AnyStage = PublishedTeacher | OnePassSegmenter
 
 
-AnyStage = Teacher | Student | PublishedStudent
+# Grouping. A blob is a connected region of one thing class, and holds one or more instances.
 
 
-# From a picture of any size to its segments. The image is resized to the network's view, and its maps may be finer.
+def find_blobs(classes: np.ndarray, categories: Sequence[Category]) -> np.ndarray:
+    """Numbered from 1; 0 on stuff."""
+    from skimage.measure import label
 
-CONV_TILE = 512  # pixels: without DINOv2, a tile need not be the size of a training view
-TILE_OVERLAP = 48  # pixels that two tiles share, in the network's view
-
-
-class SegmentSettings(Protocol):
-    """What the functions below read of train_panoptic.py's Config, where each is explained."""
-
-    view: tuple[int, int]
-    object_size: int
-    pixel_scale: float
-    scales: tuple[int, ...]
-    boundary_scales: tuple[int, ...]
-    mirror: bool
-    snap: int
-    interior: float | None
-    sigma: int
-    max_instances: int
-    min_area: float | None
-    min_stuff_area: float
-    min_confidence: float | None
-
-    @property
-    def boundary_loss(self) -> str: ...
+    return label(thing_flags(categories)[classes] * (classes + 1), connectivity=1)
 
 
-def thresholds_of(model: AnyStage, cfg: SegmentSettings) -> dict[str, float]:
-    """Those that are given, else those that were chosen on the shots, else ones that remove nothing."""
-    given = {"interior": cfg.interior, "min_confidence": cfg.min_confidence, "min_area": cfg.min_area}
-    neutral = {"interior": 0.5, "min_confidence": 0.0, "min_area": 0.0}
-    return neutral | model.thresholds | {name: value for name, value in given.items() if value is not None}
+def find_cores(blobs: np.ndarray, interior: np.ndarray, min_core: float) -> np.ndarray:
+    """Number the connected parts of each blob's interior that have `min_core` pixels. 0 elsewhere."""
+    from skimage.measure import label
+
+    parts = label(blobs * interior, connectivity=1)
+    is_large = np.bincount(parts.ravel()) >= min_core
+    return parts * is_large[parts]
 
 
-def view_size(height: int, width: int, cfg: SegmentSettings) -> list[int]:
-    """The height and width at which the network sees an image."""
-    to_cover_view = max(cfg.view[0] / height, cfg.view[1] / width)
-    scale = min(to_cover_view, 4 * max(cfg.view) / max(height, width))  # a thin strip must not grow without bound
-    return [max(round(side * scale), 1) for side in (height, width)]
+def share_out(
+    blobs: np.ndarray, pixels: np.ndarray, aims: np.ndarray, sites: np.ndarray, owners: np.ndarray
+) -> np.ndarray:
+    """An instance for each of pixels [N, 2]: the owner of the site, in its own blob, that is nearest to its aim."""
+    from scipy.spatial import KDTree
+
+    apart = 1e6  # on a third axis, each blob lies this far from the next
+    ranks = np.linspace(0, 1e-3, len(sites))  # a fourth settles ties in favour of the earlier site
+    tree = KDTree(np.column_stack([sites, apart * blobs[*sites.T], ranks]))
+    pixel_blobs = blobs[*pixels.T].astype(int)
+    queries = np.column_stack([np.nan_to_num(aims), apart * pixel_blobs, np.zeros(len(pixels))])
+    _, nearest = tree.query(queries, distance_upper_bound=apart / 2)  # len(sites) where there is none
+    instances = owners.max(initial=0) + pixel_blobs  # a blob without a site is one instance
+    has_site = nearest < len(sites)
+    instances[has_site] = owners[nearest[has_site]]
+    return instances
 
 
-def tile_scale(model: AnyStage, cfg: SegmentSettings) -> float:
-    """The network's pixels for each of the image's, if it predicts in tiles; else 0."""
-    return cfg.pixel_scale or (model.pixel_scale if model.tiled and cfg.object_size else 0)
+def fuse_cores(blobs: np.ndarray, interior: np.ndarray, min_core: float) -> np.ndarray:
+    """The paper's fusion: each core is an instance, and its blob's other pixels join the nearest core."""
+    from skimage.segmentation import find_boundaries
+
+    cores = find_cores(blobs, interior, min_core)
+    rims = np.argwhere(find_boundaries(cores, mode="inner"))  # [M, 2]: a core's nearest pixel is always on its rim
+    loose = np.argwhere((blobs > 0) & (cores == 0))
+    cores[*loose.T] = share_out(blobs, loose, loose, rims, owners=cores[*rims.T])
+    return cores
 
 
-def fineness(model: AnyStage, cfg: SegmentSettings) -> float:
-    """The pixels of the maps for each pixel of the network's view. Maps are never finer than the image."""
-    scale = tile_scale(model, cfg)
-    finest = 1.0
-    if isinstance(model, Teacher):
-        finest = max(cfg.scales + cfg.boundary_scales) / (1 if model.detail else 2)  # patches hold no finer detail
-    return min(2 * finest, 1 / scale) if scale else finest
+def flood_cores(classes: np.ndarray, blobs: np.ndarray, depth: np.ndarray, level: float, min_core: float) -> np.ndarray:
+    """Ours: a watershed from the cores that are deeper than `level`, so two objects meet in the valley between them."""
+    from skimage.segmentation import watershed
+
+    cores = find_cores(blobs, depth > level, min_core)
+    shallower = (find_cores(blobs, depth > share * level, min_core) for share in (2 / 3, 1 / 3))
+    # An object that does not reach `level` gets its core further down.
+    for regions in itertools.chain(shallower, [blobs]):
+        is_new = (regions > 0) & ~np.isin(regions, regions[cores > 0])
+        cores[is_new] = cores.max() + regions[is_new]
+    for kind in np.unique(classes[blobs > 0]):  # one class at a time, so that no core spreads into another's blob
+        inside = classes == kind
+        cores[inside] = watershed(-depth, cores, mask=inside)[inside]
+    return cores
 
 
-def network_maps(
-    model: AnyStage,
-    image: np.ndarray,
-    view: list[int],
-    size: list[int],
-    cfg: SegmentSettings,
-    device: torch.device,
-) -> Tensor:
-    """Maps [C, *size] of an image seen at `view`: class probabilities, then the interior's, or centre and offset."""
-    if isinstance(model, Teacher):
-        maps = model.probabilities(image, view, size, cfg.scales, device)
-        if cfg.boundary_scales:
-            maps[-1] = model.probabilities(image, view, size, cfg.boundary_scales, device)[-1]
-        return maps
-    logits, centre, offset = model(to_tensor(data.resize(image, view[0], view[1]), device))
-    maps = torch.cat([logits.softmax(1), centre, offset], 1)
-    return resize_maps(maps, tuple(size))[0]
+# From an image of any size to its segments
+
+TILE_OVERLAP = 48  # pixels of the view that two tiles share
 
 
-def picture_maps(model: AnyStage, cfg: SegmentSettings, device: torch.device, image: np.ndarray) -> Tensor:
-    """The maps of a whole scene, or of one tile."""
-    height, width = image.shape[:2]
-    fine = fineness(model, cfg)
-    if tile_scale(model, cfg):  # a tile comes at the size of its maps
-        size = [height, width]
-        view = [max(round(side / fine), 1) for side in size]
-    else:
-        view = view_size(height, width, cfg)
-        size = [min(side, math.ceil(shown * fine)) for side, shown in zip(image.shape, view)]
-        if not isinstance(model, Teacher):
-            size = view
-    maps = network_maps(model, image, view, size, cfg, device)
-    if cfg.mirror and (isinstance(model, Teacher) or tile_scale(model, cfg)):
-        mirrored = network_maps(model, image[:, ::-1].copy(), view, size, cfg, device).flip(2)
-        if not isinstance(model, Teacher):
-            mirrored[-1] *= -1  # dx
-        maps = (maps + mirrored) / 2
+def shifted_copies(maps: Tensor) -> list[Tensor]:
+    """maps [C, H, W], shifted in each of eight directions by 2 pixels and by 5."""
+    height, width = maps.shape[1:]
+    padded = F.pad(maps, [5] * 4, "replicate")
+    shifted = []
+    for reach, dy, dx in itertools.product((2, 5), (-1, 0, 1), (-1, 0, 1)):
+        if dy or dx:
+            top = 5 + reach * dy
+            left = 5 + reach * dx
+            shifted.append(padded[:, top : top + height, left : left + width])
+    return shifted
+
+
+def snap_to_edges(probabilities: Tensor, image: Tensor, rounds: int) -> Tensor:
+    """Average probabilities [C, H, W] among neighbours of like colour in image [3, H, W].
+
+    Outlines from 14-pixel patches then move onto the picture's own edges.
+    """
+    differences = torch.stack([(other - image).abs().mean(0) for other in shifted_copies(image)])  # [16, H, W]
+    tolerance = differences.mean(0) / 2 + 0.002  # relative, so that it works in shade too
+    weights = (-differences / tolerance).softmax(0)
+    for _ in range(rounds):
+        others = shifted_copies(probabilities)
+        probabilities = torch.zeros_like(probabilities)
+        for weight, other in zip(weights, others):
+            probabilities += weight * other
+    return probabilities
+
+
+def snapped_maps(model: AnyStage, image: np.ndarray, view: list[int], size: list[int], cfg: Any) -> Tensor:
+    maps = model.maps(image, view, size, cfg)
     if cfg.snap:
         classes = len(model.categories)
-        guide = to_tensor(data.resize(image, size[0], size[1]), device)[0]
-        maps[:classes] = snap_to_edges(maps[:classes], guide, cfg.snap)
+        maps[:classes] = snap_to_edges(maps[:classes], model.input_of(image, size)[0], cfg.snap)
     return maps
 
 
-def image_maps(model: AnyStage, image: np.ndarray, cfg: SegmentSettings, device: torch.device) -> Iterator[Tensor]:
+def scene_maps(model: AnyStage, image: np.ndarray, cfg: Any) -> Tensor:
+    """The whole image is scaled to cover the view."""
+    height, width = image.shape[:2]
+    to_cover_view = max(cfg.view[0] / height, cfg.view[1] / width)
+    scale = min(to_cover_view, 4 * max(cfg.view) / max(height, width))  # a thin strip must not grow without bound
+    if scale < min(model.pixel_scale, 1) / 2 and thing_flags(model.categories).any():
+        warn_once(
+            "large images are shrunk to the view, and small objects in them are lost; "
+            f"for a wider field of objects as large as in training, give --pixel_scale={model.pixel_scale:.3g}"
+        )
+    view = [max(round(side * scale), 1) for side in (height, width)]
+    return snapped_maps(model, image, view, model.scene_size(view, (height, width), cfg), cfg)
+
+
+def tiled_maps(model: AnyStage, image: np.ndarray, cfg: Any) -> Iterator[Tensor]:
+    """The image is resized to the size of its maps, and cut into tiles. Each is seen `fineness` times smaller."""
+    fineness = model.fineness(cfg)
+    size = [max(round(side * model.tile_scale(cfg) * fineness), 1) for side in image.shape[:2]]
+    image = resize(image, size[0], size[1])
+    tile = [max(round((model.tile_side or side) * fineness), 4) for side in cfg.view]
+    overlap = max(min(round(TILE_OVERLAP * fineness), min(tile) // 4), 1)
+
+    def spans(length: int, side: int) -> list[slice]:
+        count = math.ceil((length - overlap) / (1.3 * side - overlap))  # a little over saves a whole row of tiles
+        return equal_spans(length, max(count, 1), overlap)
+
+    def run(row: slice, column: slice) -> Tensor:
+        part = image[row, column]
+        view = [max(round(side / fineness), 1) for side in part.shape[:2]]
+        return snapped_maps(model, part, view, list(part.shape[:2]), cfg)
+
+    return blend_tiles(run, spans(size[0], tile[0]), spans(size[1], tile[1]), overlap)
+
+
+def image_maps(model: AnyStage, image: np.ndarray, cfg: Any) -> Iterable[Tensor]:
     """An image's maps in bands of rows, so that a large one's class probabilities are never held all at once."""
-    if model.grey and not data.is_colourless(image):
+    if model.grey and not is_colourless(image):
         warn_once("the model knows only grey pictures, so each pixel's brightest channel is read; --channel picks one")
         image = image.max(2, keepdims=True).repeat(3, 2)
-    if model.skips_blank and data.looks_blank(image):
+    if model.skips_blank and looks_blank(image):
         image = np.zeros_like(image)
-    run = functools.partial(picture_maps, model, cfg, device)
-    height, width = image.shape[:2]
-    scale = tile_scale(model, cfg)
-    if not scale:
-        is_shrunk = view_size(height, width, cfg)[0] < height * min(model.pixel_scale, 1) / 2
-        if is_shrunk and any(category.isthing for category in model.categories):
-            warn_once(
-                "large images are shrunk to the view, and small objects in them are lost; "
-                f"for a wider field of objects as large as in training, give --pixel_scale={model.pixel_scale:.3g}"
-            )
-        yield run(image)
-        return
-    fine = fineness(model, cfg)
-    image = data.resize(image, max(round(height * scale * fine), 1), max(round(width * scale * fine), 1))
-    view = cfg.view if isinstance(model, Teacher) or isinstance(model.backbone, Dino) else (CONV_TILE, CONV_TILE)
-    tile = [max(round(side * fine), 4) for side in view]
-    overlap = max(min(round(TILE_OVERLAP * fine), min(tile) // 4), 1)
-    counts = [max(math.ceil((length - overlap) / (1.3 * side - overlap)), 1) for length, side in zip(image.shape, tile)]
-    rows, columns = (equal_spans(length, count, overlap) for length, count in zip(image.shape, counts))
-    yield from blend_tiles(lambda row, column: run(image[row, column]), rows, columns, overlap)
+    return tiled_maps(model, image, cfg) if model.tile_scale(cfg) else [scene_maps(model, image, cfg)]
 
 
 def join_bands(bands: Iterable[Tensor], count: int) -> tuple[np.ndarray, np.ndarray, Tensor]:
@@ -2064,87 +2197,23 @@ def join_bands(bands: Iterable[Tensor], count: int) -> tuple[np.ndarray, np.ndar
     return np.concatenate(classes), np.concatenate(confidences), torch.cat(extras, 1)
 
 
-def _unit_area(model: AnyStage, cfg: SegmentSettings, pixels: int) -> float:
-    """Of maps with this many pixels, the part of which the minimum areas are shares."""
-    return math.prod(cfg.view) * fineness(model, cfg) ** 2 if tile_scale(model, cfg) else pixels
-
-
-def to_segments(
-    model: AnyStage, bands: Iterable[Tensor], size: tuple, cfg: SegmentSettings
-) -> tuple[Panoptic, np.ndarray]:
+def to_segments(model: AnyStage, bands: Iterable[Tensor], size: tuple, cfg: Any) -> tuple[Panoptic, np.ndarray]:
     """Segments at the image's `size`, and each one's mean class probability. Instances are found across all tiles."""
     is_thing = thing_flags(model.categories)
     classes, confidence, extra = join_bands(bands, len(is_thing))
-
-    tiled = tile_scale(model, cfg) > 0
-    fine = fineness(model, cfg)
-    unit_area = _unit_area(model, cfg, classes.size)
-    limits = thresholds_of(model, cfg)
-    min_core = limits["min_area"] * unit_area
-    if isinstance(model, Teacher) and cfg.boundary_loss == "depth":
-        instances = flood(classes, extra[0].numpy(), is_thing, limits["interior"], min_core)
-    elif isinstance(model, Teacher):
-        instances = fuse(classes, (extra[0] > limits["interior"]).numpy(), is_thing, min_core)
-    else:
-        centre = extra[:1]
-        offset = extra[1:].mul_(cfg.sigma * fine)  # in pixels of the maps
-        if tiled:
-            instances = group_in_blobs(is_thing[classes], centre, offset, round(PEAK_WINDOW * fine))
-        else:
-            instances = group(classes, centre, offset, is_thing, cfg.max_instances)
-        classes = majority_classes(classes, instances, len(is_thing))
+    unit_area = model.unit_area(cfg, classes.size)
+    min_area = model.threshold("min_area", cfg) * unit_area  # pixels of the maps
+    classes, instances = model.instances(classes, extra, min_area, cfg)
     ids, kinds, crowd = from_maps(classes, instances, is_thing)
 
     # Void: segments that are small or unsure, and the thing pixels that found no instance.
     areas = np.bincount(ids.ravel(), minlength=len(kinds))
     confidences = np.bincount(ids.ravel(), confidence.ravel(), len(kinds)) / areas.clip(min=1)
-    min_areas = unit_area * np.where(is_thing[kinds], limits["min_area"], cfg.min_stuff_area)
-    kept = (areas >= min_areas) & (confidences >= limits["min_confidence"]) & ~crowd
+    is_large = areas >= np.where(is_thing[kinds], min_area, cfg.min_stuff_area * unit_area)
+    kept = is_large & (confidences >= model.threshold("min_confidence", cfg)) & ~crowd
     ids[~kept[ids]] = 0
-    ids = data.resize(ids, size[0], size[1], nearest=True)
+    ids = resize(ids, size[0], size[1], nearest=True)
     return Panoptic(ids, kinds, np.zeros_like(crowd)), confidences
-
-
-_CANDIDATES = {  # for the thresholds, in the order in which they are chosen
-    "min_confidence": (0.0, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95),
-    "min_area": (0.0, *(2.0**power for power in range(-14, -6))),
-    "interior": (0.2, 0.35, 0.5, 0.65, 0.8, 0.9),
-}
-_FITTING_PIXELS = 2_000_000  # of maps; further shots are not looked at
-
-
-def fit_thresholds(model: AnyStage, shots: Iterable[tuple], cfg: SegmentSettings, device: torch.device) -> None:
-    """Choose model.thresholds, for the settings that are None, one after the other by the PQ of (image, label)s.
-
-    The shots are learned by heart, and show too few false objects. So of the values that do well, the strictest wins.
-    """
-    maps = []
-    truths = []  # at the size of the maps
-    areas = []  # of the objects, as min_area counts them
-    for image, label in shots:
-        bands = [band.cpu() for band in image_maps(model, image, cfg, device)]
-        ids = data.resize(label.ids, sum(band.shape[1] for band in bands), bands[0].shape[2], nearest=True)
-        maps.append(bands)
-        truths.append(label._replace(ids=ids))
-        is_object = thing_flags(model.categories)[label.classes] & (label.classes >= 0) & ~label.crowd
-        pixels = np.bincount(ids.ravel(), minlength=len(is_object))[is_object]
-        areas += list(pixels / _unit_area(model, cfg, ids.size))
-        if sum(truth.ids.size for truth in truths) >= _FITTING_PIXELS:
-            break
-
-    # New images hold smaller objects than a few shots do, so min_area stays far below the median one.
-    largest = np.median(areas) / 8 if areas else 0
-    candidates = _CANDIDATES | {"min_area": [area for area in _CANDIDATES["min_area"] if area <= largest]}
-    model.thresholds.clear()
-    for name in [name for name in _CANDIDATES if getattr(cfg, name) is None]:
-        scores = {}
-        for value in candidates[name]:
-            model.thresholds[name] = value
-            guesses = [to_segments(model, bands, truth.ids.shape, cfg)[0] for bands, truth in zip(maps, truths)]
-            counts = list(map(data.count_matches, guesses, truths))
-            scores[value] = data.panoptic_quality(counts, model.categories)["pq"]
-        model.thresholds[name] = max(value for value, pq in scores.items() if pq >= max(scores.values()) - 0.25)
-    say("chosen on the shots: " + " ".join(f"--{name}={value:.3g}" for name, value in model.thresholds.items()))
 
 
 # ---- Shape. A model maps an image to a curve: a polynomial in arc length s, in metres in the robot's base frame

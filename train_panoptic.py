@@ -7,7 +7,7 @@ The paper is Kaeppeler et al., "SPINO" (ICRA 2024):
     python train_panoptic.py config/panoptic_paper_cpu.py config/panoptic_paper_student_cpu.py \\
         --data=streets --pseudo_labels=pseudo
 
-Ours adds a small U-Net on the pixels, sees small objects in tiles, and takes thresholds from the shots:
+Ours adds a small U-Net on the pixels, parts objects by their depth, sees small ones in tiles, and fits its thresholds:
 
     python train_panoptic.py                                            # built-in scenes; downloads DINOv2
     python train_panoptic.py config/panoptic_cpu.py --data=cells --shots=10
@@ -27,7 +27,7 @@ import sys
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -50,66 +50,54 @@ HIGHER_IS_BETTER = True
 
 @dataclass
 class Config:
-    # The paper
-    stage: Literal[1, 2] = 1  # 1: heads on the frozen backbone; 2: the one-pass student
+    # Both stages
+    stage: Literal[1, 2] = 1  # 1: the teacher, heads on a frozen backbone; 2: the one-pass student
     shots: str = "10"  # the labelled images to learn from: a number, a file that lists them, or all
-    backbone: Literal["small", "base", "tiny", "resnet18", "none"] = "small"  # DINOv2's size, or another; none: stage 2
-    weights: str = ""  # of the backbone: a hub name or a .safetensors file; empty: its usual name
-    freeze: tuple[str, ...] = ()  # prefixes of the parameter names that are not trained
+    backbone: str = "small"  # DINOv2's size (small, base, tiny), or a model of timm; none: for our student
+    weights: str = ""  # of the backbone: a .safetensors file, or for DINOv2 a hub name; empty: its usual ones
     view: tuple[Count, Count] = (336, 336)  # height and width that a scene is scaled to cover, or of a tile
-    min_zoom: Share = 0.8  # a training view shows at least this share of the image's side; tiles zoom both ways
-    jitter: Share = 0.2  # random change of brightness, contrast and saturation, and a quarter as much of hue
-    hardest: Share = 0.2  # the semantic loss counts this share of each image's pixels
-    min_area: Share | None = 0.00024  # of a scene or a tile: smaller things are void; None: chosen on the shots
-    min_stuff_area: Share = 0.0  # of the same: smaller stuff is void
-    # The paper: stage 1
-    normed: bool = True  # read DINOv2 after its last LayerNorm; published: before
-    hidden: Count = 64  # width of the heads
-    semantic_widths: tuple[Count, ...] = ()  # of that head's layers; empty: hidden, hidden, two thirds of it
-    boundary_widths: tuple[Count, ...] = ()  # the same for the other head
-    rim: Count = 2  # pixels of a view: nearer than this to another instance is boundary
-    interior: Share | None = 0.5  # of the boundary head's answer, above which a core lies; None: chosen on the shots
-    scales: tuple[Count, ...] = (1,)  # at scale n an image is n x n parts, each enlarged to the view
-    boundary_scales: tuple[Count, ...] = ()  # the boundary head's own; empty: scales
-    # The paper: stage 2
-    student: Literal["unet", "decoders", "adapter"] = "unet"  # ours; the two decoders; those and the ViT-Adapter
-    width: Count = 16  # of its finest level
-    pseudo_labels: str = ""  # the folder that predict wrote for the unlabelled images
-    labelled_share: Share = 0.25  # of each batch comes from the shots
-    sigma: Count = 3  # of a centre's peak, in pixels of a view
-    small_area: Share = 0.0  # of a view: smaller instances count three times in the semantic loss
-    max_instances: Count = 2000  # in one scene; tiles have no limit
-    # Ours
     object_size: Whole = 18  # small objects are scaled to about this many pixels across, and tiled; 0: never
     pixel_scale: Amount = 0.0  # tile any image at this many times its own size; 0: as learned from object_size
-    crop: Whole = 112  # side of the part of a view that a sample trains on; 0: all of it
-    turns: bool | None = False  # also transpose and flip upside down, for images that have no up; None: in tiles
-    exposure: Share = 0.0  # random change of gamma, gain, black level and noise, as between microscopes
-    contrast_window: Whole = 0  # the U-Nets also see the contrast within this many pixels; 0: not
-    balance: Share = 0.0  # the semantic loss weighs a class by its share of the pixels to the power of minus this
-    mirror: bool = False  # average with the answer for the mirrored image; a student does so only in tiles
+    crop: Whole = 96  # side of the part of a view that a sample trains on; 0: all of it
+    min_zoom: Share = 0.6  # a training view shows at least this share of the image's side; tiles zoom both ways
+    jitter: Share = 0.3  # random change of brightness, contrast and saturation, and a quarter as much of hue
+    exposure: Share = 0.3  # random change of gamma, gain, black level and noise, as between microscopes
+    contrast_window: Whole = 56  # the U-Nets see the contrast within this many pixels; 0: the plain pixels
+    hardest: Share = 1.0  # the semantic loss counts this share of each image's pixels
+    balance: Share = 0.0  # and weighs a class by its share of the pixels to the power of minus this
+    # Stage 1
+    teacher: Literal["ours", "spino"] = "ours"  # the boundary head gives a pixel's depth; or whether it is off a rim
+    views: Count = 6  # fixed augmented views of each image, whose features are cached
+    pasting: Share = 0.3  # half of the views get more objects, laid against up to this share of their own
+    hidden: Count = 64  # width of the heads
+    boundary_hidden: Whole = 0  # the boundary head's own; 0: hidden
+    detail: Whole = 16  # width of the U-Net on the pixels; 0: none, as published
+    points: Count = 1024  # pixels of a sample at which the loss is taken
+    rim: Count = 2  # pixels of a view: nearer than this to another instance is boundary
+    # Stage 2
+    student: Literal["unet", "decoders", "adapter"] = "unet"  # ours; SPINO's two decoders; those and the ViT-Adapter
+    width: Count = 16  # of its finest level
+    sigma: Count = 3  # of a centre's peak, in pixels of a view
+    pseudo_labels: str = ""  # the folder that predict wrote for the unlabelled images
+    # From maps to segments: these may change after training. A threshold of None is chosen on the shots
+    scales: tuple[Count, ...] = (1,)  # at scale n the teacher sees n x n parts of an image, each enlarged to the view
+    boundary_scales: tuple[Count, ...] = ()  # the boundary head's own; empty: scales
+    mirror: bool = True  # average with the answer for the mirrored image; a student does so only in tiles
     snap: Whole = 0  # rounds in which the classes' outlines move onto the image's edges
-    min_confidence: Share | None = 0.0  # segments of a lower mean probability are void; None: chosen on the shots
-    depth: Count = 4  # levels of the student's U-Net
-    # Ours: stage 1
-    views: Count = 8  # fixed augmented views of each image, whose features are cached
-    view_jitter: Share = 0.0  # as jitter, but fixed for each view, so that the backbone sees it
-    cache_gb: Amount = 2.0  # bound of that cache, for each rank
-    detail: Whole = 12  # width of the U-Net on the pixels; 0: none, as published
-    dropout: Share = 0.3  # of the backbone's channels
-    points: Count = 2048  # pixels of a sample at which the loss is taken
-    boundary_loss: Literal["touching", "plain", "depth"] = "touching"  # plain: as published; depth: a slope, no rim
-    pasting: Share = 0.0  # half of the views get more objects, laid against up to this share of their own
+    interior: Share | None = None  # of the boundary head's answer, above which an instance's core lies
+    min_confidence: Share | None = None  # segments of a lower mean probability are void
+    min_area: Share | None = None  # of a scene or a tile: smaller things are void
+    min_stuff_area: Share = 0.0  # of the same: smaller stuff is void
     # Data and training
     data: str = ""  # a folder; empty: built-in data
     val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
     max_samples: Whole = 0  # train on a stable subset of this size; 0: all
     init_from: str = ""  # start from this checkpoint's weights, with a fresh optimiser
-    max_steps: Count = 400  # length of the schedule
+    max_steps: Count = 200  # length of the schedule
     batch_size: Count = 8  # global: split over ranks and micro-steps
     grad_accum: Count = 1  # micro-steps in a step
     lr: Amount = 3e-3  # peak learning rate
-    muon: Amount = 0.0  # the 3x3 convolutions learn by Muon, at this multiple of lr; 0: by AdamW, like the rest
+    muon: Amount = 3.0  # the 3x3 convolutions learn by Muon, at this multiple of lr; 0: by AdamW, like the rest
     betas: tuple[Beta, Beta] = (0.9, 0.99)  # of AdamW
     schedule: Literal["cosine", "step", "poly"] = "cosine"  # step: x0.1 after 5/6 of the run; poly: power 0.9
     warmup_steps: Whole = 20  # linear
@@ -127,6 +115,7 @@ class Config:
     compile: bool = False  # torch.compile the training step
     num_workers: Whole = 0  # loader processes for each rank
     cache_dir: str = ""  # keep decoded samples here, and empty it yourself; empty: they last for one job
+    cache_gb: Amount = 2.0  # bound of the cache of the backbone's features, for each rank
     log_every: Whole = 50  # steps; 0: only at the end
     eval_every: Whole = 5000  # steps; 0: only at the end
     save_every: Whole = 500  # steps; 0: only with an evaluation or a stop
@@ -138,90 +127,62 @@ class Config:
 
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
-OPERATIONAL = {*data.OPERATIONAL, "channel", "void_mask"}
+OPERATIONAL = {*data.OPERATIONAL, "cache_gb", "channel", "void_mask"}
 # These decide the network's tensors and their meaning, so --init_from takes them from its checkpoint unless given.
-MODEL_SETTINGS = (
-    "stage",
-    "backbone",
-    "contrast_window",
-    "object_size",
-    "normed",
-    "hidden",
-    "semantic_widths",
-    "boundary_widths",
-    "detail",
-    "student",
-    "width",
-    "depth",
-    "sigma",
-)
+MODEL_SETTINGS = {"stage", "backbone", "contrast_window", "object_size"}
+MODEL_SETTINGS |= {"teacher", "hidden", "boundary_hidden", "detail", "student", "width", "sigma"}
 FIXED_FACTS: tuple[str, ...] = ("categories",)  # a resume on data that changes these is refused
 
 # ---- The model, the data and the optimiser
 
-WEIGHTS = {"small": "facebook/dinov2-small", "base": "facebook/dinov2-base", "resnet18": "timm/resnet18.a1_in1k"}
 Model = models.AnyStage
-
-
-@dataclass(slots=True)
-class TrainSet:
-    shots: list[data.Scene]  # with true labels
-    pool: list[data.Scene]  # with the teacher's labels
-    categories: tuple[data.Category, ...]
-    tile_scale: float = 0.0  # the pixel scale of a small-object model; 0 for a scene model
-    class_shares: np.ndarray | None = None  # [classes + 1] of the shots' pixels; the last is void
 
 
 def build_backbone(cfg: Config, pretrained: bool) -> Any:
     """A module that maps images [B, 3, H, W] to features [B, its `width`, h, w]."""
-    weights = (cfg.weights or WEIGHTS.get(cfg.backbone, "")) if pretrained else ""
-    if cfg.backbone == "resnet18":
-        return models.ResNet(18, stages=3, weights=weights)
-    return None if cfg.backbone == "none" else models.Dino(cfg.backbone, weights)
+    if cfg.backbone in ("small", "base", "tiny"):
+        return models.dinov2(cfg.backbone, cfg.weights, pretrained)
+    return None if cfg.backbone == "none" else models.TimmBackbone(cfg.backbone, cfg.weights, pretrained)
 
 
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> Model:
-    if not 0 <= cfg.pixel_scale <= 16:
+    if cfg.pixel_scale > 16:
         raise UserError("pixel_scale must be from 0 to 16")
     classes = len(facts["categories"])
     backbone = build_backbone(cfg, pretrained)
     model: Model
-    if cfg.stage == 2 and cfg.student == "unet":
-        model = models.Student(backbone, classes, cfg.width, cfg.depth, cfg.contrast_window)
-    elif cfg.stage == 2:
-        if not isinstance(backbone, models.Dino):
-            raise UserError(f"--student={cfg.student} needs a DINOv2 backbone: small, base or tiny")
-        model = models.PublishedStudent(backbone, classes, cfg.student == "adapter", cfg.width, cfg.sigma)
-    elif backbone is not None and cfg.scales:
-        widths = (cfg.semantic_widths, cfg.boundary_widths)
-        model = models.Teacher(backbone, classes, cfg.hidden, cfg.detail, *widths, cfg.normed, cfg.contrast_window)
+    if cfg.stage == 1:
+        if backbone is None or not cfg.scales:
+            raise UserError("stage 1 needs a backbone and at least one scale")
+        teacher = models.PublishedTeacher if cfg.teacher == "spino" else models.Teacher
+        widths = [models.head_widths(hidden) for hidden in (cfg.hidden, cfg.boundary_hidden or cfg.hidden)]
+        model = teacher(backbone, classes, widths, cfg.detail, cfg.contrast_window)
+    elif cfg.student == "unet":
+        if backbone is not None:
+            raise UserError("our student has no backbone; give --backbone=none, or --student=decoders for SPINO's")
+        model = models.Student(classes, cfg.width, cfg.contrast_window)
     else:
-        raise UserError("stage 1 needs a backbone and at least one scale")
+        model = models.PublishedStudent(backbone, classes, cfg.student == "adapter", cfg.width, cfg.sigma)
     model.know(facts)
-    models.freeze(model, cfg.freeze)
     return model
 
 
-def load_data(cfg: Config, known: dict) -> tuple[TrainSet, list[data.Scene], dict]:
+def load_data(cfg: Config, known: dict) -> tuple[data.SceneSet | None, list[data.Scene], dict]:
     """The training set, the validation items, and facts about the data that the model needs."""
     scenes, val = data.split_scenes(cfg)
     if cfg.mode != "train":
-        return TrainSet([], [], ()), val, {}
+        return None, val, {}
     categories = tuple(data.read_categories(Path(cfg.data) if cfg.data else None))
     shots, pool = data.shots_and_pool(scenes, cfg)
     data.say(f"{len(shots)} labelled and {len(pool)} pseudo-labelled images, {len(categories)} classes")
 
     census = data.take_census(shots, categories)
-    scale, tiled = choose_scale(census, categories, cfg)
-    if tiled:
-        data.say(
-            f"objects are about {census.diameter:.0f} pixels across: images are seen at {scale:.3g} times, in tiles"
-        )
-    else:
-        data.say(f"images are seen whole, at about {scale:.3g} times their size")
+    scale, tiled = data.choose_tile_scale(census, categories, cfg)
+    weights = census.shares.clip(min=1e-3) ** -cfg.balance  # rare classes count more
+    weights /= (weights * census.shares).sum()  # their mean over the shots' pixels is 1
     facts: dict = {"categories": [list(category) for category in categories], "pixel_scale": scale, "tiled": tiled}
     facts |= {"diameter": census.diameter, "thresholds": {}} | data.common_look(shots, categories)
-    return TrainSet(shots, pool, categories, scale if tiled else 0, census.shares), val, facts
+    return data.SceneSet(shots, pool, categories, scale if tiled else 0, weights.astype(np.float32)), val, facts
 
 
 def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
@@ -249,50 +210,25 @@ def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
 
 # ---- The paper: stage 1 fits two heads on frozen features; stage 2 trains a student on their labels
 
-MAX_CHANNELS = 4096  # of a backbone in stage 1
+LABELLED_SHARE = 1 / 4  # of a batch comes from the shots, if there are pseudo-labels
 BOUNDARY_WEIGHT = 4  # this and the next two are beside a semantic loss of weight 1
 CENTRE_WEIGHT = 40
 OFFSET_WEIGHT = 0.5
-SMALL_INSTANCE_WEIGHT = 3  # in the semantic loss
+DROPOUT = {"spino": 0.0, "ours": 0.3}  # of the backbone's channels, by teacher
+MAX_CHANNELS = 4096  # of a backbone in stage 1
 
 
-def make_sample(train_set: TrainSet, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict:
-    is_labelled = not train_set.pool or position < math.ceil(cfg.labelled_share * cfg.batch_size)
+def make_sample(train_set: data.SceneSet, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict:
+    is_labelled = not train_set.pool or position < math.ceil(LABELLED_SHARE * cfg.batch_size)
     scenes = train_set.shots if is_labelled else train_set.pool
     number = int(rng.integers(len(scenes)))
     variant = int(rng.integers(cfg.views))
-    seed = (cfg.seed, number, variant)
     size = np.minimum(cfg.crop, cfg.view) if cfg.crop else np.array(cfg.view)  # of the crop: (height, width)
-    image, classes, instances, depths = _draw(train_set, scenes, seed, tuple(size), cfg, rng)
-
-    view = np.array(classes.shape)
-    corner = rng.integers(view - size + 1) if depths is None else data.corner_near_outline(depths, size, rng)
-    crop = np.s_[corner[0] : corner[0] + size[0], corner[1] : corner[1] + size[1]]
-    sample: dict = {"pixels": image[crop].copy(), "jitter": data.draw_jitter(rng, cfg.jitter)}
-    if cfg.exposure:
-        sample["pixels"] = data.vary_exposure(sample["pixels"], rng, cfg.exposure)
     if cfg.stage == 2:
-        sample |= data.student_targets(classes, instances, crop, cfg.sigma)
-        areas = np.bincount(instances.clip(min=0).ravel())
-        is_small = (sample["instances"] > 0) & (areas[sample["instances"]] < cfg.small_area * math.prod(cfg.view))
-        sample["semantic_weight"] = semantic_weights(sample["classes"], train_set, cfg)
-        sample["semantic_weight"][is_small] *= SMALL_INSTANCE_WEIGHT
-        return sample
-
-    points = rng.integers(size, size=(cfg.points, 2))  # (y, x) in the crop
-    sample |= data.teacher_targets(classes, instances, corner + points, cfg.rim, cfg.boundary_loss == "plain")
-    if depths is not None:  # the valley between two objects is as wide as they are large, where a rim is thin
-        sample["interior"] = depths[*(corner + points).T].astype(np.float32)
-        sample["weight"] = np.maximum(sample["weight"], sample["classes"] >= 0)  # so that stuff has no depth
-    return sample | {
-        "key": f"{number} {variant}",  # names the view in the cache of features
-        "view": np.ascontiguousarray(image),
-        "view_jitter": data.draw_jitter(np.random.default_rng([*seed, 1]), cfg.view_jitter),
-        "kept": rng.random((MAX_CHANNELS, 1, 1)) >= cfg.dropout,  # drawn here, so that the ranks do not matter
-        "places": ((corner + points + 0.5) / view)[:, ::-1].astype(np.float32),  # (x, y) in 0..1 of the view
-        "pixel_places": ((points + 0.5) / size)[:, ::-1].astype(np.float32),  # the same, of the crop
-        "semantic_weight": semantic_weights(sample["classes"], train_set, cfg),
-    }
+        return data.student_sample(train_set, scenes[number], size, cfg, rng)
+    sample = data.teacher_sample(train_set, number, variant, size, cfg, rng)
+    sample["kept"] = rng.random((MAX_CHANNELS, 1, 1)) >= DROPOUT[cfg.teacher]  # drawn here, so that ranks do not matter
+    return sample
 
 
 def hardest_pixel_loss(logits: Tensor, classes: Tensor, share: float, weight: Tensor | float = 1.0) -> Tensor:
@@ -303,135 +239,122 @@ def hardest_pixel_loss(logits: Tensor, classes: Tensor, share: float, weight: Te
     return losses.topk(count, sorted=False).values.mean()
 
 
+def masked_mean(losses: Tensor, mask: Tensor) -> Tensor:
+    """Image by image, and then over the batch."""
+    totals = (losses * mask).flatten(1).sum(1)
+    counts = mask.flatten(1).sum(1).clamp(min=1)
+    return (totals / counts).mean()
+
+
 class Objective(nn.Module):
     """A batch to its named loss terms. Every pass of a step is inside this one forward, as DDP needs."""
 
-    def __init__(self, model: Model, cfg: Config) -> None:
+    def __init__(self, model: Any, cfg: Config) -> None:
         super().__init__()
         self.model = model
         self.cfg = cfg
         self.cache: dict[str, Tensor] = {}  # the backbone's features of the fixed views
         self.features = torch.compiler.disable(self.cached_features)  # or each new key would compile the step again
-        norms = [module for module in model.modules() if isinstance(module, (nn.BatchNorm2d, nn.SyncBatchNorm))]
-        self.frozen_norms = [norm for norm in norms if norm.affine and not norm.weight.requires_grad]
 
     def cached_features(self, batch: dict) -> Tensor:
         """One view at a time, and always rounded, so that a hit and a miss give the same bits."""
-        assert isinstance(self.model, models.Teacher)
         maps = []
         for key, view, jitter in zip(batch["key"], batch["view"], batch["view_jitter"]):
             features = self.cache.get(key)
             if features is None:
-                image = models.to_float(view[None])
-                if self.cfg.view_jitter:
-                    image = models.jitter_colours(image, jitter[None])
-                features = self.model.encode(image).half()  # [1, D, h, w]
+                features = self.model.encode(models.jitter_pixels(view[None], jitter[None])).half()  # [1, D, h, w]
                 if (len(self.cache) + 1) * features.nbytes <= self.cfg.cache_gb * 1e9:
                     self.cache[key] = features
             maps.append(features.float())
         return torch.cat(maps)
 
     def teacher_terms(self, batch: dict) -> dict[str, Tensor]:
-        pixels = models.to_float(batch["pixels"])
-        if self.cfg.detail:  # nothing else reads them
-            pixels = models.jitter_colours(pixels, batch["jitter"])
+        pixels = models.jitter_pixels(batch["pixels"], batch["jitter"]) if self.cfg.detail else None  # for the U-Net
         features = self.features(batch)
-        features = features * batch["kept"][:, : features.shape[1]] / max(1 - self.cfg.dropout, 1e-3)
+        features = features * batch["kept"][:, : features.shape[1]] / (1 - DROPOUT[self.cfg.teacher])
         logits = self.model(features, pixels, batch["places"], batch["pixel_places"]).float()  # [B, N, classes + 1]
         boundary = F.binary_cross_entropy_with_logits(logits[..., -1], batch["interior"], reduction="none")
         class_logits = logits[..., :-1].mT  # [B, classes, N]
         return {
-            "boundary": BOUNDARY_WEIGHT * (boundary * batch["weight"]).mean(),
+            "boundary": BOUNDARY_WEIGHT * (boundary * batch["boundary_weight"]).mean(),
             "semantic": hardest_pixel_loss(class_logits, batch["classes"], self.cfg.hardest, batch["semantic_weight"]),
         }
 
     def student_terms(self, batch: dict) -> dict[str, Tensor]:
-        pixels = models.jitter_colours(models.to_float(batch["pixels"]), batch["jitter"])
-        logits, centre, offset = self.model(pixels)
+        logits, centre, offset = self.model(models.jitter_pixels(batch["pixels"], batch["jitter"]))
         centre_errors = (centre[:, 0] - batch["centre"]) ** 2  # [B, H, W]
         offset_errors = (offset - batch["offset"]).abs().sum(1)
-        is_known = batch["instances"] >= 0  # neither void nor crowd
         return {
-            "centre": CENTRE_WEIGHT * models.weighted_mean(centre_errors, is_known),
-            "offset": OFFSET_WEIGHT * models.weighted_mean(offset_errors, batch["instances"] > 0),  # only on instances
+            "centre": CENTRE_WEIGHT * masked_mean(centre_errors, batch["instances"] >= 0),  # neither void nor crowd
+            "offset": OFFSET_WEIGHT * masked_mean(offset_errors, batch["instances"] > 0),  # only on instances
             "semantic": hardest_pixel_loss(logits, batch["classes"], self.cfg.hardest, batch["semantic_weight"]),
         }
 
     def forward(self, batch: dict) -> dict[str, Tensor]:
-        for norm in self.frozen_norms:
-            norm.eval()  # freezing holds the statistics too
         terms = self.teacher_terms(batch) if self.cfg.stage == 1 else self.student_terms(batch)
         return {"loss": torch.stack(list(terms.values())).sum(), **terms}
 
 
-# ---- Ours: what the shots tell of the data. The U-Nets on the pixels are in models.py
+# ---- Ours: the thresholds follow from the shots. Its targets are in data.py, and its U-Nets in models.py
 
-SMALL_OBJECT = 1 / 8  # of the image's shorter side: objects under this, on one background, are predicted in tiles
-
-
-def choose_scale(census: data.Census, categories: tuple[data.Category, ...], cfg: Config) -> tuple[float, bool]:
-    """The pixel scale at which the network sees the training images, and whether it will predict in tiles."""
-    if cfg.pixel_scale:
-        return cfg.pixel_scale, True
-    to_cover_view = max(cfg.view[0] / census.size[0], cfg.view[1] / census.size[1])
-    backgrounds = sum(not category.isthing for category in categories)
-    if not (cfg.object_size and backgrounds <= 1 and 0 < census.diameter < SMALL_OBJECT * min(census.size)):
-        return to_cover_view, False
-    scale = min(cfg.object_size / census.diameter, 4)
-    if cfg.stage == 1:
-        scale = max(scale, to_cover_view)  # DINOv2 runs on a whole view, so let the image fill it
-    return 2 ** (round(2 * math.log2(scale)) / 2), True  # in half octaves, so that nearly 1 needs no resampling
-
-
-def _draw(train_set: TrainSet, scenes: list, seed: tuple, size: tuple, cfg: Config, rng: np.random.Generator) -> tuple:
-    """A view's pixels, classes, instances and perhaps depths. The paper's is zoomed and flipped, and no more."""
-    _, number, variant = seed
-    scene = scenes[number]
-    scale = train_set.tile_scale
-    turns = scale > 0 if cfg.turns is None else cfg.turns
-    if cfg.stage == 2 and scale:
-        return *data.draw_window(scene, train_set.categories, rng, size, cfg.min_zoom, turns, scale), None
-    if cfg.stage == 2:
-        return *data.draw_view(scene, train_set.categories, rng, cfg.view, cfg.min_zoom, turns), None
-    # Stage 1 has a few fixed views, so that their features can be cached.
-    donor = scene if scale else scenes[(number + variant) % len(scenes)]  # cells of another exposure would not fit in
-    which = (scene, train_set.categories, seed, cfg.view, cfg.min_zoom, turns, scale, cfg.pasting, donor)
-    image, classes, instances = data.cached_view(*which)
-    depths = data.cached_depths(*which) if cfg.boundary_loss == "depth" else None
-    return image, classes, instances, depths
-
-
-def semantic_weights(classes: np.ndarray, train_set: TrainSet, cfg: Config) -> np.ndarray:
-    """For each of these pixels. Rare classes count more, and the mean over the shots is 1."""
-    if not cfg.balance or train_set.class_shares is None:
-        return np.ones(classes.shape, np.float32)
-    weights = train_set.class_shares.clip(min=1e-3) ** -cfg.balance
-    weights /= (weights * train_set.class_shares).sum()
-    return weights.astype(np.float32)[classes]
+CANDIDATES = {
+    "min_confidence": [0.0, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95],
+    "min_area": [0.0, *(2.0**power for power in range(-14, -6))],
+    "interior": [0.2, 0.35, 0.5, 0.65, 0.8, 0.9],
+}
+CALIBRATION_PIXELS = 2_000_000  # of maps; further shots are not looked at
 
 
 @torch.no_grad()
-def calibrate(model: Model, train_set: TrainSet, cfg: Config, device: torch.device) -> dict:
-    """Before each evaluation: give each threshold that is None the value that segments the shots best."""
-    if None in (cfg.interior, cfg.min_confidence, cfg.min_area) and data.thing_flags(model.categories).any():
-        models.fit_thresholds(model, data.read_scenes(train_set.shots, model.categories), cfg, device)
-    return {"thresholds": data.plain(model.thresholds)}
+def calibrate(model: Model, train_set: data.SceneSet, cfg: Config, device: torch.device) -> dict:
+    """Before each evaluation: choose the thresholds that are None, one after the other, by the shots' PQ."""
+    names = [name for name in model.threshold_names if getattr(cfg, name) is None]
+    if not names or not any(category.isthing for category in model.categories):
+        return {}
+    maps = []
+    truths = []  # at the size of the maps
+    areas: list[float] = []  # of the objects, as min_area counts them
+    for image, label in data.read_scenes(train_set.shots, model.categories):
+        bands = [band.cpu() for band in models.image_maps(model, image, cfg)]
+        ids = data.resize(label.ids, sum(band.shape[1] for band in bands), bands[0].shape[2], nearest=True)
+        maps.append(bands)
+        truths.append(label._replace(ids=ids))
+        pixels = data.object_areas(truths[-1], model.categories)
+        areas.extend(pixels[pixels > 0] / model.unit_area(cfg, ids.size))
+        if sum(truth.ids.size for truth in truths) >= CALIBRATION_PIXELS:
+            break
+
+    # New images hold smaller objects than a few shots do, so min_area stays far below the median one.
+    largest = np.median(areas) / 8 if areas else 0
+    candidates = CANDIDATES | {"min_area": [area for area in CANDIDATES["min_area"] if area <= largest]}
+    model.thresholds = {}
+    for name in names:
+        scores = {}
+        for value in candidates[name]:
+            model.thresholds[name] = value
+            guesses = [models.to_segments(model, bands, truth.ids.shape, cfg)[0] for bands, truth in zip(maps, truths)]
+            counts = list(map(data.count_matches, guesses, truths))
+            scores[value] = data.panoptic_quality(counts, model.categories)["pq"]
+        # The shots are learned by heart, and show too few false objects. So the strictest value that does well wins.
+        model.thresholds[name] = max(value for value, pq in scores.items() if pq >= max(scores.values()) - 0.25)
+    data.say("chosen on the shots: " + " ".join(f"--{name}={value:.3g}" for name, value in model.thresholds.items()))
+    return {"thresholds": dict(model.thresholds)}
 
 
 # ---- Evaluate
 
 
-def read_item(scene: data.Scene, cfg: Config, facts: dict) -> tuple[np.ndarray, data.Panoptic]:
-    """All the file reading of one validation item."""
-    return data.read_scene(scene, [data.Category(*category) for category in facts["categories"]])
+def read_item(scene: data.Scene, cfg: Config, facts: dict) -> tuple:
+    """All the file reading of one validation item: its image and its label."""
+    return data.read_scene(scene, data.as_categories(facts["categories"]))
 
 
 def score(
-    model: Model, scene: data.Scene, index: int, cfg: Config, device: torch.device, loaded: tuple | None = None
+    model: Model, scene: data.Scene, index: int, cfg: Config, device: torch.device, loaded: tuple
 ) -> tuple[dict, list]:
     """The scores of one validation item, and its row of the preview."""
-    image, truth = loaded or data.read_scene(scene, model.categories)
-    bands = list(models.image_maps(model, image, cfg, device))
+    image, truth = loaded
+    bands = list(models.image_maps(model, image, cfg))
     guess, confidences = models.to_segments(model, bands, image.shape, cfg)
 
     probabilities = torch.cat(bands, 1)[: len(model.categories)]
@@ -440,25 +363,24 @@ def score(
     logits = (probabilities + 1e-9).log()
     loss = hardest_pixel_loss(logits[None], torch.tensor(classes, device=device)[None], cfg.hardest)
 
-    first_stuff = data.thing_flags(model.categories).argmin()  # the baseline gives every pixel this class
-    blank = data.Panoptic(np.ones_like(truth.ids), np.array([-1, first_stuff]), np.zeros(2, bool))
     row = {
         "counts": data.count_matches(guess, truth),
-        "baseline_counts": data.count_matches(blank, truth),
+        "baseline_counts": data.count_matches(data.all_background(truth, model.categories), truth),
         "val_loss": loss.item(),
         "void": float(np.mean(guess.ids == 0)),
     }
     if cfg.mode == "eval" and cfg.output:
-        row |= data.write_panoptic(Path(cfg.output), scene.name, image, guess, model.categories, confidences)
-        row |= data.describe_image(scene, image)
-    return row, [image, data.paint_segments(image, guess), data.paint_segments(image, truth)]
+        objects = data.describe_objects(guess, confidences, model.categories)
+        row |= data.save_objects(Path(cfg.output), scene, image, objects)
+    return row, data.preview_segments(image, guess, truth)
 
 
 def summarize(rows: list[dict], facts: dict) -> dict:
+    categories = data.as_categories(facts["categories"])
     counts = [row["counts"] for row in rows]
-    metrics = data.panoptic_quality(counts, facts["categories"])
-    baseline = data.panoptic_quality([row["baseline_counts"] for row in rows], facts["categories"])
-    data.say_outcome(counts, facts["categories"], np.mean([row.get("void", 0) for row in rows]))
+    metrics = data.panoptic_quality(counts, categories)
+    baseline = data.panoptic_quality([row["baseline_counts"] for row in rows], categories)
+    data.say_outcome(counts, categories, np.mean([row["void"] for row in rows]))
     per_class = metrics.pop("per_class")
     metrics |= {f"baseline_{key}": baseline[key] for key in metrics}
     metrics["val_loss"] = float(np.mean([row["val_loss"] for row in rows]))
@@ -469,30 +391,19 @@ def summarize(rows: list[dict], facts: dict) -> dict:
 def save_scores(folder: Path, items: list, rows: list[dict], facts: dict) -> None:
     """Eval also leaves the summaries that predict does."""
     data.save_scores(folder, items, rows, facts)
-    if (folder / "panoptic.json").exists():
-        data.say(f"replacing the earlier {folder / 'panoptic.json'} and segments.csv")
-    data.write_panoptic_summaries(folder, facts["categories"], rows)
+    data.save_object_tables(folder, data.as_categories(facts["categories"]), rows)
 
 
 # ---- Predict
 
 
-class Objects(NamedTuple):
-    instances: np.ndarray  # int32 [H, W]: the things, numbered from 1; 0 elsewhere
-    segments: list[dict]  # things and stuff, as in panoptic.json: category_id, instance, area, centre, bbox, score
-    label: data.Panoptic  # each pixel's segment, and each segment's index into model.categories
-    confidences: np.ndarray  # for each segment of `label`
-
-
 @torch.no_grad()
-def find_objects(model: Model, cfg: Config, image: np.ndarray) -> Objects:
+def find_objects(model: Model, cfg: Config, image: np.ndarray) -> data.Objects:
     """Segment one uint8 RGB image [H, W, 3] of any size."""
     if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3:
         raise UserError(f"expected uint8 [H, W, 3], as data.read_image gives, not {image.dtype} {list(image.shape)}")
-    device = next(model.parameters()).device
-    label, confidences = models.to_segments(model, models.image_maps(model, image, cfg, device), image.shape, cfg)
-    segments = data.describe_segments(label, model.categories, confidences)
-    return Objects(data.number_instances(label, segments), segments, label, confidences)
+    label, confidences = models.to_segments(model, models.image_maps(model, image, cfg), image.shape, cfg)
+    return data.describe_objects(label, confidences, model.categories)
 
 
 def predict(model: Model, cfg: Config, facts: dict, device: torch.device) -> None:

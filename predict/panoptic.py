@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from configurator import UserError
-from data import Scene, describe_image, find_scenes, masks_in
-from models import thresholds_of, tile_scale
+from data import Objects, Scene, describe_objects, find_scenes, masks_in, save_objects
 from predict.jobs import Job, list_inputs, predict_all
-from toolbox.coco import panoptic_outputs, panoptic_summaries, write_panoptic, write_panoptic_summaries
+from toolbox.coco import panoptic_outputs, panoptic_summaries, write_panoptic_summaries
 from toolbox.files import child, list_files, warn_of_skipped
 from toolbox.images import read_mask, resize
 from toolbox.labels import cellpose_pictures, is_mask
@@ -20,7 +19,7 @@ from toolbox.messages import counted, say, warn_of_kind, warn_once
 from toolbox.microscopy import looks_blank, read_specimen
 from toolbox.segments import thing_flags
 
-_Finder = Callable[[np.ndarray], Any]  # the script's `find_objects`, with its model and settings
+_Finder = Callable[[np.ndarray], Objects]  # the script's `find_objects`, with its model and settings
 _SIZE_TOLERANCE = 1.9  # between an image's median object and the training set's; larger ones fall into pieces
 
 
@@ -71,25 +70,26 @@ def segment_file(find: _Finder, model: Any, cfg: Any, facts: dict, job: Job) -> 
     image = read_specimen(path, cfg.channel)
     if model.skips_blank and looks_blank(image):
         warn_once(f"{path}: shows nothing but noise, and is taken to be empty")
-    _, segments, label, confidences = find(image)
-    _doubt_size(path, segments, tile_scale(model, cfg), facts.get("diameter", 0) * model.pixel_scale)
+    objects = find(image)
+    _, segments, label, confidences = objects
+    _doubt_size(path, segments, model.tile_scale(cfg), facts.get("diameter", 0) * model.pixel_scale)
     removed = thing_flags(model.categories)[label.classes] & (label.classes >= 0)  # the label still lists these
     removed[[segment["id"] for segment in segments]] = False
     if "void_mask" in job.inputs:
         mask = resize(read_mask(job.inputs["void_mask"]), image.shape[0], image.shape[1], nearest=True)
         label.ids[mask > 127] = 0
-    entry = write_panoptic(Path(cfg.output), job.name, image, label, model.categories, confidences)
-    return entry | describe_image(Scene(job.name, job.name, path), image) | {"removed": confidences[removed].tolist()}
+        objects = describe_objects(label, confidences, model.categories)
+    entry = save_objects(Path(cfg.output), Scene(job.name, job.name, path), image, objects)
+    return entry | {"removed": confidences[removed].tolist()}
 
 
 def _finish(model: Any, cfg: Any, results: list[dict]) -> None:
     write_panoptic_summaries(Path(cfg.output), model.categories, results)
-    limits = thresholds_of(model, cfg)
     confidences = [confidence for result in results for confidence in result["removed"]]
-    unsure = sum(confidence < limits["min_confidence"] for confidence in confidences)
+    unsure = sum(confidence < model.threshold("min_confidence", cfg) for confidence in confidences)
     for name, count in (("min_confidence", unsure), ("min_area", len(confidences) - unsure)):
         if count:
-            say(f"not counted: {counted(count, 'object')} under --{name}={limits[name]:.3g}")
+            say(f"not counted: {counted(count, 'object')} under --{name}={model.threshold(name, cfg):.3g}")
 
 
 def segment_files(find: _Finder, model: Any, cfg: Any, facts: dict) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from toolbox.files import write_json, write_text
 from toolbox.images import write_image
 from toolbox.messages import say, warn_once
-from toolbox.segments import Category, Panoptic
+from toolbox.segments import Category, Panoptic, thing_flags
 
 SEGMENT_COLUMNS = "image,segment,instance,class,area,centre_x,centre_y,left,top,width,height,confidence"
 
@@ -38,32 +38,27 @@ def paint_segments(image: np.ndarray, label: Panoptic) -> np.ndarray:
     return picture
 
 
-def describe_segments(label: Panoptic, categories: Sequence[Category], confidences: np.ndarray | None) -> list[dict]:
+def describe_segments(label: Panoptic, categories: Sequence[Category], confidences: np.ndarray) -> list[dict]:
     """COCO's segments_info, with each one's centre (x, y), score, and number among the things (0 for stuff)."""
-    # Everything is summed over horizontal runs, of which there are far fewer than pixels.
-    starts_run = np.ones(label.ids.shape, bool)
-    starts_run[:, 1:] = label.ids[:, 1:] != label.ids[:, :-1]
-    ys, xs = np.nonzero(starts_run)
-    lengths = np.diff(ys * label.ids.shape[1] + xs, append=label.ids.size)
-    owners = label.ids[ys, xs]
-    areas = np.bincount(owners, lengths)
-    x_sums = np.bincount(owners, lengths * (xs + (lengths - 1) / 2))
-    y_sums = np.bincount(owners, lengths * ys)
-    first = np.full((len(areas), 2), label.ids.size)  # (left, top)
-    np.minimum.at(first, owners, np.stack([xs, ys], 1))
-    beyond = np.zeros((len(areas), 2), int)  # one past (right, bottom)
-    np.maximum.at(beyond, owners, np.stack([xs + lengths, ys + 1], 1))
+    from scipy.ndimage import find_objects
 
     segments = []
     things = 0
-    for number in (np.flatnonzero(areas[1:]) + 1).tolist():
+    for number, box in enumerate(find_objects(label.ids), 1):
+        if box is None:  # it has become void
+            continue
+        rows, columns = box
+        inside = label.ids[box] == number
+        area = int(inside.sum())
+        x = inside.sum(0) @ np.r_[columns] / area  # regionprops would list each pixel of a large background
+        y = inside.sum(1) @ np.r_[rows] / area
         category = categories[label.classes[number]]
         things += category.isthing
-        segment = {"id": number, "category_id": category.id, "iscrowd": 0, "area": int(areas[number])}
-        segment["bbox"] = [*first[number].tolist(), *(beyond[number] - first[number]).tolist()]
-        segment["centre"] = [round(float(sums[number] / areas[number]), 2) for sums in (x_sums, y_sums)]
+        segment = {"id": number, "category_id": category.id, "iscrowd": 0, "area": area}
+        segment["bbox"] = [columns.start, rows.start, inside.shape[1], inside.shape[0]]
+        segment["centre"] = [round(float(x), 2), round(float(y), 2)]
         segment["instance"] = things if category.isthing else 0
-        segment["score"] = 1.0 if confidences is None else round(float(confidences[number]), 4)
+        segment["score"] = round(float(confidences[number]), 4)
         segments.append(segment)
     return segments
 
@@ -81,27 +76,18 @@ def as_colours(ids: np.ndarray) -> np.ndarray:
     return np.dstack([(ids >> shift).astype(np.uint8) for shift in (0, 8, 16)])
 
 
-def write_panoptic(
-    folder: Path,
-    stem: str,
-    image: np.ndarray,
-    label: Panoptic,
-    categories: Sequence[Category],
-    confidences: np.ndarray | None = None,
-) -> dict:
-    """Write the id PNG, the instance PNG and the overlay. Returns the image's entry for the COCO panoptic JSON."""
+def write_panoptic(folder: Path, stem: str, image: np.ndarray, label: Panoptic, instances: np.ndarray) -> dict:
+    """Write the id PNG, the instance PNG and the overlay. Returns their names in the COCO panoptic JSON."""
     paths = panoptic_outputs(folder, stem)
-    segments = describe_segments(label, categories, confidences)
     write_image(paths["panoptic"], as_colours(label.ids))
     write_image(paths["overlay"], paint_segments(image, label))
-    instances = number_instances(label, segments)
     if instances.max() < 2**16:
         write_image(paths["instances"], instances.astype(np.uint16))
     else:
         warn_once(f"{paths['instances']}: too many objects for 16 bits, so each number is R + 256 G + 65536 B")
         write_image(paths["instances"], as_colours(instances))
     image_id = int(stem) if stem.isdecimal() else stem.removesuffix("_leftImg8bit")  # as COCO and Cityscapes have it
-    return {"image_id": image_id, "file_name": f"{stem}.png", "segments_info": segments}
+    return {"image_id": image_id, "file_name": f"{stem}.png"}
 
 
 def as_cell(text: str) -> str:
@@ -109,13 +95,13 @@ def as_cell(text: str) -> str:
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def write_panoptic_summaries(folder: Path, categories: Sequence[Sequence], results: list[dict]) -> None:
-    """Write panoptic.json and segments.csv, and print the counts. A result joins the two functions' entries above."""
+def write_panoptic_summaries(folder: Path, categories: Sequence[Category], results: list[dict]) -> None:
+    """Write panoptic.json and segments.csv, and print the counts. A result has "image" and "segments_info" too."""
     ids = [result["image_id"] for result in results]
     if len(set(ids)) < len(ids):
         say("some names give the same id, as 01 and 1 do; panoptic.json has the stems as ids")
         ids = [result["file_name"].removesuffix(".png") for result in results]
-    names = {number: name for number, name, _ in categories}
+    names = {category.id: category.name for category in categories}
     images = []
     annotations = []
     table = io.StringIO()
@@ -133,10 +119,10 @@ def write_panoptic_summaries(folder: Path, categories: Sequence[Sequence], resul
             writer.writerow([*which, s["area"], *s["centre"], *s["bbox"], s["score"]])
 
     json_path, csv_path = panoptic_summaries(folder)
-    listed = [Category(*category)._asdict() for category in categories]
+    listed = [category._asdict() for category in categories]
     write_json(json_path, {"images": images, "annotations": annotations, "categories": listed})
     write_text(csv_path, table.getvalue())
-    if any(isthing for _, _, isthing in categories):
+    if thing_flags(categories).any():
         say_counts(counts)
 
 
