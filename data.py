@@ -103,7 +103,7 @@ from toolbox.labels import (
     unread_labels,
     without_labels,
 )
-from toolbox.messages import is_first_rank, progress, say, some, warn_of_kind, warn_on_rank_0, warn_once
+from toolbox.messages import is_first_rank, progress, say, some, warn_on_rank_0, warn_once
 from toolbox.microscopy import is_colourless, looks_blank, read_specimen
 from toolbox.outlines import (
     VOID_NAME,
@@ -118,34 +118,22 @@ from toolbox.outlines import (
 )
 from toolbox.rig import (
     CURVE_POINTS,
-    KEY_POINTS,
-    MEAN_OF,
-    MOSS_CROP,
-    MOSS_FRAME,
-    MOSS_LENGTH,
     MOSS_RIG,
     Rig,
+    bend_robot,
+    camera_position,
     check_box,
-    check_labels_fit,
-    check_same_rig,
     curve_length,
-    describe_rig,
-    draw_on_photo,
-    errors_mm,
-    facts_of_labels,
-    find_rig,
-    misfit,
-    plot_curves,
-    rig_box,
+    project_to_view,
+    read_rig,
     rig_from_facts,
-    with_crop,
 )
 from toolbox.scenes import SCENE_CLASSES, TRAIN_SEED, VAL_SEED, draw_scene, make_scene
 from toolbox.segments import Category, Panoptic, from_maps, thing_flags
-from toolbox.simulator import facts_of_rig, grey_scene, random_backdrop, read_backdrop, simulated_scene
-from toolbox.splits import find_backgrounds, find_splits, hold_out, load_splits, say_found
+from toolbox.simulator import paint_scenes, read_backdrop, simulated_scene
+from toolbox.splits import hold_out, load_splits, say_found
 from toolbox.tables import UNITS_PER_METRE, class_name, read_class_list, read_fibre_record, read_table
-from toolbox.tensors import constant, full_precision, to_float
+from toolbox.tensors import constant, full_precision, jitter_colours, to_float, to_image
 from toolbox.video import frame_stamps, is_video, video_piece
 
 # ---- Batches
@@ -2629,50 +2617,77 @@ def save_object_tables(folder: Path, categories: Sequence[Category], entries: li
 
 # ---- Shape. A curve is [points, 3] from base to tip, in metres in the frame of the robot's base
 
+MEAN_OF = 256  # training curves that make the mean curve
+
+
+class Framing(NamedTuple):
+    """How a model sees a frame: the same in training, evaluation and predict."""
+
+    size: int  # the view's side
+    rig: Rig | None = None
+    crop: tuple = ()  # left, top, right, bottom; empty: the rig's or MoSS's, else the whole frame
+    is_moss: bool = False  # the model learnt from frames in MoSS's layout
+    unfiltered: bool = False  # without a rig, shrink by skipping pixels, as published
+
+
+def robot_framing(facts: dict, size: int, crop: tuple, unfiltered: bool) -> Framing:
+    return Framing(size, rig_from_facts(facts), crop, facts["is_moss"], unfiltered)
+
+
+def rig_box(rig: Rig, width: int, height: int) -> tuple | None:
+    """Where the rig's crop lies in a picture: a whole frame, or the crop alone, at any scale. None for any other."""
+    left, top, right, bottom = rig.crop
+    frame_width, frame_height = rig.image_size
+    if (width, height) == (right - left, bottom - top):
+        return (0, 0, width, height)
+    if math.isclose(width / height, frame_width / frame_height, rel_tol=0.01):
+        return tuple((np.array(rig.crop) * ([width, height] * 2) / (rig.image_size * 2)).tolist())
+    if math.isclose(width / height, (right - left) / (bottom - top), rel_tol=0.01):
+        return (0, 0, width, height)
+    return None
+
+
+def rig_misfit(rig: Rig, image: np.ndarray) -> str:
+    height, width = image.shape[:2]
+    left, top, right, bottom = rig.crop
+    return (
+        f"{width}x{height} has the proportions of neither the rig's frame ({rig.image_size[0]}x{rig.image_size[1]}) "
+        f"nor its crop ({right - left}x{bottom - top})"
+    )
+
+
+def robot_view(image: np.ndarray, name: Path | str, framing: Framing) -> tuple[np.ndarray, tuple | None]:
+    """What the model sees of a frame, [size, size, 3], and its box there: None if this is not the rig's camera."""
+    size, rig, crop, is_moss, unfiltered = framing
+    height, width = image.shape[:2]
+    if rig and crop in ((), rig.crop):
+        box = rig_box(rig, width, height)
+        return resize(image, size, size, box), box
+    if not crop:
+        is_moss_frame = is_moss and (width, height) == MOSS_RIG.image_size
+        crop = MOSS_RIG.crop if is_moss_frame else (0, 0, width, height)
+    check_box(crop, width, height, name)
+    if rig or not unfiltered:
+        return resize(image, size, size, crop), crop
+    left, top, right, bottom = crop
+    rows = top + np.arange(size) * (bottom - top) // size
+    columns = left + np.arange(size) * (right - left) // size
+    return image[np.ix_(rows, columns)], crop
+
+
+# Labelled frames
+
 
 class RobotFrame(NamedTuple):
     name: str
     group: str
     image: Path
-    label: Path | None = None
+    label: Path
     is_moss: bool = False  # in MoSS's layout: evenly spaced points, and the published crop
 
     @property
     def kind(self) -> str:
         return "frames in MoSS's layout" if self.is_moss else "frames, each with its curve in a table"
-
-
-class Simulation(NamedTuple):
-    """A training set with a rig: its simulator, and any labelled frames."""
-
-    rig: Rig
-    shapes: int  # how many different ones
-    photos: list[Path]  # backgrounds
-    frames: list[RobotFrame]
-
-
-class SimulatedFrame(NamedTuple):
-    """A validation item of the varied simulator."""
-
-    name: str
-    seed: int
-    backdrop: Path | int
-
-
-def simulated_validation(photos: list[Path], count: int) -> list[SimulatedFrame]:
-    """Shapes that training never sees, before the photos in turn or else before new clutter."""
-    seeds = range(VAL_SEED, VAL_SEED + count)
-    return [SimulatedFrame(str(seed), seed, photos[seed % len(photos)] if photos else seed) for seed in seeds]
-
-
-def read_simulated_frame(frame: SimulatedFrame, rig: Rig, size: int, is_grey: bool) -> dict[str, np.ndarray]:
-    rng = np.random.default_rng([frame.seed, 1])
-    if is_grey:
-        return grey_scene(rig, frame.seed, size, rng)
-    return simulated_scene(rig, frame.seed, read_backdrop(frame.backdrop, rig, size), size, rng)
-
-
-# Labelled frames
 
 
 def robot_frames_in(folder: Path) -> list[RobotFrame]:
@@ -2696,8 +2711,7 @@ def find_robot_frames(root: Path | None) -> tuple[list[RobotFrame], list[RobotFr
     """Training and validation frames; with no folder, none."""
     if root is None:
         return [], []
-    train_folder = child(root, "train")
-    val_folder = child(root, "eval", "val", "test")
+    train_folder, val_folder = split_folders(root)
     if not train_folder and not val_folder:
         return robot_frames_in(root), []
     train = robot_frames_in(train_folder) if train_folder else []
@@ -2705,31 +2719,19 @@ def find_robot_frames(root: Path | None) -> tuple[list[RobotFrame], list[RobotFr
     return train, val
 
 
-def load_robot_frames(cfg: Any, renderings: int) -> tuple[list[RobotFrame], list]:
-    """The labelled frames to train on, and the validation items: with no folder of them, so many renderings."""
-    if cfg.data:
-        return load_splits(find_robot_frames, cfg)
-    if cfg.val_data:
-        others, val = find_splits(find_robot_frames, cfg.val_data, may_be_video=False)
-        say_found(cfg, [], val or others, "")
-        return [], val or others
-    _, photos = find_backgrounds(cfg.backgrounds)
-    return [], simulated_validation(photos, renderings)
-
-
-def read_curve_and_unit(frame: RobotFrame) -> tuple[np.ndarray, str]:
-    """[CURVE_POINTS, 3], evenly spaced from base to tip, and its unit: "" if the file does not say."""
-    if frame.label is None or not frame.label.is_file():
-        raise BadFile(f"{frame.label}: the label of {frame.image} is missing")
+def read_robot_curve(frame: RobotFrame, unit: str) -> np.ndarray:
+    """The frame's curve [CURVE_POINTS, 3] in metres, evenly spaced. A unit that the file states comes before `unit`."""
     try:
         text = read_text(frame.label)
+    except FileNotFoundError as error:
+        raise BadFile(f"{frame.label}: the label of {frame.image} is missing") from error
     except (UserError, OSError) as error:
         raise BadFile(str(error)) from error
     if "Shape x [cm]" in text:
         points = read_fibre_record(frame.label, text)
-        unit = "m"
+        stated = "m"
     else:
-        points, unit = read_table(frame.label, text)
+        points, stated = read_table(frame.label, text)
     if len(points) < 2 or not np.ptp(points, axis=0).max() > 0:
         raise BadFile(f"{frame.label}, line 1: a curve needs at least two different points")
     steps = np.linalg.norm(np.diff(points, axis=0), axis=1)
@@ -2737,72 +2739,247 @@ def read_curve_and_unit(frame: RobotFrame) -> tuple[np.ndarray, str]:
         steps = np.ones_like(steps)  # evenly spaced already; measuring would add the sensor's rounding
     lengths = np.concatenate([[0], np.cumsum(steps)])
     even = np.linspace(0, lengths[-1], CURVE_POINTS)
-    return np.stack([np.interp(even, lengths, axis) for axis in points.T], 1), unit
+    curve = np.stack([np.interp(even, lengths, axis) for axis in points.T], 1)
 
-
-@stored
-def read_label(frame: RobotFrame, unit: str) -> np.ndarray:
-    """The frame's curve [CURVE_POINTS, 3] in metres. A unit that the file states comes before `unit`."""
-    curve, stated = read_curve_and_unit(frame)
     if stated:
         unit = stated
-    elif frame.is_moss and math.isclose(curve_length(curve), MOSS_LENGTH, rel_tol=0.02):
+    elif frame.is_moss and math.isclose(curve_length(curve), MOSS_RIG.length, rel_tol=0.02):
         unit = "m"  # MoSS-Sim itself, whatever the unit of the run's other labels
     elif unit == "auto":
         unit = "m" if curve_length(curve) < 5 else "mm"
     return curve / UNITS_PER_METRE[unit]
 
 
-def some_labels(frames: list[RobotFrame], unit: str) -> list[np.ndarray]:
+@stored
+def read_robot_frame(frame: RobotFrame, framing: Framing, unit: str) -> tuple[np.ndarray, np.ndarray]:
+    """The frame's view and its curve."""
+    curve = read_robot_curve(frame, unit)
+    image = read_image(frame.image)
+    view, box = robot_view(image, frame.image, framing)
+    if framing.rig and box is None:
+        raise BadFile(f"{frame.image}: {rig_misfit(framing.rig, image)}")
+    return view, curve
+
+
+def some_robot_curves(frames: list[RobotFrame], unit: str) -> list[np.ndarray]:
     """Up to MEAN_OF curves, from all over the set."""
     curves = []
     problems = []
     for frame in frames[:: math.ceil(len(frames) / MEAN_OF)]:
         try:
-            curves.append(read_label(frame, unit))
+            curves.append(read_robot_curve(frame, unit))
         except BadFile as error:
             problems.append(error)  # named when training meets it
     if not curves:
         raise problems[0]
+    say(f"the robot is {1000 * curve_length(curves[0]):.0f} mm long (if not, set --unit)")
     return curves
 
 
-def view_box(image: np.ndarray, name: Path | str, crop: tuple, is_moss: bool, rig: Rig | None = None) -> tuple | None:
-    """The box of a frame that the model sees. None if the frame cannot come from the rig's camera."""
-    height, width = image.shape[:2]
-    if rig and crop in ((), rig.crop):
-        return rig_box(rig, width, height)
+# A rig, and what a checkpoint keeps of it
+
+
+def is_same_rig(first: Rig, second: Rig) -> bool:
+    """But for the last bits of a rotation, which depend on the machine and the library that computed it."""
+    return np.array_equal(np.hstack(first).round(9), np.hstack(second).round(9))
+
+
+def choose_rig(name: str, known: dict, crop: tuple, has_labels: bool) -> Rig | None:
+    """The rig to simulate: the named one, or that of the `known` facts. None: learn from the labelled frames alone."""
+    known_rig = rig_from_facts(known)
+    rig = read_rig(name) if name else known_rig
+    if rig is None and has_labels:
+        return None
+    rig = rig or MOSS_RIG
     if crop:
-        check_box(crop, width, height, name)
-        return crop
-    if is_moss and (height, width) == MOSS_FRAME:
-        return MOSS_CROP
-    return (0, 0, width, height)
+        check_box(crop, rig.image_size[0], rig.image_size[1], "the rig")
+        rig = rig._replace(crop=crop)
+    return known_rig if known_rig and is_same_rig(rig, known_rig) else rig
 
 
-def robot_view(
-    image: np.ndarray, name: Path | str, crop: tuple, is_moss: bool, size: int, unfiltered: bool = False
-) -> np.ndarray:
-    """What a model without a rig sees of a frame: [size, size, 3]. The published one skips pixels, unfiltered."""
-    box = view_box(image, name, crop, is_moss)
-    if box and unfiltered:
-        left, top, right, bottom = box
-        rows = top + np.arange(size) * (bottom - top) // size
-        columns = left + np.arange(size) * (right - left) // size
-        return image[np.ix_(rows, columns)]
-    return resize(image, size, size, box)
+def check_same_rig(name: str, facts: dict) -> None:
+    """A checkpoint brings its rig. `name` may be left from training, so the file need not be there any more."""
+    if not name:
+        return
+    trained_for = rig_from_facts(facts)
+    if name != "moss" and not Path(name).is_file():
+        warn_on_rank_0(f"{name} is not here, so the checkpoint's own rig is used")
+    elif not trained_for or not is_same_rig(read_rig(name)._replace(crop=trained_for.crop), trained_for):
+        raise UserError(f"{name}: the checkpoint was trained for another rig; train one with --rig={name}")
 
 
-@stored
-def read_view(frame: RobotFrame, crop: tuple, size: int, unfiltered: bool = False) -> np.ndarray:
-    return robot_view(read_image(frame.image), frame.image, crop, frame.is_moss, size, unfiltered)
+def describe_rig(rig: Rig) -> str:
+    return (
+        f"the rig: a robot of {1000 * rig.length:.0f} mm, {1000 * np.linalg.norm(rig.shift):.0f} mm from the camera, "
+        f"in the box {rig.crop} of {rig.image_size[0]}x{rig.image_size[1]} frames"
+    )
 
 
-@stored
-def read_rig_view(frame: RobotFrame, crop: tuple, rig: Rig, size: int) -> np.ndarray:
-    """The rig's crop of a labelled frame: [size, size, 3]."""
-    image = read_image(frame.image)
-    box = view_box(image, frame.image, crop, frame.is_moss, rig)
-    if box is None:
-        raise BadFile(f"{frame.image}: {misfit(rig, image)}")
-    return resize(image, size, size, box)
+def check_labels_fit(rig: Rig, curves: list[np.ndarray], folder: Path) -> None:
+    """Labels of another robot, unit or frame would pull against the simulator."""
+    length = np.median([curve_length(curve) for curve in curves])
+    first_steps = np.median([curve[5] for curve in curves], axis=0)  # a tenth along, the robot has hardly bent
+    off_axis = np.linalg.norm(first_steps / rig.length - [0, 0, 0.1])
+    if abs(length / rig.length - 1) > 0.1 or off_axis > 0.1:
+        raise UserError(
+            f"{folder}: the labels are not of the rig's robot, which is {1000 * rig.length:.0f} mm long and leaves "
+            "0, 0, 0 along +z; give their own --rig, or leave out --rig and --init_from to learn from the labels alone"
+        )
+
+
+def robot_facts(frames: list[RobotFrame], unit: str, rig: Rig | None) -> dict:
+    """What a model keeps of its data, to crop a frame and to judge a curve."""
+    curves = some_robot_curves(frames, unit) if frames else []
+    if rig is None:
+        lengths = [curve_length(curve) for curve in curves]
+        facts = {"lengths": [min(lengths), max(lengths)], "is_moss": frames[0].is_moss}
+    else:
+        if frames:
+            check_labels_fit(rig, curves, frames[0].label.parent)
+        say(describe_rig(rig))
+        curves = [bend_robot(rig, np.random.default_rng(seed))[0][::2] for seed in range(MEAN_OF)]
+        facts = {"lengths": [rig.length, rig.length], "is_moss": False, "rig": rig._asdict()}
+    return facts | {"mean_curve": np.mean(curves, 0).tolist()}
+
+
+# Samples: labelled frames, renderings of the rig, or both
+
+LABELLED_SHARE = 0.5  # of the samples, when there are labelled frames as well as a rig
+EMPTY_SHARE = 0.06  # of the simulated samples: no robot in view
+PHOTO_SHARE = 0.7  # of the backgrounds, when there are photos
+SHAPES_A_BACKDROP = 8  # so many shapes are rendered for each generated background
+
+
+class RobotSet(NamedTuple):
+    """A training set."""
+
+    framing: Framing
+    frames: list[RobotFrame]
+    unit: str
+    shapes: int  # how many different ones are rendered
+    photos: list[Path]  # backgrounds
+    is_grey: bool  # one look
+
+
+def find_robot_backgrounds(name: str) -> tuple[list[Path], list[Path]]:
+    """A folder's photos for training, and a stable tenth for validation. Fewer than ten serve both."""
+    if not name:
+        return [], []
+    photos = stable_order(list_photos(find_folder(name)), lambda path: path.name)
+    if not photos:
+        raise UserError(f"{name}: no images in this folder of backgrounds")
+    held_out = len(photos) // 10
+    return photos[held_out:], photos[:held_out] or photos
+
+
+def robot_sample(robots: RobotSet, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """A curve, and without a rig its image. With one, a scene to paint: a labelled frame travels as its background."""
+    framing, frames, unit, shapes, photos, is_grey = robots
+    rig = framing.rig
+    if rig is None:
+        view, curve = read_robot_frame(frames[rng.integers(len(frames))], framing, unit)
+        return {"image": view, "curve": curve}
+
+    labelled = bool(frames) and rng.random() < LABELLED_SHARE
+    simulated = not labelled and rng.random() > EMPTY_SHARE
+    shape = int(rng.integers(shapes)) if simulated else None
+    backdrop = None
+    if labelled:
+        view, curve = read_robot_frame(frames[rng.integers(len(frames))], framing, unit)
+        backdrop = np.moveaxis(view, 2, 0)
+    elif not is_grey:
+        source: Path | int = int(rng.integers(math.ceil(shapes / SHAPES_A_BACKDROP)))  # the seed of some clutter
+        if photos and rng.random() < PHOTO_SHARE:
+            source = photos[rng.integers(len(photos))]
+        backdrop = read_backdrop(source, rig, framing.size)
+    scene = simulated_scene(rig, shape, backdrop, framing.size, rng)
+    if labelled:
+        scene["curve"] = curve
+    scene["labelled"] = np.array(labelled)
+    scene["simulated"] = np.array(simulated)
+    return scene
+
+
+def robot_images(batch: dict[str, torch.Tensor], has_labels: bool = False) -> torch.Tensor:
+    """A batch of samples to images [B, 3, H, W], made on its device."""
+    if "image" in batch:
+        images = to_float(batch["image"])
+    else:
+        images = paint_scenes(batch["geometry"], batch["background"], batch["grain"], batch["dice"])
+        if has_labels:
+            images = torch.where(batch["labelled"][:, None, None, None], batch["background"] / 255, images)
+    return jitter_colours(images, batch["jitter"]) if "jitter" in batch else images
+
+
+class SimulatedFrame(NamedTuple):
+    """A validation item of the simulator."""
+
+    name: str
+    seed: int
+    backdrop: Path | int | None  # a photo, the seed of some clutter, or the grey look's wall
+
+
+def simulated_frames(count: int, photos: list[Path], is_grey: bool) -> list[SimulatedFrame]:
+    """Shapes that training never sees, before the photos in turn or else before new clutter."""
+    frames = []
+    for seed in range(VAL_SEED, VAL_SEED + count):
+        backdrop = photos[seed % len(photos)] if photos else seed
+        frames.append(SimulatedFrame(str(seed), seed, None if is_grey else backdrop))
+    return frames
+
+
+def render_robot_frame(frame: SimulatedFrame, framing: Framing) -> tuple[np.ndarray, np.ndarray]:
+    """The view, in bytes as a camera would deliver it, and its curve. With no rig, MoSS's."""
+    rig = framing.rig or MOSS_RIG
+    size = framing.size
+    backdrop = None if frame.backdrop is None else read_backdrop(frame.backdrop, rig, size)
+    scene = simulated_scene(rig, frame.seed, backdrop, size, np.random.default_rng([frame.seed, 1]))
+    return to_image(robot_images(default_collate([scene]))), scene["curve"]
+
+
+# Pictures of a curve
+
+
+def spots_in_box(rig: Rig, box: tuple, points: np.ndarray) -> np.ndarray:
+    """Points [N, 3] to whole pixels [N, 2] of a picture in which `box` is the rig's crop."""
+    left, top, right, bottom = box
+    columns, rows = project_to_view(rig, points, right - left, bottom - top)
+    spots = np.stack([columns + left, rows + top], 1)
+    return np.nan_to_num(spots).clip(-1e5, 1e5).round()  # a failed curve may be anywhere
+
+
+def draw_robot(image: np.ndarray, box: tuple, rig: Rig, curve: np.ndarray, colour: str) -> np.ndarray:
+    """The curve and the outline that its robot would have, on a picture in which `box` is the rig's crop."""
+    from PIL import Image, ImageDraw
+
+    left, top, right, bottom = box
+    across = np.cross(np.gradient(curve, axis=0), curve - camera_position(rig))
+    across *= rig.radius / (np.linalg.norm(across, axis=1, keepdims=True) + 1e-12)
+    outline = np.vstack([curve + across, (curve - across)[::-1], curve[0] + across[0]])
+    picture = Image.fromarray(image)
+    pen = ImageDraw.Draw(picture)
+    thickness = math.ceil(len(image) / 720)
+    for points, width in ((outline, thickness), (curve, 2 * thickness)):
+        pen.line(spots_in_box(rig, box, points).ravel().tolist(), colour, width)
+    pen.rectangle([left, top, right - 1, bottom - 1], outline="yellow", width=thickness)
+    return np.array(picture)
+
+
+def plot_curves(curves: Sequence[np.ndarray], size: int) -> np.ndarray:
+    """Two views side by side, x and then y against z. The first curve is red, the second green."""
+    from PIL import Image, ImageDraw
+
+    picture = Image.new("RGB", (2 * size, size), "white")
+    pen = ImageDraw.Draw(picture)
+    points = np.vstack(curves)
+    middle = (points.max(0) + points.min(0)) / 2
+    scale = 0.85 * size / max(np.ptp(points, axis=0).max(), 1e-9)  # pixels a metre
+    strokes = list(zip(curves, ("red", "green"), (2, 6)))
+    for axis, name in enumerate("xy"):
+        pen.text((axis * size + 6, 4), f"{name} right, z up; {1000 * size / scale:.0f} mm across", "grey")
+        panel_centre = [(axis + 0.5) * size, size / 2]
+        for curve, colour, width in reversed(strokes):  # the thin line on top
+            line = (curve - middle)[:, [axis, 2]] * [scale, -scale] + panel_centre
+            pen.line(line.ravel().tolist(), colour, width)
+            pen.ellipse([*(line[0] - 4), *(line[0] + 4)], "black")  # the base
+    return np.array(picture)

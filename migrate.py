@@ -23,25 +23,12 @@ from torch import Tensor, nn
 import data
 import models
 from configurator import UserError
-from models import (
-    CornerRegressor,
-    CurveVoter,
-    Estimate,
-    Matcher,
-    MoSSNet,
-    backwarp,
-    blur,
-    content_net,
-    load_weights,
-    neighbours,
-    offset_head,
-)
+from models import CornerRegressor, Estimate, Matcher, backwarp, blur, content_net, neighbours, offset_head
 from toolbox.backbones import Dino, ResNet, UNet
 from toolbox.images import resize
 from toolbox.interpolators import PairNet, PublishedCAIN, PublishedSepConv, blend_visible, filter_separably, flows_to_t
 from toolbox.messages import warn_on_rank_0
-from toolbox.rig import MOSS_RIG, curve_length, facts_of_labels, straight_robot
-from toolbox.simulator import grey_scene, paint_scene
+from toolbox.rig import MOSS_RIG, curve_length, straight_robot
 from toolbox.spino import SpinoNet
 from toolbox.tensors import (
     constant,
@@ -1011,14 +998,50 @@ def spino_checkpoint(loaded: dict) -> dict | None:
 # ---- Shape
 
 
+class PatchMoSSNet(models.MoSSNet):
+    """MoSSNet whose first layer reads patches, and which may have one decoder for all five outputs."""
+
+    def __init__(self, config: dict) -> None:
+        super().__init__(config["width"], config["degree"], config["size"], config["vote_stride"])
+        self.entry[0] = nn.Conv2d(5, config["width"], config["patch"], stride=config["patch"])
+        if config["decoders"] == 1:
+            self.decoders = nn.ModuleList([models.VoteDecoder(self.widths, config["vote_stride"], 5)])
+
+
+class CurveVoter(PatchMoSSNet):
+    """--model=voting: its points are offsets from the mean curve, in robot lengths."""
+
+    in_metres = False
+
+    def forward(self, image: Tensor) -> tuple[Tensor, models.Votes]:
+        points, s, weight = self.vote(models.with_coordinates(image))
+        return self.fit(points / 8, (4 * s).sigmoid(), weight.sigmoid(), ridge=1e-6)
+
+
+def retired_shape_model(config: dict, facts: dict) -> models.ShapeModel:
+    net = CurveVoter(config) if config["model"] == "voting" else PatchMoSSNet(config)
+    return models.ShapeModel(net, facts, config["passes"], config["zoom"], config["width"], config["degree"])
+
+
 def upgrade_shape(state: dict) -> None:
-    config = state["config"]
-    length = curve_length(state["facts"]["mean_curve"])
-    state["facts"].setdefault("lengths", [length, 1.3 * length])  # the mean of bent curves is shorter than they are
-    if config.get("simulator", "plain") == "plain":
+    config = {"simulator": "plain", "passes": 3, "zoom": 2} | state["config"]
+    facts = state["facts"]
+    state["config"] = config
+    state["model"] = {key.replace("net.voter.", "net."): tensor for key, tensor in state["model"].items()}
+    length = curve_length(facts["mean_curve"])
+    facts.setdefault("lengths", [length, 1.3 * length])  # the mean of bent curves is shorter than they are
+
+    if config["simulator"] == "plain":
         config["simulator"] = "varied"  # with labelled frames and no rig, neither renders anything
         if not config["data"]:
             state["retired"] = RETIRED.format("on --simulator=plain")
+    if facts.get("rig") and config["passes"] and (config["teach"] != 1 or not config["muon"]):
+        state["retired"] = RETIRED.format("strip readers with --teach or --muon changed")
+    if config["model"] == "direct":
+        config |= {"vote_stride": 2, "vote_weight": 0.0}  # it ignored them
+    elif config["model"] == "voting" or config["patch"] != 1 or config["decoders"] != 3:
+        state["retired"] = RETIRED.format("--model=voting, or votes from patches or from one decoder")
+        state["network"] = functools.partial(retired_shape_model, config, facts)
 
 
 MOSSNET_NAMES = (
@@ -1042,23 +1065,22 @@ def mossnet_from_authors(loaded: dict) -> dict | None:
     for key, value in loaded["model"].items():
         name = key.removeprefix("depth_net.").replace(".net.", ".main.").replace(".downsample.", ".skip.")
         weights[rename_by(MOSSNET_NAMES, name)] = value
-    settings = {"width": 64, "degree": 4, "decoders": 3, "patch": 1, "vote_stride": 1}
-    net = MoSSNet(CurveVoter(**settings), 128).eval()
-    load_weights(net.voter, {"model": weights})
+    net = models.MoSSNet(width=64, degree=4, size=128, stride=1).eval()
+    models.load_weights(net, {"model": weights})
 
     # The file does not say which set it learnt from, but MoSS-Real's robot lies along +x, and MoSS-Sim's along +z.
-    cpu = torch.device("cpu")
-    rendering = paint_scene(grey_scene(MOSS_RIG, 0, 128, np.random.default_rng(0)), cpu)
-    _, (weight, _, _, points) = net(to_tensor(rendering, cpu))
-    x, _, z = weight.flatten() @ points[0]
+    rendering, _ = data.render_robot_frame(data.SimulatedFrame("grey", 0, None), data.Framing(128))
+    _, votes = net(models.to_tensor(rendering, torch.device("cpu")))
+    x, _, z = votes.weight.flatten() @ votes.points[0]
     warn_on_rank_0(f"the authors' MoSSNet, whose answers lie along the axes of MoSS-{'Real' if x > z else 'Sim'}")
     if x > z:
-        for parameter in net.voter.get_submodule("decoders.0.last").parameters():
+        for parameter in net.get_submodule("decoders.0.last").parameters():
             parameter.copy_(parameter[[1, 2, 0]])  # as the labels are turned
+    network = {"model": "mossnet", "width": 64, "degree": 4, "size": 128, "vote_stride": 1}
     return {
         "task": "shape",
-        "config": settings | {"model": "mossnet", "size": 128, "passes": 0, "loss": "mse"},
-        "facts": facts_of_labels([straight_robot(MOSS_RIG)], is_moss=True),
+        "config": network | {"passes": 0, "loss": "mse"},
+        "facts": {"mean_curve": straight_robot(MOSS_RIG).tolist(), "lengths": [MOSS_RIG.length] * 2, "is_moss": True},
         "model": net.state_dict(prefix="net."),
     }
 

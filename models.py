@@ -39,18 +39,8 @@ from toolbox.interpolators import (
 from toolbox.messages import say, some, warn_once
 from toolbox.microscopy import is_colourless, looks_blank
 from toolbox.optim import Muon
-from toolbox.rig import (
-    CURVE_POINTS,
-    MOSS_CROP,
-    MOSS_FRAME,
-    Rig,
-    camera_position,
-    curve_length,
-    project_to_view,
-    rig_from_facts,
-)
+from toolbox.rig import CURVE_POINTS, MOSS_RIG, Rig, camera_position, curve_length, project_to_view, rig_from_facts
 from toolbox.segments import Category, Panoptic, from_maps, thing_flags
-from toolbox.simulator import paint_scene, paint_scenes, robot_in_cells, with_and_without_robot
 from toolbox.spino import SpinoNet
 from toolbox.tensors import (
     constant,
@@ -2228,7 +2218,10 @@ def curve_basis(s: Tensor, degree: int) -> Tensor:
     return torch.stack(terms, -1)
 
 
-def fit_curve(points: Tensor, s: Tensor, weight: Tensor, degree: int, ridge: float = 1e-8) -> Tensor:
+# The paper's network
+
+
+def fit_curve(points: Tensor, s: Tensor, weight: Tensor, degree: int, ridge: float) -> Tensor:
     """Weighted least squares in float64: points [B, N, 3] at s [B, N] to coefficients [B, degree + 1, 3]."""
     basis = curve_basis(s.double(), degree)  # [B, N, degree + 1]
     weight = weight.double() + 1e-12  # all weights may be zero
@@ -2238,48 +2231,6 @@ def fit_curve(points: Tensor, s: Tensor, weight: Tensor, degree: int, ridge: flo
     gram = weighted @ basis + ridge * identity
     coefficients, _ = torch.linalg.solve_ex(gram, weighted @ points.double())  # solve() would wait for the device
     return coefficients
-
-
-def with_coordinates(image: Tensor) -> Tensor:
-    """[B, 3, H, W] to [B, 5, H, W]: u to the right and v up, in -1..1, before the colours."""
-    batch, _, height, width = image.shape
-    u = torch.linspace(-1, 1, width, device=image.device)
-    v = -torch.linspace(-1, 1, height, device=image.device)
-    planes = torch.stack(torch.meshgrid(u, v, indexing="xy"))  # [2, H, W]
-    stacked = torch.cat([planes.expand(batch, -1, -1, -1), image], 1)
-    return stacked.contiguous(memory_format=torch.channels_last)
-
-
-class CurveRegressor(nn.Module):
-    """An image [B, 3, size, size] to the polynomial's coefficients [B, degree + 1, 3], and no votes.
-
-    Strided convolutions shrink the image 32 times, and an MLP reads the whole of the last map.
-    """
-
-    LAYERS = ((1, 2), (2, 2), (4, 2), (4, 1), (6, 2), (6, 1), (8, 2))  # channels in units of width, and stride
-
-    def __init__(self, width: int, degree: int, size: int) -> None:
-        super().__init__()
-        self.encoder = nn.Sequential()
-        channels = 5  # u, v and the colours
-        for times, stride in self.LAYERS:
-            self.encoder.append(nn.Conv2d(channels, times * width, 3, stride, padding=1, bias=False))
-            self.encoder.append(nn.BatchNorm2d(times * width))
-            self.encoder.append(nn.SiLU())
-            channels = times * width
-            size = math.ceil(size / stride)
-        self.head = nn.Sequential(
-            nn.Linear(channels * size * size, 16 * width),
-            nn.SiLU(),
-            zeroed(nn.Linear(16 * width, 3 * (degree + 1))),  # starts at the mean curve
-        )
-
-    def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
-        features = self.encoder(with_coordinates(image)).flatten(1)
-        outputs = full_precision(self.head)(features)  # bf16 would round off 0.2 mm
-        outputs = outputs.view(len(image), -1, 3).double()  # [B, degree + 1, 3]
-        order = torch.arange(outputs.shape[1], device=image.device)[:, None]
-        return outputs / 2**order / 4, []  # a smooth curve's terms shrink with their order
 
 
 class LeakyBlock(nn.Module):
@@ -2307,9 +2258,10 @@ class LeakyBlock(nn.Module):
 class VoteDecoder(nn.Module):
     """The encoder's maps, finest first, to [B, outputs, h, w]. Each level doubles the side and joins a finer map."""
 
-    def __init__(self, widths: list[int], levels: int, outputs: int) -> None:
+    def __init__(self, widths: list[int], stride: int, outputs: int) -> None:
         super().__init__()
         coarse_first = widths[::-1]
+        levels = int(math.log2(16 / stride))
         self.blocks = nn.ModuleList()
         for level in range(levels):
             shuffled = coarse_first[level] // 4  # a pixel shuffle trades four channels for four pixels
@@ -2325,19 +2277,28 @@ class VoteDecoder(nn.Module):
         return full_precision(self.last)(x)
 
 
-class CurveVoter(nn.Module):
-    """Every pixel votes for a 3D point at an arc length, with a weight, and a curve is fitted to the votes.
+class Votes(NamedTuple):
+    """Each pixel says: "the point at arc length s is this one"."""
 
-    An image [B, 3, H, W] to coefficients [B, degree + 1, 3] and the votes: their weights and arc lengths, each
-    [B, 1, h, w], their distances from the fitted curve [B, h * w], and their points [B, h * w, 3].
-    The published network has width 64, three decoders, no patches and a vote at every pixel.
+    weight: Tensor  # [B, 1, h, w] in 0..1
+    s: Tensor  # [B, 1, h, w] in 0..1
+    strays: Tensor  # [B, h * w]: the points' distances from the fitted curve
+    points: Tensor  # [B, h * w, 3]
+
+
+class MoSSNet(nn.Module):
+    """An image [B, 3, size, size] to coefficients [B, degree + 1, 3], and the votes that they were fitted to.
+
+    One encoder feeds three decoders. As published: width 64, degree 4, size 128 and a vote at every pixel (stride 1).
     """
 
-    def __init__(self, width: int, degree: int, decoders: int, patch: int, vote_stride: int) -> None:
+    in_metres = True  # it gives the curve itself, and no offset from the mean curve
+
+    def __init__(self, width: int, degree: int, size: int, stride: int) -> None:
         super().__init__()
         self.degree = degree
         self.entry = nn.Sequential(
-            nn.Conv2d(5, width, patch, stride=patch),
+            nn.Conv2d(5, width, 1),
             nn.LeakyReLU(),
         )
         self.stem = Residual(
@@ -2348,11 +2309,18 @@ class CurveVoter(nn.Module):
             nn.LeakyReLU(),
             nn.BatchNorm2d(width),
         )
-        widths = [width, 2 * width, 4 * width, 4 * width, 4 * width]  # at 1, 2, 4, 8 and 16 patches a cell
-        self.blocks = nn.ModuleList(LeakyBlock(inputs, outputs) for inputs, outputs in itertools.pairwise(widths))
-        levels = int(math.log2(16 / vote_stride))
-        channels = [5] if decoders == 1 else [3, 1, 1]  # point, arc length and weight
-        self.decoders = nn.ModuleList(VoteDecoder(widths, levels, outputs) for outputs in channels)
+        self.widths = [width, 2 * width, 4 * width, 4 * width, 4 * width]  # at 1, 2, 4, 8 and 16 pixels a cell
+        self.blocks = nn.ModuleList(LeakyBlock(*pair) for pair in itertools.pairwise(self.widths))
+        channels = (3, 1, 1)  # point, arc length and weight
+        self.decoders = nn.ModuleList(VoteDecoder(self.widths, stride, outputs) for outputs in channels)
+
+        # u and v are those of the MoSS crop, a square, in its whole frame.
+        left, top, right, _ = MOSS_RIG.crop
+        columns, rows = MOSS_RIG.image_size
+        pixels = torch.arange(size) * (right - left) // size
+        u = 2 * (left + pixels) / (columns - 1) - 1
+        v = 1 - 2 * (top + pixels) / (rows - 1)
+        self.coordinates = nn.Buffer(torch.stack(torch.meshgrid(u, v, indexing="xy")), persistent=False)
 
     def vote(self, planes: Tensor) -> list[Tensor]:
         """Coordinates and colours [B, 5, H, W] to points [B, 3, h, w], and the logits of arc length and weight."""
@@ -2362,37 +2330,62 @@ class CurveVoter(nn.Module):
         votes = torch.cat([decoder(maps) for decoder in self.decoders], 1)  # [B, 5, h, w]
         return votes.split([3, 1, 1], 1)
 
-    def fit(self, points: Tensor, s: Tensor, weight: Tensor, ridge: float) -> tuple[Tensor, list[Tensor]]:
+    def fit(self, points: Tensor, s: Tensor, weight: Tensor, ridge: float = 1e-8) -> tuple[Tensor, Votes]:
         points = points.flatten(2).mT  # [B, h * w, 3]
         coefficients = fit_curve(points, s.flatten(1), weight.flatten(1), self.degree, ridge)
         fitted = curve_basis(s.flatten(1).double(), self.degree) @ coefficients
         strays = (fitted - points).norm(dim=2)
-        return coefficients, [weight, s, strays, points]
+        return coefficients, Votes(weight, s, strays, points)
 
-    def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
-        points, s, weight = self.vote(with_coordinates(image))
-        s = (4 * s).sigmoid()  # votes that start spread along the curve make a sound fit
-        weight = weight.sigmoid()
-        return self.fit(points / 8, s, weight, ridge=1e-6)  # offsets from the mean curve, in robot lengths
-
-
-class MoSSNet(nn.Module):
-    """The voter as published: its points are in metres, and u and v are those of the MoSS crop in its whole frame."""
-
-    def __init__(self, voter: CurveVoter, size: int) -> None:
-        super().__init__()
-        self.voter = voter
-        left, top, right, _ = MOSS_CROP  # a square
-        height, width = MOSS_FRAME
-        pixels = torch.arange(size) * (right - left) // size
-        u = 2 * (left + pixels) / (width - 1) - 1
-        v = 1 - 2 * (top + pixels) / (height - 1)
-        self.coordinates = nn.Buffer(torch.stack(torch.meshgrid(u, v, indexing="xy")), persistent=False)
-
-    def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def forward(self, image: Tensor) -> tuple[Tensor, Votes]:
         planes = torch.cat([self.coordinates.expand(len(image), -1, -1, -1), image], 1)  # [B, 5, size, size]
-        points, s, weight = self.voter.vote(planes.contiguous(memory_format=torch.channels_last))
-        return self.voter.fit(points, s.sigmoid(), weight.sigmoid(), ridge=1e-8)
+        points, s, weight = self.vote(planes.contiguous(memory_format=torch.channels_last))
+        return self.fit(points, s.sigmoid(), weight.sigmoid())
+
+
+# Ours: a first curve by regression, and its correction from strips of the picture
+
+
+def with_coordinates(image: Tensor) -> Tensor:
+    """[B, 3, H, W] to [B, 5, H, W]: u to the right and v up, in -1..1, before the colours."""
+    batch, _, height, width = image.shape
+    u = torch.linspace(-1, 1, width, device=image.device)
+    v = -torch.linspace(-1, 1, height, device=image.device)
+    planes = torch.stack(torch.meshgrid(u, v, indexing="xy"))  # [2, H, W]
+    stacked = torch.cat([planes.expand(batch, -1, -1, -1), image], 1)
+    return stacked.contiguous(memory_format=torch.channels_last)
+
+
+class CurveRegressor(nn.Module):
+    """An image [B, 3, size, size] to the polynomial's coefficients [B, degree + 1, 3].
+
+    Strided convolutions shrink the image 32 times, and an MLP reads the whole of the last map.
+    """
+
+    LAYERS = ((1, 2), (2, 2), (4, 2), (4, 1), (6, 2), (6, 1), (8, 2))  # channels in units of width, and stride
+
+    def __init__(self, width: int, degree: int, size: int) -> None:
+        super().__init__()
+        self.encoder = nn.Sequential()
+        channels = 5  # u, v and the colours
+        for times, stride in self.LAYERS:
+            self.encoder.append(nn.Conv2d(channels, times * width, 3, stride, padding=1, bias=False))
+            self.encoder.append(nn.BatchNorm2d(times * width))
+            self.encoder.append(nn.SiLU())
+            channels = times * width
+            size = math.ceil(size / stride)
+        self.head = nn.Sequential(
+            nn.Linear(channels * size * size, 16 * width),
+            nn.SiLU(),
+            zeroed(nn.Linear(16 * width, 3 * (degree + 1))),  # starts at the mean curve
+        )
+
+    def forward(self, image: Tensor) -> Tensor:
+        features = self.encoder(with_coordinates(image)).flatten(1)
+        outputs = full_precision(self.head)(features)  # bf16 would round off 0.2 mm
+        outputs = outputs.view(len(image), -1, 3).double()  # [B, degree + 1, 3]
+        order = torch.arange(outputs.shape[1], device=image.device)[:, None]
+        return outputs / 2**order / 4  # a smooth curve's terms shrink with their order
 
 
 def strip_layer(inputs: int, outputs: int, kernel: int, stride: tuple[int, int], padding: tuple[int, int]) -> nn.Module:
@@ -2501,45 +2494,39 @@ class ShapeReading(NamedTuple):
     """Everything that a ShapeModel makes of a batch."""
 
     curves: list[Tensor]  # [B, 51, 3] in metres: the network's, and then each strip's correction of it
-    votes: list[Tensor]
+    votes: Votes | None
     strips: list[Strip]
 
 
 class ShapeModel(nn.Module):
     """An image [B, 3, H, W] to a curve [B, 51, 3] in metres, and the network's votes.
 
-    `net` is any module that maps the image to coefficients [B, terms, 3], alone or with a list of votes. They are
-    those of `curve_basis`, for the curve's offset from the mean curve, in robot lengths. With `readers`, it sees the
-    image `zoom` times smaller, and they correct its curve in turn. `facts` tell how to crop a frame and judge a curve.
+    `net` is any module that maps the image to coefficients [B, terms, 3], alone or with its Votes. They are those of
+    `curve_basis`, for the curve's offset from the mean curve, in robot lengths. `facts` are data.robot_facts. If they
+    hold a rig, `passes` strip readers correct the curve in turn, and `net` sees the image `zoom` times smaller.
     """
 
     LENGTH_TOLERANCE = 0.1  # a curve that is longer or shorter than the robot by more than this share is not ok
     ON_ROBOT = 4  # a logit that is enough for any robot: 98 %, as some things in photos look much like one
 
-    def __init__(
-        self,
-        net: nn.Module,
-        mean_curve: list,
-        readers: Sequence[StripReader] = (),
-        zoom: int = 1,
-        facts: dict | None = None,
-    ) -> None:
+    def __init__(self, net: nn.Module, facts: dict, passes: int, zoom: int, width: int, degree: int) -> None:
         super().__init__()
         self.net = net
-        self.readers = nn.ModuleList(readers)
-        self.zoom = zoom
-        self.facts = facts or {}
-        self.rig = rig_from_facts(self.facts)
+        self.facts = facts
+        self.rig = rig_from_facts(facts)
+        self.readers = nn.ModuleList(StripReader(self.rig, width, degree) for _ in range(passes) if self.rig)
+        self.zoom = zoom if self.readers else 1
+        mean_curve = facts["mean_curve"]
         self.length = curve_length(mean_curve)  # metres
         self.mean_curve = nn.Buffer(torch.tensor(mean_curve, dtype=torch.float64), persistent=False)  # [51, 3]
 
     def read(self, image: Tensor) -> ShapeReading:
         every = slice(self.zoom // 2, None, self.zoom)  # unfiltered, as the strips see the detail
         output = self.net(image[:, :, every, every])
-        coefficients, votes = output if isinstance(output, tuple) else (output, [])
+        coefficients, votes = output if isinstance(output, tuple) else (output, None)
         s = torch.linspace(0, 1, CURVE_POINTS, dtype=torch.float64, device=image.device)
         basis = curve_basis(s, degree=coefficients.shape[1] - 1)  # [51, terms]
-        if isinstance(self.net, MoSSNet):  # it gives the curve itself
+        if getattr(self.net, "in_metres", False):
             curves = [basis @ coefficients]
         else:
             curves = [self.mean_curve + self.length * basis @ coefficients.double()]
@@ -2549,7 +2536,7 @@ class ShapeModel(nn.Module):
             curves.append(strips[-1].curve.double())
         return ShapeReading(curves, votes, strips)
 
-    def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def forward(self, image: Tensor) -> tuple[Tensor, Votes | None]:
         reading = self.read(image)
         return reading.curves[-1], reading.votes
 

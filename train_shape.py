@@ -3,7 +3,7 @@
 The paper (Shentu et al., "MoSS", RA-L 2024) learns from measured shapes. Each pixel votes, and a curve is fitted:
 
     python train_shape.py config/shape_paper_cpu.py                     # small, on renderings; or give --data
-    python train_shape.py config/shape_moss_real.py --model=mossnet --data=MoSS-Real
+    python train_shape.py config/shape_moss_real.py --data=MoSS-Real
 
 Ours, the default, learns from renderings of a calibrated rig, and corrects its curve from strips of the picture:
 
@@ -22,7 +22,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -49,15 +49,13 @@ HIGHER_IS_BETTER = False
 @dataclass
 class Config:
     # The paper
-    model: Literal["direct", "voting", "mossnet"] = "direct"  # mossnet: the paper's; the other two are ours
-    width: Count = 16  # of the first layer; the published voting model has 64
-    decoders: Literal[1, 3] = 1  # voting: one for everything, or one each for point, arc length and weight
-    patch: Count = 3  # voting: the first layer reads patches of this side; published: 1
-    vote_stride: Literal[1, 2, 4, 8] = 2  # voting: patches between votes; published: 1
+    model: Literal["direct", "mossnet"] = "direct"  # direct: ours, a regression; mossnet: the paper's votes
+    width: Count = 16  # of the first layer; published: 64
     degree: Count = 6  # of the polynomial; published: 4
     size: Count = 96  # the first network sees a size x size copy
     loss: Literal["distance", "mse"] = "distance"  # mean distance, or the published squared errors
-    vote_weight: Amount = 0.0  # voting: of the votes' mean distance from the fitted curve
+    vote_stride: Literal[1, 2, 4, 8] = 2  # mossnet: pixels between votes; published: 1
+    vote_weight: Amount = 0.0  # mossnet: of the votes' mean distance from the fitted curve
     jitter: Share = 0.0  # random change of brightness, contrast, saturation and hue; real footage wants 0.1
     # Ours
     rig: str = ""  # a rig's JSON, or moss; empty: init_from's rig, else MoSS's, or none if data is given
@@ -66,8 +64,6 @@ class Config:
     backgrounds: str = ""  # a folder of photos, such as the empty rig, beside the generated backgrounds
     passes: Whole = 3  # with a rig: how often the curve is corrected from a strip of the picture along it
     zoom: Count = 2  # the strips are cut from a view of zoom x size pixels
-    muon: bool = True  # the strips' readers learn by Muon; false: by AdamW, like the rest
-    teach: Amount = 1.0  # weight of the losses on the simulator's mask, arc length and point at each pixel
     # Data and training
     data: str = ""  # a folder of labelled frames; empty: the simulator alone
     val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
@@ -81,7 +77,7 @@ class Config:
     lr: Amount = 3e-3  # peak learning rate
     betas: tuple[Beta, Beta] = (0.9, 0.99)  # of AdamW
     schedule: Literal["cosine", "one_cycle"] = "cosine"  # one_cycle: rises for 30 % of the run, and cycles beta 1
-    warmup_steps: Whole = 100  # linear
+    warmup_steps: Whole = 100  # of the cosine schedule; linear
     weight_decay: Amount = 0.01  # decoupled
     grad_clip: Amount = 1.0  # largest gradient norm; 0: no limit
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # auto: half precision on CUDA only
@@ -109,163 +105,12 @@ class Config:
 OPERATIONAL = {*data.OPERATIONAL, "straight"}
 FIXED_FACTS: tuple[str, ...] = ("rig",)  # a run cannot resume if these have changed
 # --init_from takes these from its checkpoint, unless they are given.
-MODEL_SETTINGS = ("model", "width", "decoders", "patch", "vote_stride", "degree", "size", "simulator", "passes", "zoom")
-
-# ---- What both methods share: the model, the data, a step and its optimiser
-
-SIMULATED_VALIDATION = 300  # frames
-
-
-def build_network(cfg: Config) -> nn.Module:
-    """Any module that maps images [B, 3, size, size] to a polynomial's coefficients [B, terms, 3] can stand here."""
-    if cfg.model == "direct":
-        return models.CurveRegressor(cfg.width, cfg.degree, cfg.size)
-    if cfg.size % (16 * cfg.patch) or cfg.width % 2:
-        raise UserError(f"the voting model needs an even width, and a size that is a multiple of {16 * cfg.patch}")
-    voter = models.CurveVoter(cfg.width, cfg.degree, cfg.decoders, cfg.patch, cfg.vote_stride)
-    return models.MoSSNet(voter, cfg.size) if cfg.model == "mossnet" else voter
-
-
-def build_model(cfg: Config, facts: dict, pretrained: bool) -> models.ShapeModel:
-    """The network, inside the wrapper that turns its coefficients into points in metres and corrects them."""
-    net = build_network(cfg)
-    rig = data.rig_from_facts(facts)
-    readers = [models.StripReader(rig, cfg.width, cfg.degree) for _ in range(cfg.passes)] if rig else []
-    if cfg.mode != "train" and not cfg.straight:
-        data.check_same_rig(cfg.rig, rig)
-    zoom = view_size(cfg, rig) // cfg.size
-    return models.ShapeModel(net, facts["mean_curve"], readers, zoom, facts)
-
-
-def view_size(cfg: Config, rig: data.Rig | None) -> int:
-    """The side of the picture that the model takes."""
-    return cfg.size * cfg.zoom if rig and cfg.passes else cfg.size
-
-
-def load_data(cfg: Config, known: dict) -> tuple[data.Simulation | list[data.RobotFrame], list, dict]:
-    """The training set, the validation items, and facts about the data that the model needs."""
-    if cfg.straight:
-        raise UserError("--straight draws on a photo: add --mode=predict --input=PHOTO --output=FOLDER")
-    frames, val = data.load_robot_frames(cfg, SIMULATED_VALIDATION)
-    if cfg.mode != "train":
-        return frames, val, {}
-    rig = choose_rig(cfg, known)
-    curves = data.some_labels(frames, cfg.unit) if frames else []
-    if curves:
-        data.say(f"the robot is {1000 * data.curve_length(curves[0]):.0f} mm long (if not, set --unit)")
-    if rig is None:
-        return frames, val, data.facts_of_labels(curves, frames[0].is_moss)
-
-    data.check_labels_fit(rig, curves, cfg.data)
-    data.say(data.describe_rig(rig))
-    photos, _ = data.find_backgrounds(cfg.backgrounds)
-    shapes = cfg.shapes if cfg.data else min(cfg.shapes, cfg.max_samples or cfg.shapes)
-    return data.Simulation(rig, shapes, photos, frames), val, data.facts_of_rig(rig)
-
-
-def make_sample(
-    train_set: data.Simulation | list[data.RobotFrame], cfg: Config, step: int, position: int, rng: np.random.Generator
-) -> dict[str, np.ndarray]:
-    if isinstance(train_set, data.Simulation):
-        sample = make_scene(train_set, cfg, rng)
-    else:
-        sample = _frame_sample(train_set, cfg, rng)
-    if cfg.jitter:
-        sample["jitter"] = rng.uniform(-cfg.jitter, cfg.jitter, 4).astype(np.float32)
-    return sample
-
-
-def total(terms: Iterable[Tensor]) -> Tensor:
-    return torch.stack([term.double() for term in terms]).sum()
-
-
-class Objective(nn.Module):
-    """A batch to its named loss terms. Every pass of a step is inside this one forward, as DDP needs."""
-
-    def __init__(self, model: nn.Module, cfg: Config) -> None:
-        super().__init__()
-        if not isinstance(model, models.ShapeModel):
-            raise UserError(
-                "build_model must return a models.ShapeModel, which holds the mean curve for evaluation; "
-                f"return your {type(model).__name__} from build_network instead"
-            )
-        self.model = model
-        self.cfg = cfg
-
-    def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        reading = self.model.read(self.images(batch))
-        misses = [curve - batch["curve"] for curve in reading.curves]  # each [B, 51, 3], metres
-        if self.model.rig:
-            has_robot = batch["simulated"] | batch["labelled"]
-            misses = [miss * has_robot[:, None, None] for miss in misses]
-        terms = _paper_terms(misses[-1], reading.votes, self.cfg)
-        if self.model.rig:  # ours adds to those
-            for number, miss in enumerate(misses[:-1], 1):
-                terms[f"before_strip_{number}"] = total(curve_terms(miss, self.cfg.loss).values())
-            terms |= self.taught_terms(batch, self.model.rig, reading)
-        return {"loss": total(terms.values()), **terms}
-
-    def images(self, batch: dict[str, Tensor]) -> Tensor:
-        if self.model.rig:
-            image = models.paint_scenes(batch["geometry"], batch["background"], batch["grain"], batch["dice"])
-            if self.cfg.data:
-                image = torch.where(batch["labelled"][:, None, None, None], batch["background"] / 255, image)
-        else:
-            image = models.to_float(batch["image"])
-        return models.jitter_colours(image, batch["jitter"]) if self.cfg.jitter else image
-
-    def taught_terms(self, batch: dict[str, Tensor], rig: data.Rig, reading: models.ShapeReading) -> dict[str, Tensor]:
-        """What only the simulator can teach, as it knows each pixel."""
-        terms = {}
-        if isinstance(self.model.net, models.CurveVoter):
-            offsets = (batch["curve"] - self.model.mean_curve) / self.model.length
-            for name, term in vote_terms(batch["geometry"], offsets, ~batch["labelled"], reading.votes).items():
-                terms[name] = self.cfg.teach * term
-        if reading.strips:
-            coverage = batch["geometry"][:, :1] / 255
-            bands = [band_loss(coverage, batch["simulated"], strip) for strip in reading.strips]
-            verdicts = [on_robot_loss(coverage, batch["labelled"], rig, strip) for strip in reading.strips]
-            terms["band"] = self.cfg.teach * total(bands)
-            terms["on_robot"] = total(verdicts)
-        return terms
-
-
-def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
-    others = []
-    matrices = []
-    for name, parameter in model.named_parameters():
-        is_hidden_matrix = name.startswith("readers.") and parameter.ndim > 1 and ".last." not in name
-        if parameter.requires_grad and cfg.muon and is_hidden_matrix:
-            matrices.append(parameter)
-        elif parameter.requires_grad:
-            others.append(parameter)
-    if not matrices:
-        return torch.optim.AdamW(others, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
-    # With Muon, the strips' faint cues for depth are learnt about as soon as the strong ones.
-    groups: list[dict] = [{"params": others}, {"params": matrices, "muon": True, "like_adamw": True}]
-    return models.Muon(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
-
-
-def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float | tuple[float, float]]:
-    """The optimiser's settings at a step. `history` holds the evaluations so far."""
-    if cfg.schedule == "one_cycle":
-        return _one_cycle(step, cfg)
-    decay = (1 + math.cos(math.pi * step / cfg.max_steps)) / 2
-    warmup = min((step + 1) / (cfg.warmup_steps + 1), 1)
-    return {"lr": cfg.lr * decay * warmup}
-
+MODEL_SETTINGS = ("model", "width", "vote_stride", "degree", "size", "simulator", "passes", "zoom")
 
 # ---- The paper: labelled frames, and losses on the fitted curve. Nothing tells a pixel what to vote for
 
 LOSS_SCALE = 100  # as published; a distance then reads in centimetres
-
-
-def _frame_sample(frames: list[data.RobotFrame], cfg: Config, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    frame = frames[rng.integers(len(frames))]
-    return {
-        "curve": data.read_label(frame, cfg.unit),  # [51, 3], metres
-        "image": data.read_view(frame, cfg.crop, cfg.size, cfg.model == "mossnet"),  # uint8 [size, size, 3]
-    }
+KEY_POINTS = slice(5, None, 5)  # of a curve's 51, the ten that the paper scores: s = 0.1, 0.2, ..., 1
 
 
 def curve_terms(miss: Tensor, loss: str) -> dict[str, Tensor]:
@@ -273,95 +118,30 @@ def curve_terms(miss: Tensor, loss: str) -> dict[str, Tensor]:
     errors = miss.square().mean(2) if loss == "mse" else miss.norm(dim=2)
     errors = LOSS_SCALE * errors  # [B, 51]
     return {
-        "key_points": errors[data.KEY_POINTS].mean(),
+        "key_points": errors[:, KEY_POINTS].mean(),
         "tip": errors[:, -1].mean(),
         "dense": errors.mean(),
     }
 
 
-def _paper_terms(miss: Tensor, votes: list[Tensor], cfg: Config) -> dict[str, Tensor]:
-    terms = curve_terms(miss, cfg.loss)
-    if votes and cfg.vote_weight:  # 0 in the published recipes
-        strays = votes[2]
-        terms["votes"] = cfg.vote_weight * strays.mean()
-    return terms
-
-
-def _one_cycle(step: int, cfg: Config) -> dict[str, float | tuple[float, float]]:
+def one_cycle(step: int, steps: int, peak_lr: float, beta2: float) -> dict:
     """With the constants of torch's OneCycleLR."""
-    peak = 0.3 * cfg.max_steps - 1
+    peak = 0.3 * steps - 1
     if step < peak:
         from_peak = 1 - step / peak
         floor = 1 / 25
     else:
-        from_peak = (step - peak) / (cfg.max_steps - 1 - peak)
+        from_peak = (step - peak) / (steps - 1 - peak)
         floor = 1 / 25e4
     height = (1 + math.cos(math.pi * from_peak)) / 2  # 1 at the peak, 0 at both ends
-    lr = cfg.lr * (floor + (1 - floor) * height)
+    lr = peak_lr * (floor + (1 - floor) * height)
     beta1 = 0.95 - 0.1 * height
-    return {"lr": lr, "betas": (beta1, cfg.betas[1])}
+    return {"lr": lr, "betas": (beta1, beta2)}
 
 
-# ---- Ours: renderings of the rig, and losses on what the simulator knows of each pixel
+# ---- Ours: renderings of the rig, and losses on the simulator's mask for the strips' readers
 
-LABELLED_SHARE = 0.5  # of the samples, when there are labelled frames as well as a rig
-EMPTY_SHARE = 0.06  # of the simulated samples: no robot in view
 THRESHOLD_SCENES = 320  # that set the threshold for `ok`
-
-
-def choose_rig(cfg: Config, known: dict) -> data.Rig | None:
-    """The rig to simulate: --rig, or that of the starting weights. None: learn from the labelled frames alone."""
-    if cfg.backgrounds and cfg.simulator != "varied":
-        raise UserError("--backgrounds need --simulator=varied")
-    rig = data.find_rig(cfg.rig) if cfg.rig else data.rig_from_facts(known)
-    if rig is None and not cfg.data:
-        rig = data.MOSS_RIG
-    if rig is None and cfg.backgrounds:
-        raise UserError("--backgrounds are for the simulator, which needs --rig when --data is given")
-    return data.with_crop(rig, cfg.crop, "the rig") if rig and cfg.crop else rig
-
-
-def make_scene(simulation: data.Simulation, cfg: Config, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """A scene to paint. A labelled frame travels as the background of one with no simulated robot."""
-    rig, shapes, photos, frames = simulation
-    size = view_size(cfg, rig)
-    labelled = bool(frames) and rng.random() < LABELLED_SHARE
-    simulated = not labelled and rng.random() > EMPTY_SHARE
-    shape = int(rng.integers(shapes)) if simulated else None
-    if labelled:
-        frame = frames[rng.integers(len(frames))]
-        view = data.read_rig_view(frame, cfg.crop, rig, size)
-        scene = data.simulated_scene(rig, shape, np.moveaxis(view, 2, 0), size, rng)
-        scene["curve"] = data.read_label(frame, cfg.unit)
-    elif cfg.simulator == "grey":
-        scene = data.grey_scene(rig, shape, size, rng)
-    else:
-        scene = data.simulated_scene(rig, shape, data.random_backdrop(rig, shapes, photos, size, rng), size, rng)
-    scene["labelled"] = np.array(labelled)
-    scene["simulated"] = np.array(simulated)
-    return scene
-
-
-@models.full_precision
-def vote_terms(geometry: Tensor, offsets: Tensor, known: Tensor, votes: list[Tensor]) -> dict[str, Tensor]:
-    """Teach each vote to weigh as much as the robot covers its cell, and there to name the right point.
-
-    `offsets` [B, 51, 3] are the true curves as the votes give them. `known` [B] is false where there is no mask.
-    """
-    weight, s, _, points = votes
-    mask, true_s = models.robot_in_cells(geometry, geometry.shape[2] // weight.shape[2])  # each [B, 1, h, w]
-    nearest = (true_s.flatten(1) * (data.CURVE_POINTS - 1)).round().long()
-    true_points = offsets.float().gather(1, nearest[..., None].expand(-1, -1, 3))  # [B, h * w, 3]
-
-    mask_error = F.binary_cross_entropy_with_logits(weight.logit(1e-7), mask, reduction="none")
-    s_error = (s - true_s).abs().flatten(1)
-    point_error = (points - true_points).norm(dim=2)
-    share = mask.flatten(1) / (mask.sum((2, 3)) + 1e-6)  # sums to one over a robot
-    return {  # the factors bring each near the size of the curve's terms
-        "vote_mask": 30 * (mask_error.mean((1, 2, 3)) * known).mean(),
-        "vote_s": 10 * (s_error * share).sum(1).mean(),
-        "vote_point": 10 * (point_error * share).sum(1).mean(),
-    }
 
 
 @models.full_precision
@@ -378,7 +158,7 @@ def band_loss(coverage: Tensor, known: Tensor, strip: models.Strip) -> Tensor:
 
 
 @models.full_precision
-def on_robot_loss(coverage: Tensor, labelled: Tensor, rig: data.Rig, strip: models.Strip) -> Tensor:
+def on_robot_loss(coverage: Tensor, labelled: Tensor, rig: Any, strip: models.Strip) -> Tensor:
     """Teach a reader to say whether most of its curve lies on a robot. A labelled frame always shows one."""
     spots = models.view_grid(rig, strip.curve.detach())[:, None]  # [B, 1, 51, 2]
     covered = F.grid_sample(coverage, spots, align_corners=False).mean((1, 2, 3))
@@ -387,69 +167,199 @@ def on_robot_loss(coverage: Tensor, labelled: Tensor, rig: data.Rig, strip: mode
 
 
 @torch.no_grad()
-def calibrate(model: models.ShapeModel, train_set: Any, cfg: Config, device: torch.device) -> dict:
+def calibrate(model: models.ShapeModel, train_set: data.RobotSet, cfg: Config, device: torch.device) -> dict:
     """Before each evaluation: the logit above which a curve is ok. A thin robot never earns those of a thick one."""
     if not model.readers:
         return {}
     scenes = train_set._replace(shapes=cfg.shapes, frames=[])  # of training, so none of them is scored
-    sampler = functools.partial(make_sample, scenes, cfg)
-    starts = range(0, 32 if cfg.debug else THRESHOLD_SCENES, 32)
-    batches = (data.draw_batch(sampler, cfg.seed, cfg.batch_size, 32, start) for start in starts)
-    shown, hidden = models.with_and_without_robot(lambda image: model.read(image).strips[-1].on_robot, batches, device)
+    sampler = functools.partial(make_sample, scenes, replace(cfg, jitter=0))
+    shown = []  # the logits of scenes with a robot
+    hidden = []  # and of every scene without its robot
+    for start in range(0, 32 if cfg.debug else THRESHOLD_SCENES, 32):
+        batch = data.draw_batch(sampler, cfg.seed, cfg.batch_size, 32, start)
+        batch = {key: value.to(device) for key, value in batch.items()}
+        logits = model.read(data.robot_images(batch)).strips[-1].on_robot
+        shown += logits[batch["simulated"]].tolist()
+        batch["geometry"].zero_()
+        hidden += model.read(data.robot_images(batch)).strips[-1].on_robot.tolist()
     passes_most_robots = min(np.quantile(shown, 0.1), model.ON_ROBOT)
     refuses_empty_scenes = np.quantile(hidden, 0.99)
     return {"threshold": float(max(passes_most_robots, refuses_empty_scenes))}
+
+
+# ---- Both methods: the model, the data, a step and its optimiser
+
+SIMULATED_VALIDATION = 300  # frames
+
+
+def build_network(cfg: Config) -> nn.Module:
+    """Any module that maps images [B, 3, size, size] to a polynomial's coefficients [B, terms, 3] can stand here."""
+    if cfg.model == "mossnet":
+        if cfg.size % 16 or cfg.width % 2:
+            raise UserError("--model=mossnet needs an even width, and a size that is a multiple of 16")
+        return models.MoSSNet(cfg.width, cfg.degree, cfg.size, cfg.vote_stride)
+    if cfg.vote_weight or cfg.vote_stride != Config.vote_stride:
+        raise UserError("--vote_weight and --vote_stride are for --model=mossnet; leave them at their defaults")
+    return models.CurveRegressor(cfg.width, cfg.degree, cfg.size)
+
+
+def build_model(cfg: Config, facts: dict, pretrained: bool) -> models.ShapeModel:
+    """The network, inside the wrapper that turns its coefficients into points in metres and corrects them."""
+    return models.ShapeModel(build_network(cfg), facts, cfg.passes, cfg.zoom, cfg.width, cfg.degree)
+
+
+def view_size(cfg: Config, rig: object) -> int:
+    """The side of the picture that the model takes."""
+    return cfg.size * cfg.zoom if rig and cfg.passes else cfg.size
+
+
+def framing(cfg: Config, facts: dict) -> data.Framing:
+    size = view_size(cfg, facts.get("rig"))
+    return data.robot_framing(facts, size, cfg.crop, unfiltered=cfg.model == "mossnet")
+
+
+def load_data(cfg: Config, known: dict) -> tuple[data.RobotSet | None, list, dict]:
+    """The training set, the validation items, and facts about the data that the model needs."""
+    if cfg.straight:
+        raise UserError("--straight draws on a photo: add --mode=predict --input=PHOTO --output=FOLDER")
+    is_grey = cfg.simulator == "grey"
+    frames: list[data.RobotFrame] = []
+    if cfg.data:
+        frames, val = data.load_splits(data.find_robot_frames, cfg)
+    elif cfg.val_data:
+        _, val = data.load_splits(data.find_robot_frames, replace(cfg, mode="eval"))  # training has no frames
+    else:
+        _, val_photos = data.find_robot_backgrounds(cfg.backgrounds)
+        val = data.simulated_frames(SIMULATED_VALIDATION, val_photos, is_grey)
+    if cfg.mode != "train":
+        data.check_same_rig(cfg.rig, known)
+        return None, val, {}
+
+    rig = data.choose_rig(cfg.rig, known, cfg.crop, has_labels=bool(cfg.data))
+    if cfg.backgrounds and (is_grey or not rig):
+        raise UserError("--backgrounds need --simulator=varied, which needs --rig when --data is given")
+    facts = data.robot_facts(frames, cfg.unit, rig)
+    photos, _ = data.find_robot_backgrounds(cfg.backgrounds)
+    shapes = cfg.shapes if cfg.data else min(cfg.shapes, cfg.max_samples or cfg.shapes)
+    return data.RobotSet(framing(cfg, facts), frames, cfg.unit, shapes, photos, is_grey), val, facts
+
+
+def make_sample(train_set: Any, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict:
+    sample = data.robot_sample(train_set, rng)
+    if cfg.jitter:
+        sample["jitter"] = rng.uniform(-cfg.jitter, cfg.jitter, 4).astype(np.float32)
+    return sample
+
+
+def total(terms: Iterable[Tensor]) -> Tensor:
+    return torch.stack([term.double() for term in terms]).sum()
+
+
+class Objective(nn.Module):
+    """A batch to its named loss terms. Every pass of a step is inside this one forward, as DDP needs."""
+
+    def __init__(self, model: nn.Module, cfg: Config) -> None:
+        super().__init__()
+        if not isinstance(model, models.ShapeModel):  # which holds the mean curve for evaluation
+            raise UserError(
+                f"build_model must give a ShapeModel; return your {type(model).__name__} from build_network"
+            )
+        self.model = model
+        self.cfg = cfg
+
+    def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        reading = self.model.read(data.robot_images(batch, has_labels=bool(self.cfg.data)))
+        misses = [curve - batch["curve"] for curve in reading.curves]  # each [B, 51, 3], metres
+        rig = self.model.rig
+        if rig:
+            has_robot = batch["simulated"] | batch["labelled"]
+            misses = [miss * has_robot[:, None, None] for miss in misses]
+
+        # The paper's terms, on the last curve.
+        terms = curve_terms(misses[-1], self.cfg.loss)
+        if reading.votes and self.cfg.vote_weight:  # 0 in the published recipes
+            terms["votes"] = self.cfg.vote_weight * reading.votes.strays.mean()
+
+        # Ours: the same on each earlier curve, and what only the simulator can teach, as it knows each pixel.
+        for number, miss in enumerate(misses[:-1], 1):
+            terms[f"before_strip_{number}"] = total(curve_terms(miss, self.cfg.loss).values())
+        if reading.strips:
+            coverage = batch["geometry"][:, :1] / 255  # [B, 1, H, W]
+            bands = [band_loss(coverage, batch["simulated"], strip) for strip in reading.strips]
+            verdicts = [on_robot_loss(coverage, batch["labelled"], rig, strip) for strip in reading.strips]
+            terms["band"] = total(bands)
+            terms["on_robot"] = total(verdicts)
+        return {"loss": total(terms.values()), **terms}
+
+
+def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
+    others = []
+    matrices = []
+    for name, parameter in model.named_parameters():
+        is_hidden_matrix = name.startswith("readers.") and parameter.ndim > 1 and ".last." not in name
+        if parameter.requires_grad and is_hidden_matrix:
+            matrices.append(parameter)
+        elif parameter.requires_grad:
+            others.append(parameter)
+    if not matrices:
+        return torch.optim.AdamW(others, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
+    # With Muon, the strips' faint cues for depth are learnt about as soon as the strong ones.
+    groups: list[dict] = [{"params": others}, {"params": matrices, "muon": True, "like_adamw": True}]
+    return models.Muon(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
+
+
+def schedule(step: int, cfg: Config, history: list[dict]) -> dict:
+    """The optimiser's settings at a step. `history` holds the evaluations so far."""
+    if cfg.schedule == "one_cycle":
+        return one_cycle(step, cfg.max_steps, cfg.lr, cfg.betas[1])
+    decay = (1 + math.cos(math.pi * step / cfg.max_steps)) / 2
+    warmup = min((step + 1) / (cfg.warmup_steps + 1), 1)
+    return {"lr": cfg.lr * decay * warmup}
 
 
 # ---- Evaluate
 
 
 def read_item(frame: data.RobotFrame | data.SimulatedFrame, cfg: Config, facts: dict) -> tuple:
-    """A validation item's curve, and its view or else the scene to paint it from."""
-    rig = data.rig_from_facts(facts)
-    size = view_size(cfg, rig)
+    """A validation item's view, uint8 [size, size, 3], and its curve."""
     if isinstance(frame, data.SimulatedFrame):
-        scene = data.read_simulated_frame(frame, rig or data.MOSS_RIG, size, cfg.simulator == "grey")
-        return scene["curve"], scene
-    truth = data.read_label(frame, cfg.unit)
-    if rig and isinstance(frame.image, Path):
-        return truth, data.read_rig_view(frame, cfg.crop, rig, size)
-    return truth, data.read_view(frame, cfg.crop, size, cfg.model == "mossnet")
+        return data.render_robot_frame(frame, framing(cfg, facts))
+    return data.read_robot_frame(frame, framing(cfg, facts), cfg.unit)
 
 
-def score(
-    model: models.ShapeModel,
-    frame: data.RobotFrame | data.SimulatedFrame,
-    index: int,
-    cfg: Config,
-    device: torch.device,
-    loaded: tuple | None = None,
-) -> tuple[dict[str, float], list[np.ndarray]]:
+def errors_mm(curve: np.ndarray, truth: np.ndarray) -> dict[str, float]:
+    """The paper's mean errors of the robot's shape (MERS) and of its tip (MERT), and its largest error."""
+    distances = 1000 * np.linalg.norm(curve - truth, axis=1)[KEY_POINTS]  # [10]
+    return {
+        "mers_mm": float(distances.mean()),
+        "mert_mm": float(distances[-1]),
+        "max_mm": float(distances.max()),
+    }
+
+
+def score(model: models.ShapeModel, frame: Any, index: int, cfg: Config, device: torch.device, loaded: tuple) -> tuple:
     """The scores of one validation item, and its row of the preview."""
-    truth, view = loaded or read_item(frame, cfg, model.facts)
-    if isinstance(view, dict):
-        view = models.paint_scene(view, device)
+    view, truth = loaded
     reading = model.read(models.to_tensor(view, device))
     curves = [curve[0].cpu().numpy() for curve in reading.curves]
     curve = curves[-1]
     ok = model.is_ok(reading)
     if cfg.mode == "eval" and cfg.output:
-        data.write_json(Path(cfg.output, f"{frame.name}.json"), {"points_mm": (1000 * curve).tolist(), "ok": ok})
+        data.write_json(Path(cfg.output, f"{frame.name}.json"), {"points_mm": 1000 * curve, "ok": ok})
 
-    distances = np.linalg.norm(curve - truth, axis=1)  # [51], metres
-    row = data.errors_mm(curve, truth)
-    row["max_mm"] = float(1000 * distances[data.KEY_POINTS[1]].max())
+    row = errors_mm(curve, truth)
     row["ok_share"] = float(ok)
-    row["val_loss"] = float(LOSS_SCALE * distances.mean())
+    row["val_loss"] = float(LOSS_SCALE * np.linalg.norm(curve - truth, axis=1).mean())
     if model.readers:
-        row["first_mers_mm"] = data.errors_mm(curves[0], truth)["mers_mm"]  # before the strips
-    for key, value in data.errors_mm(model.mean_curve.cpu().numpy(), truth).items():
-        row[f"baseline_{key}"] = value
+        row["first_mers_mm"] = errors_mm(curves[0], truth)["mers_mm"]  # before the strips
+    baseline = errors_mm(model.mean_curve.cpu().numpy(), truth)
+    row["baseline_mers_mm"] = baseline["mers_mm"]
+    row["baseline_mert_mm"] = baseline["mert_mm"]
 
     if model.rig:
-        view = data.draw_on_photo(view, (0, 0, len(view), len(view)), model.rig, curve, "red")
-    vote_maps = [models.to_image(plane) for plane in reading.votes[:2]]  # weight and arc length
-    return row, [view, *vote_maps, data.plot_curves([curve, truth], 160)]
+        view = data.draw_robot(view, (0, 0, len(view), len(view)), model.rig, curve, "red")
+    vote_maps = [reading.votes.weight, reading.votes.s] if reading.votes else []
+    return row, [view, *map(models.to_image, vote_maps), data.plot_curves([curve, truth], 160)]
 
 
 def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
@@ -469,24 +379,22 @@ def sense_shape(
     """A frame, uint8 RGB [H, W, 3], to 51 points in millimetres from base to tip, and whether to trust them."""
     if image.dtype != np.uint8 or image.shape[2:] != (3,):
         raise UserError(f"{name} must be uint8 RGB [H, W, 3], not {image.dtype} {list(image.shape)}")
-    size = view_size(cfg, model.rig)
-    box = data.view_box(image, name, cfg.crop, model.facts["is_moss"], model.rig)
+    view, box = data.robot_view(image, name, framing(cfg, model.facts))
     if model.rig and box is None:
-        width, height = model.rig.image_size
-        data.warn_of_kind(Path(name), f"not ok: it has the proportions of neither {width}x{height} nor the rig's crop")
-    if model.rig:
-        view = data.resize(image, size, size, box)
-    else:
-        view = data.robot_view(image, name, cfg.crop, model.facts["is_moss"], size, cfg.model == "mossnet")
+        data.warn_once(f"not ok: {data.rig_misfit(model.rig, image)}")
     reading = model.read(models.to_tensor(view, model.mean_curve.device))
     points_mm = 1000 * reading.curves[-1][0].cpu().numpy()
     return points_mm, box is not None and model.is_ok(reading)
 
 
 def predict(model: models.ShapeModel, cfg: Config, facts: dict, device: torch.device) -> None:
-    from predict.shape import sense_files
+    from predict.shape import draw_straight_robots, sense_files
 
-    sense_files(functools.partial(sense_shape, model, cfg), model, cfg)
+    if cfg.straight:
+        draw_straight_robots(cfg.rig, model.rig, cfg.input, cfg.output)
+    else:
+        data.check_same_rig(cfg.rig, facts)
+        sense_files(functools.partial(sense_shape, model, cfg), framing(cfg, facts), cfg.input, cfg.output)
 
 
 # ---- Train: from here on, all the scripts are the same

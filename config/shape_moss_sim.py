@@ -1,8 +1,8 @@
 # The published network and recipe (Shentu et al., 2024) for MoSS-Sim: 150 epochs of 30,000 frames.
-model = "voting"
+data = "MoSS-Sim"  # or give --data
+model = "mossnet"
+passes = 0  # no strips, even with --rig
 width = 64
-decoders = 3
-patch = 1
 vote_stride = 1
 degree = 4
 size = 128

@@ -3,10 +3,7 @@
 model = "mossnet"
 simulator = "grey"
 passes = 0
-teach = 0
 width = 8
-decoders = 3
-patch = 1
 vote_stride = 2
 degree = 4
 size = 48

@@ -6,16 +6,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from toolbox.rig import (
-    CURVE_POINTS,
-    MOSS_CENTRE,
-    MOSS_CROP,
-    MOSS_FOCAL,
-    MOSS_LENGTH,
-    MOSS_RADIUS,
-    MOSS_ROTATION,
-    MOSS_SHIFT,
+CURVE_POINTS = 51
+# The camera of the MoSS data sets. It sees a point p of the base's frame at MOSS_ROTATION @ p + MOSS_SHIFT.
+MOSS_CROP = (397, 68, 909, 580)  # the published crop: left, top, right, bottom
+MOSS_ROTATION = np.array(
+    [
+        [-0.050404, 0.223569, -0.973384],
+        [0.949343, 0.313411, 0.022826],
+        [0.310173, -0.922925, -0.228041],
+    ]
 )
+MOSS_SHIFT = np.array([0.156329, -0.042987, 0.598890])  # metres
+MOSS_FOCAL = 885.82  # pixels
+MOSS_CENTRE = np.array([635.25, 356.62])  # the principal point: x, y
+MOSS_LENGTH = 0.25  # of the robot, in metres
+MOSS_RADIUS = 0.01
 
 
 def robot_curve(bends: Sequence[float], directions: Sequence[float], points: int = CURVE_POINTS) -> np.ndarray:

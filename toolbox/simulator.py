@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,38 +12,12 @@ from torch import Tensor
 
 from toolbox.cache import stored
 from toolbox.images import cover, read_image, resize
-from toolbox.rig import (
-    CURVE_POINTS,
-    CURVE_STEPS,
-    MEAN_OF,
-    Rig,
-    bend_robot,
-    project_to_view,
-    rotation_matrices,
-    straight_robot,
-)
-from toolbox.tensors import full_precision, resize_maps, to_image
+from toolbox.rig import CURVE_POINTS, CURVE_STEPS, Rig, bend_robot, project_to_view, rotation_matrices, straight_robot
+from toolbox.tensors import full_precision, resize_maps
 
 S_RANGE = (-0.25, 1.25)  # the arc lengths that a byte holds: mount and cap reach beyond 0..1
 GRAIN_DEVIATION = 32
 SPLAT_SPACING = 0.6  # pixels between samples of the surface, where it is nearest
-PHOTO_SHARE = 0.7  # of the backgrounds, when there are photos
-SHAPES_A_BACKDROP = 8  # so many shapes are rendered for each generated background
-
-
-def simulated_curve(rig: Rig, seed: int) -> np.ndarray:
-    """[CURVE_POINTS, 3]: the label of what `render_shape` draws from this seed."""
-    return bend_robot(rig, np.random.default_rng(seed))[0][::2]
-
-
-def facts_of_rig(rig: Rig) -> dict:
-    """What a model keeps of the rig that it is trained for."""
-    return {
-        "mean_curve": np.mean([simulated_curve(rig, seed) for seed in range(MEAN_OF)], 0).tolist(),
-        "lengths": [rig.length, rig.length],
-        "is_moss": False,  # the rig has its own crop
-        "rig": rig._asdict(),
-    }
 
 
 def miscalibrate(rig: Rig, rng: np.random.Generator) -> Rig:
@@ -237,14 +210,6 @@ def read_backdrop(source: Path | int, rig: Rig, size: int) -> np.ndarray:
     return np.ascontiguousarray(np.moveaxis(image, 2, 0))
 
 
-def random_backdrop(rig: Rig, shapes: int, photos: list[Path], size: int, rng: np.random.Generator) -> np.ndarray:
-    """One of the photos, or of the clutter that goes with so many shapes."""
-    source: Path | int = int(rng.integers(math.ceil(shapes / SHAPES_A_BACKDROP)))
-    if photos and rng.random() < PHOTO_SHARE:
-        source = photos[rng.integers(len(photos))]
-    return read_backdrop(source, rig, size)
-
-
 @functools.cache
 def grain(size: int) -> np.ndarray:
     """int8 [2 * size, 2 * size] of Gaussian noise. Cutting from it is much faster than drawing it anew."""
@@ -254,32 +219,31 @@ def grain(size: int) -> np.ndarray:
 
 def random_window(planes: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
     top, left = rng.integers(planes.shape[-1] - size + 1, size=2)
-    return planes[..., top : top + size, left : left + size]
+    return planes[..., top : top + size, left : left + size].copy()
 
 
 def simulated_scene(
-    rig: Rig, shape: int | None, backdrop: np.ndarray, size: int, rng: np.random.Generator
+    rig: Rig, shape: int | None, backdrop: np.ndarray | None, size: int, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
-    """What painting needs. With no shape, the rig is empty."""
+    """What painting needs. With no shape, the rig is empty.
+
+    With no backdrop the look is always the same, much as MoSS-Sim's: a grey tube, lit from the camera, before a wall.
+    """
     curve = straight_robot(rig)
     geometry = np.zeros((5, size * size), np.uint8)
     if shape is not None:
         curve, pixels, values = render_shape(rig, shape, size)
         geometry[:, pixels] = values
-    return {
+    wall = np.broadcast_to(np.uint8(255), (3, size, size))
+    scene = {
         "curve": curve,
         "geometry": geometry.reshape(5, size, size),
-        "background": random_window(backdrop, size, rng).copy(),
-        "grain": random_window(grain(size), size, rng).copy(),
+        "background": random_window(wall if backdrop is None else backdrop, size, rng),
+        "grain": random_window(grain(size), size, rng),
         "dice": rng.random(64, np.float32),  # they choose the look
     }
-
-
-def grey_scene(rig: Rig, shape: int | None, size: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """Always the same look, much as MoSS-Sim's: a grey tube, lit from the camera, before a pale wall."""
-    wall = np.full((3, size, size), 255, np.uint8)
-    scene = simulated_scene(rig, shape, wall, size, rng)
-    scene["dice"][:] = 0.5
+    if backdrop is None:
+        scene["dice"][:] = 0.5
     return scene
 
 
@@ -306,22 +270,6 @@ class Dice:
         grey = self.uniform(0.03, 1)
         tint = self.uniform(-0.6, 0.6, 3) * self.uniform(0, 1) ** 3
         return (grey + tint).clamp(0, 1)
-
-
-def unpack_geometry(geometry: Tensor) -> tuple[Tensor, Tensor]:
-    """The coverage in 0..1 and the arc length, each [B, 1, H, W], from the bytes of `render_shape`."""
-    first, last = S_RANGE
-    coverage = geometry[:, :1] / 255
-    s = geometry[:, 4:] * ((last - first) / 255) + first
-    return coverage, s
-
-
-def robot_in_cells(geometry: Tensor, cell: int) -> tuple[Tensor, Tensor]:
-    """The same for cells of this side, without the mount and the cap."""
-    coverage, s = unpack_geometry(geometry)
-    coverage = coverage * ((s >= 0) & (s <= 1))
-    mask = F.avg_pool2d(coverage, cell)
-    return mask, F.avg_pool2d(coverage * s, cell) / (mask + 1e-6)
 
 
 def paint_background(photo: Tensor, coverage: Tensor, dice: Dice) -> Tensor:
@@ -357,8 +305,10 @@ def paint_pattern(s: Tensor, dice: Dice) -> Tensor:
     return torch.maximum(rings, on_ends.float())
 
 
-def paint_robot(geometry: Tensor, s: Tensor, photo: Tensor, dice: Dice) -> Tensor:
+def paint_robot(geometry: Tensor, photo: Tensor, dice: Dice) -> Tensor:
     """The tube's colour at every pixel, covered or not: patterned, lit, stained and glossy."""
+    first, last = S_RANGE
+    s = geometry[:, 4:] * ((last - first) / 255) + first
     pattern = paint_pattern(s, dice)
     sideways = dice.uniform(-1, 1, 2) * dice.sometimes(0.8, 2)  # the light is near the camera, or far to one side
     ahead = torch.ones_like(sideways[:, :1])
@@ -381,9 +331,9 @@ def paint_robot(geometry: Tensor, s: Tensor, photo: Tensor, dice: Dice) -> Tenso
 def paint_scenes(geometry: Tensor, photo: Tensor, grain: Tensor, numbers: Tensor) -> Tensor:
     """Scenes of `simulated_scene` to images [B, 3, H, W], each with a look of its own."""
     dice = Dice(numbers)
-    coverage, s = unpack_geometry(geometry)
+    coverage = geometry[:, :1] / 255
     image = paint_background(photo, coverage, dice)
-    image.lerp_(paint_robot(geometry, s, photo, dice), coverage)
+    image.lerp_(paint_robot(geometry, photo, dice), coverage)
 
     blur = dice.sometimes(0.4, 0.2)  # the share that each of four neighbours gets
     neighbours = image[..., :-2, 1:-1] + image[..., 2:, 1:-1]
@@ -393,23 +343,3 @@ def paint_scenes(geometry: Tensor, photo: Tensor, grain: Tensor, numbers: Tensor
     inner.mul_(1 - 4 * blur).add_(neighbours.mul_(blur))
     noise = grain[:, None] * (dice.sometimes(0.7, 0.025) / GRAIN_DEVIATION)
     return image.add_(noise).clamp_(0, 1)
-
-
-def paint_scene(scene: dict[str, np.ndarray], device: torch.device) -> np.ndarray:
-    """One scene to uint8 [H, W, 3], as a camera would deliver it."""
-    parts = [torch.tensor(scene[key][None], device=device) for key in ("geometry", "background", "grain", "dice")]
-    return to_image(paint_scenes(*parts))
-
-
-@torch.no_grad()
-def with_and_without_robot(
-    judge: Callable[[Tensor], Tensor], batches: Iterable[dict[str, Tensor]], device: torch.device
-) -> tuple[list[float], list[float]]:
-    """A judge's number for each scene that has a robot, and for every scene painted with none."""
-    shown = []
-    hidden = []
-    for batch in batches:
-        geometry, *look = (batch[key].to(device) for key in ("geometry", "background", "grain", "dice"))
-        shown += judge(paint_scenes(geometry, *look)).cpu()[batch["simulated"]].tolist()
-        hidden += judge(paint_scenes(torch.zeros_like(geometry), *look)).tolist()
-    return shown, hidden
