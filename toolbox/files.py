@@ -4,10 +4,10 @@ import collections
 import contextlib
 import hashlib
 import json
-import math
 import os
 import re
 import unicodedata
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,7 +18,6 @@ from configurator import UserError, read_text
 from toolbox.messages import counted, some, warn_on_rank_0
 
 T = TypeVar("T")
-
 
 TIFF_SUFFIXES = {".tif", ".tiff"}
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".avif", ".gif", ".ppm", ".pgm"} | TIFF_SUFFIXES
@@ -37,12 +36,10 @@ class BadFile(UserError):
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A temporary name to write to. `path` appears whole and synced, or stays as it was."""
+def replacing(path: Path, writer: str = "") -> Iterator[Path]:
+    """A temporary name to write to, random without a `writer`. `path` appears whole and synced, or stays as it was."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    name = os.fsencode(path.name)
-    short = path.name if len(name) < 200 else hashlib.sha256(name).hexdigest() + path.suffix  # a name holds 255 bytes
-    partial = path.with_name(f".partial-{short}")  # the suffix stays, as it tells writers the format
+    partial = path.with_name(f".partial-{writer or uuid.uuid4().hex}{path.suffix}")  # the suffix tells the format
     try:
         yield partial
         with partial.open("rb+") as file:
@@ -55,12 +52,14 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    with replacing(path) as partial:
+    """For a locked folder, as a run's is. Its one writer keeps one temporary name, so killed saves do not pile up."""
+    with replacing(path, writer=path.stem) as partial:
         partial.write_bytes(content)
 
 
 def write_text(path: Path, text: str) -> None:
-    write_bytes(path, text.encode(errors="backslashreplace"))  # a file's name in it may be no UTF-8
+    with replacing(path) as partial:
+        partial.write_bytes(text.encode(errors="backslashreplace"))  # a file's name in it may be no UTF-8
 
 
 def plain(value: Any) -> Any:
@@ -72,21 +71,10 @@ def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def json_value(value: object) -> object:
-    """NumPy's values as Python's, and None for NaN and the infinities, which JSON lacks."""
-    if isinstance(value, (np.ndarray, np.generic)):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {key: json_value(part) for key, part in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [json_value(part) for part in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value
-
-
 def to_json(value: object, indent: int | None = None) -> str:
-    return json.dumps(json_value(value), indent=indent)
+    """With null for NaN and the infinities, which JSON lacks."""
+    finite = json.loads(json.dumps(plain(value)), parse_constant=lambda name: None)
+    return json.dumps(finite, indent=indent)
 
 
 def write_json(path: Path, value: object) -> None:

@@ -16,23 +16,19 @@ import numpy as np
 from toolbox.files import TIFF_SUFFIXES, UNREAD_ADVICE, UNREAD_SUFFIXES, BadFile, replacing
 from toolbox.messages import warn_of_kind
 
-if TYPE_CHECKING:  # at run time, these are imported only when needed
-    from PIL import Image, ImageFile
-    from tifffile import TiffFile
+if TYPE_CHECKING:  # at run time, it is imported only when needed
+    from PIL import ImageFile
 
 MAX_PIXELS = 120_000_000
-
+ORIENTATION = 274  # the number of this tag, in EXIF and in TIFF
 LABELS_BELOW = 16  # a mask whose values all lie below this holds labels, such as 0/1/2
-OUTLIER_SHARE = 1e-4  # of a deep image's pixels, at most this many at each end may be taken for hot or dead ones
 SATURATED = 65535  # this value, and any up to the next, may mark a pixel that holds no measurement
 NO_DATA = -9999
-LUMA_WEIGHTS = (0.3, 0.59, 0.11)  # how bright red, green and blue look
-TIFF_INVERTED = 0  # values of a TIFF's PhotometricInterpretation
-TIFF_GREY = 1
-TIFF_RGB = 2
-TIFF_DECODED = (1, 8, 32946)  # no compression and deflate; for LZW or JPEG, tifffile needs the imagecodecs package
 
 Levels = tuple[tuple[float, float], ...]  # the values that become 0 and 255: one pair for all channels, or one each
+
+
+# ---- Decoding
 
 
 class Planes(NamedTuple):
@@ -43,6 +39,7 @@ class Planes(NamedTuple):
     alpha: np.ndarray | None = None  # [H, W], of any type
     indices: np.ndarray | None = None  # [H, W], where the pixels come from a palette
     profile: bytes | None = None  # ICC
+    is_negative: bool = False  # 0 is shown as white
 
 
 @contextlib.contextmanager
@@ -78,68 +75,6 @@ def open_header(path: Path) -> Iterator[ImageFile.ImageFile]:
         yield image
 
 
-def decode_upright(image: Image.Image) -> Image.Image:
-    from PIL import ImageOps
-
-    image.load()
-    ImageOps.exif_transpose(image, in_place=True)
-    return image
-
-
-def raw_mode(image: ImageFile.ImageFile) -> str:
-    """Pillow's name for how an undecoded image's pixels are stored, such as "RGB;16B"."""
-    arguments = image.tile[0].args if image.tile else None
-    return str(arguments[0] if isinstance(arguments, tuple) else arguments)
-
-
-def is_deep_colour(header: ImageFile.ImageFile) -> bool:
-    return raw_mode(header).startswith(("RGB;16", "RGBA;16"))
-
-
-def read_low_bytes(path: Path) -> np.ndarray:
-    """Of 16-bit colour, Pillow keeps the high bytes. Told the opposite byte order, it gives the low ones."""
-    with open_header(path) as image:
-        mode = raw_mode(image)
-        swapped = mode[:-1] + ("L" if mode.endswith("B") else "B")
-        for i, tile in enumerate(image.tile):
-            arguments = (swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped
-            image.tile[i] = tile._replace(args=arguments)
-        return np.asarray(decode_upright(image))[..., :3]
-
-
-def read_with_pillow(path: Path) -> Planes:
-    with open_header(path) as header:
-        if header.format in ("GIF", "PNG", "WEBP", "AVIF") and getattr(header, "is_animated", False):
-            raise BadFile(f"{path}: is an animation of {getattr(header, 'n_frames', 0)} frames, not one picture")
-        has_low_bytes = header.format in ("PNG", "TIFF") and is_deep_colour(header)
-        image = decode_upright(header)
-        alpha = np.array(image.convert("RGBA").getchannel("A")) if image.has_transparency_data else None
-        indices = np.array(image) if image.mode == "P" else None
-        image.info.pop("transparency", None)  # or Pillow warns that RGB cannot hold it
-        is_grey = image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I")
-        if is_grey:
-            pixels = np.atleast_3d(np.array(image))[..., :1]
-        else:
-            pixels = np.array(image if image.mode == "RGB" else image.convert("RGB"))
-    if has_low_bytes:
-        pixels = pixels.astype(np.uint16) * 256 + read_low_bytes(path)
-    return Planes(pixels, not is_grey, alpha, indices, image.info.get("icc_profile"))
-
-
-def check_one_picture(path: Path, tiff: TiffFile) -> None:
-    """Refuse a stack in depth or time. Channels are part of one picture, and smaller pages are its previews."""
-    first = tiff.series[0]
-    check_pixel_limit(first.keyframe.imagewidth, first.keyframe.imagelength)
-    per_series = math.prod(size for axis, size in zip(first.axes, first.shape) if axis not in "YXCS")
-    pages = per_series * sum(series.shape == first.shape for series in tiff.series)
-    if pages > 1:
-        raise BadFile(
-            f"{path}: is a stack of {pages} pages, not one picture; save them apart, or mark them as channels"
-        )
-    if len(tiff.series) > 1:
-        warn_of_kind(path, "holds further pictures of other sizes; only the first is read")
-
-
 def mirrored(image: np.ndarray, transpose: bool, flip_x: bool, flip_y: bool) -> np.ndarray:
     """Any of the eight ways to turn and flip an image. The transposition comes first."""
     if transpose:
@@ -151,36 +86,82 @@ def mirrored(image: np.ndarray, transpose: bool, flip_x: bool, flip_y: bool) -> 
     return np.ascontiguousarray(image)
 
 
+def turned(image: np.ndarray, orientation: int) -> np.ndarray:
+    return mirrored(image, orientation >= 5, flip_x=orientation in (2, 3, 6, 7), flip_y=orientation in (3, 4, 7, 8))
+
+
+def is_deep_colour(header: ImageFile.ImageFile) -> bool:
+    """Whether it has 16 bits a colour, of which Pillow keeps the upper 8. Its tiles name a raw mode such as RGB;16B."""
+    return any(mode in str(header.tile[:1]) for mode in ("RGB;16", "RGBA;16"))
+
+
+def read_with_pillow(path: Path) -> Planes:
+    from PIL import ImageOps
+
+    with open_header(path) as image:
+        if image.format in ("GIF", "PNG", "WEBP", "AVIF") and getattr(image, "is_animated", False):
+            raise BadFile(f"{path}: is an animation of {getattr(image, 'n_frames', 0)} frames, not one picture")
+        loses_bits = is_deep_colour(image)
+        orientation = image.getexif().get(ORIENTATION, 1)
+        ImageOps.exif_transpose(image, in_place=True)
+        alpha = np.array(image.convert("RGBA").getchannel("A")) if image.has_transparency_data else None
+        indices = np.array(image) if image.mode == "P" else None
+        is_grey = image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I")
+        if is_grey:
+            pixels = np.atleast_3d(np.array(image))[..., :1]
+        else:
+            pixels = np.array(image if image.mode == "RGB" else image.convert("RGB"))
+        if loses_bits:
+            pixels = pixels * np.uint16(257)
+        if loses_bits and np.ptp(range_in_use(pixels)) < 65535 / 4:  # it may be stretched, which needs the lower bits
+            import av
+
+            with open(path, "rb") as file, av.open(file) as container:
+                frame = next(container.decode(video=0))
+                pixels = turned(frame.to_ndarray(format="rgb48le", threads=1), orientation)
+    return Planes(pixels, not is_grey, alpha, indices, image.info.get("icc_profile"))
+
+
 def read_tiff(path: Path) -> Planes:
-    """Instruments' pixel types and channels through tifffile; photos and LZW or JPEG compression through Pillow."""
+    """Through tifffile. Pillow is left the photos, and the encodings for which tifffile needs another package."""
     import tifffile
 
     with reading_image(path), tifffile.TiffFile(path) as tiff:
-        check_one_picture(path, tiff)
         series = tiff.series[0]
         page = series.keyframe
-        if page.photometric == TIFF_INVERTED and page.bitspersample > 8:
-            warn_of_kind(path, "is marked to be shown as a negative, and is read with its values as stored")
-        is_colour = page.photometric == TIFF_RGB
-        is_scientific = page.photometric == TIFF_GREY or (is_colour and page.dtype != np.uint8)
-        is_decoded = page.compression in TIFF_DECODED and page.predictor <= 2 and page.bitspersample % 8 == 0
-        if "C" not in series.axes and not (is_scientific and is_decoded):
+        check_pixel_limit(page.imagewidth, page.imagelength)
+        pages = math.prod(size for axis, size in zip(series.axes, series.shape) if axis not in "YXCS")
+        pages *= sum(other.shape == series.shape for other in tiff.series)  # smaller ones are previews
+        if pages > 1:
+            raise BadFile(f"{path}: is a stack of {pages} pages; save them apart, or mark them as channels")
+
+        bits = page.bitspersample
+        is_rgb = page.photometric == tifffile.PHOTOMETRIC.RGB
+        is_negative = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and bits >= 8
+        is_measured = page.photometric == tifffile.PHOTOMETRIC.MINISBLACK or is_negative or (is_rgb and bits > 8)
+        is_decoded = page.compression in tifffile.TIFF.DECOMPRESSORS and page.predictor <= 2 and bits % 8 == 0
+        is_boolean = bits == 1 and tiff.is_shaped  # NumPy's, which Pillow would invert
+        is_swapped = tiff.byteorder == ">" and series.dtype.kind in "if"  # by Pillow, if it is compressed
+        pillow_errs = "C" in series.axes or (is_negative and bits > 8) or is_boolean or is_swapped
+        if not pillow_errs and not (is_measured and is_decoded):
             return read_with_pillow(path)
+
         if series.size > 4 * MAX_PIXELS:
             raise ValueError(f"its channels together are over the limit of {4 * MAX_PIXELS // 10**6} million values")
         pixels = np.moveaxis(series.asarray(), [series.axes.index("Y"), series.axes.index("X")], [0, 1])
         pixels = pixels.reshape(*pixels.shape[:2], -1)  # [H, W, channels]
-        turn = page.tags.valueof("Orientation", 1)
-        pixels = mirrored(pixels, transpose=turn >= 5, flip_x=turn in (2, 3, 6, 7), flip_y=turn in (3, 4, 7, 8))
-        profile = page.tags.valueof("InterColorProfile")
-        if page.extrasamples in ((1,), (2,)):  # the last sample is marked as alpha
-            return Planes(pixels[..., :-1], is_colour, alpha=pixels[..., -1], profile=profile)
-        return Planes(pixels, is_colour, profile=profile)
+        pixels = turned(pixels, page.tags.valueof(ORIENTATION, 1))
+        planes = Planes(pixels, is_rgb and pixels.shape[2] == 3, profile=page.iccprofile, is_negative=is_negative)
+        if page.extrasamples not in ((1,), (2,)):
+            return planes
 
-
-def looks_like_alpha(plane: np.ndarray) -> bool:
-    """Whether most of what it shows at all is fully shown."""
-    return bool(2 * np.count_nonzero(plane == plane.max()) >= np.count_nonzero(plane))
+    # Writers mark the last of two or four channels as alpha, whatever it holds. Real alpha is mostly 0 or full.
+    alpha = pixels[..., -1]
+    if 2 * np.count_nonzero(alpha == alpha.max()) < np.count_nonzero(alpha):
+        if not is_rgb:
+            return planes
+        warn_of_kind(path, "the last of its 4 channels is taken for alpha, which no network sees")
+    return planes._replace(pixels=pixels[..., :-1], is_colour=is_rgb, alpha=alpha)
 
 
 def is_tiff(path: Path) -> bool:
@@ -194,64 +175,66 @@ def read_planes(path: Path) -> Planes:
     return read_tiff(path) if is_tiff(path) else read_with_pillow(path)
 
 
-def read_channels(path: Path) -> Planes:
-    """As `read_planes`, with what a TIFF calls alpha as one more channel, unless it looks like alpha.
-
-    Writers mark the last of two or four channels as alpha, whatever it holds.
-    """
-    planes = read_planes(path)
-    if planes.alpha is None or not is_tiff(path) or looks_like_alpha(planes.alpha):
-        return planes
-    if planes.is_colour:
-        warn_of_kind(path, "the last of its 4 channels is taken for alpha, which no network sees")
-        return planes
-    return Planes(np.dstack([planes.pixels, planes.alpha]), is_colour=False)
+read_channels = read_planes
 
 
-def range_in_use(values: np.ndarray) -> tuple[float, float]:
-    """The lowest and the highest value, but for a few that lie far from all others."""
-    values = values[np.isfinite(values)]
-    if not values.size:
+# ---- From deep values to 8 bits
+
+
+def blocks_of(plane: np.ndarray, side: int) -> np.ndarray:
+    """[H / side, side, W / side, side]; a rest at the edges is filled by reflection."""
+    padding = [(0, -length % side) for length in plane.shape]
+    plane = np.pad(plane, padding, "symmetric")
+    return plane.reshape(len(plane) // side, side, -1, side)
+
+
+def typical_peak(plane: np.ndarray) -> float:
+    """The median peak of the 32-pixel blocks in which something stands out from the noise; infinite with none."""
+    noise = np.abs(np.diff(plane[::4], prepend=plane[::4, :1])).mean()  # about one deviation
+    binned = blocks_of(plane, 4).mean((1, 3))  # which divides white noise by 4
+    blocks = blocks_of(binned, 8)
+    peaks = blocks.max((1, 3))
+    has_signal = peaks - blocks.min((1, 3)) > 10 * noise / 4  # noise alone spans about 5 deviations in a block
+    return float(np.median(peaks[has_signal])) if has_signal.any() else math.inf
+
+
+def range_in_use(pixels: np.ndarray) -> tuple[float, float]:
+    """The lowest and the highest of [H, W, channels], but for hot and dead pixels and specks of debris."""
+    is_measured = np.isfinite(pixels) & (pixels != SATURATED) & (pixels > NO_DATA)  # however many are not
+    if not is_measured.any():
         return 0.0, 0.0
-    measured = values[(values != SATURATED) & (values > NO_DATA)]  # however many of these there are
-    measured = measured if measured.size else values
-    low, high = np.quantile(measured, [OUTLIER_SHARE, 1 - OUTLIER_SHARE], method="nearest").astype(float)
-    span = high - low
-    if span > 0:
-        values = values[(values >= low - span) & (values <= high + span)]
-    return float(values.min()), float(values.max())
+    low, common, rare = np.quantile(pixels[is_measured], [1e-4, 0.98, 1 - 1e-4], method="nearest").astype(float)
+    plane = np.where(is_measured, pixels.astype(np.float32), np.float32(low)).max(2).clip(low, rare)
+    # The content reaches twice as high as the typical object. An outlier lies as far beyond it again.
+    high = np.clip(low + 2 * (typical_peak(plane) - low), common, rare)
+    margin = high - low or math.inf
+    kept = pixels[(pixels > low - margin) & (pixels < high + margin)]
+    return float(kept.min()), float(kept.max())
 
 
-def ranges_in_use(planes: Planes) -> np.ndarray:
-    """[1 or channels, 2]. Colours share one range, which keeps their balance; an instrument's channels do not."""
-    groups = [planes.pixels] if planes.is_colour else np.moveaxis(planes.pixels, 2, 0)
-    return np.array([range_in_use(values) for values in groups])
-
-
-def whites_of(dtype: np.dtype) -> tuple[int, ...]:
-    """The values that customarily stand for white in a deep image."""
-    return (1, 255, 65535) if dtype.kind == "f" else (65535,)
-
-
-def choose_levels(ranges: np.ndarray, dtype: np.dtype) -> Levels:
-    """The type's full range where the picture makes fair use of it, as a photo does; otherwise the range in use."""
+def choose_levels(pictures: Iterable[Planes]) -> Levels:
+    """The type's full range where the pictures make fair use of it, as a photo does; otherwise the range in use."""
+    ranges = []  # [pictures, 1 or channels, 2]
+    for planes in pictures:
+        # Colours share one range, which keeps their balance; an instrument's channels do not.
+        groups = np.dsplit(planes.pixels, 1 if planes.is_colour else planes.pixels.shape[2])
+        ranges.append([range_in_use(group) for group in groups])
     levels = []
-    for low, high in ranges.tolist():
-        white = next((white for white in whites_of(dtype) if high <= white), 65535)
+    for channel in zip(*ranges):
+        low = float(np.min(channel))
+        high = float(np.max(channel))
+        white = white_of(high, planes.pixels.dtype) if planes.pixels.dtype.kind == "f" else 65535
         is_fair_use = low >= 0 and white / 4 < high <= white and high - low > white / 8
         levels.append((0, white) if is_fair_use or low == high else (low, high))
     return tuple(levels)
 
 
 def is_deep(path: Path) -> bool:
-    """From its header, whether a file has more than 8 bits a channel."""
+    """Whether a file has more than 8 bits a channel. Only a TIFF is decoded for that."""
     if is_tiff(path):
-        import tifffile
-
-        with reading_image(path), tifffile.TiffFile(path) as tiff:
-            return tiff.series[0].dtype not in (np.uint8, bool)
+        return read_tiff(path).pixels.itemsize > 1
     with open_header(path) as header:
-        return header.mode.startswith(("I", "F")) or (header.format == "PNG" and is_deep_colour(header))
+        return header.mode.startswith(("I", "F")) or is_deep_colour(header)
 
 
 def levels_of(paths: Iterable[Path]) -> Levels | None:
@@ -259,67 +242,47 @@ def levels_of(paths: Iterable[Path]) -> Levels | None:
     paths = list(paths)
     if not paths or not is_deep(paths[0]):
         return None
-    ranges: list[np.ndarray] = []
-    for path in paths:
-        planes = read_channels(path)
-        if planes.pixels.dtype in (np.uint8, bool):
-            continue
-        dtype = planes.pixels.dtype
-        ranges.append(ranges_in_use(planes))
-        if len(ranges[-1]) != len(ranges[0]):
-            raise BadFile(f"{path} and {paths[0]} have different numbers of channels")
-    if not ranges:
-        return None
-    lows = np.min(ranges, axis=0)[:, 0]
-    highs = np.max(ranges, axis=0)[:, 1]
-    return choose_levels(np.stack([lows, highs], axis=1), dtype)
+    return choose_levels(planes for planes in map(read_planes, paths) if planes.pixels.itemsize > 1)
 
 
-def to_8_bits(path: Path, planes: Planes, levels: Levels | None) -> np.ndarray:
+def to_rgb(path: Path, planes: Planes, levels: Levels | None = None) -> np.ndarray:
+    """One channel as grey; two or three as red, green and blue. `path` is where they come from."""
     pixels = planes.pixels
-    if pixels.dtype == np.uint8:
-        return pixels
+    count = pixels.shape[2]
     if pixels.dtype == bool:
-        return hard_mask(pixels)
-    levels = levels or choose_levels(ranges_in_use(planes), pixels.dtype)
-    if all(low == 0 and high in whites_of(pixels.dtype) for low, high in levels):
-        warn_of_kind(path, f"{pixels.dtype.name} values are rounded to 8 bits")
-    else:
-        warn_of_kind(path, f"{pixels.dtype.name} values are stretched to 8 bits from the range in use")
-    low, high = np.array(levels, float).T  # [1 or channels] each
-    scaled = np.nan_to_num((pixels - low) * (255 / (high - low)), copy=False)
-    return scaled.clip(0, 255).round().astype(np.uint8)
-
-
-def channels_as_rgb(path: Path, channels: np.ndarray) -> np.ndarray:
-    """One channel as grey; two or three as red, green and blue. One that is flat shows nothing and does not count."""
-    count = channels.shape[2]
-    if count == 1:
-        return channels.repeat(3, axis=2)
-    used = np.flatnonzero(np.ptp(channels, axis=(0, 1)))
+        pixels = hard_mask(pixels)
+    elif pixels.dtype != np.uint8:
+        warn_of_kind(path, f"{pixels.dtype.name} values are scaled to 8 bits")
+        levels = levels or choose_levels([planes])
+        if len(levels) != (1 if planes.is_colour else count):
+            raise BadFile(f"{path}: has other channels than the pictures that it belongs with")
+        low, high = np.array(levels, float).T  # [1 or channels] each
+        scaled = np.nan_to_num((pixels - low) * (255 / (high - low)), copy=False)
+        pixels = scaled.clip(0, 255).round().astype(np.uint8)
+    if planes.is_negative:
+        pixels = 255 - pixels
+    if planes.is_colour:
+        return np.ascontiguousarray(pixels)
+    used = np.flatnonzero(np.ptp(pixels, axis=(0, 1)))  # a flat channel shows nothing and does not count
     if len(used) <= 1:
-        only = used[0] if len(used) else 0
-        warn_of_kind(path, f"of its {count} channels, number {only + 1} is read as grey; the rest are flat")
-        return channels[..., [only] * 3].copy()
+        return pixels.take([max(used, default=0)] * 3, axis=2)
     if count > 3:
         raise BadFile(f"{path}: has {count} channels, and at most 3 can be used; save those that matter")
-    warn_of_kind(path, f"its {count} channels are read as {'red and green' if count == 2 else 'red, green and blue'}")
-    return np.pad(channels, ((0, 0), (0, 0), (0, 3 - count)))
+    warn_of_kind(path, f"its {count} channels are read as colours, in the order red, green, blue")
+    return np.pad(pixels, ((0, 0), (0, 0), (0, 3 - count)))
 
 
 def read_image(path: Path, levels: Levels | None = None) -> np.ndarray:
     """uint8 RGB [H, W, 3]. A deep image is scaled by `levels` (see `levels_of`), or else by its own values."""
-    planes = read_channels(path)
-    pixels = to_8_bits(path, planes, levels)
-    if planes.is_colour and pixels.shape[2] == 3:
-        return np.ascontiguousarray(pixels)
-    return channels_as_rgb(path, pixels)
+    return to_rgb(path, read_planes(path), levels)
 
 
-def white_of(values: np.ndarray) -> int:
-    """The value that stands for fully on in a mask or an alpha plane."""
-    top = values.max()
-    if top <= 1 and values.dtype.kind == "f":
+# ---- Masks and labels
+
+
+def white_of(top: float, dtype: np.dtype) -> int:
+    """The value that customarily stands for white, or fully on, where the highest is `top`."""
+    if top <= 1 and dtype.kind == "f":
         return 1
     return 255 if top <= 255 else 65535
 
@@ -327,7 +290,8 @@ def white_of(values: np.ndarray) -> int:
 def soft_mask(values: np.ndarray) -> np.ndarray:
     if values.dtype == np.uint8:
         return values
-    return (values * np.float32(255 / white_of(values))).clip(0, 255).round().astype(np.uint8)
+    white = white_of(values.max(), values.dtype)
+    return (values * np.float32(255 / white)).clip(0, 255).round().astype(np.uint8)
 
 
 def hard_mask(inside: np.ndarray) -> np.ndarray:
@@ -335,31 +299,13 @@ def hard_mask(inside: np.ndarray) -> np.ndarray:
 
 
 def alpha_of(planes: Planes) -> np.ndarray | None:
-    if planes.alpha is None:
-        return None
-    alpha = soft_mask(planes.alpha)
-    return alpha if alpha.min() < 255 else None
+    alpha = None if planes.alpha is None else soft_mask(planes.alpha)
+    return alpha if alpha is not None and alpha.min() < 255 else None
 
 
 def read_alpha(path: Path) -> np.ndarray | None:
     """uint8 [H, W], or None if the picture is opaque."""
-    return alpha_of(read_channels(path))
-
-
-def mask_values(planes: Planes) -> np.ndarray:
-    """[H, W], higher on the foreground: alpha if it varies, else a palette's labels, else the brightest channel."""
-    if planes.alpha is not None and planes.alpha.min() < planes.alpha.max():
-        return planes.alpha
-    channels = list(np.moveaxis(planes.pixels, 2, 0))
-    brightest = functools.reduce(np.maximum, channels)  # many times faster than max(axis=2)
-    is_coloured = any((channel != brightest).any() for channel in channels)
-    if planes.indices is not None and (is_coloured or brightest.max() < 128):  # a palette of labels, not of greys
-        background = planes.indices.min() if planes.indices.min() < planes.indices.max() else 0
-        return hard_mask(planes.indices > background)
-    if is_coloured and planes.is_colour and brightest.min() == brightest.max():  # such as green on red
-        luma = planes.pixels[..., :3] @ LUMA_WEIGHTS
-        return luma if luma.min() < luma.max() else brightest
-    return np.nan_to_num(brightest) if brightest.dtype.kind == "f" else brightest
+    return alpha_of(read_planes(path))
 
 
 def as_mask(path: Path, values: np.ndarray) -> np.ndarray:
@@ -369,7 +315,7 @@ def as_mask(path: Path, values: np.ndarray) -> np.ndarray:
     is_top = values == top
     if low < top and (is_top | (values == low)).all():
         return hard_mask(is_top)
-    white = white_of(values)
+    white = white_of(top, values.dtype)
     if white > 1 and top < white / 2 and (top < LABELS_BELOW or len(np.unique(values)) <= LABELS_BELOW):
         return hard_mask(values > 0)
     if 0 < top < 0.9 * white:
@@ -378,8 +324,22 @@ def as_mask(path: Path, values: np.ndarray) -> np.ndarray:
 
 
 def read_mask(path: Path) -> np.ndarray:
-    """uint8 [H, W], 255 on the foreground."""
-    return as_mask(path, mask_values(read_planes(path)))
+    """uint8 [H, W], 255 on the foreground: from alpha if it varies, a palette's labels, or the brightest channel."""
+    planes = read_planes(path)
+    if planes.alpha is not None and planes.alpha.min() < planes.alpha.max():
+        return as_mask(path, planes.alpha)
+    channels = list(np.moveaxis(planes.pixels, 2, 0))
+    brightest = functools.reduce(np.maximum, channels)  # many times faster than max(axis=2)
+    is_coloured = any((channel != channels[0]).any() for channel in channels[1:])
+    if planes.indices is not None and (is_coloured or brightest.max() < 128):  # a palette of labels, not of greys
+        background = planes.indices.min() if planes.indices.min() < planes.indices.max() else 0
+        return hard_mask(planes.indices > background)
+    if is_coloured and not planes.is_colour:
+        raise BadFile(f"{path}: has {len(channels)} channels, and a mask needs one")
+    if is_coloured and brightest.min() == brightest.max():  # such as green on red
+        luma = planes.pixels @ (0.3, 0.59, 0.11)  # how bright red, green and blue look
+        brightest = luma if luma.min() < luma.max() else brightest
+    return as_mask(path, np.nan_to_num(brightest))
 
 
 def read_ids(path: Path) -> np.ndarray:
@@ -405,13 +365,16 @@ def check_sizes(first: np.ndarray, first_name: object, second: np.ndarray, secon
         raise BadFile(f"{first_name} is {width}x{height} but {second_name} is {other_width}x{other_height}")
 
 
+# ---- Writing and resizing
+
+
 def write_image(path: Path, image: np.ndarray, like: Path | None = None, alpha: bool = True) -> None:
     """`like` is the picture that `image` was made from. It gives its colour profile and, to an RGB image, its alpha."""
     from PIL import Image
 
     profile = None
     if like:
-        source = read_channels(like)
+        source = read_planes(like)
         profile = source.profile
         if profile and profile[16:20] != b"RGB ":  # the colour space in an ICC header
             warn_of_kind(like, "its grey or CMYK colour profile is dropped, as the output is RGB")

@@ -1,5 +1,7 @@
 """Images from instruments: more than 8 bits, several channels, many pages."""
 
+import importlib.util
+import sys
 from pathlib import Path
 
 import cv2
@@ -11,6 +13,7 @@ from tiny_data import forget_notices, save, scene
 
 from toolbox.files import BadFile
 from toolbox.images import levels_of, read_alpha, read_ids, read_image, read_mask
+from toolbox.microscopy import read_specimen
 
 PHOTO = scene(1, 128)[:120]
 GREY = cv2.normalize(PHOTO[..., 1], None, 0, 255, cv2.NORM_MINMAX)
@@ -51,7 +54,7 @@ def test_a_sliver_of_the_range_is_stretched_and_that_is_said_once(kind, options,
     for name in ("a.tif", "b.tif"):
         assert np.array_equal(read_image(tiff(name, SLIVERS[kind], **options)), as_rgb(GREY))
     (notice,) = capsys.readouterr().err.splitlines()
-    assert "a.tif" in notice and "stretched" in notice
+    assert "a.tif" in notice and "scaled to 8 bits" in notice
 
 
 @pytest.mark.parametrize("name", ["a.png", "lzw.tif", "a.pgm"])
@@ -65,6 +68,22 @@ def test_deep_colour_keeps_its_balance(name):
     colour = np.dstack([COUNTS, COUNTS // 2, COUNTS // 4])
     cv2.imwrite(name, colour[..., ::-1] * 13, [cv2.IMWRITE_TIFF_COMPRESSION, 1] if name == "plain.tif" else [])
     assert np.array_equal(read_image(Path(name)), colour)
+
+
+def test_a_16_bit_photo_needs_no_video_library(monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    cv2.imwrite("a.png", PHOTO[..., ::-1] * np.uint16(257))
+    assert np.array_equal(read_image(Path("a.png")), PHOTO)
+    cv2.imwrite("dark.png", PHOTO * np.uint16(16))
+    with pytest.raises(BadFile, match=r"dark\.png.*\bav\b"):
+        read_image(Path("dark.png"))
+
+
+def test_a_dark_frame_of_a_16_bit_clip_stays_dark():
+    paths = [Path("0.png"), Path("1.png")]
+    for path, fade in zip(paths, (16, 1)):
+        cv2.imwrite(str(path), PHOTO[..., ::-1] // fade * np.uint16(257))
+    assert np.array_equal(read_image(paths[0], levels_of(paths)), PHOTO // 16)
 
 
 @pytest.mark.parametrize(("dtype", "unit"), [(np.uint16, 257), (np.float32, 1), (np.float64, 1 / 255)])
@@ -83,6 +102,19 @@ def test_hot_pixels_and_missing_values_do_not_set_the_range():
     assert np.array_equal(read_image(tiff("a.tif", counts)), as_rgb(expected))
 
 
+@pytest.mark.parametrize("read", [read_image, read_specimen])
+def test_debris_burns_out_and_a_lone_object_does_not(read):
+    y, x = np.indices((256, 256))
+    discs = np.hypot(y % 64 - 16, x % 64 - 16) < 7
+    field = np.uint16(100 + 800 * discs)
+    field[40:48, 40:48] = 30_000
+    assert np.array_equal(read(tiff("dusty.tif", field))[..., 0], 255 * (field > 100))
+
+    lone = discs & (y < 64) & (x < 64)
+    counts = np.random.default_rng(0).normal(100 + 800 * lone, 3).astype(np.uint16)
+    assert read(tiff("lone.tif", counts))[..., 0] == pytest.approx(255 * lone, abs=10)
+
+
 @pytest.mark.parametrize("value", [0, 300, 65535])
 def test_a_flat_image_is_read_as_stored(value):
     assert (read_image(tiff("a.tif", np.full((5, 6), value, np.uint16))) == round(value / 257)).all()
@@ -96,6 +128,8 @@ def test_frames_share_one_scale_and_so_do_not_flicker():
     levels = levels_of(paths)
     for path in paths:
         assert np.array_equal(read_image(path, levels)[10:], as_rgb(np.minimum(GREY, 100))[10:])
+    with pytest.raises(BadFile, match="a.tif: has other channels"):
+        read_image(CHANNEL_WRITERS["Fiji"]([quiet, flash]), levels)
     assert levels_of([save("a.png", PHOTO)]) is None
 
 
@@ -167,6 +201,8 @@ def test_labels_that_are_no_ids_are_refused():
             read_ids(tiff("a.tif", values))
     with pytest.raises(BadFile, match="2 channels"):
         read_ids(CHANNEL_WRITERS["Fiji"]([GREY, OTHER]))
+    with pytest.raises(BadFile, match="a mask needs one"):
+        read_mask(Path("a.tif"))
 
 
 @pytest.mark.parametrize("share", [0, 0.001, 0.5])
@@ -185,6 +221,30 @@ def test_many_saturated_or_missing_pixels_do_not_set_the_range(dtype, marker):
     assert np.array_equal(read_image(tiff("a.tif", counts))[:-2], as_rgb(GREY))
 
 
-def test_a_deep_negative_is_named(capsys):
-    read_image(tiff("a.tif", COUNTS * 16, photometric="miniswhite"))
-    assert "shown as a negative" in capsys.readouterr().err
+@pytest.mark.parametrize("stored", [GREY, COUNTS * 16])
+def test_white_is_zero_is_a_picture_as_shown_and_labels_as_stored(stored):
+    path = tiff("a.tif", stored, photometric="miniswhite")
+    assert np.array_equal(read_image(path), as_rgb(255 - GREY))
+    assert np.array_equal(read_ids(path), stored)
+
+
+def test_one_bit_tiffs_are_white_where_they_are_true():
+    inside = GREY > 100
+    for path in (tiff("numpy.tif", inside), save("fax.tif", inside, compression="group4", tiffinfo={262: 0})):
+        assert np.array_equal(read_mask(path), 255 * inside)
+        assert np.array_equal(read_image(path), as_rgb(255 * inside))
+
+
+@pytest.mark.parametrize("dtype", [">u2", ">i2", ">i4", ">f4"])
+def test_big_endian_lzw_is_never_read_with_swapped_bytes(dtype):
+    stored = (COUNTS * 16).astype(dtype)
+    with tifffile.TiffFile(save("bytes.tif", stored.view(np.uint8), compression="tiff_lzw", strip_size=2**20)) as file:
+        ((strip, _),) = file.filehandle.read_segments(file.pages[0].dataoffsets, file.pages[0].databytecounts)
+    path = tiff("a.tif", iter([strip]), shape=stored.shape, dtype=dtype, byteorder=">", compression="zlib")
+    with tifffile.TiffFile(path, mode="r+b") as file:
+        file.pages[0].tags["Compression"].overwrite(tifffile.COMPRESSION.LZW)
+    if dtype == ">u2" or importlib.util.find_spec("imagecodecs"):
+        assert np.array_equal(read_image(path), as_rgb(GREY))
+    else:
+        with pytest.raises(BadFile, match="a.tif.*imagecodecs"):
+            read_image(path)

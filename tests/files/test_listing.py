@@ -15,7 +15,7 @@ from tiny_data import forget_notices, save, scene
 import data
 from configurator import UserError
 from predict.jobs import list_inputs
-from toolbox.files import BadFile, list_files, read_json, read_list, write_json
+from toolbox.files import BadFile, list_files, read_json, read_list, replacing, write_bytes, write_json
 from toolbox.images import read_image
 from toolbox.video import is_video
 
@@ -128,6 +128,27 @@ def test_data_may_be_one_video_only_where_the_script_says_so():
     assert data.load_splits(lambda root: ([], [root]), cfg, may_be_video=True) == ([], [Path("clip.mp4")])
     with pytest.raises(UserError, match="clip.mp4: is a file, and a folder is needed"):
         data.load_splits(lambda root: ([], [root]), cfg)
+
+
+def test_two_writers_of_one_output_do_not_mix():
+    path = Path("x" * 250 + ".txt")  # a name holds 255 bytes
+    with replacing(path) as slow:
+        slow.write_text("slow")
+        with replacing(path) as quick:
+            quick.write_text("quick")
+        assert path.read_text() == "quick"
+    assert path.read_text() == "slow" and list(Path().iterdir()) == [path]
+
+
+def test_killed_saves_leave_one_file_and_the_next_save_none(monkeypatch):
+    with monkeypatch.context() as killed:  # neither renamed nor cleaned up
+        killed.setattr(Path, "replace", lambda *args: None)
+        killed.setattr(Path, "unlink", lambda *args, **options: None)
+        for _ in range(3):
+            write_bytes(Path("last.pt"), b"lost")
+    assert len(os.listdir()) == 1
+    write_bytes(Path("last.pt"), b"whole")
+    assert os.listdir() == ["last.pt"]
 
 
 def test_json_is_always_valid():

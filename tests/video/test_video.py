@@ -16,7 +16,17 @@ from tiny_data import forget_notices, probe, save, scene, set_display_matrix, wr
 import toolbox.video
 from configurator import UserError
 from toolbox.images import read_image, resize
-from toolbox.video import is_video, names_video, read_video, video_length, video_rate, video_suffix, warn_frames_only
+from toolbox.video import (
+    frame_stamps,
+    is_video,
+    names_video,
+    read_video,
+    video_length,
+    video_piece,
+    video_rate,
+    video_suffix,
+    warn_frames_only,
+)
 
 PHOTO = scene()[:37, :45]
 
@@ -125,8 +135,10 @@ def test_the_pixel_aspect_ratio_is_kept_and_turns_with_the_picture(name):
 def test_a_pixel_aspect_ratio_that_is_lost_is_named(capsys):
     source = encode("in.mp4", "libx264", CLIP[:2], sample_aspect_ratio=Fraction(32, 27))
     copy(source, "out.webm")
+    assert capsys.readouterr().err.count("the pixel aspect ratio of 32/27") == 1
+    forget_notices()
     warn_frames_only(source)
-    assert capsys.readouterr().err.count("32/27 is dropped") == 2
+    assert "32/27" in capsys.readouterr().err
 
 
 def test_the_rate_of_a_browser_s_recording_is_measured():
@@ -212,7 +224,13 @@ def test_a_broadcast_that_starts_late_starts_at_once_and_in_sync(name):
 
 @pytest.mark.parametrize(
     ("name", "codec", "result"),
-    [("in.wmv", "wmav2", "out.mp4"), ("in.avi", "pcm_s16le", "out.mp4"), ("in.mkv", "aac", "out.webm")],
+    [
+        ("in.wmv", "wmav2", "out.mp4"),
+        ("in.avi", "pcm_s16le", "out.mp4"),
+        ("in.mkv", "aac", "out.webm"),
+        ("in.mkv", "flac", "out.mov"),
+        ("in.ts", "aac", "out.avi"),
+    ],
 )
 def test_audio_that_the_output_cannot_hold_is_encoded_anew(name, codec, result, capsys):
     tone = np.sin(2 * np.pi * 500 * np.arange(16000, dtype=np.float32) / 16000) / 2
@@ -253,24 +271,23 @@ def test_frames_with_exif_are_read_as_their_jpegs_are(orientation):
     [
         ({}, None),
         ({"options": {"x264-params": "tff=1"}}, "deinterlace"),
-        ({"pixels": "yuv420p10le"}, "10-bit video is cut to 8 bits"),
-        ({"pixels": "yuv420p10le", "color_trc": 16}, "HDR video is cut to 8 bits"),
-        ({"pixels": "yuv420p10le", "color_trc": 18}, "HDR video is cut to 8 bits"),
+        ({"pixels": "yuv420p10le"}, "all but 8 bits"),
+        ({"pixels": "yuv420p10le", "color_trc": 18}, "HDR"),
+        ({"options": {"x264-params": "frame-packing=3"}}, "360-degree or 3D"),
     ],
 )
-def test_interlacing_and_depth_are_named_once(settings, notice, capsys):
+def test_what_the_frames_lose_is_named_in_one_line(settings, notice, capsys):
     copy(encode("in.mkv", "libx264", **settings), "out.mkv")
     lines = capsys.readouterr().err.splitlines()
     assert [notice in line and "in.mkv" in line for line in lines] == ([True] if notice else [])
 
 
-def test_a_change_of_size_is_undone_and_named(capsys):
+def test_a_change_of_size_is_undone():
     large = encode("a.h264", "libx264", CLIP[:4], options={"crf": "5"})
     small = encode("b.h264", "libx264", [resize(image, 24, 32) for image in CLIP[4:]], options={"crf": "5"})
     Path("in.h264").write_bytes(large.read_bytes() + small.read_bytes())
     images = np.stack([image for _, image in read_video(Path("in.h264"))])
     assert np.abs(images.astype(int) - CLIP).mean() < 6
-    assert "in.h264: changes size" in capsys.readouterr().err
 
 
 def test_a_forked_loader_worker_can_read_video_after_its_parent_has():
@@ -324,7 +341,8 @@ def test_transparency_is_given_on_request_and_otherwise_named(name, codec, pixel
     assert np.abs(images[..., 3] - alpha).max() <= 4 and np.abs(images[..., :3] - CLIP[:3]).mean() < 6
     assert "transparency" not in capsys.readouterr().err
     assert next(read_video(source))[1].shape == (48, 64, 3)
-    assert "transparency is dropped" in capsys.readouterr().err
+    warn_frames_only(source)
+    assert "transparency" in capsys.readouterr().err
 
 
 def test_an_opaque_video_has_full_alpha():
@@ -358,7 +376,7 @@ def write_segment(first, sound=True):
 def test_an_empty_audio_track_is_dropped_with_a_notice(capsys):
     Path("in.ts").write_bytes(write_segment(25, sound=False))
     assert len(probe(copy(Path("in.ts"), "out.mp4"))[0]) == 8
-    assert "an empty audio track" in capsys.readouterr().err
+    assert "dropped from the result: 1 audio track" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("second_start", [33, 25])
@@ -391,17 +409,36 @@ def test_an_untagged_video_has_the_matrix_that_players_assume(width, red_gain, b
     assert planes[:, 8, 8].tolist() == pytest.approx([y, u, v], abs=1)
 
 
-def test_tags_are_kept_or_named(capsys):
-    tags = {"title": "A walk", "creation_time": "2021-03-04T05:06:07.000000Z", "location": "+12.5000+034.2500/"}
-    with av.open("in.mkv", "w") as container:
-        container.metadata.update(tags | {"weather": "fine"})
+@pytest.mark.parametrize(("name", "result"), [("in.mkv", "out.mp4"), ("in.mov", "out.mkv")])
+def test_the_title_and_date_are_kept_and_the_place_is_not(name, result):
+    tags = {"title": "A walk", "creation_time": "2021-03-04T05:06:07.000000Z"}
+    places = dict.fromkeys(["location", "com.apple.quicktime.location.ISO6709", "gps"], "+12.5000+034.2500/")
+    with av.open(name, "w", options={"movflags": "use_metadata_tags"}) as container:
+        container.metadata.update(tags | places)
         video = container.add_stream("libx264", 25, width=64, height=48)
         container.mux([*video.encode(av.VideoFrame.from_ndarray(CLIP[0], "rgb24")), *video.encode()])
-    with av.open(str(copy(Path("in.mkv"), "out.mp4"))) as result:
-        assert result.metadata.items() >= tags.items()
-    assert capsys.readouterr().err == "in.mkv: tags that the result cannot hold are dropped: weather\n"
+    with av.open(name) as source, av.open(str(copy(Path(name), result))) as written:
+        assert "12.5000" in str(source.metadata) and "12.5000" not in str(written.metadata)
+        assert written.metadata.items() >= tags.items()
 
 
-def test_a_3d_video_s_lost_mark_is_named(capsys):
-    copy(encode("in.mp4", "libx264", options={"x264-params": "frame-packing=3"}), "out.mp4")
-    assert "360-degree or 3D" in capsys.readouterr().err
+def test_a_cover_picture_is_not_taken_for_the_film():
+    with av.open("in.mp4", "w") as container:
+        cover = container.add_stream("mjpeg", 25, width=120, height=120, pix_fmt="yuvj420p")
+        cover.disposition = av.stream.Disposition.attached_pic.value
+        video = container.add_stream("libx264", 25, width=64, height=48)
+        for track, images in ((cover, [scene(0, 120)]), (video, CLIP)):
+            for image in images:
+                container.mux(track.encode(av.VideoFrame.from_ndarray(image, "rgb24")))
+            container.mux(track.encode())
+    # FFmpeg writes the tags, which hold the cover, after the track; some taggers put them before it.
+    content = Path("in.mp4").read_bytes()
+    track, tags = (content.rindex(box) - 4 for box in (b"trak", b"udta"))
+    Path("in.mp4").write_bytes(content[:track] + content[tags:] + content[track:tags])
+    with av.open("in.mp4") as container:
+        assert container.streams.video[0].width == 120
+
+    source = Path("in.mp4")
+    assert (video_length(source), video_rate(source)) == (8, 25)
+    assert video_piece(source, frame_stamps(source)[2], 3).shape == (3, 48, 64, 3)
+    assert np.shape(probe(copy(source, "out.mp4"))[0]) == (8, 48, 64, 3)
