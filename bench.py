@@ -27,8 +27,8 @@ import numpy as np
 import torch
 
 import data
-from toolbox.images import cover, write_image
-from toolbox.scenes import draw_scene, make_scene
+from toolbox.formats.images import cover, write_image
+from toolbox.synthetic.scenes import draw_scene, make_scene
 
 ROOT = Path(__file__).resolve().parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

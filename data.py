@@ -47,12 +47,28 @@ from torch.utils.data import DataLoader, default_collate
 
 import models
 from configurator import UserError, read_preset, read_text
-from models import LEVELS, LINES, QUANTILES, SPOTS, masked_mean
-from toolbox.annotations import Entry
+from models import (
+    LEVELS,
+    LINES,
+    QUANTILES,
+    SPOTS,
+    constant,
+    full_precision,
+    jitter_colours,
+    masked_mean,
+    to_float,
+    to_image,
+)
 from toolbox.cache import FOLDER_VARIABLE, recent, stored
-from toolbox.coco import describe_segments, number_instances, paint_segments, write_panoptic, write_panoptic_summaries
-from toolbox.collages import film_collage, film_page, limbs_mask
-from toolbox.files import (
+from toolbox.formats.annotations import Entry
+from toolbox.formats.coco import (
+    describe_segments,
+    number_instances,
+    paint_segments,
+    write_panoptic,
+    write_panoptic_summaries,
+)
+from toolbox.formats.files import (
     VIDEO_SUFFIXES,
     BadFile,
     by_stem,
@@ -78,7 +94,7 @@ from toolbox.files import (
     write_json,
     write_text,
 )
-from toolbox.images import (
+from toolbox.formats.images import (
     Levels,
     check_sizes,
     cover,
@@ -94,7 +110,7 @@ from toolbox.images import (
     stack_rows,
     write_image,
 )
-from toolbox.labels import (
+from toolbox.formats.labels import (
     holds_classes,
     list_photos,
     look_up,
@@ -103,9 +119,8 @@ from toolbox.labels import (
     unread_labels,
     without_labels,
 )
-from toolbox.messages import is_first_rank, progress, say, some, warn_on_rank_0, warn_once
-from toolbox.microscopy import is_colourless, looks_blank, read_specimen
-from toolbox.outlines import (
+from toolbox.formats.microscopy import is_colourless, looks_blank, read_specimen
+from toolbox.formats.outlines import (
     VOID_NAME,
     Outlined,
     find_outlined,
@@ -116,7 +131,7 @@ from toolbox.outlines import (
     read_outlines,
     refusing,
 )
-from toolbox.rig import (
+from toolbox.formats.rig import (
     CURVE_POINTS,
     MOSS_RIG,
     Rig,
@@ -128,13 +143,14 @@ from toolbox.rig import (
     read_rig,
     rig_from_facts,
 )
-from toolbox.scenes import SCENE_CLASSES, TRAIN_SEED, VAL_SEED, draw_scene, make_scene
-from toolbox.segments import Category, Panoptic, from_maps, thing_flags
-from toolbox.simulator import paint_scenes, read_backdrop, simulated_scene
+from toolbox.formats.segments import Category, Panoptic, from_maps, thing_flags
+from toolbox.formats.tables import UNITS_PER_METRE, class_name, read_class_list, read_fibre_record, read_table
+from toolbox.formats.video import frame_stamps, is_video, video_piece
+from toolbox.messages import is_first_rank, progress, say, some, warn_on_rank_0, warn_once
 from toolbox.splits import hold_out, load_splits, say_found
-from toolbox.tables import UNITS_PER_METRE, class_name, read_class_list, read_fibre_record, read_table
-from toolbox.tensors import constant, full_precision, jitter_colours, to_float, to_image
-from toolbox.video import frame_stamps, is_video, video_piece
+from toolbox.synthetic.collages import film_collage, film_page, limbs_mask
+from toolbox.synthetic.scenes import SCENE_CLASSES, TRAIN_SEED, VAL_SEED, draw_scene, make_scene
+from toolbox.synthetic.simulator import paint_scenes, read_backdrop, simulated_scene
 
 # ---- Batches
 

@@ -23,26 +23,42 @@ from torch import Tensor, nn
 import data
 import models
 from configurator import UserError
-from models import CornerRegressor, Estimate, Matcher, backwarp, blur, content_net, neighbours, offset_head
-from toolbox.backbones import Dino, ResNet, UNet
-from toolbox.images import resize
-from toolbox.interpolators import PairNet, PublishedCAIN, PublishedSepConv, blend_visible, filter_separably, flows_to_t
-from toolbox.messages import warn_on_rank_0
-from toolbox.rig import MOSS_RIG, curve_length, straight_robot
-from toolbox.spino import SpinoNet
-from toolbox.tensors import (
+from models import (
+    CornerRegressor,
+    Estimate,
+    Matcher,
+    UNet,
+    backwarp,
+    blur,
     constant,
+    content_net,
     double,
     halve,
     imagenet_normalize,
     mlp,
+    neighbours,
+    offset_head,
     pixel_grid,
     resize_maps,
     sample,
     to_tensor,
     zeroed,
 )
-from toolbox.weights import rename_by
+from toolbox.backbones.dino import Dino
+from toolbox.backbones.interpolators import (
+    PairNet,
+    PublishedCAIN,
+    PublishedSepConv,
+    blend_visible,
+    filter_separably,
+    flows_to_t,
+)
+from toolbox.backbones.spino import SpinoNet
+from toolbox.backbones.weights import rename_by
+from toolbox.formats.images import resize
+from toolbox.formats.rig import MOSS_RIG, curve_length, straight_robot
+from toolbox.messages import warn_on_rank_0
+from toolbox.tensors import ResNet
 
 # The authors' files hold their flags, and scores as NumPy scalars, which NumPy 1 and 2 name differently.
 HARMLESS: list = [argparse.Namespace, np.dtype, np.dtypes.Float32DType, np.dtypes.Float64DType]

@@ -2,13 +2,12 @@
 
 Contents, each under a `# ----` banner:
 
+    Common                   tensors, small layers, the U-Net, tiles and the Muon optimiser
     Harmonization            the colour filters, and the networks that give their arguments
     Homography               the matcher, and the published estimators
     Interpolation            the backbones, and what meta-learning adds to them
     Panoptic segmentation    teacher, student, and the step from their maps to segments
     Shape                    curves, and the networks that regress them or vote for them
-
-It also hands the scripts what they use of toolbox/: tensors, backbones, geometry and flow.
 """
 
 import functools
@@ -17,7 +16,7 @@ import math
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -25,9 +24,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from configurator import UserError
-from toolbox.backbones import Dino, Residual, UNet, frozen_dino
-from toolbox.images import hard_mask, resize
-from toolbox.interpolators import (
+from toolbox.backbones.dino import Dino, frozen_dino
+from toolbox.backbones.interpolators import (
     SLOMO_MEAN,
     PublishedCAIN,
     PublishedRRIN,
@@ -36,29 +34,243 @@ from toolbox.interpolators import (
     PublishedVoxelFlow,
     SloMoParts,
 )
-from toolbox.messages import say, some, warn_once
-from toolbox.microscopy import is_colourless, looks_blank
-from toolbox.optim import Muon
-from toolbox.rig import CURVE_POINTS, MOSS_RIG, Rig, camera_position, curve_length, project_to_view, rig_from_facts
-from toolbox.segments import Category, Panoptic, from_maps, thing_flags
-from toolbox.spino import SpinoNet
-from toolbox.tensors import (
-    constant,
-    double,
-    full_precision,
-    halve,
-    imagenet_normalize,
-    jitter_colours,
-    mlp,
-    pixel_grid,
-    resize_maps,
-    sample,
-    to_float,
-    to_image,
-    to_tensor,
-    zeroed,
+from toolbox.backbones.spino import SpinoNet
+from toolbox.backbones.weights import load_pretrained, read_pretrained
+from toolbox.formats.images import hard_mask, resize
+from toolbox.formats.microscopy import is_colourless, looks_blank
+from toolbox.formats.rig import (
+    CURVE_POINTS,
+    MOSS_RIG,
+    Rig,
+    camera_position,
+    curve_length,
+    project_to_view,
+    rig_from_facts,
 )
-from toolbox.weights import load_pretrained, read_pretrained
+from toolbox.formats.segments import Category, Panoptic, from_maps, thing_flags
+from toolbox.messages import say, some, warn_once
+
+# ---- Common
+
+T = TypeVar("T")
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
+
+
+def to_tensor(image: np.ndarray, device: torch.device) -> Tensor:
+    """uint8 [H, W, C] to float [1, C, H, W]."""
+    pixels = torch.tensor(np.ascontiguousarray(image), device=device)
+    return to_float(pixels[None])
+
+
+def to_float(images: Tensor) -> Tensor:
+    """uint8 [..., H, W, C] to float [..., C, H, W]."""
+    return images.movedim(-1, -3).contiguous() / 255
+
+
+def to_image(image: Tensor) -> np.ndarray:
+    """Float [1, 3 or 1, H, W] to uint8 [H, W, 3]."""
+    levels = (image[0].detach().clamp(0, 1) * 255).round().byte()
+    planes = levels.expand(3, -1, -1).cpu().numpy()
+    return np.stack(list(planes), 2)  # plane by plane: a permuted copy is several times slower
+
+
+def widen(value: object) -> object:
+    """A half-precision tensor as float32. Anything else passes through."""
+    if isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16):
+        return value.float()
+    return value
+
+
+def full_precision(function: Callable[..., T]) -> Callable[..., T]:
+    """Keep geometry and colour arithmetic out of autocast: half precision costs pixels there, or gives NaN."""
+
+    @functools.wraps(function)
+    def wrapped(*args: object, **options: object) -> T:
+        device = next(arg.device for arg in args if isinstance(arg, Tensor))
+        widened = [widen(arg) for arg in args]
+        with torch.autocast(device.type, enabled=False):
+            return function(*widened, **options)
+
+    return wrapped
+
+
+def constant(values: float | Sequence | np.ndarray | Tensor, like: Tensor) -> Tensor:
+    """Numbers as a tensor beside `like`, without waiting for its device."""
+    return torch.as_tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)
+
+
+def pixel_grid(height: int, width: int, like: Tensor) -> Tensor:
+    """[height, width, 2]: each pixel's (x, y)."""
+    xs = torch.arange(width, device=like.device, dtype=like.dtype)
+    ys = torch.arange(height, device=like.device, dtype=like.dtype)
+    return torch.stack(torch.meshgrid(xs, ys, indexing="xy"), -1)
+
+
+def resize_maps(x: Tensor, size: Sequence[int]) -> Tensor:
+    """[B, C, H, W] to `size` (height, width), bilinearly and without antialiasing."""
+    if x.shape[-2:] == size:
+        return x
+    return F.interpolate(x, size, mode="bilinear")
+
+
+def halve(x: Tensor) -> Tensor:
+    """The mean of each 2x2 block. An odd side is rounded up."""
+    height, width = x.shape[2:]
+    if height % 2 == 0 and width % 2 == 0 and not x.requires_grad:  # on a CPU, many times faster than pooling
+        rows = x[..., ::2, :] + x[..., 1::2, :]
+        return (rows[..., ::2] + rows[..., 1::2]) / 4
+    if min(height, width) == 1:  # too thin to pool
+        return resize_maps(x, [math.ceil(height / 2), math.ceil(width / 2)])
+    return F.avg_pool2d(x, 2, ceil_mode=True)
+
+
+def double(x: Tensor, like: Tensor) -> Tensor:
+    """The way back from `halve`, to the size of `like`."""
+    height, width = like.shape[2:]
+    return F.interpolate(x, scale_factor=2, mode="bilinear")[..., :height, :width]
+
+
+@full_precision
+def sample(image: Tensor, points: Tensor, padding: str = "border", mode: str = "bilinear") -> Tensor:
+    """image [B, C, H, W] at points [B, h, w, 2], given as (x, y) with pixel centres on the integers."""
+    height, width = image.shape[2:]
+    grid = (2 * points.to(image.dtype) + 1) / constant([width, height], image) - 1  # -1..1 from edge to edge
+    return F.grid_sample(image, grid.nan_to_num(), mode, padding, align_corners=False)
+
+
+def jitter_colours(image: Tensor, amounts: Tensor) -> Tensor:
+    """amounts [B, 4]: relative changes of brightness, contrast and saturation, and a turn of the hue."""
+    brightness, contrast, saturation, hue = amounts.T[..., None, None, None]  # each [B, 1, 1, 1]
+    grey = image.mean(1, keepdim=True)
+    level = grey.mean((2, 3), keepdim=True)
+
+    # The hue is a rotation of the colour about the grey axis.
+    angle = 2 * math.pi * hue
+    across = image.roll(1, 1) - image.roll(-1, 1)  # the cross product with (1, 1, 1)
+    colour = angle.cos() * (image - grey) + angle.sin() * across / math.sqrt(3)
+
+    deviation = grey - level + (1 + saturation) * colour
+    image = level + (1 + contrast) * deviation
+    return ((1 + brightness) * image).clamp(0, 1)
+
+
+def imagenet_normalize(image: Tensor) -> Tensor:
+    mean = constant([0.485, 0.456, 0.406], image).view(3, 1, 1)
+    deviation = constant([0.229, 0.224, 0.225], image).view(3, 1, 1)
+    return (image - mean) / deviation
+
+
+def mlp(*widths: int) -> nn.Sequential:
+    """Linear layers through these widths, with ReLUs between them."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise(widths):
+        layers.append(nn.Linear(inputs, outputs))
+        layers.append(nn.ReLU(inplace=True))
+    return nn.Sequential(*layers[:-1])
+
+
+def zeroed(layer: AnyModule) -> AnyModule:
+    """A last layer that starts as no correction."""
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer
+
+
+class Residual(nn.Sequential):
+    """Its layers, added to their input."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+def convolutions(*widths: int, norm: bool) -> nn.Sequential:
+    """3x3 convolutions through these widths, each followed by a leaky ReLU."""
+    layers = nn.Sequential()
+    for inputs, outputs in itertools.pairwise(widths):
+        layers.append(nn.Conv2d(inputs, outputs, 3, padding=1))
+        if norm:
+            layers.append(nn.BatchNorm2d(outputs))
+        layers.append(nn.LeakyReLU(0.1, inplace=True))
+    return layers
+
+
+class UNet(nn.Module):
+    """RRIN's U-Net: [B, inputs, H, W] to [B, outputs, H, W], for any size.
+
+    Each of `depth` levels has half the size and twice the width of the one above. On the way back up, each joins
+    its own features again. `context` channels from another network may join at the bottom.
+    """
+
+    def __init__(self, inputs: int, outputs: int, depth: int, width: int, norm: bool = False, context: int = 0) -> None:
+        super().__init__()
+        widths = [min(width * 2**level, 512) for level in range(depth)]
+        self.down = nn.ModuleList()
+        for above, level in itertools.pairwise([inputs, *widths]):
+            self.down.append(convolutions(above, level, level, norm=norm))
+        self.bottom = convolutions(widths[-1] + context, widths[-1], norm=norm)
+        self.narrow = nn.ModuleList()
+        for level, below in itertools.pairwise(widths):
+            self.narrow.append(nn.Conv2d(below, level, 3, padding=1))
+        self.up = nn.ModuleList()
+        for level in widths[:-1]:
+            self.up.append(convolutions(2 * level, level, level, norm=norm))
+        self.last = nn.Conv2d(width, outputs, 3, padding=1)
+
+    def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
+        x = x.contiguous(memory_format=torch.channels_last)
+        skips = []
+        for level, block in enumerate(self.down):
+            x = block(halve(x) if level else x)
+            skips.append(x)
+        if context is not None:
+            x = torch.cat([x, resize_maps(context, x.shape[2:])], 1)
+        x = self.bottom(x)
+        for level in reversed(range(len(self.up))):
+            x = self.narrow[level](double(x, skips[level]))
+            x = self.up[level](torch.cat([x, skips[level]], 1))
+        return self.last(x)
+
+
+def newton_schulz(matrix: Tensor, rounds: int) -> Tensor:
+    """A matrix with the same directions, and all its singular values near 1."""
+    matrix = matrix / (matrix.norm() + 1e-7)
+    for _ in range(rounds):
+        gram = matrix @ matrix.T
+        matrix = 3.4445 * matrix + (-4.775 * gram + 2.0315 * gram @ gram) @ matrix  # Muon's published coefficients
+    return matrix
+
+
+class Muon(torch.optim.AdamW):
+    """AdamW, but a group with "muon": True steps along its orthogonalised momentum (Muon, by Jordan et al., 2024).
+
+    Faint cues are then learnt about as soon as strong ones, so a small network needs far fewer steps. Such a group may
+    set "rounds" of Newton-Schulz iteration, and "like_adamw", which makes its steps as long as AdamW's at one rate.
+    """
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._marked = [i for i, group in enumerate(self.param_groups) if group.get("muon")]
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for i in self._marked:
+            self._orthogonal_step(self.param_groups[i])
+        super().step()
+
+    def _orthogonal_step(self, group: dict) -> None:
+        beta = group["betas"][0]
+        for weight in group["params"]:
+            state = self.state[weight]
+            if not state:
+                state.update(momentum=torch.zeros_like(weight), step=torch.zeros(()))  # AdamW's loader wants a step
+            state["step"] += 1
+            state["momentum"].lerp_(weight.grad, 1 - beta)
+            ahead = weight.grad.lerp(state["momentum"], beta).flatten(1)  # Nesterov's
+            direction = newton_schulz(ahead, group.get("rounds", 5)).view_as(weight)
+            scale = 0.2 * math.sqrt(max(ahead.shape)) if group.get("like_adamw") else 1
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            weight.sub_(direction, alpha=scale * group["lr"])
+            weight.grad = None  # so AdamW passes over it
 
 
 def load_weights(model: nn.Module, state: dict, adopt: bool = False) -> None:

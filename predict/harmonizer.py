@@ -17,10 +17,27 @@ from configurator import UserError
 from data import check_arguments, whole_mask
 from models import Filters, colour_map, recolour
 from predict.jobs import Job, list_inputs, match_inputs, predict_all, without_stray_videos
-from toolbox.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, BadFile, read_json, to_json, write_text
-from toolbox.images import as_mask, check_sizes, hard_mask, read_alpha, read_image, read_mask, resize, write_image
+from toolbox.formats.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, BadFile, read_json, to_json, write_text
+from toolbox.formats.images import (
+    as_mask,
+    check_sizes,
+    hard_mask,
+    read_alpha,
+    read_image,
+    read_mask,
+    resize,
+    write_image,
+)
+from toolbox.formats.video import (
+    is_video,
+    read_video,
+    video_length,
+    video_rate,
+    video_suffix,
+    warn_frames_only,
+    write_video,
+)
 from toolbox.messages import progress, warn_of_kind
-from toolbox.video import is_video, read_video, video_length, video_rate, video_suffix, warn_frames_only, write_video
 
 CODEC_NOISE = 8  # levels by which a video's black, or its transparency, may be off
 Frames = Iterator[tuple[Fraction, np.ndarray]]  # each with its time in seconds

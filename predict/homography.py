@@ -14,10 +14,10 @@ from data import overlay_of
 from predict.jobs import Job, list_inputs, match_inputs, predict_all, without_stray_videos
 from predict.mosaic import draw_mosaic, with_alpha, write_mosaic
 from predict.views import Pyramid, warp_photo
-from toolbox.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, replacing, to_json, write_json
-from toolbox.images import read_image, write_image
+from toolbox.formats.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, replacing, to_json, write_json
+from toolbox.formats.images import read_image, write_image
+from toolbox.formats.video import is_video, read_video, video_length, video_rate, video_suffix, write_video
 from toolbox.messages import counted, is_first_rank, progress, say, some, warn_on_rank_0
-from toolbox.video import is_video, read_video, video_length, video_rate, video_suffix, write_video
 
 _Register = Callable[[np.ndarray, np.ndarray], Any]  # the script's `register`, with its model: gives an Alignment
 

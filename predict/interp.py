@@ -17,13 +17,11 @@ import torch.nn.functional as F
 from tqdm import tqdm
 
 from configurator import UserError
-from models import backwarp, blur, match_flow
+from models import backwarp, blur, match_flow, to_tensor
 from predict.jobs import Job, list_inputs, predict_all, protect
-from toolbox.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, describe_folder, list_files
-from toolbox.images import check_sizes, levels_of, read_channels, read_image, resize, write_image
-from toolbox.messages import counted, progress, warn_once
-from toolbox.tensors import to_tensor
-from toolbox.video import (
+from toolbox.formats.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, describe_folder, list_files
+from toolbox.formats.images import check_sizes, levels_of, read_channels, read_image, resize, write_image
+from toolbox.formats.video import (
     is_video,
     names_video,
     read_video,
@@ -33,6 +31,7 @@ from toolbox.video import (
     warn_frames_only,
     write_video,
 )
+from toolbox.messages import counted, progress, warn_once
 
 LONGEST_HOLD = 3  # frames: animation is drawn on twos or threes; a picture that stays for longer has stopped
 _PAUSE = 12  # frames: a longer gap between two timestamps is a pause in a recording, and no slow motion

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from configurator import UserError
 from data import attempt, one_line, until_bad_file
-from toolbox.files import (
+from toolbox.formats.files import (
     IMAGE_SUFFIXES,
     UNREAD_SUFFIXES,
     VIDEO_SUFFIXES,
@@ -25,8 +25,8 @@ from toolbox.files import (
     visible_entries,
     warn_of_skipped,
 )
+from toolbox.formats.video import is_video
 from toolbox.messages import is_first_rank, progress, say
-from toolbox.video import is_video
 
 T = TypeVar("T")
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)  # every later job would meet them too

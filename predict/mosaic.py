@@ -12,13 +12,12 @@ from torch import Tensor
 
 from configurator import UserError
 from data import attempt
-from models import equations, project
+from models import constant, equations, pixel_grid, project
 from predict.jobs import Job, list_inputs, prepare_outputs, report_bad_files
 from predict.views import GRID, Pyramid, area_scales, draw_in_pieces, grid_over, shared_points, view_at
-from toolbox.files import BadFile, write_json
-from toolbox.images import read_alpha, read_image, write_image
+from toolbox.formats.files import BadFile, write_json
+from toolbox.formats.images import read_alpha, read_image, write_image
 from toolbox.messages import counted, progress, say, some, warn_once
-from toolbox.tensors import constant, pixel_grid
 
 CANVAS_PIXELS = 50_000_000
 _REACH = 3  # a photo that would be this many times longer on the plane than it is belongs to a wide panorama

@@ -11,13 +11,13 @@ import numpy as np
 from configurator import UserError
 from data import Objects, Scene, describe_objects, find_scenes, masks_in, save_objects
 from predict.jobs import Job, list_inputs, predict_all
-from toolbox.coco import panoptic_outputs, panoptic_summaries, write_panoptic_summaries
-from toolbox.files import child, list_files, warn_of_skipped
-from toolbox.images import read_mask, resize
-from toolbox.labels import cellpose_pictures, is_mask
+from toolbox.formats.coco import panoptic_outputs, panoptic_summaries, write_panoptic_summaries
+from toolbox.formats.files import child, list_files, warn_of_skipped
+from toolbox.formats.images import read_mask, resize
+from toolbox.formats.labels import cellpose_pictures, is_mask
+from toolbox.formats.microscopy import looks_blank, read_specimen
+from toolbox.formats.segments import thing_flags
 from toolbox.messages import counted, say, warn_of_kind, warn_once
-from toolbox.microscopy import looks_blank, read_specimen
-from toolbox.segments import thing_flags
 
 _Finder = Callable[[np.ndarray], Objects]  # the script's `find_objects`, with its model and settings
 _SIZE_TOLERANCE = 1.9  # between an image's median object and the training set's; larger ones fall into pieces

@@ -18,10 +18,9 @@ from torch import Tensor, nn
 
 import models
 from data import turn_by
-from models import Matcher, fit_homography, project, within
+from models import Matcher, constant, fit_homography, pixel_grid, project, within
 from predict import views
 from predict.views import Pyramid, shared_points, side_of, stretch, view_at, whole_cells
-from toolbox.tensors import constant, pixel_grid
 
 TURNS = range(0, 360, 45)  # degrees
 # One photo's side and turns, the other's sides, and whether the photos also swap. A side is the root of a photo's area

@@ -11,11 +11,11 @@ import numpy as np
 import data
 from configurator import UserError
 from predict.jobs import Job, list_inputs, predict_all
-from toolbox.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, BadFile, replacing, to_json
-from toolbox.images import picture_row, read_image, write_image
+from toolbox.formats.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, BadFile, replacing, to_json
+from toolbox.formats.images import picture_row, read_image, write_image
+from toolbox.formats.rig import Rig, read_rig, straight_robot
+from toolbox.formats.video import is_video, read_video, video_length
 from toolbox.messages import progress, say
-from toolbox.rig import Rig, read_rig, straight_robot
-from toolbox.video import is_video, read_video, video_length
 
 Sense = Callable[[np.ndarray, Path], tuple[np.ndarray, bool]]  # the script's sense_shape, with its model
 

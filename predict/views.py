@@ -12,9 +12,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from models import cell_centres, even_contrast, local_mean, project, warp, within, zoom_and_shift
-from toolbox.images import resize
-from toolbox.tensors import constant, pixel_grid, resize_maps, to_image, to_tensor
+from models import (
+    cell_centres,
+    constant,
+    even_contrast,
+    local_mean,
+    pixel_grid,
+    project,
+    resize_maps,
+    to_image,
+    to_tensor,
+    warp,
+    within,
+    zoom_and_shift,
+)
+from toolbox.formats.images import resize
 
 PIECE_SIDE = 1024  # pixels: a large picture is drawn in squares of this side, to spare memory
 GRID = 64  # points along each side of `grid_over`

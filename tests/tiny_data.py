@@ -11,9 +11,9 @@ import numpy as np
 from PIL import Image
 from plain_robot import random_robot, render_robot
 
-from toolbox.files import stable_order
+from toolbox.formats.files import stable_order
 from toolbox.messages import first_of_kind, warn_once
-from toolbox.scenes import draw_scene, make_scene
+from toolbox.synthetic.scenes import draw_scene, make_scene
 
 
 def forget_notices():

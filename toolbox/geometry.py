@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from toolbox.images import resize
+from toolbox.formats.images import resize
 from toolbox.tensors import constant, pixel_grid, sample, to_tensor
 
 

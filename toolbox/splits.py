@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from configurator import UserError
-from toolbox.files import describe_folder, find_folder, stable_order
-from toolbox.labels import list_photos
+from toolbox.formats.files import describe_folder, find_folder, stable_order
+from toolbox.formats.labels import list_photos
+from toolbox.formats.video import is_video
 from toolbox.messages import warn_on_rank_0
-from toolbox.video import is_video
 
 HOLD_OUT_ONE_IN = 10  # of the groups, where a data set has no validation split
 

@@ -134,3 +134,118 @@ def zeroed(layer: AnyModule) -> AnyModule:
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
     return layer
+
+
+class Residual(nn.Sequential):
+    """Its layers, added to their input."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+def convolutions(*widths: int, norm: bool) -> nn.Sequential:
+    """3x3 convolutions through these widths, each followed by a leaky ReLU."""
+    layers = nn.Sequential()
+    for inputs, outputs in itertools.pairwise(widths):
+        layers.append(nn.Conv2d(inputs, outputs, 3, padding=1))
+        if norm:
+            layers.append(nn.BatchNorm2d(outputs))
+        layers.append(nn.LeakyReLU(0.1, inplace=True))
+    return layers
+
+
+class UNet(nn.Module):
+    """RRIN's U-Net: [B, inputs, H, W] to [B, outputs, H, W], for any size.
+
+    Each of `depth` levels has half the size and twice the width of the one above. On the way back up, each joins
+    its own features again. `context` channels from another network may join at the bottom.
+    """
+
+    def __init__(self, inputs: int, outputs: int, depth: int, width: int, norm: bool = False, context: int = 0) -> None:
+        super().__init__()
+        widths = [min(width * 2**level, 512) for level in range(depth)]
+        self.down = nn.ModuleList()
+        for above, level in itertools.pairwise([inputs, *widths]):
+            self.down.append(convolutions(above, level, level, norm=norm))
+        self.bottom = convolutions(widths[-1] + context, widths[-1], norm=norm)
+        self.narrow = nn.ModuleList()
+        for level, below in itertools.pairwise(widths):
+            self.narrow.append(nn.Conv2d(below, level, 3, padding=1))
+        self.up = nn.ModuleList()
+        for level in widths[:-1]:
+            self.up.append(convolutions(2 * level, level, level, norm=norm))
+        self.last = nn.Conv2d(width, outputs, 3, padding=1)
+
+    def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
+        x = x.contiguous(memory_format=torch.channels_last)
+        skips = []
+        for level, block in enumerate(self.down):
+            x = block(halve(x) if level else x)
+            skips.append(x)
+        if context is not None:
+            x = torch.cat([x, resize_maps(context, x.shape[2:])], 1)
+        x = self.bottom(x)
+        for level in reversed(range(len(self.up))):
+            x = self.narrow[level](double(x, skips[level]))
+            x = self.up[level](torch.cat([x, skips[level]], 1))
+        return self.last(x)
+
+
+class BasicBlock(nn.Module):
+    """ResNet's block: two convolutions, added to their input."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False)
+        self.bn2 = nn.BatchNorm2d(outputs)
+        self.downsample = nn.Sequential()  # empty, it is the identity
+        if stride > 1 or inputs != outputs:
+            self.downsample.append(nn.Conv2d(inputs, outputs, 1, stride, bias=False))
+            self.downsample.append(nn.BatchNorm2d(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        change = F.relu(self.bn1(self.conv1(x)))
+        change = self.bn2(self.conv2(change))
+        return F.relu(change + self.downsample(x))
+
+
+class ResNet(nn.Module):
+    """ResNet-18 or -34 through its first `stages`: [B, inputs, H, W] to [B, width, H / s, W / s], s = 2^(stages + 1).
+
+    With other than 3 input channels, the stem stays random when the weights are loaded.
+    """
+
+    BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3)}  # in each stage
+
+    def __init__(self, depth: int = 18, inputs: int = 3, stages: int = 4, weights: str = "") -> None:
+        super().__init__()
+        self.width = 64  # of the output
+        self.conv1 = nn.Conv2d(inputs, self.width, 7, stride=2, padding=3, bias=False)
+        self.bn1 = nn.BatchNorm2d(self.width)
+        self.layers = nn.Sequential()
+        for stage, count in enumerate(self.BLOCKS[depth][:stages]):
+            width = 64 * 2**stage
+            blocks = nn.Sequential(BasicBlock(self.width, width, stride=2 if stage else 1))
+            for _ in range(count - 1):
+                blocks.append(BasicBlock(width, width))
+            self.layers.append(blocks)
+            self.width = width
+        if weights:
+            raise NotImplementedError
+
+    @staticmethod
+    def rename(key: str) -> str:
+        """timm's layer1.0.conv1.weight is our layers.0.0.conv1.weight."""
+        part, _, rest = key.partition(".")
+        if not part.startswith("layer"):
+            return key
+        stage = int(part.removeprefix("layer")) - 1
+        return f"layers.{stage}.{rest}"
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.contiguous(memory_format=torch.channels_last)
+        x = F.relu(self.bn1(self.conv1(x)))
+        x = F.max_pool2d(x, 3, stride=2, padding=1)
+        return self.layers(x)

@@ -11,9 +11,9 @@ import tifffile
 from PIL import Image
 from tiny_data import forget_notices, save, scene
 
-from toolbox.files import BadFile
-from toolbox.images import levels_of, read_alpha, read_ids, read_image, read_mask
-from toolbox.microscopy import read_specimen
+from toolbox.formats.files import BadFile
+from toolbox.formats.images import levels_of, read_alpha, read_ids, read_image, read_mask
+from toolbox.formats.microscopy import read_specimen
 
 PHOTO = scene(1, 128)[:120]
 GREY = cv2.normalize(PHOTO[..., 1], None, 0, 255, cv2.NORM_MINMAX)

@@ -12,7 +12,7 @@ from helpers import finish, start
 from PIL import Image, ImageCms
 from tiny_data import forget_notices, save, scene
 
-from toolbox.images import read_ids, read_image, read_mask, resize, write_image
+from toolbox.formats.images import read_ids, read_image, read_mask, resize, write_image
 
 PHOTO = scene()[:37, :45]
 GREY = PHOTO[..., 1]

@@ -11,7 +11,7 @@ from tiny_data import save, scene, write_video
 
 from configurator import UserError
 from predict.jobs import Job, predict_all
-from toolbox.files import read_json, write_text
+from toolbox.formats.files import read_json, write_text
 
 JOBS = [Job(name, {"image": Path(f"{name}.png")}, {"text": Path(f"{name}.txt")}) for name in "amz"]
 

@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 
-import toolbox.images
+import toolbox.formats.images
 
 
 def test_ten_times_the_data_costs_only_its_listing(script, monkeypatch):
@@ -24,10 +24,10 @@ def test_ten_times_the_data_costs_only_its_listing(script, monkeypatch):
     for path in [*Path("large").glob("train/*"), *Path("large").glob("*s/*.png")]:
         for i in range(10):
             (shutil.copytree if path.is_dir() else shutil.copy)(path, path.with_stem(f"{path.stem}x{i}"))
-    monkeypatch.setattr(toolbox.images, "read_planes", mock.Mock(wraps=toolbox.images.read_planes))
+    monkeypatch.setattr(toolbox.formats.images, "read_planes", mock.Mock(wraps=toolbox.formats.images.read_planes))
     peak_and_files(script.data)  # first imports are no part of the cost
     small = peak_and_files(script.data)
     more_bytes, more_files = peak_and_files("large") - small
     # A census of 2 shots of 3 files in 2 folders, and in each of the 3 calls a look at the first shot.
-    assert toolbox.images.read_planes.call_count <= (12 + 9 if few_labels else 0)
+    assert toolbox.formats.images.read_planes.call_count <= (12 + 9 if few_labels else 0)
     assert more_files >= 60 and more_bytes / more_files < 2500  # a decoded tiny image has 3,072 bytes or more

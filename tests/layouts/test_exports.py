@@ -12,9 +12,9 @@ from tiny_data import forget_notices, save, scene
 import data
 from configurator import UserError
 from predict.panoptic import list_scene_inputs
-from toolbox.files import read_json, write_json, write_text
-from toolbox.labels import list_photos
-from toolbox.tables import read_class_list, read_table
+from toolbox.formats.files import read_json, write_json, write_text
+from toolbox.formats.labels import list_photos
+from toolbox.formats.tables import read_class_list, read_table
 
 SQUARE = [4, 8, 24, 8, 24, 28, 4, 28]  # 400 pixels
 MASK = np.pad(np.full((20, 20), 255, np.uint8), ((8, 20), (4, 24)))
@@ -116,7 +116,7 @@ def test_a_photo_of_another_size_is_refused(height, hint):
 
 def test_a_coco_file_is_parsed_once_until_it_changes(monkeypatch):
     parsed = []
-    monkeypatch.setattr("toolbox.outlines.read_json", lambda path: parsed.append(path) or read_json(path))
+    monkeypatch.setattr("toolbox.formats.outlines.read_json", lambda path: parsed.append(path) or read_json(path))
     save("set/a.png", scene())
     for objects in (1, 2):
         write_coco("set/annotations.json", ["a.png"], [[SQUARE]] * objects)

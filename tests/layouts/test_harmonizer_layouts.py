@@ -6,9 +6,9 @@ from helpers import shared
 from tiny_data import forget_notices, save, scene
 
 import data
-import toolbox.images
+import toolbox.formats.images
 import train_harmonizer as harmonizer
-from toolbox.files import write_json
+from toolbox.formats.files import write_json
 
 
 def test_layouts():
@@ -77,9 +77,9 @@ def test_a_sample_decodes_only_what_it_uses_and_only_once(model, monkeypatch):
     write_triplet("set")
     photos, _ = data.find_photos(Path("set"))
     opened = []
-    read_planes = toolbox.images.read_planes
+    read_planes = toolbox.formats.images.read_planes
     monkeypatch.setattr(
-        toolbox.images, "read_planes", lambda path: opened.append(path.parent.name) or read_planes(path)
+        toolbox.formats.images, "read_planes", lambda path: opened.append(path.parent.name) or read_planes(path)
     )
     cfg = harmonizer.Config(model=model, size=32, real_share=0, transfer_share=0, invented_share=0)
     with data.sample_cache(Path("."), "kept"):

@@ -9,10 +9,10 @@ from tiny_data import save, scene
 
 import data
 import train_interp as interp
+from models import to_tensor
 from predict.interp import is_cut
-from toolbox.images import resize
-from toolbox.tensors import to_tensor
-from toolbox.video import read_video, write_video
+from toolbox.formats.images import resize
+from toolbox.formats.video import read_video, write_video
 
 
 def test_layouts():

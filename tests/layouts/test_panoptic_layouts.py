@@ -13,8 +13,8 @@ from tiny_data import save, scene
 import data
 from configurator import UserError
 from predict.panoptic import list_scene_inputs
-from toolbox.files import read_json, write_bytes, write_json
-from toolbox.labels import read_instances
+from toolbox.formats.files import read_json, write_bytes, write_json
+from toolbox.formats.labels import read_instances
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ from helpers import shared
 from tiny_data import save, scene
 
 import data
-from toolbox.files import BadFile
-from toolbox.images import read_image
+from toolbox.formats.files import BadFile
+from toolbox.formats.images import read_image
 
 
 def label(text, encoding="utf-8"):

@@ -15,9 +15,9 @@ from tiny_data import save, scene
 import data
 import models
 import train_harmonizer as harmonizer
-from toolbox.backbones import Dino
-from toolbox.images import resize
-from toolbox.tensors import resize_maps, to_image, to_tensor
+from models import resize_maps, to_image, to_tensor
+from toolbox.backbones.dino import Dino
+from toolbox.formats.images import resize
 
 SQUARE = np.pad(np.full((24, 24), 255, np.uint8), 12)
 PUBLISHED = {name: function for name, function in models.ALL_FILTERS.items() if name != "tint"}

@@ -6,14 +6,14 @@ from helpers import CPU, ROOT, draw_batch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_data import scene
+from toolbox.alignment import Evidence, View, _turn_cells, cells_in_view, expected_error
 
 import configurator
 import data
 import models
 import train_homography as homography
-from toolbox.alignment import Evidence, View, _turn_cells, cells_in_view, expected_error
+from models import to_image, to_tensor
 from toolbox.geometry import Pyramid, cell_centres, fit_homography, project, warp
-from toolbox.tensors import to_image, to_tensor
 
 CORNERS = np.float32([[0, 0], [128, 0], [128, 128], [0, 128]])
 LABEL_FREE = ["photometric", "perceptual", "cosine", "triplet", "ihome", "bihome"]

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from helpers import CPU, ROOT, assert_same_run, draw_batch, finish, rows, shared, start, torchrun
 from skimage.metrics import structural_similarity
 from tiny_data import save, scene
+from toolbox.flow import backwarp, track_motion
 
 import configurator
 import data
@@ -17,9 +18,8 @@ import migrate
 import models
 import train_interp as interp
 from migrate import MotionNet, enlarge
-from toolbox.flow import backwarp, track_motion
-from toolbox.interpolators import PublishedVoxelFlow
-from toolbox.tensors import halve, to_float, to_image, to_tensor
+from models import halve, to_float, to_image, to_tensor
+from toolbox.backbones.interpolators import PublishedVoxelFlow
 
 CLIP = data.Clip("a", "a", 0, range(9))
 PLAIN = {"weights": ""}

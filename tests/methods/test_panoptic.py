@@ -13,20 +13,30 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 from skimage.measure import label as peer_components
 from tiny_data import save, scene
+from toolbox.augment import paste_objects
+from toolbox.targets import relative_depths
 
 import configurator
 import data
 import models
 import train_panoptic as panoptic
 from configurator import UserError
-from toolbox.augment import paste_objects
-from toolbox.backbones import Dino
-from toolbox.coco import write_panoptic
-from toolbox.files import read_json
-from toolbox.images import read_ids
-from toolbox.segments import Category, components, flood, from_maps, fuse, group, group_in_blobs, nearest, snap_to_edges
-from toolbox.spino import SpinoNet
-from toolbox.targets import relative_depths
+from toolbox.backbones.dino import Dino
+from toolbox.backbones.spino import SpinoNet
+from toolbox.formats.coco import write_panoptic
+from toolbox.formats.files import read_json
+from toolbox.formats.images import read_ids
+from toolbox.formats.segments import (
+    Category,
+    components,
+    flood,
+    from_maps,
+    fuse,
+    group,
+    group_in_blobs,
+    nearest,
+    snap_to_edges,
+)
 
 CATEGORIES = [Category(1, "backdrop", 0), Category(7, "object", 1)]
 IS_THING = np.array([False, True])

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 import migrate
 import models
-from toolbox import interpolators
+from toolbox.backbones import interpolators
 
 
 def seeded(name, shape, gain=1.0):

@@ -14,9 +14,9 @@ from helpers import needs_dinov2
 
 import migrate
 import models
-from toolbox.backbones import Dino
-from toolbox.spino import SpinoNet
-from toolbox.tensors import resize_maps
+from models import resize_maps
+from toolbox.backbones.dino import Dino
+from toolbox.backbones.spino import SpinoNet
 
 
 def seeded(name, shape, gain=1.0):

@@ -10,7 +10,7 @@ from plain_robot import random_robot, render_robot, robot_curve
 
 import models
 import train_shape as shape
-from toolbox.rig import MOSS_ROTATION, MOSS_SHIFT, curve_length, errors_mm
+from toolbox.formats.rig import MOSS_ROTATION, MOSS_SHIFT, curve_length, errors_mm
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ from tiny_data import save, scene
 import configurator
 import data
 import train_shape as shape
-from toolbox.rig import MOSS_RIG, straight_robot
-from toolbox.simulator import paint_scene
+from toolbox.formats.rig import MOSS_RIG, straight_robot
+from toolbox.synthetic.simulator import paint_scene
 
 
 def authors_shapes():

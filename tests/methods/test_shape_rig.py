@@ -17,10 +17,10 @@ import data
 import models
 import train_shape as shape
 from configurator import UserError
-from toolbox import simulator
-from toolbox.images import read_image, resize
-from toolbox.rig import MOSS_RIG, curve_length, read_rig, to_pixels
-from toolbox.simulator import paint_scenes, simulated_curve, simulated_scene
+from toolbox.formats.images import read_image, resize
+from toolbox.formats.rig import MOSS_RIG, curve_length, read_rig, to_pixels
+from toolbox.synthetic import simulator
+from toolbox.synthetic.simulator import paint_scenes, simulated_curve, simulated_scene
 
 # Another camera, with a strong lens, below a shorter robot of three segments that points up the picture.
 SECOND = {

@@ -11,7 +11,7 @@ import data
 import models
 import train_harmonizer as harmonizer
 from configurator import UserError
-from toolbox.images import read_image
+from toolbox.formats.images import read_image
 
 SQUARE = np.pad(np.full((24, 24), 255, np.uint8), 12)
 

@@ -5,20 +5,20 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+import toolbox.alignment
 import torch
 from helpers import CPU, ROOT, call, refusal
 from PIL import Image, ImageCms
 from tiny_data import save, scene, write_video
+from toolbox.alignment import SEARCH, Guess
 
 import models
 import predict.homography as predicting
-import toolbox.alignment
 import train_homography as homography
+from models import to_tensor
 from predict.homography import draw_canvas
-from toolbox.alignment import SEARCH, Guess
+from toolbox.formats.video import read_video
 from toolbox.geometry import Pyramid, grid_over
-from toolbox.tensors import to_tensor
-from toolbox.video import read_video
 
 RELEASED = ROOT / "tests/checkpoints/homography.pt"
 pretrained = functools.cache(homography.load)

@@ -14,9 +14,9 @@ import data
 import models
 import train_interp as interp
 from predict.interp import cut_between
-from toolbox.images import read_image
+from toolbox.formats.images import read_image
+from toolbox.formats.video import read_video, write_video
 from toolbox.tiles import in_tiles
-from toolbox.video import read_video, write_video
 
 
 @pytest.fixture

@@ -17,10 +17,10 @@ from tiny_data import forget_notices, save, scene
 import data
 import models
 import train_panoptic as panoptic
-from toolbox.coco import write_panoptic, write_panoptic_summaries
-from toolbox.files import read_json
-from toolbox.images import read_ids
-from toolbox.segments import Category, from_maps
+from toolbox.formats.coco import write_panoptic, write_panoptic_summaries
+from toolbox.formats.files import read_json
+from toolbox.formats.images import read_ids
+from toolbox.formats.segments import Category, from_maps
 from toolbox.tiles import blend_tiles
 
 CATEGORIES = [Category(1, "=cell", 1), Category(2, "background", 0)]

@@ -10,8 +10,8 @@ from tiny_data import save, scene, write_video
 
 import models
 import train_shape as shape
-from toolbox.images import read_image, resize
-from toolbox.rig import errors_mm
+from toolbox.formats.images import read_image, resize
+from toolbox.formats.rig import errors_mm
 
 
 @pytest.fixture

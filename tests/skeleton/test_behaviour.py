@@ -17,7 +17,7 @@ from torch.distributed.run import get_args_parser
 
 import configurator
 import data
-from toolbox.images import read_image
+from toolbox.formats.images import read_image
 
 pytestmark = pytest.mark.gpu
 ON_CPU = not torch.cuda.is_available()

@@ -10,7 +10,7 @@ from tiny_data import save, scene
 
 import data
 from toolbox.cache import recent, stored
-from toolbox.images import read_image
+from toolbox.formats.images import read_image
 
 READS = []
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import HALF_PRECISION_FLAGS, TASKS, only, rows
 
-from toolbox.optim import Muon
+from models import Muon
 
 
 def weights_before_and_after(script, *flags):

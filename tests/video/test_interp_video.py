@@ -9,10 +9,10 @@ from helpers import CPU, refusal
 from tiny_data import probe, save, scene, write_video
 
 import predict.interp
-import toolbox.video
+import toolbox.formats.video
 import train_interp as interp
 from predict.interp import at_new_rate, drop_repeats
-from toolbox.video import video_length
+from toolbox.formats.video import video_length
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ def test_progress_counts_whole_gaps():
 def test_a_pause_in_a_recording_is_held(script):
     places = [*range(6), *range(46, 52)]
     frames = zip((Fraction(i, 25) for i in places), sliding(*range(0, 24, 2)))
-    toolbox.video.write_video(Path("in.mp4"), frames, Fraction(25), like=None)
+    toolbox.formats.video.write_video(Path("in.mp4"), frames, Fraction(25), like=None)
     script.predict("in.mp4", "--output=out.mp4")
     views = sliding(*range(23))
     shifts = [np.argmin([error(frame, view) for view in views]) for frame in probe("out.mp4")[0]]

@@ -13,10 +13,10 @@ from helpers import finish, start
 from PIL import Image
 from tiny_data import forget_notices, probe, save, scene, set_display_matrix, write_video
 
-import toolbox.video
+import toolbox.formats.video
 from configurator import UserError
-from toolbox.images import read_image, resize
-from toolbox.video import (
+from toolbox.formats.images import read_image, resize
+from toolbox.formats.video import (
     frame_stamps,
     is_video,
     names_video,
@@ -35,7 +35,7 @@ PHOTO = scene()[:37, :45]
 def test_a_video_keeps_its_colours_audio_and_rate(colorspace):
     colour = np.full((35, 47, 3), (200, 40, 90), np.uint8)
     source = write_video("in.mp4", [colour] * 12, 25, audio=True, colorspace=colorspace)
-    toolbox.video.write_video(Path("out.mp4"), read_video(source), video_rate(source), like=source)
+    toolbox.formats.video.write_video(Path("out.mp4"), read_video(source), video_rate(source), like=source)
     frames, rate, seconds, sound = probe("out.mp4")
     assert (len(frames), rate, seconds) == (12, 25, pytest.approx(0.48)) and sound == probe(source)[3] != b""
     assert np.abs(frames[5].astype(int) - colour).max() <= 3
@@ -54,7 +54,7 @@ def test_a_torn_video_is_an_error_and_leaves_no_output(name):
     source = write_video(name, [scene(i, 64) for i in range(30)])
     source.write_bytes(source.read_bytes()[: source.stat().st_size * 2 // 3])
     with pytest.raises(UserError, match=name):
-        toolbox.video.write_video(Path("out/a.mp4"), read_video(source), video_rate(source), like=source)
+        toolbox.formats.video.write_video(Path("out/a.mp4"), read_video(source), video_rate(source), like=source)
     assert not list(Path("out").glob("*"))
 
 
@@ -81,7 +81,7 @@ def encode(path, codec, images=CLIP, pixels="yuv420p", stamps=None, rate=25, opt
 
 
 def copy(source, name, **options):
-    toolbox.video.write_video(Path(name), read_video(source), video_rate(source), like=source, **options)
+    toolbox.formats.video.write_video(Path(name), read_video(source), video_rate(source), like=source, **options)
     return Path(name)
 
 
@@ -293,13 +293,13 @@ def test_a_change_of_size_is_undone():
 def test_a_forked_loader_worker_can_read_video_after_its_parent_has():
     write_video("in.mp4", CLIP)
     code = """
-import gc, os, pathlib, signal, toolbox.video
+import gc, os, pathlib, signal, toolbox.formats.video
 gc.disable()
-list(toolbox.video.read_video(pathlib.Path("in.mp4")))
+list(toolbox.formats.video.read_video(pathlib.Path("in.mp4")))
 if os.fork() == 0:
     signal.alarm(60)  # only turns a hang into a failure
     gc.collect()
-    os._exit(len(list(toolbox.video.read_video(pathlib.Path("in.mp4")))))
+    os._exit(len(list(toolbox.formats.video.read_video(pathlib.Path("in.mp4")))))
 print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
     assert finish(start([sys.executable, "-c", code]))[0] == "8\n"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from configurator import UserError
-from toolbox.files import BadFile, read_json
+from toolbox.formats.files import BadFile, read_json
 
 CURVE_POINTS = 51
 CURVE_STEPS = 2 * (CURVE_POINTS - 1)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from toolbox.files import BadFile, by_stem, child, list_files, stem_of, warn_of_skipped
-from toolbox.images import read_ids, read_mask, read_planes
+from toolbox.formats.files import BadFile, by_stem, child, list_files, stem_of, warn_of_skipped
+from toolbox.formats.images import read_ids, read_mask, read_planes
 from toolbox.messages import warn_on_rank_0
 
 MASK_ENDING = re.compile(r"(_cp)?_masks?$")  # of a mask's stem, after its image's

@@ -16,10 +16,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from configurator import UserError, read_text
-from toolbox.files import BadFile, child, file_version, list_files, read_json, stem_of, walk, warn_of_skipped
-from toolbox.labels import LABEL_WORD
+from toolbox.formats.files import BadFile, child, file_version, list_files, read_json, stem_of, walk, warn_of_skipped
+from toolbox.formats.labels import LABEL_WORD
+from toolbox.formats.tables import class_name
 from toolbox.messages import warn_of_kind, warn_on_rank_0
-from toolbox.tables import class_name
 
 T = TypeVar("T")
 Pixels = tuple[np.ndarray, np.ndarray]  # (ys, xs), to index an image with

@@ -14,8 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolbox.backbones import Residual, UNet
-from toolbox.tensors import constant, full_precision, halve, mlp, pixel_grid, sample, zeroed
+from toolbox.tensors import Residual, UNet, constant, full_precision, halve, mlp, pixel_grid, sample, zeroed
 
 SLOMO_MEAN = (0.429, 0.431, 0.397)  # the colour that Super SloMo subtracts from its frames
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from toolbox.images import resize
+from toolbox.formats.images import resize
 
 COLLAGE_SIDE = 192  # pixels
 COLLAGE_TIMES = (-1, 0, 1, 2)  # of the four inputs, in gaps

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolbox.adapter import ViTAdapter
-from toolbox.backbones import Dino, conv_norm_relu
+from toolbox.backbones.adapter import ViTAdapter, conv_norm_relu
+from toolbox.backbones.dino import Dino
 from toolbox.tensors import imagenet_normalize, resize_maps
 
 

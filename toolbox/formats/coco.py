@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from toolbox.files import write_json, write_text
-from toolbox.images import write_image
+from toolbox.formats.files import write_json, write_text
+from toolbox.formats.images import write_image
+from toolbox.formats.segments import Category, Panoptic, thing_flags
 from toolbox.messages import say, warn_once
-from toolbox.segments import Category, Panoptic, thing_flags
 
 SEGMENT_COLUMNS = "image,segment,instance,class,area,centre_x,centre_y,left,top,width,height,confidence"
 

@@ -10,11 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolbox.backbones import Dino, conv_norm_relu
+from toolbox.backbones.dino import Dino
 from toolbox.tensors import constant, pixel_grid, resize_maps, sample, zeroed
 
 _Sizes = list[tuple[int, ...]]
 _layer_norm = functools.partial(nn.LayerNorm, eps=1e-6)
+
+
+def conv_norm_relu(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, groups: int = 1) -> nn.Sequential:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, groups=groups, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
 
 def _to_maps(tokens: Tensor, sizes: _Sizes) -> list[Tensor]:

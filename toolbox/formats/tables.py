@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from configurator import BOOLEANS, UserError, read_text
-from toolbox.files import BadFile
+from toolbox.formats.files import BadFile
 
 Row = tuple[int, list[str]]  # a line's number, and its cells
 

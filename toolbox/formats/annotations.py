@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from toolbox.outlines import read_coco_panoptic
+from toolbox.formats.outlines import read_coco_panoptic
 
 
 class Entry(NamedTuple):

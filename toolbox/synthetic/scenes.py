@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from toolbox.images import resize
+from toolbox.formats.images import resize
 
 SCENE_CLASSES = ["sky", "ground", "ball", "box", "star"]
 TRAIN_SEED = 0  # scene numbers start here

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from toolbox.files import BadFile
-from toolbox.images import blocks_of, read_planes, to_rgb
+from toolbox.formats.files import BadFile
+from toolbox.formats.images import blocks_of, read_planes, to_rgb
 
 
 def read_specimen(path: Path, channel: int = 0) -> np.ndarray:

@@ -11,8 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from toolbox.cache import stored
-from toolbox.images import cover, read_image, resize
-from toolbox.rig import CURVE_POINTS, CURVE_STEPS, Rig, bend_robot, project_to_view, rotation_matrices, straight_robot
+from toolbox.formats.images import cover, read_image, resize
+from toolbox.formats.rig import (
+    CURVE_POINTS,
+    CURVE_STEPS,
+    Rig,
+    bend_robot,
+    project_to_view,
+    rotation_matrices,
+    straight_robot,
+)
 from toolbox.tensors import full_precision, resize_maps
 
 S_RANGE = (-0.25, 1.25)  # the arc lengths that a byte holds: mount and cap reach beyond 0..1

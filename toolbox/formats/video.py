@@ -16,8 +16,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from configurator import UserError
-from toolbox.files import IMAGE_SUFFIXES, UNREAD_SUFFIXES, VIDEO_SUFFIXES, WRITTEN_VIDEO_SUFFIXES, BadFile, replacing
-from toolbox.images import mirrored, open_header
+from toolbox.formats.files import (
+    IMAGE_SUFFIXES,
+    UNREAD_SUFFIXES,
+    VIDEO_SUFFIXES,
+    WRITTEN_VIDEO_SUFFIXES,
+    BadFile,
+    replacing,
+)
+from toolbox.formats.images import mirrored, open_header
 from toolbox.messages import counted, warn_once
 
 if TYPE_CHECKING:  # at run time, these are imported only when needed

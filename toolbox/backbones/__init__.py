@@ -1,0 +1,1 @@
+"""Other people's networks that timm lacks. They depend on torch alone."""

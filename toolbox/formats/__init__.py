@@ -1,0 +1,1 @@
+"""Files as people have them: folders, images, video, labels and tables."""

@@ -1,0 +1,1 @@
+"""The built-in data: scenes, collages and a robot's renderer."""
