@@ -53,9 +53,12 @@ from models import (
     QUANTILES,
     SPOTS,
     constant,
+    curve_length,
     full_precision,
+    has_robots_length,
     jitter_colours,
     masked_mean,
+    rig_from_facts,
     to_float,
     to_image,
 )
@@ -80,6 +83,7 @@ from toolbox.formats.files import (
     list_files,
     names_in_line,
     plain,
+    read_json,
     read_list,
     read_matrix,
     split_folders,
@@ -131,26 +135,15 @@ from toolbox.formats.outlines import (
     read_outlines,
     refusing,
 )
-from toolbox.formats.rig import (
-    CURVE_POINTS,
-    MOSS_RIG,
-    Rig,
-    bend_robot,
-    camera_position,
-    check_box,
-    curve_length,
-    project_to_view,
-    read_rig,
-    rig_from_facts,
-)
 from toolbox.formats.segments import Category, Panoptic, from_maps, thing_flags
 from toolbox.formats.tables import UNITS_PER_METRE, class_name, read_class_list, read_fibre_record, read_table
 from toolbox.formats.video import frame_stamps, is_video, video_piece
 from toolbox.messages import is_first_rank, progress, say, some, warn_on_rank_0, warn_once
 from toolbox.splits import hold_out, load_splits, say_found
+from toolbox.synthetic import robot
 from toolbox.synthetic.collages import film_collage, film_page, limbs_mask
+from toolbox.synthetic.robot import CURVE_POINTS, Rig
 from toolbox.synthetic.scenes import SCENE_CLASSES, TRAIN_SEED, VAL_SEED, draw_scene, make_scene
-from toolbox.synthetic.simulator import paint_scenes, read_backdrop, simulated_scene
 
 # ---- Batches
 
@@ -2631,27 +2624,156 @@ def save_object_tables(folder: Path, categories: Sequence[Category], entries: li
     write_panoptic_summaries(folder, categories, entries)
 
 
-# ---- Shape. A curve is [points, 3] from base to tip, in metres in the frame of the robot's base
+# ---- Shape. A curve is [51, 3] from base to tip, in metres in the frame of the robot's base
 
 MEAN_OF = 256  # training curves that make the mean curve
+MOSS_RIG = Rig(  # of the MoSS data sets, with the published crop
+    focal=(885.82, 885.82),
+    centre=(635.25, 356.62),
+    distortion=(0.0,) * 8,
+    rotation=(-0.050404, 0.223569, -0.973384, 0.949343, 0.313411, 0.022826, 0.310173, -0.922925, -0.228041),
+    shift=(0.156329, -0.042987, 0.598890),
+    image_size=(1280, 720),
+    crop=(397, 68, 909, 580),
+    length=0.25,
+    radius=0.01,
+    segments=2,
+    max_bend=math.radians(60),
+)
+RIG_KEYS = {  # of a rig's JSON: how many numbers each may hold, and what they are
+    "K": ((9,), "OpenCV's 3x3 camera matrix"),
+    "distortion": ((0, 4, 5, 8, 12, 14), "OpenCV's 4, 5, 8, 12 or 14 coefficients"),
+    "rotation": ((3, 9), "OpenCV's rvec, or a 3x3 matrix"),
+    "translation_mm": ((3,), "OpenCV's tvec"),
+    "image_size": ((2,), "[width, height]"),
+    "crop": ((0, 4), "[left, top, right, bottom]"),
+    "length_mm": ((1,), "a number"),
+    "radius_mm": ((1,), "a number"),
+    "segments": ((1,), "a number"),
+    "max_bend_degrees": ((1,), "a number"),
+}
 
 
-class Framing(NamedTuple):
-    """How a model sees a frame: the same in training, evaluation and predict."""
-
-    size: int  # the view's side
-    rig: Rig | None = None
-    crop: tuple = ()  # left, top, right, bottom; empty: the rig's or MoSS's, else the whole frame
-    is_moss: bool = False  # the model learnt from frames in MoSS's layout
-    unfiltered: bool = False  # without a rig, shrink by skipping pixels, as published
+def check_box(box: tuple, frame_size: tuple, name: Path | str) -> None:
+    width, height = frame_size
+    if not (len(box) == 4 and 0 <= box[0] < box[2] <= width and 0 <= box[1] < box[3] <= height):
+        raise BadFile(f"{name}: crop={box} is no left, top, right, bottom within its {width}x{height} pixels")
 
 
-def robot_framing(facts: dict, size: int, crop: tuple, unfiltered: bool) -> Framing:
-    return Framing(size, rig_from_facts(facts), crop, facts["is_moss"], unfiltered)
+def reach_box(rig: Rig) -> tuple[int, ...]:
+    """The box of the frame that holds nearly every shape the robot can take."""
+    rng = np.random.default_rng(0)
+    curves = np.stack([robot.bend_robot(rig, rng)[0] for _ in range(200)])
+    spots = np.stack(rig.to_pixels(curves), -1)  # [shapes, points, 2]
+    margin = 2 * rig.radius * max(rig.focal) / np.linalg.norm(rig.shift)  # the tube's width in pixels
+    first = np.quantile(spots.min(1), 0.01, axis=0) - margin
+    last = np.quantile(spots.max(1), 0.99, axis=0) + margin
+    corners = np.clip([first, last], 0, rig.image_size).round()
+    return tuple(corners.astype(int).ravel().tolist())
 
 
-def rig_box(rig: Rig, width: int, height: int) -> tuple | None:
+def read_rig(name: str) -> Rig:
+    """A rig's JSON, or "moss". Only a photo can show that a calibration is right; this refuses the usual slips."""
+    if name == "moss":
+        return MOSS_RIG
+    given = read_json(Path(name))
+    unknown = sorted(given.keys() - RIG_KEYS.keys()) if isinstance(given, dict) else [given]
+    if unknown:
+        raise UserError(f"{name}: a rig is a JSON object with the keys {', '.join(RIG_KEYS)}; not {unknown[0]!r:.40}")
+    numbers = {}
+    for key, (counts, meaning) in RIG_KEYS.items():
+        try:
+            numbers[key] = np.asarray_chkfinite(given.get(key, []), float).ravel().tolist()  # OpenCV's come nested
+            if len(numbers[key]) not in counts:
+                raise ValueError
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{name}: needs {key!r}: {meaning}") from error
+
+    fx, skew, cx, _, fy, cy, *last_row = numbers["K"]
+    if min(fx, fy) <= 0 or skew or last_row != [0, 0, 1]:
+        raise UserError(f"{name}: 'K' must be [[fx, 0, cx], [0, fy, cy], [0, 0, 1]]")
+    rotation = np.array(numbers["rotation"])
+    rotation = robot.rotation_matrices(rotation) if len(rotation) == 3 else rotation.reshape(3, 3)
+    if not np.allclose(rotation @ rotation.T, np.eye(3), atol=0.01) or np.linalg.det(rotation) < 0:
+        raise UserError(f"{name}: 'rotation' is no rotation matrix, or a mirrored one")
+    (segments,) = numbers["segments"]
+    (degrees,) = numbers["max_bend_degrees"]
+    if segments not in range(1, 21) or segments * degrees < 2 * math.pi:  # less is likely to be in radians
+        raise UserError(f"{name}: needs 1 to 20 whole 'segments', and 'max_bend_degrees' in degrees")
+    distortion = tuple(numbers["distortion"] + [0.0] * 14)[:14]
+    rig = Rig(
+        focal=(fx, fy),
+        centre=(cx, cy),
+        distortion=distortion if any(distortion[8:]) else distortion[:8],
+        rotation=tuple(rotation.ravel().tolist()),
+        shift=tuple(value / 1000 for value in numbers["translation_mm"]),
+        image_size=tuple(map(round, numbers["image_size"])),
+        crop=tuple(map(round, numbers["crop"])),
+        length=numbers["length_mm"][0] / 1000,
+        radius=numbers["radius_mm"][0] / 1000,
+        segments=round(segments),
+        max_bend=math.radians(degrees),
+    )
+
+    straight = rig.straight_curve()
+    depths = straight @ rotation[2] + rig.shift[2]
+    pixel = depths.max() / fx  # in metres, at the robot's far end
+    if not 0 < pixel < 2 * rig.radius < min(rig.length, depths.min() / 2):
+        raise UserError(
+            f"{name}: the robot must be before the camera, over a pixel wide, and longer than it is wide; "
+            "are 'translation_mm', 'length_mm' and 'radius_mm' all in millimetres?"
+        )
+    crop = rig.crop or reach_box(rig)
+    spots = np.stack(rig.to_pixels(straight), 1)
+    in_view = ((spots >= crop[:2]) & (spots < crop[2:])).all(1)
+    if not in_view[-CURVE_POINTS // 4 :].all():  # the rest may be hidden
+        raise UserError(
+            f"{name}: the straight robot's last quarter leaves the picture or 'crop' (left, top, right, bottom); "
+            "the pose must be solvePnP's, from the base to the camera, and in millimetres"
+        )
+    check_box(crop, rig.image_size, name)
+    return rig._replace(crop=crop)
+
+
+def is_same_rig(first: Rig, second: Rig | None) -> bool:
+    """But for the last bits of a rotation, which depend on the machine and the library that computed it."""
+    return second is not None and np.array_equal(np.hstack(first).round(9), np.hstack(second).round(9))
+
+
+def choose_rig(name: str, known: dict, crop: tuple, default: Rig | None) -> Rig | None:
+    """The named rig, or else that of a checkpoint's `known` facts, or else the default."""
+    known_rig = rig_from_facts(known)
+    rig = read_rig(name) if name else known_rig or default
+    if rig and crop:
+        check_box(crop, rig.image_size, "the rig")
+        rig = rig._replace(crop=crop)
+    return known_rig if rig and is_same_rig(rig, known_rig) else rig
+
+
+def check_same_rig(name: str, facts: dict) -> None:
+    """A checkpoint brings its rig. `name` may be left from training, so the file need not be there any more."""
+    if not name:
+        return
+    trained_for = rig_from_facts(facts)
+    if name != "moss" and not Path(name).is_file():
+        warn_on_rank_0(f"{name} is not here, so the checkpoint's own rig is used")
+    elif not trained_for or not is_same_rig(read_rig(name)._replace(crop=trained_for.crop), trained_for):
+        raise UserError(f"{name}: the checkpoint was trained for another rig; train one with --rig={name}")
+
+
+def facts_of_rig(rig: Rig) -> dict:
+    """What a model keeps of its data, to crop a frame and to judge a curve."""
+    say(f"the rig: a robot of {1000 * rig.length:.0f} mm, {1000 * np.linalg.norm(rig.shift):.0f} mm from the camera")
+    curves = [robot.bend_robot(rig, np.random.default_rng(seed))[0][::2] for seed in range(MEAN_OF)]
+    return {"mean_curve": np.mean(curves, 0), "lengths": [rig.length] * 2, "is_moss": False, "rig": rig._asdict()}
+
+
+# What a model sees of a frame
+
+
+def rig_box(rig: Rig, image: np.ndarray) -> tuple | None:
     """Where the rig's crop lies in a picture: a whole frame, or the crop alone, at any scale. None for any other."""
+    height, width = image.shape[:2]
     left, top, right, bottom = rig.crop
     frame_width, frame_height = rig.image_size
     if (width, height) == (right - left, bottom - top):
@@ -2663,7 +2785,7 @@ def rig_box(rig: Rig, width: int, height: int) -> tuple | None:
     return None
 
 
-def rig_misfit(rig: Rig, image: np.ndarray) -> str:
+def rig_misfit(rig: Any, image: np.ndarray) -> str:
     height, width = image.shape[:2]
     left, top, right, bottom = rig.crop
     return (
@@ -2672,23 +2794,32 @@ def rig_misfit(rig: Rig, image: np.ndarray) -> str:
     )
 
 
-def robot_view(image: np.ndarray, name: Path | str, framing: Framing) -> tuple[np.ndarray, tuple | None]:
-    """What the model sees of a frame, [size, size, 3], and its box there: None if this is not the rig's camera."""
-    size, rig, crop, is_moss, unfiltered = framing
-    height, width = image.shape[:2]
-    if rig and crop in ((), rig.crop):
-        box = rig_box(rig, width, height)
-        return resize(image, size, size, box), box
-    if not crop:
-        is_moss_frame = is_moss and (width, height) == MOSS_RIG.image_size
-        crop = MOSS_RIG.crop if is_moss_frame else (0, 0, width, height)
-    check_box(crop, width, height, name)
-    if rig or not unfiltered:
-        return resize(image, size, size, crop), crop
-    left, top, right, bottom = crop
-    rows = top + np.arange(size) * (bottom - top) // size
-    columns = left + np.arange(size) * (right - left) // size
-    return image[np.ix_(rows, columns)], crop
+class Framing(NamedTuple):
+    """What a model expects of a frame: the same in training, evaluation and predict."""
+
+    size: int  # the view's side
+    rig: Rig | None
+    crop: tuple  # left, top, right, bottom; empty: the rig's or MoSS's, else the whole frame
+    lengths: list[float]  # the robot's shortest and longest
+    is_moss: bool  # the model learnt from frames in MoSS's layout
+    unfiltered: bool  # shrink by skipping pixels, as published
+
+    def view(self, image: np.ndarray, name: Path | str) -> tuple[np.ndarray, tuple | None]:
+        """The model's input [size, size, 3], and its box in the frame: None if this is not the rig's camera."""
+        size = self.size
+        if self.rig and self.crop in ((), self.rig.crop):
+            box = rig_box(self.rig, image)
+            return resize(image, size, size, box), box
+        frame_size = image.shape[1::-1]
+        is_moss_frame = self.is_moss and frame_size == MOSS_RIG.image_size
+        crop = self.crop or (MOSS_RIG.crop if is_moss_frame else (0, 0, *frame_size))
+        check_box(crop, frame_size, name)
+        if not self.unfiltered:
+            return resize(image, size, size, crop), crop
+        left, top, right, bottom = crop
+        rows = top + np.arange(size) * (bottom - top) // size
+        columns = left + np.arange(size) * (right - left) // size
+        return image[np.ix_(rows, columns)], crop
 
 
 # Labelled frames
@@ -2706,7 +2837,9 @@ class RobotFrame(NamedTuple):
         return "frames in MoSS's layout" if self.is_moss else "frames, each with its curve in a table"
 
 
-def robot_frames_in(folder: Path) -> list[RobotFrame]:
+def robot_frames_in(folder: Path | None) -> list[RobotFrame]:
+    if folder is None:
+        return []
     images = child(folder, "img", "images") or folder
     labels = child(folder, "state", "labels") or folder
     is_moss = labels.name == "state"
@@ -2723,20 +2856,14 @@ def robot_frames_in(folder: Path) -> list[RobotFrame]:
     return frames
 
 
-def find_robot_frames(root: Path | None) -> tuple[list[RobotFrame], list[RobotFrame]]:
-    """Training and validation frames; with no folder, none."""
-    if root is None:
-        return [], []
-    train_folder, val_folder = split_folders(root)
-    if not train_folder and not val_folder:
-        return robot_frames_in(root), []
-    train = robot_frames_in(train_folder) if train_folder else []
-    val = robot_frames_in(val_folder) if val_folder else []
-    return train, val
+def find_robot_frames(root: Any) -> tuple[list[RobotFrame], list[RobotFrame]]:
+    """Training and validation frames."""
+    train, val = split_folders(root)
+    return robot_frames_in(train if train or val else root), robot_frames_in(val)
 
 
-def read_robot_curve(frame: RobotFrame, unit: str) -> np.ndarray:
-    """The frame's curve [CURVE_POINTS, 3] in metres, evenly spaced. A unit that the file states comes before `unit`."""
+def read_robot_curve(frame: RobotFrame, unit: str) -> tuple[np.ndarray, bool]:
+    """The frame's curve, resampled evenly, and whether its points jump. A unit in the file comes before `unit`."""
     try:
         text = read_text(frame.label)
     except FileNotFoundError as error:
@@ -2748,9 +2875,10 @@ def read_robot_curve(frame: RobotFrame, unit: str) -> np.ndarray:
         stated = "m"
     else:
         points, stated = read_table(frame.label, text)
-    if len(points) < 2 or not np.ptp(points, axis=0).max() > 0:
-        raise BadFile(f"{frame.label}, line 1: a curve needs at least two different points")
     steps = np.linalg.norm(np.diff(points, axis=0), axis=1)
+    if not steps.sum() > 0:
+        raise BadFile(f"{frame.label}: a curve needs at least two different points")
+    jumps = steps.max() > 2 * np.median(steps)
     if frame.is_moss:
         steps = np.ones_like(steps)  # evenly spaced already; measuring would add the sensor's rounding
     lengths = np.concatenate([[0], np.cumsum(steps)])
@@ -2763,99 +2891,40 @@ def read_robot_curve(frame: RobotFrame, unit: str) -> np.ndarray:
         unit = "m"  # MoSS-Sim itself, whatever the unit of the run's other labels
     elif unit == "auto":
         unit = "m" if curve_length(curve) < 5 else "mm"
-    return curve / UNITS_PER_METRE[unit]
+    return curve / UNITS_PER_METRE[unit], jumps
 
 
 @stored
 def read_robot_frame(frame: RobotFrame, framing: Framing, unit: str) -> tuple[np.ndarray, np.ndarray]:
     """The frame's view and its curve."""
-    curve = read_robot_curve(frame, unit)
+    curve, jumps = read_robot_curve(frame, unit)
+    rig = framing.rig
+    if (rig or jumps) and not has_robots_length(curve, framing.lengths):  # with no rig, a robot may extend
+        raise BadFile(
+            f"{frame.label}: the curve is {1000 * curve_length(curve):.4g} mm long, and the robot "
+            f"{1000 * framing.lengths[1]:.4g} mm; look for a lost marker, a row of totals, or another --unit or --rig"
+        )
+    if rig and np.linalg.norm(curve[5] / rig.length - [0, 0, 0.1]) > 0.1:  # a tenth along, it has hardly bent
+        raise BadFile(f"{frame.label}: with a rig (--rig, or the checkpoint's), a curve must leave 0, 0, 0 along +z")
     image = read_image(frame.image)
-    view, box = robot_view(image, frame.image, framing)
-    if framing.rig and box is None:
-        raise BadFile(f"{frame.image}: {rig_misfit(framing.rig, image)}")
+    view, box = framing.view(image, frame.image)
+    if box is None:
+        raise BadFile(f"{frame.image}: {rig_misfit(rig, image)}")
     return view, curve
 
 
-def some_robot_curves(frames: list[RobotFrame], unit: str) -> list[np.ndarray]:
-    """Up to MEAN_OF curves, from all over the set."""
-    curves = []
-    problems = []
-    for frame in frames[:: math.ceil(len(frames) / MEAN_OF)]:
-        try:
-            curves.append(read_robot_curve(frame, unit))
-        except BadFile as error:
-            problems.append(error)  # named when training meets it
-    if not curves:
-        raise problems[0]
-    say(f"the robot is {1000 * curve_length(curves[0]):.0f} mm long (if not, set --unit)")
-    return curves
-
-
-# A rig, and what a checkpoint keeps of it
-
-
-def is_same_rig(first: Rig, second: Rig) -> bool:
-    """But for the last bits of a rotation, which depend on the machine and the library that computed it."""
-    return np.array_equal(np.hstack(first).round(9), np.hstack(second).round(9))
-
-
-def choose_rig(name: str, known: dict, crop: tuple, has_labels: bool) -> Rig | None:
-    """The rig to simulate: the named one, or that of the `known` facts. None: learn from the labelled frames alone."""
-    known_rig = rig_from_facts(known)
-    rig = read_rig(name) if name else known_rig
-    if rig is None and has_labels:
-        return None
-    rig = rig or MOSS_RIG
-    if crop:
-        check_box(crop, rig.image_size[0], rig.image_size[1], "the rig")
-        rig = rig._replace(crop=crop)
-    return known_rig if known_rig and is_same_rig(rig, known_rig) else rig
-
-
-def check_same_rig(name: str, facts: dict) -> None:
-    """A checkpoint brings its rig. `name` may be left from training, so the file need not be there any more."""
-    if not name:
-        return
-    trained_for = rig_from_facts(facts)
-    if name != "moss" and not Path(name).is_file():
-        warn_on_rank_0(f"{name} is not here, so the checkpoint's own rig is used")
-    elif not trained_for or not is_same_rig(read_rig(name)._replace(crop=trained_for.crop), trained_for):
-        raise UserError(f"{name}: the checkpoint was trained for another rig; train one with --rig={name}")
-
-
-def describe_rig(rig: Rig) -> str:
-    return (
-        f"the rig: a robot of {1000 * rig.length:.0f} mm, {1000 * np.linalg.norm(rig.shift):.0f} mm from the camera, "
-        f"in the box {rig.crop} of {rig.image_size[0]}x{rig.image_size[1]} frames"
-    )
-
-
-def check_labels_fit(rig: Rig, curves: list[np.ndarray], folder: Path) -> None:
-    """Labels of another robot, unit or frame would pull against the simulator."""
-    length = np.median([curve_length(curve) for curve in curves])
-    first_steps = np.median([curve[5] for curve in curves], axis=0)  # a tenth along, the robot has hardly bent
-    off_axis = np.linalg.norm(first_steps / rig.length - [0, 0, 0.1])
-    if abs(length / rig.length - 1) > 0.1 or off_axis > 0.1:
-        raise UserError(
-            f"{folder}: the labels are not of the rig's robot, which is {1000 * rig.length:.0f} mm long and leaves "
-            "0, 0, 0 along +z; give their own --rig, or leave out --rig and --init_from to learn from the labels alone"
-        )
-
-
-def robot_facts(frames: list[RobotFrame], unit: str, rig: Rig | None) -> dict:
-    """What a model keeps of its data, to crop a frame and to judge a curve."""
-    curves = some_robot_curves(frames, unit) if frames else []
-    if rig is None:
-        lengths = [curve_length(curve) for curve in curves]
-        facts = {"lengths": [min(lengths), max(lengths)], "is_moss": frames[0].is_moss}
-    else:
-        if frames:
-            check_labels_fit(rig, curves, frames[0].label.parent)
-        say(describe_rig(rig))
-        curves = [bend_robot(rig, np.random.default_rng(seed))[0][::2] for seed in range(MEAN_OF)]
-        facts = {"lengths": [rig.length, rig.length], "is_moss": False, "rig": rig._asdict()}
-    return facts | {"mean_curve": np.mean(curves, 0).tolist()}
+def facts_of_labels(frames: list[RobotFrame], unit: str) -> dict:
+    """As `facts_of_rig`, from up to MEAN_OF curves from all over the set."""
+    some_frames = frames[:: math.ceil(len(frames) / MEAN_OF)]
+    outcomes = [attempt(functools.partial(read_robot_curve, unit=unit), frame) for frame in some_frames]
+    labels = [label for label in outcomes if not isinstance(label, BadFile)]  # bad ones are named in training
+    if not labels:
+        raise outcomes[0]
+    unevenly_marked = all(jumps for _, jumps in labels)  # otherwise a jump may be a lost marker
+    curves = [curve for curve, jumps in labels if unevenly_marked or not jumps]
+    lengths = [curve_length(curve) for curve in curves]
+    say(f"the robot is {1000 * lengths[0]:.0f} mm long (if not, set --unit)")
+    return {"mean_curve": np.mean(curves, 0), "lengths": [min(lengths), max(lengths)], "is_moss": frames[0].is_moss}
 
 
 # Samples: labelled frames, renderings of the rig, or both
@@ -2865,16 +2934,7 @@ EMPTY_SHARE = 0.06  # of the simulated samples: no robot in view
 PHOTO_SHARE = 0.7  # of the backgrounds, when there are photos
 SHAPES_A_BACKDROP = 8  # so many shapes are rendered for each generated background
 
-
-class RobotSet(NamedTuple):
-    """A training set."""
-
-    framing: Framing
-    frames: list[RobotFrame]
-    unit: str
-    shapes: int  # how many different ones are rendered
-    photos: list[Path]  # backgrounds
-    is_grey: bool  # one look
+stored_shape = stored(robot.render_shape)
 
 
 def find_robot_backgrounds(name: str) -> tuple[list[Path], list[Path]]:
@@ -2888,32 +2948,67 @@ def find_robot_backgrounds(name: str) -> tuple[list[Path], list[Path]]:
     return photos[held_out:], photos[:held_out] or photos
 
 
-def robot_sample(robots: RobotSet, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """A curve, and without a rig its image. With one, a scene to paint: a labelled frame travels as its background."""
-    framing, frames, unit, shapes, photos, is_grey = robots
-    rig = framing.rig
-    if rig is None:
-        view, curve = read_robot_frame(frames[rng.integers(len(frames))], framing, unit)
-        return {"image": view, "curve": curve}
+@stored
+def read_backdrop(source: Path | int, rig: Rig, size: int) -> np.ndarray:
+    """uint8 [3, side, side] to cut backgrounds of this size from: a photo, or the clutter of a seed."""
+    side = 3 * size // 2
+    if isinstance(source, int):
+        image = robot.draw_clutter(source, side)
+    else:
+        image = read_image(source)
+        is_empty_rig = image.shape[1::-1] == rig.image_size  # so it stays as the model will see it
+        image = resize(image, size, size, rig.crop) if is_empty_rig else cover(image, side, side)
+    return np.ascontiguousarray(np.moveaxis(image, 2, 0))
 
-    labelled = bool(frames) and rng.random() < LABELLED_SHARE
-    simulated = not labelled and rng.random() > EMPTY_SHARE
-    shape = int(rng.integers(shapes)) if simulated else None
-    backdrop = None
-    if labelled:
-        view, curve = read_robot_frame(frames[rng.integers(len(frames))], framing, unit)
-        backdrop = np.moveaxis(view, 2, 0)
-    elif not is_grey:
-        source: Path | int = int(rng.integers(math.ceil(shapes / SHAPES_A_BACKDROP)))  # the seed of some clutter
-        if photos and rng.random() < PHOTO_SHARE:
-            source = photos[rng.integers(len(photos))]
-        backdrop = read_backdrop(source, rig, framing.size)
-    scene = simulated_scene(rig, shape, backdrop, framing.size, rng)
-    if labelled:
-        scene["curve"] = curve
-    scene["labelled"] = np.array(labelled)
-    scene["simulated"] = np.array(simulated)
-    return scene
+
+def robot_scene(rig: Rig, shape: int | None, backdrop: np.ndarray | None, size: int, rng: np.random.Generator) -> dict:
+    """What painting needs. With no shape, the rig is empty.
+
+    With no backdrop the look is always the same, much as MoSS-Sim's: a grey tube, lit from the camera, before a wall.
+    """
+    curve = rig.straight_curve()
+    geometry = np.zeros((5, size * size), np.uint8)
+    if shape is not None:
+        curve, pixels, values = stored_shape(rig, shape, size)
+        geometry[:, pixels] = values
+    wall = np.broadcast_to(np.uint8(255), (3, size, size))
+    return {
+        "curve": curve,
+        "geometry": geometry.reshape(5, size, size),
+        "background": robot.random_window(wall if backdrop is None else backdrop, size, rng),
+        "grain": robot.random_window(robot.grain(size), size, rng),
+        "dice": rng.random(64, np.float32) if backdrop is not None else np.full(64, 0.5, np.float32),  # the look
+    }
+
+
+class RobotSet(NamedTuple):
+    framing: Framing
+    frames: list[RobotFrame]
+    unit: str
+    shapes: int  # how many different ones are rendered
+    photos: list[Path]  # backgrounds
+    is_grey: bool  # one look
+
+    def sample(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """A curve, and with no rig its image. With one, a scene to paint: a labelled frame is its background."""
+        framing, frames, unit, shapes, photos, is_grey = self
+        rig = framing.rig
+        if rig is None or (frames and rng.random() < LABELLED_SHARE):
+            view, curve = read_robot_frame(frames[rng.integers(len(frames))], framing, unit)
+            if rig is None:
+                return {"image": view, "curve": curve}
+            scene = robot_scene(rig, None, np.moveaxis(view, 2, 0), framing.size, rng)
+            return scene | {"curve": curve, "labelled": True, "simulated": False}
+
+        shape = int(rng.integers(shapes)) if rng.random() > EMPTY_SHARE else None
+        backdrop = None
+        if not is_grey:
+            source: Path | int = int(rng.integers(math.ceil(shapes / SHAPES_A_BACKDROP)))  # the seed of some clutter
+            if photos and rng.random() < PHOTO_SHARE:
+                source = photos[rng.integers(len(photos))]
+            backdrop = read_backdrop(source, rig, framing.size)
+        scene = robot_scene(rig, shape, backdrop, framing.size, rng)
+        return scene | {"labelled": False, "simulated": shape is not None}
 
 
 def robot_images(batch: dict[str, torch.Tensor], has_labels: bool = False) -> torch.Tensor:
@@ -2921,7 +3016,8 @@ def robot_images(batch: dict[str, torch.Tensor], has_labels: bool = False) -> to
     if "image" in batch:
         images = to_float(batch["image"])
     else:
-        images = paint_scenes(batch["geometry"], batch["background"], batch["grain"], batch["dice"])
+        paint = full_precision(robot.paint_scenes)
+        images = paint(batch["geometry"], batch["background"], batch["grain"], batch["dice"])
         if has_labels:
             images = torch.where(batch["labelled"][:, None, None, None], batch["background"] / 255, images)
     return jitter_colours(images, batch["jitter"]) if "jitter" in batch else images
@@ -2935,8 +3031,9 @@ class SimulatedFrame(NamedTuple):
     backdrop: Path | int | None  # a photo, the seed of some clutter, or the grey look's wall
 
 
-def simulated_frames(count: int, photos: list[Path], is_grey: bool) -> list[SimulatedFrame]:
-    """Shapes that training never sees, before the photos in turn or else before new clutter."""
+def simulated_frames(count: int, backgrounds: str, is_grey: bool) -> list[SimulatedFrame]:
+    """Shapes that training never sees, before the held-out photos in turn or else before new clutter."""
+    _, photos = find_robot_backgrounds(backgrounds)
     frames = []
     for seed in range(VAL_SEED, VAL_SEED + count):
         backdrop = photos[seed % len(photos)] if photos else seed
@@ -2944,39 +3041,39 @@ def simulated_frames(count: int, photos: list[Path], is_grey: bool) -> list[Simu
     return frames
 
 
-def render_robot_frame(frame: SimulatedFrame, framing: Framing) -> tuple[np.ndarray, np.ndarray]:
-    """The view, in bytes as a camera would deliver it, and its curve. With no rig, MoSS's."""
-    rig = framing.rig or MOSS_RIG
-    size = framing.size
+def render_robot_frame(frame: SimulatedFrame, rig: Rig | None, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The view, in bytes as a camera would deliver it, and its curve."""
+    rig = rig or MOSS_RIG
     backdrop = None if frame.backdrop is None else read_backdrop(frame.backdrop, rig, size)
-    scene = simulated_scene(rig, frame.seed, backdrop, size, np.random.default_rng([frame.seed, 1]))
+    scene = robot_scene(rig, frame.seed, backdrop, size, np.random.default_rng([frame.seed, 1]))
     return to_image(robot_images(default_collate([scene]))), scene["curve"]
 
 
 # Pictures of a curve
 
 
-def spots_in_box(rig: Rig, box: tuple, points: np.ndarray) -> np.ndarray:
-    """Points [N, 3] to whole pixels [N, 2] of a picture in which `box` is the rig's crop."""
-    left, top, right, bottom = box
-    columns, rows = project_to_view(rig, points, right - left, bottom - top)
-    spots = np.stack([columns + left, rows + top], 1)
-    return np.nan_to_num(spots).clip(-1e5, 1e5).round()  # a failed curve may be anywhere
-
-
 def draw_robot(image: np.ndarray, box: tuple, rig: Rig, curve: np.ndarray, colour: str) -> np.ndarray:
-    """The curve and the outline that its robot would have, on a picture in which `box` is the rig's crop."""
+    """The curve, its robot's outline and the base's x and y, on a picture in which `box` is the rig's crop."""
     from PIL import Image, ImageDraw
 
     left, top, right, bottom = box
-    across = np.cross(np.gradient(curve, axis=0), curve - camera_position(rig))
-    across *= rig.radius / (np.linalg.norm(across, axis=1, keepdims=True) + 1e-12)
-    outline = np.vstack([curve + across, (curve - across)[::-1], curve[0] + across[0]])
     picture = Image.fromarray(image)
     pen = ImageDraw.Draw(picture)
     thickness = math.ceil(len(image) / 720)
-    for points, width in ((outline, thickness), (curve, 2 * thickness)):
-        pen.line(spots_in_box(rig, box, points).ravel().tolist(), colour, width)
+
+    def line(points: np.ndarray, colour: str, width: int) -> list:
+        spots = np.stack(rig.to_view(points, right - left, bottom - top), 1) + [left, top]
+        spots = np.nan_to_num(spots).clip(-1e5, 1e5).round()  # a failed curve may be anywhere
+        pen.line(spots.ravel().tolist(), colour, width)
+        return spots[-1].tolist()
+
+    for name, direction in (("x", [1, 0, 0]), ("y", [0, 1, 0])):
+        end = line(np.outer([0, rig.length / 4], direction), "deepskyblue", thickness)
+        pen.text(end, name, "deepskyblue", font_size=max(len(image) / 30, 10))
+    across = np.cross(np.gradient(curve, axis=0), curve - rig.camera_position())
+    across *= rig.radius / (np.linalg.norm(across, axis=1, keepdims=True) + 1e-12)
+    line(np.vstack([curve + across, (curve - across)[::-1], curve[0] + across[0]]), colour, thickness)
+    line(curve, colour, 2 * thickness)
     pen.rectangle([left, top, right - 1, bottom - 1], outline="yellow", width=thickness)
     return np.array(picture)
 

@@ -56,7 +56,6 @@ from toolbox.backbones.interpolators import (
 from toolbox.backbones.spino import SpinoNet
 from toolbox.backbones.weights import rename_by
 from toolbox.formats.images import resize
-from toolbox.formats.rig import MOSS_RIG, curve_length, straight_robot
 from toolbox.messages import warn_on_rank_0
 from toolbox.tensors import ResNet
 
@@ -1014,29 +1013,21 @@ def spino_checkpoint(loaded: dict) -> dict | None:
 # ---- Shape
 
 
-class PatchMoSSNet(models.MoSSNet):
-    """MoSSNet whose first layer reads patches, and which may have one decoder for all five outputs."""
+class CurveVoter(models.MoSSNet):
+    """Its first layer reads patches, and one decoder may give all five outputs. --model=voting votes for offsets."""
 
     def __init__(self, config: dict) -> None:
         super().__init__(config["width"], config["degree"], config["size"], config["vote_stride"])
+        self.in_metres = config["model"] == "mossnet"
         self.entry[0] = nn.Conv2d(5, config["width"], config["patch"], stride=config["patch"])
         if config["decoders"] == 1:
             self.decoders = nn.ModuleList([models.VoteDecoder(self.widths, config["vote_stride"], 5)])
 
-
-class CurveVoter(PatchMoSSNet):
-    """--model=voting: its points are offsets from the mean curve, in robot lengths."""
-
-    in_metres = False
-
     def forward(self, image: Tensor) -> tuple[Tensor, models.Votes]:
+        if self.in_metres:
+            return super().forward(image)
         points, s, weight = self.vote(models.with_coordinates(image))
-        return self.fit(points / 8, (4 * s).sigmoid(), weight.sigmoid(), ridge=1e-6)
-
-
-def retired_shape_model(config: dict, facts: dict) -> models.ShapeModel:
-    net = CurveVoter(config) if config["model"] == "voting" else PatchMoSSNet(config)
-    return models.ShapeModel(net, facts, config["passes"], config["zoom"], config["width"], config["degree"])
+        return models.fit_curve(points / 8, (4 * s).sigmoid(), weight.sigmoid(), self.degree, ridge=1e-6)
 
 
 def upgrade_shape(state: dict) -> None:
@@ -1044,11 +1035,11 @@ def upgrade_shape(state: dict) -> None:
     facts = state["facts"]
     state["config"] = config
     state["model"] = {key.replace("net.voter.", "net."): tensor for key, tensor in state["model"].items()}
-    length = curve_length(facts["mean_curve"])
+    length = models.curve_length(facts["mean_curve"])
     facts.setdefault("lengths", [length, 1.3 * length])  # the mean of bent curves is shorter than they are
 
     if config["simulator"] == "plain":
-        config["simulator"] = "varied"  # with labelled frames and no rig, neither renders anything
+        config["simulator"] = "varied" if config["data"] else "grey"  # with labelled frames it rendered nothing
         if not config["data"]:
             state["retired"] = RETIRED.format("on --simulator=plain")
     if facts.get("rig") and config["passes"] and (config["teach"] != 1 or not config["muon"]):
@@ -1057,7 +1048,8 @@ def upgrade_shape(state: dict) -> None:
         config |= {"vote_stride": 2, "vote_weight": 0.0}  # it ignored them
     elif config["model"] == "voting" or config["patch"] != 1 or config["decoders"] != 3:
         state["retired"] = RETIRED.format("--model=voting, or votes from patches or from one decoder")
-        state["network"] = functools.partial(retired_shape_model, config, facts)
+        sizes = [config[key] for key in ("passes", "zoom", "width", "degree")]
+        state["network"] = lambda: models.ShapeModel(CurveVoter(config), facts, *sizes)
 
 
 MOSSNET_NAMES = (
@@ -1085,20 +1077,16 @@ def mossnet_from_authors(loaded: dict) -> dict | None:
     models.load_weights(net, {"model": weights})
 
     # The file does not say which set it learnt from, but MoSS-Real's robot lies along +x, and MoSS-Sim's along +z.
-    rendering, _ = data.render_robot_frame(data.SimulatedFrame("grey", 0, None), data.Framing(128))
+    rendering, _ = data.render_robot_frame(data.SimulatedFrame("grey", 0, None), None, 128)
     _, votes = net(models.to_tensor(rendering, torch.device("cpu")))
     x, _, z = votes.weight.flatten() @ votes.points[0]
     warn_on_rank_0(f"the authors' MoSSNet, whose answers lie along the axes of MoSS-{'Real' if x > z else 'Sim'}")
     if x > z:
         for parameter in net.get_submodule("decoders.0.last").parameters():
             parameter.copy_(parameter[[1, 2, 0]])  # as the labels are turned
-    network = {"model": "mossnet", "width": 64, "degree": 4, "size": 128, "vote_stride": 1}
-    return {
-        "task": "shape",
-        "config": network | {"passes": 0, "loss": "mse"},
-        "facts": {"mean_curve": straight_robot(MOSS_RIG).tolist(), "lengths": [MOSS_RIG.length] * 2, "is_moss": True},
-        "model": net.state_dict(prefix="net."),
-    }
+    config = {"model": "mossnet", "width": 64, "degree": 4, "size": 128, "vote_stride": 1, "passes": 0, "loss": "mse"}
+    facts = {"mean_curve": data.MOSS_RIG.straight_curve().tolist(), "lengths": [0.25, 0.25], "is_moss": True}
+    return {"task": "shape", "config": config, "facts": facts, "model": net.state_dict(prefix="net.")}
 
 
 UPGRADES = {

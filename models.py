@@ -38,17 +38,9 @@ from toolbox.backbones.spino import SpinoNet
 from toolbox.backbones.weights import load_pretrained, read_pretrained
 from toolbox.formats.images import hard_mask, resize
 from toolbox.formats.microscopy import is_colourless, looks_blank
-from toolbox.formats.rig import (
-    CURVE_POINTS,
-    MOSS_RIG,
-    Rig,
-    camera_position,
-    curve_length,
-    project_to_view,
-    rig_from_facts,
-)
 from toolbox.formats.segments import Category, Panoptic, from_maps, thing_flags
 from toolbox.messages import say, some, warn_once
+from toolbox.synthetic.robot import CURVE_POINTS, Rig
 
 # ---- Common
 
@@ -2421,6 +2413,24 @@ def to_segments(model: AnyStage, bands: Iterable[Tensor], size: tuple, cfg: Any)
 # ---- Shape. A model maps an image to a curve: a polynomial in arc length s, in metres in the robot's base frame
 
 
+def curve_length(curve: np.ndarray | list) -> float:
+    steps = np.diff(curve, axis=0)
+    return float(np.linalg.norm(steps, axis=1).sum())
+
+
+def has_robots_length(curve: np.ndarray, lengths: list[float]) -> bool:
+    shortest, longest = lengths
+    return 0.9 * shortest < curve_length(curve) < 1.1 * longest
+
+
+def rig_from_facts(facts: dict) -> Rig | None:
+    """The rig that a checkpoint was trained for. None if it knew no calibration."""
+    if not facts.get("rig"):
+        return None
+    fields: dict = {key: tuple(value) if isinstance(value, list) else value for key, value in facts["rig"].items()}
+    return Rig(**fields)
+
+
 def curve_basis(s: Tensor, degree: int) -> Tensor:
     """Legendre polynomials of 2s - 1, in a last dimension. They span the powers of s but are well conditioned."""
     x = 2 * s - 1
@@ -2431,18 +2441,6 @@ def curve_basis(s: Tensor, degree: int) -> Tensor:
 
 
 # The paper's network
-
-
-def fit_curve(points: Tensor, s: Tensor, weight: Tensor, degree: int, ridge: float) -> Tensor:
-    """Weighted least squares in float64: points [B, N, 3] at s [B, N] to coefficients [B, degree + 1, 3]."""
-    basis = curve_basis(s.double(), degree)  # [B, N, degree + 1]
-    weight = weight.double() + 1e-12  # all weights may be zero
-    weight = weight / weight.sum(1, keepdim=True)  # so that the ridge means the same for any N
-    weighted = (basis * weight[..., None]).mT  # [B, degree + 1, N]
-    identity = torch.eye(degree + 1, dtype=basis.dtype, device=basis.device)
-    gram = weighted @ basis + ridge * identity
-    coefficients, _ = torch.linalg.solve_ex(gram, weighted @ points.double())  # solve() would wait for the device
-    return coefficients
 
 
 class LeakyBlock(nn.Module):
@@ -2457,10 +2455,7 @@ class LeakyBlock(nn.Module):
             nn.Conv2d(outputs, outputs, 3, padding=1),
             nn.BatchNorm2d(outputs),
         )
-        projection = nn.Sequential(  # made even where unused, so that a seed's later layers start the same
-            nn.Conv2d(inputs, outputs, 1),
-            nn.BatchNorm2d(outputs),
-        )
+        projection = nn.Sequential(nn.Conv2d(inputs, outputs, 1), nn.BatchNorm2d(outputs))
         self.skip = projection if inputs != outputs else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -2498,6 +2493,20 @@ class Votes(NamedTuple):
     points: Tensor  # [B, h * w, 3]
 
 
+def fit_curve(points: Tensor, s: Tensor, weight: Tensor, degree: int, ridge: float = 1e-8) -> tuple[Tensor, Votes]:
+    """Weighted least squares in float64: points [B, 3, h, w] at arc lengths s to coefficients [B, degree + 1, 3]."""
+    points = points.flatten(2).mT  # [B, h * w, 3]
+    basis = curve_basis(s.flatten(1).double(), degree)  # [B, h * w, degree + 1]
+    share = weight.flatten(1).double() + 1e-12  # all weights may be zero
+    share = share / share.sum(1, keepdim=True)  # so that the ridge means the same for any number of votes
+    weighted = (basis * share[..., None]).mT
+    identity = torch.eye(degree + 1, dtype=basis.dtype, device=basis.device)
+    gram = weighted @ basis + ridge * identity
+    coefficients, _ = torch.linalg.solve_ex(gram, weighted @ points.double())  # solve() would wait for the device
+    strays = (basis @ coefficients - points).norm(dim=2)
+    return coefficients, Votes(weight, s, strays, points)
+
+
 class MoSSNet(nn.Module):
     """An image [B, 3, size, size] to coefficients [B, degree + 1, 3], and the votes that they were fitted to.
 
@@ -2509,10 +2518,7 @@ class MoSSNet(nn.Module):
     def __init__(self, width: int, degree: int, size: int, stride: int) -> None:
         super().__init__()
         self.degree = degree
-        self.entry = nn.Sequential(
-            nn.Conv2d(5, width, 1),
-            nn.LeakyReLU(),
-        )
+        self.entry = nn.Sequential(nn.Conv2d(5, width, 1), nn.LeakyReLU())
         self.stem = Residual(
             nn.Conv2d(width, width, 3, padding=1),
             nn.LeakyReLU(),
@@ -2526,12 +2532,10 @@ class MoSSNet(nn.Module):
         channels = (3, 1, 1)  # point, arc length and weight
         self.decoders = nn.ModuleList(VoteDecoder(self.widths, stride, outputs) for outputs in channels)
 
-        # u and v are those of the MoSS crop, a square, in its whole frame.
-        left, top, right, _ = MOSS_RIG.crop
-        columns, rows = MOSS_RIG.image_size
-        pixels = torch.arange(size) * (right - left) // size
-        u = 2 * (left + pixels) / (columns - 1) - 1
-        v = 1 - 2 * (top + pixels) / (rows - 1)
+        # u and v span MoSS's frame of 1280x720, of which the image is the 512x512 at column 397 and row 68.
+        pixels = torch.arange(size) * 512 // size
+        u = 2 * (397 + pixels) / 1279 - 1
+        v = 1 - 2 * (68 + pixels) / 719
         self.coordinates = nn.Buffer(torch.stack(torch.meshgrid(u, v, indexing="xy")), persistent=False)
 
     def vote(self, planes: Tensor) -> list[Tensor]:
@@ -2542,17 +2546,10 @@ class MoSSNet(nn.Module):
         votes = torch.cat([decoder(maps) for decoder in self.decoders], 1)  # [B, 5, h, w]
         return votes.split([3, 1, 1], 1)
 
-    def fit(self, points: Tensor, s: Tensor, weight: Tensor, ridge: float = 1e-8) -> tuple[Tensor, Votes]:
-        points = points.flatten(2).mT  # [B, h * w, 3]
-        coefficients = fit_curve(points, s.flatten(1), weight.flatten(1), self.degree, ridge)
-        fitted = curve_basis(s.flatten(1).double(), self.degree) @ coefficients
-        strays = (fitted - points).norm(dim=2)
-        return coefficients, Votes(weight, s, strays, points)
-
     def forward(self, image: Tensor) -> tuple[Tensor, Votes]:
         planes = torch.cat([self.coordinates.expand(len(image), -1, -1, -1), image], 1)  # [B, 5, size, size]
         points, s, weight = self.vote(planes.contiguous(memory_format=torch.channels_last))
-        return self.fit(points, s.sigmoid(), weight.sigmoid())
+        return fit_curve(points, s.sigmoid(), weight.sigmoid(), self.degree)
 
 
 # Ours: a first curve by regression, and its correction from strips of the picture
@@ -2610,7 +2607,7 @@ def strip_layer(inputs: int, outputs: int, kernel: int, stride: tuple[int, int],
 
 def view_grid(rig: Rig, points: Tensor) -> Tensor:
     """Points [..., 3] of the base's frame to where grid_sample finds them in the model's view: [..., 2] in -1..1."""
-    columns, rows = project_to_view(rig, points, 2, 2)  # in a view two pixels wide, -0.5..1.5
+    columns, rows = rig.to_view(points, 2, 2)  # in a view two pixels wide, -0.5..1.5
     return (torch.stack([columns, rows], -1) - 0.5).nan_to_num()
 
 
@@ -2640,7 +2637,7 @@ class StripReader(nn.Module):
     def __init__(self, rig: Rig, width: int, degree: int) -> None:
         super().__init__()
         self.rig = rig
-        self.camera = nn.Buffer(torch.tensor(camera_position(rig), dtype=torch.float32), persistent=False)
+        self.camera = nn.Buffer(torch.tensor(rig.camera_position(), dtype=torch.float32), persistent=False)
         basis = curve_basis(torch.linspace(0, 1, CURVE_POINTS, dtype=torch.float64), degree)  # [51, degree + 1]
         self.smooth = nn.Buffer((basis @ basis.pinverse()).float(), persistent=False)  # the nearest polynomial
         shrunk = basis / 2 ** torch.arange(degree + 1)  # a smooth correction's terms shrink with their order
@@ -2679,8 +2676,7 @@ class StripReader(nn.Module):
         return grid.movedim(1, 3), torch.stack([along, across, away], 2)[:, before:-after]
 
     @full_precision
-    def correct(self, features: Tensor, curve: Tensor, axes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The first three fields of a Strip, from the encoder's last map."""
+    def correct(self, features: Tensor, curve: Tensor, grid: Tensor, axes: Tensor) -> Strip:
         parts = self.part(features.movedim(1, 3).flatten(2))  # [B, PARTS, 2 * width]
         band = parts[..., :2].mT / 4  # so that the head feels a change of a few per cent
         pose = (curve[:, 5::5] - curve[:, :-5:5]) * 20 / self.rig.length  # [B, 10, 3]: twice the tangents
@@ -2689,7 +2685,7 @@ class StripReader(nn.Module):
         coefficients = outputs[:, 1:].unflatten(1, (-1, 3))  # [B, degree + 1, 3]
         moves = self.basis @ coefficients * self.rig.length / 16  # [B, 51, 3]: along, across and away
         corrected = curve + (moves[..., None] * axes).sum(2)
-        return self.smooth @ corrected, outputs[:, 0], band
+        return Strip(self.smooth @ corrected, outputs[:, 0], band, grid)
 
     def forward(self, image: Tensor, curve: Tensor) -> Strip:
         curve = curve.detach().float()  # each pass learns from its own loss
@@ -2698,8 +2694,7 @@ class StripReader(nn.Module):
         strip = strip - strip.mean((2, 3), keepdim=True)
         strip = F.layer_norm(strip, strip.shape[1:], eps=1e-3)  # a faint robot then looks like a clear one
         features = self.encoder(strip.contiguous(memory_format=torch.channels_last))
-        curve, on_robot, band = self.correct(features, curve, axes)
-        return Strip(curve, on_robot, band, grid)
+        return self.correct(features, curve, grid, axes)
 
 
 class ShapeReading(NamedTuple):
@@ -2711,14 +2706,13 @@ class ShapeReading(NamedTuple):
 
 
 class ShapeModel(nn.Module):
-    """An image [B, 3, H, W] to a curve [B, 51, 3] in metres, and the network's votes.
+    """An image [B, 3, H, W] to a ShapeReading, whose last curve is the answer.
 
     `net` is any module that maps the image to coefficients [B, terms, 3], alone or with its Votes. They are those of
-    `curve_basis`, for the curve's offset from the mean curve, in robot lengths. `facts` are data.robot_facts. If they
+    `curve_basis`, for the curve's offset from the mean curve, in robot lengths. If the data's `facts`
     hold a rig, `passes` strip readers correct the curve in turn, and `net` sees the image `zoom` times smaller.
     """
 
-    LENGTH_TOLERANCE = 0.1  # a curve that is longer or shorter than the robot by more than this share is not ok
     ON_ROBOT = 4  # a logit that is enough for any robot: 98 %, as some things in photos look much like one
 
     def __init__(self, net: nn.Module, facts: dict, passes: int, zoom: int, width: int, degree: int) -> None:
@@ -2748,9 +2742,7 @@ class ShapeModel(nn.Module):
             curves.append(strips[-1].curve.double())
         return ShapeReading(curves, votes, strips)
 
-    def forward(self, image: Tensor) -> tuple[Tensor, Votes | None]:
-        reading = self.read(image)
-        return reading.curves[-1], reading.votes
+    forward = read
 
     @property
     def threshold(self) -> float:
@@ -2759,8 +2751,6 @@ class ShapeModel(nn.Module):
 
     def is_ok(self, reading: ShapeReading) -> bool:
         """Whether a batch's first curve is as long as the robot and, as far as the strips can tell, lies on it."""
-        shortest, longest = self.facts["lengths"]
-        length = curve_length(reading.curves[-1][0].cpu().numpy())
-        possible = (1 - self.LENGTH_TOLERANCE) * shortest < length < (1 + self.LENGTH_TOLERANCE) * longest
+        possible = has_robots_length(reading.curves[-1][0].cpu().numpy(), self.facts["lengths"])
         on_robot = not reading.strips or bool(reading.strips[-1].on_robot[0] > self.threshold)
         return possible and on_robot

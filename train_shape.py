@@ -117,23 +117,14 @@ def curve_terms(miss: Tensor, loss: str) -> dict[str, Tensor]:
     """The three published terms, of the difference [B, 51, 3] from the true curves."""
     errors = miss.square().mean(2) if loss == "mse" else miss.norm(dim=2)
     errors = LOSS_SCALE * errors  # [B, 51]
-    return {
-        "key_points": errors[:, KEY_POINTS].mean(),
-        "tip": errors[:, -1].mean(),
-        "dense": errors.mean(),
-    }
+    return {"key_points": errors[:, KEY_POINTS].mean(), "tip": errors[:, -1].mean(), "dense": errors.mean()}
 
 
 def one_cycle(step: int, steps: int, peak_lr: float, beta2: float) -> dict:
     """With the constants of torch's OneCycleLR."""
     peak = 0.3 * steps - 1
-    if step < peak:
-        from_peak = 1 - step / peak
-        floor = 1 / 25
-    else:
-        from_peak = (step - peak) / (steps - 1 - peak)
-        floor = 1 / 25e4
-    height = (1 + math.cos(math.pi * from_peak)) / 2  # 1 at the peak, 0 at both ends
+    end, floor = (0, 1 / 25) if step < peak else (steps - 1, 1 / 25e4)
+    height = (1 + math.cos(math.pi * (step - peak) / (end - peak))) / 2  # 1 at the peak, 0 at both ends
     lr = peak_lr * (floor + (1 - floor) * height)
     beta1 = 0.95 - 0.1 * height
     return {"lr": lr, "betas": (beta1, beta2)}
@@ -214,8 +205,9 @@ def view_size(cfg: Config, rig: object) -> int:
 
 
 def framing(cfg: Config, facts: dict) -> data.Framing:
-    size = view_size(cfg, facts.get("rig"))
-    return data.robot_framing(facts, size, cfg.crop, unfiltered=cfg.model == "mossnet")
+    rig = models.rig_from_facts(facts)
+    unfiltered = cfg.model == "mossnet" and not rig
+    return data.Framing(view_size(cfg, rig), rig, cfg.crop, facts["lengths"], facts["is_moss"], unfiltered)
 
 
 def load_data(cfg: Config, known: dict) -> tuple[data.RobotSet | None, list, dict]:
@@ -224,28 +216,25 @@ def load_data(cfg: Config, known: dict) -> tuple[data.RobotSet | None, list, dic
         raise UserError("--straight draws on a photo: add --mode=predict --input=PHOTO --output=FOLDER")
     is_grey = cfg.simulator == "grey"
     frames: list[data.RobotFrame] = []
-    if cfg.data:
-        frames, val = data.load_splits(data.find_robot_frames, cfg)
-    elif cfg.val_data:
-        _, val = data.load_splits(data.find_robot_frames, replace(cfg, mode="eval"))  # training has no frames
+    if cfg.data or cfg.val_data:
+        frames, val = data.load_splits(data.find_robot_frames, cfg if cfg.data else replace(cfg, mode="eval"))
     else:
-        _, val_photos = data.find_robot_backgrounds(cfg.backgrounds)
-        val = data.simulated_frames(SIMULATED_VALIDATION, val_photos, is_grey)
+        val = data.simulated_frames(SIMULATED_VALIDATION, cfg.backgrounds, is_grey)
     if cfg.mode != "train":
         data.check_same_rig(cfg.rig, known)
         return None, val, {}
 
-    rig = data.choose_rig(cfg.rig, known, cfg.crop, has_labels=bool(cfg.data))
+    rig = data.choose_rig(cfg.rig, known, cfg.crop, default=None if cfg.data else data.MOSS_RIG)
     if cfg.backgrounds and (is_grey or not rig):
         raise UserError("--backgrounds need --simulator=varied, which needs --rig when --data is given")
-    facts = data.robot_facts(frames, cfg.unit, rig)
+    facts = data.facts_of_rig(rig) if rig else data.facts_of_labels(frames, cfg.unit)
     photos, _ = data.find_robot_backgrounds(cfg.backgrounds)
     shapes = cfg.shapes if cfg.data else min(cfg.shapes, cfg.max_samples or cfg.shapes)
     return data.RobotSet(framing(cfg, facts), frames, cfg.unit, shapes, photos, is_grey), val, facts
 
 
 def make_sample(train_set: Any, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict:
-    sample = data.robot_sample(train_set, rng)
+    sample = train_set.sample(rng)
     if cfg.jitter:
         sample["jitter"] = rng.uniform(-cfg.jitter, cfg.jitter, 4).astype(np.float32)
     return sample
@@ -258,12 +247,8 @@ def total(terms: Iterable[Tensor]) -> Tensor:
 class Objective(nn.Module):
     """A batch to its named loss terms. Every pass of a step is inside this one forward, as DDP needs."""
 
-    def __init__(self, model: nn.Module, cfg: Config) -> None:
+    def __init__(self, model: Any, cfg: Config) -> None:
         super().__init__()
-        if not isinstance(model, models.ShapeModel):  # which holds the mean curve for evaluation
-            raise UserError(
-                f"build_model must give a ShapeModel; return your {type(model).__name__} from build_network"
-            )
         self.model = model
         self.cfg = cfg
 
@@ -322,19 +307,16 @@ def schedule(step: int, cfg: Config, history: list[dict]) -> dict:
 
 def read_item(frame: data.RobotFrame | data.SimulatedFrame, cfg: Config, facts: dict) -> tuple:
     """A validation item's view, uint8 [size, size, 3], and its curve."""
+    seen = framing(cfg, facts)
     if isinstance(frame, data.SimulatedFrame):
-        return data.render_robot_frame(frame, framing(cfg, facts))
-    return data.read_robot_frame(frame, framing(cfg, facts), cfg.unit)
+        return data.render_robot_frame(frame, seen.rig, seen.size)
+    return data.read_robot_frame(frame, seen, cfg.unit)
 
 
 def errors_mm(curve: np.ndarray, truth: np.ndarray) -> dict[str, float]:
     """The paper's mean errors of the robot's shape (MERS) and of its tip (MERT), and its largest error."""
     distances = 1000 * np.linalg.norm(curve - truth, axis=1)[KEY_POINTS]  # [10]
-    return {
-        "mers_mm": float(distances.mean()),
-        "mert_mm": float(distances[-1]),
-        "max_mm": float(distances.max()),
-    }
+    return {"mers_mm": distances.mean(), "mert_mm": distances[-1], "max_mm": distances.max()}
 
 
 def score(model: models.ShapeModel, frame: Any, index: int, cfg: Config, device: torch.device, loaded: tuple) -> tuple:
@@ -364,8 +346,7 @@ def score(model: models.ShapeModel, frame: Any, index: int, cfg: Config, device:
 
 def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
     metrics = {key: float(np.mean([row[key] for row in rows])) for key in rows[0]}
-    if "max_mm" in metrics:
-        metrics["max_mm"] = float(np.max([row["max_mm"] for row in rows]))
+    metrics["max_mm"] = float(np.max([row["max_mm"] for row in rows]))
     return metrics
 
 
@@ -379,8 +360,8 @@ def sense_shape(
     """A frame, uint8 RGB [H, W, 3], to 51 points in millimetres from base to tip, and whether to trust them."""
     if image.dtype != np.uint8 or image.shape[2:] != (3,):
         raise UserError(f"{name} must be uint8 RGB [H, W, 3], not {image.dtype} {list(image.shape)}")
-    view, box = data.robot_view(image, name, framing(cfg, model.facts))
-    if model.rig and box is None:
+    view, box = framing(cfg, model.facts).view(image, name)
+    if box is None:
         data.warn_once(f"not ok: {data.rig_misfit(model.rig, image)}")
     reading = model.read(models.to_tensor(view, model.mean_curve.device))
     points_mm = 1000 * reading.curves[-1][0].cpu().numpy()
@@ -391,7 +372,7 @@ def predict(model: models.ShapeModel, cfg: Config, facts: dict, device: torch.de
     from predict.shape import draw_straight_robots, sense_files
 
     if cfg.straight:
-        draw_straight_robots(cfg.rig, model.rig, cfg.input, cfg.output)
+        draw_straight_robots(data.choose_rig(cfg.rig, facts, cfg.crop, default=None), cfg.input, cfg.output)
     else:
         data.check_same_rig(cfg.rig, facts)
         sense_files(functools.partial(sense_shape, model, cfg), framing(cfg, facts), cfg.input, cfg.output)

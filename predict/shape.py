@@ -1,7 +1,6 @@
 """A robot's shape in people's photos and videos."""
 
 import functools
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,9 +12,9 @@ from configurator import UserError
 from predict.jobs import Job, list_inputs, predict_all
 from toolbox.formats.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, BadFile, replacing, to_json
 from toolbox.formats.images import picture_row, read_image, write_image
-from toolbox.formats.rig import Rig, read_rig, straight_robot
 from toolbox.formats.video import is_video, read_video, video_length
 from toolbox.messages import progress, say
+from toolbox.synthetic.robot import Rig
 
 Sense = Callable[[np.ndarray, Path], tuple[np.ndarray, bool]]  # the script's sense_shape, with its model
 
@@ -38,7 +37,7 @@ def sense_file(sense: Sense, framing: data.Framing, job: Job) -> Counter[bool]:
 
     if "picture" in job.outputs:  # the photo, and two views of the curve
         curve = points_mm / 1000
-        _, box = data.robot_view(image, path, framing)
+        _, box = framing.view(image, path)
         if box and framing.rig:
             image = data.draw_robot(image, box, framing.rig, curve, "lime" if ok else "red")
         elif box:
@@ -64,43 +63,24 @@ def sense_files(sense: Sense, framing: data.Framing, name: str, output: str) -> 
         if is_video(path):
             outputs = {"points": Path(output, f"{stem}.jsonl")}
         else:
-            outputs = {
-                "points": Path(output, f"{stem}.json"),
-                "picture": Path(output, f"{stem}.png"),
-            }
+            outputs = {"points": Path(output, f"{stem}.json"), "picture": Path(output, f"{stem}.png")}
         jobs.append(Job(stem, {"frames": path}, outputs))
     predict_all(jobs, functools.partial(sense_file, sense, framing), report_doubts)
 
 
 def draw_straight_robot(rig: Rig, job: Job) -> None:
-    """The straight robot and the base's x and y axes over a photo, at its own size, to check the calibration by eye."""
-    from PIL import Image, ImageDraw
-
-    path = job.inputs["image"]
-    image = read_image(path)
-    height, width = image.shape[:2]
-    box = data.rig_box(rig, width, height)
+    image = read_image(job.inputs["image"])
+    box = data.rig_box(rig, image)
     if box is None:
-        raise BadFile(f"{path}: {data.rig_misfit(rig, image)}")
-    image = data.draw_robot(image, box, rig, straight_robot(rig), "lime")
-    picture = Image.fromarray(image)
-    pen = ImageDraw.Draw(picture)
-    axes = np.vstack([np.zeros(3), np.eye(3)[:2] * rig.length / 4])  # the base, and the ends of x and y
-    base, *ends = data.spots_in_box(rig, box, axes).tolist()
-    for end, name, colour in zip(ends, "xy", ("red", "deepskyblue")):
-        pen.line([*base, *end], colour, math.ceil(height / 360))
-        pen.text(end, name, colour, font_size=max(height / 30, 10))
-    write_image(job.outputs["picture"], np.array(picture))
+        raise BadFile(f"{job.inputs['image']}: {data.rig_misfit(rig, image)}")
+    write_image(job.outputs["picture"], data.draw_robot(image, box, rig, rig.straight_curve(), "lime"))
 
 
-def draw_straight_robots(rig_name: str, own_rig: Rig | None, name: str, output: str) -> None:
-    """--straight, for the named rig or else the checkpoint's own. It asks the model nothing."""
-    rig = read_rig(rig_name) if rig_name else own_rig
+def draw_straight_robots(rig: Rig | None, name: str, output: str) -> None:
+    """--straight: the straight robot over each photo, to check a calibration by eye. It asks the model nothing."""
     if rig is None:
         raise UserError("--straight needs --rig=FILE.json")
-    say(data.describe_rig(rig))
     jobs = []
     for stem, path in list_inputs(name, "input").items():
-        picture = Path(output, f"{stem}_straight.png")
-        jobs.append(Job(stem, {"image": path}, {"picture": picture}))
+        jobs.append(Job(stem, {"image": path}, {"picture": Path(output, f"{stem}_straight.png")}))
     predict_all(jobs, functools.partial(draw_straight_robot, rig))

@@ -2,17 +2,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import shared
+from helpers import call, refusal, shared
+from plain_robot import random_robot, render_robot
 from tiny_data import save, scene
 
 import data
+import train_shape as shape
 from toolbox.formats.files import BadFile
 from toolbox.formats.images import read_image
 
 
 def label(text, encoding="utf-8"):
     Path("a.csv").write_bytes(text.encode(encoding))
-    return data.read_curve_and_unit(data.RobotFrame("a", "a", Path("a.png"), Path("a.csv")))[0]
+    return 1000 * data.read_robot_curve(data.RobotFrame("a", "a", Path("a.png"), Path("a.csv")), "mm")[0]
 
 
 @pytest.mark.parametrize(
@@ -42,7 +44,7 @@ POINTS = [(0, 0, 0), (1.25, -0.5, 50.5), (5.5, -2.25, 100.75), (12.5, -5.5, 150.
 def tip_mm(header, row, scale=1):
     lines = [row.format(*(scale * value for value in point), t=0.01 * i, n=i + 1) for i, point in enumerate(POINTS)]
     Path("a.csv").write_text("\n".join([header, *lines]), encoding="utf-8")
-    return 1000 * data.read_label(data.RobotFrame("a", "a", Path("a.png"), Path("a.csv")), "auto")[-1]
+    return 1000 * data.read_robot_curve(data.RobotFrame("a", "a", Path("a.png"), Path("a.csv")), "auto")[0][-1]
 
 
 @pytest.mark.parametrize(
@@ -103,10 +105,10 @@ def test_a_spreadsheet_error_is_no_comment():
 def test_a_missing_label_is_named_and_units_are_recognised():
     frame = data.RobotFrame("a", "a", Path("a.png"), Path("a.csv").resolve())
     with pytest.raises(BadFile, match="a.csv: the label of a.png is missing"):
-        data.read_curve_and_unit(frame)
+        data.read_robot_curve(frame, "auto")
     for name, tip, unit in (("m", 0.25, "auto"), ("mm", 250, "auto"), ("cm", 25, "cm")):
         Path(name).write_text(f"0,0,0\n0,0,{tip}\n")
-        assert data.read_label(frame._replace(label=Path(name).resolve()), unit)[-1, 2] == 0.25
+        assert data.read_robot_curve(frame._replace(label=Path(name).resolve()), unit)[0][-1, 2] == 0.25
 
 
 @pytest.mark.parametrize(("tip", "unit", "metres"), [(25, "cm", 0.25), (4, "mm", 0.004), (0.25, "mm", 0.25)])
@@ -115,13 +117,58 @@ def test_the_unit_wins_over_a_folder_named_as_moss_but_not_over_moss_itself(tip,
     Path("set/state").mkdir()
     Path("set/state/0.csv").write_text(f"0,0,0\n0,0,{tip}\n")
     (frame,), _ = data.find_robot_frames(Path("set"))
-    assert data.read_label(frame, unit)[-1, 2] == pytest.approx(metres)
+    assert data.read_robot_curve(frame, unit)[0][-1, 2] == pytest.approx(metres)
 
 
 def test_both_moss_sets_come_into_one_frame():
     (sim,), (real,) = (data.find_robot_frames(shared(f"data/moss/MoSS-{name}"))[1] for name in ("Sim", "Real"))
-    assert data.read_curve_and_unit(sim)[0][[0, -1]] == pytest.approx(
-        np.array([[0, 0, 0], [0.0167158, -0.122299, 0.200497]])
-    )
-    assert data.read_curve_and_unit(real)[0][-1] == pytest.approx([-0.0039, 0.0134, 0.2494])
-    assert np.array_equal(data.read_view(sim, (), 512), read_image(sim.image)[68:580, 397:909])
+    framing = data.Framing(512, None, (), [0.25, 0.25], is_moss=True, unfiltered=True)
+    view, curve = data.read_robot_frame(sim, framing, "auto")
+    assert curve[[0, -1]] == pytest.approx(np.array([[0, 0, 0], [0.0167158, -0.122299, 0.200497]]))
+    assert np.array_equal(view, read_image(sim.image)[68:580, 397:909])
+    assert data.read_robot_frame(real, framing, "auto")[1][-1] == pytest.approx([-0.0039, 0.0134, 0.2494])
+
+
+FAULTS = {
+    "lost as a huge number": lambda points: np.vstack([points[:20], [-9999] * 3, points[21:]]),
+    "lost as zeros": lambda points: np.vstack([points[:30], [0, 0, 0], points[31:]]),
+    "tip lost among six markers": lambda points: np.vstack([points[:50:10], [0, 0, 0]]),
+    "totals": lambda points: np.vstack([points, points.sum(0)]),
+    "means": lambda points: np.vstack([points, points.mean(0)]),
+}
+
+
+def write_frame(name, points_mm):
+    save(f"{name}.png", render_robot(random_robot(0), 32))
+    np.savetxt(f"{name}.csv", points_mm, delimiter=",")
+
+
+@pytest.mark.parametrize("fault", [*FAULTS.values(), lambda points: points[:30]], ids=[*FAULTS, "cut short"])
+def test_a_curve_that_is_not_the_rigs_length_names_its_file(fault):
+    write_frame("set/a", fault(1000 * random_robot(0)))
+    assert "a.csv" in refusal(call, shape, "--mode=eval", "--ckpt=pretrained", "--val_data=set")
+
+
+def test_a_curve_in_other_axes_than_the_rigs_names_its_file():
+    write_frame("set/a", 1000 * random_robot(0)[:, ::-1])
+    assert "a.csv: with a rig" in refusal(call, shape, "--mode=eval", "--ckpt=pretrained", "--val_data=set")
+
+
+def test_with_no_rig_such_curves_are_left_out_even_if_most_but_a_robot_may_extend(capsys):
+    straight = np.linspace([0, 0, 0], [0, 0, 100], 51)
+    for name, fault in FAULTS.items():
+        write_frame(f"set/train/{name}", fault(2 * straight))
+    write_frame("set/train/short", straight)
+    write_frame("set/train/long", 2 * straight)
+    write_frame("set/val/longer", 2.5 * straight)
+    result = call(shape, "--data=set", "--size=16", "--width=2", "--max_steps=1", "--out_dir=run")
+    assert result["baseline_mert_mm"] == pytest.approx(250 - 150)
+    notices = capsys.readouterr().err
+    assert all(f"{name}.csv" in notices for name in FAULTS) and notices.count("left out") == len(FAULTS)
+
+
+def test_markers_that_are_unevenly_spaced_in_every_file_are_no_fault():
+    for name in ("train/a", "train/b", "val/c"):
+        write_frame(f"set/{name}", [[0, 0, z] for z in (0, 10, 20, 30, 250)])
+    result = call(shape, "--data=set", "--size=16", "--width=2", "--max_steps=1", "--out_dir=run")
+    assert result["baseline_mers_mm"] == pytest.approx(0, abs=1e-9)

@@ -5,12 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import refusal, rows
-from plain_robot import random_robot, render_robot, robot_curve
+from helpers import rows
+from plain_robot import MOSS_ROTATION, MOSS_SHIFT, random_robot, render_robot, robot_curve
 
 import models
 import train_shape as shape
-from toolbox.formats.rig import MOSS_ROTATION, MOSS_SHIFT, curve_length, errors_mm
 
 
 @pytest.fixture
@@ -21,7 +20,7 @@ def script(tiny):
 def test_kinematics_in_closed_form():
     tips = [1000 * robot_curve(bends, [0, 0])[-1] for bends in ([math.pi / 2, 0], [math.pi / 2] * 2, [0, 0])]
     assert np.array(tips) == pytest.approx(np.array([[204.577, 0, 79.577], [159.155, 0, 0], [0, 0, 250]]), abs=1e-3)
-    assert all(curve_length(random_robot(seed)) == pytest.approx(0.25, abs=1e-4) for seed in range(9))
+    assert all(models.curve_length(random_robot(seed)) == pytest.approx(0.25, abs=1e-4) for seed in range(9))
 
 
 def test_the_tube_is_drawn_where_the_camera_sees_it_and_as_wide():
@@ -33,27 +32,25 @@ def test_the_tube_is_drawn_where_the_camera_sees_it_and_as_wide():
 
 
 def test_the_fit_agrees_with_numpy_and_survives_collapsed_votes():
-    s, points, weight = torch.rand(1, 99), torch.randn(1, 99, 3), torch.rand(1, 99)
-    expected = np.polyfit(s[0].double(), points[0].double(), 4, w=weight[0].double().sqrt())
-    ours = models.curve_basis(s.double(), 4) @ models.fit_curve(points, s, weight, 4)
-    assert ours[0].numpy() == pytest.approx(np.vander(s[0].double(), 5) @ expected, abs=1e-5)
-    assert models.fit_curve(points, 0.5 + s / 1e4, weight * 0, 4).abs().max() < 1e3
-    assert torch.autograd.gradcheck(
-        lambda *x: models.fit_curve(*x, 3), [x[:, :9].double().requires_grad_() for x in (points, s, weight)]
-    )
+    def fit(points, s, weight, degree=4):
+        return models.fit_curve(points, s, weight, degree)[0]
+
+    points, s, weight = (torch.rand(1, channels, 9, 11).double() for channels in (3, 1, 1))
+    expected = np.polyfit(s.flatten(), points[0].flatten(1).T, 4, w=weight.flatten().sqrt())
+    ours = models.curve_basis(s.flatten(), 4) @ fit(points, s, weight)[0]
+    assert ours.numpy() == pytest.approx(np.vander(s.flatten(), 5) @ expected, abs=1e-5)
+    assert fit(points, 0.5 + s / 1e4, weight * 0).abs().max() < 1e3
+    assert torch.autograd.gradcheck(fit, [x[..., :1].requires_grad_() for x in (points, s, weight)])
 
 
 def test_a_constant_offset_of_1_mm_scores_1_mm():
     curve = random_robot(0)
-    assert errors_mm(curve + [0.0006, 0, 0.0008], curve) == pytest.approx({"mers_mm": 1, "mert_mm": 1})
+    assert list(shape.errors_mm(curve + [0.0006, 0, 0.0008], curve).values()) == pytest.approx([1, 1, 1])
 
 
-def test_the_published_size_and_schedule():
-    assert sum(parameter.numel() for parameter in models.CurveVoter(64, 4, 3, 1, 1).parameters()) == 13_535_237
-    optimizer, cfg = (
-        torch.optim.AdamW([torch.zeros(1, requires_grad=True)]),
-        shape.Config(schedule="one_cycle", max_steps=50),
-    )
+def test_the_published_schedule_is_torchs():
+    optimizer = torch.optim.AdamW([torch.zeros(1, requires_grad=True)])
+    cfg = shape.Config(schedule="one_cycle", max_steps=50)
     peer = torch.optim.lr_scheduler.OneCycleLR(optimizer, cfg.lr, total_steps=50)
     for step in range(49):
         ours, theirs = shape.schedule(step, cfg, []), optimizer.param_groups[0]
@@ -62,10 +59,8 @@ def test_the_published_size_and_schedule():
         peer.step()
 
 
-def test_the_voting_model_learns(script):
-    script.train(
-        "--model=voting", "--size=32", "--patch=1", "--width=4", "--max_steps=60", "--log_every=15", "--out_dir=run"
-    )
+def test_mossnet_learns(script):
+    script.train("--model=mossnet", "--width=4", "--max_steps=45", "--log_every=15", "--out_dir=run")
     assert rows("run")[-1]["loss"] < 0.7 * rows("run")[0]["loss"]
 
 
@@ -75,12 +70,6 @@ def test_another_network_trains_and_is_scored(script, monkeypatch):
     result = script.train("--out_dir=run")
     assert result["step"] == 4 and result["mers_mm"] != result["baseline_mers_mm"]
     assert torch.load("run/last.pt")["model"]["net.1.weight"].shape == (12, 768)
-
-
-def test_a_model_without_the_wrapper_is_refused_before_the_first_step(script, monkeypatch):
-    monkeypatch.setattr(shape, "build_model", lambda cfg, facts, pretrained: models.CurveRegressor(2, 3, 16))
-    assert "return your CurveRegressor from build_network" in refusal(script.train, "--out_dir=run")
-    assert not Path("run/last.pt").exists()
 
 
 def test_the_largest_error_is_that_of_the_worst_frame(script):

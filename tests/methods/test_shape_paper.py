@@ -8,14 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, ROOT, call, refusal, rows
+from helpers import ROOT, call, draw_batch, refusal, rows
 from tiny_data import save, scene
 
 import configurator
 import data
+import models
 import train_shape as shape
-from toolbox.formats.rig import MOSS_RIG, straight_robot
-from toolbox.synthetic.simulator import paint_scene
 
 
 def authors_shapes():
@@ -84,7 +83,7 @@ def test_the_authors_checkpoint_gives_their_votes_and_their_curve_in_our_axes(ax
     model, _ = shape.load(authors_file(weights, numpy_1=axes == "Real"))
     assert sum(parameter.numel() for parameter in model.parameters()) == 13_535_237
     with torch.no_grad():
-        curve, (weight, s, _, points) = model(pattern())
+        (curve,), (weight, s, _, points), _ = model(pattern())
     vote = [*points.view(128, 128, 3)[36, 44], s[0, 0, 36, 44], weight[0, 0, 36, 44]]
     assert np.array(vote) == pytest.approx([-0.0396, -0.0782, 0.3830, 0.6054, 0.5253], abs=2e-4)
 
@@ -98,15 +97,15 @@ def test_the_authors_checkpoint_sees_every_fourth_pixel_of_the_crop_in_predict_a
     frame = np.random.default_rng(0).integers(256, size=(720, 1280, 3), dtype=np.uint8)
     save("set/img/0.png", frame)
     Path("set/state").mkdir()
-    np.savetxt("set/state/0.csv", straight_robot(MOSS_RIG), delimiter=",")
+    np.savetxt("set/state/0.csv", data.MOSS_RIG.straight_curve(), delimiter=",")
     path = authors_file(authors_weights())
     with torch.no_grad():
-        expected = shape.load(path)[0](torch.tensor(frame[68:580:4, 397:909:4]).permute(2, 0, 1)[None] / 255)[0][0]
+        expected = shape.load(path)[0](torch.tensor(frame[68:580:4, 397:909:4]).permute(2, 0, 1)[None] / 255)
     call(shape, "--mode=predict", f"--ckpt={path}", "--input=set/img", "--output=predict")
     call(shape, "--mode=eval", f"--ckpt={path}", "--val_data=set", "--output=eval")
     for folder in ("predict", "eval"):
         points_mm = json.loads(Path(folder, "0.json").read_text())["points_mm"]
-        assert points_mm == pytest.approx(1000 * expected.numpy(), rel=1e-3, abs=0.1)
+        assert points_mm == pytest.approx(1000 * expected.curves[0][0].numpy(), rel=1e-3, abs=0.1)
 
 
 def test_an_authors_checkpoint_of_another_network_is_refused():
@@ -116,9 +115,10 @@ def test_an_authors_checkpoint_of_another_network_is_refused():
 
 def test_training_skips_pixels_too():
     image = scene(0, 64)
-    np.savetxt("a.csv", straight_robot(MOSS_RIG), delimiter=",")
-    frames = [data.RobotFrame("a", "a", save("a.png", image), Path("a.csv"))]
-    sample = shape.make_sample(frames, shape.Config(model="mossnet", size=16), 0, 0, np.random.default_rng(0))
+    save("set/a.png", image)
+    np.savetxt("set/a.csv", data.MOSS_RIG.straight_curve(), delimiter=",")
+    cfg = shape.Config(model="mossnet", size=16, data="set", val_data="set")
+    sample = shape.make_sample(shape.load_data(cfg, {})[0], cfg, 0, 0, np.random.default_rng(0))
     assert np.array_equal(sample["image"], image[::4, ::4])
 
 
@@ -128,31 +128,31 @@ def test_the_small_preset_has_the_three_published_terms_alone(labelled, tiny):
     call(shape, ROOT / "config/shape_paper_cpu.py", *flags, "--max_steps=2", "--debug", "--out_dir=run")
     row = rows("run/debug")[0]
     assert row["loss"] == pytest.approx(row["key_points"] + row["tip"] + row["dense"], rel=1e-5)
-    assert all(key.startswith("net.voter.") for key in torch.load("run/debug/last.pt")["model"])
+    model, _ = shape.load("run/debug/last.pt")
+    assert isinstance(model.net, models.MoSSNet) and not model.readers
 
 
-@pytest.mark.parametrize(("preset", "flags"), [("sim", []), ("real", ["--model=mossnet"])])
-def test_a_published_preset_takes_a_step_at_its_real_width(preset, flags, tiny):
-    argv = [str(ROOT / f"config/shape_moss_{preset}.py"), *flags, f"--data={tiny('train_shape').data}"]
+@pytest.mark.parametrize("preset", ["sim", "real"])
+def test_a_published_preset_takes_a_step_at_its_real_width(preset, tiny):
+    argv = [str(ROOT / f"config/shape_moss_{preset}.py"), "--size=32", f"--data={tiny('train_shape').data}"]
     cfg = shape.Config(**configurator.parse(shape.Config, argv))
     frames, _, facts = shape.load_data(cfg, {})
     model = shape.build_model(cfg, facts, False)
     before = torch.nn.utils.parameters_to_vector(model.parameters())
-    batch = torch.utils.data.default_collate([shape.make_sample(frames, cfg, 0, 0, np.random.default_rng(0))])
-    shape.Objective(model, cfg)(batch)["loss"].backward()
+    shape.Objective(model, cfg)(draw_batch(shape, frames, cfg, 2))["loss"].backward()
     shape.build_optimizer(model, cfg).step()
     after = torch.cat([parameter.flatten() for parameter in model.parameters()])
+    assert isinstance(model.net, models.MoSSNet)
     assert len(after) == 13_535_237 and after.isfinite().all() and (after != before).float().mean() > 0.9
 
 
 def test_the_grey_simulator_has_one_look_in_training_and_validation():
     cfg = shape.Config(simulator="grey", passes=0, size=48, shapes=8)
     simulation, val, facts = shape.load_data(cfg, {})
-    scenes = [shape.make_sample(simulation, cfg, 0, 0, np.random.default_rng(i)) for i in range(3)]
-    scenes += [shape.read_item(item, cfg, facts)[1] for item in val[:3]]
-    images = np.stack([paint_scene(parts, CPU) for parts in scenes]).astype(float)
-    coverage = np.stack([parts["geometry"][0] for parts in scenes])
-    wall, robot = images[coverage == 0], images[coverage == 255]
+    batch = draw_batch(shape, simulation, cfg, 3)
+    images = 255 * data.robot_images(batch).mean(1)
+    wall, robot = (images[batch["geometry"][:, 0] == level] for level in (0, 255))
     assert wall.std() < 3 and robot.mean() < wall.mean() - 30
+    assert all(np.median(shape.read_item(item, cfg, facts)[0]) == pytest.approx(wall.mean(), abs=2) for item in val[:3])
     save("photos/a.png", scene())
     assert "need --simulator=varied" in refusal(call, shape, "--simulator=grey", "--backgrounds=photos")

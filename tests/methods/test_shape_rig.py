@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, assert_same_run, call, finish, last_json, refusal, rows, start
+from helpers import ROOT, assert_same_run, call, draw_batch, finish, last_json, refusal, rows, start
 from plain_robot import random_robot, render_robot
 from tiny_data import save, scene
 
@@ -17,10 +17,10 @@ import data
 import models
 import train_shape as shape
 from configurator import UserError
+from data import MOSS_RIG, read_rig
+from models import curve_length
 from toolbox.formats.images import read_image, resize
-from toolbox.formats.rig import MOSS_RIG, curve_length, read_rig, to_pixels
-from toolbox.synthetic import simulator
-from toolbox.synthetic.simulator import paint_scenes, simulated_curve, simulated_scene
+from toolbox.synthetic import robot
 
 # Another camera, with a strong lens, below a shorter robot of three segments that points up the picture.
 SECOND = {
@@ -54,20 +54,19 @@ def snippet(heading):
 
 
 def planes_of(rig, seed, size):
-    parts = simulated_scene(rig, seed, np.zeros((3, size, size), np.uint8), size, np.random.default_rng(0))
+    parts = data.robot_scene(rig, seed, None, size, np.random.default_rng(0))
     return parts["curve"], parts["geometry"] / 255
 
 
 @pytest.fixture
 def exact(monkeypatch):
-    """The simulator with no calibration error and a bare tube with flat ends, past both caches."""
-    monkeypatch.setattr(simulator, "miscalibrate", lambda rig, rng: rig)
-    monkeypatch.setattr(simulator, "render_shape", simulator.render_shape.__wrapped__)
+    """The simulator with no calibration error and a bare tube with flat ends."""
+    monkeypatch.setattr(robot, "miscalibrate", lambda rig, rng: rig)
 
     def outline(rig, rng):
         return np.array([[0, 0], [0, rig.radius], [rig.length, rig.radius], [rig.length, 0]])
 
-    monkeypatch.setattr(simulator, "random_outline", outline)
+    monkeypatch.setattr(robot, "random_outline", outline)
 
 
 @pytest.mark.parametrize(
@@ -84,8 +83,8 @@ def test_projection_agrees_with_opencv(distortion):
     rig = read_rig(write_rig(distortion=distortion))
     points = np.random.default_rng(0).uniform([-0.1, -0.1, 0], [0.1, 0.1, 0.14], (200, 3))
     expected = opencv(points, distortion=distortion)
-    assert np.stack(to_pixels(rig, points), 1) == pytest.approx(expected, abs=1e-6)
-    assert torch.stack(to_pixels(rig, torch.tensor(points)), 1).numpy() == pytest.approx(expected, abs=1e-6)
+    assert np.stack(rig.to_pixels(points), 1) == pytest.approx(expected, abs=1e-6)
+    assert torch.stack(rig.to_pixels(torch.tensor(points)), 1).numpy() == pytest.approx(expected, abs=1e-6)
 
 
 def test_the_zeros_after_a_rational_model_make_no_other_rig():
@@ -110,7 +109,7 @@ distortion_coefficients:
 
 
 @pytest.mark.parametrize("writer", ["ROS", "OpenCV", "OpenCV 4"])
-def test_a_calibration_in_yaml_is_pointed_to_a_snippet_that_converts_it(writer):
+def test_the_snippet_in_the_docs_converts_a_calibration_in_yaml(writer):
     path = Path("camera.yaml")
     path.write_text(ROS_YAML)
     if writer != "ROS":
@@ -122,7 +121,7 @@ def test_a_calibration_in_yaml_is_pointed_to_a_snippet_that_converts_it(writer):
         storage.release()
     if writer == "OpenCV 4":  # its first line is no YAML
         path.write_text("%YAML:1.0\n" + path.read_text().partition("\n")[2])
-    heading = re.search("'(.*)' in docs/shape.md", refusal(call, shape, f"--rig={path}"))[1]
+    heading = "A calibration in YAML"
     expected = read_rig(write_rig())
     write_rig(K=None, distortion=None, image_size=None)
     exec(snippet(heading), {})
@@ -156,18 +155,20 @@ def test_the_rig_in_the_docs_is_the_default():
     [
         ({"K": None}, "needs 'K'"),
         ({"K": np.transpose(SECOND["K"]).tolist()}, "'K' must be"),
-        ({"length": 140}, "unknown key 'length'"),
+        ({"length": 140}, "not 'length'"),
         ({"length_mm": "long"}, "needs 'length_mm'"),
-        ({"radius_mm": 0}, "above zero"),
-        ({"segments": 1.5}, "whole number"),
+        ({"length_mm": float("nan")}, "needs 'length_mm'"),
+        ({"radius_mm": 0}, "over a pixel wide"),
+        ({"segments": 1.5}, "whole 'segments'"),
+        ({"max_bend_degrees": 0.6}, "in degrees"),
         ({"distortion": [0] * 6}, "4, 5, 8, 12 or 14"),
         ({"rotation": [1] * 9}, "no rotation"),
         ({"translation_mm": [-0.01, 0.07, 0.33]}, "in millimetres"),
         ({"length_mm": 0.14, "radius_mm": 0.007}, "in millimetres"),
-        ({"translation_mm": [900, 70, 330]}, "outside the picture"),
+        ({"translation_mm": [900, 70, 330]}, "leaves the picture"),
         ({"crop": [0, 0, 641, 480]}, "crop="),
-        ({"crop": [0, 0, 40, 40]}, "outside its 'crop'"),
-        ({"length_mm": 0.14}, "no longer than it is wide"),
+        ({"crop": [0, 0, 40, 40]}, "leaves the picture or 'crop'"),
+        ({"length_mm": 0.14}, "longer than it is wide"),
     ],
 )
 def test_a_rig_that_cannot_be_right_is_refused(changes, cause):
@@ -179,7 +180,7 @@ def test_shapes_have_the_rigs_length_and_bends_that_drift():
     rig = read_rig(write_rig(segments=1))
     bends, drifts = [], []
     for seed in range(60):
-        curve = simulated_curve(rig, seed)
+        curve = robot.bend_robot(rig, np.random.default_rng(seed))[0][::2]
         assert curve_length(curve) == pytest.approx(0.14, rel=1e-3) and not curve[0].any()
         tangents = np.diff(curve, axis=0) / 0.0028
         bends.append(np.degrees(np.arccos(min(tangents[0] @ tangents[-1], 1))))
@@ -189,7 +190,7 @@ def test_shapes_have_the_rigs_length_and_bends_that_drift():
 
 def test_the_tube_is_rendered_as_a_ray_tracer_sees_it(exact):
     """A straight cylinder in closed form, along OpenCV's undistorted rays, at 4 x 4 rays a pixel."""
-    rig, size = read_rig(write_rig(max_bend_degrees=1e-9, crop=[200, 80, 440, 400])), 96
+    rig, size = read_rig(write_rig(crop=[200, 80, 440, 400]))._replace(max_bend=0), 96
     _, (coverage, *_, s) = planes_of(rig, 0, size)
     along = (np.arange(4 * size) + 0.5) / (4 * size)
     pixels = np.stack(np.meshgrid(200 + 240 * along - 0.5, 80 + 320 * along - 0.5), -1).reshape(-1, 1, 2)
@@ -220,31 +221,30 @@ def test_a_strip_along_the_true_curve_holds_a_band_of_one_radius(exact):
 
 def test_a_scene_is_painted_the_same_in_any_batch_and_differently_each_time():
     cfg = shape.Config(size=16, shapes=1)
-    simulation = shape.load_data(cfg, {})[0]
-    scenes = [shape.make_sample(simulation, cfg, 0, 0, np.random.default_rng(i)) for i in range(4)]
-    batch = torch.utils.data.default_collate(scenes)
+    batch = draw_batch(shape, shape.load_data(cfg, {})[0], cfg, 4)
     parts = [batch[key] for key in ("geometry", "background", "grain", "dice")]
-    images = paint_scenes(*parts)
-    torch.testing.assert_close(images[2:3], paint_scenes(*(part[2:3] for part in parts)))
+    images = robot.paint_scenes(*parts)
+    torch.testing.assert_close(images[2:3], robot.paint_scenes(*(part[2:3] for part in parts)))
     on_robot = batch["geometry"][0, 0] > 250
     assert on_robot.any() and images[:, :, on_robot].mean((1, 2)).std() > 0.05
 
 
 def test_backgrounds_come_from_photos_and_the_empty_rig_stays_in_place():
-    rig = read_rig(write_rig(crop=[320, 0, 640, 320]))
     photo = np.zeros((480, 640, 3), np.uint8)
     photo[:, 300:] = (250, 0, 9)
     for i in range(20):
         save(f"photos/{i}.png", photo)
-    train, val = data.find_backgrounds("photos")
+    train, val = data.find_robot_backgrounds("photos")
     assert (len(train), len(val), len({*train, *val})) == (18, 2, 20)
-    cfg, simulation = shape.Config(size=8), data.Simulation(rig, 2, train, [])
+    cfg = shape.Config(size=8, shapes=2, rig=str(write_rig(crop=[320, 0, 640, 320])), backgrounds="photos")
+    simulation = shape.load_data(cfg, {})[0]
     backgrounds = [shape.make_sample(simulation, cfg, 0, 0, np.random.default_rng(i))["background"] for i in range(30)]
     assert 12 < sum((background.T == (250, 0, 9)).all() for background in backgrounds) < 30
 
 
 def test_a_second_rig_trains_from_its_json_alone(monkeypatch):
     monkeypatch.setattr(shape, "SIMULATED_VALIDATION", 40)
+    monkeypatch.setattr(shape, "THRESHOLD_SCENES", 32)
     flags = ["--size=32", "--width=8", "--batch_size=16", "--max_steps=120", "--warmup_steps=10", "--shapes=200"]
     result = call(shape, f"--rig={write_rig()}", *flags, "--passes=1", "--out_dir=run")
     assert result["mers_mm"] < 0.85 * result["baseline_mers_mm"]
@@ -280,6 +280,7 @@ def test_a_run_sets_its_own_threshold_for_ok_and_its_checkpoint_keeps_it(monkeyp
 
 def test_a_model_that_cannot_tell_a_robot_calls_almost_nothing_ok(monkeypatch):
     monkeypatch.setattr(shape, "SIMULATED_VALIDATION", 40)
+    monkeypatch.setattr(shape, "THRESHOLD_SCENES", 96)
     result = call(shape, "--size=16", "--width=2", "--max_steps=2", "--shapes=40", "--out_dir=run")
     assert result["ok_share"] <= 0.1
 
@@ -295,29 +296,9 @@ def test_the_straight_robot_is_drawn_where_opencv_puts_it():
     assert "proportions" in refusal(call, shape, *flags, f"--input={save('b.png', np.zeros((90, 400, 3), np.uint8))}")
 
 
-@pytest.mark.parametrize("teach", [0, 1])
-def test_votes_trace_the_robot_only_when_taught(teach):
-    cfg = shape.Config(model="voting", size=32, patch=1, width=4, passes=0, teach=teach, lr=0.02)
-    simulation, _, facts = shape.load_data(cfg, {})
-    scenes = [shape.make_sample(simulation, cfg, 0, 0, np.random.default_rng(i)) for i in range(4)]
-    batch = torch.utils.data.default_collate(scenes)
-    objective = shape.Objective(shape.build_model(cfg, facts, False), cfg)
-    optimizer = shape.build_optimizer(objective.model, cfg)
-    for _ in range(60):
-        objective(batch)["loss"].backward()
-        torch.nn.utils.clip_grad_norm_(objective.parameters(), 1)
-        optimizer.step()
-        optimizer.zero_grad()
-    weight, s, *_ = (part.detach().numpy().ravel() for part in objective.model(objective.images(batch))[1])
-    planes = batch["geometry"].numpy() / 255
-    mask, true_s = (x.reshape(4, 16, 2, 16, 2).sum((2, 4)).ravel() for x in (planes[:, 0], planes[:, 0] * planes[:, 4]))
-    on = mask > 1
-    traces = np.corrcoef(weight, mask)[0, 1] > 0.45 and np.corrcoef(s[on], true_s[on] / mask[on])[0, 1] > 0.8
-    assert traces == bool(teach)
-
-
-def test_labelled_frames_fine_tune_the_simulated_model_with_its_rig(capsys):
+def test_labelled_frames_fine_tune_the_simulated_model_with_its_rig(capsys, monkeypatch):
     """The labels lie 12 mm to one side of what the calibration says, which only they can teach."""
+    monkeypatch.setattr(shape, "THRESHOLD_SCENES", 32)
     for i in range(10):
         curve = random_robot(i)
         save(f"frames/{'val' if i < 2 else 'train'}/{i}.png", render_robot(curve, 192))
@@ -327,17 +308,18 @@ def test_labelled_frames_fine_tune_the_simulated_model_with_its_rig(capsys):
     after = call(shape, *flags, "--max_steps=30", "--log_every=30", "--out_dir=run")
     assert after["mers_mm"] < 0.85 * before["mers_mm"] and rows("run")[-1]["band"] > 0
     assert "start fresh" not in capsys.readouterr().err
-    assert "not of the rig's robot" in refusal(call, shape, *flags, f"--rig={write_rig()}")
+    assert "250 mm long, and the robot 140 mm" in refusal(call, shape, *flags, f"--rig={write_rig()}")
 
 
 def test_settings_that_would_be_ignored_are_refused(tiny):
     assert "add --mode=predict" in refusal(call, shape, "--straight")
+    assert "for --model=mossnet" in refusal(call, shape, "--vote_weight=1")
     assert "needs --rig" in refusal(tiny("train_shape").train, f"--backgrounds={tiny('train_shape').data}")
 
 
 def test_with_a_rig_a_step_never_waits_under_cudas_rules_and_reaches_every_parameter(tiny):
     script = tiny("train_shape")
-    flags = [*script.flags, "--rig=moss", "--shapes=4", "--size=48", "--model=voting", "--passes=2", "--jitter=0.1"]
+    flags = [*script.flags, "--rig=moss", "--shapes=4", "--size=32", "--model=mossnet", "--passes=2", "--jitter=0.1"]
     save("in/a.png", np.zeros((48, 48, 3), np.uint8))
     arguments = [script.path.stem, json.dumps([flags]), json.dumps(script.predict_flags("in"))]
     out, _ = finish(start([sys.executable, ROOT / "tests/pretend_cuda.py", *arguments]))
@@ -346,11 +328,12 @@ def test_with_a_rig_a_step_never_waits_under_cudas_rules_and_reaches_every_param
     cfg = shape.Config(size=16, width=2, shapes=4, batch_size=2)
     simulation, _, facts = shape.load_data(cfg, {})
     objective = shape.Objective(shape.build_model(cfg, facts, False), cfg)
-    objective(next(shape.load_batches(simulation, cfg, 0, torch.device("cpu"))))["loss"].backward()
+    objective(draw_batch(shape, simulation, cfg, 2))["loss"].backward()
     assert all(parameter.grad is not None for parameter in objective.parameters())
 
 
-def test_a_run_with_a_rig_resumes_exactly_but_not_on_another_rig(tiny):
+def test_a_run_with_a_rig_resumes_exactly_but_not_on_another_rig(tiny, monkeypatch):
+    monkeypatch.setattr(shape, "THRESHOLD_SCENES", 32)
     script = tiny("train_shape")
     moss = re.search(r"```json\n(.*?)```", (ROOT / "docs/shape.md").read_text(), re.S)[1]
     Path("rig.json").write_text(moss)

@@ -11,7 +11,6 @@ from tiny_data import save, scene, write_video
 import models
 import train_shape as shape
 from toolbox.formats.images import read_image, resize
-from toolbox.formats.rig import errors_mm
 
 
 @pytest.fixture
@@ -38,7 +37,7 @@ def test_the_shipped_weights_read_another_renderer_and_give_the_stored_result():
     model, cfg = shape.load("pretrained")
     curves = [random_robot(seed) for seed in range(8)]
     results = [shape.sense_shape(model, cfg, render_robot(curve, 512)) for curve in curves]
-    errors = [errors_mm(points / 1000, curve)["mers_mm"] for (points, _), curve in zip(results, curves)]
+    errors = [shape.errors_mm(points / 1000, curve)["mers_mm"] for (points, _), curve in zip(results, curves)]
     assert np.mean(errors) < 6 and all(ok for _, ok in results)
     assert results[0][0][-1] == pytest.approx([126.12, 28.80, 202.42], abs=0.1)
 
@@ -75,12 +74,12 @@ def test_no_robot_is_not_ok(capsys):
 
 def test_a_picture_of_another_camera_is_not_ok(capsys):
     assert predict(save("a.png", resize(render_robot(random_robot(1), 512), 500, 400)))["ok"] is False
-    assert "a.png (and any like it): not ok: it has the proportions of neither 1280x720" in capsys.readouterr().err
+    assert "not ok: 400x500 has the proportions of neither" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("stretch", "ok"), [(0.8, False), (1, True), (1.2, False), (np.nan, False)])
 def test_an_impossible_length_is_not_ok(script, monkeypatch, stretch, ok):
     model, cfg = shape.load(script.checkpoint)
     curve = torch.tensor(stretch * random_robot(0)[None])
-    monkeypatch.setattr(model, "read", lambda image: models.ShapeReading([curve], [], []))
+    monkeypatch.setattr(model, "read", lambda image: models.ShapeReading([curve], None, []))
     assert shape.sense_shape(model, cfg, scene())[1] is ok

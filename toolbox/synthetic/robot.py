@@ -1,31 +1,98 @@
-"""Pictures of a rig's robot. A shape's geometry is rendered once, and painted anew for every sample."""
+"""A continuum robot before a calibrated camera. A shape is rendered once, and painted anew for every sample."""
 
 import functools
+import itertools
 import math
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from toolbox.cache import stored
-from toolbox.formats.images import cover, read_image, resize
-from toolbox.formats.rig import (
-    CURVE_POINTS,
-    CURVE_STEPS,
-    Rig,
-    bend_robot,
-    project_to_view,
-    rotation_matrices,
-    straight_robot,
-)
-from toolbox.tensors import full_precision, resize_maps
+from toolbox.formats.images import resize
 
+CURVE_POINTS = 51  # a curve is [CURVE_POINTS, 3] from base to tip, in metres in the frame of the robot's base
+CURVE_STEPS = 2 * (CURVE_POINTS - 1)
 S_RANGE = (-0.25, 1.25)  # the arc lengths that a byte holds: mount and cap reach beyond 0..1
 GRAIN_DEVIATION = 32
 SPLAT_SPACING = 0.6  # pixels between samples of the surface, where it is nearest
+
+
+class Rig(NamedTuple):
+    """OpenCV's camera model, and the robot. The camera sees a point p of the base's frame at rotation @ p + shift."""
+
+    focal: tuple[float, ...]  # fx, fy in pixels
+    centre: tuple[float, ...]  # the principal point: cx, cy
+    distortion: tuple[float, ...]  # k1, k2, p1, p2, k3, k4, k5, k6; then s1 to s4 and two tilts, unless all are 0
+    rotation: tuple[float, ...]  # 3x3, row by row
+    shift: tuple[float, ...]  # metres
+    image_size: tuple[int, ...]  # width, height
+    crop: tuple[int, ...]  # the box that the model sees: left, top, right, bottom
+    length: float  # metres. Straight, the robot lies along +z
+    radius: float  # metres
+    segments: int  # of equal length
+    max_bend: float  # of one segment, in radians
+
+    def camera_position(self) -> np.ndarray:
+        return -np.array(self.shift) @ np.reshape(self.rotation, (3, 3))
+
+    def straight_curve(self) -> np.ndarray:
+        return np.linspace([0, 0, 0], [0, 0, self.length], CURVE_POINTS)
+
+    def to_pixels(self, points: Any) -> tuple[Any, Any]:
+        """Points [..., 3], an array or a tensor, to the frame's columns and rows, as cv2.projectPoints."""
+        seen = []
+        for axis in range(3):
+            a, b, c = self.rotation[3 * axis : 3 * axis + 3]
+            seen.append(a * points[..., 0] + b * points[..., 1] + c * points[..., 2] + self.shift[axis])
+        x = seen[0] / seen[2]
+        y = seen[1] / seen[2]
+        k1, k2, p1, p2, k3, k4, k5, k6, *rare = self.distortion
+        r2 = x * x + y * y
+        radial = 1 + r2 * (k1 + r2 * (k2 + r2 * k3))
+        radial = radial / (1 + r2 * (k4 + r2 * (k5 + r2 * k6)))
+        u = x * radial + 2 * p1 * x * y + p2 * (r2 + 2 * x * x)
+        v = y * radial + 2 * p2 * x * y + p1 * (r2 + 2 * y * y)
+        if rare:  # a thin prism, and a sensor that is turned about x and then about y
+            s1, s2, s3, s4, tilt_x, tilt_y = rare
+            u = u + r2 * (s1 + r2 * s2)
+            v = v + r2 * (s3 + r2 * s4)
+            depth = math.sin(tilt_y) * u + math.cos(tilt_y) * (math.cos(tilt_x) - math.sin(tilt_x) * v)
+            v = (math.cos(tilt_y) * v - math.sin(tilt_x) * math.sin(tilt_y) * u) / depth
+            u = math.cos(tilt_x) * u / depth
+        return self.focal[0] * u + self.centre[0], self.focal[1] * v + self.centre[1]
+
+    def to_view(self, points: Any, width: float, height: float) -> tuple[Any, Any]:
+        """The same, in a copy of the crop with this many pixels."""
+        left, top, right, bottom = self.crop
+        columns, rows = self.to_pixels(points)
+        columns = (columns - left + 0.5) * width / (right - left) - 0.5
+        rows = (rows - top + 0.5) * height / (bottom - top) - 0.5
+        return columns, rows
+
+
+def rotation_matrices(vectors: np.ndarray) -> np.ndarray:
+    """Axis times angle [..., 3] to [..., 3, 3]."""
+    from scipy.spatial.transform import Rotation
+
+    return Rotation.from_rotvec(vectors).as_matrix()
+
+
+def bend_robot(rig: Rig, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """A random centreline [CURVE_STEPS + 1, 3], and the axes [CURVE_STEPS + 1, 3, 3] that it carries along."""
+    bend = rng.uniform(0, rig.max_bend, (rig.segments, 1))
+    direction = rng.uniform(0, 2 * np.pi, rig.segments)
+    mean = bend * np.stack([np.cos(direction), np.sin(direction)], 1)  # [segments, 2]: radians about x and y
+    drift = rng.normal(0, rng.uniform(0, 0.35) * rig.max_bend, (rig.segments, 2))  # from a segment's start to its end
+    segment, along = np.divmod((np.arange(CURVE_STEPS) + 0.5) * rig.segments / CURVE_STEPS, 1)
+    segment = segment.astype(int)
+    curvature = mean[segment] + drift[segment] * (along[:, None] - 0.5)
+    turns = np.pad(curvature * rig.segments / CURVE_STEPS, ((0, 0), (0, 1)))  # [CURVE_STEPS, 3]
+    axes = np.stack(list(itertools.accumulate(rotation_matrices(turns), np.matmul, initial=np.eye(3))))
+    tangents = axes[:, :, 2]
+    steps = (tangents[:-1] + tangents[1:]) / 2 * rig.length / CURVE_STEPS
+    return np.vstack([np.zeros(3), steps.cumsum(0)]), axes
 
 
 def miscalibrate(rig: Rig, rng: np.random.Generator) -> Rig:
@@ -35,11 +102,7 @@ def miscalibrate(rig: Rig, rng: np.random.Generator) -> Rig:
     rotation = np.reshape(rig.rotation, (3, 3)) @ tilt
     shift = rig.shift + rng.normal(0, sloppiness * 0.003 * rig.length, 3)
     focal = np.array(rig.focal) * rng.normal(1, 0.02)
-    return rig._replace(
-        focal=tuple(focal.tolist()),
-        rotation=tuple(rotation.ravel().tolist()),
-        shift=tuple(shift.tolist()),
-    )
+    return rig._replace(focal=focal.tolist(), rotation=rotation.ravel().tolist(), shift=shift.tolist())
 
 
 def random_outline(rig: Rig, rng: np.random.Generator) -> np.ndarray:
@@ -97,22 +160,15 @@ def spread_over_pixels(spots: np.ndarray, values: np.ndarray, size: int) -> np.n
     return np.reshape(sums, (-1, side, side))[:, 2:-2, 2:-2]
 
 
-class Facets(NamedTuple):
-    """The pieces of a surface that face the camera."""
+def visible_facets(camera: Rig, surface: np.ndarray, s: np.ndarray, size: int, min_depth: float) -> tuple:
+    """The facets that face the camera: spots in the view [2, N], places and normals [3, N], areas and s [N].
 
-    spots: np.ndarray  # [2, N]: column and row in the view
-    places: np.ndarray  # [3, N] in the camera's frame
-    normals: np.ndarray  # [3, N]
-    areas: np.ndarray  # [N] in pixels
-    s: np.ndarray  # [N]
-
-
-def visible_facets(camera: Rig, surface: np.ndarray, s: np.ndarray, size: int, min_depth: float) -> Facets:
-    """A facet of `sweep_tube`'s surface lies between two rings and two spokes; its diagonals give area and normal."""
+    A facet of `sweep_tube`'s surface lies between two rings and two spokes; its diagonals give area and normal.
+    """
     rotation = np.reshape(camera.rotation, (3, 3)).astype(np.float32)
     shift = np.array(camera.shift, np.float32)
     places = np.tensordot(rotation, surface, 1) + shift[:, None, None]
-    spots = np.stack(project_to_view(camera, np.moveaxis(surface, 0, -1), size, size))
+    spots = np.stack(camera.to_view(np.moveaxis(surface, 0, -1), size, size))
     corners = np.concatenate([spots, places])  # [5, rings, spokes]: column, row, x, y, depth
     first = corners[:, 1:, 1:] - corners[:, :-1, :-1]
     second = corners[:, 1:, :-1] - corners[:, :-1, 1:]
@@ -125,10 +181,9 @@ def visible_facets(camera: Rig, surface: np.ndarray, s: np.ndarray, size: int, m
     normals /= np.linalg.norm(normals, axis=0) + 1e-20
     between_rings = (s[1:, None] + s[:-1, None]) / 2
     s = np.broadcast_to(between_rings, shown.shape)[shown]
-    return Facets(middles[:2], middles[2:], normals, areas[shown], s)
+    return middles[:2], middles[2:], normals, areas[shown], s
 
 
-@stored
 def render_shape(rig: Rig, seed: int, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A random robot in a view of size x size: its curve, the pixels it touches [N], and their bytes [5, N].
 
@@ -144,20 +199,20 @@ def render_shape(rig: Rig, seed: int, size: int) -> tuple[np.ndarray, np.ndarray
     depths = centres @ camera.rotation[6:] + camera.shift[2]
     nearest = max(depths.min(), rig.length / 4)  # a robot that reaches the lens would need endless facets
     surface, s = sweep_tube(centres, axes, outline, rig.length, SPLAT_SPACING * nearest / focal)
-    facets = visible_facets(camera, surface, s, size, nearest / 2)
+    spots, places, normals, areas, s = visible_facets(camera, surface, s, size, nearest / 2)
 
     spread = rng.random()  # a light at the camera is a lamp (1), or far behind it (0)
-    from_camera = facets.places * np.array([[spread], [spread], [1]], np.float32)
-    facing = -(facets.normals * from_camera).sum(0) / np.linalg.norm(from_camera, axis=0)
-    normals = np.stack([facets.normals[0], facets.normals[1], facing])
-    along = np.interp(facets.s, S_RANGE, (0, 1))
+    from_camera = places * np.array([[spread], [spread], [1]], np.float32)
+    facing = -(normals * from_camera).sum(0) / np.linalg.norm(from_camera, axis=0)
+    normals = np.stack([*normals[:2], facing])
+    along = np.interp(s, S_RANGE, (0, 1))
     looks = np.vstack([(normals + 1) / 2, along])  # [4, facets] in 0..1
 
     # Where the tube passes in front of itself, the nearer part outweighs the farther.
-    behind = (facets.places[2].astype(float) - nearest) / (2 * rig.radius)  # in widths of the tube
-    weights = facets.areas * np.exp(-np.minimum(behind, 600))  # any more would round to zero
-    values = np.vstack([facets.areas, weights, weights * looks])
-    sums = spread_over_pixels(facets.spots, values, size).reshape(-1, size * size)
+    behind = (places[2].astype(float) - nearest) / (2 * rig.radius)  # in widths of the tube
+    weights = areas * np.exp(-np.minimum(behind, 600))  # any more would round to zero
+    values = np.vstack([areas, weights, weights * looks])
+    sums = spread_over_pixels(spots, values, size).reshape(-1, size * size)
     pixels = np.flatnonzero(sums[0] > 1 / 255)
     coverage, total_weight, *weighted = sums[:, pixels]
     planes = np.vstack([1.03 * coverage, weighted / total_weight])  # the facets' sum ripples by 3 %
@@ -203,21 +258,6 @@ def draw_clutter(seed: int, side: int) -> np.ndarray:
     return image.clip(0, 255).astype(np.uint8)
 
 
-@stored
-def read_backdrop(source: Path | int, rig: Rig, size: int) -> np.ndarray:
-    """uint8 [3, side, side] to cut backgrounds of this size from: a photo, or the clutter of a seed."""
-    side = 3 * size // 2
-    if isinstance(source, int):
-        image = draw_clutter(source, side)
-    else:
-        image = read_image(source)
-        if image.shape[1::-1] == rig.image_size:  # the empty rig, as the model will see it
-            image = resize(image, size, size, rig.crop)
-        else:
-            image = cover(image, side, side)
-    return np.ascontiguousarray(np.moveaxis(image, 2, 0))
-
-
 @functools.cache
 def grain(size: int) -> np.ndarray:
     """int8 [2 * size, 2 * size] of Gaussian noise. Cutting from it is much faster than drawing it anew."""
@@ -228,31 +268,6 @@ def grain(size: int) -> np.ndarray:
 def random_window(planes: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
     top, left = rng.integers(planes.shape[-1] - size + 1, size=2)
     return planes[..., top : top + size, left : left + size].copy()
-
-
-def simulated_scene(
-    rig: Rig, shape: int | None, backdrop: np.ndarray | None, size: int, rng: np.random.Generator
-) -> dict[str, np.ndarray]:
-    """What painting needs. With no shape, the rig is empty.
-
-    With no backdrop the look is always the same, much as MoSS-Sim's: a grey tube, lit from the camera, before a wall.
-    """
-    curve = straight_robot(rig)
-    geometry = np.zeros((5, size * size), np.uint8)
-    if shape is not None:
-        curve, pixels, values = render_shape(rig, shape, size)
-        geometry[:, pixels] = values
-    wall = np.broadcast_to(np.uint8(255), (3, size, size))
-    scene = {
-        "curve": curve,
-        "geometry": geometry.reshape(5, size, size),
-        "background": random_window(wall if backdrop is None else backdrop, size, rng),
-        "grain": random_window(grain(size), size, rng),
-        "dice": rng.random(64, np.float32),  # they choose the look
-    }
-    if backdrop is None:
-        scene["dice"][:] = 0.5
-    return scene
 
 
 # Painting simulated scenes, in batch on the device. The arithmetic is in place where it can be, for speed on a CPU
@@ -294,8 +309,8 @@ def paint_background(photo: Tensor, coverage: Tensor, dice: Dice) -> Tensor:
     shadow = dice.sometimes(0.4, 0.6) * F.grid_sample(silhouette, grid, align_corners=False)
     unevenness = dice.uniform(0, 0.3)
     corners = 1 + unevenness * dice.uniform(-1, 1, 4).reshape(-1, 1, 2, 2)
-    light = resize_maps(corners, shadow.shape[2:]) * (1 - shadow)
-    return background.mul_(resize_maps(light, photo.shape[2:]))
+    light = F.interpolate(corners, shadow.shape[2:], mode="bilinear") * (1 - shadow)
+    return background.mul_(F.interpolate(light, photo.shape[2:], mode="bilinear"))
 
 
 def paint_pattern(s: Tensor, dice: Dice) -> Tensor:
@@ -335,9 +350,8 @@ def paint_robot(geometry: Tensor, photo: Tensor, dice: Dice) -> Tensor:
     return colour.mul_(shade).add_(gloss)
 
 
-@full_precision
 def paint_scenes(geometry: Tensor, photo: Tensor, grain: Tensor, numbers: Tensor) -> Tensor:
-    """Scenes of `simulated_scene` to images [B, 3, H, W], each with a look of its own."""
+    """Bytes of geometry [B, 5, H, W], background and grain to images. 64 random numbers give each its look."""
     dice = Dice(numbers)
     coverage = geometry[:, :1] / 255
     image = paint_background(photo, coverage, dice)
