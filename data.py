@@ -63,7 +63,6 @@ from models import (
     to_image,
 )
 from toolbox.cache import FOLDER_VARIABLE, recent, stored
-from toolbox.formats.annotations import Entry
 from toolbox.formats.coco import (
     describe_segments,
     number_instances,
@@ -115,11 +114,16 @@ from toolbox.formats.images import (
     write_image,
 )
 from toolbox.formats.labels import (
+    BACKGROUND_NAMES,
+    Category,
+    Panoptic,
+    from_maps,
     holds_classes,
     list_photos,
     look_up,
     pair_masks,
     read_instances,
+    thing_flags,
     unread_labels,
     without_labels,
 )
@@ -127,15 +131,14 @@ from toolbox.formats.microscopy import is_colourless, looks_blank, read_specimen
 from toolbox.formats.outlines import (
     VOID_NAME,
     Outlined,
+    draw_outlines,
     find_outlined,
     list_objects,
     outline_pixels,
-    read_coco,
-    read_coco_panoptic,
+    read_export,
     read_outlines,
     refusing,
 )
-from toolbox.formats.segments import Category, Panoptic, from_maps, thing_flags
 from toolbox.formats.tables import UNITS_PER_METRE, class_name, read_class_list, read_fibre_record, read_table
 from toolbox.formats.video import frame_stamps, is_video, video_piece
 from toolbox.messages import is_first_rank, progress, say, some, warn_on_rank_0, warn_once
@@ -1655,26 +1658,25 @@ def crop_shot(
 # ---- Panoptic segmentation
 
 SCENE_SIZE = 224  # pixels across a built-in scene
-BACKGROUND_NAMES = ("background", "_background_", "__background__")
 
 
 class Scene(NamedTuple):
-    """Where an image and its label are. It holds neither, as it is sent to workers and is part of cache keys."""
+    """Where an image and its label are."""
 
     name: str
     group: str  # the scenes of a group stay on one side of a split
     image: Path | int  # a number is a built-in scene
     label: Any = None  # a file, or a built-in scene's number; None: unlabelled
-    layout: str = "coco"  # a key of LAYOUTS
-    segments: Any = None  # a second file that tells the segments apart: COCO's JSON, or a map of instances
-    row: int = -1  # the image's place in a COCO file of outlines
+    layout: str = "COCO panoptic labels"  # a key of LAYOUTS
+    segments: Any = None  # what else the layout's reader needs: COCO's list of them, a map of instances, or outlines
+    channel: int = 0  # of the image, counted from 1; 0: all
 
     @property
     def kind(self) -> str:
-        return "unlabelled images" if self.label is None else f"images with {LAYOUTS[self.layout].kind}"
+        return "unlabelled images" if self.label is None else f"images with {self.layout}"
 
 
-FoundScenes = Iterator[tuple[Scene, bool]]  # each scene, and whether it is for validation
+FoundScenes = tuple[list[Scene], list[Scene], list[Category]]  # for training, for validation, and their classes
 
 
 def with_background(categories: list[Category]) -> list[Category]:
@@ -1682,64 +1684,60 @@ def with_background(categories: list[Category]) -> list[Category]:
     if any(category.name.lower() in BACKGROUND_NAMES for category in categories):
         return [c._replace(isthing=0) if c.name.lower() in BACKGROUND_NAMES else c for c in categories]
     ids = [category.id for category in categories]
-    return [*categories, Category(max(ids) + 1 if 0 in ids else 0, "background", 0)]
+    return [*categories, Category(max(ids) + 1 if 0 in ids else 0, "background", 0)] if ids else []
+
+
+def listed_categories(root: Path, default: list[Category]) -> list[Category]:
+    categories = read_class_list(root / "classes.txt") if (root / "classes.txt").exists() else default
+    return with_background(categories) if thing_flags(categories).all() else categories
 
 
 def places_by_id(categories: Sequence[Category]) -> dict[int, int]:
     return {category.id: place for place, category in enumerate(categories)}
 
 
-# COCO panoptic
-
-
-def coco_labels(file: Path, pngs: Path) -> dict[str, dict]:
-    """The label fields of a Scene, by stem."""
-    _, entries = read_coco_panoptic(file)
-    return {
-        stem: dict(label=pngs / entries[stem]["file_name"], layout="coco", segments=Entry(file, stem))
-        for stem in entries
-    }
+def coco_labels(file: Path) -> tuple[dict[str, dict], list[Category]]:
+    """The label fields of a Scene, by stem, and the classes. `segments` is JSON, which takes the least memory."""
+    labels = read_json(file)
+    fields = {}
+    with refusing(f"{file}: not a COCO panoptic file"):
+        for entry in labels["annotations"]:
+            png = file.with_suffix("") / entry["file_name"]
+            rows = [(int(s["id"]), int(s["category_id"]), bool(s.get("iscrowd"))) for s in entry["segments_info"]]
+            fields[stem_of(png)] = {"label": png, "segments": json.dumps([entry.get("image_id"), rows])}
+        return fields, [Category(c["id"], c["name"], int(c["isthing"])) for c in labels.get("categories", [])]
 
 
 def coco_scenes(root: Path, for_eval: bool) -> FoundScenes:
     files = sorted(root.glob("annotations/panoptic_[tv]*.json"))
     val_files = [file for file in files if "val" in file.stem]
+    train: list[Scene] = []
+    val: list[Scene] = []
+    categories: list[Category] = []
     for file in val_files if for_eval and val_files else files:
         folder = find_folder(root / file.stem.removeprefix("panoptic_"))
-        fields = coco_labels(file, file.with_suffix(""))
+        fields, listed = coco_labels(file)
+        categories = listed or categories
         images = by_stem(list_files(folder))
         for stem in fields:
             images.setdefault(stem, folder / f"{stem}.jpg")  # a missing image is named when it is read
-        for stem, image in images.items():
-            yield Scene(stem, stem, image, **fields.get(stem, {})), file in val_files
-
-
-def coco_categories(root: Path) -> list[Category]:
-    file = min(root.glob("annotations/panoptic_[tv]*.json"), key=os.path.getsize)
-    listed, _ = read_coco_panoptic(file)
-    with refusing(f"{file}: its categories lack an id, a name or isthing"):
-        return [Category(kind["id"], kind["name"], int(kind["isthing"])) for kind in listed]
-
-
-def coco_entry(scene: Scene) -> dict:
-    _, entries = read_coco_panoptic(scene.segments.file)
-    return entries[stem_of(scene.label)]
+        split = val if file in val_files else train
+        split += [Scene(stem, stem, image, **fields.get(stem, {})) for stem, image in images.items()]
+    return train, val, categories
 
 
 def coco_image_id(scene: Scene) -> int | str | None:
     """The image's id in its COCO panoptic file, if it has one."""
-    return coco_entry(scene).get("image_id") if scene.layout == "coco" and scene.segments else None
+    return json.loads(scene.segments)[0] if isinstance(scene.segments, str) else None
 
 
-def read_coco_label(scene: Scene, categories: Sequence[Category], size: tuple | None) -> Panoptic:
-    segment_ids, category_ids, crowd = coco_entry(scene)["segments_info"].T
+def read_coco_label(scene: Scene, categories: Sequence[Category], size: tuple) -> Panoptic:
+    segment_ids, category_ids, crowd = np.array(json.loads(scene.segments)[1], np.int64).reshape(-1, 3).T
     numbers = {0: 0} | {segment: number for number, segment in enumerate(segment_ids, 1)}
     ids = look_up(read_ids(scene.label), numbers, scene.label)
     classes = look_up(category_ids, places_by_id(categories), scene.label)
     return Panoptic(ids, np.append(-1, classes), np.append(False, crowd > 0))
 
-
-# Cityscapes and KITTI-360
 
 # In these tables a class is its name and the label ids that it covers; the first of them is its category id.
 CITYSCAPES = (
@@ -1761,30 +1759,29 @@ def street_categories(table: str) -> list[Category]:
     return [Category(ids[0], name, int(name in STREET_THINGS)) for name, ids in street_classes(table).items()]
 
 
-def street_set_categories(root: Path) -> list[Category]:
-    return street_categories(CITYSCAPES if child(root, "leftImg8bit") else KITTI_360)
-
-
 def cityscapes_scenes(root: Path, for_eval: bool) -> FoundScenes:
+    scenes = collections.defaultdict(list)
     for image in sorted(root.glob("leftImg8bit/*/*/[!.]*_leftImg8bit.png")):
         split, city = image.parts[-3:-1]
-        frame = image.stem.removesuffix("_leftImg8bit")
-        label = root / "gtFine" / split / city / f"{frame}_gtFine_instanceIds.png"
-        if split != "test":
-            yield Scene(image.stem, image.stem, image, if_present(label), "cityscapes"), split == "val"
+        label = root / "gtFine" / split / city / image.name.replace("leftImg8bit", "gtFine_instanceIds")
+        scenes[split].append(Scene(image.stem, image.stem, image, if_present(label), "Cityscapes' labels"))
+    return scenes["train"] + scenes["train_extra"], scenes["val"], street_categories(CITYSCAPES)
 
 
 def kitti_360_scenes(root: Path, for_eval: bool) -> FoundScenes:
+    scenes = collections.defaultdict(list)
     for image in sorted(root.glob("data_2d_raw/*/image_00/data_rect/[!.]*.png")):
         drive = image.parts[-4]
         name = f"{drive}_{image.stem}"
         label = root / "data_2d_semantics/train" / drive / "image_00/instance" / image.name
-        yield Scene(name, name, image, if_present(label), "kitti360"), "_0010_" in drive
+        split = "val" if "_0010_" in drive else "train"
+        scenes[split].append(Scene(name, name, image, if_present(label), "KITTI-360's labels"))
+    return scenes["train"], scenes["val"], street_categories(KITTI_360)
 
 
-def read_street_label(scene: Scene, categories: Sequence[Category], size: tuple | None) -> Panoptic:
+def read_street_label(scene: Scene, categories: Sequence[Category], size: tuple) -> Panoptic:
     """A value is a label id, or 1000 times that plus an instance's number."""
-    is_kitti = scene.layout == "kitti360"
+    is_kitti = scene.layout == "KITTI-360's labels"
     values = read_ids(scene.label)
     places = places_by_id(categories)
     known = dict.fromkeys(range(-1, 45 if is_kitti else 34), -1)  # the data set's other labels are void
@@ -1795,23 +1792,17 @@ def read_street_label(scene: Scene, categories: Sequence[Category], size: tuple 
     return from_maps(classes, np.where(has_instance, values, 0), thing_flags(categories))
 
 
-# Class maps, and instance masks alone
-
-
 def class_map_scenes(root: Path, for_eval: bool) -> FoundScenes:
-    if child(root, "images") and child(root, "classes"):
-        class_maps = by_stem(list_files(root / "classes"))
-        instance_maps = by_stem(list_files(root / "instances")) if child(root, "instances") else {}
-        for stem, image in by_stem(list_files(root / "images")).items():
-            yield Scene(stem, stem, image, class_maps.get(stem), "classes", instance_maps.get(stem)), False
+    if not (child(root, "images") and child(root, "classes")):
+        return [], [], []
+    classes = by_stem(list_files(root / "classes"))
+    instances = by_stem(list_files(root / "instances")) if child(root, "instances") else {}
+    images = by_stem(list_files(root / "images"))
+    scenes = [Scene(stem, stem, images[stem], classes.get(stem), "class maps", instances.get(stem)) for stem in images]
+    return scenes, [], listed_categories(root, [])
 
 
-def listed_categories(root: Path) -> list[Category]:
-    categories = [Category(*row) for row in read_class_list(root / "classes.txt")]
-    return with_background(categories) if thing_flags(categories).all() else categories
-
-
-def read_class_map(scene: Scene, categories: Sequence[Category], size: tuple | None) -> Panoptic:
+def read_class_map(scene: Scene, categories: Sequence[Category], size: tuple) -> Panoptic:
     is_thing = thing_flags(categories)
     values = read_ids(scene.label)
     grey_as_rgb = 0x010101
@@ -1825,23 +1816,16 @@ def read_class_map(scene: Scene, categories: Sequence[Category], size: tuple | N
     return from_maps(classes, instances, is_thing)
 
 
-def masks_in(folder: Path) -> list[Scene]:
-    """Instance masks alone: images/ with masks/ or instances/, or <stem>_masks beside each image."""
-    return [Scene(stem_of(image), stem_of(image), image, mask, "masks") for image, mask in pair_masks(folder).items()]
-
-
 def mask_scenes(root: Path, for_eval: bool) -> FoundScenes:
     train_folder, val_folder = split_folders(root)
-    yield from ((scene, False) for scene in masks_in(train_folder or root))
-    if val_folder:
-        yield from ((scene, True) for scene in masks_in(val_folder))
+    splits = []
+    for folder in (train_folder or root, val_folder):
+        masks = pair_masks(folder) if folder else {}
+        splits.append([Scene(stem_of(image), stem_of(image), image, masks[image], "instance masks") for image in masks])
+    return splits[0], splits[1], listed_categories(root, [Category(1, "object", 1)]) if any(splits) else []
 
 
-def mask_categories(root: Path) -> list[Category]:
-    return listed_categories(root) if (root / "classes.txt").exists() else with_background([Category(1, "object", 1)])
-
-
-def read_mask_label(scene: Scene, categories: Sequence[Category], size: tuple | None) -> Panoptic:
+def read_mask_label(scene: Scene, categories: Sequence[Category], size: tuple) -> Panoptic:
     """Objects are of the thing class, and the rest is the first stuff class."""
     is_thing = thing_flags(categories)
     advice = "put maps of classes in classes/, and instance or binary masks in instances/"
@@ -1854,154 +1838,122 @@ def read_mask_label(scene: Scene, categories: Sequence[Category], size: tuple | 
     return from_maps(classes, instances, is_thing)
 
 
-# A labelling tool's export
+def unnumbered(name: str) -> str:
+    return re.sub(r"[-_ #.]*\d+$", "", name)  # cell-12 is a cell
+
+
+def check_not_numbered(items: list[Outlined]) -> None:
+    """Refuse names whose numbers tell an image's objects apart, such as cell-1 and cell-2, and would become classes."""
+    siblings = 0  # names that differ from another of their image only in the number
+    repeats = 0
+    for item in items:
+        names = [outline.name for outline in item.outlines if outline.name[-1:].isdecimal()]
+        siblings += len(set(names)) - len(set(map(unnumbered, names)))
+        repeats += len(names) - len(set(names))
+    if siblings > repeats:
+        advice = "list the classes in classes.txt, where the line `1, cell, thing` makes cell-1 and cell-2 one class"
+        raise UserError(f"{items[0].file.parent}: its labels' names differ only in a number; {advice}")
 
 
 def outlined_scenes(root: Path, for_eval: bool) -> FoundScenes:
-    """An export also lists the images that nobody has got to, so those count as unlabelled."""
-    items = find_outlined(root, for_eval)
+    items, categories = read_export(root, for_eval)
+    if not items:
+        return [], [], []
+    if not for_eval and not (root / "classes.txt").exists():
+        check_not_numbered(items)
+    scenes = collections.defaultdict(list)
     files: dict[Path, Path] = {}  # by image
     stems = collections.Counter((stem_of(item.image), item.split) for item in items)
-    empty = {item for item in items if item.row >= 0 and not read_outlines(item)}
-    if empty:
-        warn_on_rank_0(f"{root}: {len(empty)} image(s) have no object in the export, and count as unlabelled")
     for item in items:
         if files.setdefault(item.image, item.file) != item.file:
             raise UserError(f"{files[item.image]} and {item.file} both label {item.image}; keep only one of them")
         name = stem_of(item.image)
+        is_labelled = item.outlines or stem_of(item.file) == name  # COCO also lists the images that nobody has got to
         if stems[name, item.split] > 1:
             name = os.path.relpath(item.image, root).replace(os.sep, "_").lstrip("._")
-        if item.split != "test":
-            label = None if item in empty else item.file
-            yield Scene(name, name, item.image, label, "outlines", row=item.row), item.split == "val"
+        scenes[item.split].append(Scene(name, name, item.image, item.file if is_labelled else None, "outlines", item))
 
     # The images beside them are unlabelled too.
     for folder in sorted({item.image.parent for item in items if item.split == "train"}):
         for stem, image in by_stem(list_files(folder)).items():
             if image not in files and not stems[stem, "train"]:
                 stems[stem, "train"] += 1
-                yield Scene(stem, stem, image), False
+                scenes["train"].append(Scene(stem, stem, image))
+    return scenes["train"], scenes["val"], with_background(listed_categories(root, categories))
 
 
-def outlined_categories(root: Path) -> list[Category]:
-    """Classes are matched by name. COCO's keep their ids; labelme's are numbered in alphabetical order."""
-    if (root / "classes.txt").exists():
-        return with_background(listed_categories(root))
-    categories: dict[str, Category] = {}
-    names = set()
-    for item in find_outlined(root):
-        if item.row < 0:
-            with contextlib.suppress(BadFile):  # it is named when its label is read
-                names |= {outline.name for outline in read_outlines(item)}
-        elif item.row == 0:  # once for each COCO file
-            for number, name, isthing in read_coco(item.file)[0]:
-                taken = [category.id for category in categories.values()]
-                categories.setdefault(name, Category(max(taken) + 1 if number in taken else number, name, isthing))
-    for number, name in enumerate(sorted(names - {VOID_NAME}), 1):
-        categories[name] = Category(number, name, 1)
-    if not categories:
-        raise UserError(f"{root}: its labels outline no object; draw polygons or masks")
-    return with_background(list(categories.values()))
-
-
-def read_outlined_label(scene: Scene, categories: Sequence[Category], size: tuple | None) -> Panoptic:
-    """Small outlines lie on large ones, and things on stuff. Background is all the rest, and may be drawn as a hole."""
-    item = Outlined(Path(str(scene.image)), scene.label, scene.row)
-    size = size or read_image(item.image).shape[:2]
+def read_outlined_label(scene: Scene, categories: Sequence[Category], size: tuple) -> Panoptic:
+    """What no outline covers is background."""
     places = {class_name(category.name): place for place, category in enumerate(categories)} | {VOID_NAME: -1}
     background = next((place for name, place in places.items() if name.lower() in BACKGROUND_NAMES), -1)
-    drawn = []
-    for outline in read_outlines(item, size):
-        if outline.name not in places:
-            raise BadFile(f"{item.file}: {outline.name!r} in {item.image.name} is none of the model's classes")
-        drawn.append((outline_pixels(item, outline, *size), places[outline.name], outline.crowd))
-    drawn.sort(key=lambda entry: -len(entry[0][0]))
-
-    is_thing = thing_flags(categories)
-    classes = np.full(size, background, np.int32)
-    instances = np.zeros(size, np.int32)
-    is_covered = np.zeros(size, bool)  # by a thing, or by void
-    for number, ((ys, xs), kind, crowd) in enumerate(drawn, 1):
-        is_stuff = kind >= 0 and not is_thing[kind]
-        shown = ~is_covered[ys, xs] if is_stuff and kind != background else slice(None)
-        pixels = ys[shown], xs[shown]
-        classes[pixels] = kind
-        instances[pixels] = 0 if crowd else number
-        is_covered[pixels] = not is_stuff
-    return from_maps(classes, instances, is_thing)
+    classes = [background]
+    instances = [0]
+    stuff = set()
+    for number, outline in enumerate(scene.segments.outlines, 1):
+        place = places.get(outline.name, places.get(unnumbered(outline.name)))
+        if outline.name.lower() in BACKGROUND_NAMES:
+            place = background
+        elif place is None:
+            raise BadFile(f"{scene.label}: {outline.name!r} in {scene.name} is none of the model's classes")
+        elif place >= 0 and not categories[place].isthing:
+            stuff.add(outline.name)
+        classes.append(place)
+        instances.append(0 if outline.crowd else number)
+    top = draw_outlines(scene.segments, size, stuff)
+    return from_maps(np.array(classes)[top], np.array(instances)[top], thing_flags(categories))
 
 
-# Finding and reading scenes, in any layout
-
-
-class Layout(NamedTuple):
-    kind: str  # of its labels, for messages
-    find: Callable[[Path, bool], FoundScenes]
-    categories: Callable[[Path], list[Category]]
-    read: Callable[[Scene, Sequence[Category], tuple | None], Panoptic]
-
-
-LAYOUTS = {  # the first in which scenes are found is a folder's layout
-    "coco": Layout("COCO panoptic labels", coco_scenes, coco_categories, read_coco_label),
-    "cityscapes": Layout("Cityscapes' labels", cityscapes_scenes, street_set_categories, read_street_label),
-    "kitti360": Layout("KITTI-360's labels", kitti_360_scenes, street_set_categories, read_street_label),
-    "classes": Layout("class maps", class_map_scenes, listed_categories, read_class_map),
-    "outlines": Layout("outlines", outlined_scenes, outlined_categories, read_outlined_label),
-    "masks": Layout("instance masks", mask_scenes, mask_categories, read_mask_label),
+LAYOUTS: dict[str, tuple[Callable, Callable]] = {  # how scenes are found, and how a label is read
+    "COCO panoptic labels": (coco_scenes, read_coco_label),
+    "Cityscapes' labels": (cityscapes_scenes, read_street_label),
+    "KITTI-360's labels": (kitti_360_scenes, read_street_label),
+    "class maps": (class_map_scenes, read_class_map),
+    "outlines": (outlined_scenes, read_outlined_label),
+    "instance masks": (mask_scenes, read_mask_label),
 }
 
 
-def built_in_scenes(first: int, count: int) -> list[Scene]:
-    return [Scene(str(number), str(number), number, number) for number in range(first, first + count)]
-
-
-def find_scenes(root: Path | None, for_eval: bool = False) -> tuple[list[Scene], list[Scene]]:
-    """The training scenes, labelled or not, and the labelled validation scenes, in the first layout that fits.
+def find_scenes(root: Path | None, for_eval: bool = False) -> FoundScenes:
+    """In the first layout that fits. Training scenes may be unlabelled. None: the built-in scenes.
 
     `for_eval` leaves the training labels unopened, where the layout has a validation split.
     """
     if root is None:
-        return built_in_scenes(TRAIN_SEED, 100), built_in_scenes(VAL_SEED, 32)
-    for layout in LAYOUTS.values():
-        if found := list(layout.find(root, for_eval)):
-            train = [scene for scene, is_val in found if not is_val]
-            return train, [scene for scene, is_val in found if is_val and scene.label]
-    return [], []
+        train = [Scene(str(seed), str(seed), seed, seed) for seed in range(TRAIN_SEED, TRAIN_SEED + 100)]
+        val = [Scene(str(seed), str(seed), seed, seed) for seed in range(VAL_SEED, VAL_SEED + 32)]
+        categories = [Category(i, name, int(name not in ("sky", "ground"))) for i, name in enumerate(SCENE_CLASSES, 1)]
+        return train, val, categories
+    for find, _ in LAYOUTS.values():
+        train, val, categories = find(root, for_eval)
+        if train or val:
+            return train, [scene for scene in val if scene.label], categories
+    return [], [], []
 
 
-def require_scenes(name: str, for_eval: bool) -> tuple[list[Scene], list[Scene]]:
-    root = find_folder(name) if name else None
-    train, val = find_scenes(root, for_eval)
-    if root and not train and not val:
-        advice = unread_labels(root) or "images/ needs masks/ with the same stems, or a COCO or labelme export"
-        problem = f"no data in a layout that this script reads: it holds {describe_folder(root)}"
+def require_scenes(name: str, for_eval: bool) -> FoundScenes:
+    train, val, categories = find_scenes(find_folder(name) if name else None, for_eval)
+    if not train and not val:
+        problem = f"no data in a layout that this script reads: it holds {describe_folder(Path(name))}"
+        advice = (
+            "images/ needs masks/ with the same stems; export YOLO's or VOC's labels as COCO, with polygons or masks"
+        )
         raise UserError(f"{name}: {problem}; {advice} (see docs/panoptic.md)")
-    return train, val
-
-
-def read_categories(root: Path | None) -> list[Category]:
-    if root is None:
-        return [Category(i + 1, name, int(name not in ("sky", "ground"))) for i, name in enumerate(SCENE_CLASSES)]
-    layout = next(layout for layout in LAYOUTS.values() if any(layout.find(root, False)))
-    return layout.categories(root)
-
-
-def read_panoptic(scene: Scene, categories: Sequence[Category], size: tuple | None = None) -> Panoptic:
-    """`size` is the image's (height, width), if the caller has it: outlines are drawn at that size."""
-    if isinstance(scene.label, Path):
-        return LAYOUTS[scene.layout].read(scene, categories, size)
-    layers = make_scene(scene.label, SCENE_SIZE)
-    _, owner = draw_scene(layers, SCENE_SIZE)
-    layer_classes = np.array([layer.label for layer in layers])
-    return from_maps(layer_classes[owner], owner, thing_flags(categories))
+    if not categories and not for_eval:
+        raise UserError(f"{name}: its labels name no class; outline some objects, or give class maps a classes.txt")
+    return train, val, categories
 
 
 def read_scene(scene: Scene, categories: Sequence[Category]) -> tuple[np.ndarray, Panoptic]:
     if isinstance(scene.image, int):
-        image, _ = draw_scene(make_scene(scene.image, SCENE_SIZE), SCENE_SIZE)
+        layers = make_scene(scene.image, SCENE_SIZE)
+        image, owner = draw_scene(layers, SCENE_SIZE)
+        if isinstance(scene.label, int):  # and not a pseudo-label
+            classes = np.array([layer.label for layer in layers])[owner]
+            return image, from_maps(classes, owner, thing_flags(categories))
     else:
-        image = read_specimen(scene.image)
-    label = read_panoptic(scene, categories, image.shape[:2])
+        image = read_specimen(scene.image, scene.channel)
+    _, read_label = LAYOUTS[scene.layout]
+    label = read_label(scene, categories, image.shape[:2])
     check_sizes(image, scene.image, label.ids, scene.label)
     return image, label
 
@@ -2011,9 +1963,6 @@ def read_scenes(scenes: Iterable[Scene], categories: Sequence[Category]) -> Iter
     for scene in scenes:
         with contextlib.suppress(BadFile):
             yield read_scene(scene, categories)
-
-
-# Which scenes train, and which validate
 
 
 def choose_shots(scenes: list[Scene], shots: str) -> list[Scene]:
@@ -2038,14 +1987,14 @@ def choose_shots(scenes: list[Scene], shots: str) -> list[Scene]:
     return list(chosen.values())
 
 
-def split_scenes(cfg: Any) -> tuple[list[Scene], list[Scene]]:
-    """All training scenes, and the labelled validation scenes. Says which those are."""
+def split_scenes(cfg: Any) -> FoundScenes:
+    """All training scenes, the labelled validation scenes, and the classes. Says which those are."""
     for_eval = cfg.mode != "train"
-    train, val = ([], []) if for_eval and cfg.val_data else require_scenes(cfg.data, for_eval)
+    train, val, categories = ([], [], []) if for_eval and cfg.val_data else require_scenes(cfg.data, for_eval)
     own = train + val
     source = "of the validation split"
     if cfg.val_data:
-        other_train, other_val = require_scenes(cfg.val_data, for_eval=True)
+        other_train, other_val, _ = require_scenes(cfg.val_data, for_eval=True)
         val = other_val or [scene for scene in other_train if scene.label is not None]
         source = f"of {cfg.val_data}"
     elif not val:
@@ -2062,7 +2011,7 @@ def split_scenes(cfg: Any) -> tuple[list[Scene], list[Scene]]:
     if not val:
         raise UserError(f"{cfg.val_data or cfg.data}: none of its images has a label")
     say_found(cfg, own, val if cfg.val_data else [], f"validating on {len(val)} image(s) {source}")
-    return train, val
+    return train, val, categories
 
 
 def shots_and_pool(scenes: list[Scene], cfg: Any) -> tuple[list[Scene], list[Scene]]:
@@ -2077,16 +2026,11 @@ def shots_and_pool(scenes: list[Scene], cfg: Any) -> tuple[list[Scene], list[Sce
         raise UserError("pseudo-labels are for the student; add --stage=2")
     taken = {shot.name for shot in shots}
     others = stable_order([scene for scene in scenes if scene.name not in taken], lambda scene: scene.name)
-    return shots, pseudo_labelled(others, find_folder(cfg.pseudo_labels))[:limit]
-
-
-def pseudo_labelled(scenes: list[Scene], folder: Path) -> list[Scene]:
-    """The scenes that predict labelled in `folder`, with those labels in place of any of their own."""
-    labels = coco_labels(folder / "panoptic.json", folder / "panoptic")
-    pool = [scene._replace(**labels[scene.name]) for scene in scenes if scene.name in labels]
+    labels, _ = coco_labels(find_folder(cfg.pseudo_labels) / "panoptic.json")
+    pool = [Scene(s.name, s.group, s.image, channel=s.channel, **labels[s.name]) for s in others if s.name in labels]
     if not pool:
-        raise UserError(f"{folder}: labels none of the unlabelled training images")
-    return pool
+        raise UserError(f"{cfg.pseudo_labels}: labels none of the unlabelled training images")
+    return shots, pool[:limit]
 
 
 # What the shots hold

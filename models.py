@@ -37,8 +37,8 @@ from toolbox.backbones.interpolators import (
 from toolbox.backbones.spino import SpinoNet
 from toolbox.backbones.weights import load_pretrained, read_pretrained
 from toolbox.formats.images import hard_mask, resize
+from toolbox.formats.labels import Category, Panoptic, from_maps, thing_flags
 from toolbox.formats.microscopy import is_colourless, looks_blank
-from toolbox.formats.segments import Category, Panoptic, from_maps, thing_flags
 from toolbox.messages import say, some, warn_once
 from toolbox.synthetic.robot import CURVE_POINTS, Rig
 

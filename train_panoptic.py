@@ -169,10 +169,10 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> Model:
 
 def load_data(cfg: Config, known: dict) -> tuple[data.SceneSet | None, list[data.Scene], dict]:
     """The training set, the validation items, and facts about the data that the model needs."""
-    scenes, val = data.split_scenes(cfg)
+    scenes, val, classes = data.split_scenes(cfg)
     if cfg.mode != "train":
         return None, val, {}
-    categories = tuple(data.read_categories(Path(cfg.data) if cfg.data else None))
+    categories = tuple(classes)
     shots, pool = data.shots_and_pool(scenes, cfg)
     data.say(f"{len(shots)} labelled and {len(pool)} pseudo-labelled images, {len(categories)} classes")
 

@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 
 from configurator import UserError
-from data import Objects, Scene, describe_objects, find_scenes, masks_in, save_objects
+from data import Objects, Scene, describe_objects, find_scenes, save_objects
 from predict.jobs import Job, list_inputs, predict_all
 from toolbox.formats.coco import panoptic_outputs, panoptic_summaries, write_panoptic_summaries
 from toolbox.formats.files import child, list_files, warn_of_skipped
 from toolbox.formats.images import read_mask, resize
-from toolbox.formats.labels import cellpose_pictures, is_mask
+from toolbox.formats.labels import cellpose_pictures, thing_flags
 from toolbox.formats.microscopy import looks_blank, read_specimen
-from toolbox.formats.segments import thing_flags
 from toolbox.messages import counted, say, warn_of_kind, warn_once
 
 _Finder = Callable[[np.ndarray], Objects]  # the script's `find_objects`, with its model and settings
@@ -30,11 +29,10 @@ def list_scene_inputs(name: str) -> dict[str, Path]:
         return list_inputs(name, "input")
     if list_files(root) and not child(root, "annotations", "images", "leftImg8bit", "data_2d_raw"):
         inputs = list_inputs(name, "input")  # its own pictures, whatever lies beside or below them
-        masks = [path for stem, path in inputs.items() if is_mask(stem)] if masks_in(root) else []
-        masks = masks or cellpose_pictures(inputs.values())
-        warn_of_skipped(root, masks, "they are labels of the other pictures")
+        masks = cellpose_pictures(inputs.values())
+        warn_of_skipped(root, list(masks), "they are labels of the other pictures")
         return {stem: path for stem, path in inputs.items() if path not in masks}
-    scenes, _ = find_scenes(root)
+    scenes, _, _ = find_scenes(root)
     if scenes:
         say(f"{name} is a data set: segmenting its {len(scenes)} training images")
     return {scene.name: Path(str(scene.image)) for scene in scenes} or list_inputs(name, "input")

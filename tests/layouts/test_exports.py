@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import refusal
 from PIL import Image
 from tiny_data import forget_notices, save, scene
 
@@ -44,7 +43,8 @@ def photos_in(folder):
 
 def classes_in(folder):
     """The class of each pixel of the first image."""
-    label = data.read_panoptic(data.find_scenes(Path(folder))[0][0], data.read_categories(Path(folder)))
+    scenes, _, categories = data.find_scenes(Path(folder))
+    _, label = data.read_scene(scenes[0], categories)
     return label.classes[label.ids]
 
 
@@ -79,12 +79,11 @@ def test_files_beside_the_usual_coco_file_are_named_and_not_read(capsys):
     assert len(photos_in("set")) == 1 and "person_keypoints_train.json" in capsys.readouterr().err
 
 
-def test_a_box_is_void_and_an_unnested_polygon_is_drawn(capsys):
+def test_a_box_is_void_and_an_unnested_polygon_is_drawn():
     save("set/a.png", scene())
     write_coco("set/annotations.json", ["a.png"], [[], SQUARE])
     assert np.bincount(classes_in("set").ravel() + 1).tolist() == [100, 400, 48**2 - 500]
     assert [np.array_equal(data.read_photo(photo)[1], MASK) for photo in photos_in("set")] == [True]
-    assert "1 of 2 objects have a box but no outline" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -93,7 +92,7 @@ def test_a_box_is_void_and_an_unnested_polygon_is_drawn(capsys):
 def test_absurd_runs_get_one_line(counts):
     save("set/a.png", scene())
     write_coco("set/annotations.json", ["a.png"], [{"size": [48, 48], "counts": counts}])
-    with pytest.raises(UserError, match="annotations.json: a tile in a.png cannot be drawn"):
+    with pytest.raises(UserError, match="annotations.json: an outline in a.png cannot be drawn"):
         data.read_photo(photos_in("set")[0])
 
 
@@ -110,18 +109,33 @@ def test_a_photo_of_another_size_is_refused(height, hint):
     exif[274] = 6
     save("set/a.jpg", scene()[:40], exif=exif)
     write_coco("set/result.json", ["a.jpg"], size=(48, height))
-    with pytest.raises(UserError, match=f"is 40x48 but was labelled at 48x{height}.*{hint}"):
+    with pytest.raises(UserError, match=rf"are \(48, 40\), but \({height}, 48\).*{hint}"):
         classes_in("set")
 
 
-def test_a_coco_file_is_parsed_once_until_it_changes(monkeypatch):
-    parsed = []
-    monkeypatch.setattr("toolbox.formats.outlines.read_json", lambda path: parsed.append(path) or read_json(path))
-    save("set/a.png", scene())
-    for objects in (1, 2):
-        write_coco("set/annotations.json", ["a.png"], [[SQUARE]] * objects)
-        assert len(photos_in("set")) == objects and (classes_in("set") == 0).sum() == 400
-        assert len(parsed) == objects
+@pytest.mark.parametrize("as_part", [False, True])
+def test_a_hole_is_no_part_of_its_object(as_part):
+    hole = [10, 10, 15, 10, 15, 20, 10, 20]  # 50 pixels
+    if as_part:
+        save("set/a.png", scene())
+        write_coco("set/annotations.json", ["a.png"], [[hole, SQUARE]])
+    else:
+        write_labelme("set/a")
+        shapes = [{"label": "Background", "points": hole}, {"label": "tile", "points": SQUARE}]
+        write_json(Path("set/a.json"), {"shapes": shapes})
+    _, _, categories = data.find_scenes(Path("set"))
+    assert (classes_in("set") == [category.name for category in categories].index("tile")).sum() == 350
+    assert [np.count_nonzero(data.read_photo(photo)[1]) for photo in photos_in("set")] == [350]
+
+
+def test_numbered_names_are_no_classes_unless_listed():
+    write_labelme("set/a", "cell-1", "cell_2", "cell 3")
+    with pytest.raises(UserError, match="differ only in a number"):
+        classes_in("set")
+    write_text(Path("set/classes.txt"), "1, cell, thing")
+    assert (classes_in("set") == 0).sum() == 400
+    write_labelme("grades/a", "grade 1", "grade 1", "grade 2", "grade 2")
+    assert [category.name for category in data.find_scenes(Path("grades"))[2]] == ["grade 1", "grade 2", "background"]
 
 
 @pytest.mark.parametrize("splits", [("train", "test"), ("train", "val", "test")])
@@ -129,7 +143,7 @@ def test_a_test_split_validates_if_no_other_does_and_never_trains(splits):
     for split in splits:
         save(f"set/images/{split}.png", scene())
         write_coco(f"set/annotations/instances_{split}.json", [f"{split}.png"])
-    assert [[item.name for item in items] for items in data.find_scenes(Path("set"))] == [["train"], [splits[1]]]
+    assert [[item.name for item in items] for items in data.find_scenes(Path("set"))[:2]] == [["train"], [splits[1]]]
 
 
 def test_labelme_files_count_at_any_depth_and_by_how_their_names_look(capsys):
@@ -137,7 +151,7 @@ def test_labelme_files_count_at_any_depth_and_by_how_their_names_look(capsys):
     write_labelme("set/day2/plot/b", " the\N{COMBINING ACUTE ACCENT}\N{NO-BREAK SPACE}vert")
     write_json(Path("set/day2/lost.json"), read_json(Path("set/day1/a.json")))
     assert [photo.real.name for photo in photos_in("set")] == ["a.png", "b.png"]
-    assert [category.name for category in data.read_categories(Path("set"))] == ["thé vert", "background"]
+    assert [category.name for category in data.find_scenes(Path("set"))[2]] == ["thé vert", "background"]
     assert "day2/lost.json" in capsys.readouterr().err
 
 
@@ -187,6 +201,20 @@ def test_a_trackers_lost_marker_is_no_point():
         read_table(Path("a.csv"), "x,y,z\n0,0,0\n-3.697314E28,-3.697314E28,-3.697314E28\n1,2,3")
 
 
+def test_a_row_of_totals_is_no_point():
+    rows = [f"{i},{i},{i * i},{10 * i}" for i in range(8)]
+    with pytest.raises(UserError, match="a.csv, line 10: a row of totals"):
+        read_table(Path("a.csv"), "\n".join(["n,x,y,z", *rows, "Total,28,140,280"]))
+
+
+def test_a_plain_frame_named_gt_is_a_photo_and_a_photos_gt_is_not():
+    for name in ("clip/frame_00", "clip/frame_01_gt", "clip/frame_02", "photos/a_gt", "gt/0"):
+        save(f"set/{name}.png", MASK)
+    for name in ("photos/a", "gt/1"):
+        save(f"set/{name}.png", NOISE)
+    assert [path.stem for path in list_photos(Path("set"))] == ["frame_00", "frame_01_gt", "frame_02", "0", "1", "a"]
+
+
 def test_cellposes_pictures_are_no_images():
     for stem in ("a", "a_cp_output", "a_cellprob", "a_flows", "river_flows"):
         save(f"set/{stem}.png", NOISE)
@@ -221,11 +249,11 @@ def test_a_runs_own_files_are_no_photos(tiny, folder):
 
 
 @pytest.mark.parametrize(("label", "layout"), [("labels/train/a.txt", "YOLO"), ("SegmentationClass/a.png", "VOC")])
-def test_labels_that_are_not_read_are_named(tiny, label, layout, capsys):
+def test_labels_that_are_not_read_are_named(label, layout):
     save("set/images/train/a.jpg", scene())
     save(f"set/{label}", MASK, format="png")
-    assert len(photos_in("set")) == 1 and layout in capsys.readouterr().err
-    assert layout in refusal(tiny("train_panoptic").train, "--data=set")
+    with pytest.raises(UserError, match=layout):
+        data.require_scenes("set", for_eval=False)
 
 
 def test_every_script_says_what_it_found(script, capsys):

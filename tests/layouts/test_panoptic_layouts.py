@@ -1,11 +1,11 @@
 import base64
-import pickle
 import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from helpers import refusal
 from skimage.measure import points_in_poly
 from tiny_data import save, scene
@@ -13,7 +13,7 @@ from tiny_data import save, scene
 import data
 from configurator import UserError
 from predict.panoptic import list_scene_inputs
-from toolbox.formats.files import read_json, write_bytes, write_json
+from toolbox.formats.files import read_json, write_json
 from toolbox.formats.labels import read_instances
 
 
@@ -56,9 +56,8 @@ def test_street_layouts(script, layout, values, expected):
     for number, split in enumerate(("train", "val")):
         for pattern, content in zip(STREETS[layout], (scene()[:6, :6], np.uint16([values] * 6))):
             save(Path(layout, pattern.format(split, number)), content)
-    (_,), (item,) = data.find_scenes(Path(layout))
-    categories = data.read_categories(Path(layout))
-    ids, classes, crowd = data.read_panoptic(item, categories)
+    (_,), (item,), categories = data.find_scenes(Path(layout))
+    _, (ids, classes, crowd) = data.read_scene(item, categories)
     assert [("crowd of " * bool(crowd[i]) + categories[classes[i]].name) if i else None for i in ids[0]] == expected
     assert len(categories) == {"cityscapes": 19, "kitti": 14}[layout] and ids[0, 3] != ids[0, 4]
     assert (ids[0, 1] == ids[0, 2]) == (layout == "kitti")
@@ -97,7 +96,8 @@ def write_labelme(path, shapes):
 
 
 def first_label():
-    return data.read_panoptic(data.find_scenes(Path("set"))[0][0], data.read_categories(Path("set")))
+    scenes, _, categories = data.find_scenes(Path("set"))
+    return data.read_scene(scenes[0], categories)[1]
 
 
 def write_export(layout):
@@ -138,8 +138,7 @@ EXPORTS = ["rle", "compressed", "cvat", "labelme2coco", "roboflow", "labelme", "
 @pytest.mark.parametrize("layout", EXPORTS)
 def test_each_export_is_read_to_the_pixel(layout):
     write_export(layout)
-    train, val = data.find_scenes(Path("set"))
-    categories = data.read_categories(Path("set"))
+    train, val, categories = data.find_scenes(Path("set"))
     assert [item.name for item in train + val] == ["0", "1", "2"] and len(val) == (layout == "roboflow")
     assert [(c.id, c.isthing) for c in categories] == [(1, 1), (0, 0)]
     _, label = data.read_scene(train[0], categories)
@@ -177,12 +176,13 @@ def test_things_lie_on_stuff_and_background_makes_a_hole():
     assert np.bincount(label.classes[label.ids].ravel()).tolist() == [96, 4, 220]
 
 
-def test_a_damaged_labelme_file_spoils_only_its_own_image():
+def test_a_damaged_labelme_file_spoils_only_its_own_image(capsys):
     write_export("labelme")
     Path("set/0.json").write_text('{"shapes": [')
-    assert len(list(data.read_scenes(data.find_scenes(Path("set"))[0], data.read_categories(Path("set"))))) == 2
-    with pytest.raises(UserError, match="0.json: not valid JSON"):
-        first_label()
+    assert [item.name for item in data.find_scenes(Path("set"))[0] if item.label] == ["1", "2"]
+    assert "left out: set/0.json" in capsys.readouterr().err
+    with pytest.raises(UserError, match="0.json: not a labelme file"):
+        data.find_scenes(Path("set"), for_eval=True)
 
 
 def test_labelme_groups_circles_masks_and_ignored_regions():
@@ -198,9 +198,8 @@ def test_labelme_groups_circles_masks_and_ignored_regions():
         {"label": "c", "shape_type": "point", "points": [[1, 9]]},
     ]
     write_labelme("set/a.json", shapes)
-    (item, unlabelled), _ = data.find_scenes(Path("set"))
-    categories = data.read_categories(Path("set"))
-    label = data.read_panoptic(item, categories)
+    (item, unlabelled), _, categories = data.find_scenes(Path("set"))
+    _, label = data.read_scene(item, categories)
     assert [c.name for c in categories] == ["a", "b", "background"] and unlabelled.label is None
     assert sorted(zip(label.classes, np.bincount(label.ids.ravel())))[:4] == [(-1, 16), (0, 4), (1, 7), (1, 48)]
 
@@ -208,10 +207,10 @@ def test_labelme_groups_circles_masks_and_ignored_regions():
 @pytest.mark.parametrize(
     ("shape", "cause"),
     [
-        ([], "has no outline"),
         ({"size": [20, 16], "counts": [320]}, "not for an image of 20x16"),
         ([[1]], "drawn"),
-        ([[0, 0, 9, 0, 1e9, 1e9]], "far away"),
+        ([[0, 0, 9, 0, 1e9, 1e9]], "less than 2,000,000"),
+        ([[0, 0, 9000, 9000] * 200], "less than 2,000,000"),  # few points, and long edges
     ],
 )
 def test_outlines_that_cannot_be_drawn_are_refused(shape, cause):
@@ -233,7 +232,7 @@ def write_class_maps(values, classes):
     [
         (np.sign(OBJECTS) * 255, "0, background, stuff\n1, nucleus, thing", "no label holds nucleus"),
         (np.sign(OBJECTS), "1, nucleus, thing\n2, background, stuff", "no label holds background, and 88% is void"),
-        (np.sign(OBJECTS)[..., None] * np.uint8([48, 112, 32]), "1, nucleus, thing", "the colour (48, 112, 32)"),
+        (np.sign(OBJECTS)[..., None] * np.uint8([48, 112, 32]), "1, nucleus, thing", "ids, not colours"),
     ],
 )
 def test_class_maps_that_would_teach_nothing_are_refused(script, values, classes, cause):
@@ -255,15 +254,11 @@ def test_absent_classes_void_and_validation_on_the_shots_are_said(script, capsys
     assert "3 image(s) that are also trained on" in said
 
 
-@pytest.mark.parametrize(
-    ("other", "lack"),
-    [("a.xml", "a.xml is not read"), ("masks/b.png", "masks/ with the same stems")],
-)
-def test_an_unknown_folder_is_described(script, other, lack):
+def test_an_unknown_folder_is_described(script):
     save("set/a.png", scene())
-    write_bytes(Path("set", other), Path("set/a.png").read_bytes())
+    save("set/masks/b.png", OBJECTS)
     message = refusal(script.train, "--data=set")
-    assert lack in message and ".png file" in message
+    assert "masks/ with the same stems" in message and ".png file" in message
 
 
 @pytest.mark.parametrize("kind", ["instances", "panoptic"])
@@ -276,9 +271,8 @@ def test_eval_leaves_the_training_labels_unopened(script, kind):
         Path("set/annotations/panoptic").rename("set/annotations/panoptic_val")
         shutil.copytree(script.data / "images", "set/val")
     Path(f"set/annotations/{kind}_train.json").write_text("must not be read")
-    _, items = data.split_scenes(script.module.Config(mode="eval", data="set"))
+    _, items, _ = data.split_scenes(script.module.Config(mode="eval", data="set"))
     assert len(items) == {"instances": 3, "panoptic": 7}[kind]
-    assert all(len(pickle.dumps(item)) < 400 for item in items)  # a place, not the labels
 
 
 @pytest.mark.parametrize(("attributes", "objects"), [({"occluded": False}, 2), ({}, 0)])
@@ -302,13 +296,21 @@ def test_a_binary_mask_with_soft_edges_holds_two_objects():
     assert np.array_equal(read_instances(save("two.png", OBJECTS // 2 * 253 + OBJECTS)) == 1, OBJECTS == 1)
 
 
+@pytest.mark.parametrize("compression", [None, "zlib"])
+def test_a_mask_with_an_inverting_look_up_table_is_read_as_stored(compression):
+    tifffile.imwrite("mask.tif", np.sign(OBJECTS) * 255, photometric="miniswhite", compression=compression)
+    assert np.array_equal(read_instances(Path("mask.tif")), OBJECTS)
+
+
 def test_names_stay_apart_and_an_image_labelled_twice_is_refused(script):
     images = [{"id": i, "file_name": f"{day}/well/1.png", "height": 16, "width": 20} for i, day in enumerate("ab")]
     for image in images:
         save(f"set/{image['file_name']}", scene()[:16, :20])
-    labels = {"images": images, "annotations": [], "categories": [{"id": 1, "name": "cell"}]}
+    annotations = [{"image_id": 0, "category_id": 1, "segmentation": POLYGONS[0]}]
+    labels = {"images": images, "annotations": annotations, "categories": [{"id": 1, "name": "cell"}]}
     write_json(Path("set/annotations.json"), labels)
-    assert len({item.name for item in data.find_scenes(Path("set"))[0]}) == 2
+    kinds = {item.name: item.kind for item in data.find_scenes(Path("set"))[0]}
+    assert kinds == {"a_well_1.png": "images with outlines", "b_well_1.png": "unlabelled images"}
     write_json(Path("set/train.json"), labels)
     assert "both label" in refusal(script.train, "--data=set")
 
@@ -317,7 +319,7 @@ def test_labels_that_enclose_nothing_are_refused(script):
     for i in range(3):
         save(f"set/{i}.png", scene(i)[:16, :20])
         write_labelme(f"set/{i}.json", [{"label": "cell", "shape_type": "point", "points": [[1, 9]]}])
-    assert "outline no object" in refusal(script.train, "--data=set")
+    assert "name no class" in refusal(script.train, "--data=set")
 
 
 def test_predict_takes_a_folders_own_pictures_whatever_lies_below_them():

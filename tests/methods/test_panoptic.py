@@ -26,7 +26,7 @@ from toolbox.backbones.spino import SpinoNet
 from toolbox.formats.coco import write_panoptic
 from toolbox.formats.files import read_json
 from toolbox.formats.images import read_ids
-from toolbox.formats.segments import (
+from toolbox.formats.labels import (
     Category,
     components,
     flood,
@@ -77,8 +77,8 @@ def test_quality_equals_the_official_evaluator(name):
     categories = [Category(c["id"], c["name"], c["isthing"]) for c in read_json(root / "panoptic_coco_categories.json")]
     guesses, truths = (
         [
-            data.read_panoptic(data.Scene(s, s, 0, **fields), categories)
-            for s, fields in sorted(data.coco_labels(root / f"{n}.json", root / n).items())
+            data.read_coco_label(data.Scene(s, s, 0, **fields), categories, ())
+            for s, fields in sorted(data.coco_labels(root / f"{n}.json")[0].items())
         ]
         for n in (name, "gt")
     )

@@ -20,7 +20,7 @@ import train_panoptic as panoptic
 from toolbox.formats.coco import write_panoptic, write_panoptic_summaries
 from toolbox.formats.files import read_json
 from toolbox.formats.images import read_ids
-from toolbox.formats.segments import Category, from_maps
+from toolbox.formats.labels import Category, from_maps
 from toolbox.tiles import blend_tiles
 
 CATEGORIES = [Category(1, "=cell", 1), Category(2, "background", 0)]

@@ -10,7 +10,7 @@ import numpy as np
 
 from toolbox.formats.files import write_json, write_text
 from toolbox.formats.images import write_image
-from toolbox.formats.segments import Category, Panoptic, thing_flags
+from toolbox.formats.labels import Category, Panoptic, thing_flags
 from toolbox.messages import say, warn_once
 
 SEGMENT_COLUMNS = "image,segment,instance,class,area,centre_x,centre_y,left,top,width,height,confidence"

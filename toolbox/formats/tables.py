@@ -1,7 +1,6 @@
 """Tables as people and spreadsheets write them: a list of classes, and a curve's points."""
 
 import csv
-import itertools
 import re
 import unicodedata
 from pathlib import Path
@@ -10,35 +9,30 @@ import numpy as np
 
 from configurator import BOOLEANS, UserError, read_text
 from toolbox.formats.files import BadFile
+from toolbox.formats.labels import Category
 
-Row = tuple[int, list[str]]  # a line's number, and its cells
-
-
-def read_rows(text: str) -> tuple[list[Row], list[Row], str]:
-    """The rows that are not blank, the `# comments`, and the delimiter."""
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip(',;\t "')]
-    plain_lines = [line for _, line in lines if not line.startswith("# ")]
-    # The last line decides, as a title may have other marks. csv.Sniffer fails on titles and on decimal commas.
-    last = plain_lines[-1].strip() if plain_lines else ""
-    delimiter = next((mark for mark in ";\t," if mark in last), " ")
-    rows: list[Row] = []
-    comments: list[Row] = []
-    for number, line in lines:
-        content = line.removeprefix("# ")
-        if delimiter == " ":
-            cells = re.split(r"\s+(?![(\[\s])", content.strip())  # "x (cm)" is one cell
-        else:
-            cells = next(csv.reader([content], delimiter=delimiter, skipinitialspace=True), [])
-        kept = rows if content == line else comments
-        kept.append((number, [cell.strip().rstrip(",").strip('"') for cell in cells]))
-    return rows, comments, delimiter
+UNITS_PER_METRE = {"m": 1, "cm": 100, "mm": 1000, "um": 1e6, "inch": 1 / 0.0254}
+UNIT_WORDS = {  # as a table's header may spell them
+    "m": r"(?:^|[xyz] |in |units? )m$|met(?:er|re)s?",  # a title may hold a stray M
+    "cm": r"[xyz]?cm|centimet(?:er|re)s?",
+    "mm": r"[xyz]?mm|millimet(?:er|re)s?",
+    "um": r"[uµμ]m|microns?|micromet(?:er|re)s?",
+    "inch": r"in$|inch|inches",
+}
 
 
-# ---- Classes
-
-IS_THING = BOOLEANS | {"thing": True, "stuff": False}
-ID_HEADINGS = ("id", ".*id", "value", "index|number|no|")  # the likeliest first
-NAME_HEADINGS = ("name", ".*name", "class|label|category")
+def read_rows(path: Path, text: str) -> dict[int, list[str]]:
+    """The cells of each line that is not blank, by its number."""
+    lines = {number: line.strip(" ") for number, line in enumerate(text.split("\n"), 1) if line.strip(',;\t "')}
+    rows = [line for line in lines.values() if not line.startswith("# ")]
+    sniffer = csv.Sniffer()
+    sniffer.preferred = [";", "\t", ",", " "]  # a comma may be a decimal point
+    try:
+        delimiter = sniffer.sniff(rows[-1].strip(), ";\t, ").delimiter  # the last row, as a title has other marks
+        cells = [next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for line in lines.values()]
+    except (csv.Error, IndexError) as error:
+        raise BadFile(f"{path}, line {max(lines, default=1)}: expected a row of a table ({error})") from error
+    return {number: [cell.strip(", \t\xa0") for cell in row] for number, row in zip(lines, cells)}
 
 
 def class_name(typed: str) -> str:
@@ -46,66 +40,37 @@ def class_name(typed: str) -> str:
     return " ".join(unicodedata.normalize("NFC", typed).split())
 
 
-def _columns(header: list[str], *headings: str) -> list[int]:
-    """Those that match a heading, in the headings' order."""
+def find_columns(header: list[str], *headings: str) -> list[int]:
+    """Those whose letters match a heading, in the headings' order."""
     names = [re.sub("[^a-z]", "", cell.lower()) for cell in header]
     return [i for heading in headings for i, name in enumerate(names) if re.fullmatch(heading, name)]
 
 
-def _kinds(cells: list[str]) -> list[int]:
-    return [i for i, cell in enumerate(cells) if cell.lower() in ("thing", "stuff")]
-
-
-def _read_class(cells: list[str], header: list[str], delimiter: str) -> tuple[int, str, int]:
-    if header:
-        id_column = _columns(header, *ID_HEADINGS)[0]
-        name_column = _columns(header, *NAME_HEADINGS)[0]
-    else:
-        cells = list(filter(None, cells))  # a spreadsheet's empty columns
-        id_column = 0
-        name_column = 1
-    kind_column = max(set(_kinds(cells)) - {name_column} or _columns(header, "isthing"))
-    name = cells[name_column]
-    if name_column == 1 and (not header or delimiter == " "):  # the name may hold the delimiter
-        name = f"{delimiter} ".join(cells[1:kind_column])
-    number = re.sub(r"\.0+$", "", cells[id_column])
-    if not name or not number.isdecimal():
-        raise ValueError
-    return int(number), class_name(name), int(IS_THING[cells[kind_column].lower()])
-
-
-def read_class_list(path: Path) -> list[tuple[int, str, int]]:
-    """Each class's (id, name, isthing), from lines such as `1, nucleus, thing`. A header may order the columns."""
-    rows, _, delimiter = read_rows(read_text(path) if path.is_file() else "")
+def read_class_list(path: Path) -> list[Category]:
+    """From lines such as `1, nucleus, thing`. A header may order the columns, and may have `isthing` for the last."""
     header: list[str] = []
-    classes: list[tuple[int, str, int]] = []
-    for number, cells in rows:
+    classes: dict[int, Category] = {}
+    for number, cells in read_rows(path, read_text(path)).items():
+        ids = find_columns(header or cells, "id", ".*id", "value", "index|number|no|")
+        names = find_columns(header or cells, "name", ".*name", "class|label|category")
+        kinds = [cell for cell in cells if cell.lower() in ("thing", "stuff")]
         has_begun = header or classes or cells[0][:1].isdecimal()
-        if not has_begun and _columns(cells, *ID_HEADINGS) and _columns(cells, *NAME_HEADINGS):
+        if not has_begun and ids and names:
             header = cells
-        elif has_begun or _kinds(cells):  # or else it is a title
-            try:
-                classes.append(_read_class(cells, header, delimiter))
-            except (ValueError, LookupError) as error:
-                raise UserError(f"{path}, line {number}: expected an id, a name, and thing or stuff") from error
-    if not classes or len({row[0] for row in classes}) < len(classes):
-        raise UserError(f"{path}: must list each class under an id of its own, in lines such as: 1, nucleus, thing")
-    return classes
-
-
-# ---- Curves
-
-UNITS_PER_METRE = {"m": 1, "cm": 100, "mm": 1000, "um": 1e6, "inch": 1 / 0.0254}
-FARTHEST = 1e9  # in any unit; trackers write values such as -3.7e28 for a marker that they have lost
-AXIS_OR_TIME = r"(^|[^a-z]|pos)([xyz]|t|time)($|[^a-z])"  # in a column's name
-OTHER_UNIT = r"[(\[]|[xyz][\W_]+(ft|feet|px|pixels?|nm|dm)$"  # in a column's name that has none of the next
-UNIT_WORDS = {  # as a table's header may spell them
-    "m": r"(?:^|[xyz] |in |units? )m$|met(?:er|re)s?",  # a title may hold a stray M
-    "cm": r"cm|centimet(?:er|re)s?",
-    "mm": r"mm|millimet(?:er|re)s?",
-    "um": r"[uµμ]m|microns?|micromet(?:er|re)s?",
-    "inch": r"in$|inch|inches",
-}
+            continue
+        if cells[0].startswith("#") or not (has_begun or kinds):  # a comment, or a title
+            continue
+        if max(ids + names, default=0) < len(cells) <= len(header):
+            flags = [cell.lower() for i, cell in enumerate(cells) if i in find_columns(header, "isthing")]
+            kinds += ["thing" if BOOLEANS[flag] else "stuff" for flag in flags if flag in BOOLEANS]
+            cells = [cells[ids[0]], cells[names[0]], *kinds[-1:]]
+        row = re.match(r"(\d+)(?:\.0+)? (.+) (thing|stuff)\b", class_name(" ".join(cells)), re.IGNORECASE)
+        if not row or int(row[1]) in classes:
+            raise UserError(f"{path}, line {number}: expected an id of its own, a name, and thing or stuff")
+        classes[int(row[1])] = Category(int(row[1]), row[2], int(row[3].lower() == "thing"))
+    if not classes:
+        raise UserError(f"{path}: must give each class an id, in lines such as: 1, nucleus, thing")
+    return list(classes.values())
 
 
 def read_fibre_record(path: Path, text: str) -> np.ndarray:
@@ -125,97 +90,72 @@ def read_fibre_record(path: Path, text: str) -> np.ndarray:
 def stated_units(heading: str) -> set[str]:
     """The units that a heading names as a word of its own, as in "x (cm)" or "pos_x_mm"."""
     heading = re.sub(r"\d\s*[^\W\d_]+", " ", heading)  # "robot of 250 mm" gives a length, not the table's unit
-    heading = re.sub(r"([xyz])([cmu]?m)\b", r"\1 \2", heading)  # "xcm"
     words = " ".join(re.findall(r"[^\W\d_]+", heading))
     return {unit for unit, spelling in UNIT_WORDS.items() if re.search(rf"\b(?:{spelling})\b", words)}
 
 
-def axis_columns(header: list[str], place: str) -> list[int] | None:
-    """Three columns whose names differ only in x, y and z, as do pos_x, pos_y and pos_z. None if there are none."""
+def axis_columns(header: list[str], place: str) -> list[int]:
+    """Three columns whose names differ only in x, y and z, as do pos_x, pos_y and pos_z. None if it is a title."""
     names = [re.sub(r"[(\[].*|[\W_]", "", cell) for cell in header]  # without brackets and marks
     found = {}
     for name in names:
-        for i in (i for i, letter in enumerate(name) if letter == "x"):
-            siblings = [name[:i] + axis + name[i + 1 :] for axis in "xyz"]
+        for x in re.finditer("x", name):
+            siblings = [name[: x.start()] + axis + name[x.end() :] for axis in "xyz"]
             if set(siblings) <= set(names):
                 found[name] = [names.index(sibling) for sibling in siblings]
-    positions = [name for name in found if re.fullmatch(r"(p|pos|position|point)?x([cm]?m)?", name)]
-    choices = positions or list(found)
+    choices = [name for name in found if re.fullmatch(r"(p|pos|position|point)?x([cm]?m)?", name)] or list(found)
     if len(choices) > 1:
         raise BadFile(f"{place}: both {choices[0]!r} and {choices[1]!r} could be x; name the right columns x, y, z")
-    if choices:
-        return found[choices[0]]
-    first_words = [re.split(r"[^a-z]", cell)[0] for cell in header]  # "x right, y down, z forward"
-    return [first_words.index(axis) for axis in "xyz"] if set("xyz") <= set(first_words) else None
-
-
-def read_header(path: Path, rows: list[Row]) -> tuple[list[int] | None, int, str]:
-    """From the rows above a table's numbers: the columns of x, y and z, the header's width, and the unit or ""."""
-    columns = None
-    width = 0
-    units = set()
-    for number, cells in rows:
-        if named := axis_columns(cells, f"{path}, line {number}"):
-            columns = named
-            width = len(cells)
-        elif not columns and sum(bool(re.search(AXIS_OR_TIME, cell)) for cell in cells) > 1:
-            raise BadFile(f"{path}, line {number}: the header does not name all of x, y and z")
-        headings = cells  # a title
-        if columns and len(cells) > max(columns):
-            headings = [cells[column] for column in columns]  # the header, or a row of units below it
-        for heading in headings:
-            units |= stated_units(heading)
-            if named and re.search(OTHER_UNIT, heading) and not stated_units(heading):
-                raise BadFile(f"{path}, line {number}: {heading!r} is in no known unit; use m, cm or mm")
-    if len(units) > 1:
-        raise BadFile(f"{path}, line 1: the header names several units ({', '.join(sorted(units))}); use one")
-    return columns, width, units.pop() if units else ""
-
-
-def check_unnamed_columns(path: Path, points: np.ndarray, width: int) -> None:
-    """With no names to go by, refuse a table whose first three columns look like something other than x, y and z."""
-    advice = "write one point a row, under a header that names x, y, z"
-    starts_down_a_column = len(points) == 3 and not points[:, 0].any() and points[0].any()
-    if starts_down_a_column or 3 <= len(points) < width:
-        raise BadFile(f"{path}, line 1: x, y and z seem to run along rows; {advice}")
-    steps = np.diff(points[:, 0])
-    counts_up = len(steps) > 1 and steps[0] > 0 and np.allclose(steps, steps[0], rtol=0.01, atol=0)
-    if width > 3 and (counts_up or points[:2, 0].tolist() in ([0, 1], [1, 2])):
-        raise BadFile(f"{path}, line 1: the first column looks like a row number or a time; {advice}")
-
-
-def _is_heading(row: Row) -> bool:
-    _, cells = row
-    return sum(bool(re.match(r"[-+.,\d]", cell)) for cell in cells) < 2
+    if not choices and sum(bool(re.search(r"(^|[^a-z]|pos)[xyz]($|[^a-z])", cell)) for cell in header) > 1:
+        raise BadFile(f"{place}: the header does not name all of x, y and z alike")
+    columns = found[choices[0]] if choices else []
+    for heading in (header[column] for column in columns):
+        if re.search(r"[(\[]|[\W_](ft|feet|px|pixels?|nm|dm)$", heading) and not stated_units(heading):
+            raise BadFile(f"{place}: {heading!r} is in no known unit; use m, cm or mm")
+    return columns
 
 
 def read_table(path: Path, text: str) -> tuple[np.ndarray, str]:
     """A table's columns named x, y and z, or else its first three; and the unit that it states, or ""."""
-    rows, comments, delimiter = read_rows(text.lower().replace("\N{MINUS SIGN}", "-"))
-    above = list(itertools.takewhile(_is_heading, rows))
-    rows = rows[len(above) :]
-    if not rows:
-        return np.zeros((0, 3)), ""
-    first_line, first_cells = rows[0]
-    above += [comment for comment in comments if comment[0] < first_line]  # where NumPy writes a header
-    columns, width, unit = read_header(path, sorted(above))
-    is_numbered = [cells[0] for _, cells in rows[:2]] == ["1", "2"]
-    if columns and is_numbered and len(first_cells) == width + 1:
-        rows = [(number, cells[1:]) for number, cells in rows]  # R writes row numbers, and no name above them
-    width = width or len(first_cells)
-    unit = unit or next((cell for cell in first_cells if cell in UNITS_PER_METRE), "")  # a column of units
-
-    points = []
-    for number, cells in rows:
-        try:
-            point = [float(cells[column].replace(",", ".")) for column in columns or range(3)]
-            is_shifted = delimiter in (",", " ") and any(cells[width:])  # by decimal commas, or a column with no name
-            if is_shifted or not np.abs(point).max() < FARTHEST:
-                raise ValueError
-        except (ValueError, IndexError) as error:
-            line = delimiter.join(cells)
-            raise BadFile(f"{path}, line {number}: expected a point x, y, z, not {line[:60]!r}") from error
-        points.append(point)
-    if not columns:
-        check_unnamed_columns(path, np.array(points), sum(map(bool, first_cells)))
-    return np.array(points), unit
+    text = text.lower().replace("\N{MINUS SIGN}", "-")
+    text = re.sub(r" (?=[(\[])", "", text)  # "x (cm)" is one cell, also between spaces
+    columns: list[int] = []
+    width = 0  # of the header that names them, or else of the first point's row
+    units = set()
+    points: list[list[float]] = []
+    for number, cells in read_rows(path, text).items():
+        place = f"{path}, line {number}"
+        is_comment = bool(re.match("#( |$)", cells[0]))
+        if not points and (is_comment or sum(bool(re.match(r"[-+.\d]", cell)) for cell in cells) < 2):
+            cells = cells[1:] if cells[0] == "#" else cells  # NumPy's header is a comment
+            if named := axis_columns(cells, place):
+                columns = named
+                width = len(cells)
+            is_title = not columns or len(cells) <= max(columns)  # or else the header, or a row of units below it
+            units.update(*map(stated_units, cells if is_title else [cells[column] for column in columns]))
+        elif not is_comment:
+            if columns and len(cells) == width + 1 and cells[-1] and cells[0] == str(len(points) + 1):
+                cells = cells[1:]  # R writes row numbers, and no name above them
+            width = width or len(cells)
+            units.update(UNITS_PER_METRE.keys() & cells)  # a column of units
+            try:
+                points.append([float(cells[column].replace(",", ".")) for column in columns or range(3)])
+                if any(cells[width:]):
+                    raise ValueError("it has more cells than the table has columns, as decimal commas cause")
+                if not np.abs(points[-1]).max() < 1e9:  # trackers write values such as -3.7e28 for a lost marker
+                    raise ValueError("it is no measurement")
+            except (ValueError, IndexError) as error:
+                raise BadFile(f"{place}: expected a point x, y, z ({error})") from error
+    if len(units) > 1:
+        raise BadFile(f"{path}, line 1: it names several units ({', '.join(sorted(units))}); use one")
+    curve = np.array(points).reshape(-1, 3)
+    if len(curve) > 5 and np.allclose(curve[-1], curve[:-1].sum(0), atol=1e-3 * np.abs(curve).max()):
+        raise BadFile(f"{place}: a row of totals is no point")
+    if len(curve) > 2 and not columns:
+        advice = "write one point a row, under a header that names x, y, z"
+        steps = np.diff(curve[:, 0])
+        if len(curve) == 3 and not curve[:, 0].any() and curve[0].any() or len(curve) == 3 < width:
+            raise BadFile(f"{path}, line 1: x, y and z seem to run along rows; {advice}")
+        if width > 3 and steps[0] > 0 and np.allclose(steps, steps[0], rtol=0.01, atol=0):
+            raise BadFile(f"{path}, line 1: the first column looks like a row number or a time; {advice}")
+    return curve, units.pop() if units else ""
