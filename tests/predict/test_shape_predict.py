@@ -57,6 +57,14 @@ def test_a_frame_at_any_scale_and_its_crop_give_the_curve_of_python_drawn_on_the
     assert drawn.sum() > 150 and near_robot[drawn].mean() > 0.98
 
 
+@pytest.mark.parametrize(("flags", "name"), [([], "a.png"), (["--straight"], "a_straight.png")])
+def test_erased_pixels_stay_hidden_in_the_picture(flags, name):
+    image = np.dstack([robot_backdrop(64), np.full((64, 64), 255, np.uint8)])
+    image[:16, :16] = (255, 0, 255, 0)
+    call(shape, "--mode=predict", "--ckpt=pretrained", f"--input={save('a.png', image)}", "--output=result", *flags)
+    assert not (read_image(Path("result", name)) == (255, 0, 255)).all(2).any()
+
+
 def test_an_array_that_is_not_uint8_rgb_is_refused():
     model, cfg = shape.load()
     for image in (scene() / 255, scene()[..., 0], np.zeros((72, 128, 4), np.uint8)):
