@@ -100,17 +100,6 @@ def forward(script, ckpt, inputs):
     return listed(logits=logits, centre=centre, offset=offset)
 
 
-def resume(script, flags):
-    """Finish the folder run/, which lies beside data/ in the working directory. `flags` are those of expected.json."""
-    metrics = call(script, *flags)
-    metrics.pop("out_dir", None)
-    rows = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
-    losses = {str(row["step"]): row["loss"] for row in rows if row["split"] == "train"}
-    weights = [x for x in torch.load("run/last.pt", weights_only=True)["model"].values() if x.is_floating_point()]
-    total = sum(x.double().abs().sum().item() for x in weights)
-    return {"losses": losses, "metrics": metrics, "weights_abs_sum": total}
-
-
 def load(script, ckpt):
     if hasattr(script, "load"):
         return script.load(ckpt)
