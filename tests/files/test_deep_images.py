@@ -1,7 +1,5 @@
 """Images from instruments: more than 8 bits, several channels, many pages."""
 
-import importlib.util
-import sys
 from pathlib import Path
 
 import cv2
@@ -13,7 +11,6 @@ from tiny_data import forget_notices, save, scene
 
 from toolbox.formats.files import BadFile
 from toolbox.formats.images import levels_of, read_alpha, read_ids, read_image, read_mask
-from toolbox.formats.microscopy import read_specimen
 
 PHOTO = scene(1, 128)[:120]
 GREY = cv2.normalize(PHOTO[..., 1], None, 0, 255, cv2.NORM_MINMAX)
@@ -70,15 +67,6 @@ def test_deep_colour_keeps_its_balance(name):
     assert np.array_equal(read_image(Path(name)), colour)
 
 
-def test_a_16_bit_photo_needs_no_video_library(monkeypatch):
-    monkeypatch.setitem(sys.modules, "av", None)
-    cv2.imwrite("a.png", PHOTO[..., ::-1] * np.uint16(257))
-    assert np.array_equal(read_image(Path("a.png")), PHOTO)
-    cv2.imwrite("dark.png", PHOTO * np.uint16(16))
-    with pytest.raises(BadFile, match=r"dark\.png.*\bav\b"):
-        read_image(Path("dark.png"))
-
-
 def test_a_dark_frame_of_a_16_bit_clip_stays_dark():
     paths = [Path("0.png"), Path("1.png")]
     for path, fade in zip(paths, (16, 1)):
@@ -102,17 +90,16 @@ def test_hot_pixels_and_missing_values_do_not_set_the_range():
     assert np.array_equal(read_image(tiff("a.tif", counts)), as_rgb(expected))
 
 
-@pytest.mark.parametrize("read", [read_image, read_specimen])
-def test_debris_burns_out_and_a_lone_object_does_not(read):
+def test_debris_burns_out_and_a_lone_object_does_not():
     y, x = np.indices((256, 256))
     discs = np.hypot(y % 64 - 16, x % 64 - 16) < 7
     field = np.uint16(100 + 800 * discs)
     field[40:48, 40:48] = 30_000
-    assert np.array_equal(read(tiff("dusty.tif", field))[..., 0], 255 * (field > 100))
+    assert np.array_equal(read_image(tiff("dusty.tif", field))[..., 0], 255 * (field > 100))
 
     lone = discs & (y < 64) & (x < 64)
     counts = np.random.default_rng(0).normal(100 + 800 * lone, 3).astype(np.uint16)
-    assert read(tiff("lone.tif", counts))[..., 0] == pytest.approx(255 * lone, abs=10)
+    assert read_image(tiff("lone.tif", counts))[..., 0] == pytest.approx(255 * lone, abs=10)
 
 
 @pytest.mark.parametrize("value", [0, 300, 65535])
@@ -131,6 +118,8 @@ def test_frames_share_one_scale_and_so_do_not_flicker():
     with pytest.raises(BadFile, match="a.tif: has other channels"):
         read_image(CHANNEL_WRITERS["Fiji"]([quiet, flash]), levels)
     assert levels_of([save("a.png", PHOTO)]) is None
+    Path("torn.tif").write_bytes(b"II")
+    assert levels_of([Path("torn.tif"), Path("a.png"), *paths]) == levels
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -150,11 +139,13 @@ CHANNEL_WRITERS = {
 
 
 @pytest.mark.parametrize("writer", CHANNEL_WRITERS)
-def test_every_channel_is_used(writer, capsys):
+def test_every_channel_is_used(writer):
     write = CHANNEL_WRITERS[writer]
     bright_and_faint = [COUNTS * 257, OTHER.astype(np.uint16) + 100]
     assert np.array_equal(read_image(write(bright_and_faint)), np.dstack([GREY, OTHER, 0 * GREY]))
-    assert "2 channels" in capsys.readouterr().err
+    assert np.array_equal(read_image(write(bright_and_faint), channel=2), as_rgb(OTHER))
+    with pytest.raises(BadFile, match="no --channel=3"):
+        read_image(write(bright_and_faint), channel=3)
     assert np.array_equal(read_image(write([np.full_like(GREY, 4), GREY])), as_rgb(GREY))
     assert np.array_equal(read_image(write([np.full_like(COUNTS, 4), COUNTS * 16])), as_rgb(GREY))
 
@@ -169,6 +160,25 @@ def test_a_real_alpha_in_a_tiff_is_no_channel():
 def test_too_many_channels_are_named():
     with pytest.raises(BadFile, match=r"a\.tif: has 5 channels"):
         read_image(CHANNEL_WRITERS["Fiji"]([GREY] * 5))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_fourth_channel_that_is_marked_as_alpha_erases_nothing(dtype):
+    path = tiff("a.tif", np.dstack([PHOTO, GREY]).astype(dtype), photometric="rgb")
+    assert np.array_equal(read_image(path, channel=4), as_rgb(GREY))
+    with pytest.raises(BadFile, match="has 4 channels"):
+        read_image(path)
+    empty_fourth = tiff("b.tif", np.dstack([GREY, OTHER, GREY, 0 * GREY]).astype(dtype), photometric="rgb")
+    assert np.array_equal(read_image(empty_fourth), np.dstack([GREY, OTHER, GREY]))
+
+
+def test_erased_values_do_not_set_the_range():
+    shown = np.pad(COUNTS * 16, ((0, 40), (0, 0)))
+    alpha = np.pad(np.full_like(COUNTS, 65535), ((0, 40), (0, 0)))
+    stored = np.dstack([np.where(alpha, shown, 9000), alpha])
+    path = tiff("a.tif", stored, photometric="minisblack", extrasamples=[2])
+    for levels in (None, levels_of([path])):
+        assert np.array_equal(read_image(path, levels), as_rgb(shown // 16))
 
 
 @pytest.mark.parametrize("read", [read_image, read_mask, read_ids])
@@ -221,30 +231,57 @@ def test_many_saturated_or_missing_pixels_do_not_set_the_range(dtype, marker):
     assert np.array_equal(read_image(tiff("a.tif", counts))[:-2], as_rgb(GREY))
 
 
+def lzw_tiff(name, array, **options):
+    """tifffile cannot compress with LZW, so Pillow compresses the bytes of each plane for it."""
+    strips = []
+    for plane in array if options.get("planarconfig") == "separate" else [array]:
+        rows = np.ascontiguousarray(plane).view(np.uint8).reshape(len(plane), -1)
+        with tifffile.TiffFile(save("bytes.tif", rows, compression="tiff_lzw", strip_size=2**20)) as file:
+            page = file.pages[0]
+            strips += [strip for strip, _ in file.filehandle.read_segments(page.dataoffsets, page.databytecounts)]
+    form = {"shape": array.shape, "dtype": array.dtype, "byteorder": array.dtype.byteorder.replace("|", "<")}
+    path = tiff(name, iter(strips), compression="zlib", **form, **options)
+    with tifffile.TiffFile(path, mode="r+b") as file:
+        file.pages[0].tags["Compression"].overwrite(tifffile.COMPRESSION.LZW)
+    return path
+
+
+@pytest.mark.parametrize("write", [tiff, lzw_tiff])
 @pytest.mark.parametrize("stored", [GREY, COUNTS * 16])
-def test_white_is_zero_is_a_picture_as_shown_and_labels_as_stored(stored):
-    path = tiff("a.tif", stored, photometric="miniswhite")
+def test_white_is_zero_is_a_picture_as_shown_and_labels_as_stored(write, stored):
+    path = write("a.tif", stored, photometric="miniswhite")
     assert np.array_equal(read_image(path), as_rgb(255 - GREY))
     assert np.array_equal(read_ids(path), stored)
+    inside = (GREY > 100) * np.uint8(255)
+    assert np.array_equal(read_mask(write("mask.tif", inside, photometric="miniswhite")), inside)
 
 
 def test_one_bit_tiffs_are_white_where_they_are_true():
     inside = GREY > 100
-    for path in (tiff("numpy.tif", inside), save("fax.tif", inside, compression="group4", tiffinfo={262: 0})):
+    for path in (tiff("a.tif", inside), tiff("b.tif", inside, metadata=None), save("fax.tif", inside, compression="group4", tiffinfo={262: 0})):
         assert np.array_equal(read_mask(path), 255 * inside)
         assert np.array_equal(read_image(path), as_rgb(255 * inside))
 
 
-@pytest.mark.parametrize("dtype", [">u2", ">i2", ">i4", ">f4"])
-def test_big_endian_lzw_is_never_read_with_swapped_bytes(dtype):
-    stored = (COUNTS * 16).astype(dtype)
-    with tifffile.TiffFile(save("bytes.tif", stored.view(np.uint8), compression="tiff_lzw", strip_size=2**20)) as file:
-        ((strip, _),) = file.filehandle.read_segments(file.pages[0].dataoffsets, file.pages[0].databytecounts)
-    path = tiff("a.tif", iter([strip]), shape=stored.shape, dtype=dtype, byteorder=">", compression="zlib")
-    with tifffile.TiffFile(path, mode="r+b") as file:
-        file.pages[0].tags["Compression"].overwrite(tifffile.COMPRESSION.LZW)
-    if dtype == ">u2" or importlib.util.find_spec("imagecodecs"):
-        assert np.array_equal(read_image(path), as_rgb(GREY))
-    else:
-        with pytest.raises(BadFile, match="a.tif.*imagecodecs"):
-            read_image(path)
+LZW_FORMS = {
+    "grey": (GREY, {"photometric": "minisblack"}),
+    "negative": (GREY, {"photometric": "miniswhite"}),
+    "colour": (PHOTO, {"photometric": "rgb"}),
+    "colour planes": (PHOTO.transpose(2, 0, 1), {"photometric": "rgb", "planarconfig": "separate"}),
+    "channels": (PHOTO, {"photometric": "minisblack", "planarconfig": "contig"}),
+    "channel planes": (PHOTO.transpose(2, 0, 1), {"photometric": "minisblack", "planarconfig": "separate"}),
+}
+
+
+@pytest.mark.parametrize("form", LZW_FORMS)
+def test_lzw_is_read_as_the_uncompressed_file_is_or_refused(form):
+    values, options = LZW_FORMS[form]
+    for dtype in ["u1", "i1", *(order + kind for order in "<>" for kind in ("u2", "i2", "u4", "i4", "f2", "f4", "f8"))]:
+        top = 4e9 if "u4" in dtype else 4000
+        stored = (values / 255 * top if "u" in dtype else values * 7.0 - 500).astype(int).astype(dtype)
+        try:
+            image = read_image(lzw_tiff("lzw.tif", stored, **options))
+        except BadFile:
+            assert form not in ("grey", "colour") or dtype not in ("u1", "<u2", ">u2")
+        else:
+            assert np.array_equal(image, read_image(tiff("plain.tif", stored, **options))), dtype

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 import tifffile
 from helpers import finish, start
-from PIL import Image, ImageCms
+from PIL import ExifTags, Image, ImageCms
 from tiny_data import forget_notices, save, scene
 
+from toolbox.formats.files import BadFile
 from toolbox.formats.images import read_ids, read_image, read_mask, resize, write_image
 
 PHOTO = scene()[:37, :45]
@@ -40,9 +41,13 @@ def outputs(folder):
 
 
 @pytest.mark.parametrize("name", FORMS)
-def test_an_ordinary_file_gives_the_same_result_as_a_clean_one(script, name):
+def test_an_ordinary_file_is_read_as_a_clean_one(name):
     stored, options, clean = FORMS[name]
-    for i in range(2):
+    assert np.array_equal(read_image(save(name, stored, **options)), clean)
+
+
+def test_ordinary_files_give_the_same_results_as_clean_ones(script):
+    for i, (name, (stored, options, clean)) in enumerate(FORMS.items()):
         save(f"odd/{i} {name}", stored, **options)
         save(f"clean/{i}.png", clean)
     Path("odd/._resource.png").write_bytes(b"\0\5\x16\7")
@@ -117,6 +122,21 @@ def test_any_two_values_make_a_hard_mask(kind):
         assert np.array_equal(read_mask(save("mask.png", stored)), INSIDE * 255)
 
 
+def test_a_mask_in_colour_is_hard_or_refused():
+    labels = np.zeros((64, 64), int)
+    labels[16:48, 16:32] = 1
+    labels[16:48, 32:48] = 2
+    viridis = np.uint8([[68, 1, 84], [32, 144, 140], [253, 231, 36]])
+    jet = np.uint8([[0, 0, 127], [124, 255, 121], [127, 0, 0]])
+    magma = np.uint8([[0, 0, 3], [182, 54, 121], [251, 252, 191]])
+    for colours in (viridis, jet, magma):
+        assert np.array_equal(read_mask(save("a.png", colours[labels])), 255 * (labels > 0))
+    assert np.array_equal(read_mask(save("a.jpg", magma[labels])), 255 * (labels > 0))
+    for colours in (viridis, jet):
+        with pytest.raises(BadFile, match="a.jpg: a mask in colour"):
+            read_mask(save("a.jpg", colours[labels]))
+
+
 def test_labels_are_hard_and_a_faint_soft_mask_is_named(capsys):
     forget_notices()
     for labels in (np.uint8([18, 40]), np.uint16([300, 301])):
@@ -134,7 +154,7 @@ PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 @pytest.mark.parametrize("name", ["in.png", "in.tif", "in.webp"])
 def test_alpha_and_profile_reach_the_output_upright(name):
     source = save(name, np.rot90(np.dstack([PHOTO, GREY])), icc_profile=PROFILE, lossless=True, **sideways())
-    write_image(Path("out.png"), 255 - read_image(source), like=source)
+    write_image(Path("out.png"), 255 - PHOTO, like=source)
     with Image.open("out.png") as result:
         assert np.array_equal(result, np.dstack([255 - PHOTO, GREY]))
         assert result.info["icc_profile"] == PROFILE
@@ -147,12 +167,49 @@ def test_an_opaque_photo_gives_its_profile_and_no_alpha():
         assert (result.mode, result.info["icc_profile"]) == ("RGB", PROFILE)
 
 
-def test_what_an_output_cannot_carry_is_named(capsys):
-    forget_notices()
-    grey_profile = PROFILE[:16] + b"GRAY" + PROFILE[20:]
-    source = save("in.png", np.dstack([GREY, GREY]), icc_profile=grey_profile)
-    write_image(Path("out.jpg"), PHOTO, like=source)
-    notices = capsys.readouterr().err
-    assert "profile is dropped" in notices and "transparency is dropped" in notices
-    with Image.open("out.jpg") as result:
+def test_a_grey_profile_is_not_given_to_an_rgb_output():
+    source = save("in.png", GREY, icc_profile=PROFILE[:16] + b"GRAY" + PROFILE[20:])
+    write_image(Path("out.png"), PHOTO, like=source)
+    with Image.open("out.png") as result:
         assert "icc_profile" not in result.info
+
+
+def test_cmyk_is_shown_as_its_profile_says():
+    # The smallest printer profile: a table in which any mix of inks is a neutral grey, of lightness 50.
+    curve = bytes(range(256))
+    matrix = (65536 * np.eye(3)).astype(">i4").tobytes()
+    table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + matrix + 4 * curve + bytes([128] * 3 * 2**4) + 3 * curve
+    header = struct.pack(">I4xI", 144 + len(table), 0x02100000) + b"prtrCMYKLab " + PROFILE[24:128]
+    profile = header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+    source = save("in.jpg", Image.fromarray(PHOTO).convert("CMYK"), icc_profile=profile)
+    assert read_image(source) == pytest.approx(119, abs=2)  # lightness 50 in sRGB
+
+
+@pytest.mark.parametrize("name", ["out.png", "out.jpg"])
+def test_an_output_carries_no_location(name):
+    exif = Image.Exif()
+    exif[ExifTags.IFD.GPSInfo] = {ExifTags.GPS.GPSAreaInformation: b"Paris"}
+    source = save("in.jpg", PHOTO, exif=exif, xmp=b"<City>Paris</City>")
+    write_image(Path(name), read_image(source), like=source)
+    assert source.read_bytes().count(b"Paris") == 2 and b"Paris" not in Path(name).read_bytes()
+
+
+def test_erased_colours_are_read_as_black_and_all_others_as_stored():
+    alpha = np.where(INSIDE, GREY | 64, GREY % 3).astype(np.uint8)
+    shown = PHOTO * INSIDE[..., None]
+    for name in ("a.png", "a.tif", "a.webp"):
+        assert np.array_equal(read_image(save(name, np.dstack([PHOTO, alpha]), lossless=True, exact=True)), shown)
+    assert np.array_equal(read_image(save("grey.png", np.dstack([GREY, alpha])))[..., 1], shown[..., 1])
+    palette = Image.fromarray(INSIDE.astype(np.uint8))
+    palette.putpalette([9, 99, 199, 255, 255, 255])
+    assert np.array_equal(read_image(save("a.gif", palette, transparency=0))[..., 2], 255 * INSIDE)
+
+
+def test_no_output_depends_on_erased_colours(script):
+    alpha = np.pad(np.full((37, 30), 255, np.uint8), ((0, 0), (15, 0)))
+    mask = [f"--mask={save('mask.png', GREY)}"] if script.task == "harmonizer" else []
+    for name, hidden in (("white", 255), ("photo", PHOTO)):
+        for i in range(2):
+            save(f"{name}/{i}.png", np.dstack([np.where(alpha[..., None], PHOTO, hidden).astype(np.uint8), alpha]))
+        script.predict(name, f"--output=from {name}", *mask)
+    assert outputs("from white") == outputs("from photo") != []

@@ -1,44 +1,38 @@
 """Reading, writing and resizing pictures. An image is uint8 RGB [H, W, 3]."""
 
-from __future__ import annotations
-
 import contextlib
+import dataclasses
 import functools
+import io
 import logging
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from toolbox.formats.files import TIFF_SUFFIXES, UNREAD_ADVICE, UNREAD_SUFFIXES, BadFile, replacing
 from toolbox.messages import warn_of_kind
 
-if TYPE_CHECKING:  # at run time, it is imported only when needed
-    from PIL import ImageFile
-
 MAX_PIXELS = 120_000_000
-ORIENTATION = 274  # the number of this tag, in EXIF and in TIFF
-LABELS_BELOW = 16  # a mask whose values all lie below this holds labels, such as 0/1/2
-SATURATED = 65535  # this value, and any up to the next, may mark a pixel that holds no measurement
-NO_DATA = -9999
-
+ERASED = 2  # up to this alpha a colour is invisible; background removers leave such traces
 Levels = tuple[tuple[float, float], ...]  # the values that become 0 and 255: one pair for all channels, or one each
 
 
 # ---- Decoding
 
 
-class Planes(NamedTuple):
+@dataclasses.dataclass
+class Planes:
     """An image file's content, upright, with its values as stored."""
 
     pixels: np.ndarray  # [H, W, channels], of any type
     is_colour: bool  # the channels are red, green and blue; otherwise grey, or an instrument's
-    alpha: np.ndarray | None = None  # [H, W], of any type
+    alpha: np.ndarray | None  # uint8 [H, W]; None if the picture is opaque
+    profile: bytes | None  # ICC, of an RGB space
     indices: np.ndarray | None = None  # [H, W], where the pixels come from a palette
-    profile: bytes | None = None  # ICC
     is_negative: bool = False  # 0 is shown as white
 
 
@@ -58,14 +52,14 @@ def reading_image(path: Path) -> Iterator[None]:
         raise BadFile(f"{path}: cannot be read as an image ({reason})") from error
 
 
-def check_pixel_limit(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise ValueError(f"{width}x{height} is over the limit of {MAX_PIXELS // 10**6} megapixels")
+def check_pixel_limit(width: int, height: int, channels: int = 1) -> None:
+    if width * height * max(channels / 4, 1) > MAX_PIXELS:
+        raise ValueError(f"{width}x{height} is over the limit of {MAX_PIXELS // 10**6} megapixels of up to 4 channels")
 
 
 @contextlib.contextmanager
-def open_header(path: Path) -> Iterator[ImageFile.ImageFile]:
-    """The image, with no pixel decoded yet."""
+def open_header(path: Path) -> Iterator[Any]:
+    """Pillow's image, with no pixel decoded yet."""
     from PIL import Image
 
     Image.MAX_IMAGE_PIXELS = None  # we have our own limit
@@ -75,140 +69,130 @@ def open_header(path: Path) -> Iterator[ImageFile.ImageFile]:
         yield image
 
 
-def mirrored(image: np.ndarray, transpose: bool, flip_x: bool, flip_y: bool) -> np.ndarray:
-    """Any of the eight ways to turn and flip an image. The transposition comes first."""
-    if transpose:
-        image = image.swapaxes(0, 1)
-    if flip_x:
-        image = image[:, ::-1]
-    if flip_y:
-        image = image[::-1]
-    return np.ascontiguousarray(image)
-
-
-def turned(image: np.ndarray, orientation: int) -> np.ndarray:
-    return mirrored(image, orientation >= 5, flip_x=orientation in (2, 3, 6, 7), flip_y=orientation in (3, 4, 7, 8))
-
-
-def is_deep_colour(header: ImageFile.ImageFile) -> bool:
-    """Whether it has 16 bits a colour, of which Pillow keeps the upper 8. Its tiles name a raw mode such as RGB;16B."""
+def is_deep_colour(header: Any) -> bool:
+    """Whether it has 16 bits a colour. Its tiles then name a raw mode such as RGB;16B."""
     return any(mode in str(header.tile[:1]) for mode in ("RGB;16", "RGBA;16"))
 
 
-def read_with_pillow(path: Path) -> Planes:
+def read_low_bytes(path: Path) -> np.ndarray:
+    """Of 16-bit colour, Pillow keeps the high bytes. Told the opposite byte order, it gives the low ones."""
     from PIL import ImageOps
 
     with open_header(path) as image:
-        if image.format in ("GIF", "PNG", "WEBP", "AVIF") and getattr(image, "is_animated", False):
-            raise BadFile(f"{path}: is an animation of {getattr(image, 'n_frames', 0)} frames, not one picture")
-        loses_bits = is_deep_colour(image)
-        orientation = image.getexif().get(ORIENTATION, 1)
+        (tile,) = image.tile  # of a PNG, or of a compressed TIFF
+        mode, *rest = tile.args if isinstance(tile.args, tuple) else [tile.args]
+        swapped = mode[:-1] + ("L" if mode.endswith("B") else "B")
+        image.tile = [tile._replace(args=(swapped, *rest))]
+        return np.asarray(ImageOps.exif_transpose(image))[..., :3]
+
+
+def read_with_pillow(path: Path) -> Planes:
+    from PIL import Image, ImageCms, ImageOps
+
+    with open_header(path) as image:
+        if image.format in ("GIF", "PNG", "WEBP", "AVIF") and image.is_animated:
+            raise BadFile(f"{path}: is an animation of {image.n_frames} frames, not one picture")
+        has_low_bytes = is_deep_colour(image)
         ImageOps.exif_transpose(image, in_place=True)
+        profile = image.info.get("icc_profile")
         alpha = np.array(image.convert("RGBA").getchannel("A")) if image.has_transparency_data else None
         indices = np.array(image) if image.mode == "P" else None
-        is_grey = image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I")
+        is_grey = Image.getmodebase(image.mode) == "L"
         if is_grey:
             pixels = np.atleast_3d(np.array(image))[..., :1]
+        elif image.mode == "CMYK" and profile:  # only the profile says how these inks look
+            srgb = ImageCms.createProfile("sRGB")
+            pixels = np.array(ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB"))
         else:
             pixels = np.array(image if image.mode == "RGB" else image.convert("RGB"))
-        if loses_bits:
-            pixels = pixels * np.uint16(257)
-        if loses_bits and np.ptp(range_in_use(pixels)) < 65535 / 4:  # it may be stretched, which needs the lower bits
-            import av
-
-            with open(path, "rb") as file, av.open(file) as container:
-                frame = next(container.decode(video=0))
-                pixels = turned(frame.to_ndarray(format="rgb48le", threads=1), orientation)
-    return Planes(pixels, not is_grey, alpha, indices, image.info.get("icc_profile"))
+    if has_low_bytes:
+        pixels = pixels * np.uint16(256) + read_low_bytes(path)
+    return Planes(pixels, not is_grey, alpha, profile, indices)
 
 
 def read_tiff(path: Path) -> Planes:
-    """Through tifffile. Pillow is left the photos, and the encodings for which tifffile needs another package."""
+    """Through tifffile. Pillow is left the photos, and what tifffile decodes only with imagecodecs, such as LZW."""
     import tifffile
 
     with reading_image(path), tifffile.TiffFile(path) as tiff:
         series = tiff.series[0]
         page = series.keyframe
-        check_pixel_limit(page.imagewidth, page.imagelength)
         pages = math.prod(size for axis, size in zip(series.axes, series.shape) if axis not in "YXCS")
         pages *= sum(other.shape == series.shape for other in tiff.series)  # smaller ones are previews
         if pages > 1:
             raise BadFile(f"{path}: is a stack of {pages} pages; save them apart, or mark them as channels")
+        height, width = page.imagelength, page.imagewidth
+        check_pixel_limit(width, height, series.size // (height * width))
 
         bits = page.bitspersample
+        is_array = page.software == "tifffile.py"  # which marks booleans as negative, and a fourth channel as alpha
         is_rgb = page.photometric == tifffile.PHOTOMETRIC.RGB
         is_negative = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and bits >= 8
-        is_measured = page.photometric == tifffile.PHOTOMETRIC.MINISBLACK or is_negative or (is_rgb and bits > 8)
+        is_photo = page.photometric > tifffile.PHOTOMETRIC.RGB or (is_rgb and bits == 8 and not is_array)
         is_decoded = page.compression in tifffile.TIFF.DECOMPRESSORS and page.predictor <= 2 and bits % 8 == 0
-        is_boolean = bits == 1 and tiff.is_shaped  # NumPy's, which Pillow would invert
-        is_swapped = tiff.byteorder == ">" and series.dtype.kind in "if"  # by Pillow, if it is compressed
-        pillow_errs = "C" in series.axes or (is_negative and bits > 8) or is_boolean or is_swapped
-        if not pillow_errs and not (is_measured and is_decoded):
-            return read_with_pillow(path)
+        is_swapped = tiff.byteorder == ">" and series.dtype.kind in "if"  # by Pillow
+        has_channels = "C" in series.axes or (0 in page.extrasamples and not is_rgb)  # Pillow reads only the first
+        pillow_errs = has_channels or is_swapped or (bits == 1 and is_array)
+        if (is_photo or not is_decoded) and not pillow_errs:
+            planes = read_with_pillow(path)
+            stored = ~planes.pixels if is_negative and bits == 8 else planes.pixels  # Pillow has inverted these
+            return dataclasses.replace(planes, pixels=stored, is_negative=is_negative)
 
-        if series.size > 4 * MAX_PIXELS:
-            raise ValueError(f"its channels together are over the limit of {4 * MAX_PIXELS // 10**6} million values")
         pixels = np.moveaxis(series.asarray(), [series.axes.index("Y"), series.axes.index("X")], [0, 1])
-        pixels = pixels.reshape(*pixels.shape[:2], -1)  # [H, W, channels]
-        pixels = turned(pixels, page.tags.valueof(ORIENTATION, 1))
-        planes = Planes(pixels, is_rgb and pixels.shape[2] == 3, profile=page.iccprofile, is_negative=is_negative)
-        if page.extrasamples not in ((1,), (2,)):
-            return planes
-
-    # Writers mark the last of two or four channels as alpha, whatever it holds. Real alpha is mostly 0 or full.
-    alpha = pixels[..., -1]
-    if 2 * np.count_nonzero(alpha == alpha.max()) < np.count_nonzero(alpha):
-        if not is_rgb:
-            return planes
-        warn_of_kind(path, "the last of its 4 channels is taken for alpha, which no network sees")
-    return planes._replace(pixels=pixels[..., :-1], is_colour=is_rgb, alpha=alpha)
-
-
-def is_tiff(path: Path) -> bool:
-    if Path(path).suffix.lower() not in TIFF_SUFFIXES:
-        return False
-    with reading_image(path), open(path, "rb") as file:
-        return file.read(2) in (b"II", b"MM")  # and not another format under this suffix
+        pixels = pixels.reshape(height, width, -1)
+        turn = page.tags.valueof("Orientation", 1)  # as in EXIF
+        pixels = pixels.swapaxes(0, 1) if turn >= 5 else pixels
+        pixels = pixels[:: -1 if turn in (3, 4, 7, 8) else 1, :: -1 if turn in (2, 3, 6, 7) else 1]
+        alpha = None
+        last = pixels[..., -1]
+        # Writers mark the last of two or four channels as alpha, whatever it holds. Real alpha is mostly 0 or full.
+        if page.extrasamples in ((1,), (2,)) and 0 < np.count_nonzero(last) <= 2 * np.sum(last == last.max()):
+            alpha = soft_mask(last)
+            pixels = pixels[..., :-1]
+        return Planes(pixels, is_rgb and pixels.shape[2] == 3, alpha, page.iccprofile, is_negative=is_negative)
 
 
 def read_planes(path: Path) -> Planes:
-    return read_tiff(path) if is_tiff(path) else read_with_pillow(path)
+    planes = read_tiff(path) if Path(path).suffix.lower() in TIFF_SUFFIXES else read_with_pillow(path)
+    if planes.alpha is not None and planes.alpha.min() == 255:
+        planes.alpha = None
+    if planes.profile and planes.profile[16:20] != b"RGB ":  # the colour space in an ICC header
+        planes.profile = None
+    return planes
 
 
-read_channels = read_planes
+# ---- Images: what a file shows, in 8 bits
 
 
-# ---- From deep values to 8 bits
-
-
-def blocks_of(plane: np.ndarray, side: int) -> np.ndarray:
-    """[H / side, side, W / side, side]; a rest at the edges is filled by reflection."""
-    padding = [(0, -length % side) for length in plane.shape]
-    plane = np.pad(plane, padding, "symmetric")
-    return plane.reshape(len(plane) // side, side, -1, side)
+def read_visible(path: Path) -> Planes:
+    """With 0 wherever alpha erases the picture, so that hidden colours reach no network and no output."""
+    planes = read_planes(path)
+    if planes.alpha is not None:
+        planes.pixels[planes.alpha <= ERASED] = 0
+    return planes
 
 
 def typical_peak(plane: np.ndarray) -> float:
     """The median peak of the 32-pixel blocks in which something stands out from the noise; infinite with none."""
     noise = np.abs(np.diff(plane[::4], prepend=plane[::4, :1])).mean()  # about one deviation
-    binned = blocks_of(plane, 4).mean((1, 3))  # which divides white noise by 4
-    blocks = blocks_of(binned, 8)
-    peaks = blocks.max((1, 3))
-    has_signal = peaks - blocks.min((1, 3)) > 10 * noise / 4  # noise alone spans about 5 deviations in a block
-    return float(np.median(peaks[has_signal])) if has_signal.any() else math.inf
+    binned = shrunk(plane, 4)  # which divides white noise by 4
+    binned = np.pad(binned, [(0, -length % 8) for length in binned.shape], "symmetric")
+    blocks = binned.reshape(len(binned) // 8, 8, -1, 8)
+    has_signal = np.ptp(blocks, (1, 3)) > 10 * noise / 4  # noise alone spans about 5 deviations in a block
+    return float(np.median(blocks.max((1, 3))[has_signal])) if has_signal.any() else math.inf
 
 
 def range_in_use(pixels: np.ndarray) -> tuple[float, float]:
-    """The lowest and the highest of [H, W, channels], but for hot and dead pixels and specks of debris."""
-    is_measured = np.isfinite(pixels) & (pixels != SATURATED) & (pixels > NO_DATA)  # however many are not
+    """The lowest and the highest of [H, W, 1 or 3], but for hot and dead pixels and specks of debris."""
+    is_measured = np.isfinite(pixels) & (pixels != 65535) & (pixels > -9999)  # not saturated, nor marked as missing
     if not is_measured.any():
         return 0.0, 0.0
-    low, common, rare = np.quantile(pixels[is_measured], [1e-4, 0.98, 1 - 1e-4], method="nearest").astype(float)
-    plane = np.where(is_measured, pixels.astype(np.float32), np.float32(low)).max(2).clip(low, rare)
-    # The content reaches twice as high as the typical object. An outlier lies as far beyond it again.
-    high = np.clip(low + 2 * (typical_peak(plane) - low), common, rare)
-    margin = high - low or math.inf
-    kept = pixels[(pixels > low - margin) & (pixels < high + margin)]
+    low, common, high = np.quantile(pixels[is_measured], [1e-4, 0.98, 1 - 1e-4], method="nearest").astype(float)
+    if pixels.shape[2] == 1:  # an instrument's picture reaches twice as high as its typical object
+        plane = np.where(is_measured, pixels, low).clip(low, high).astype(np.float32)[..., 0]
+        high = np.clip(low + 2 * (typical_peak(plane) - low), common, high)
+    margin = high - low or math.inf  # an outlier lies as far beyond the range again
+    kept = pixels[(pixels >= low - margin) & (pixels <= high + margin) & np.isfinite(pixels)]
     return float(kept.min()), float(kept.max())
 
 
@@ -231,30 +215,37 @@ def choose_levels(pictures: Iterable[Planes]) -> Levels:
 
 def is_deep(path: Path) -> bool:
     """Whether a file has more than 8 bits a channel. Only a TIFF is decoded for that."""
-    if is_tiff(path):
-        return read_tiff(path).pixels.itemsize > 1
-    with open_header(path) as header:
-        return header.mode.startswith(("I", "F")) or is_deep_colour(header)
+    with contextlib.suppress(BadFile):  # it is named when it is read
+        if Path(path).suffix.lower() in TIFF_SUFFIXES:
+            return read_tiff(path).pixels.itemsize > 1
+        with open_header(path) as header:
+            return header.mode.startswith(("I", "F")) or is_deep_colour(header)
+    return False
 
 
 def levels_of(paths: Iterable[Path]) -> Levels | None:
-    """One scale for deep images that belong together, such as a clip's frames. None if the first has 8 bits."""
-    paths = list(paths)
-    if not paths or not is_deep(paths[0]):
-        return None
-    return choose_levels(planes for planes in map(read_planes, paths) if planes.pixels.itemsize > 1)
+    """One scale for deep images that belong together, such as a clip's frames or a mosaic's tiles; None without any."""
+    return choose_levels(read_visible(path) for path in paths if is_deep(path)) or None
 
 
-def to_rgb(path: Path, planes: Planes, levels: Levels | None = None) -> np.ndarray:
-    """One channel as grey; two or three as red, green and blue. `path` is where they come from."""
+def read_image(path: Path, levels: Levels | None = None, channel: int = 0) -> np.ndarray:
+    """uint8 RGB [H, W, 3]; or with a `channel`, counted from 1, that one alone as grey.
+
+    A deep image is scaled by `levels` (see `levels_of`), or else by its own values.
+    """
+    planes = read_visible(path)
+    count = planes.pixels.shape[2]
+    if channel > count > 1:
+        raise BadFile(f"{path}: has {count} channels, so there is no --channel={channel}")
+    if channel and count > 1:
+        planes = dataclasses.replace(planes, pixels=planes.pixels[..., [channel - 1]], is_colour=False)
     pixels = planes.pixels
-    count = pixels.shape[2]
     if pixels.dtype == bool:
         pixels = hard_mask(pixels)
     elif pixels.dtype != np.uint8:
         warn_of_kind(path, f"{pixels.dtype.name} values are scaled to 8 bits")
         levels = levels or choose_levels([planes])
-        if len(levels) != (1 if planes.is_colour else count):
+        if len(levels) != (1 if planes.is_colour else pixels.shape[2]):
             raise BadFile(f"{path}: has other channels than the pictures that it belongs with")
         low, high = np.array(levels, float).T  # [1 or channels] each
         scaled = np.nan_to_num((pixels - low) * (255 / (high - low)), copy=False)
@@ -266,15 +257,14 @@ def to_rgb(path: Path, planes: Planes, levels: Levels | None = None) -> np.ndarr
     used = np.flatnonzero(np.ptp(pixels, axis=(0, 1)))  # a flat channel shows nothing and does not count
     if len(used) <= 1:
         return pixels.take([max(used, default=0)] * 3, axis=2)
-    if count > 3:
+    if used[-1] >= 3:
         raise BadFile(f"{path}: has {count} channels, and at most 3 can be used; save those that matter")
-    warn_of_kind(path, f"its {count} channels are read as colours, in the order red, green, blue")
-    return np.pad(pixels, ((0, 0), (0, 0), (0, 3 - count)))
+    return np.dstack([pixels, np.zeros_like(pixels)])[..., :3].copy()  # as red, green and blue
 
 
-def read_image(path: Path, levels: Levels | None = None) -> np.ndarray:
-    """uint8 RGB [H, W, 3]. A deep image is scaled by `levels` (see `levels_of`), or else by its own values."""
-    return to_rgb(path, read_planes(path), levels)
+def read_alpha(path: Path) -> np.ndarray | None:
+    """uint8 [H, W], or None if the picture is opaque."""
+    return read_planes(path).alpha
 
 
 # ---- Masks and labels
@@ -298,48 +288,43 @@ def hard_mask(inside: np.ndarray) -> np.ndarray:
     return inside.astype(np.uint8) * np.uint8(255)
 
 
-def alpha_of(planes: Planes) -> np.ndarray | None:
-    alpha = None if planes.alpha is None else soft_mask(planes.alpha)
-    return alpha if alpha is not None and alpha.min() < 255 else None
-
-
-def read_alpha(path: Path) -> np.ndarray | None:
-    """uint8 [H, W], or None if the picture is opaque."""
-    return alpha_of(read_planes(path))
-
-
 def as_mask(path: Path, values: np.ndarray) -> np.ndarray:
-    """Two values, or a few labels, make a hard mask; anything else is soft. `path` is where they come from."""
+    """Two values, or up to 16 low ones such as 0/1/2, make a hard mask; anything else is soft."""
     low = values.min()
     top = values.max()
     is_top = values == top
     if low < top and (is_top | (values == low)).all():
         return hard_mask(is_top)
     white = white_of(top, values.dtype)
-    if white > 1 and top < white / 2 and (top < LABELS_BELOW or len(np.unique(values)) <= LABELS_BELOW):
+    if white > 1 and top < white / 2 and len(np.unique(values)) <= 16:
         return hard_mask(values > 0)
     if 0 < top < 0.9 * white:
         warn_of_kind(path, "is read as a soft mask that is nowhere at full strength; a hard mask has two values")
     return soft_mask(values)
 
 
+def colour_mask(path: Path, pixels: np.ndarray, indices: np.ndarray | None = None) -> np.ndarray:
+    """The mask that [H, W, channels] shows. Only grey can be soft: a colour is a label, not a strength."""
+    brightest = functools.reduce(np.maximum, np.moveaxis(pixels, 2, 0))  # many times faster than max(axis=2)
+    if (pixels == brightest[..., None]).all():
+        return as_mask(path, brightest)
+    labels = pixels @ (0.3, 0.59, 0.11) if indices is None else indices  # the darkest colour is the background
+    is_lossless = Path(path).suffix.lower() in {".png", ".bmp", ".gif"} | TIFF_SUFFIXES
+    if is_lossless and 1 < len(np.unique(labels)) <= 64:
+        return hard_mask(labels > labels.min())
+    if np.quantile(brightest, 0.01) > brightest.max() / 8:  # such as a colour map, saved as JPEG
+        raise BadFile(f"{path}: a mask in colour needs flat colours or a black background; save it as white on black")
+    return hard_mask(brightest > brightest.max() / 3)
+
+
 def read_mask(path: Path) -> np.ndarray:
-    """uint8 [H, W], 255 on the foreground: from alpha if it varies, a palette's labels, or the brightest channel."""
+    """uint8 [H, W], 255 on the foreground: from alpha if it varies, or else from the values as stored."""
     planes = read_planes(path)
-    if planes.alpha is not None and planes.alpha.min() < planes.alpha.max():
+    if planes.alpha is not None and np.ptp(planes.alpha):
         return as_mask(path, planes.alpha)
-    channels = list(np.moveaxis(planes.pixels, 2, 0))
-    brightest = functools.reduce(np.maximum, channels)  # many times faster than max(axis=2)
-    is_coloured = any((channel != channels[0]).any() for channel in channels[1:])
-    if planes.indices is not None and (is_coloured or brightest.max() < 128):  # a palette of labels, not of greys
-        background = planes.indices.min() if planes.indices.min() < planes.indices.max() else 0
-        return hard_mask(planes.indices > background)
-    if is_coloured and not planes.is_colour:
-        raise BadFile(f"{path}: has {len(channels)} channels, and a mask needs one")
-    if is_coloured and brightest.min() == brightest.max():  # such as green on red
-        luma = planes.pixels @ (0.3, 0.59, 0.11)  # how bright red, green and blue look
-        brightest = luma if luma.min() < luma.max() else brightest
-    return as_mask(path, np.nan_to_num(brightest))
+    if planes.pixels.shape[2] not in (1, 3):
+        raise BadFile(f"{path}: has {planes.pixels.shape[2]} channels, and a mask needs one")
+    return colour_mask(path, np.nan_to_num(planes.pixels), planes.indices)
 
 
 def read_ids(path: Path) -> np.ndarray:
@@ -369,25 +354,21 @@ def check_sizes(first: np.ndarray, first_name: object, second: np.ndarray, secon
 
 
 def write_image(path: Path, image: np.ndarray, like: Path | None = None, alpha: bool = True) -> None:
-    """`like` is the picture that `image` was made from. It gives its colour profile and, to an RGB image, its alpha."""
+    """`like` is the picture that `image` was made from. It gives its colour profile and, to an RGB image, its alpha.
+
+    No other metadata is written, and so no location.
+    """
     from PIL import Image
 
-    profile = None
-    if like:
-        source = read_planes(like)
-        profile = source.profile
-        if profile and profile[16:20] != b"RGB ":  # the colour space in an ICC header
-            warn_of_kind(like, "its grey or CMYK colour profile is dropped, as the output is RGB")
-            profile = None
-        opacity = alpha_of(source)
-        if opacity is not None and image.shape[2:] != (4,):
-            if alpha and opacity.shape == image.shape[:2] and path.suffix.lower() not in (".jpg", ".jpeg"):
-                image = np.dstack([image, opacity])
-            else:
-                warn_of_kind(like, "its transparency is dropped")
+    source = read_planes(like) if like else None
+    if source and source.alpha is not None and image.shape[2] == 3:
+        if alpha:
+            image = np.dstack([image, source.alpha])
+        else:
+            warn_of_kind(like, "is black where it was transparent")
     with replacing(path) as partial:
         # compress_level is for PNG, quality for JPEG
-        Image.fromarray(image).save(partial, compress_level=1, quality=92, icc_profile=profile)
+        Image.fromarray(image).save(partial, compress_level=1, quality=92, icc_profile=source and source.profile)
 
 
 def resize(image: np.ndarray, height: int, width: int, box: tuple | None = None, nearest: bool = False) -> np.ndarray:
@@ -429,3 +410,24 @@ def stack_rows(rows: Sequence[np.ndarray]) -> np.ndarray:
     widest = max(row.shape[1] for row in rows)
     padded = [np.pad(row, ((0, 2), (0, widest - row.shape[1]), (0, 0))) for row in rows]
     return np.vstack(padded)
+
+
+def mirrored(image: np.ndarray, transpose: bool, flip_x: bool, flip_y: bool) -> np.ndarray:
+    """Any of the eight ways to turn and flip an image. The transposition comes first."""
+    if transpose:
+        image = image.swapaxes(0, 1)
+    if flip_x:
+        image = image[:, ::-1]
+    if flip_y:
+        image = image[::-1]
+    return np.ascontiguousarray(image)
+
+
+def blocks_of(plane: np.ndarray, side: int) -> np.ndarray:
+    """[H / side, side, W / side, side]; a rest at the edges is filled by reflection."""
+    padding = [(0, -length % side) for length in plane.shape]
+    plane = np.pad(plane, padding, "symmetric")
+    return plane.reshape(len(plane) // side, side, -1, side)
+
+
+read_channels = read_planes

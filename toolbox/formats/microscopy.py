@@ -1,22 +1,14 @@
-"""One channel of a microscope's picture, and whether it shows anything."""
+"""Whether a microscope's picture shows anything."""
 
 from pathlib import Path
 
 import numpy as np
 
-from toolbox.formats.files import BadFile
-from toolbox.formats.images import blocks_of, read_planes, to_rgb
+from toolbox.formats.images import blocks_of, read_image
 
 
 def read_specimen(path: Path, channel: int = 0) -> np.ndarray:
-    """As `read_image`; or with a `channel`, counted from 1, that one alone as grey."""
-    planes = read_planes(path)
-    count = planes.pixels.shape[2]
-    if channel and count > 1:
-        if channel > count:
-            raise BadFile(f"{path}: has {count} channels, so there is no --channel={channel}")
-        planes = planes._replace(pixels=planes.pixels[..., [channel - 1]], is_colour=False)
-    return to_rgb(path, planes)
+    return read_image(path, channel=channel)
 
 
 def is_colourless(image: np.ndarray) -> bool:
