@@ -175,13 +175,15 @@ def test_a_grey_profile_is_not_given_to_an_rgb_output():
 
 
 def test_cmyk_is_shown_as_its_profile_says():
-    # The smallest printer profile: a table in which any mix of inks is a neutral grey, of lightness 50.
+    # The smallest printer profile: a table in which cyan ink alone prints a neutral grey, of lightness 50.
+    lab = np.full((2, 2, 2, 2, 3), (0, 128, 128), np.uint8)
+    lab[:, 0, 0, 0, 0] = 255, 128
     curve = bytes(range(256))
     matrix = (65536 * np.eye(3)).astype(">i4").tobytes()
-    table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + matrix + 4 * curve + bytes([128] * 3 * 2**4) + 3 * curve
+    table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + matrix + 4 * curve + lab.tobytes() + 3 * curve
     header = struct.pack(">I4xI", 144 + len(table), 0x02100000) + b"prtrCMYKLab " + PROFILE[24:128]
     profile = header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
-    source = save("in.jpg", Image.fromarray(PHOTO).convert("CMYK"), icc_profile=profile)
+    source = save("in.jpg", Image.new("CMYK", (8, 8), (255, 0, 0, 0)), icc_profile=profile)
     assert read_image(source) == pytest.approx(119, abs=2)  # lightness 50 in sRGB
 
 

@@ -130,12 +130,17 @@ def read_tiff(path: Path) -> Planes:
         is_negative = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and bits >= 8
         is_photo = page.photometric > tifffile.PHOTOMETRIC.RGB or (is_rgb and bits == 8 and not is_array)
         is_decoded = page.compression in tifffile.TIFF.DECOMPRESSORS and page.predictor <= 2 and bits % 8 == 0
-        is_swapped = tiff.byteorder == ">" and series.dtype.kind in "if"  # by Pillow
-        has_channels = "C" in series.axes or (0 in page.extrasamples and not is_rgb)  # Pillow reads only the first
-        pillow_errs = has_channels or is_swapped or (bits == 1 and is_array)
+        pillow_errs = (
+            "C" in series.axes  # it reads only the first channel
+            or (0 in page.extrasamples and not is_rgb)  # likewise
+            or (series.axes[0] == "S" and bits > 8)  # it drops the low bytes of colour planes
+            or (tiff.byteorder == ">" and series.dtype.kind in "if")  # it swaps the bytes
+            or (bits == 1 and is_array)  # it inverts them
+        )
         if (is_photo or not is_decoded) and not pillow_errs:
             planes = read_with_pillow(path)
-            stored = ~planes.pixels if is_negative and bits == 8 else planes.pixels  # Pillow has inverted these
+            stored = planes.pixels if is_photo else planes.pixels.astype(series.dtype)  # Pillow lacks some types
+            stored = ~stored if is_negative and bits == 8 else stored  # and has inverted these
             return dataclasses.replace(planes, pixels=stored, is_negative=is_negative)
 
         pixels = np.moveaxis(series.asarray(), [series.axes.index("Y"), series.axes.index("X")], [0, 1])
