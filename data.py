@@ -74,6 +74,7 @@ from toolbox.formats.files import (
     VIDEO_SUFFIXES,
     BadFile,
     by_stem,
+    check_replaceable,
     child,
     describe_folder,
     file_version,
@@ -85,6 +86,7 @@ from toolbox.formats.files import (
     read_json,
     read_list,
     read_matrix,
+    sparing_users_files,
     split_folders,
     stable_order,
     stem_of,
@@ -355,16 +357,25 @@ def opening_checkpoint(path: Path) -> Iterator[None]:
         raise UserError(f"{path}: cannot be loaded ({cause})") from error
 
 
-def check_outside(output: str, *folders: str) -> None:
-    for folder in folders:
+@contextlib.contextmanager
+def writing_results(output: str, *data_folders: str) -> Iterator[None]:
+    """For eval and predict: results stay out of the data, and replace only earlier results."""
+    for folder in data_folders:
         if folder and output and Path(output).resolve().is_relative_to(Path(folder).resolve()):
             raise UserError(f"{output}: lies inside the data; choose another --output")
+    with sparing_users_files():
+        yield
 
 
 def save_scores(folder: Path, items: list, rows: list[dict], facts: dict) -> None:
-    """What eval leaves in its --output beside the predictions: one line for each item."""
-    lines = [to_json({"name": item.name} | plain(row)) + "\n" for item, row in zip(items, rows)]
-    write_text(folder / "scores.jsonl", "".join(lines))
+    """What eval leaves in its --output beside the predictions: one line for each of them, earlier ones included."""
+    path = folder / "scores.jsonl"
+    check_replaceable(path)
+    earlier = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    names = {item.name for item in items}
+    lines = [row for row in earlier if row["name"] not in names]
+    lines += [{"name": item.name} | row for item, row in zip(items, rows)]
+    write_text(path, "".join(to_json(line) + "\n" for line in lines))
 
 
 def as_preset(settings: dict) -> str:

@@ -790,11 +790,11 @@ def main() -> None:
             data.say(f"using {name}, step {state['step']}")
             model, cfg = restore(state, given, device)
         if cfg.mode == "eval":
-            data.check_outside(cfg.output, cfg.data, cfg.val_data)
             _, items, _ = load_data(cfg, state["facts"])
-            result = {"step": state["step"]} | evaluate(model, items, cfg, state["facts"], device)[0]
+            with data.writing_results(cfg.output, cfg.data, cfg.val_data):
+                result = {"step": state["step"]} | evaluate(model, items, cfg, state["facts"], device)[0]
         if cfg.mode == "predict":
-            with torch.no_grad():
+            with data.writing_results(cfg.output), torch.no_grad():
                 predict(model, cfg, state["facts"], device)
             data.say(f"wrote {cfg.output}")
         if result and RANK == 0:

@@ -18,6 +18,7 @@ from toolbox.formats.files import (
     VIDEO_SUFFIXES,
     BadFile,
     by_stem,
+    check_replaceable,
     describe_folder,
     identity_of,
     list_files,
@@ -26,7 +27,7 @@ from toolbox.formats.files import (
     warn_of_skipped,
 )
 from toolbox.formats.video import is_video
-from toolbox.messages import is_first_rank, progress, say
+from toolbox.messages import is_first_rank, progress
 
 T = TypeVar("T")
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)  # every later job would meet them too
@@ -99,17 +100,12 @@ def protect(inputs: Iterable[Path], outputs: Iterable[Path]) -> None:
 
 
 def prepare_outputs(jobs: list[Job], summaries: Sequence[Path]) -> None:
-    """Before any work: refuse to overwrite an input, and say what will be replaced."""
-    if not is_first_rank():
-        return
+    """Before any work: refuse to overwrite an input, or any other file of the user's."""
     inputs = [path for job in jobs for path in job.inputs.values()]
     outputs = [path for job in jobs for path in job.outputs.values()] + list(summaries)
     protect(inputs, outputs)
-    earlier = [path for path in outputs if os.path.isfile(path)]
-    if earlier:
-        say(f"replacing {len(earlier)} earlier file(s), such as {earlier[0]}")
-    for path in summaries:
-        path.unlink(missing_ok=True)  # if this run fails, it must not seem to describe the new pictures
+    for path in outputs:
+        check_replaceable(path)
 
 
 def _blaming_the_file(work: Callable[[Job], T], job: Job) -> T:
@@ -147,7 +143,8 @@ def predict_all(
     summaries: Sequence[Path] = (),
 ) -> None:
     """Do each job on one of the ranks. `finish` then gets the results, and writes the `summaries`."""
-    prepare_outputs(jobs, summaries)
+    if is_first_rank():
+        prepare_outputs(jobs, summaries)
     if dist.is_initialized():
         ranks = dist.get_world_size()
         shares: list = [None] * ranks

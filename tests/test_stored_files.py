@@ -48,7 +48,7 @@ def test_a_checkpoint_gives_its_old_answers(ckpt, inputs):
         found[name] = [answers.evaluate(script, ckpt, inputs(task))[name]]
     for name, values in expected.items():
         tolerance = 2e-3 * max(map(abs, values)) + (0.02 if name == "from_average" else 1e-5)  # 8-bit rounding
-        assert found[name] == pytest.approx(values, abs=tolerance), name
+        assert found.get(name, [0]) == pytest.approx(values, abs=tolerance), name  # a filter that is off may be unnamed
 
 
 @pytest.mark.parametrize("task", ["homography", "interp", "panoptic"])  # the other two have new validation sets

@@ -22,7 +22,7 @@ from toolbox.formats.images import read_image
 pytestmark = pytest.mark.gpu
 ON_CPU = not torch.cuda.is_available()
 LEARNS = {
-    "harmonizer": "--size=32 --eval_size=32 --loss_stride=2 --max_steps=150 --batch_size=16 --max_samples=40",
+    "harmonizer": "--size=32 --eval_size=32 --max_steps=150 --batch_size=16 --max_samples=40",
     "homography": "--size=48 --rho=8 --distortion=0 --width=16 --max_steps=120 --val_pairs=16 --max_samples=12",
     "interp": "--size=48 --width=4 --max_steps=40 --max_samples=8",
     "panoptic": "--backbone=tiny --view=56,56 --crop=0 --hidden=16 --detail=4 --points=256 --rim=1 --max_steps=80",

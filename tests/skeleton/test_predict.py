@@ -1,5 +1,6 @@
 """Predict on many files: ranks share them, and a bad one costs only its own result."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -24,7 +25,7 @@ def per_image(request, tiny):
 
 
 def written(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("[!.]*.*")}
 
 
 def test_a_bad_file_is_named_and_the_rest_is_done(per_image, capsys):
@@ -38,22 +39,37 @@ def test_a_bad_file_is_named_and_the_rest_is_done(per_image, capsys):
     assert written("result") == written("good") != {}
 
 
-def test_replacing_earlier_files_is_said(per_image, capsys):
+def test_results_are_made_again_but_no_file_of_the_users_is_replaced(per_image):
     per_image.predict("in")
-    assert "replacing" not in capsys.readouterr().err
+    first = written("result")
     per_image.predict("in")
-    assert f"replacing {len(written('result'))} earlier file" in capsys.readouterr().err
+    assert written("result") == first
+    edited = max(Path("result").rglob("4*.png"))
+    edited.write_text("mine")
+    save("in/0.png", scene(7))
+    assert str(edited) in refusal(per_image.predict, "in")
+    assert written("result") == first | {edited.relative_to("result"): b"mine"}
 
 
-def test_a_failed_run_leaves_no_old_summary_beside_new_pictures(tiny, monkeypatch):
-    script = tiny("train_panoptic")
-    save("in/a.png", scene())
-    script.predict("in")
-    assert Path("result/panoptic.json").exists()
-    monkeypatch.setattr("predict.jobs.attempt_each", lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        script.predict("in")
-    assert not Path("result/panoptic.json").exists()
+def test_eval_spares_the_users_files_and_keeps_earlier_scores(tiny):
+    script = tiny("train_template")
+    save("other/a.png", scene(1))
+    save("scores/a.png", scene(2))
+    script.eval("--output=scores")
+    assert "scores/a.png: is your own file" in refusal(script.eval, "--output=scores", "--val_data=other")
+    Path("scores/a.png").unlink()
+    for _ in range(2):
+        script.eval("--output=scores", "--val_data=other")
+    assert [json.loads(line)["name"] for line in Path("scores/scores.jsonl").read_text().splitlines()] == ["6", "a"]
+
+
+def test_a_failed_predict_leaves_the_folder_as_it_was(per_image):
+    per_image.predict("in")
+    before = written("result")
+    Path("bad").mkdir()
+    Path("bad/0.png").write_text("no image")
+    assert "bad/0.png" in refusal(per_image.predict, "bad")
+    assert written("result") == before
 
 
 def test_two_ranks_share_the_files_and_write_what_one_does(tiny):

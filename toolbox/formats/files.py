@@ -35,15 +35,49 @@ class BadFile(UserError):
     """A file that cannot be read. Training leaves it out; everywhere else it is an error."""
 
 
+LEDGER = ".nanovision"  # in a folder of results: a hash of the name and content of each file that we wrote there
+_ledgers: dict[Path, set[str]] | None = None  # those read so far, by folder; None outside `sparing_users_files`
+
+
+@contextlib.contextmanager
+def sparing_users_files() -> Iterator[None]:
+    """Within, `replacing` replaces only a file that it wrote, and that nobody has changed since."""
+    global _ledgers
+    _ledgers = {}
+    try:
+        yield
+    finally:
+        _ledgers = None
+
+
+def _ledger_entry(name: str, content: Path) -> str:
+    with content.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.sha256(os.fsencode(name))).hexdigest()
+
+
+def check_replaceable(path: Path) -> None:
+    if _ledgers is None or not os.path.isfile(path):  # Path.is_file raises for a name that is too long
+        return
+    ledger = path.with_name(LEDGER)
+    if path.parent not in _ledgers:
+        _ledgers[path.parent] = set(ledger.read_text("latin-1").split()) if ledger.exists() else set()
+    if _ledger_entry(path.name, path) not in _ledgers[path.parent]:
+        raise UserError(f"{path}: is your own file, or a result that was changed; move it, or choose another --output")
+
+
 @contextlib.contextmanager
 def replacing(path: Path, writer: str = "") -> Iterator[Path]:
     """A temporary name to write to, random without a `writer`. `path` appears whole and synced, or stays as it was."""
+    check_replaceable(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".partial-{writer or uuid.uuid4().hex}{path.suffix}")  # the suffix tells the format
     try:
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
+        if _ledgers is not None:
+            with path.with_name(LEDGER).open("a") as ledger:  # first, so that a kill leaves no result unlisted
+                print(_ledger_entry(path.name, partial), file=ledger)
         partial.replace(path)
     except OSError as error:
         raise UserError(f"{path}: cannot be written ({error.strerror or error})") from error
