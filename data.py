@@ -57,7 +57,6 @@ from models import (
     full_precision,
     has_robots_length,
     jitter_colours,
-    masked_mean,
     rig_from_facts,
     to_float,
     to_image,
@@ -126,21 +125,10 @@ from toolbox.formats.labels import (
     pair_masks,
     read_instances,
     thing_flags,
-    unread_labels,
     without_labels,
 )
 from toolbox.formats.microscopy import is_colourless, looks_blank, read_specimen
-from toolbox.formats.outlines import (
-    VOID_NAME,
-    Outlined,
-    draw_outlines,
-    find_outlined,
-    list_objects,
-    outline_pixels,
-    read_export,
-    read_outlines,
-    refusing,
-)
+from toolbox.formats.outlines import VOID_NAME, Outlined, draw_outlines, read_export, refusing, single_objects
 from toolbox.formats.tables import UNITS_PER_METRE, class_name, read_class_list, read_fibre_record, read_table
 from toolbox.formats.video import frame_stamps, is_video, video_piece
 from toolbox.messages import is_first_rank, progress, say, some, warn_on_rank_0, warn_once
@@ -777,31 +765,18 @@ def read_frames(clip: Clip, indices: Iterable[int]) -> list[np.ndarray]:
 # ---- Harmonization
 
 
-OBJECT_SHARES = (0.02, 0.6)  # of its photo: the smallest and the largest labelled object that is used
-
-
-class OutlinedObject(NamedTuple):
-    """One object of a labelling tool's export. Its outline stays on disk."""
-
-    item: Outlined
-    place: int  # among the image's objects
-
-
 class Photo(NamedTuple):
     name: str
     group: str  # items of one photo stay on one side of a split
     real: Path | int  # a number is a built-in scene
-    mask: Path | OutlinedObject | None = None  # None: a mask is invented
+    mask: Path | Outlined | None = None  # None: a mask is invented
     composite: Path | None = None
-    seed: int | None = None  # in validation: of the mask and the composite that it may lack
+    seed: int = 0  # in validation: of the mask and the composite that it may lack
 
     @property
     def kind(self) -> str:
         if self.composite:
-            layout = " (iHarmony4's layout)" if self.composite.parent.name == "composite_images" else ""
-            return f"composites with their masks and real photos{layout}"
-        if isinstance(self.mask, OutlinedObject):
-            return f"objects outlined in {self.mask.item.tool}"
+            return "composites with their masks and real photos"
         return "photos with masks" if self.mask else "photos without masks"
 
 
@@ -834,50 +809,27 @@ def iharmony_photos(subset: Path) -> tuple[list[Photo], list[Photo]]:
     return train, test
 
 
-def outlined_photos(items: list[Outlined]) -> list[Photo]:
+def outlined_photos(items: list[Outlined], split: str) -> list[Photo]:
     """One item for each object that covers 2 to 60 % of its photo, or whose share is not stated."""
-    smallest, largest = OBJECT_SHARES
+    objects = [alone for item in items if item.split == split for alone in single_objects(item)]
     photos = []
-    left_out = 0
-    for item in items:
-        stem = item.image.stem
-        for place, (number, share, crowd) in enumerate(list_objects(item).tolist()):
-            if crowd or share < smallest or share > largest:
-                left_out += 1
-            else:
-                photos.append(Photo(f"{stem}_{int(number)}", stem, item.image, OutlinedObject(item, place)))
-    if left_out:
-        warn_on_rank_0(
-            f"{items[0].file}: {left_out} of {left_out + len(photos)} objects are left out, "
-            f"as they are crowds or void, or cover under {smallest:.0%} or over {largest:.0%} of their photo"
-        )
+    for alone in objects:
+        outline = alone.outlines[0]
+        if math.isnan(outline.share) or 0.02 <= outline.share <= 0.6:
+            photos.append(Photo(f"{alone.image.stem}_{outline.id}", alone.image.stem, alone.image, alone))
+    if len(photos) < len(objects):
+        warn_on_rank_0(f"{objects[0].file}: {len(photos)} of {len(objects)} objects cover 2 to 60 %, and are used")
     return photos
 
 
-def built_in_photos(first_seed: int, count: int) -> list[Photo]:
-    return [Photo(str(seed), str(seed), seed) for seed in range(first_seed, first_seed + count)]
-
-
-def masked_photos(root: Path, mask_folder: Path) -> list[Photo]:
+def masked_photos(root: Path) -> list[Photo]:
     """Photos and their masks, matched by stem."""
-    masks = by_stem(list_files(mask_folder))
+    masks = by_stem(list_files(root / "masks"))
     images = by_stem(list_files(child(root, "images", "photos") or root))
     if not masks.keys() & images.keys():
-        raise UserError(f"{mask_folder}: no mask has the same stem as a photo")
-    if bare := [path.name for stem, path in images.items() if stem not in masks]:
-        warn_on_rank_0(f"{mask_folder}: has no mask for {len(bare)} photo(s), so masks are invented: {some(bare)}")
-    warn_of_skipped(mask_folder, [masks[stem] for stem in masks.keys() - images.keys()], "no photo has the same stem")
+        raise UserError(f"{root / 'masks'}: no mask has the same stem as a photo")
+    warn_of_skipped(root, [masks[stem] for stem in masks.keys() - images.keys()], "no photo has the same stem")
     return [Photo(stem, stem, path, masks.get(stem)) for stem, path in images.items()]
-
-
-def bare_photos(root: Path) -> list[Photo]:
-    if problem := unread_labels(root):
-        warn_on_rank_0(f"{root}: {problem}")
-    photos = []
-    for path in list_photos(root):
-        name = path.relative_to(root).as_posix()
-        photos.append(Photo(name.replace("/", "_"), name, path))
-    return photos
 
 
 def is_labelled_set(folder: Path) -> bool:
@@ -892,29 +844,25 @@ def find_photos(root: Path | None, for_eval: bool = False) -> tuple[list[Photo],
     `for_eval` leaves the training labels unopened, where the layout has a validation split.
     """
     if root is None:
-        return built_in_photos(TRAIN_SEED, 150), built_in_photos(VAL_SEED, 64)
+        seeds = [*range(TRAIN_SEED, TRAIN_SEED + 150), *range(VAL_SEED, VAL_SEED + 64)]
+        scenes = [Photo(str(seed), str(seed), seed) for seed in seeds]
+        return scenes[:150], scenes[150:]
     if child(root, "real_images"):
         return iharmony_photos(root)
-    if items := find_outlined(root, for_eval):
-        train = outlined_photos([item for item in items if item.split == "train"])
-        val_items = [item for item in items if item.split == "val"] or [item for item in items if item.split == "test"]
-        return train, outlined_photos(val_items)
-
+    if items := read_export(root, for_eval)[0]:
+        return outlined_photos(items, "train"), outlined_photos(items, "val")
     train_folder, val_folder = split_folders(root)
     if train_folder and val_folder:
         others, listed = find_photos(val_folder)
         return find_photos(train_folder)[0], listed or others
-    if mask_folder := child(root, "masks"):
-        return masked_photos(root, mask_folder), []
-
-    # Several data sets side by side, such as the subsets of iHarmony4.
-    sets = [folder for folder in subfolders(root) if is_labelled_set(folder)]
-    if not sets:
-        return bare_photos(root), []
-    if unused := [folder.name for folder in subfolders(root) if folder not in sets]:
-        warn_on_rank_0(f"{root}: folders without real photos and their masks are left out: {some(unused)}")
-    splits = [find_photos(folder, for_eval) for folder in sets]
-    return [photo for train, _ in splits for photo in train], [photo for _, val in splits for photo in val]
+    if child(root, "masks"):
+        return masked_photos(root), []
+    if sets := [folder for folder in subfolders(root) if is_labelled_set(folder)]:  # such as iHarmony4's subsets
+        warn_of_skipped(root, list(set(subfolders(root)) - set(sets)), "no real photos with their masks")
+        splits = [find_photos(folder, for_eval) for folder in sets]
+        return [photo for train, _ in splits for photo in train], [photo for _, val in splits for photo in val]
+    names = [path.relative_to(root).as_posix() for path in list_photos(root)]
+    return [Photo(name.replace("/", "_"), name, root / name) for name in names], []
 
 
 def built_in_photo(seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -931,17 +879,12 @@ def read_photo(photo: Photo) -> tuple[np.ndarray, np.ndarray | None, np.ndarray 
         return *built_in_photo(photo.real), None
     levels = levels_of([photo.real, photo.composite]) if photo.composite else None  # one scale for a deep pair
     real = read_image(photo.real, levels)
-
-    height, width = real.shape[:2]
     mask = None
-    if isinstance(photo.mask, Path):
+    if isinstance(photo.mask, Outlined):
+        mask = hard_mask(draw_outlines(photo.mask, real.shape[:2]) == 1)
+    elif photo.mask:
         mask = read_mask(photo.mask)
         check_sizes(real, photo.real, mask, photo.mask)
-    elif isinstance(photo.mask, OutlinedObject):
-        outline = read_outlines(photo.mask.item, (height, width))[photo.mask.place]
-        mask = np.zeros((height, width), np.uint8)
-        mask[outline_pixels(photo.mask.item, outline, height, width)] = 255
-
     composite = None
     if photo.composite:
         composite = read_image(photo.composite, levels)
@@ -957,9 +900,6 @@ def check_arguments(given: object, names: Collection[str], source: object) -> li
         if type(value) not in (int, float) or not -1 <= value <= 1:
             raise BadFile(f"{source}: {name} must be a number from -1 to 1, not {value!r}")
     return [float(given.get(name, 0)) for name in names]
-
-
-# Masks that are made up.
 
 
 def whole_mask(image: np.ndarray) -> np.ndarray:
@@ -1024,13 +964,7 @@ def picture_sample(photo: Photo, is_real: bool, cfg: Any, rng: np.random.Generat
 
 # Our changes of colour, which make a composite of a photo: another camera, another object's colours, a retouching.
 
-RGB_TO_YCBCR = np.array(
-    [
-        [0.299, 0.587, 0.114],
-        [-0.169, -0.331, 0.5],
-        [0.5, -0.419, -0.081],
-    ]
-)
+RGB_TO_YCBCR = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]])
 GAMMA = 2.2  # pixel values are about light ** (1 / GAMMA)
 CAMERA_SPREADS = {  # how far two cameras' pictures of one thing lie apart, as standard deviations
     "exposure": 0.7,  # stops
@@ -1067,38 +1001,22 @@ def change_camera(image: Tensor, settings: Tensor) -> Tensor:
     return grey.lerp(image, saturation.exp()).clamp(0, 1)
 
 
-def colour_moments(image: Tensor, mask: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and the deviation [B, 3, 1] of the colours under a mask, along the axes of basis [B, 3, 3]."""
-    channels = (basis @ image.flatten(2)).view_as(image)
-    mean = masked_mean(channels, mask)
-    variance = masked_mean((channels - mean) ** 2, mask)
-    return mean[..., 0], (variance[..., 0] + 1e-4).sqrt()
-
-
-def transfer_colours(real: Tensor, donor: Tensor, in_ycbcr: Tensor, limit: Tensor) -> Tensor:
-    """Give one side of a survey [B, 3, rows, 4] the mean and deviation of a donor's spots, in RGB or YCbCr.
+def transfer_colours(colours: Tensor, donor: Tensor, basis: Tensor, limit: Tensor) -> Tensor:
+    """Give one side of a survey [B, 3, rows, 4] the mean and deviation of a donor's spots, along basis [B, 3, 3].
 
     `limit` [B] bounds the root mean square change.
     """
-    mask = torch.zeros_like(real[:, :1])
-    mask[:, :, SPOTS] = 1
-    in_ycbcr = in_ycbcr[:, None, None]
-    identity = constant(np.eye(3), real)
-    into = torch.where(in_ycbcr, constant(RGB_TO_YCBCR, real), identity)  # [B, 3, 3]
-    back = torch.where(in_ycbcr, constant(np.linalg.inv(RGB_TO_YCBCR), real), identity)
-
-    some = np.s_[..., ::2, ::2]  # statistics need only a quarter of the pixels
-    mean, spread = colour_moments(real[some], mask[some], into)
-    new_mean, new_spread = colour_moments(donor, torch.ones_like(donor[:, :1]), into)
-    gain = (new_spread / spread).clamp(0.4, 2.5)
-    matrix = back @ ((gain - 1) * into)  # [B, 3, 3]
-    offset = back @ (new_mean - gain * mean)  # [B, 3, 1]
-    change = (matrix @ real.flatten(2) + offset).view_as(real)
-
-    squared = masked_mean(change[some] ** 2, mask[some])
-    size = squared.mean(1, keepdim=True).sqrt()  # [B, 1, 1, 1]
+    some = np.s_[..., SPOTS.start : SPOTS.stop : 2, ::2]  # statistics need only a quarter of the spots' pixels
+    own = torch.einsum("bij,bjhw->bihw", basis, colours)
+    wanted = torch.einsum("bij,bjhw->bihw", basis, donor)
+    variance, mean = torch.var_mean(own[some], (2, 3), correction=0, keepdim=True)
+    new_variance, new_mean = torch.var_mean(wanted, (2, 3), correction=0, keepdim=True)
+    gain = ((new_variance + 1e-4) / (variance + 1e-4)).sqrt().clamp(0.4, 2.5)
+    back = torch.linalg.inv_ex(basis).inverse  # unlike inv, it does not wait for the device
+    change = torch.einsum("bij,bjhw->bihw", back, (own - mean) * gain + new_mean) - colours
+    size = change[some].square().mean((1, 2, 3), keepdim=True).sqrt()
     share = (limit.view_as(size) / (size + 1e-6)).clamp(max=1)
-    return (real + change * share).clamp(0, 1)
+    return (colours + change * share).clamp(0, 1)
 
 
 def apply_curves(colours: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.ndarray:
@@ -1174,9 +1092,7 @@ def region_survey(photo: Photo, cfg: Any, rng: np.random.Generator) -> tuple:
     if rng.random() < 0.5:
         return photo_survey(Photo("", "", photo.real), "sky", cfg.size, cfg.dino_weights)
     colours, area, features, _ = load_survey(photo, False, cfg, rng)
-    if features is not None:
-        features = features[::-1].copy()
-    return colours[::-1].copy(), np.float32(1) - area, features, None
+    return colours[::-1].copy(), np.float32(1) - area, features[::-1].copy(), None
 
 
 @stored
@@ -1184,7 +1100,7 @@ def levels_and_kind(photo: Photo, size: int, dino_weights: str) -> tuple[np.ndar
     """An object's quantiles [16, 3], and a vector that is near those of like objects."""
     colours, _, features, _ = photo_survey(Photo("", "", photo.real, photo.mask), None, size, dino_weights)
     levels = colours[0, LEVELS].reshape(-1, 3).copy()
-    return levels, levels.ravel() / 255 if features is None else features[0].mean(0, np.float32)
+    return levels, features[0].mean(0, np.float32) if dino_weights else levels.ravel() / 255
 
 
 def like_objects_levels(photo: Photo, photos: list[Photo], cfg: Any, rng: np.random.Generator) -> np.ndarray:
@@ -1233,6 +1149,8 @@ def blur_edge(survey: Tensor, amounts: Tensor) -> Tensor:
 
 
 def survey_sample(photo: Photo, is_real: bool, photos: list[Photo], cfg: Any, rng: np.random.Generator) -> dict:
+    """What `synthesize_survey` needs. `is_real` takes the photo's own composite in place of a synthetic one."""
+
     def happens(share: float) -> bool:
         return share > 0 and not is_real and rng.random() < share
 
@@ -1240,15 +1158,15 @@ def survey_sample(photo: Photo, is_real: bool, photos: list[Photo], cfg: Any, rn
         real, area, features, given = region_survey(photo, cfg, rng)
     else:
         real, area, features, given = load_survey(photo, is_real, cfg, rng)
-    transfer = not is_real and rng.random() < cfg.transfer_share
-    pasted = not is_real and rng.random() < cfg.pasted_share
+    transfer = happens(cfg.transfer_share)
+    pasted = happens(cfg.pasted_share)
     foreign = pasted and rng.random() < FOREIGN_SHARE
     donor = real
     if transfer or foreign:
         donor, _, donor_features, _ = load_survey(photos[rng.integers(len(photos))], False, cfg, rng)
     if foreign:  # the object keeps its own colours before a background that has nothing to do with it
         real = np.stack([real[0], donor[1]])
-        features = None if features is None else np.stack([features[0], donor_features[1]])
+        features = np.stack([features[0], donor_features[1]])
     if pasted:
         real = cut_edge(real, rng)
     on_backdrop = happens(cfg.backdrop_share)
@@ -1269,24 +1187,21 @@ def survey_sample(photo: Photo, is_real: bool, photos: list[Photo], cfg: Any, rn
             difference *= 0
     scene_share = 0 if is_real or on_backdrop else rng.uniform(0, 1)
     scene_camera = draw_camera(rng, severity=2.5 * cfg.jitter) - scene_share * difference
-
-    sample = {
+    return {
         "real": real,
         "composite": given,
         "is_real": is_real,
         "area": area,
+        "features": features,
         "scene_camera": scene_camera,
         "object_camera": scene_camera + difference,
         "unchanged": rng.random() < cfg.unchanged_share,
         "transfer": transfer,
         "donor": donor[0, SPOTS],
-        "in_ycbcr": rng.random() < 0.4,
+        "basis": np.float32(RGB_TO_YCBCR if rng.random() < 0.4 else np.eye(3)),  # of a transfer
         "limit": np.float32(rng.uniform(0.05, 0.25)),  # on the root mean square change that a transfer makes
         "blur": (0.25 * rng.random(2) ** [3, 1]).astype(np.float32),  # across the edge, of brightness and of colour
     }
-    if features is not None:
-        sample["features"] = features
-    return sample
 
 
 @full_precision
@@ -1299,7 +1214,7 @@ def synthesize_survey(real: Tensor, batch: dict[str, Tensor]) -> tuple[Tensor, T
     given = change_camera(given.flatten(0, 1), scene_camera).view_as(real)
 
     inside, outside = real.unbind(1)
-    transferred = transfer_colours(inside.contiguous(), to_float(batch["donor"]), batch["in_ycbcr"], batch["limit"])
+    transferred = transfer_colours(inside, to_float(batch["donor"]), batch["basis"], batch["limit"])
     changed = torch.where(batch["transfer"].view(-1, 1, 1, 1), transferred, other_camera)
     changed = torch.where(batch["unchanged"].view(-1, 1, 1, 1), inside, changed)
     synthetic = blur_edge(torch.stack([changed, outside], 1), batch["blur"])

@@ -7,6 +7,7 @@ networks, so a network that is no longer trained keeps its forward pass here: it
 """
 
 import argparse
+import collections
 import functools
 import importlib
 import itertools
@@ -57,7 +58,6 @@ from toolbox.backbones.spino import SpinoNet
 from toolbox.backbones.weights import rename_by
 from toolbox.formats.images import resize
 from toolbox.messages import warn_on_rank_0
-from toolbox.tensors import ResNet
 
 # The authors' files hold their flags, and scores as NumPy scalars, which NumPy 1 and 2 name differently.
 HARMLESS: list = [argparse.Namespace, np.dtype, np.dtypes.Float32DType, np.dtypes.Float64DType]
@@ -281,8 +281,12 @@ class CascadeNet(nn.Module):
     """
 
     def __init__(self, outputs: int, width: int = 160) -> None:
+        import timm
+
         super().__init__()
-        self.encoder = ResNet(18)
+        conv1, bn1, relu, pool, *stages = list(timm.create_model("resnet18").children())[:8]
+        parts = {"conv1": conv1, "bn1": bn1, "relu": relu, "pool": pool, "layers": nn.Sequential(*stages)}
+        self.encoder = nn.Sequential(collections.OrderedDict(parts))  # under the names that the releases gave them
         self.shared = nn.Linear(3 * 512, width)
         self.first = nn.Linear(3 * 512, width)
         self.colours = mlp(24, width, width)  # ImageNet taught the encoder to ignore the very casts that matter here

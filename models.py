@@ -445,7 +445,7 @@ def colour_map(image: np.ndarray, arguments: Tensor, filters: Filters) -> Callab
 def recolour(
     image: np.ndarray, mask: np.ndarray, apply: Callable[[Tensor], Tensor], device: torch.device
 ) -> np.ndarray:
-    """Map the colours of an image of any size under its mask, in strips that fit the processor's cache."""
+    """Map the colours of an RGB or RGBA image under its mask, in strips that fit the processor's cache."""
     result = image.copy()
     strip_pixels = 2**22 if device.type == "cuda" else 2**17
     rows = max(strip_pixels // image.shape[1], 1)
@@ -454,13 +454,13 @@ def recolour(
         if len(columns) == 0:
             continue
         strip = np.s_[top : top + rows, columns[0] : columns[-1] + 1]
-        pixels = to_tensor(image[strip], device)
+        pixels = to_tensor(image[strip][..., :3], device)
         alpha = to_tensor(mask[strip][..., None], device)
-        result[strip] = to_image(torch.lerp(pixels, apply(pixels), alpha))
+        result[strip][..., :3] = to_image(torch.lerp(pixels, apply(pixels), alpha))
     return result
 
 
-def harmonize(image: np.ndarray, mask: np.ndarray, arguments: Tensor, filters: Filters = ALL_FILTERS) -> np.ndarray:
+def harmonize(image: np.ndarray, mask: np.ndarray, arguments: Tensor, filters: Filters) -> np.ndarray:
     """Filter an image of any size under its mask."""
     return recolour(image, mask, colour_map(image, arguments, filters), arguments.device)
 
@@ -472,13 +472,6 @@ def preview_row(composite: np.ndarray, real: np.ndarray, mask: np.ndarray, argum
     alpha = to_tensor(resize(mask, side, side)[..., None], arguments.device)
     stages = [to_image(before.lerp(stage, alpha)) for stage in filter_stages(before, arguments, filters)]
     return [to_image(alpha), *stages, resize(real, side, side)]
-
-
-def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """[B, C, H, W] to [B, C, 1, 1]."""
-    total = (values * mask).sum((2, 3), keepdim=True)
-    area = mask.sum((2, 3), keepdim=True)
-    return total / (area + 1e-6)
 
 
 # The paper. A network has `filters`. Its `forward` gives their arguments in training, and `estimate` for one picture.
@@ -649,7 +642,7 @@ def ranked_grey(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
 
 def take_survey(
     image: np.ndarray, mask: np.ndarray, size: int, dino_weights: str = "", device: torch.device | None = None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The survey of an image of any size, taken from a size x size copy. Index 0 is the object, and 1 the background.
 
     Returns uint8 colours [2, rows, 4, 3], the object's share of the frame, and DINOv2's features [2, spots, 384].
@@ -676,7 +669,7 @@ def take_survey(
         columns.insert(0, layer_colours(layers, column, columns[0]))
     lines = torch.cat(columns[:-1], 3)
 
-    features = None
+    features = np.zeros((2, centres.shape[1], 0), np.float16)  # without DINOv2, each spot has none
     if dino_weights:
         dino = frozen_dino(dino_weights, device or torch.device("cpu"))
         grey = torch.tensor(ranked_grey(image, mask), device=device)
@@ -706,7 +699,7 @@ class SetPool(nn.Module):
 
 
 class SurveyNet(nn.Module):
-    """A survey to arguments [B, filters]: colours [B, 2, 3, rows, 4], area [B], and perhaps features.
+    """A survey to arguments [B, filters]: colours [B, 2, 3, rows, 4], area [B], and features [B, 2, spots, 384 or 0].
 
     Each kind of evidence is pooled by itself: steps in colour across the edge, where a surface or a blur continues;
     the object's patches beside the background's; and the black and white points of both. With DINOv2's features
@@ -742,10 +735,10 @@ class SurveyNet(nn.Module):
     def surprise(self, colours: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
         """How much warmer and greener each patch is than expected [B, 2, spots, 2], and the log of the precision."""
         _, logs = self.opponents(colours[:, :, :, SPOTS].mean(4).mT)
-        expected, log_precision = self.expected(features / 8).float().split(2, 3)
+        expected, log_precision = self.expected(features.float() / 8).float().split(2, 3)
         return logs[..., 1:] - expected, log_precision
 
-    def forward(self, colours: Tensor, area: Tensor, features: Tensor | None = None) -> Tensor:
+    def forward(self, colours: Tensor, area: Tensor, features: Tensor) -> Tensor:
         rows = colours.movedim(2, 4)  # [B, 2, rows, 4, 3]
 
         across = torch.cat([rows[:, 1, LINES].flip(2), rows[:, 0, LINES]], 2)  # from outside to inside
@@ -772,19 +765,17 @@ class SurveyNet(nn.Module):
             3 * area[:, None].sqrt() - 1.5,
         ]
         evidence = torch.cat(pooled, 1)
-        if features is not None:
+        if features.numel():
             surprise, log_precision = self.surprise(colours, features)
             cast = (log_precision.softmax(2) * surprise).sum(2)  # [B, 2, 2]: on each side, by the surest patches
             evidence = evidence + self.knowledge(torch.cat([2 * cast, log_precision.mean(2)], 2).flatten(1))
         outputs = self.head(evidence) / 2
         return 0.95 * outputs.float().tanh()  # the filters' gains are unbounded at 1
 
-    def estimate(self, colours: np.ndarray, area: np.ndarray, features: np.ndarray | None) -> Tensor:
+    def estimate(self, *survey: np.ndarray) -> Tensor:
         device = next(self.parameters()).device
-        inputs = [to_tensor(colours, device), torch.tensor(area, device=device)[None]]
-        if features is not None:
-            inputs.append(torch.tensor(features, device=device)[None].float())
-        return self(*inputs)
+        colours, area, features = (torch.tensor(part, device=device)[None] for part in survey)
+        return self(to_float(colours), area, features)
 
     def adopt(self, weights: dict[str, Tensor], facts: dict) -> dict[str, Tensor]:
         """For --init_from: filters that were added after the checkpoint's own start at 0."""

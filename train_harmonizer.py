@@ -134,7 +134,12 @@ FIXED_FACTS = ("filters",)  # facts that may not change when a run resumes
 FILTERS = dict(models.ALL_FILTERS)  # add your own here: FILTERS["name"] = function. A checkpoint keeps the names
 LEFT_OUT = {"efficientnet": ["tint"], "enhancer": ["tint", "temperature"]}  # filters that the paper's networks lack
 OUR_SHARES = ["unchanged_share", "transfer_share", "regrade_share", "pasted_share", "region_share", "backdrop_share"]
-UNUSED = {"survey": ["weights"], "dino": [], "efficientnet": OUR_SHARES, "enhancer": [*OUR_SHARES, "invented_share"]}
+UNUSED = {  # the settings that each model would ignore
+    "survey": ["loss_stride", "weights"],
+    "dino": ["loss_stride"],
+    "efficientnet": ["width", *OUR_SHARES],
+    "enhancer": ["width", *OUR_SHARES, "invented_share"],
+}
 
 Batch = dict[str, Tensor]
 TrainSet = tuple[list[data.Photo], list[data.Photo]]  # all photos, and those that come with a composite
@@ -152,22 +157,17 @@ def check_settings(cfg: Config) -> None:
             raise UserError(f"--model={cfg.model} has no use for --{key}")
 
 
-def network_facts(cfg: Config, known: dict) -> dict:
-    """What a checkpoint keeps of its network, beside the settings. `known` is that of the one that we start from."""
-    names = filter_names(cfg.model)
-    if known and known["filters"] != names[: len(known["filters"])]:
-        raise UserError(f"the checkpoint's filters are {known['filters']}, so these must begin with them: {names}")
-    if cfg.reads_surveys:
-        return {"filters": names}
-    return {"filters": names, "backbone": known.get("backbone") or models.efficientnet_name(cfg.backbone_weights)}
-
-
 def load_data(cfg: Config, known: dict) -> tuple[TrainSet, list[data.Photo], dict]:
-    """The training set, the validation items, and the facts that build_model needs."""
-    facts = known
-    if cfg.mode == "train":
+    """The training set, the validation items, and the facts that build_model needs. `known` are a checkpoint's."""
+    if cfg.mode == "train" and (cfg.init_from or not known):  # a new run
         check_settings(cfg)
-        facts = network_facts(cfg, known)
+    names = filter_names(cfg.model)
+    if cfg.mode == "train" and known and known["filters"] != names[: len(known["filters"])]:
+        raise UserError(f"the checkpoint's filters are {known['filters']}, so these must begin with them: {names}")
+    facts = known | {"filters": names}
+    if not cfg.reads_surveys and not known:
+        facts["backbone"] = models.efficientnet_name(cfg.backbone_weights)
+
     photos, val = data.load_splits(functools.partial(data.find_photos, for_eval=cfg.mode == "eval"), cfg)
     composites = [photo for photo in photos if photo.composite]
     if cfg.mode == "train" and cfg.real_share == 1 and not composites:
@@ -198,7 +198,8 @@ def make_sample(train_set: TrainSet, cfg: Config, step: int, position: int, rng:
     photo = pool[rng.integers(len(pool))]
     if cfg.reads_surveys:
         return data.survey_sample(photo, is_real, photos, cfg, rng)
-    return data.picture_sample(photo, is_real, cfg, rng) | {"arguments": draw_arguments(cfg.model, rng)}
+    ranges = np.array([SYNTHESIS_RANGES.get(name, 0.4) for name in filter_names(cfg.model)])
+    return data.picture_sample(photo, is_real, cfg, rng) | {"arguments": np.float32(rng.uniform(-ranges, ranges))}
 
 
 class Objective(nn.Module):
@@ -241,11 +242,6 @@ def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
 SYNTHESIS_RANGES = {"temperature": 0.3, "brightness": 0.5, "contrast": 0.5, "saturation": 0.6}  # any other: 0.4
 
 
-def draw_arguments(model: str, rng: np.random.Generator) -> np.ndarray:
-    ranges = np.array([SYNTHESIS_RANGES.get(name, 0.4) for name in filter_names(model)])
-    return rng.uniform(-ranges, ranges).astype(np.float32)
-
-
 def synthesize(real: Tensor, mask: Tensor, arguments: Tensor, filters: models.Filters) -> tuple[Tensor, list[Tensor]]:
     """A composite, and the whole-frame target of each filter: the same filters, run from last to first."""
     backwards = dict(reversed(filters.items()))
@@ -253,10 +249,15 @@ def synthesize(real: Tensor, mask: Tensor, arguments: Tensor, filters: models.Fi
     return torch.lerp(real, changed, mask), targets[::-1]
 
 
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """[B, C, H, W] to [B, C]."""
+    return (values * mask).sum((2, 3)) / (mask.sum((2, 3)) + 1e-6)
+
+
 def criterion(difference: Tensor, mask: Tensor) -> Tensor:
     """The published loss of one stage, per sample."""
     smooth_l1 = (difference**2 + 1e-6).sqrt()
-    return models.masked_mean(smooth_l1 + 10 * difference**2, mask).sum((1, 2, 3))
+    return masked_mean(smooth_l1 + 10 * difference**2, mask).sum(1)
 
 
 def dynamic_loss(stage_losses: Tensor) -> Tensor:
@@ -284,7 +285,7 @@ def picture_losses(model: Any, batch: Batch, cfg: Config) -> dict[str, Tensor]:
     for stage, target in zip(models.filter_stages(composite, arguments, model.filters)[1:], targets):
         errors.append(torch.lerp(composite, stage, mask) - torch.lerp(real, target[some], mask))
     stage_losses = torch.stack([criterion(error, mask) for error in errors])  # [filters, B]
-    fmse = models.masked_mean(errors[-1] ** 2, mask).mean((1, 2, 3))  # [B]
+    fmse = masked_mean(errors[-1] ** 2, mask).mean(1)  # [B]
 
     staged = ~batch["is_real"]  # the data's own composites have a last target only
     if cfg.loss == "dynamic":
@@ -308,8 +309,7 @@ COLOUR_WEIGHT = 3  # extra, on errors of hue and saturation: the eye forgives a 
 def survey_losses(model: Any, batch: Batch, cfg: Config) -> dict[str, Tensor]:
     original = models.to_float(batch["real"])
     composite, real = data.synthesize_survey(original, batch)
-    features = batch["features"].float() if "features" in batch else None
-    arguments = model(composite, batch["area"], features)
+    arguments = model(composite, batch["area"], batch["features"])
 
     # The spots stand for the frame: the object's in the first 4 columns, and the background's in the fifth.
     spots = torch.cat([composite[:, 0, :, models.SPOTS], composite[:, 1, :, models.SPOTS, :1]], 3)
@@ -322,8 +322,8 @@ def survey_losses(model: Any, batch: Batch, cfg: Config) -> dict[str, Tensor]:
     loss = error_loss(fmse + COLOUR_WEIGHT * colour, cfg)
     terms = {"loss": loss.mean(), "fmse": 255**2 * fmse.mean(), "colour": 255**2 * colour.mean()}
 
-    if features is not None:  # learn the colours of things from the photo as it was, by Gaussian likelihood
-        surprise, log_precision = model.surprise(original, features)
+    if cfg.model == "dino":  # learn the colours of things from the photo as it was, by Gaussian likelihood
+        surprise, log_precision = model.surprise(original, batch["features"])
         terms["surprise"] = (log_precision.exp() * surprise**2 - log_precision).mean()
         terms["loss"] = terms["loss"] + terms["surprise"]
     return terms
@@ -359,7 +359,7 @@ def read_item(photo: data.Photo, cfg: Config, facts: dict) -> tuple:
     What a photo lacks is made from its seed alone, so that every model and loss is scored on the same composites.
     """
     real, mask, composite = data.read_photo(photo)
-    rng = np.random.default_rng(photo.seed or 0)
+    rng = np.random.default_rng(photo.seed)
     cpu = torch.device("cpu")
     if cfg.model == "enhancer":
         mask = data.whole_mask(real)

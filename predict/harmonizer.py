@@ -1,6 +1,7 @@
 """The harmonizer on people's files. A picture is a video of one frame."""
 
 import functools
+import io
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -10,89 +11,96 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageCms
 from torch import Tensor
 
 from configurator import UserError
 from data import check_arguments, whole_mask
 from models import Filters, colour_map, recolour
 from predict.jobs import Job, list_inputs, match_inputs, predict_all, without_stray_videos
+from toolbox.formats import images, video
 from toolbox.formats.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, BadFile, read_json, to_json, write_text
-from toolbox.formats.images import (
-    as_mask,
-    check_sizes,
-    hard_mask,
-    read_alpha,
-    read_image,
-    read_mask,
-    resize,
-    write_image,
-)
-from toolbox.formats.video import (
-    is_video,
-    read_video,
-    video_length,
-    video_rate,
-    video_suffix,
-    warn_frames_only,
-    write_video,
-)
-from toolbox.messages import progress, warn_of_kind
+from toolbox.formats.video import is_video
+from toolbox.messages import progress
 
 CODEC_NOISE = 8  # levels by which a video's black, or its transparency, may be off
-Frames = Iterator[tuple[Fraction, np.ndarray]]  # each with its time in seconds
+Frames = Iterator[tuple[Fraction, np.ndarray]]  # RGBA, each with its time in seconds
 
 
-def read_frames(path: Path, alpha: bool = False) -> Frames:
-    """RGB, or with `alpha` RGBA."""
+def read_frames(path: Path) -> Frames:
     if is_video(path):
-        return read_video(path, alpha)
-    image = read_image(path)
-    if alpha:
-        opacity = read_alpha(path)
-        image = np.dstack([image, whole_mask(image) if opacity is None else opacity])
-    return iter([(Fraction(0), image)])
+        return video.read_video(path, alpha=True)
+    image = images.read_image(path)
+    alpha = images.read_alpha(path)
+    return iter([(Fraction(0), np.dstack([image, whole_mask(image) if alpha is None else alpha]))])
 
 
-def write_frames(path: Path, frames: Frames, like: Path, alpha: bool) -> None:
-    """`like` gives a video its timing and sound, and a picture its colour profile and perhaps its alpha."""
+def write_frames(path: Path, frames: Frames, like: Path) -> None:
+    """`like` gives a video its timing and sound, and a picture its colour profile."""
     if is_video(like):
-        counted = progress(frames, total=video_length(like), unit="frame")
-        write_video(path, iter(counted), video_rate(like), like)
+        counted = progress(frames, total=video.video_length(like), unit="frame")
+        video.write_video(path, ((now, over_black(frame)) for now, frame in counted), video.video_rate(like), like)
     else:
-        write_image(path, next(frames)[1], like, alpha)
+        _, frame = next(frames)
+        images.write_image(path, frame[..., :3] if images.read_alpha(like) is None else frame, like)
 
 
-def read_masks(path: Path, image_path: Path) -> Iterator[np.ndarray]:
+def over_black(frame: np.ndarray) -> np.ndarray:
+    """RGB. Merely to drop the alpha would show what was erased."""
+    premultiplied = Image.fromarray(frame).convert("RGBa")
+    return np.array(Image.merge("RGB", premultiplied.split()[:3]))
+
+
+def read_masks(path: Path, film: Path) -> Iterator[np.ndarray]:
     """The mask of each frame: one image for all, or the frames of a mask video."""
     if not is_video(path):
-        yield from itertools.repeat(read_mask(path))
-    for _, frame in read_frames(path, alpha=True):
-        mask = frame[..., 3] if frame[..., 3].min() < 255 else frame[..., :3].max(2)
-        yield as_mask(path, np.where(mask > CODEC_NOISE, mask, 0))
-    raise BadFile(f"{path}: has fewer frames than {image_path}")
+        yield from itertools.repeat(images.read_mask(path))
+    count = video.video_length(path)
+    needed = video.video_length(film) if is_video(film) else 1
+    if count != needed:
+        raise BadFile(f"{path}: has {count} frames and {film} has {needed}; a mask needs its frame rate and length")
+    for _, frame in read_frames(path):
+        red, green, blue, alpha = np.moveaxis(frame, 2, 0)
+        mask = alpha if alpha.min() < 255 else green
+        if alpha.min() == 255 and np.ptp([red, green, blue], axis=0).max() > 4 * CODEC_NOISE:
+            mask = images.colour_mask(path, frame[..., :3])
+        yield images.as_mask(path, np.where(mask > CODEC_NOISE, mask, 0))
 
 
 def read_masked(path: Path, mask_path: Path | None) -> Iterator[tuple[Fraction, np.ndarray, np.ndarray]]:
-    """(time, image, mask). Without a mask, all is foreground."""
+    """(time, frame, mask). Without a mask, all is foreground."""
     masks = read_masks(mask_path, path) if mask_path else None
-    for now, image in read_frames(path):
-        mask = next(masks) if masks else whole_mask(image)
-        check_sizes(image, path, mask, mask_path)
-        yield now, image, mask
+    for now, frame in read_frames(path):
+        mask = next(masks) if masks else whole_mask(frame)
+        images.check_sizes(frame, path, mask, mask_path)
+        yield now, frame, mask
+
+
+def visible_part(frame: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The RGB picture and the mask that decide the correction. Erased pixels repeat the visible background."""
+    erased = frame[..., 3] <= CODEC_NOISE
+    if not erased.any():
+        return frame[..., :3], mask
+    outside = mask == mask.min()
+    if (erased | ~outside).all():  # no background is visible
+        mask = whole_mask(frame)
+        outside = mask > 0
+    image = frame[..., :3].copy()
+    image[erased] = np.resize(image[outside & ~erased], (erased.sum(), 3))
+    return image, np.where(erased, mask.min(), mask)
 
 
 def check_is_pasted(path: Path, mask_path: Path) -> None:
     """A cut-out is a mask only for a picture that shows it. On the bare background it would recolour that."""
-    if not is_video(mask_path) and read_alpha(mask_path) is None:
+    if not is_video(mask_path) and images.read_alpha(mask_path) is None:
         return
-    _, cutout = next(read_frames(mask_path, alpha=True))
+    _, cutout = next(read_frames(mask_path))
     solid = cutout[..., 3] > 255 - CODEC_NOISE
     own = cutout[..., 1][solid]
     is_photo = np.sort(np.bincount(own))[-8:].sum() < 0.8 * len(own)  # a painted mask has a few flat colours
     if is_photo and not solid.all():
-        _, image, _ = next(read_masked(path, mask_path))
-        shown = image[..., 1][solid]
+        _, frame, _ = next(read_masked(path, mask_path))
+        shown = frame[..., 1][solid]
         if np.cov(own, shown)[0, 1] <= 0.3 * own.std() * shown.std():
             raise BadFile(
                 f"{mask_path}: is a cut-out that {path} does not show; to paste it, give it as --input with "
@@ -103,85 +111,104 @@ def check_is_pasted(path: Path, mask_path: Path) -> None:
 # ---- Pasting a cut-out
 
 
+def unpremultiplied(cutout: np.ndarray) -> np.ndarray:
+    """Some tools, such as rembg, store colours times alpha. No file says so, but the soft edge shows it."""
+    alpha = cutout[..., 3]
+    is_solid = alpha > 255 - CODEC_NOISE
+    is_soft = (alpha > CODEC_NOISE) & ~is_solid
+    if not is_soft.any() or not is_solid.any():
+        return cutout
+    cover = alpha[is_soft].astype(float)
+    edge = cutout[is_soft, :3].max(1)
+    inside = cutout[is_solid, :3].max(1).mean()
+    is_bounded = np.mean(edge <= cover + CODEC_NOISE) > 0.95  # a product cannot exceed its alpha
+    divided = 255 * edge.mean() / cover.mean()
+    if is_bounded and abs(divided - inside) < abs(edge.mean() - inside):  # a dark object is bounded too
+        premultiplied = Image.frombytes("RGBa", alpha.shape[::-1], cutout.tobytes())
+        return np.array(premultiplied.convert("RGBA"))
+    return cutout
+
+
+def converted(frame: np.ndarray, path: Path, like: Path) -> np.ndarray:
+    """From the colour profile of `path` to that of `like`. A video, or a picture without one, is taken for sRGB."""
+    profiles = [None if is_video(file) else images.read_planes(file).profile for file in (path, like)]
+    if profiles[0] == profiles[1]:
+        return frame
+    source, target = (io.BytesIO(profile) if profile else ImageCms.createProfile("sRGB") for profile in profiles)
+    return np.array(ImageCms.profileToProfile(Image.fromarray(frame), source, target))
+
+
 def read_cutouts(path: Path, mask_path: Path | None) -> Frames:
-    """RGBA, with the mask for its alpha if there is one."""
-    if mask_path:
-        yield from ((now, np.dstack([image, mask])) for now, image, mask in read_masked(path, mask_path))
-        return
-    for i, (now, cutout) in enumerate(read_frames(path, alpha=True)):
-        if i == 0 and cutout[..., 3].min() == 255:
+    """With straight alpha, cut further by the mask if there is one."""
+    for i, (now, frame, mask) in enumerate(read_masked(path, mask_path)):
+        cutout = unpremultiplied(frame)
+        alpha = np.minimum(cutout[..., 3], mask)
+        if i == 0 and not mask_path and alpha.min() == 255:
             raise BadFile(f"{path}: has no transparency, so pasting it needs a --mask")
         if is_video(path):
-            cutout[..., 3] *= cutout[..., 3] > CODEC_NOISE
-        yield now, cutout
+            alpha *= alpha > CODEC_NOISE
+        yield now, np.dstack([cutout[..., :3], alpha])
 
 
-def looped(path: Path) -> Iterator[tuple[Fraction | float, np.ndarray]]:
-    """A background's frames, over and over, each with the time at which it ends."""
+def read_layers(path: Path, mask_path: Path | None, background: Path) -> Iterator[tuple]:
+    """(time, cut-out, background). A moving cut-out sets the length; a still one lasts as long as its background."""
+    cutouts = read_cutouts(path, mask_path)
     if not is_video(path):
-        yield math.inf, read_image(path)
-    warn_frames_only(path)
-    frame_time = 1 / video_rate(path)
+        cutout = converted(next(cutouts)[1], path, background)
+        yield from ((now, cutout, frame) for now, frame in read_frames(background))
+    elif not is_video(background):
+        frame = converted(next(read_frames(background))[1], background, path)
+        yield from ((now, cutout, frame) for now, cutout in cutouts)
+    else:
+        video.warn_frames_only(background)
+        backgrounds = looped(background)
+        end = Fraction(-1)
+        for now, cutout in cutouts:
+            while end <= now:
+                end, frame = next(backgrounds)
+            yield now, cutout, frame
+
+
+def looped(path: Path) -> Frames:
+    """A video's frames, over and over, each with the time at which it ends."""
+    frame_time = 1 / video.video_rate(path)
     end = Fraction(0)
     while True:
         start = end
-        for now, image in read_video(path):
+        for now, frame in read_frames(path):
             end = start + now + frame_time
-            yield end, image
+            yield end, frame
 
 
-def over_background(cutouts: Frames, path: Path, is_moving: bool) -> Iterator[tuple[Fraction, np.ndarray, np.ndarray]]:
-    """(time, cut-out, background). A moving cut-out sets the length; a still one lasts as long as its background."""
-    if not is_moving:
-        _, cutout = next(cutouts)
-        yield from ((now, cutout, image) for now, image in read_frames(path))
-        return
-    backgrounds = looped(path)
-    end, image = next(backgrounds)
-    for now, cutout in cutouts:
-        while end <= now:
-            end, image = next(backgrounds)
-        yield now, cutout, image
-
-
-def placed(cutout: np.ndarray, size: tuple, place: tuple, given_scale: float, path: Path) -> np.ndarray:
+def placed(cutout: np.ndarray, size: tuple, place: tuple, scale: float, path: Path) -> np.ndarray:
     """The cut-out at its place and scale, on a transparent layer of `size` (height, width)."""
     own_size = np.array(cutout.shape[:2])
-    scale = given_scale or min(1, *(size / own_size))
-    if scale < 1 and not given_scale:
-        warn_of_kind(path, "is larger than its background, so it is shrunk to fit; --scale sets its size")
-    new_size = (own_size * scale).round().clip(min=1)
-    corner = (np.multiply(size, place[::-1]) - new_size / 2).round()  # (y, x), perhaps outside the frame
-    visible = np.array([corner, corner + new_size]).clip(0, size)
-    (top, left), (bottom, right) = visible.astype(int).tolist()
-    if top == bottom or left == right:
+    scale = scale or min(1, *(size / own_size))
+    height, width = (max(round(side * scale), 1) for side in own_size)
+    left = round(place[0] * size[1] - width / 2)
+    top = round(place[1] * size[0] - height / 2)
+    if height * width > images.MAX_PIXELS:
+        raise BadFile(f"{path}: would be {width}x{height}, which is too large; --scale is a factor, such as 0.5")
+    if not (-width < left < size[1] and -height < top < size[0]):
         raise BadFile(f"{path}: lies outside its background; --place is two shares of the frame, such as 0.5,0.7")
-    box = (visible - corner) * own_size / new_size  # the same part, in the cut-out's own pixels
-    layer = np.zeros((*size, 4), np.uint8)
-    if scale == 1:  # resampling would round the colours of a soft edge
-        (y0, x0), (y1, x1) = box.astype(int)
-        layer[top:bottom, left:right] = cutout[y0:y1, x0:x1]
-    else:
-        layer[top:bottom, left:right] = resize(cutout, bottom - top, right - left, tuple(box[:, ::-1].ravel()))
-    return layer
+    layer = Image.new("RGBA", size[::-1])
+    layer.paste(Image.fromarray(images.resize(cutout, height, width)), (left, top))
+    return np.array(layer)
 
 
-def blend(colours: np.ndarray, alpha: np.ndarray, background: np.ndarray) -> np.ndarray:
-    return np.array(Image.composite(*map(Image.fromarray, (colours, background, alpha))))
+def over(layer: np.ndarray, background: np.ndarray) -> np.ndarray:
+    return np.array(Image.alpha_composite(Image.fromarray(background), Image.fromarray(layer)))
 
 
 def read_composites(inputs: dict[str, Path], place: tuple, scale: float) -> Iterator[tuple]:
-    """(time, composite, mask, parts). The parts of a paste are its colours and its background; otherwise None."""
+    """(time, composite, mask, parts). The parts of a paste are its layer and its background; otherwise None."""
     path = inputs["image"]
     if "background" not in inputs:
         yield from ((*frame, None) for frame in read_masked(path, inputs.get("mask")))
         return
-    cutouts = read_cutouts(path, inputs.get("mask"))
-    for now, cutout, background in over_background(cutouts, inputs["background"], is_video(path)):
+    for now, cutout, background in read_layers(path, inputs.get("mask"), inputs["background"]):
         layer = placed(cutout, background.shape[:2], place, scale, path)
-        colours = layer[..., :3]
-        alpha = layer[..., 3]
-        yield now, blend(colours, alpha, background), alpha, (colours, background)
+        yield now, over(layer, background), layer[..., 3], (layer, background)
 
 
 # ---- Harmonizing
@@ -211,30 +238,30 @@ def harmonize_file(estimate: Callable, filters: Filters, cfg: Any, device: torch
         arguments = edited
         then = -math.inf  # seconds: when the model last saw the object
         for now, composite, mask, parts in read_composites(job.inputs, cfg.place, cfg.scale):
+            image, visible_mask = visible_part(composite, mask)
             if arguments is None:
-                arguments = estimate(composite, mask)
+                arguments = estimate(image, visible_mask)
             elif edited is None and mask.any():
                 memory = math.exp((then - now) / cfg.smoothing) if cfg.smoothing else 0
-                arguments = estimate(composite, mask).lerp(arguments, memory)
+                arguments = estimate(image, visible_mask).lerp(arguments, memory)
             if mask.any():
                 then = now
             lines.append(to_json(dict(zip(filters, arguments[0].tolist()))) + "\n")
 
-            apply = colour_map(composite, arguments, filters)
+            apply = colour_map(image, arguments, filters)
             if "cube" in job.outputs:
                 write_cube(job.outputs["cube"], apply, device)
             if parts:  # recolour before blending, or the background that shows through a soft edge would change too
-                colours, background = parts
-                colours = recolour(colours, hard_mask(mask > 0), apply, device)
-                yield now, blend(colours, mask, background)
+                layer, background = parts
+                yield now, over(recolour(layer, images.hard_mask(mask > 0), apply, device), background)
             else:
                 yield now, recolour(composite, mask, apply, device)
 
     like = job.inputs["background"] if is_paste and not is_video(path) else path
-    write_frames(job.outputs["result"], harmonized(), like, alpha=not is_paste)
+    write_frames(job.outputs["result"], harmonized(), like)
     if is_paste:
         composites = read_composites(job.inputs, cfg.place, cfg.scale)
-        write_frames(job.outputs["composite"], (frame[:2] for frame in composites), like, alpha=False)
+        write_frames(job.outputs["composite"], (frame[:2] for frame in composites), like)
     if "arguments" in job.outputs:
         write_text(job.outputs["arguments"], "".join(lines))
 
@@ -244,20 +271,23 @@ def harmonizer_jobs(
 ) -> list[Job]:
     """One job for each image or video. `mask` is None where none is needed, and the other inputs may be empty."""
     media = IMAGE_SUFFIXES | VIDEO_SUFFIXES
-    images = without_stray_videos(list_inputs(source, "input", media), mask or "", "mask")
-    found = {"image": images}  # by role, then by stem
+    sources = without_stray_videos(list_inputs(source, "input", media), mask or "", "mask")
+    found = {"image": sources}  # by role, then by stem
     if mask is not None:
-        found["mask"] = match_inputs(images, mask, "mask", media)
+        found["mask"] = match_inputs(sources, mask, "mask", media)
     if arguments:
-        found["arguments"] = match_inputs(images, arguments, "arguments", {".json"})
+        found["arguments"] = match_inputs(sources, arguments, "arguments", {".json"})
     if background:
-        found["background"] = match_inputs(images, background, "background", media)
+        found["background"] = match_inputs(sources, background, "background", media)
 
     jobs = []
-    for stem, path in images.items():
+    for stem, path in sources.items():
         inputs = {role: paths[stem] for role, paths in found.items()}
         if videos := [file for file in (path, inputs.get("background", path)) if is_video(file)]:
-            outputs = {"result": output / f"{stem}{video_suffix(videos[0])}", "arguments": output / f"{stem}.jsonl"}
+            outputs = {
+                "result": output / f"{stem}{video.video_suffix(videos[0])}",
+                "arguments": output / f"{stem}.jsonl",
+            }
         else:
             outputs = {"result": output / f"{stem}.png", "arguments": output / f"{stem}.json"}
             if cube:

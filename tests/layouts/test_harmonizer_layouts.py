@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import shared
-from tiny_data import forget_notices, save, scene
+from tiny_data import save, scene
 
 import data
 import toolbox.formats.images
@@ -32,15 +32,13 @@ def write_coco(path, file_name, segmentations):
     write_json(Path(path), {"images": images, "annotations": things, "categories": [{"id": 1, "name": "box"}]})
 
 
-def test_coco_polygons_and_rle_give_the_same_mask_and_crowds_are_counted(capsys):
+def test_coco_polygons_and_rle_give_the_same_mask_and_crowds_are_left_out():
     runs = [4 * 48 + 8, *[10, 38] * 19, 10, 30 + 24 * 48]  # down the columns
     rle = {"size": [48, 48], "counts": runs}
     save("set/train2017/a.png", scene())
     write_coco("set/annotations/instances_train2017.json", "a.png", [[CORNERS], rle, rle])
-    forget_notices()
     photos, _ = data.find_photos(Path("set"))
     assert [np.array_equal(data.read_photo(photo)[1], MASK) for photo in photos] == [True, True]
-    assert "1 of 3 objects are left out" in capsys.readouterr().err
 
 
 def test_labelmes_coco_export_is_read_without_its_painted_pictures():

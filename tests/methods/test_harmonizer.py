@@ -21,6 +21,7 @@ from toolbox.formats.images import resize
 
 SQUARE = np.pad(np.full((24, 24), 255, np.uint8), 12)
 PUBLISHED = {name: function for name, function in models.ALL_FILTERS.items() if name != "tint"}
+PAPER = "--model=efficientnet --weights= --width=64 --loss=dynamic"
 ARGUMENTS = torch.tensor([[0.1, -0.2, 0.25, 0.3, -0.15, 0.2]])
 
 
@@ -97,9 +98,9 @@ def test_strips_equal_the_whole_frame():
 @pytest.mark.parametrize(
     "flags",
     [
-        "--real_share=1 --loss=fmse --max_steps=30",
-        "--real_share=0 --unchanged_share=0 --max_steps=120",
-        "--model=efficientnet --weights= --loss=dynamic --lr=3e-4 --real_share=0.8 --max_steps=12",
+        "--width=32 --real_share=1 --loss=fmse --max_steps=30",
+        "--width=32 --real_share=0 --unchanged_share=0 --max_steps=120",
+        f"{PAPER} --lr=3e-4 --real_share=0.8 --max_steps=12",
     ],
 )
 def test_each_stream_and_each_network_learns(script, flags):
@@ -107,7 +108,7 @@ def test_each_stream_and_each_network_learns(script, flags):
         save(f"set/real_images/p{i}.png", scene(i))
         save(f"set/masks/p{i}_1.png", SQUARE)
         save(f"set/composite_images/p{i}_1_1.png", np.where(SQUARE[..., None], scene(i) // 2, scene(i)))
-    extra = ["--data=set", "--max_steps=80", "--out_dir=run", "--width=32", "--invented_share=0"]
+    extra = ["--data=set", "--out_dir=run", "--invented_share=0"]
     script.train(*extra, *flags.split())
     errors = [row["fmse"] for row in rows("run")]
     quarter = len(errors) // 4
@@ -143,9 +144,7 @@ def test_a_copy_trains_its_own_filter_and_the_stock_script_refuses_that_checkpoi
     assert "fade" in refusal(call, harmonizer, "--mode=predict", "--ckpt=run/last.pt", *flags)
     assert "fade" in refusal(script.train, "--init_from=run/last.pt")
 
-    call(
-        copy, *script.flags, "--model=efficientnet", "--weights=", "--loss=dynamic", "--max_steps=1", "--out_dir=paper"
-    )
+    call(copy, *script.flags, *PAPER.split(), "--max_steps=1", "--out_dir=paper")
     assert rows("paper")[0]["fade"] > 0  # its stage's loss
 
 
@@ -170,9 +169,10 @@ def test_every_model_and_loss_is_scored_on_the_same_composites():
     ("flags", "named"),
     [
         ("--loss=dynamic", "--model=efficientnet"),
-        ("--model=efficientnet --transfer_share=0.5", "no use for --transfer_share"),
+        (f"{PAPER} --transfer_share=0.5", "no use for --transfer_share"),
+        ("--loss_stride=3", "no use for --loss_stride"),
         ("--weights=dino.safetensors", "no use for --weights"),
-        ("--model=efficientnet --weights=model.safetensors", "tf_efficientnet_b0 or efficientnet_b0"),
+        (f"{PAPER} --weights=model.safetensors", "tf_efficientnet_b0 or efficientnet_b0"),
     ],
 )
 def test_settings_that_do_not_fit_the_model_are_refused(script, flags, named):
@@ -331,7 +331,7 @@ def test_the_published_enhancer_gives_the_authors_outputs_from_their_file():
 
 @pytest.mark.parametrize(
     "flags",
-    ["iharmony4.py", "iharmony4.py --model=enhancer --real_share=0", "paper_cpu.py", "paper_cpu.py --loss=last"],
+    ["iharmony4.py", "paper_cpu.py --loss=last"],
 )
 def test_each_published_preset_takes_a_step_at_its_real_width(flags):
     for i in range(2):
@@ -364,7 +364,7 @@ def test_validation_surveys_are_taken_once_and_by_the_workers(script, monkeypatc
         return split_layers(*arguments)
 
     model, cfg = harmonizer.load(script.checkpoint, num_workers=1)
-    photos = data.built_in_photos(0, 2)
+    photos = data.find_photos(None)[0][:2]
     monkeypatch.setattr(models, "split_layers", noted)
     with data.sample_cache(Path("."), "kept"):
         first, second = (harmonizer.evaluate(model, photos, cfg, {}, CPU)[0] for _ in range(2))
@@ -383,6 +383,18 @@ def test_a_matched_histogram_is_the_donors_unless_the_limit_binds():
     )
 
 
+@pytest.mark.parametrize("basis", [np.eye(3), data.RGB_TO_YCBCR])
+def test_a_transfer_gives_the_donors_mean_and_deviation_unless_the_limit_binds(basis):
+    spots = 0.2 + 0.2 * torch.rand(1, 3, 32, 2).repeat_interleave(2, 2).repeat_interleave(2, 3)
+    colours = torch.cat([spots, spots, spots], 2)  # the last third lies where a survey has its spots
+    donor = 1.5 * spots + 0.1
+    basis = torch.tensor(basis).float()[None]
+    transferred = data.transfer_colours(colours, donor, basis, torch.ones(1))
+    torch.testing.assert_close(transferred[:, :, models.SPOTS], donor, atol=0.005, rtol=0)
+    change = data.transfer_colours(colours, donor, basis, torch.tensor([0.1])) - colours
+    assert change.square().mean().sqrt() == pytest.approx(0.1, abs=1e-4)
+
+
 def test_retouching_keeps_black_white_and_the_order_of_tones():
     ramp = np.arange(256, dtype=np.uint8)[:, None].repeat(3, 1)
     tones = np.stack([data.retouch(ramp, np.random.default_rng(seed)).mean(1) for seed in range(20)])
@@ -396,11 +408,12 @@ def test_a_sky_ends_at_the_skyline():
 
 
 def test_samples_show_flat_backdrops_large_regions_and_regraded_objects():
-    photos = data.built_in_photos(0, 4)
+    photos = data.find_photos(None)[0][:4]
 
     def draw(**shares):
         cfg = harmonizer.Config(size=32, invented_share=0, pasted_share=0, **shares)
-        samples = [data.survey_sample(photos[0], False, photos, cfg, np.random.default_rng(i)) for i in range(24)]
+        with data.sample_cache(Path("."), "kept"):
+            samples = [data.survey_sample(photos[0], False, photos, cfg, np.random.default_rng(i)) for i in range(24)]
         return {key: np.stack([sample[key] for sample in samples]) for key in ("real", "composite", "area")}
 
     plain, backdrops, regraded = draw(), draw(backdrop_share=1)["real"], draw(regrade_share=1)

@@ -47,7 +47,7 @@ def test_an_empty_mask_returns_the_photo_and_another_size_is_named(script):
 
 
 def test_the_enhancer_needs_no_mask(script):
-    script.train("config/harmonizer_enhancer.py", "--weights=", "--max_steps=1", "--out_dir=run")
+    script.train("config/harmonizer_enhancer.py", "--weights=", "--width=64", "--max_steps=1", "--out_dir=run")
     call(harmonizer, "--mode=predict", "--out_dir=run", f"--input={save('a.png', scene())}", "--output=result")
     arguments = json.loads(Path("result/a.json").read_text())
     assert list(arguments) == ["brightness", "contrast", "saturation", "highlight", "shadow"] and all(
@@ -142,7 +142,7 @@ def test_a_paste_gets_the_arguments_of_its_composite(script):
     assert np.array_equal(read_image(Path("result/a.png")), result)
 
 
-@pytest.mark.parametrize(("flags", "side"), [([], 12), (["--scale=0.25"], 6), (["--scale=1000"], 24)])
+@pytest.mark.parametrize(("flags", "side"), [([], 12), (["--scale=0.25"], 6), (["--scale=10"], 24)])
 def test_a_cut_out_is_scaled_without_a_fringe_of_its_hidden_colour(script, flags, side):
     cutout = np.where(SQUARE[..., None], [255, 0, 0, 255], [0, 255, 0, 0]).astype(np.uint8)
     paste(script, save("a.png", cutout), f"--background={save('b.png', np.zeros((24, 24, 3), np.uint8))}", *flags)
@@ -150,10 +150,62 @@ def test_a_cut_out_is_scaled_without_a_fringe_of_its_hidden_colour(script, flags
     assert red == pytest.approx(side**2, rel=0.01) and green == 0
 
 
+def test_erased_pixels_decide_nothing_and_stay_erased(script):
+    room = np.full((48, 72, 4), (150, 120, 90, 255), np.uint8)
+    mask = np.pad(SQUARE, ((0, 0), (24, 0)))
+    room[mask > 0, :3] = scene()[SQUARE > 0]
+    save("in/whole.png", room)
+    room[:, :30] = (0, 255, 0, 0)
+    save("in/erased.png", room)
+    script.predict("in", f"--mask={save('mask.png', mask)}")
+    assert Path("result/erased.json").read_text() == Path("result/whole.json").read_text()
+    assert np.array_equal(np.array(Image.open("result/erased.png"))[..., 3], room[..., 3])
+
+    script.predict("in/erased.png", f"--mask={save('alpha.png', room[..., 3])}")  # all that is visible
+    assert not any(json.loads(Path("result/erased.json").read_text()).values())
+
+
+def test_a_paste_shows_nothing_that_was_erased_from_either_picture(script):
+    cutout = np.dstack([scene(), SQUARE])
+    room = np.dstack([scene(1), np.full((48, 48), 255, np.uint8)])
+    room[:20, :, 3] = 0
+    flags = [f"--background={save('room.png', room)}", f"--mask={save('all.png', np.full((48, 48), 255, np.uint8))}"]
+    paste(script, save("a.png", cutout), *flags, "--strength=0")
+    for name in ("result/a.png", "result/composite/a.png"):
+        result = np.array(Image.open(name))
+        expected = np.where(SQUARE[..., None], cutout, room)
+        assert np.array_equal(result, expected * (expected[..., 3:] > 0))
+
+
+@pytest.mark.parametrize("is_premultiplied", [False, True])
+@pytest.mark.parametrize("colour", [(230, 200, 60), (40, 30, 20)])
+@pytest.mark.parametrize("feather", [0.5, 4])
+def test_a_cut_out_has_no_ring_however_it_stores_its_edge(script, feather, colour, is_premultiplied):
+    alpha = np.array(Image.fromarray(SQUARE).filter(ImageFilter.GaussianBlur(feather)))
+    cover = alpha[..., None] / 255
+    stored = (colour * (cover if is_premultiplied else cover > 0)).round().astype(np.uint8)
+    room = save("room.png", np.full((48, 48, 3), 240, np.uint8))
+    paste(script, save("a.png", np.dstack([stored, alpha])), f"--background={room}", "--strength=0")
+    assert np.abs(read_image(Path("result/a.png")) - (cover * colour + (1 - cover) * 240)).max() <= 2
+
+
+@pytest.mark.parametrize("tagged", ["a.png", "room.png"])
+def test_a_paste_converts_the_cut_out_to_the_backgrounds_profile(script, tagged):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"????").replace(b"bXYZ", b"rXYZ").replace(b"????", b"bXYZ")  # red shows as blue
+    cutout = np.where(SQUARE[..., None], [200, 70, 50, 255], 0).astype(np.uint8)
+    for name, picture in (("a.png", cutout), ("room.png", scene())):
+        Image.fromarray(picture).save(name, icc_profile=swapped if name == tagged else None)
+    paste(script, "a.png", "--background=room.png", "--strength=0")
+    assert np.abs(read_image(Path("result/a.png")) - np.where(SQUARE[..., None], [50, 70, 200], scene())).max() <= 1
+    assert Image.open("result/a.png").info.get("icc_profile") == (swapped if tagged == "room.png" else None)
+
+
 def test_a_paste_that_makes_no_sense_is_refused(script):
     cutout, room = save("a.png", np.dstack([scene(), SQUARE])), save("room.png", scene(1))
     assert "needs a --mask" in refusal(paste, script, room, "--background=room.png")
     assert "lies outside" in refusal(paste, script, cutout, "--background=room.png", "--place=20,30")
+    assert "too large" in refusal(paste, script, cutout, "--background=room.png", "--scale=1000")
     assert "need a --background" in refusal(script.predict, room, "--scale=2")
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
-from helpers import call
+from helpers import call, refusal
 from tiny_data import probe, save, scene, write_video
 
 SQUARE = np.pad(np.full((24, 24), 255, np.uint8), 12)
@@ -55,6 +55,29 @@ def test_the_alpha_of_a_cut_out_video_is_its_mask(script):
     Path("half.json").write_text('{"brightness": -0.5}')
     script.predict("a.mp4", "--mask=cutout.mov", "--arguments=half.json")
     assert levels("result/a.mp4") == pytest.approx(np.array([[100, 200], [200, 200], [100, 200]]), abs=4)
+
+
+def test_a_mask_video_needs_one_frame_for_each_frame(script):
+    write_video("a.mp4", [flat(200)] * 4, 25)
+    for count, rate in ((8, 50), (2, Fraction(25, 2))):
+        write_video("mask.mp4", [np.dstack([SQUARE] * 3)] * count, rate)
+        assert f"has {count} frames and a.mp4 has 4" in refusal(script.predict, "a.mp4", "--mask=mask.mp4")
+
+
+def test_a_mask_video_in_colour_is_hard_or_refused(script):
+    write_video("a.mp4", [flat(200)] * 2, 25)
+    Path("half.json").write_text('{"brightness": -0.5}')
+    write_video("red.mp4", [np.uint8(np.where(SQUARE[..., None], [128, 0, 0], 0))] * 2, 25)
+    script.predict("a.mp4", "--mask=red.mp4", "--arguments=half.json")
+    assert levels("result/a.mp4") == pytest.approx(np.array([[100, 200]] * 2), abs=4)
+    write_video("viridis.mp4", [np.uint8(np.where(SQUARE[..., None], [253, 231, 36], [68, 1, 84]))] * 2, 25)
+    assert "viridis.mp4" in refusal(script.predict, "a.mp4", "--mask=viridis.mp4")
+
+
+def test_what_was_erased_is_black_in_a_video(script):
+    write_cutout_video("a.mov", [np.dstack([flat(200), SQUARE])] * 2)
+    script.predict("a.mov", f"--mask={save('mask.png', SQUARE)}", "--strength=0")
+    assert levels("result/a.mov") == pytest.approx(np.array([[200, 0]] * 2), abs=4)
 
 
 @pytest.mark.parametrize(
