@@ -145,8 +145,7 @@ def read_cutouts(path: Path, mask_path: Path | None) -> Frames:
         alpha = np.minimum(cutout[..., 3], mask)
         if i == 0 and not mask_path and alpha.min() == 255:
             raise BadFile(f"{path}: has no transparency, so pasting it needs a --mask")
-        if is_video(path):
-            alpha *= alpha > CODEC_NOISE
+        alpha *= alpha > (CODEC_NOISE if is_video(path) else images.ERASED)
         yield now, np.dstack([cutout[..., :3], alpha])
 
 

@@ -11,7 +11,7 @@ import data
 import models
 import train_harmonizer as harmonizer
 from configurator import UserError
-from toolbox.formats.images import read_image
+from toolbox.formats.images import ERASED, read_image
 
 SQUARE = np.pad(np.full((24, 24), 255, np.uint8), 12)
 
@@ -122,6 +122,7 @@ def paste(script, cutout, *flags):
 
 def test_a_paste_blends_the_recoloured_cut_out_and_leaves_what_shows_through(script):
     alpha = np.array(Image.fromarray(SQUARE).filter(ImageFilter.GaussianBlur(4)))
+    alpha[alpha <= ERASED] = 0
     background = scene(1, 96)
     flags = [f"--background={save('room.png', background)}", "--place=0.125,0.5", "--arguments=half.json"]
     paste(script, save("a.png", np.dstack([scene(), alpha])), *flags)
