@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import csv
 import ctypes
 import functools
 import hashlib
@@ -42,6 +43,7 @@ from typing import Any, NamedTuple, TextIO
 import numpy as np
 import torch
 import torch.distributed as dist
+from filelock import FileLock
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
@@ -62,13 +64,6 @@ from models import (
     to_image,
 )
 from toolbox.cache import FOLDER_VARIABLE, recent, stored
-from toolbox.formats.coco import (
-    describe_segments,
-    number_instances,
-    paint_segments,
-    write_panoptic,
-    write_panoptic_summaries,
-)
 from toolbox.formats.files import (
     VIDEO_SUFFIXES,
     BadFile,
@@ -127,7 +122,7 @@ from toolbox.formats.labels import (
     thing_flags,
     without_labels,
 )
-from toolbox.formats.microscopy import is_colourless, looks_blank, read_specimen
+from toolbox.formats.microscopy import read_specimen
 from toolbox.formats.outlines import VOID_NAME, Outlined, draw_outlines, read_export, refusing, single_objects
 from toolbox.formats.tables import UNITS_PER_METRE, class_name, read_class_list, read_fibre_record, read_table
 from toolbox.formats.video import frame_stamps, is_video, video_piece
@@ -1965,13 +1960,6 @@ CENSUS_LIMIT = 256  # shots that are read before training
 SMALL_OBJECT = 1 / 8  # of the image's shorter side: objects under this, on one background, are seen in tiles
 
 
-class Census(NamedTuple):
-    shares: np.ndarray  # [classes + 1] of the pixels; the last is void
-    objects: np.ndarray  # [classes]
-    diameter: float  # pixels across the median object, as a disc; 0 if there is none
-    size: tuple[float, float]  # the median height and width of an image
-
-
 def as_categories(rows: Sequence[Sequence]) -> tuple[Category, ...]:
     """From the plain lists that a checkpoint holds."""
     return tuple(Category(*row) for row in rows)
@@ -1983,175 +1971,163 @@ def object_areas(label: Panoptic, categories: Sequence[Category]) -> np.ndarray:
     return is_object * np.bincount(label.ids.ravel(), minlength=len(is_object))
 
 
-def take_census(shots: list[Scene], categories: tuple) -> Census:
-    """Count what the shots hold, print it, and refuse labels from which nothing can be learned."""
-    pixels = np.zeros(len(categories) + 1)
+def take_census(shots: list[Scene], categories: Sequence[Category]) -> dict:
+    """The facts about its data that a model keeps."""
+    pixels = np.zeros(len(categories) + 1)  # the last is void
     objects = np.zeros(len(categories), int)
     areas: list[int] = []
-    sizes = []
+    sizes: list[tuple] = []
+    grey = True
+    any_blank = False
     problems = []
     for shot in shots[:CENSUS_LIMIT]:
         try:
-            _, label = read_scene(shot, categories)
+            image, label = read_scene(shot, categories)
         except BadFile as error:
-            problems.append(str(error))
+            problems.append(error)
             continue
-        np.add.at(pixels, label.classes, np.bincount(label.ids.ravel(), minlength=len(label.classes)))  # void is -1
+        np.add.at(pixels, label.classes, np.bincount(label.ids.ravel(), minlength=len(label.classes)))
         own_areas = object_areas(label, categories)
         np.add.at(objects, label.classes[own_areas > 0], 1)
         areas.extend(own_areas[own_areas > 0])
+        if grey and len(sizes) < 16:
+            grey = models.is_colourless(image)
+            any_blank |= models.looks_blank(image)
         sizes.append(label.ids.shape)
     if not sizes:
         raise UserError(f"no labelled training image can be read: {problems[0]}")
     for problem in problems:
         warn_on_rank_0(f"left out: {problem}")
+    report_census(categories, pixels / pixels.sum(), objects, len(sizes))
+    return {
+        "categories": [list(category) for category in categories],
+        "shares": pixels / pixels.sum(),
+        "size": np.median(sizes, axis=0).tolist(),  # (height, width)
+        "diameter": 2 * math.sqrt(np.median(areas) / math.pi) if areas else 0.0,  # of the median object, as a disc
+        "grey": grey,  # it has seen no colour
+        "skips_blank": grey and not any_blank,  # no training image looked like noise, so one that does is empty
+        "thresholds": {},  # those that are chosen on the shots
+    }
 
-    diameter = 2 * math.sqrt(np.median(areas) / math.pi) if areas else 0.0
-    census = Census(pixels / pixels.sum(), objects, diameter, tuple(np.median(sizes, axis=0).tolist()))
-    counted = "the shots" if len(sizes) == len(shots) else f"{len(sizes)} of the {len(shots)} shots"
-    report_census(census, categories, counted)
-    return census
 
-
-def report_census(census: Census, categories: Sequence[Category], counted: str) -> None:
-    *shares, void = census.shares
+def report_census(categories: Sequence[Category], shares: np.ndarray, objects: np.ndarray, shots: int) -> None:
+    """Print what the shots hold, and refuse labels from which nothing can be learned."""
     width = max(len("class"), *(len(category.name) for category in categories))
-    lines = [f"{'class':{width}}   pixels  objects  (in {counted})"]
-    for category, share, objects in zip(categories, shares, census.objects):
+    say(f"{'class':{width}}   pixels  objects  (in {shots} labelled images)")
+    for category, share, count in zip(categories, shares, objects):
         if share:
-            lines.append(f"{category.name:{width}}  {share:7.2%}  {objects if category.isthing else 'stuff':>7}")
-    say("\n".join([*lines, f"{'void':{width}}  {void:7.2%}"]))
+            say(f"{category.name:{width}}  {share:7.2%}  {count if category.isthing else 'stuff':>7}")
+    void = shares[-1]
+    say(f"{'void':{width}}  {void:7.2%}")
 
     absent = [category.name for category, share in zip(categories, shares) if not share]
-    advice = (
-        "an instance mask needs 0 on the background; in a class map, 0 and 255 are void unless classes.txt lists them"
-    )
+    advice = "an instance mask needs 0 on the background; in a class map, 0 and 255 are void unless they are listed"
     if len(categories) - len(absent) < min(len(categories), 2):
         raise UserError(f"nothing to tell apart: no label holds {some(absent)}, and {void:.0%} is void; {advice}")
-    if len(categories) == 1 and not categories[0].isthing:
-        say(f"{categories[0].name} is the only class, so any answer scores 100")
-    if any(category.isthing and share for category, share in zip(categories, shares)) and not census.objects.any():
-        say("every thing is labelled as a crowd, so no single object is learned or scored")
     if absent:
-        say(f"{len(absent)} class(es) occur in no label of {counted}, and will not be learned: {', '.join(absent)}")
+        say(f"{len(absent)} class(es) occur in none of these labels, and will not be learned: {', '.join(absent)}")
     if void > 0.5:
         say(f"{void:.0%} of the shots' pixels are void, which is neither learned nor scored; {advice}")
 
 
-def choose_tile_scale(census: Census, categories: Sequence[Category], cfg: Any) -> tuple[float, bool]:
-    """The pixel scale at which the network sees the training images, and whether it will predict in tiles."""
-    to_cover_view = max(cfg.view[0] / census.size[0], cfg.view[1] / census.size[1])
-    backgrounds = sum(not category.isthing for category in categories)
+def choose_scale(facts: dict, cfg: Any) -> dict:
+    """Two more facts: the view's pixels for each of a training image's, and whether any image is seen so, in tiles."""
+    to_cover_view = max(cfg.view[0] / facts["size"][0], cfg.view[1] / facts["size"][1])
+    backgrounds = sum(not isthing for _, _, isthing in facts["categories"])
+    diameter = facts["diameter"]
     if cfg.pixel_scale:
         scale = cfg.pixel_scale
-    elif cfg.object_size and backgrounds <= 1 and 0 < census.diameter < SMALL_OBJECT * min(census.size):
-        scale = min(cfg.object_size / census.diameter, 4)
+    elif cfg.object_size and backgrounds <= 1 and 0 < diameter < SMALL_OBJECT * min(facts["size"]):
+        scale = min(cfg.object_size / diameter, 4)
         if cfg.stage == 1:
             scale = max(scale, to_cover_view)  # DINOv2 runs on a whole view, so let the image fill it
         scale = 2 ** (round(2 * math.log2(scale)) / 2)  # in half octaves, so that nearly 1 needs no resampling
     else:
         say(f"images are seen whole, at about {to_cover_view:.3g} times their size")
-        return to_cover_view, False
-    say(f"objects are about {census.diameter:.0f} pixels across: images are seen at {scale:.3g} times, in tiles")
-    return scale, True
+        return {"pixel_scale": to_cover_view, "tiled": False}
+    say(f"objects are about {diameter:.0f} pixels across: images are seen at {scale:.3g} times, in tiles")
+    return {"pixel_scale": scale, "tiled": True}
 
 
-def common_look(shots: list[Scene], categories: tuple) -> dict[str, bool]:
-    """Whether the first shots are all grey; and if so, whether none of them could be taken for noise."""
-    skips_blank = True
-    for image, _ in read_scenes(shots[:16], categories):
-        if not is_colourless(image):
-            return {"grey": False, "skips_blank": False}
-        skips_blank &= not looks_blank(image)
-    return {"grey": True, "skips_blank": skips_blank}
+# Training views: pixels [H, W, 3], classes [H, W] (-1 on void) and instances [H, W] (0 on stuff, -1 if unknown)
 
 
-# Training views
+class ViewRule(NamedTuple):
+    """How views are cut from scenes."""
 
-
-def shrink_scene(image: np.ndarray, label: Panoptic, scale: float) -> tuple[np.ndarray, ...]:
-    """An image, its ids, classes and crowd flags. A scale above 1 would add nothing."""
-    height = math.ceil(image.shape[0] * min(scale, 1))
-    width = math.ceil(image.shape[1] * min(scale, 1))
-    ids = resize(label.ids, height, width, nearest=True)
-    ids = ids.astype(np.uint8) if len(label.classes) <= 256 else ids  # a quarter of the bytes to turn and cut
-    return resize(image, height, width), ids, label.classes, label.crowd
-
-
-@stored
-def read_scaled(scene: Scene, categories: tuple, view: tuple, min_zoom: float) -> tuple[np.ndarray, ...]:
-    """A scene, no larger than `draw_view` can use."""
-    image, label = read_scene(scene, categories)
-    to_cover_view = max(view[0] / image.shape[0], view[1] / image.shape[1])
-    return shrink_scene(image, label, to_cover_view / max(min_zoom, 0.1))
+    categories: tuple[Category, ...]
+    size: tuple[int, ...]  # (height, width)
+    min_zoom: float
+    turns: bool
+    tile_scale: float  # 0: a view shows most of a scene
 
 
 @recent  # a small window should not cost the reading of a large field
 @stored
-def read_at_scale(scene: Scene, categories: tuple, scale: float) -> tuple[np.ndarray, ...]:
-    return shrink_scene(*read_scene(scene, categories), scale)
+def read_scaled(scene: Scene, rule: ViewRule) -> tuple[np.ndarray, Panoptic]:
+    """A scene, no larger than the closest view can use."""
+    image, label = read_scene(scene, rule.categories)
+    to_cover_view = max(rule.size[0] / image.shape[0], rule.size[1] / image.shape[1])
+    scale = min((rule.tile_scale or to_cover_view) / rule.min_zoom, 1)
+    height, width = (math.ceil(side * scale) for side in image.shape[:2])
+    ids = resize(label.ids, height, width, nearest=True)
+    ids = ids.astype(np.uint8) if len(label.classes) <= 256 else ids  # a quarter of the bytes to turn and cut
+    return resize(image, height, width), label._replace(ids=ids)
 
 
-def to_maps(ids: np.ndarray, classes: np.ndarray, crowd: np.ndarray, categories: tuple) -> tuple[np.ndarray, ...]:
-    """Each pixel's class (-1 on void) and instance (0 on stuff, -1 if unknown)."""
-    instances = np.where(thing_flags(categories)[classes], np.arange(len(classes)), 0)  # [segments + 1]
-    instances[crowd | (classes < 0)] = -1
-    return classes.astype(np.int16).take(ids), instances.astype(np.int32).take(ids)
-
-
-def turn_at_random(image: np.ndarray, ids: np.ndarray, rng: np.random.Generator, turns: bool) -> tuple:
+def turn_at_random(pictures: list[np.ndarray], rng: np.random.Generator, turns: bool) -> list[np.ndarray]:
     """Mirrored or not; with `turns`, in any of the eight ways to lay a picture down."""
     mirror, upside_down, transpose = rng.random(3) < 0.5
-    if mirror:
-        image = image[:, ::-1]
-        ids = ids[:, ::-1]
-    if turns and upside_down:
-        image = image[::-1]
-        ids = ids[::-1]
-    if turns and transpose:
-        image = image.swapaxes(0, 1)
-        ids = ids.T
-    return image, ids
+    across = -1 if mirror else 1
+    down = -1 if turns and upside_down else 1
+    flipped = [picture[::down, ::across] for picture in pictures]
+    return [picture.swapaxes(0, 1) for picture in flipped] if turns and transpose else flipped
 
 
-def draw_view(scene: Scene, categories: tuple, rng: np.random.Generator, view: tuple, min_zoom: float) -> tuple:
-    """For scene models: most of the picture, flipped and zoomed. Returns its pixels, classes and instances."""
-    image, ids, classes, crowd = read_scaled(scene, categories, view, min_zoom)
-    image, ids = turn_at_random(image, ids, rng, turns=False)
-    height, width = view
+def cut_scene(image: np.ndarray, ids: np.ndarray, rule: ViewRule, rng: np.random.Generator) -> tuple:
+    """Most of the picture, flipped and zoomed, as in the paper."""
+    image, ids = turn_at_random([image, ids], rng, rule.turns)
+    height, width = rule.size
     widest = min(ids.shape[0] / height, ids.shape[1] / width)  # image pixels for a pixel of the view
-    step = widest * rng.uniform(max(min_zoom, 0.01), 1) * 0.9999  # rounding must not push the box over the edge
+    step = widest * rng.uniform(rule.min_zoom, 1) * 0.9999  # rounding must not push the box over the edge
     top = rng.uniform(0, ids.shape[0] - step * height)
     left = rng.uniform(0, ids.shape[1] - step * width)
     box = (left, top, left + step * width, top + step * height)
-    ids = resize(ids, height, width, box, nearest=True)
-    return resize(image, height, width, box), *to_maps(ids, classes, crowd, categories)
+    return resize(image, height, width, box), resize(ids, height, width, box, nearest=True)
 
 
-def draw_window(
-    scene: Scene, categories: tuple, rng: np.random.Generator, size: tuple, min_zoom: float, scale: float
-) -> tuple:
-    """For small objects: a part of the picture, at about `scale` times its own pixels. Returns as `draw_view` does."""
-    min_zoom = max(min_zoom, 0.1)
-    stored_scale = min(scale / min_zoom, 1)
-    image, ids, classes, crowd = read_at_scale(scene, categories, stored_scale)
-    zoom = min_zoom ** rng.uniform(-1, 1) if rng.random() < 0.5 else 1  # half keep the labels' exact outlines
-    shown = np.ceil(np.array(size) * stored_scale / (scale * zoom)).astype(int)  # (height, width) in the image
+def cut_window(image: np.ndarray, ids: np.ndarray, is_thing: Any, rule: ViewRule, rng: np.random.Generator) -> tuple:
+    """For small objects: a part of the picture, at about the tiles' scale. `is_thing` has a flag for each id."""
+    height, width = rule.size
+    stored_scale = min(rule.tile_scale / rule.min_zoom, 1)
+    zoom = rule.min_zoom ** rng.uniform(-1, 1) if rng.random() < 0.5 else 1  # half keep the labels' exact outlines
+    shown = np.ceil(np.array(rule.size) * stored_scale / (rule.tile_scale * zoom)).astype(int)  # of the image
 
     # Objects may be rare, so the window lies around the first of some random pixels that is on one, if any is.
     pixels = rng.integers(ids.shape, size=(16, 2))
-    on_thing = thing_flags(categories)[classes[ids[*pixels.T]]]
+    on_thing = is_thing[ids[*pixels.T]]
     corner = pixels[on_thing.argmax()] - rng.integers(shown)
     top, left = corner.clip(0, np.maximum(ids.shape - shown, 0))
     window = np.s_[top : top + shown[0], left : left + shown[1]]
-    image, ids = turn_at_random(image[window], ids[window], rng, turns=size[0] == size[1])  # cells have no up
+    image, ids = turn_at_random([image[window], ids[window]], rng, rule.turns and height == width)
 
     if ids.shape != tuple(shown):  # a small image: beyond its edge is void
         padding = [(0, missing) for missing in shown - ids.shape]
         image = np.pad(image, [*padding, (0, 0)], "symmetric")
         ids = np.pad(ids, padding)
-    ids = resize(ids, size[0], size[1], nearest=True)
-    return resize(image, size[0], size[1]), *to_maps(ids, classes, crowd, categories)
+    return resize(image, height, width), resize(ids, height, width, nearest=True)
+
+
+def draw_view(scene: Scene, rule: ViewRule, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+    image, (ids, classes, crowd) = read_scaled(scene, rule)
+    is_thing = thing_flags(rule.categories)[classes] & (classes >= 0)  # [segments + 1]
+    if rule.tile_scale:
+        image, ids = cut_window(image, ids, is_thing, rule, rng)
+    else:
+        image, ids = cut_scene(image, ids, rule, rng)
+    instances = np.arange(len(classes), dtype=np.int32) * is_thing
+    instances[crowd | (classes < 0)] = -1
+    return image, classes.astype(np.int16).take(ids), instances.take(ids)
 
 
 def _shift_against(pixels: np.ndarray, host: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -2194,38 +2170,6 @@ def paste_objects(drawn: tuple, donor: tuple, rng: np.random.Generator, share: f
     return image, classes, instances
 
 
-@stored  # a run draws each view many times; 9 bytes a pixel
-def cached_view(
-    scene: Scene,
-    donor: Scene,
-    categories: tuple,
-    seed: tuple,
-    view: tuple,
-    min_zoom: float,
-    scale: float,
-    pasting: float,
-) -> tuple[np.ndarray, ...]:
-    """The view that a seed gives; with a `scale`, the window. With `pasting`, half have objects of `donor` too."""
-    rng = np.random.default_rng(seed)
-
-    def draw(source: Scene) -> tuple[np.ndarray, ...]:
-        if scale:
-            return draw_window(source, categories, rng, view, min_zoom, scale)
-        return draw_view(source, categories, rng, view, min_zoom)
-
-    drawn = draw(scene)
-    return paste_objects(drawn, draw(donor), rng, pasting) if pasting and rng.random() < 0.5 else drawn
-
-
-def corner_near_outline(depths: np.ndarray, size: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The (top, left) of a crop around the first of some random pixels that is near an outline, if any is."""
-    pixels = rng.integers(depths.shape, size=(8, 2))
-    depth = depths[*pixels.T]
-    is_near = (depth > 0) & (depth < 0.3)
-    corner = pixels[is_near.argmax()] - rng.integers(size)
-    return corner.clip(0, depths.shape - size)
-
-
 def vary_exposure(image: np.ndarray, rng: np.random.Generator, amount: float) -> np.ndarray:
     """As another instrument would record it: another gamma, gain, black level and noise."""
     gamma = math.exp(0.15 * amount * rng.uniform(-1, 1))
@@ -2241,13 +2185,13 @@ def vary_exposure(image: np.ndarray, rng: np.random.Generator, amount: float) ->
 
 
 def draw_colour_jitter(rng: np.random.Generator, amount: float) -> np.ndarray:
-    changes = amount * rng.uniform(-1, 1, 4)  # brightness, contrast, saturation and hue
+    """Changes of brightness, contrast, saturation and hue, which the training step applies on its device."""
+    changes = amount * rng.uniform(-1, 1, 4)
     changes[3] *= 0.25
     return changes.astype(np.float32)
 
 
 def vary_pixels(pixels: np.ndarray, rng: np.random.Generator, jitter: float, exposure: float) -> dict:
-    """A sample's pixels, and the changes of colour that the training step then applies on its device."""
     amounts = draw_colour_jitter(rng, jitter)
     return {"pixels": vary_exposure(pixels, rng, exposure) if exposure else pixels.copy(), "jitter": amounts}
 
@@ -2261,8 +2205,7 @@ SMALL_INSTANCE = 1 / 512  # of a view, which is 4096 pixels of Cityscapes: SPINO
 class SceneSet(NamedTuple):
     shots: list[Scene]  # with true labels
     pool: list[Scene]  # with the teacher's labels
-    categories: tuple[Category, ...]
-    tile_scale: float  # the pixel scale of a small-object model; 0 for a scene model
+    rule: ViewRule
     class_weights: np.ndarray  # [classes + 1], in the semantic loss; the last is void's
 
 
@@ -2280,10 +2223,23 @@ def relative_depths(instances: np.ndarray) -> np.ndarray:
     return distances / largest[numbers]
 
 
-@stored
-def cached_depths(*which: Any) -> np.ndarray:
-    """Of the instances in `cached_view(*which)`."""
-    return relative_depths(cached_view(*which)[2]).astype(np.float16)
+@stored  # a run draws each view many times; 11 bytes a pixel
+def fixed_view(scene: Scene, donor: Scene, rule: ViewRule, seed: tuple, pasting: float, with_depths: bool) -> tuple:
+    """The view that a seed gives, and its depths or None. With `pasting`, half have objects of `donor` too."""
+    rng = np.random.default_rng(seed)
+    view = draw_view(scene, rule, rng)
+    if pasting and rng.random() < 0.5:
+        view = paste_objects(view, draw_view(donor, rule, rng), rng, pasting)
+    return view, relative_depths(view[2]).astype(np.float16) if with_depths else None
+
+
+def corner_near_outline(depths: np.ndarray, size: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The (top, left) of a crop around the first of some random pixels that is near an outline, if any is."""
+    pixels = rng.integers(depths.shape, size=(8, 2))
+    depth = depths[*pixels.T]
+    is_near = (depth > 0) & (depth < 0.3)
+    corner = pixels[is_near.argmax()] - rng.integers(size)
+    return corner.clip(0, depths.shape - size)
 
 
 def boundary_targets(instances: np.ndarray, points: np.ndarray, rim: int) -> tuple[np.ndarray, np.ndarray]:
@@ -2301,12 +2257,11 @@ def boundary_targets(instances: np.ndarray, points: np.ndarray, rim: int) -> tup
 
 def teacher_sample(scenes: SceneSet, shot: int, variant: int, size: Any, cfg: Any, rng: np.random.Generator) -> dict:
     """Targets at random points of a crop. Each shot has a few fixed views, so that their features can be cached."""
-    shots, _, categories, scale, class_weights = scenes
+    shots, _, rule, class_weights = scenes
     seed = (cfg.seed, shot, variant)
-    donor = shots[shot if scale else (shot + variant) % len(shots)]  # cells of another exposure would not fit in
-    which = (shots[shot], donor, categories, seed, cfg.view, cfg.min_zoom, scale, cfg.pasting)
-    image, classes, instances = cached_view(*which)
-    depths = cached_depths(*which) if cfg.teacher == "ours" else None
+    donor = shot if rule.tile_scale else (shot + variant) % len(shots)  # cells of another exposure would not fit in
+    view, depths = fixed_view(shots[shot], shots[donor], rule, seed, cfg.pasting, cfg.boundary_loss == "depth")
+    image, classes, instances = view
     corner = rng.integers(cfg.view - size + 1) if depths is None else corner_near_outline(depths, size, rng)
     crop = tuple(map(slice, corner, corner + size))
     sample = vary_pixels(image[crop], rng, cfg.jitter, cfg.exposure)
@@ -2321,7 +2276,7 @@ def teacher_sample(scenes: SceneSet, shot: int, variant: int, size: Any, cfg: An
     return sample | {
         "key": f"{shot} {variant}",  # names the view in the cache of features
         "view": np.ascontiguousarray(image),
-        "view_jitter": draw_colour_jitter(np.random.default_rng([*seed, 1]), cfg.jitter),
+        "view_jitter": draw_colour_jitter(np.random.default_rng([*seed, 1]), cfg.view_jitter),
         "places": ((points + 0.5) / cfg.view)[:, ::-1].astype(np.float32),  # (x, y) in 0..1 of the view
         "pixel_places": ((points - corner + 0.5) / size)[:, ::-1].astype(np.float32),  # the same, of the crop
         "classes": kinds,
@@ -2355,11 +2310,10 @@ def student_targets(classes: np.ndarray, instances: np.ndarray, crop: tuple, sig
 
 def student_sample(scenes: SceneSet, scene: Scene, size: np.ndarray, cfg: Any, rng: np.random.Generator) -> dict:
     """Targets at every pixel of a crop, from a fresh view."""
-    _, _, categories, scale, class_weights = scenes
-    if scale:
-        image, classes, instances = draw_window(scene, categories, rng, tuple(size), cfg.min_zoom, scale)
-    else:
-        image, classes, instances = draw_view(scene, categories, rng, cfg.view, cfg.min_zoom)
+    _, _, rule, class_weights = scenes
+    if rule.tile_scale:  # a window may as well be the crop
+        rule = rule._replace(size=tuple(size.tolist()))
+    image, classes, instances = draw_view(scene, rule, rng)
     corner = rng.integers(classes.shape - size + 1)
     crop = tuple(map(slice, corner, corner + size))
     sample = vary_pixels(image[crop], rng, cfg.jitter, cfg.exposure)
@@ -2448,18 +2402,17 @@ def panoptic_quality(counts: list[dict], categories: Sequence[Category]) -> dict
     }
 
 
-def say_outcome(counts: list[dict], categories: Sequence[Category], void: float) -> None:
-    """The scores in a user's terms. `void` is the share of the pixels that the answers left in no segment."""
-    is_thing = thing_flags(categories)
-    of_things = [values for image_counts in counts for kind, values in image_counts.items() if is_thing[kind]]
-    _, hits, false, missed, _, _ = sum(of_things, np.zeros(6))
+def say_outcome(counts: list[dict], categories: Sequence[Category]) -> None:
+    """The scores in a user's terms."""
+    of_things = [values for image in counts for kind, values in image.items() if categories[kind].isthing]
     if of_things:
+        _, hits, false, missed, _, _ = np.sum(of_things, 0)
         say(f"found {hits:.0f} of the {hits + missed:.0f} labelled objects, and {false:.0f} that match no label")
-    if void > 0.5:
-        say(f"warning: {void:.0%} of the pixels came out void; lower --min_confidence or --min_area, or train longer")
 
 
-# Answers
+# What predict and eval write: COCO's panoptic format, instance images, overlays and a table
+
+SEGMENT_COLUMNS = "image,segment,instance,class,area,centre_x,centre_y,left,top,width,height,confidence"
 
 
 class Objects(NamedTuple):
@@ -2470,28 +2423,129 @@ class Objects(NamedTuple):
 
 
 def describe_objects(label: Panoptic, confidences: np.ndarray, categories: Sequence[Category]) -> Objects:
-    segments = describe_segments(label, categories, confidences)
-    return Objects(number_instances(label, segments), segments, label, confidences)
+    from scipy.ndimage import find_objects
+
+    segments = []
+    instances = np.zeros(len(label.classes), np.int32)  # each segment's number among the things
+    things = 0
+    for number, box in enumerate(find_objects(label.ids), 1):
+        if box is None:  # it has become void
+            continue
+        rows, columns = box
+        inside = label.ids[box] == number
+        area = int(inside.sum())
+        x = inside.sum(0) @ np.r_[columns] / area  # regionprops would list each pixel of a large background
+        y = inside.sum(1) @ np.r_[rows] / area
+        category = categories[label.classes[number]]
+        things += category.isthing
+        segment = {"id": number, "category_id": category.id, "iscrowd": 0, "area": area}
+        segment["bbox"] = [columns.start, rows.start, inside.shape[1], inside.shape[0]]
+        segment["centre"] = [round(float(x), 2), round(float(y), 2)]
+        segment["instance"] = instances[number] = things if category.isthing else 0
+        segment["score"] = round(float(confidences[number]), 4)
+        segments.append(segment)
+    return Objects(instances[label.ids], segments, label, confidences)
 
 
-def preview_segments(image: np.ndarray, guess: Panoptic, truth: Panoptic) -> list[np.ndarray]:
-    return [image, paint_segments(image, guess), paint_segments(image, truth)]
+def paint_segments(image: np.ndarray, label: Panoptic) -> np.ndarray:
+    """A colour for each class over the image, and white lines between segments."""
+    colours = (label.classes[:, None] + 1) * [97, 173, 53] % 256  # odd steps, so that no two classes share one
+    picture = image // 2 + (colours // 2).astype(np.uint8)[label.ids]
+    differs_from_above = label.ids[1:, 1:] != label.ids[:-1, 1:]
+    differs_from_left = label.ids[1:, 1:] != label.ids[1:, :-1]
+    picture[1:, 1:][differs_from_above | differs_from_left] = 255
+    return picture
+
+
+def as_colours(ids: np.ndarray) -> np.ndarray:
+    """id = R + 256 G + 65536 B."""
+    return np.dstack([(ids >> shift).astype(np.uint8) for shift in (0, 8, 16)])
+
+
+def object_files(folder: Path, stem: str) -> dict[str, Path]:
+    suffixes = {"panoptic": ".png", "instances": ".png", "overlay": ".jpg"}
+    return {kind: folder / kind / (stem + suffix) for kind, suffix in suffixes.items()}
 
 
 def save_objects(folder: Path, scene: Scene, image: np.ndarray, objects: Objects) -> dict:
-    """Write one image's pictures. Returns what panoptic.json and segments.csv say of it."""
-    entry = write_panoptic(folder, scene.name, image, objects.label, objects.instances)
-    if (image_id := coco_image_id(scene)) is not None:  # COCO's evaluator needs the label's own
-        entry["image_id"] = image_id
-    name = scene.image.name if isinstance(scene.image, Path) else f"{scene.name}.png"
-    entry["image"] = {"file_name": name, "height": image.shape[0], "width": image.shape[1]}
-    return entry | {"segments_info": objects.segments}
+    """Write one image's pictures. Returns its annotation in panoptic.json, with its "image" entry inside."""
+    stem = scene.name
+    paths = object_files(folder, stem)
+    instances = objects.instances
+    write_image(paths["panoptic"], as_colours(objects.label.ids))
+    write_image(paths["instances"], instances.astype(np.uint16) if instances.max() < 2**16 else as_colours(instances))
+    write_image(paths["overlay"], paint_segments(image, objects.label))
+
+    image_id = coco_image_id(scene)  # COCO's evaluator needs the label's own
+    if image_id is None:
+        image_id = int(stem) if stem.isdecimal() else stem.removesuffix("_leftImg8bit")  # as COCO and Cityscapes do
+    name = scene.image.name if isinstance(scene.image, Path) else f"{stem}.png"
+    described = {"file_name": name, "height": image.shape[0], "width": image.shape[1]}
+    return {"image_id": image_id, "file_name": f"{stem}.png", "segments_info": objects.segments, "image": described}
+
+
+def with_earlier(path: Path, categories: Sequence[Category], entries: list[dict]) -> tuple[list[Category], list[dict]]:
+    """Add the other images of an earlier panoptic.json. Its classes are matched by name, or get an id that is free."""
+    earlier = read_json(path)
+    earlier_categories = {row["id"]: Category(**row) for row in earlier["categories"]}
+    by_name = {category.name: category for category in categories}
+    listed = list(categories)
+    merged = {}  # by file name
+    for image, annotation in zip(earlier["images"], earlier["annotations"]):
+        merged[annotation["file_name"]] = annotation | {"image": image}
+    remade = {entry["file_name"]: entry for entry in entries}
+    for name in [name for name in merged if name not in remade]:
+        for segment in merged[name]["segments_info"]:
+            category = earlier_categories[segment["category_id"]]
+            if category.name not in by_name:
+                listed.append(category._replace(id=max(listed).id + 1))
+                by_name[category.name] = listed[-1]
+            segment["category_id"] = by_name[category.name].id
+    return listed, list((merged | remade).values())
+
+
+def as_cell(name: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula, and may start one after any separator or line break."""
+    name = re.sub(r"[\x00-\x1f\x85\u2028\u2029]", lambda control: ascii(control[0])[1:-1], name)
+    return re.sub(r'(^|[,;"])(?=\s*[-=+@])', r"\1'", name)
 
 
 def save_object_tables(folder: Path, categories: Sequence[Category], entries: list[dict]) -> None:
-    if (folder / "panoptic.json").exists():
-        say(f"replacing the earlier {folder / 'panoptic.json'} and segments.csv")
-    write_panoptic_summaries(folder, categories, entries)
+    """Bring panoptic.json and segments.csv up to date with what `save_objects` returned."""
+    say_counts(categories, entries)
+    with FileLock(folder / ".tables.lock"):  # another predict may be adding its images
+        if (folder / "panoptic.json").exists():
+            categories, entries = with_earlier(folder / "panoptic.json", categories, entries)
+        ids = [entry["image_id"] for entry in entries]
+        if len(set(ids)) < len(ids):  # as with 01.png and 1.png
+            ids = [entry["file_name"].removesuffix(".png") for entry in entries]
+        names = {category.id: as_cell(category.name) for category in categories}
+        images = []
+        annotations = []
+        table = io.StringIO()
+        writer = csv.writer(table, lineterminator="\n")
+        for image_id, entry in zip(ids, entries):
+            segments = entry["segments_info"]
+            images.append(entry["image"] | {"id": image_id})
+            annotations.append({"image_id": image_id, "file_name": entry["file_name"], "segments_info": segments})
+            for s in segments:
+                which = [as_cell(entry["image"]["file_name"]), s["id"], s["instance"], names[s["category_id"]]]
+                writer.writerow([*which, s["area"], *s["centre"], *s["bbox"], s["score"]])
+        listed = [category._asdict() for category in categories]
+        write_json(folder / "panoptic.json", {"images": images, "annotations": annotations, "categories": listed})
+        write_text(folder / "segments.csv", f"{SEGMENT_COLUMNS}\n{table.getvalue()}")
+
+
+def say_counts(categories: Sequence[Category], entries: list[dict]) -> None:
+    """The objects of each class: in each image if there are few, and in all."""
+    names = {category.id: category.name for category in categories}
+    groups = {entry["image"]["file_name"]: [entry] for entry in entries} if len(entries) <= 20 else {}
+    groups[f"in all {len(entries)} image(s)"] = entries
+    for title, group in groups.items() if thing_flags(categories).any() else ():
+        objects = [segment for entry in group for segment in entry["segments_info"] if segment["instance"]]
+        counts = collections.Counter(names[segment["category_id"]] for segment in objects)
+        found = ", ".join(f"{count} {kind}" for kind, count in counts.most_common())
+        say(f"{title}: {found or 'no objects'}")
 
 
 # ---- Shape. A curve is [51, 3] from base to tip, in metres in the frame of the robot's base

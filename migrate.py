@@ -54,7 +54,6 @@ from toolbox.backbones.interpolators import (
     filter_separably,
     flows_to_t,
 )
-from toolbox.backbones.spino import SpinoNet
 from toolbox.backbones.weights import rename_by
 from toolbox.formats.images import resize
 from toolbox.messages import warn_on_rank_0
@@ -858,13 +857,15 @@ def interp_from_authors(loaded: dict) -> dict | None:
 PANOPTIC_BEFORE: dict = {"object_size": 0, "pixel_scale": 0.0, "exposure": 0.0, "contrast_window": 0, "balance": 0.0}
 PANOPTIC_BEFORE |= {"snap": 0, "muon": 0.0, "view_jitter": 0.0, "normed": True, "boundary_loss": "touching"}
 PANOPTIC_BEFORE |= {"semantic_widths": (), "boundary_widths": (), "pasting": 0.0, "student": "unet", "small_area": 0.0}
+PANOPTIC_BEFORE |= {"boundary_scales": ()}
+PANOPTIC_FACTS: dict = {"pixel_scale": 1.0, "tiled": False, "diameter": 0.0, "grey": False, "skips_blank": False}
 
 
-class StudentWithBackbone(models.Student):
+class StudentWithBackbone(models.UNetStudent):
     """A backbone's features join the U-Net at its bottom."""
 
-    def __init__(self, backbone: Any, classes: int, width: int, contrast_window: int, depth: int) -> None:
-        super().__init__(classes, width, contrast_window, depth)
+    def __init__(self, backbone: Any, facts: dict, width: int, contrast_window: int, depth: int) -> None:
+        super().__init__(facts, width, contrast_window, depth)
         self.backbone = backbone
         channels = min(width * 2 ** (depth - 1), 512)
         self.unet.bottom[0] = nn.Conv2d(channels + backbone.width, channels, 3, padding=1)
@@ -881,49 +882,27 @@ class StudentWithBackbone(models.Student):
             return super().forward(image)
 
 
-def retired_segmenter(config: dict, facts: dict) -> nn.Module:
-    """A network of a shape that today's settings cannot give."""
-    classes = len(facts["categories"])
+def retired_student(config: dict, facts: dict) -> nn.Module:
+    """One that today's settings cannot give."""
     name = config["backbone"]
-    backbone: Any = None
-    if name != "none":
-        backbone = Dino(name) if name in Dino.SIZES else models.TimmBackbone(name, "", pretrained=False)
-    unet = (classes, config["width"], config["contrast_window"], config["depth"])
-    model: Any
-    if config["stage"] == 1:
-        teacher = models.Teacher if config["teacher"] == "ours" else models.PublishedTeacher
-        widths = (config["semantic_widths"], config["boundary_widths"])
-        model = teacher(backbone, classes, widths, config["detail"], config["contrast_window"])
-        model.normed = config["normed"]
-    elif config["student"] == "unet":
-        model = StudentWithBackbone(backbone, *unet) if backbone else models.Student(*unet)
-    else:
+    unet = (facts, config["width"], config["contrast_window"], config["depth"])
+    model: models.Student
+    if config["student"] != "unet":
         adapter = config["student"] == "adapter"
-        model = models.PublishedStudent(backbone, classes, adapter, config["width"], config["sigma"])
+        model = models.PublishedStudent(facts, Dino(name), adapter, config["width"], config["sigma"])
+    elif name == "none":
+        model = models.UNetStudent(*unet)
+    else:
+        model = StudentWithBackbone(Dino(name) if name in Dino.SIZES else models.TimmBackbone(name, "", False), *unet)
     model.max_instances = config["max_instances"]
-    model.know(facts)
     return model
 
 
-def upgrade_panoptic_teacher(config: dict, weights: dict) -> tuple[dict, dict]:
-    """Returns the values that removed settings must have had for a script to build the network, and to train it."""
-    is_ours = config["boundary_loss"] == "depth"
-    config["teacher"] = "ours" if is_ours else "spino"  # the loss named touching was grouped as the paper's is
-    network: dict = {"normed": is_ours} if "backbone.cls_token" in weights else {}
-    usual = (config["hidden"], config["hidden"], 2 * config["hidden"] // 3 + 1)
-    for name in ("semantic_widths", "boundary_widths"):
-        config[name] = tuple(config[name] or usual)
-        network[name] = models.head_widths(config[name][0])
-    config["hidden"] = config["semantic_widths"][0]
-    config["boundary_hidden"] = 0 if config["boundary_widths"][0] == config["hidden"] else config["boundary_widths"][0]
-    if not config["detail"]:  # only the U-Net read it
-        config["jitter"] = config["view_jitter"]
-    training = {"boundary_loss": "depth" if is_ours else "plain", "dropout": 0.3 if is_ours else 0}
-    return network, training | {"view_jitter": config["jitter"]}
-
-
 def upgrade_panoptic(state: dict) -> None:
-    config = state["config"] = PANOPTIC_BEFORE | state["config"]
+    config = state["config"] = PANOPTIC_BEFORE | state["config"] | {"channel": 0}  # training read every channel
+    facts = state["facts"] = PANOPTIC_FACTS | {"thresholds": {}} | state["facts"]
+    if config["stage"] == 2 and not facts["tiled"]:
+        config["mirror"] = False  # a student mirrored only its tiles
     if config["backbone"] == "resnet18":  # it is timm's now
         renamed = {}
         for key, tensor in state["model"].items():
@@ -931,28 +910,28 @@ def upgrade_panoptic(state: dict) -> None:
             renamed[re.sub(r"^backbone\.", "backbone.net.", key)] = tensor
         state["model"] = renamed
 
-    if config["stage"] == 1:
-        network, training = upgrade_panoptic_teacher(config, state["model"])
-    elif config["student"] == "unet":
-        network = {"backbone": "none", "depth": 4, "max_instances": 2000}
-        training = {"small_area": 0}
-    else:
-        network = {"max_instances": 200}
-        training = {"small_area": 1 / 512}
-    training["freeze"] = ()
-    if config["turns"] is not None:
-        training["turns"] = state["facts"].get("tiled", False)
+    # The values that removed settings must have had for the script to build this network, and to train it.
+    network: dict = {}
+    training: dict = {"freeze": (), "min_zoom": max(config["min_zoom"], 0.1)}
     if config["pseudo_labels"]:
         training["labelled_share"] = 1 / 4
-
+    if config["stage"] == 1:
+        training["boundary_loss"] = config["boundary_loss"].replace("touching", "plain")  # both were grouped alike
+    elif config["student"] == "unet":
+        network = {"backbone": "none", "depth": 4, "max_instances": 2000}
+        training["small_area"] = 0
+    else:
+        network = {"max_instances": 200}
+        training["small_area"] = 1 / 512
     if others := [f"{key}={config[key]}" for key, value in (training | network).items() if config[key] != value]:
         state["retired"] = RETIRED.format(f"a stage {config['stage']} with {', '.join(others)}")
     if any(config[key] != value for key, value in network.items()):
-        state["network"] = functools.partial(retired_segmenter, config, state["facts"])
+        state["network"] = functools.partial(retired_student, config, facts)
+    config["boundary_loss"] = training.get("boundary_loss", "depth")
 
 
 def spino_from_authors(loaded: dict) -> dict[str, Tensor] | None:
-    """An authors' file as our tensors: a SpinoNet's, or those of one head of stage 1. None for any other file.
+    """An authors' file as our tensors: a student's, or those of one head of stage 1. None for any other file.
 
     The frozen DINOv2 is left out: it is the one that `Dino` loads by name.
     """
@@ -977,7 +956,7 @@ def spino_from_authors(loaded: dict) -> dict[str, Tensor] | None:
             name = re.sub(r"^backbone_panoptic(?=\.(level_embed|spm|interactions|up|norm\d)\b)", "adapter", str(key))
             if name.startswith(("adapter.", "semantic_head.", "instance_head.")):
                 weights[name.replace(".net.", ".")] = tensor
-    return weights if f"{SpinoNet.class_layer}.weight" in weights else None
+    return weights if "semantic_head.semconv_guda.weight" in weights else None
 
 
 def spino_checkpoint(loaded: dict) -> dict | None:
@@ -998,7 +977,8 @@ def spino_checkpoint(loaded: dict) -> dict | None:
     elif "semantic.first.weight" in weights and "boundary.first.weight" in weights:
         features = weights["semantic.first.weight"].shape[1]
         classes = len(weights["semantic.rest.4.bias"])
-        config |= {"teacher": "spino", "hidden": 300, "boundary_hidden": 600, "detail": 0}
+        config |= {"boundary_loss": "plain", "normed": False, "detail": 0}
+        config |= {"semantic_widths": (300, 300, 200), "boundary_widths": (600, 600, 400)}
         config |= {"scales": (1, 2, 3), "boundary_scales": (3, 4, 5), "interior": 0.93, "min_area": 0.00024}
         config["view"] = (1008, 2016) if classes == 19 else (378, 1400)
     else:
@@ -1010,7 +990,7 @@ def spino_checkpoint(loaded: dict) -> dict | None:
     backbone = models.dinov2(size, "", pretrained=True)
     weights |= backbone.state_dict(prefix="backbone.")
     categories = data.street_categories(data.CITYSCAPES if classes == 19 else data.KITTI_360)
-    facts = {"categories": [list(category) for category in categories]}
+    facts = PANOPTIC_FACTS | {"categories": [list(category) for category in categories], "thresholds": {}}
     return {"task": "panoptic", "config": config, "facts": facts, "model": weights}
 
 

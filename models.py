@@ -34,11 +34,10 @@ from toolbox.backbones.interpolators import (
     PublishedVoxelFlow,
     SloMoParts,
 )
-from toolbox.backbones.spino import SpinoNet
+from toolbox.backbones.spino import InstanceDecoder, SemanticDecoder, ViTAdapter
 from toolbox.backbones.weights import load_pretrained, read_pretrained
 from toolbox.formats.images import hard_mask, resize
 from toolbox.formats.labels import Category, Panoptic, from_maps, thing_flags
-from toolbox.formats.microscopy import is_colourless, looks_blank
 from toolbox.messages import say, some, warn_once
 from toolbox.synthetic.robot import CURVE_POINTS, Rig
 
@@ -286,45 +285,39 @@ def load_weights(model: nn.Module, state: dict, adopt: bool = False) -> None:
 # ---- Tiles: a network on a picture of any size, for interpolation and segmentation
 
 
-def fading_weights(spans: list[slice], fade: float) -> list[Tensor]:
-    """For overlapping spans of a length: weights that fall over the last `fade` pixels of each, and sum to 1."""
-    total = torch.zeros(spans[-1].stop)
-    weights = []
-    for span in spans:
-        steps = torch.arange(1.0, span.stop - span.start + 1)
-        weights.append(torch.minimum(steps, steps.flip(0)).clamp(max=fade) ** 2)  # a tile's rim is least sure
-        total[span] += weights[-1]
-    return [weight / total[span] for span, weight in zip(spans, weights)]
-
-
-def blend_tiles(run: Callable, rows: list[slice], columns: list[slice], fade: float = math.inf) -> Iterator[Tensor]:
-    """Blend the maps [..., h, w] that run(row, column) gives for each tile. Yields finished bands, from the top."""
-    column_weights = fading_weights(columns, fade)
-    next_starts = [row.start for row in rows[1:]] + [rows[-1].stop]
-    unfinished = None  # what this band shares with the one above
-    for row, down, next_start in zip(rows, fading_weights(rows, fade), next_starts):
-        for column, across in zip(columns, column_weights):
-            maps = run(row, column)
-            if column.start == 0:
-                band = maps.new_zeros(*maps.shape[:-1], columns[-1].stop)
-            band[..., column] += maps * (down[:, None] * across).to(maps.device)
-        if unfinished is not None:
-            band[..., : unfinished.shape[-2], :] += unfinished
-        unfinished = band[..., next_start - row.start :, :]
-        yield band[..., : next_start - row.start, :]
-
-
 def equal_spans(length: int, count: int, overlap: int = 0) -> list[slice]:
     """`count` nearly equal parts of a length, less the empty ones. Neighbours share `overlap` pixels."""
     edges = [round(i * (length - overlap) / count) for i in range(count + 1)]
     return [slice(start, stop + overlap) for start, stop in itertools.pairwise(edges) if start < stop + overlap]
 
 
-def quarter_spans(length: int, tile: int) -> list[slice]:
-    """Parts of at most `tile` pixels that overlap by a quarter, as things that move need."""
-    count = math.ceil(max(length - tile, 0) / (0.75 * tile)) + 1
-    side = math.ceil(length / (0.75 * count + 0.25))  # no larger than needed, to spare time and memory
-    return [slice(start, start + side) for start in np.linspace(0, length - side, count).astype(int)]
+def fading_spans(length: int, largest: float, overlap: int) -> list[tuple[slice, Tensor]]:
+    """The fewest parts of a length that are no longer than `largest`, each with its weights, which sum to 1."""
+    count = math.ceil((length - overlap) / (largest - overlap))
+    spans = equal_spans(length, max(count, 1), overlap)
+    total = torch.zeros(length)
+    weights = []
+    for span in spans:
+        steps = torch.arange(1.0, span.stop - span.start + 1)
+        weights.append(torch.minimum(steps, steps.flip(0)) ** 2)  # a tile's rim is least sure
+        total[span] += weights[-1]
+    return [(span, weight / total[span]) for span, weight in zip(spans, weights)]
+
+
+def blend_tiles(run: Callable, size: Sequence[int], largest: Sequence[float], overlap: int) -> Iterator[Tensor]:
+    """Blend the maps [..., h, w] that run(rows, columns) gives for each tile. Yields finished bands, from the top."""
+    height, width = size
+    unfinished = None  # what this band shares with the one above
+    for row, down in fading_spans(height, largest[0], overlap):
+        for column, across in fading_spans(width, largest[1], overlap):
+            maps = run(row, column)
+            if column.start == 0:
+                band = maps.new_zeros(*maps.shape[:-1], width)
+            band[..., column] += maps * (down[:, None] * across).to(maps.device)
+        if unfinished is not None:
+            band[..., :overlap, :] += unfinished
+        unfinished = band[..., -overlap:, :]
+        yield band if row.stop == height else band[..., :-overlap, :]
 
 
 def in_tiles(network: Callable[..., Tensor], frames: Tensor, tile: int, motion: Tensor | None = None) -> Tensor:
@@ -340,8 +333,8 @@ def in_tiles(network: Callable[..., Tensor], frames: Tensor, tile: int, motion: 
 
     if max(frames.shape[3:]) <= tile:
         return run(slice(0, None), slice(0, None))
-    rows, columns = (quarter_spans(length, tile) for length in frames.shape[3:])
-    return torch.cat(list(blend_tiles(run, rows, columns)), 2)
+    overlap = tile // 5  # a moving thing must lie in one tile in both frames
+    return torch.cat(list(blend_tiles(run, frames.shape[3:], (tile, tile), overlap)), 2)
 
 
 # ---- Harmonization: white-box filters, and networks that read their arguments off a composite
@@ -1859,13 +1852,8 @@ def follow_recipe(recipe: Tensor, frames: Tensor, times: int) -> Tensor:
 
 # ---- Panoptic segmentation
 #
-# image -> maps (`image_maps`) -> segments (`to_segments`). There are three sizes: the image's own; the view, at which
-# the network sees it; and the maps', which may be finer than the view. `cfg` is train_panoptic.py's Config.
-
-
-def jitter_pixels(pixels: Tensor, amounts: Tensor) -> Tensor:
-    """uint8 [B, H, W, 3] as images, with brightness, contrast, saturation and hue changed by amounts [B, 4]."""
-    return jitter_colours(to_float(pixels), amounts)
+# image -> maps (`image_maps`) -> segments (`to_segments`). The network sees an image, or each of its tiles, at the size
+# of a `view`, and answers at the `size` of the maps, which may be finer. `cfg` is train_panoptic.py's Config.
 
 
 def sample_places(maps: Tensor, places: Tensor) -> Tensor:
@@ -1923,26 +1911,17 @@ class TimmBackbone(nn.Module):
 
 
 class Segmenter(nn.Module):
-    """What the two stages share: what they know of their data, and a start from weights for other classes."""
+    """What teacher and student share. `facts` is what they know of their training data: see data.take_census."""
 
-    categories: list[Category]
-    pixel_scale = 1.0  # the network's pixels for each pixel of a training image
-    tiled = False  # True: any image is seen at that scale, in tiles; False: it is scaled to the view
-    grey = False  # True: it has seen no colour
-    skips_blank = False  # True: no training image looked like noise, so one that does is empty
-    thresholds: dict[str, float] = {}  # those that were chosen on the shots
-    threshold_names = ("min_confidence", "min_area")  # those that it has, in the order in which they are chosen
     class_layer: str  # the name of the layer that has one output for each class
     tile_side = 0  # pixels; 0: a tile has the size of a training view, as DINOv2 needs
+    resolution = 1.0  # the finest detail that it can give at scale 1, in cells along a pixel of the view
 
-    def know(self, facts: dict) -> None:
-        """Take what was learned of the training data."""
+    def __init__(self, facts: dict) -> None:
+        super().__init__()
+        self.facts = facts
         self.categories = [Category(*category) for category in facts["categories"]]
-        self.pixel_scale = facts.get("pixel_scale", 1.0)
-        self.tiled = facts.get("tiled", False)
-        self.grey = facts.get("grey", False)
-        self.skips_blank = facts.get("skips_blank", False)
-        self.thresholds = dict(facts.get("thresholds", {}))
+        self.is_thing = thing_flags(self.categories)
 
     def adopt(self, weights: dict[str, Tensor], old_facts: dict) -> dict[str, Tensor]:
         """Another run's weights, for our classes: those of the same name keep theirs, and the others start fresh."""
@@ -1963,20 +1942,16 @@ class Segmenter(nn.Module):
         """As it is given, else as it was chosen on the shots, else one that removes nothing."""
         given = getattr(cfg, name)
         neutral = 0.5 if name == "interior" else 0.0
-        return self.thresholds.get(name, neutral) if given is None else given
+        return self.facts["thresholds"].get(name, neutral) if given is None else given
 
     def tile_scale(self, cfg: Any) -> float:
-        """The network's pixels for each of the image's, if it predicts in tiles; else 0."""
-        return cfg.pixel_scale or (self.pixel_scale if self.tiled and cfg.object_size else 0)
-
-    def resolution(self, cfg: Any) -> float:
-        """The finest detail that the network can give, in cells along a pixel of the view."""
-        return 1.0
+        """The view's pixels for each of the image's, if it predicts in tiles; else 0."""
+        return cfg.pixel_scale or (self.facts["pixel_scale"] if self.facts["tiled"] and cfg.object_size else 0)
 
     def fineness(self, cfg: Any) -> float:
         """The maps' pixels for each pixel of the view. Those of tiles are never finer than the image."""
-        scale = self.tile_scale(cfg)
-        return min(2 * self.resolution(cfg), 1 / scale) if scale else self.resolution(cfg)
+        finest = self.resolution * (max(cfg.scales + cfg.boundary_scales) if cfg.stage == 1 else 1)
+        return min(2 * finest, 1 / self.tile_scale(cfg)) if self.tile_scale(cfg) else finest
 
     def unit_area(self, cfg: Any, pixels: int) -> float:
         """Of maps with this many pixels, the part of which the minimum areas are shares: one view, or all."""
@@ -2009,34 +1984,30 @@ class PointHead(nn.Module):
         return self.rest(F.relu(hidden))
 
 
-def head_widths(hidden: int) -> tuple[int, ...]:
-    return hidden, hidden, math.ceil(2 * hidden / 3)
-
-
-class PublishedTeacher(Segmenter):
-    """A semantic and a boundary head on frozen DINOv2. With `detail`, a small U-Net adds what is finer than a patch.
+class Teacher(Segmenter):
+    """A semantic and a boundary head on frozen DINOv2. Ours adds `detail`: a small U-Net on the pixels.
 
     In: the backbone's features of a view [B, D, h, w], pixels of some part of that view [B, 3, H, W], and N points,
     as (x, y) in 0..1 both of the view (`places`) and of that part (`pixel_places`).
-    Out: logits [B, N, classes + 1]. The last says that a point is in the interior of an instance, off its rim.
+    Out: logits [B, N, classes + 1]. The last says how far inside an instance a point is: see cfg.boundary_loss.
     """
 
     POINTS_AT_ONCE = 8192  # keeps the heads' activations in the processor's cache
     DETAIL_GAIN = 8  # a fresh U-Net's output is faint beside DINOv2's features
-    threshold_names = (*Segmenter.threshold_names, "interior")
-    normed = False  # it reads the features before DINOv2's last LayerNorm
 
-    def __init__(self, backbone: Any, classes: int, widths: Sequence, detail: int, contrast_window: int) -> None:
+    def __init__(self, facts: dict, backbone: Any, widths: list, detail: int, window: int, normed: bool) -> None:
         """`widths` holds those of the semantic head's layers, and those of the boundary head's."""
-        super().__init__()
+        super().__init__(facts)
         self.backbone = backbone.requires_grad_(False).eval()
-        self.contrast_window = contrast_window
-        self.detail = UNet(6 if contrast_window else 3, 2 * detail, depth=3, width=detail) if detail else None
-        self.semantic = PointHead(backbone.width, 2 * detail, widths[0], classes)
+        self.normed = normed
+        self.contrast_window = window
+        self.resolution = 1.0 if detail else 0.5  # patches hold no finer detail
+        self.detail = UNet(6 if window else 3, 2 * detail, depth=3, width=detail) if detail else None
+        self.semantic = PointHead(backbone.width, 2 * detail, widths[0], len(self.categories))
         self.boundary = PointHead(backbone.width, 2 * detail, widths[1], 1)
         self.class_layer = f"semantic.rest.{len(self.semantic.rest) - 1}"
 
-    def train(self, mode: bool = True) -> "PublishedTeacher":
+    def train(self, mode: bool = True) -> "Teacher":
         super().train(mode)
         self.backbone.eval()  # its features are cached, so it may have no dropout and no changing statistics
         return self
@@ -2093,44 +2064,28 @@ class PublishedTeacher(Segmenter):
                 total[:, row, column] += part / len(scales)
         return total
 
-    def resolution(self, cfg: Any) -> float:
-        return max(cfg.scales + cfg.boundary_scales) / (1 if self.detail else 2)  # patches hold no finer detail
-
     def maps(self, image: np.ndarray, view: list[int], size: list[int], cfg: Any) -> Tensor:
         """[classes + 1, *size]: the probabilities of each class, and then the boundary head's answer."""
+        maps = self.probabilities(image, view, size, cfg.scales)
+        if cfg.boundary_scales:
+            maps[-1] = self.probabilities(image, view, size, cfg.boundary_scales)[-1]
+        return maps
 
-        def look(picture: np.ndarray) -> Tensor:
-            maps = self.probabilities(picture, view, size, cfg.scales)
-            if cfg.boundary_scales:
-                maps[-1] = self.probabilities(picture, view, size, cfg.boundary_scales)[-1]
-            return maps
+    def instances(self, classes: np.ndarray, extra: Tensor, min_core: float, cfg: Any) -> np.ndarray:
+        """Each pixel's instance, from its likeliest class and the maps that follow the classes'."""
+        from skimage.measure import label
 
-        return (look(image) + look(image[:, ::-1].copy()).flip(2)) / 2 if cfg.mirror else look(image)
-
-    def scene_size(self, view: list[int], own_size: tuple, cfg: Any) -> list[int]:
-        """Of the maps of a whole scene. They are never finer than the image."""
-        return [min(side, math.ceil(shown * self.fineness(cfg))) for side, shown in zip(own_size, view)]
-
-    def instances(self, classes: np.ndarray, extra: Tensor, min_core: float, cfg: Any) -> tuple[np.ndarray, ...]:
-        """Each pixel's class and instance, from its likeliest class and the maps that follow the classes'."""
-        interior = extra[0].numpy() > self.threshold("interior", cfg)
-        return classes, fuse_cores(find_blobs(classes, self.categories), interior, min_core)
-
-
-class Teacher(PublishedTeacher):
-    """Ours. The boundary head gives a point's depth in its object, from 0 on the outline to 1."""
-
-    normed = True
-
-    def instances(self, classes: np.ndarray, extra: Tensor, min_core: float, cfg: Any) -> tuple[np.ndarray, ...]:
-        blobs = find_blobs(classes, self.categories)
-        return classes, flood_cores(classes, blobs, extra[0].numpy(), self.threshold("interior", cfg), min_core)
+        blobs = label(self.is_thing[classes] * (classes + 1), connectivity=1)  # 0 on stuff
+        level = self.threshold("interior", cfg)
+        if cfg.boundary_loss == "plain":
+            return fuse_cores(blobs, extra[0].numpy() > level, min_core)
+        return flood_cores(classes, blobs, extra[0].numpy(), level, min_core)
 
 
 # Stage 2
 
 
-class OnePassSegmenter(Segmenter):
+class Student(Segmenter):
     """What the students share, after Panoptic-DeepLab.
 
     In: images [B, 3, H, W]. Out: class logits [B, classes, H, W], a heat map of the instances' centres [B, 1, H, W],
@@ -2143,22 +2098,11 @@ class OnePassSegmenter(Segmenter):
 
     def maps(self, image: np.ndarray, view: list[int], size: list[int], cfg: Any) -> Tensor:
         """[classes + 3, *size]: the probabilities of each class, and then the centres and offsets."""
+        logits, centre, offset = self(self.input_of(image, view))
+        return resize_maps(torch.cat([logits.softmax(1), centre, offset], 1), tuple(size))[0]
 
-        def look(picture: np.ndarray) -> Tensor:
-            logits, centre, offset = self(self.input_of(picture, view))
-            return resize_maps(torch.cat([logits.softmax(1), centre, offset], 1), tuple(size))[0]
-
-        if not (cfg.mirror and self.tile_scale(cfg)):
-            return look(image)
-        mirrored = look(image[:, ::-1].copy()).flip(2)
-        mirrored[-1] *= -1  # dx
-        return (look(image) + mirrored) / 2
-
-    def scene_size(self, view: list[int], own_size: tuple, cfg: Any) -> list[int]:
-        return view
-
-    def instances(self, classes: np.ndarray, extra: Tensor, min_core: float, cfg: Any) -> tuple[np.ndarray, ...]:
-        """Each thing pixel joins the centre nearest to where it points. An instance takes its majority's class."""
+    def instances(self, classes: np.ndarray, extra: Tensor, min_core: float, cfg: Any) -> np.ndarray:
+        """Each thing pixel joins the centre nearest to where it points, and takes the class of that one's majority."""
         from skimage.measure import label
 
         fineness = self.fineness(cfg)
@@ -2166,7 +2110,7 @@ class OnePassSegmenter(Segmenter):
         is_peak = (centre > self.MIN_PEAK) & (centre == local_maximum(centre, round(self.PEAK_WINDOW * fineness) // 2))
         order = centre[is_peak].argsort(descending=True, stable=True)
         peaks = is_peak[0].nonzero()[order].numpy()  # [M, 2]: (y, x), the highest first
-        on_thing = thing_flags(self.categories)[classes]
+        on_thing = self.is_thing[classes]
         if self.tile_scale(cfg):
             blobs = label(on_thing, connectivity=1)  # among many small objects, a pixel stays in its own blob
         else:
@@ -2181,32 +2125,44 @@ class OnePassSegmenter(Segmenter):
         classes[on_thing] = votes.argmax(1)[owners]
         instances = np.zeros(classes.shape, np.int32)
         instances[on_thing] = owners
-        return classes, instances
+        return instances
 
 
-class PublishedStudent(SpinoNet, OnePassSegmenter):
+class PublishedStudent(Student):
     """Two decoders on frozen DINOv2, with or without the ViT-Adapter."""
 
+    class_layer = "semantic_head.semconv_guda"
     max_instances = 200
 
-    def __init__(self, backbone: Any, classes: int, adapter: bool, width: int, sigma: int) -> None:
+    def __init__(self, facts: dict, backbone: nn.Module, adapter: bool, width: int, sigma: int) -> None:
         if not isinstance(backbone, Dino):
             raise UserError("SPINO's students need a DINOv2 backbone: small, base or tiny")
-        super().__init__(backbone, classes, adapter, width, sigma)
+        super().__init__(facts)
+        self.backbone = backbone
+        self.sigma = sigma
+        self.adapter = ViTAdapter(backbone.width) if adapter else None
+        self.semantic_head = SemanticDecoder(backbone.width, len(self.categories), width, skips=adapter)
+        self.instance_head = InstanceDecoder(backbone.width, width, skips=adapter)
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        maps = self.adapter(self.backbone, imagenet_normalize(image)) if self.adapter else [self.backbone(image)]
+        centre, offset = self.instance_head(maps)
+        outputs = [self.semantic_head(maps), centre, offset.float() / self.sigma]
+        return [resize_maps(output.float(), image.shape[2:]) for output in outputs]
 
 
-class Student(OnePassSegmenter):
+class UNetStudent(Student):
     """Ours: a U-Net on the pixels, with no backbone."""
 
     class_layer = "semantic"
     max_instances = 2000
     tile_side = 512
 
-    def __init__(self, classes: int, width: int, contrast_window: int, depth: int = 4) -> None:
-        super().__init__()
+    def __init__(self, facts: dict, width: int, contrast_window: int, depth: int = 4) -> None:
+        super().__init__(facts)
         self.contrast_window = contrast_window
         self.unet = UNet(6 if contrast_window else 3, 2 * width, depth, width, norm=True)
-        self.semantic = nn.Conv2d(2 * width, classes, 1)
+        self.semantic = nn.Conv2d(2 * width, len(self.categories), 1)
         self.centre = zeroed(nn.Conv2d(2 * width, 1, 1))  # nearly all of a heat map is 0
         self.offset = nn.Conv2d(2 * width, 2, 1)
 
@@ -2216,17 +2172,7 @@ class Student(OnePassSegmenter):
         return [head(hidden).float() for head in (self.semantic, self.centre, self.offset)]
 
 
-AnyStage = PublishedTeacher | OnePassSegmenter
-
-
 # Grouping. A blob is a connected region of one thing class, and holds one or more instances.
-
-
-def find_blobs(classes: np.ndarray, categories: Sequence[Category]) -> np.ndarray:
-    """Numbered from 1; 0 on stuff."""
-    from skimage.measure import label
-
-    return label(thing_flags(categories)[classes] * (classes + 1), connectivity=1)
 
 
 def find_cores(blobs: np.ndarray, interior: np.ndarray, min_core: float) -> np.ndarray:
@@ -2288,115 +2234,124 @@ def flood_cores(classes: np.ndarray, blobs: np.ndarray, depth: np.ndarray, level
 TILE_OVERLAP = 48  # pixels of the view that two tiles share
 
 
-def shifted_copies(maps: Tensor) -> list[Tensor]:
-    """maps [C, H, W], shifted in each of eight directions by 2 pixels and by 5."""
-    height, width = maps.shape[1:]
-    padded = F.pad(maps, [5] * 4, "replicate")
-    shifted = []
-    for reach, dy, dx in itertools.product((2, 5), (-1, 0, 1), (-1, 0, 1)):
-        if dy or dx:
-            top = 5 + reach * dy
-            left = 5 + reach * dx
-            shifted.append(padded[:, top : top + height, left : left + width])
-    return shifted
-
-
 def snap_to_edges(probabilities: Tensor, image: Tensor, rounds: int) -> Tensor:
     """Average probabilities [C, H, W] among neighbours of like colour in image [3, H, W].
 
     Outlines from 14-pixel patches then move onto the picture's own edges.
     """
-    differences = torch.stack([(other - image).abs().mean(0) for other in shifted_copies(image)])  # [16, H, W]
+    height, width = image.shape[1:]
+    ways = [way for way in itertools.product((-1, 0, 1), repeat=2) if any(way)]
+    corners = [(5 + reach * dy, 5 + reach * dx) for reach in (2, 5) for dy, dx in ways]
+
+    def neighbours(maps: Tensor) -> list[Tensor]:
+        padded = F.pad(maps, [5] * 4, "replicate")
+        return [padded[:, top : top + height, left : left + width] for top, left in corners]
+
+    differences = torch.stack([(other - image).abs().mean(0) for other in neighbours(image)])  # [16, H, W]
     tolerance = differences.mean(0) / 2 + 0.002  # relative, so that it works in shade too
     weights = (-differences / tolerance).softmax(0)
     for _ in range(rounds):
-        others = shifted_copies(probabilities)
-        probabilities = torch.zeros_like(probabilities)
-        for weight, other in zip(weights, others):
-            probabilities += weight * other
+        weighted = map(torch.mul, weights, neighbours(probabilities))
+        probabilities = functools.reduce(torch.add, weighted)
     return probabilities
 
 
-def snapped_maps(model: AnyStage, image: np.ndarray, view: list[int], size: list[int], cfg: Any) -> Tensor:
+def view_maps(model: Teacher | Student, image: np.ndarray, view: list[int], size: list[int], cfg: Any) -> Tensor:
+    """The maps [C, *size] of a whole scene, or of one tile."""
     maps = model.maps(image, view, size, cfg)
+    if cfg.mirror:
+        mirrored = model.maps(image[:, ::-1].copy(), view, size, cfg).flip(2)
+        if cfg.stage == 2:
+            mirrored[-1] *= -1  # dx
+        maps = (maps + mirrored) / 2
     if cfg.snap:
         classes = len(model.categories)
         maps[:classes] = snap_to_edges(maps[:classes], model.input_of(image, size)[0], cfg.snap)
     return maps
 
 
-def scene_maps(model: AnyStage, image: np.ndarray, cfg: Any) -> Tensor:
+def scene_maps(model: Teacher | Student, image: np.ndarray, cfg: Any) -> Tensor:
     """The whole image is scaled to cover the view."""
     height, width = image.shape[:2]
     to_cover_view = max(cfg.view[0] / height, cfg.view[1] / width)
     scale = min(to_cover_view, 4 * max(cfg.view) / max(height, width))  # a thin strip must not grow without bound
-    if scale < min(model.pixel_scale, 1) / 2 and thing_flags(model.categories).any():
+    learned = model.facts["pixel_scale"]
+    if scale < min(learned, 1) / 2 and model.is_thing.any():
         warn_once(
             "large images are shrunk to the view, and small objects in them are lost; "
-            f"for a wider field of objects as large as in training, give --pixel_scale={model.pixel_scale:.3g}"
+            f"for a wider field of objects as large as in training, give --pixel_scale={learned:.3g}"
         )
     view = [max(round(side * scale), 1) for side in (height, width)]
-    return snapped_maps(model, image, view, model.scene_size(view, (height, width), cfg), cfg)
+    finest = [min(side, math.ceil(shown * model.fineness(cfg))) for side, shown in zip(image.shape, view)]
+    return view_maps(model, image, view, finest if cfg.stage == 1 else view, cfg)
 
 
-def tiled_maps(model: AnyStage, image: np.ndarray, cfg: Any) -> Iterator[Tensor]:
+def tiled_maps(model: Teacher | Student, image: np.ndarray, cfg: Any) -> Iterator[Tensor]:
     """The image is resized to the size of its maps, and cut into tiles. Each is seen `fineness` times smaller."""
     fineness = model.fineness(cfg)
-    size = [max(round(side * model.tile_scale(cfg) * fineness), 1) for side in image.shape[:2]]
-    image = resize(image, size[0], size[1])
+    height, width = (max(round(side * model.tile_scale(cfg) * fineness), 1) for side in image.shape[:2])
+    image = resize(image, height, width)
     tile = [max(round((model.tile_side or side) * fineness), 4) for side in cfg.view]
     overlap = max(min(round(TILE_OVERLAP * fineness), min(tile) // 4), 1)
 
-    def spans(length: int, side: int) -> list[slice]:
-        count = math.ceil((length - overlap) / (1.3 * side - overlap))  # a little over saves a whole row of tiles
-        return equal_spans(length, max(count, 1), overlap)
-
     def run(row: slice, column: slice) -> Tensor:
-        part = image[row, column]
-        view = [max(round(side / fineness), 1) for side in part.shape[:2]]
-        return snapped_maps(model, part, view, list(part.shape[:2]), cfg)
+        size = [row.stop - row.start, column.stop - column.start]
+        view = [max(round(side / fineness), 1) for side in size]
+        return view_maps(model, image[row, column], view, size, cfg)
 
-    return blend_tiles(run, spans(size[0], tile[0]), spans(size[1], tile[1]), overlap)
+    largest = [1.3 * side for side in tile]  # a little over saves a whole row of tiles
+    return blend_tiles(run, (height, width), largest, overlap)
 
 
-def image_maps(model: AnyStage, image: np.ndarray, cfg: Any) -> Iterable[Tensor]:
+def is_colourless(image: np.ndarray) -> bool:
+    return bool(np.ptp(image[::4, ::4], axis=2).max() <= 2)  # JPEG may round the channels apart
+
+
+def looks_blank(image: np.ndarray) -> bool:
+    """Whether its levels spread as noise does, in one bell, as an empty well's do once they have been stretched."""
+    if min(image.shape[:2]) < 32:  # too few pixels to tell
+        return False
+    levels = F.avg_pool2d(torch.tensor(image.max(2))[None].float(), 4).numpy()
+    quantiles = np.quantile(levels, [0.0062, 0.1587, 0.5, 0.8413, 0.9938])
+    median = quantiles[2]
+    deviation = (quantiles[3] - quantiles[1]) / 2
+    expected = median + deviation * np.array([-2.5, -1, 0, 1, 2.5])  # of a normal distribution
+    is_bell = np.abs(quantiles - expected).max() < 0.5 * deviation
+    has_outlier = np.abs(levels - median).max() >= 6 * deviation
+    return bool(is_bell and not has_outlier)
+
+
+def image_maps(model: Teacher | Student, image: np.ndarray, cfg: Any) -> Iterable[Tensor]:
     """An image's maps in bands of rows, so that a large one's class probabilities are never held all at once."""
-    if model.grey and not is_colourless(image):
+    if model.facts["grey"] and not is_colourless(image):
         warn_once("the model knows only grey pictures, so each pixel's brightest channel is read; --channel picks one")
         image = image.max(2, keepdims=True).repeat(3, 2)
-    if model.skips_blank and looks_blank(image):
+    if model.facts["skips_blank"] and looks_blank(image):
         image = np.zeros_like(image)
     return tiled_maps(model, image, cfg) if model.tile_scale(cfg) else [scene_maps(model, image, cfg)]
 
 
-def join_bands(bands: Iterable[Tensor], count: int) -> tuple[np.ndarray, np.ndarray, Tensor]:
-    """Each pixel's likeliest of `count` classes, its probability, and the maps that follow the classes'."""
-    classes = []
-    confidences = []
-    extras = []
-    for band in bands:
-        confidence, likeliest = band[:count].max(0)
-        classes.append(likeliest.short().cpu().numpy())
-        confidences.append(confidence.cpu().numpy())
-        extras.append(band[count:].to("cpu", copy=True))  # a view would keep the whole band alive
-    return np.concatenate(classes), np.concatenate(confidences), torch.cat(extras, 1)
-
-
-def to_segments(model: AnyStage, bands: Iterable[Tensor], size: tuple, cfg: Any) -> tuple[Panoptic, np.ndarray]:
+def to_segments(model: Teacher | Student, bands: Iterable, size: tuple, cfg: Any) -> tuple[Panoptic, np.ndarray]:
     """Segments at the image's `size`, and each one's mean class probability. Instances are found across all tiles."""
-    is_thing = thing_flags(model.categories)
-    classes, confidence, extra = join_bands(bands, len(is_thing))
+    count = len(model.categories)
+    kept = []  # of each band: the likeliest class, its probability, and the maps that follow the classes'
+    for band in bands:
+        probability, likeliest = band[:count].max(0, keepdim=True)
+        kept.append(torch.cat([likeliest, probability, band[count:]]).cpu())
+    maps = torch.cat(kept, 1)
+    del kept
+    classes = maps[0].short().numpy()
     unit_area = model.unit_area(cfg, classes.size)
     min_area = model.threshold("min_area", cfg) * unit_area  # pixels of the maps
-    classes, instances = model.instances(classes, extra, min_area, cfg)
-    ids, kinds, crowd = from_maps(classes, instances, is_thing)
+    instances = model.instances(classes, maps[2:], min_area, cfg)
+    ids, kinds, crowd = from_maps(classes, instances, model.is_thing)
 
     # Void: segments that are small or unsure, and the thing pixels that found no instance.
     areas = np.bincount(ids.ravel(), minlength=len(kinds))
-    confidences = np.bincount(ids.ravel(), confidence.ravel(), len(kinds)) / areas.clip(min=1)
-    is_large = areas >= np.where(is_thing[kinds], min_area, cfg.min_stuff_area * unit_area)
-    kept = is_large & (confidences >= model.threshold("min_confidence", cfg)) & ~crowd
-    ids[~kept[ids]] = 0
+    confidences = np.bincount(ids.ravel(), maps[1].numpy().ravel(), len(kinds)) / areas.clip(min=1)
+    is_small = areas < np.where(model.is_thing[kinds], min_area, cfg.min_stuff_area * unit_area)
+    is_sure = confidences >= model.threshold("min_confidence", cfg)
+    ids[(is_small | ~is_sure | crowd)[ids]] = 0
     ids = resize(ids, size[0], size[1], nearest=True)
     return Panoptic(ids, kinds, np.zeros_like(crowd)), confidences
 

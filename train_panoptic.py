@@ -27,7 +27,7 @@ import sys
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -53,24 +53,30 @@ class Config:
     # Both stages
     stage: Literal[1, 2] = 1  # 1: the teacher, heads on a frozen backbone; 2: the one-pass student
     shots: str = "10"  # the labelled images to learn from: a number, a file that lists them, or all
+    channel: Whole = 0  # of each image, read only this one, counted from 1, as grey; 0: all
     backbone: str = "small"  # DINOv2's size (small, base, tiny), or a model of timm; none: for our student
     weights: str = ""  # of the backbone: a .safetensors file, or for DINOv2 a hub name; empty: its usual ones
     view: tuple[Count, Count] = (336, 336)  # height and width that a scene is scaled to cover, or of a tile
     object_size: Whole = 18  # small objects are scaled to about this many pixels across, and tiled; 0: never
-    pixel_scale: Amount = 0.0  # tile any image at this many times its own size; 0: as learned from object_size
+    pixel_scale: Annotated[float, 0, 16] = 0.0  # tile any image at this many times its size; 0: as object_size has it
     crop: Whole = 96  # side of the part of a view that a sample trains on; 0: all of it
-    min_zoom: Share = 0.6  # a training view shows at least this share of the image's side; tiles zoom both ways
+    min_zoom: Annotated[float, 0.1, 1] = 0.6  # the least share of a side that a view shows; tiles zoom both ways
     jitter: Share = 0.3  # random change of brightness, contrast and saturation, and a quarter as much of hue
+    turns: bool | None = None  # also transpose and flip upside down, for images that have no up; None: in tiles
     exposure: Share = 0.3  # random change of gamma, gain, black level and noise, as between microscopes
     contrast_window: Whole = 56  # the U-Nets see the contrast within this many pixels; 0: the plain pixels
     hardest: Share = 1.0  # the semantic loss counts this share of each image's pixels
     balance: Share = 0.0  # and weighs a class by its share of the pixels to the power of minus this
     # Stage 1
-    teacher: Literal["ours", "spino"] = "ours"  # the boundary head gives a pixel's depth; or whether it is off a rim
+    boundary_loss: Literal["depth", "plain"] = "depth"  # the head learns a pixel's depth; published: to be off a rim
+    normed: bool = True  # read DINOv2 after its last LayerNorm; published: before
     views: Count = 6  # fixed augmented views of each image, whose features are cached
+    view_jitter: Share = 0.3  # as jitter, but fixed for each view, so that the backbone sees it
     pasting: Share = 0.3  # half of the views get more objects, laid against up to this share of their own
     hidden: Count = 64  # width of the heads
-    boundary_hidden: Whole = 0  # the boundary head's own; 0: hidden
+    semantic_widths: tuple[Count, ...] = ()  # of that head's layers; empty: hidden, hidden, two thirds of it
+    boundary_widths: tuple[Count, ...] = ()  # the same for the other head
+    dropout: Beta = 0.3  # of the backbone's channels
     detail: Whole = 16  # width of the U-Net on the pixels; 0: none, as published
     points: Count = 1024  # pixels of a sample at which the loss is taken
     rim: Count = 2  # pixels of a view: nearer than this to another instance is boundary
@@ -82,7 +88,7 @@ class Config:
     # From maps to segments: these may change after training. A threshold of None is chosen on the shots
     scales: tuple[Count, ...] = (1,)  # at scale n the teacher sees n x n parts of an image, each enlarged to the view
     boundary_scales: tuple[Count, ...] = ()  # the boundary head's own; empty: scales
-    mirror: bool = True  # average with the answer for the mirrored image; a student does so only in tiles
+    mirror: bool = True  # average with the answer for the mirrored image
     snap: Whole = 0  # rounds in which the classes' outlines move onto the image's edges
     interior: Share | None = None  # of the boundary head's answer, above which an instance's core lies
     min_confidence: Share | None = None  # segments of a lower mean probability are void
@@ -121,68 +127,65 @@ class Config:
     save_every: Whole = 500  # steps; 0: only with an evaluation or a stop
     keep_every: Whole = 0  # steps between numbered checkpoints; 0: none
     input: str = ""  # predict: an image, or a folder of them
-    channel: Whole = 0  # predict: read only this one, counted from 1, as grey; 0: all
     void_mask: str = ""  # predict: a picture that is white where every image is void, as on a car's own bonnet
     output: str = ""  # the folder that predict, or eval, writes to
 
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
-OPERATIONAL = {*data.OPERATIONAL, "cache_gb", "channel", "void_mask"}
+OPERATIONAL = {*data.OPERATIONAL, "cache_gb", "void_mask"}
 # These decide the network's tensors and their meaning, so --init_from takes them from its checkpoint unless given.
-MODEL_SETTINGS = {"stage", "backbone", "contrast_window", "object_size"}
-MODEL_SETTINGS |= {"teacher", "hidden", "boundary_hidden", "detail", "student", "width", "sigma"}
+MODEL_SETTINGS = {"stage", "backbone", "contrast_window", "object_size", "student", "width", "sigma"}
+MODEL_SETTINGS |= {"boundary_loss", "normed", "hidden", "semantic_widths", "boundary_widths", "detail"}
 FIXED_FACTS: tuple[str, ...] = ("categories",)  # a resume on data that changes these is refused
 
 # ---- The model, the data and the optimiser
 
-Model = models.AnyStage
+Model = models.Teacher | models.Student
 
 
 def build_backbone(cfg: Config, pretrained: bool) -> Any:
     """A module that maps images [B, 3, H, W] to features [B, its `width`, h, w]."""
     if cfg.backbone in ("small", "base", "tiny"):
         return models.dinov2(cfg.backbone, cfg.weights, pretrained)
-    return None if cfg.backbone == "none" else models.TimmBackbone(cfg.backbone, cfg.weights, pretrained)
+    return models.TimmBackbone(cfg.backbone, cfg.weights, pretrained)
 
 
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> Model:
-    if cfg.pixel_scale > 16:
-        raise UserError("pixel_scale must be from 0 to 16")
-    classes = len(facts["categories"])
+    if (cfg.stage == 2 and cfg.student == "unet") != (cfg.backbone == "none"):
+        raise UserError("--backbone=none and our student (--stage=2 --student=unet) go together")
+    if cfg.backbone == "none":
+        return models.UNetStudent(facts, cfg.width, cfg.contrast_window)
     backbone = build_backbone(cfg, pretrained)
-    model: Model
-    if cfg.stage == 1:
-        if backbone is None or not cfg.scales:
-            raise UserError("stage 1 needs a backbone and at least one scale")
-        teacher = models.PublishedTeacher if cfg.teacher == "spino" else models.Teacher
-        widths = [models.head_widths(hidden) for hidden in (cfg.hidden, cfg.boundary_hidden or cfg.hidden)]
-        model = teacher(backbone, classes, widths, cfg.detail, cfg.contrast_window)
-    elif cfg.student == "unet":
-        if backbone is not None:
-            raise UserError("our student has no backbone; give --backbone=none, or --student=decoders for SPINO's")
-        model = models.Student(classes, cfg.width, cfg.contrast_window)
-    else:
-        model = models.PublishedStudent(backbone, classes, cfg.student == "adapter", cfg.width, cfg.sigma)
-    model.know(facts)
-    return model
+    if cfg.stage == 2:
+        return models.PublishedStudent(facts, backbone, cfg.student == "adapter", cfg.width, cfg.sigma)
+    if not cfg.scales:
+        raise UserError("stage 1 needs at least one of --scales")
+    usual = (cfg.hidden, cfg.hidden, 2 * cfg.hidden // 3 + 1)
+    widths = [cfg.semantic_widths or usual, cfg.boundary_widths or usual]
+    return models.Teacher(facts, backbone, widths, cfg.detail, cfg.contrast_window, cfg.normed)
 
 
 def load_data(cfg: Config, known: dict) -> tuple[data.SceneSet | None, list[data.Scene], dict]:
     """The training set, the validation items, and facts about the data that the model needs."""
-    scenes, val, classes = data.split_scenes(cfg)
+    if cfg.void_mask:
+        raise UserError("--void_mask is for predict; to train and score, make those pixels void in the labels")
+    scenes, val, categories = data.split_scenes(cfg)
+    scenes = [scene._replace(channel=cfg.channel) for scene in scenes]
+    val = [scene._replace(channel=cfg.channel) for scene in val]
     if cfg.mode != "train":
         return None, val, {}
-    categories = tuple(classes)
     shots, pool = data.shots_and_pool(scenes, cfg)
     data.say(f"{len(shots)} labelled and {len(pool)} pseudo-labelled images, {len(categories)} classes")
 
-    census = data.take_census(shots, categories)
-    scale, tiled = data.choose_tile_scale(census, categories, cfg)
-    weights = census.shares.clip(min=1e-3) ** -cfg.balance  # rare classes count more
-    weights /= (weights * census.shares).sum()  # their mean over the shots' pixels is 1
-    facts: dict = {"categories": [list(category) for category in categories], "pixel_scale": scale, "tiled": tiled}
-    facts |= {"diameter": census.diameter, "thresholds": {}} | data.common_look(shots, categories)
-    return data.SceneSet(shots, pool, categories, scale if tiled else 0, weights.astype(np.float32)), val, facts
+    facts = data.take_census(shots, categories)
+    facts |= data.choose_scale(facts, cfg)
+    turns = facts["tiled"] if cfg.turns is None else cfg.turns  # cells have no up
+    tile_scale = facts["pixel_scale"] if facts["tiled"] else 0
+    rule = data.ViewRule(tuple(categories), cfg.view, cfg.min_zoom, turns, tile_scale)
+    shares = facts.pop("shares")
+    weights = shares.clip(min=1e-3) ** -cfg.balance  # rare classes count more
+    weights /= (weights * shares).sum()  # their mean over the shots' pixels is 1
+    return data.SceneSet(shots, pool, rule, weights.astype(np.float32)), val, facts
 
 
 def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
@@ -214,7 +217,6 @@ LABELLED_SHARE = 1 / 4  # of a batch comes from the shots, if there are pseudo-l
 BOUNDARY_WEIGHT = 4  # this and the next two are beside a semantic loss of weight 1
 CENTRE_WEIGHT = 40
 OFFSET_WEIGHT = 0.5
-DROPOUT = {"spino": 0.0, "ours": 0.3}  # of the backbone's channels, by teacher
 MAX_CHANNELS = 4096  # of a backbone in stage 1
 
 
@@ -227,7 +229,7 @@ def make_sample(train_set: data.SceneSet, cfg: Config, step: int, position: int,
     if cfg.stage == 2:
         return data.student_sample(train_set, scenes[number], size, cfg, rng)
     sample = data.teacher_sample(train_set, number, variant, size, cfg, rng)
-    sample["kept"] = rng.random((MAX_CHANNELS, 1, 1)) >= DROPOUT[cfg.teacher]  # drawn here, so that ranks do not matter
+    sample["kept"] = rng.random((MAX_CHANNELS, 1, 1)) >= cfg.dropout  # drawn here, so that ranks do not matter
     return sample
 
 
@@ -262,16 +264,16 @@ class Objective(nn.Module):
         for key, view, jitter in zip(batch["key"], batch["view"], batch["view_jitter"]):
             features = self.cache.get(key)
             if features is None:
-                features = self.model.encode(models.jitter_pixels(view[None], jitter[None])).half()  # [1, D, h, w]
+                image = models.jitter_colours(models.to_float(view[None]), jitter[None])
+                features = self.model.encode(image).half()  # [1, D, h, w]
                 if (len(self.cache) + 1) * features.nbytes <= self.cfg.cache_gb * 1e9:
                     self.cache[key] = features
             maps.append(features.float())
         return torch.cat(maps)
 
-    def teacher_terms(self, batch: dict) -> dict[str, Tensor]:
-        pixels = models.jitter_pixels(batch["pixels"], batch["jitter"]) if self.cfg.detail else None  # for the U-Net
+    def teacher_terms(self, pixels: Tensor, batch: dict) -> dict[str, Tensor]:
         features = self.features(batch)
-        features = features * batch["kept"][:, : features.shape[1]] / (1 - DROPOUT[self.cfg.teacher])
+        features = features * batch["kept"][:, : features.shape[1]] / (1 - self.cfg.dropout)
         logits = self.model(features, pixels, batch["places"], batch["pixel_places"]).float()  # [B, N, classes + 1]
         boundary = F.binary_cross_entropy_with_logits(logits[..., -1], batch["interior"], reduction="none")
         class_logits = logits[..., :-1].mT  # [B, classes, N]
@@ -280,8 +282,8 @@ class Objective(nn.Module):
             "semantic": hardest_pixel_loss(class_logits, batch["classes"], self.cfg.hardest, batch["semantic_weight"]),
         }
 
-    def student_terms(self, batch: dict) -> dict[str, Tensor]:
-        logits, centre, offset = self.model(models.jitter_pixels(batch["pixels"], batch["jitter"]))
+    def student_terms(self, pixels: Tensor, batch: dict) -> dict[str, Tensor]:
+        logits, centre, offset = self.model(pixels)
         centre_errors = (centre[:, 0] - batch["centre"]) ** 2  # [B, H, W]
         offset_errors = (offset - batch["offset"]).abs().sum(1)
         return {
@@ -291,7 +293,10 @@ class Objective(nn.Module):
         }
 
     def forward(self, batch: dict) -> dict[str, Tensor]:
-        terms = self.teacher_terms(batch) if self.cfg.stage == 1 else self.student_terms(batch)
+        pixels = models.to_float(batch["pixels"])  # [B, 3, H, W]
+        if self.cfg.stage == 2 or self.cfg.detail:  # the published teacher reads only the features
+            pixels = models.jitter_colours(pixels, batch["jitter"])
+        terms = self.teacher_terms(pixels, batch) if self.cfg.stage == 1 else self.student_terms(pixels, batch)
         return {"loss": torch.stack(list(terms.values())).sum(), **terms}
 
 
@@ -308,8 +313,8 @@ CALIBRATION_PIXELS = 2_000_000  # of maps; further shots are not looked at
 @torch.no_grad()
 def calibrate(model: Model, train_set: data.SceneSet, cfg: Config, device: torch.device) -> dict:
     """Before each evaluation: choose the thresholds that are None, one after the other, by the shots' PQ."""
-    names = [name for name in model.threshold_names if getattr(cfg, name) is None]
-    if not names or not any(category.isthing for category in model.categories):
+    names = [name for name in CANDIDATES if getattr(cfg, name) is None and (cfg.stage == 1 or name != "interior")]
+    if not names or not model.is_thing.any():
         return {}
     maps = []
     truths = []  # at the size of the maps
@@ -327,18 +332,18 @@ def calibrate(model: Model, train_set: data.SceneSet, cfg: Config, device: torch
     # New images hold smaller objects than a few shots do, so min_area stays far below the median one.
     largest = np.median(areas) / 8 if areas else 0
     candidates = CANDIDATES | {"min_area": [area for area in CANDIDATES["min_area"] if area <= largest]}
-    model.thresholds = {}
+    chosen = model.facts["thresholds"] = {}
     for name in names:
         scores = {}
         for value in candidates[name]:
-            model.thresholds[name] = value
+            chosen[name] = value
             guesses = [models.to_segments(model, bands, truth.ids.shape, cfg)[0] for bands, truth in zip(maps, truths)]
             counts = list(map(data.count_matches, guesses, truths))
             scores[value] = data.panoptic_quality(counts, model.categories)["pq"]
         # The shots are learned by heart, and show too few false objects. So the strictest value that does well wins.
-        model.thresholds[name] = max(value for value, pq in scores.items() if pq >= max(scores.values()) - 0.25)
-    data.say("chosen on the shots: " + " ".join(f"--{name}={value:.3g}" for name, value in model.thresholds.items()))
-    return {"thresholds": dict(model.thresholds)}
+        chosen[name] = max(value for value, pq in scores.items() if pq >= max(scores.values()) - 0.25)
+    data.say("chosen on the shots: " + " ".join(f"--{name}={value:.3g}" for name, value in chosen.items()))
+    return {"thresholds": chosen}
 
 
 # ---- Evaluate
@@ -367,12 +372,11 @@ def score(
         "counts": data.count_matches(guess, truth),
         "baseline_counts": data.count_matches(data.all_background(truth, model.categories), truth),
         "val_loss": loss.item(),
-        "void": float(np.mean(guess.ids == 0)),
     }
     if cfg.mode == "eval" and cfg.output:
         objects = data.describe_objects(guess, confidences, model.categories)
         row |= data.save_objects(Path(cfg.output), scene, image, objects)
-    return row, data.preview_segments(image, guess, truth)
+    return row, [image, data.paint_segments(image, guess), data.paint_segments(image, truth)]
 
 
 def summarize(rows: list[dict], facts: dict) -> dict:
@@ -380,7 +384,7 @@ def summarize(rows: list[dict], facts: dict) -> dict:
     counts = [row["counts"] for row in rows]
     metrics = data.panoptic_quality(counts, categories)
     baseline = data.panoptic_quality([row["baseline_counts"] for row in rows], categories)
-    data.say_outcome(counts, categories, np.mean([row["void"] for row in rows]))
+    data.say_outcome(counts, categories)
     per_class = metrics.pop("per_class")
     metrics |= {f"baseline_{key}": baseline[key] for key in metrics}
     metrics["val_loss"] = float(np.mean([row["val_loss"] for row in rows]))
@@ -409,7 +413,7 @@ def find_objects(model: Model, cfg: Config, image: np.ndarray) -> data.Objects:
 def predict(model: Model, cfg: Config, facts: dict, device: torch.device) -> None:
     from predict.panoptic import segment_files
 
-    segment_files(functools.partial(find_objects, model, cfg), model, cfg, facts)
+    segment_files(functools.partial(find_objects, model, cfg), model, cfg)
 
 
 # ---- Train: from here on, all the scripts are the same

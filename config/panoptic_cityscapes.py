@@ -1,7 +1,8 @@
 # SPINO's stage 1 (Kaeppeler et al., 2024) on Cityscapes. Add panoptic_spino_student.py for stage 2.
 shots = "@12,324,450,608,742,768,798,836,1300,2892"  # the paper's ten, as places among the sorted training images
 backbone = "base"
-teacher = "spino"
+boundary_loss = "plain"
+normed = False
 view = (1008, 2016)
 object_size = 0
 crop = 0
@@ -10,9 +11,11 @@ jitter = 0.2
 exposure = 0
 hardest = 0.2
 views = 50
+view_jitter = 0.2
 pasting = 0
-hidden = 300
-boundary_hidden = 600
+semantic_widths = (300, 300, 200)
+boundary_widths = (600, 600, 400)
+dropout = 0
 detail = 0
 points = 65_536
 rim = 4

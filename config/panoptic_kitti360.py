@@ -1,7 +1,8 @@
 # SPINO's stage 1 (Kaeppeler et al., 2024) carried over to KITTI-360, for which none was published.
 # For stage 2 add panoptic_spino_student.py --view=448,1344.
 backbone = "base"
-teacher = "spino"
+boundary_loss = "plain"
+normed = False
 view = (378, 1400)
 object_size = 0
 crop = 0
@@ -10,9 +11,11 @@ jitter = 0.2
 exposure = 0
 hardest = 0.2
 views = 50
+view_jitter = 0.2
 pasting = 0
-hidden = 300
-boundary_hidden = 600
+semantic_widths = (300, 300, 200)
+boundary_widths = (600, 600, 400)
+dropout = 0
 detail = 0
 points = 65_536
 rim = 4

@@ -1,6 +1,7 @@
 # SPINO's stage 1 with none of our additions, cut down for a CPU: DINOv2-small, small views, narrow heads, two scales.
 # Use with --data=FOLDER. Add panoptic_paper_student_cpu.py for stage 2.
-teacher = "spino"
+boundary_loss = "plain"
+normed = False
 view = (308, 406)
 object_size = 0
 crop = 0
@@ -9,8 +10,11 @@ jitter = 0.2
 exposure = 0
 hardest = 0.2
 views = 25
+view_jitter = 0.2
 pasting = 0
-hidden = 150
+semantic_widths = (150, 150, 100)
+boundary_widths = (150, 150, 100)
+dropout = 0
 detail = 0
 points = 4096
 scales = (1, 2)

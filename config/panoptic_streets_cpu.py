@@ -9,6 +9,7 @@ balance = 0.4
 views = 14
 pasting = 0
 hidden = 128
+dropout = 0.45
 detail = 0
 points = 512
 scales = (1, 2)

@@ -8,14 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from configurator import UserError
-from data import Objects, Scene, describe_objects, find_scenes, save_objects
+from data import Objects, Scene, describe_objects, find_scenes, object_files, save_object_tables, save_objects
+from models import looks_blank
 from predict.jobs import Job, list_inputs, predict_all
-from toolbox.formats.coco import panoptic_outputs, panoptic_summaries, write_panoptic_summaries
 from toolbox.formats.files import child, list_files, warn_of_skipped
-from toolbox.formats.images import read_mask, resize
-from toolbox.formats.labels import cellpose_pictures, thing_flags
-from toolbox.formats.microscopy import looks_blank, read_specimen
+from toolbox.formats.images import read_image, read_mask, resize
+from toolbox.formats.labels import cellpose_pictures
 from toolbox.messages import counted, say, warn_of_kind, warn_once
 
 _Finder = Callable[[np.ndarray], Objects]  # the script's `find_objects`, with its model and settings
@@ -38,16 +36,6 @@ def list_scene_inputs(name: str) -> dict[str, Path]:
     return {scene.name: Path(str(scene.image)) for scene in scenes} or list_inputs(name, "input")
 
 
-def panoptic_jobs(name: str, folder: Path) -> list[Job]:
-    is_data_set = child(folder, "images", "classes") and not (folder / "segments.csv").exists()
-    if is_data_set and child(folder, "instances"):
-        raise UserError(
-            f"{folder / 'instances'}: seems to hold your labels, and would be overwritten; choose another --output"
-        )
-    inputs = list_scene_inputs(name)
-    return [Job(stem, {"image": path}, panoptic_outputs(folder, stem)) for stem, path in inputs.items()]
-
-
 def _doubt_size(path: Path, segments: list[dict], scale: float, learned: float) -> None:
     """Tiles show objects at one scale. `learned` is the training objects' diameter at that scale."""
     areas = [segment["area"] for segment in segments if segment["instance"]]
@@ -62,39 +50,36 @@ def _doubt_size(path: Path, segments: list[dict], scale: float, learned: float) 
         )
 
 
-def segment_file(find: _Finder, model: Any, cfg: Any, facts: dict, job: Job) -> dict:
+def segment_file(find: _Finder, model: Any, cfg: Any, job: Job) -> dict:
     """Write one image's pictures. Returns what panoptic.json and segments.csv say of it."""
     path = job.inputs["image"]
-    image = read_specimen(path, cfg.channel)
-    if model.skips_blank and looks_blank(image):
+    image = read_image(path, channel=cfg.channel)
+    if model.facts["skips_blank"] and looks_blank(image):
         warn_once(f"{path}: shows nothing but noise, and is taken to be empty")
     objects = find(image)
-    _, segments, label, confidences = objects
-    _doubt_size(path, segments, model.tile_scale(cfg), facts.get("diameter", 0) * model.pixel_scale)
-    removed = thing_flags(model.categories)[label.classes] & (label.classes >= 0)  # the label still lists these
-    removed[[segment["id"] for segment in segments]] = False
-    if "void_mask" in job.inputs:
+    instances, segments, label, confidences = objects
+    _doubt_size(path, segments, model.tile_scale(cfg), model.facts["diameter"] * model.facts["pixel_scale"])
+    removed = model.is_thing[label.classes[1:]].sum() - instances.max()  # the label still lists what became void
+    if cfg.void_mask:
         mask = resize(read_mask(job.inputs["void_mask"]), image.shape[0], image.shape[1], nearest=True)
         label.ids[mask > 127] = 0
         objects = describe_objects(label, confidences, model.categories)
-    entry = save_objects(Path(cfg.output), Scene(job.name, job.name, path), image, objects)
-    return entry | {"removed": confidences[removed].tolist()}
+    return save_objects(Path(cfg.output), Scene(job.name, job.name, path), image, objects) | {"removed": removed}
 
 
-def _finish(model: Any, cfg: Any, results: list[dict]) -> None:
-    write_panoptic_summaries(Path(cfg.output), model.categories, results)
-    confidences = [confidence for result in results for confidence in result["removed"]]
-    unsure = sum(confidence < model.threshold("min_confidence", cfg) for confidence in confidences)
-    for name, count in (("min_confidence", unsure), ("min_area", len(confidences) - unsure)):
-        if count:
-            say(f"not counted: {counted(count, 'object')} under --{name}={model.threshold(name, cfg):.3g}")
-
-
-def segment_files(find: _Finder, model: Any, cfg: Any, facts: dict) -> None:
+def segment_files(find: _Finder, model: Any, cfg: Any) -> None:
     folder = Path(cfg.output)
-    jobs = panoptic_jobs(cfg.input, folder)
-    if cfg.void_mask:
-        read_mask(Path(cfg.void_mask))  # a bad one is named once, before any work
-        jobs = [job._replace(inputs=job.inputs | {"void_mask": Path(cfg.void_mask)}) for job in jobs]
-    work = functools.partial(segment_file, find, model, cfg, facts)
-    predict_all(jobs, work, functools.partial(_finish, model, cfg), panoptic_summaries(folder))
+    mask = {"void_mask": Path(cfg.void_mask)} if cfg.void_mask else {}
+    if mask:
+        read_mask(mask["void_mask"])  # a bad one is named once, before any work
+    inputs = list_scene_inputs(cfg.input)
+    jobs = [Job(stem, {"image": path} | mask, object_files(folder, stem)) for stem, path in inputs.items()]
+
+    def finish(entries: list[dict]) -> None:
+        save_object_tables(folder, model.categories, entries)
+        if removed := sum(entry["removed"] for entry in entries):
+            limits = [f"--{name}={model.threshold(name, cfg):.3g}" for name in ("min_confidence", "min_area")]
+            say(f"not counted: {counted(removed, 'object')} under {' or '.join(limits)}")
+
+    work = functools.partial(segment_file, find, model, cfg)
+    predict_all(jobs, work, finish, [folder / "panoptic.json", folder / "segments.csv"])

@@ -16,7 +16,6 @@ import migrate
 import models
 from models import resize_maps
 from toolbox.backbones.dino import Dino
-from toolbox.backbones.spino import SpinoNet
 
 
 def seeded(name, shape, gain=1.0):
@@ -50,6 +49,10 @@ def test_other_files_are_not_taken_for_an_authors(other):
     assert migrate.spino_from_authors(other) is None
 
 
+def student(backbone, classes, adapter, width=16):
+    return models.PublishedStudent({"categories": [[i, "", 0] for i in range(classes)]}, backbone, adapter, width, 1)
+
+
 def student_file(net):
     """A seeded file for this network. Each part has a dict of its own, and the backbone's also holds the ViT."""
     state = {"backbone_panoptic": {"cls_token": torch.ones(1), "norm.weight": torch.ones(1)}}
@@ -63,7 +66,7 @@ def student_file(net):
 
 
 def seeded_student(backbone, adapter):
-    net = SpinoNet(backbone, 19, adapter).eval()
+    net = student(backbone, 19, adapter).eval()
     frozen = {f"backbone.{key}": tensor for key, tensor in backbone.state_dict().items()}
     models.load_weights(net, {"model": frozen | migrate.spino_from_authors(student_file(net))})
     return net
@@ -77,9 +80,9 @@ def read_decoders(net, maps):
 
 def test_spino_has_the_published_parameter_counts():
     with torch.device("meta"):
-        plain = SpinoNet(Dino("base"), 19, adapter=False)
-        adapted = SpinoNet(Dino("base"), 19, adapter=True)
-        small = SpinoNet(Dino("small"), 19, adapter=True)
+        plain = student(Dino("base"), 19, adapter=False)
+        adapted = student(Dino("base"), 19, adapter=True)
+        small = student(Dino("small"), 19, adapter=True)
     assert [count(part.parameters()) for part in (plain.semantic_head, plain.instance_head)] == [2_988_867, 442_723]
     assert [count(part.parameters()) for part in (adapted.semantic_head, adapted.instance_head)] == [6_306_627, 558_611]
     assert [count(net.adapter.parameters()) for net in (adapted, small)] == [18_586_064, 5_830_160]
@@ -87,7 +90,9 @@ def test_spino_has_the_published_parameter_counts():
 
 @torch.no_grad()
 def test_the_decoders_give_their_authors_outputs():
-    net = seeded_student(Dino("small"), adapter=False)
+    backbone = Dino("tiny")
+    backbone.width = 384  # it does not run
+    net = seeded_student(backbone, adapter=False)
     features = (0.01 * torch.arange(384 * 16 * 16)).sin().view(1, 384, 16, 16)
     assert_near(read_decoders(net, [features]), [0.0399, 0.0436, 0.0348, -0.0650, 0.1018, 0.2053])
 
@@ -104,7 +109,7 @@ def test_the_adapter_gives_its_authors_outputs():
 @pytest.mark.parametrize("adapter", [False, True])
 def test_spino_takes_any_size_in_half_precision_and_uses_every_tensor(adapter):
     torch.manual_seed(0)
-    net = SpinoNet(Dino("tiny"), 3, adapter, width=2)
+    net = student(Dino("tiny"), 3, adapter, width=2)
     with torch.autocast("cpu", torch.bfloat16):
         outputs = net(torch.rand(1, 3, 23, 101))
     assert [(*output.shape, output.dtype) for output in outputs] == [(1, n, 23, 101, torch.float32) for n in (3, 1, 2)]
@@ -114,7 +119,7 @@ def test_spino_takes_any_size_in_half_precision_and_uses_every_tensor(adapter):
 
 
 def test_a_student_file_may_be_flat_and_its_offsets_are_in_pixels():
-    net = SpinoNet(Dino("tiny"), 3, adapter=True, width=1).eval()
+    net = student(Dino("tiny"), 3, adapter=True, width=1).eval()
     nested = student_file(net)
     flat = {f"{part}.{key}": tensor for part, own in nested["state_dict"].items() for key, tensor in own.items()}
     torch.testing.assert_close(migrate.spino_from_authors({"state_dict": flat}), migrate.spino_from_authors(nested))
@@ -133,7 +138,7 @@ def test_an_authors_head_gives_what_their_convolutions_give(name, outputs):
     state = {f"head.{key}": seeded(key, own.shape) for key, own in theirs.state_dict().items()}
     theirs.load_state_dict(under("head.", state))
     weights = migrate.spino_from_authors({"state_dict": state | {"encoder.cls_token": torch.ones(1)}})
-    head = models.PointHead(64, 0, 0, outputs, widths=(6, 6, 4))
+    head = models.PointHead(64, 0, (6, 6, 4), outputs)
     head.load_state_dict(under(f"{name}.", weights))
     assert len(weights) == 8
 

@@ -9,6 +9,7 @@ import torch
 from helpers import CPU, refusal
 from PIL import Image, ImageCms
 from tiny_data import save, scene
+from toolbox.tiles import in_tiles
 
 import data
 import models
@@ -16,7 +17,6 @@ import train_interp as interp
 from predict.interp import cut_between
 from toolbox.formats.images import read_image
 from toolbox.formats.video import read_video, write_video
-from toolbox.tiles import in_tiles
 
 
 @pytest.fixture

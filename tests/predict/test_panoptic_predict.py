@@ -1,6 +1,7 @@
 import csv
 import dataclasses
 import itertools
+import re
 import shutil
 from pathlib import Path
 
@@ -17,11 +18,9 @@ from tiny_data import forget_notices, save, scene
 import data
 import models
 import train_panoptic as panoptic
-from toolbox.formats.coco import write_panoptic, write_panoptic_summaries
 from toolbox.formats.files import read_json
 from toolbox.formats.images import read_ids
 from toolbox.formats.labels import Category, from_maps
-from toolbox.tiles import blend_tiles
 
 CATEGORIES = [Category(1, "=cell", 1), Category(2, "background", 0)]
 
@@ -48,18 +47,22 @@ def test_tiles_blend_back_into_the_picture(size):
     image = np.random.default_rng(0).random((*size, 3), np.float32)
     seen = []
 
-    def run(tile):
-        seen.append(max(tile.shape))
-        return torch.tensor(tile).permute(2, 0, 1)
+    def run(rows, columns):
+        seen.append(max(image[rows, columns].shape))
+        return torch.tensor(image[rows, columns]).permute(2, 0, 1)
 
-    bands = list(blend_tiles(run, image, (32, 32), 8))
+    bands = list(models.blend_tiles(run, size, (42, 42), 8))
     assert torch.cat(bands, 1).permute(1, 2, 0).numpy() == pytest.approx(image, abs=1e-6)
     assert max(seen) <= 42 and max(band.shape[1] for band in bands) <= 42
 
 
 def test_tiles_that_disagree_leave_no_seam():
     levels = itertools.cycle([0, 1])
-    (band,) = blend_tiles(lambda t: torch.full((1, *t.shape), next(levels) * 1.0), np.zeros((4, 300)), (64, 64), 16)
+
+    def run(rows, columns):
+        return torch.full((4, columns.stop - columns.start), next(levels) * 1.0)
+
+    (band,) = models.blend_tiles(run, (4, 300), (64, 64), 16)
     assert band.max() == 1 and band.diff().abs().max() < 0.15
 
 
@@ -96,20 +99,30 @@ def test_a_scene_model_says_when_it_shrinks_a_field(script, capsys):
     assert "--pixel_scale=0.583" in capsys.readouterr().err
 
 
+def write_results(stems, instances, categories=CATEGORIES):
+    """As predict would for these images, if it found these instances of the first class."""
+    label = from_maps((instances == 0).astype(int), instances, np.array([True, False]))
+    objects = data.describe_objects(label, np.full(len(label.classes), 0.75), categories)
+    image = np.zeros((*instances.shape, 3), np.uint8)
+    scenes = [data.Scene(stem, stem, Path(f"{stem}.tif")) for stem in stems]
+    entries = [data.save_objects(Path("out"), one, image, objects) for one in scenes]
+    data.save_object_tables(Path("out"), categories, entries)
+
+
+def read_table():
+    with open("out/segments.csv", newline="") as file:
+        return list(csv.DictReader(file))
+
+
 def test_the_table_agrees_with_scikit_image_and_ids_never_collide(capsys):
-    image, discs = field(48, 72)
-    label = from_maps((discs == 0).astype(int), discs, np.array([True, False]))
-    results = []
-    for stem in ("01", "1", "@1"):
-        entry = write_panoptic(Path("out"), stem, image, label, CATEGORIES, np.full(8, 0.75))
-        results.append(entry | data.describe_image(data.Scene(stem, stem, Path(f"{stem}.tif")), image))
-    write_panoptic_summaries(Path("out"), CATEGORIES, results)
+    _, discs = field(48, 72)
+    write_results(["01", "1", "@1"], discs)
 
     assert [entry["id"] for entry in read_json(Path("out/panoptic.json"))["images"]] == ["01", "1", "@1"]
     assert "01.tif: 6 =cell" in capsys.readouterr().err
     instances = np.array(Image.open("out/instances/01.png"))
     assert instances.dtype == np.uint16 and np.array_equal(instances > 0, discs > 0)
-    table = list(csv.DictReader(Path("out/segments.csv").read_text().splitlines()))
+    table = read_table()
     assert [(row["image"], row["class"]) for row in table[-2:]] == [("'@1.tif", "'=cell"), ("'@1.tif", "background")]
     for row, region in zip(table[:6], regionprops(instances), strict=True):
         top, left, bottom, right = region.bbox
@@ -121,8 +134,70 @@ def test_the_table_agrees_with_scikit_image_and_ids_never_collide(capsys):
 def test_more_objects_than_16_bits_hold_keep_their_numbers():
     instances = np.arange(1, 260 * 260 + 1).reshape(260, 260)
     label = from_maps(np.zeros_like(instances), instances, np.array([True, False]))
-    write_panoptic(Path("out"), "a", np.zeros((260, 260, 3), np.uint8), label, CATEGORIES)
+    objects = data.Objects(instances, [], label, None)
+    data.save_objects(Path("out"), data.Scene("a", "a", 0), np.zeros((260, 260, 3), np.uint8), objects)
     assert np.array_equal(read_ids(Path("out/instances/a.png")), instances)
+
+
+@pytest.mark.parametrize("name", ["a\r=2+2", "a\n@b", "\t=1", " +1", "a;=1", 'a",-1', "a\u2028=1"])
+def test_no_name_starts_a_cell_with_a_formula_whatever_the_separator(name):
+    write_results([name], np.array([[0, 1]]), [Category(1, name, 1), CATEGORIES[1]])
+    text = Path("out/segments.csv").read_bytes().decode()
+    assert len(text.splitlines()) == 3 and all(row["confidence"] == "0.75" for row in read_table())
+    assert not any(cell.strip().startswith(tuple("=+-@")) for cell in re.split(r'[,;"\t\n]', text))
+
+
+def test_later_images_join_the_tables_and_each_keeps_the_classes_of_its_own_weights():
+    other = [Category(2, "balloon", 1), Category(1, "background", 0)]  # the same ids, for other things
+    write_results(["a", "b"], np.array([[0, 1, 2]]))
+    write_results(["b", "c"], np.array([[0, 1, 1]]), other)
+    expected = [("a", "'=cell")] * 2 + [("a", "background")]
+    expected += [(stem, name) for stem in "bc" for name in ("balloon", "background")]
+    assert [(row["image"][0], row["class"]) for row in read_table()] == expected
+
+    listed = read_json(Path("out/panoptic.json"))
+    names = {category["id"]: category["name"] for category in listed["categories"]}
+    assert names == {2: "balloon", 1: "background", 3: "=cell"}
+    assert [image["id"] for image in listed["images"]] == ["a", "b", "c"]
+    found = [(a["image_id"], names[s["category_id"]]) for a in listed["annotations"] for s in a["segments_info"]]
+    assert found == [(stem, name.lstrip("'")) for stem, name in expected]
+
+
+def test_a_failed_predict_loses_nothing_and_a_second_one_adds_its_rows(script):
+    def contents():
+        return {path: path.read_bytes() for path in Path("result").rglob("[!.]*.*")}
+
+    script.predict(save("a.png", scene()))
+    before = contents()
+    Path("a.png").write_bytes(Path("a.png").read_bytes()[:200])
+    refusal(script.predict, "a.png")
+    assert contents() == before
+    script.predict(save("b.png", scene(1)))
+    assert Path("result/segments.csv").read_bytes().startswith(before[Path("result/segments.csv")])
+    assert [image["id"] for image in read_json(Path("result/panoptic.json"))["images"]] == ["a", "b"]
+
+
+def test_an_overlay_shows_nothing_of_what_was_erased(script):
+    alpha = np.full((48, 48), 255, np.uint8)
+    alpha[:, :24] = 0
+    for seed in range(2):
+        save(f"in/{seed}.png", np.dstack([np.where(alpha[..., None], scene(5), scene(seed)), alpha]))
+    script.predict("in")
+    assert Path("result/overlay/0.jpg").read_bytes() == Path("result/overlay/1.jpg").read_bytes()
+
+
+def test_a_channel_is_read_in_training_in_eval_and_by_the_checkpoint_s_predict(script):
+    for name in ("stains", "green"):
+        shutil.copytree(script.data, name)
+    for path in Path("green/images").iterdir():
+        save(path, data.read_image(path)[..., 1])
+    flags = ["--shots=2", "--max_steps=2", "--mirror=false"]
+    scores = script.train(*flags, "--data=green", "--out_dir=plain")
+    assert script.train(*flags, "--data=stains", "--channel=2", "--out_dir=picked") == scores
+    again = call(panoptic, "--mode=eval", "--ckpt=plain/last.pt", "--data=stains", "--channel=2")
+    assert again["val_loss"] == scores["val_loss"]
+    assert panoptic.load("picked/last.pt")[1].channel == 2
+    assert "for predict" in refusal(script.eval, "--void_mask=a.png")
 
 
 def test_eval_writes_what_predict_does(script):
@@ -135,7 +210,8 @@ def test_eval_writes_what_predict_does(script):
 
 def test_predict_does_not_write_over_a_data_set_s_instances(script):
     shutil.copytree(script.data, "set")
-    assert "seems to hold your labels" in refusal(script.predict, "set/images", "--output=set")
+    refusal(script.predict, "set/images", "--output=set")
+    assert Path("set/instances/0.png").read_bytes() == (script.data / "instances/0.png").read_bytes()
 
 
 # The shipped weights
@@ -163,7 +239,7 @@ def test_three_lines_of_python_give_what_predict_writes():
 
 @pytest.mark.parametrize(("radius", "brightness", "scale"), [(6, 30, 0), (6, 240, 0), (18, 120, 0.33), (3, 120, 2)])
 def test_no_object_is_cut_doubled_or_too_small_in_a_field_of_many_tiles(monkeypatch, radius, brightness, scale):
-    monkeypatch.setattr(models, "CONV_TILE", 96)
+    monkeypatch.setattr(models.UNetStudent, "tile_side", 96)
     image, discs = field(28 * radius, 36 * radius, radius, brightness)
     model, cfg = panoptic.load()
     objects = panoptic.find_objects(model, dataclasses.replace(cfg, pixel_scale=scale), image)
@@ -178,7 +254,7 @@ def test_the_shipped_weights_start_a_run_on_masks_of_another_class():
     call(panoptic, "--init_from=pretrained", "--data=set", "--max_steps=1", "--batch_size=1", "--lr=0", "--out_dir=run")
     model, _ = panoptic.load("run/last.pt")
     shipped, _ = panoptic.load()
-    assert [category.name for category in model.categories] == ["object", "background"] and model.tiled
+    assert [category.name for category in model.categories] == ["object", "background"] and model.facts["tiled"]
     assert torch.equal(model.offset.weight, shipped.offset.weight)
     assert torch.equal(model.semantic.weight[1], shipped.semantic.weight[1])
 
@@ -240,7 +316,7 @@ def test_thin_pictures_are_segmented_and_cellpose_s_files_are_not():
 def test_predict_says_what_a_threshold_removed_and_a_mask_voids_its_part(capsys):
     save("in/a.png", field(48, 72)[0])
     assert counts("--min_area=0.1") == {"a": 0}
-    assert "6 objects under --min_area=0.1" in capsys.readouterr().err
+    assert "6 objects under --min_confidence=0.7 or --min_area=0.1" in capsys.readouterr().err
     assert counts("--min_confidence=1") == {"a": 0}
     assert "6 objects under --min_confidence=1" in capsys.readouterr().err
 
