@@ -2486,6 +2486,7 @@ def save_objects(folder: Path, scene: Scene, image: np.ndarray, objects: Objects
 
 def with_earlier(path: Path, categories: Sequence[Category], entries: list[dict]) -> tuple[list[Category], list[dict]]:
     """Add the other images of an earlier panoptic.json. Its classes are matched by name, or get an id that is free."""
+    check_replaceable(path)
     earlier = read_json(path)
     earlier_categories = {row["id"]: Category(**row) for row in earlier["categories"]}
     by_name = {category.name: category for category in categories}
