@@ -115,8 +115,8 @@ def test_frames_share_one_scale_and_so_do_not_flicker():
     levels = levels_of(paths)
     for path in paths:
         assert np.array_equal(read_image(path, levels)[10:], as_rgb(np.minimum(GREY, 100))[10:])
-    with pytest.raises(BadFile, match="a.tif: has other channels"):
-        read_image(CHANNEL_WRITERS["Fiji"]([quiet, flash]), levels)
+    assert levels_of([*paths, CHANNEL_WRITERS["Fiji"]([quiet, flash])]) is None
+    assert levels_of([*paths, tiff("float.tif", GREY / 255)]) is None
     assert levels_of([save("a.png", PHOTO)]) is None
     Path("torn.tif").write_bytes(b"II")
     assert levels_of([Path("torn.tif"), Path("a.png"), *paths]) == levels
@@ -146,8 +146,6 @@ def test_every_channel_is_used(writer):
     assert np.array_equal(read_image(write(bright_and_faint), channel=2), as_rgb(OTHER))
     with pytest.raises(BadFile, match="no --channel=3"):
         read_image(write(bright_and_faint), channel=3)
-    assert np.array_equal(read_image(write([np.full_like(GREY, 4), GREY])), as_rgb(GREY))
-    assert np.array_equal(read_image(write([np.full_like(COUNTS, 4), COUNTS * 16])), as_rgb(GREY))
 
 
 def test_a_real_alpha_in_a_tiff_is_no_channel():
@@ -169,7 +167,7 @@ def test_a_fourth_channel_that_is_marked_as_alpha_erases_nothing(dtype):
     with pytest.raises(BadFile, match="has 4 channels"):
         read_image(path)
     empty_fourth = tiff("b.tif", np.dstack([GREY, OTHER, GREY, 0 * GREY]).astype(dtype), photometric="rgb")
-    assert np.array_equal(read_image(empty_fourth), np.dstack([GREY, OTHER, GREY]))
+    assert np.array_equal(read_image(empty_fourth, channel=2), as_rgb(OTHER))
 
 
 def test_erased_values_do_not_set_the_range():

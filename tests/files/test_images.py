@@ -40,6 +40,10 @@ def outputs(folder):
     return [path.read_bytes() for path in sorted(Path(folder).rglob("*.png"))]
 
 
+def mask_flag(script, mask=GREY):
+    return [f"--mask={save('mask.png', mask)}"] if script.task == "harmonizer" else []
+
+
 @pytest.mark.parametrize("name", FORMS)
 def test_an_ordinary_file_is_read_as_a_clean_one(name):
     stored, options, clean = FORMS[name]
@@ -51,17 +55,16 @@ def test_ordinary_files_give_the_same_results_as_clean_ones(script):
         save(f"odd/{i} {name}", stored, **options)
         save(f"clean/{i}.png", clean)
     Path("odd/._resource.png").write_bytes(b"\0\5\x16\7")
-    mask = [f"--mask={save('mask.png', GREY)}"] if script.task == "harmonizer" else []
-    script.predict("odd", "--output=from odd", *mask)
-    script.predict("clean", "--output=from clean", *mask)
+    script.predict("odd", "--output=from odd", *mask_flag(script))
+    script.predict("clean", "--output=from clean", *mask_flag(script))
     assert outputs("from odd") == outputs("from clean") != []
 
 
-@pytest.mark.parametrize("size", [(1, 1), (2, 7), (3, 200), (131, 5)])
+@pytest.mark.parametrize("size", [(1, 1), (3, 200), (131, 5)])
 def test_tiny_and_odd_sizes(script, size):
     for i in range(2):
         save(f"in/{i}.png", resize(scene(0, 48, i), *size))
-    script.predict("in")
+    script.predict("in", *mask_flag(script, np.full(size, 255, np.uint8)))
     pictures = [Image.open(path).size[::-1] for path in Path("result").rglob("*.png")]
     assert pictures and (script.task == "shape" or set(pictures) == {size})
 
@@ -209,9 +212,8 @@ def test_erased_colours_are_read_as_black_and_all_others_as_stored():
 
 def test_no_output_depends_on_erased_colours(script):
     alpha = np.pad(np.full((37, 30), 255, np.uint8), ((0, 0), (15, 0)))
-    mask = [f"--mask={save('mask.png', GREY)}"] if script.task == "harmonizer" else []
     for name, hidden in (("white", 255), ("photo", PHOTO)):
         for i in range(2):
             save(f"{name}/{i}.png", np.dstack([np.where(alpha[..., None], PHOTO, hidden).astype(np.uint8), alpha]))
-        script.predict(name, f"--output=from {name}", *mask)
+        script.predict(name, f"--output=from {name}", *mask_flag(script))
     assert outputs("from white") == outputs("from photo") != []

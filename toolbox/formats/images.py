@@ -52,8 +52,8 @@ def reading_image(path: Path) -> Iterator[None]:
         raise BadFile(f"{path}: cannot be read as an image ({reason})") from error
 
 
-def check_pixel_limit(width: int, height: int, channels: int = 1) -> None:
-    if width * height * max(channels / 4, 1) > MAX_PIXELS:
+def check_pixel_limit(width: int, height: int, values: int = 0) -> None:
+    if width * height > MAX_PIXELS or values > 4 * MAX_PIXELS:
         raise ValueError(f"{width}x{height} is over the limit of {MAX_PIXELS // 10**6} megapixels of up to 4 channels")
 
 
@@ -121,8 +121,7 @@ def read_tiff(path: Path) -> Planes:
         pages *= sum(other.shape == series.shape for other in tiff.series)  # smaller ones are previews
         if pages > 1:
             raise BadFile(f"{path}: is a stack of {pages} pages; save them apart, or mark them as channels")
-        height, width = page.imagelength, page.imagewidth
-        check_pixel_limit(width, height, series.size // (height * width))
+        check_pixel_limit(page.imagewidth, page.imagelength, series.size)
 
         bits = page.bitspersample
         is_array = page.software == "tifffile.py"  # which marks booleans as negative, and a fourth channel as alpha
@@ -144,10 +143,11 @@ def read_tiff(path: Path) -> Planes:
             return dataclasses.replace(planes, pixels=stored, is_negative=is_negative)
 
         pixels = np.moveaxis(series.asarray(), [series.axes.index("Y"), series.axes.index("X")], [0, 1])
-        pixels = pixels.reshape(height, width, -1)
+        pixels = pixels.reshape(*pixels.shape[:2], -1)
         turn = page.tags.valueof("Orientation", 1)  # as in EXIF
         pixels = pixels.swapaxes(0, 1) if turn >= 5 else pixels
-        pixels = pixels[:: -1 if turn in (3, 4, 7, 8) else 1, :: -1 if turn in (2, 3, 6, 7) else 1]
+        pixels = pixels[::-1] if turn in (3, 4, 7, 8) else pixels
+        pixels = pixels[:, ::-1] if turn in (2, 3, 6, 7) else pixels
         alpha = None
         last = pixels[..., -1]
         # Writers mark the last of two or four channels as alpha, whatever it holds. Real alpha is mostly 0 or full.
@@ -179,12 +179,15 @@ def read_visible(path: Path) -> Planes:
 
 def typical_peak(plane: np.ndarray) -> float:
     """The median peak of the 32-pixel blocks in which something stands out from the noise; infinite with none."""
-    noise = np.abs(np.diff(plane[::4], prepend=plane[::4, :1])).mean()  # about one deviation
+    from scipy import ndimage
+
+    steps = np.diff(plane[::4], prepend=plane[::4, :1])
+    noise = np.abs(steps).mean()  # about one deviation
     binned = shrunk(plane, 4)  # which divides white noise by 4
-    binned = np.pad(binned, [(0, -length % 8) for length in binned.shape], "symmetric")
-    blocks = binned.reshape(len(binned) // 8, 8, -1, 8)
-    has_signal = np.ptp(blocks, (1, 3)) > 10 * noise / 4  # noise alone spans about 5 deviations in a block
-    return float(np.median(blocks.max((1, 3))[has_signal])) if has_signal.any() else math.inf
+    peaks = ndimage.maximum_filter(binned, 8)[4::8, 4::8]
+    floors = ndimage.minimum_filter(binned, 8)[4::8, 4::8]
+    objects = peaks[peaks - floors > 10 * noise / 4]  # noise alone spans about 5 deviations in a block
+    return float(np.median(objects)) if objects.size else math.inf
 
 
 def range_in_use(pixels: np.ndarray) -> tuple[float, float]:
@@ -201,18 +204,23 @@ def range_in_use(pixels: np.ndarray) -> tuple[float, float]:
     return float(kept.min()), float(kept.max())
 
 
-def choose_levels(pictures: Iterable[Planes]) -> Levels:
+def choose_levels(pictures: Iterable[Planes]) -> Levels | None:
     """The type's full range where the pictures make fair use of it, as a photo does; otherwise the range in use."""
     ranges = []  # [pictures, 1 or channels, 2]
+    forms = set()
     for planes in pictures:
         # Colours share one range, which keeps their balance; an instrument's channels do not.
-        groups = np.dsplit(planes.pixels, 1 if planes.is_colour else planes.pixels.shape[2])
-        ranges.append([range_in_use(group) for group in groups])
+        count = 1 if planes.is_colour else planes.pixels.shape[2]
+        ranges.append([range_in_use(group) for group in np.dsplit(planes.pixels, count)])
+        dtype = planes.pixels.dtype
+        forms.add((dtype.kind, count))
+    if len(forms) != 1:  # no pictures, or not of one source
+        return None
     levels = []
     for channel in zip(*ranges):
         low = float(np.min(channel))
         high = float(np.max(channel))
-        white = white_of(high, planes.pixels.dtype) if planes.pixels.dtype.kind == "f" else 65535
+        white = white_of(high, dtype) if dtype.kind == "f" else 65535
         is_fair_use = low >= 0 and white / 4 < high <= white and high - low > white / 8
         levels.append((0, white) if is_fair_use or low == high else (low, high))
     return tuple(levels)
@@ -230,7 +238,7 @@ def is_deep(path: Path) -> bool:
 
 def levels_of(paths: Iterable[Path]) -> Levels | None:
     """One scale for deep images that belong together, such as a clip's frames or a mosaic's tiles; None without any."""
-    return choose_levels(read_visible(path) for path in paths if is_deep(path)) or None
+    return choose_levels(read_visible(path) for path in paths if is_deep(path))
 
 
 def read_image(path: Path, levels: Levels | None = None, channel: int = 0) -> np.ndarray:
@@ -243,28 +251,24 @@ def read_image(path: Path, levels: Levels | None = None, channel: int = 0) -> np
     if channel > count > 1:
         raise BadFile(f"{path}: has {count} channels, so there is no --channel={channel}")
     if channel and count > 1:
-        planes = dataclasses.replace(planes, pixels=planes.pixels[..., [channel - 1]], is_colour=False)
+        planes.pixels = planes.pixels[..., [channel - 1]]
+    elif count > 3:
+        raise BadFile(f"{path}: has {count} channels, and at most 3 can be used; save those that matter")
     pixels = planes.pixels
     if pixels.dtype == bool:
         pixels = hard_mask(pixels)
     elif pixels.dtype != np.uint8:
         warn_of_kind(path, f"{pixels.dtype.name} values are scaled to 8 bits")
-        levels = levels or choose_levels([planes])
-        if len(levels) != (1 if planes.is_colour else pixels.shape[2]):
-            raise BadFile(f"{path}: has other channels than the pictures that it belongs with")
-        low, high = np.array(levels, float).T  # [1 or channels] each
-        scaled = np.nan_to_num((pixels - low) * (255 / (high - low)), copy=False)
-        pixels = scaled.clip(0, 255).round().astype(np.uint8)
+        low, high = np.array(levels or choose_levels([planes]), float).T  # [1 or channels] each
+        scaled = (pixels - low) * (255 / (high - low))
+        pixels = np.nan_to_num(scaled, copy=False).clip(0, 255).round().astype(np.uint8)
     if planes.is_negative:
         pixels = 255 - pixels
-    if planes.is_colour:
-        return np.ascontiguousarray(pixels)
-    used = np.flatnonzero(np.ptp(pixels, axis=(0, 1)))  # a flat channel shows nothing and does not count
-    if len(used) <= 1:
-        return pixels.take([max(used, default=0)] * 3, axis=2)
-    if used[-1] >= 3:
-        raise BadFile(f"{path}: has {count} channels, and at most 3 can be used; save those that matter")
-    return np.dstack([pixels, np.zeros_like(pixels)])[..., :3].copy()  # as red, green and blue
+    if pixels.shape[2] == 1:
+        return pixels.repeat(3, axis=2)
+    if pixels.shape[2] == 2:  # as red and green
+        return np.pad(pixels, ((0, 0), (0, 0), (0, 1)))
+    return np.ascontiguousarray(pixels)
 
 
 def read_alpha(path: Path) -> np.ndarray | None:
@@ -349,10 +353,9 @@ def read_ids(path: Path) -> np.ndarray:
 
 
 def check_sizes(first: np.ndarray, first_name: object, second: np.ndarray, second_name: object) -> None:
-    height, width = first.shape[:2]
-    other_height, other_width = second.shape[:2]
-    if (height, width) != (other_height, other_width):
-        raise BadFile(f"{first_name} is {width}x{height} but {second_name} is {other_width}x{other_height}")
+    sizes = [f"{image.shape[1]}x{image.shape[0]}" for image in (first, second)]
+    if sizes[0] != sizes[1]:
+        raise BadFile(f"{first_name} is {sizes[0]} but {second_name} is {sizes[1]}")
 
 
 # ---- Writing and resizing
@@ -388,11 +391,9 @@ def resize(image: np.ndarray, height: int, width: int, box: tuple | None = None,
 
 def cover(image: np.ndarray, height: int, width: int) -> np.ndarray:
     """Resized to just cover height x width, and cropped to it about the centre."""
-    own_height, own_width = image.shape[:2]
-    scale = min(own_height / height, own_width / width)
-    top = max(own_height - scale * height, 0) / 2
-    left = max(own_width - scale * width, 0) / 2
-    return resize(image, height, width, (left, top, own_width - left, own_height - top))
+    from PIL import Image, ImageOps
+
+    return np.array(ImageOps.fit(Image.fromarray(image), (width, height), Image.Resampling.BILINEAR))
 
 
 def shrunk(image: np.ndarray, times: int) -> np.ndarray:
