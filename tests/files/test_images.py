@@ -204,7 +204,8 @@ def test_erased_colours_are_read_as_black_and_all_others_as_stored():
     shown = PHOTO * INSIDE[..., None]
     for name in ("a.png", "a.tif", "a.webp"):
         assert np.array_equal(read_image(save(name, np.dstack([PHOTO, alpha]), lossless=True, exact=True)), shown)
-    assert np.array_equal(read_image(save("grey.png", np.dstack([GREY, alpha])))[..., 1], shown[..., 1])
+    for name in ("grey.png", "grey.tif"):
+        assert np.array_equal(read_image(save(name, np.dstack([GREY, alpha])))[..., 0], shown[..., 1])
     palette = Image.fromarray(INSIDE.astype(np.uint8))
     palette.putpalette([9, 99, 199, 255, 255, 255])
     assert np.array_equal(read_image(save("a.gif", palette, transparency=0))[..., 2], 255 * INSIDE)

@@ -150,8 +150,8 @@ def read_tiff(path: Path) -> Planes:
         pixels = pixels[:, ::-1] if turn in (2, 3, 6, 7) else pixels
         alpha = None
         last = pixels[..., -1]
-        # Writers mark the last of two or four channels as alpha, whatever it holds. Real alpha is mostly 0 or full.
-        if page.extrasamples in ((1,), (2,)) and 0 < np.count_nonzero(last) <= 2 * np.sum(last == last.max()):
+        is_solid = 0 < np.count_nonzero(last) <= 2 * np.sum(last == last.max())  # as real alpha mostly is
+        if page.extrasamples in ((1,), (2,)) and (is_solid or not is_array):
             alpha = soft_mask(last)
             pixels = pixels[..., :-1]
         return Planes(pixels, is_rgb and pixels.shape[2] == 3, alpha, page.iccprofile, is_negative=is_negative)
