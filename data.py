@@ -570,7 +570,6 @@ def one_line(error: Exception) -> str:
 # Interpolation trains on them, and so may homography.
 
 PIECE_FRAMES = 16  # frames: a video is cut into pieces this long, which are quick to decode
-SNU_FILM_LEVELS = ("easy", "medium", "hard", "extreme")
 
 
 class Clip(NamedTuple):
@@ -578,19 +577,10 @@ class Clip(NamedTuple):
     group: str  # clips of one group stay on one side of a split
     source: tuple[Path, ...] | Path | int  # frames, a video file, or a built-in scene
     frames: range  # which of the source's frames
+    kind: str = "clips in folders of frames"  # for the notice of what was found
     target: int = 0  # in a validation item, the place of the frame to predict
     stamp: int = 0  # of a video's piece, the timestamp at which it starts
-    shrink: int = 1  # its frames are read this many times smaller
     level: str = ""  # of SNU-FILM, whose levels are also scored apart
-
-    @property
-    def kind(self) -> str:
-        if not isinstance(self.source, tuple):
-            return f"pieces of video, of up to {PIECE_FRAMES} frames"
-        first = self.source[0]
-        published = {"sequences": "Vimeo-90K", "other-data": "Middlebury", "other-data-all": "Middlebury"}
-        layouts = ["SNU-FILM"] if self.level else [published[part] for part in first.parts[-4:] if part in published]
-        return f"clips in {layouts[0]}'s layout" if layouts else "clips in folders of frames"
 
 
 def video_clips(path: Path, root: Path) -> list[Clip]:
@@ -603,7 +593,7 @@ def video_clips(path: Path, root: Path) -> list[Clip]:
     clips = []
     for start in range(0, len(stamps), PIECE_FRAMES):
         length = min(PIECE_FRAMES, len(stamps) - start)
-        clips.append(Clip(f"{name}_{start}", name, path, range(length), stamp=stamps[start]))
+        clips.append(Clip(f"{name}_{start}", name, path, range(length), "pieces of video", stamp=stamps[start]))
     return clips
 
 
@@ -620,40 +610,32 @@ def clips_below(root: Path) -> list[Clip]:
     return [clip for clip in clips if len(clip.frames) > 1]
 
 
-def widen_triplet(paths: list[Path]) -> list[Path]:
-    """Three evenly numbered frames with one more gap on each side, to adapt on, if those frames exist."""
-    if not all(path.stem.isdecimal() for path in paths):
-        return paths
-    middle = int(paths[1].stem)
-    half_gap = middle - int(paths[0].stem)
-    digits = len(paths[1].stem)
-    wider = [paths[1].with_stem(f"{middle + k * half_gap:0{digits}}") for k in range(-3, 4)]
-    if wider[2:5] == paths and wider[0].exists() and wider[6].exists():
-        return wider
-    return paths
+def vimeo_clips(root: Path, split: str) -> list[Clip]:
+    """Septuplets if they are listed, or else triplets."""
+    prefix, count = ("sep", 7) if (root / f"sep_{split}list.txt").exists() else ("tri", 3)
+    listing = root / f"{prefix}_{split}list.txt"
+    clips = []
+    for line in read_list(listing) if listing.exists() else []:
+        frames = tuple(root / "sequences" / line / f"im{i + 1}.png" for i in range(count))
+        video = line.split("/")[0]
+        clips.append(Clip(line.replace("/", "_"), video, frames, range(count), "clips of Vimeo-90K"))
+    return clips
 
 
-def listed_clip(root: Path, listing: Path, line: str) -> Clip:
-    """A line of a Vimeo list, or the three paths of a SNU-FILM line."""
-    if listing.name.startswith("test-"):
-        if len(line.split()) != 3:
-            raise UserError(f"{listing}: expected three paths a line, not {line!r}")
-        paths = [root / "test" / f"/{part}".split("/test/", 1)[-1] for part in line.split()]  # whatever their prefix
-        name = f"{listing.stem}_{paths[0].parent.name}_{paths[0].stem}"
-        paths = widen_triplet(paths)
-        return Clip(name, name, tuple(paths), range(len(paths)), level=listing.stem.removeprefix("test-"))
-    count = 7 if listing.name.startswith("sep") else 3
-    frames = tuple(root / "sequences" / line / f"im{i + 1}.png" for i in range(count))
-    video = line.split("/")[0]
-    return Clip(line.replace("/", "_"), video, frames, range(count))
-
-
-def listed_clips(root: Path, *names: str) -> list[Clip]:
-    """The clips of the first of these lists that exists."""
-    for name in names:
-        if (root / name).exists():
-            return [listed_clip(root, root / name, line) for line in read_list(root / name)]
-    return []
+def snu_film_clip(root: Path, listing: Path, line: str) -> Clip:
+    """A line's three frames; with one more gap on each side, to adapt on, if those frames exist."""
+    paths = [root / "test" / f"/{part}".split("/test/", 1)[-1] for part in line.split()]  # whatever their prefix
+    if len(paths) != 3:
+        raise UserError(f"{listing}: expected three paths a line, not {line!r}")
+    name = f"{listing.stem}_{paths[0].parent.name}_{paths[0].stem}"
+    if all(path.stem.isdecimal() for path in paths):
+        first, middle, _ = (int(path.stem) for path in paths)
+        digits = len(paths[1].stem)
+        wider = [paths[1].with_stem(f"{middle + k * (middle - first):0{digits}}") for k in range(-3, 4)]
+        if wider[2:5] == paths and wider[0].exists() and wider[6].exists():
+            paths = wider
+    level = listing.stem.removeprefix("test-")
+    return Clip(name, name, tuple(paths), range(len(paths)), "clips of SNU-FILM", level=level)
 
 
 def middlebury_clip(root: Path, truth: Path) -> Clip:
@@ -664,7 +646,7 @@ def middlebury_clip(root: Path, truth: Path) -> Clip:
     after = scene / "frame12.png"
     if before.exists() and after.exists():
         frames = [before, before, *frames, after, after]  # the odd places are never read
-    return Clip(truth.name, truth.name, tuple(frames), range(len(frames)))
+    return Clip(truth.name, truth.name, tuple(frames), range(len(frames)), "clips of Middlebury")
 
 
 def in_pieces(clips: list[Clip]) -> list[Clip]:
@@ -685,17 +667,13 @@ def find_clips(root: Path | None) -> tuple[list[Clip], list[Clip]]:
         return train, val
     if root.is_file():
         return in_pieces(video_clips(root, root.parent)), []
-    if child(root, "sequences"):  # Vimeo-90K
-        train = listed_clips(root, "sep_trainlist.txt", "tri_trainlist.txt")
-        val = listed_clips(root, "sep_testlist.txt", "tri_testlist.txt")
-        return train, val
-    snu_film = []
-    for level in SNU_FILM_LEVELS:
-        snu_film += listed_clips(root, f"test-{level}.txt", f"eval_modes/test-{level}.txt")
-    if snu_film:
-        return [], snu_film
-    truths = child(root, "other-gt-interp")  # Middlebury
-    if truths:
+    if child(root, "sequences"):
+        return vimeo_clips(root, "train"), vimeo_clips(root, "test")
+    levels = [f"test-{level}.txt" for level in ("easy", "medium", "hard", "extreme")]
+    listings = [(child(root, "eval_modes") or root) / name for name in levels]
+    if listings := [path for path in listings if path.exists()]:
+        return [], [snu_film_clip(root, listing, line) for listing in listings for line in read_list(listing)]
+    if truths := child(root, "other-gt-interp"):
         return [], [middlebury_clip(root, truth) for truth in subfolders(truths)]
     train_folder, val_folder = split_folders(root)
     if train_folder and val_folder:
@@ -730,31 +708,23 @@ def stored_frame(path: Path, shrink: int, levels: Levels | None) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=1024)
-def clip_levels(version: tuple, paths: tuple[Path, ...]) -> Levels | None:
-    """One scale for all frames of a clip that has more than 8 bits, so that it does not flicker."""
-    return levels_of(paths)
+def clip_levels(version: tuple, first: Path) -> Levels | None:
+    """One scale for all frames in the folder of a clip that has more than 8 bits, so that it does not flicker."""
+    return levels_of([first, *list_files(first.parent)]) if is_deep(first) else None
 
 
-@functools.lru_cache(maxsize=1024)
-def _starts_deep(version: tuple, first: Path) -> bool:
-    """Asked first, since even to look up `clip_levels` takes longer with every frame of the clip."""
-    return is_deep(first)
-
-
-def read_frames(clip: Clip, indices: Iterable[int]) -> list[np.ndarray]:
-    """The clip's frames at these places, counted from its own start."""
-    if isinstance(clip.source, tuple):
-        paths = [clip.source[clip.frames[i]] for i in indices]
-        first = clip.source[0]
-        version = file_version(first)
-        levels = clip_levels(version, clip.source) if _starts_deep(version, first) else None
-        images = [stored_frame(path, clip.shrink, levels) for path in paths]
-        for image, path in zip(images, paths):
-            check_sizes(images[0], paths[0], image, path)
-        return images
+def read_frames(clip: Clip, indices: Iterable[int], shrink: int = 1) -> list[np.ndarray]:
+    """The clip's frames at these places, counted from its own start, and so many times smaller."""
     if isinstance(clip.source, int):
-        return [shrunk(scene_clip(clip.source, clip.frames)[i], clip.shrink) for i in indices]
-    return [video_frame(clip.source, clip.stamp, len(clip.frames), int(i), clip.shrink) for i in indices]
+        return [shrunk(scene_clip(clip.source, clip.frames)[i], shrink) for i in indices]
+    if isinstance(clip.source, Path):
+        return [video_frame(clip.source, clip.stamp, len(clip.frames), int(i), shrink) for i in indices]
+    paths = [clip.source[clip.frames[i]] for i in indices]
+    levels = clip_levels(file_version(clip.source[0]), clip.source[0])
+    images = [stored_frame(path, shrink, levels) for path in paths]
+    for image, path in zip(images, paths):
+        check_sizes(images[0], paths[0], image, path)
+    return images
 
 
 # ---- Harmonization
@@ -1417,33 +1387,9 @@ def overlay_of(warped: np.ndarray, target: np.ndarray) -> np.ndarray:
 # ---- Interpolation
 # A sample is four evenly spaced inputs, and a target that lies between the middle two at a time t in 0..1.
 
-COLLAGES_PER_CLIP = 10  # few enough to be stored
-
-
-class Cutout(NamedTuple):
-    image: Path
-    mask: Path
-
-
-class Collage(NamedTuple):
-    clip: Clip  # lends its frames
-    cutouts: tuple[Cutout, ...]
-    seed: int
-    t: float  # of its target
-    is_page: bool  # of text that scrolls
-
-
-class Shot(NamedTuple):
-    """Where a sample's frames are."""
-
-    source: Clip | Collage
-    inputs: tuple[int, ...]  # their places in the source
-    target: int
-    t: float
-
 
 @functools.cache
-def list_cutouts(folder: str) -> list[Cutout]:
+def list_cutouts(folder: str) -> list[tuple[Path, Path]]:
     """images/<stem> with masks/<stem>."""
     if not folder:
         return []
@@ -1453,32 +1399,30 @@ def list_cutouts(folder: str) -> list[Cutout]:
         raise UserError(f"{folder}: no mask of the same stem for {some(bare)}")
     if not images:
         raise UserError(f"{folder}: no cut-outs in images/")
-    return [Cutout(path, masks[stem]) for stem, path in images.items()]
+    return [(path, masks[stem]) for stem, path in images.items()]
 
 
 @stored
-def make_collage(clip: Clip, cutouts: tuple[Cutout, ...], seed: int, t: float, is_page: bool) -> np.ndarray:
-    """uint8 [5, side, side, 3]: four inputs and the frame at t, of things that move in front of a photo.
+def make_collage(clip: Clip, number: int, folder: str, page_share: float, any_t: bool) -> tuple[list, float]:
+    """Four inputs and a target, and its time t: things that move in front of a photo, or a page that scrolls.
 
-    Real clips seldom have a fixed camera, large movers, text or flat colours. The things are `cutouts`, and
-    strokes cut from the clip's own frames.
+    Real clips seldom have a fixed camera, large movers, text or flat colours. The things are two of the folder's
+    cut-outs, and strokes cut from the clip's own frames.
     """
-    rng = np.random.default_rng(seed)
-    photos = read_frames(clip, rng.integers(len(clip.frames), size=2))
-    if is_page:
-        return film_page(photos[0], t, rng)
-    masks = [limbs_mask(photo.shape[0], photo.shape[1], rng) for photo in photos]
-    for cutout in cutouts:
-        photos.append(read_image(cutout.image))
-        masks.append(read_mask(cutout.mask))
-        check_sizes(photos[-1], cutout.image, masks[-1], cutout.mask)
-    return film_collage(photos, masks, t, rng)
-
-
-def read_places(source: Clip | Collage, places: tuple[int, ...]) -> list[np.ndarray]:
-    if isinstance(source, Collage):
-        return list(make_collage(*source)[list(places)])
-    return read_frames(source, places)
+    rng = np.random.default_rng([number, *clip.name.encode(errors="replace")])
+    known = list_cutouts(folder)
+    cutouts = [known[i] for i in rng.integers(len(known), size=2)] if known else []
+    t = rng.uniform(0.1, 0.9) if any_t and rng.random() >= 0.5 else 0.5
+    film_rng = np.random.default_rng(rng.integers(2**31))
+    photos = read_frames(clip, film_rng.integers(len(clip.frames), size=2))
+    if rng.random() < page_share:
+        return film_page(photos[0], t, film_rng), t
+    masks = [limbs_mask(photo.shape[0], photo.shape[1], film_rng) for photo in photos]
+    for image_path, mask_path in cutouts:
+        photos.append(read_image(image_path))
+        masks.append(read_mask(mask_path))
+        check_sizes(photos[-1], image_path, masks[-1], mask_path)
+    return film_collage(photos, masks, t, film_rng), t
 
 
 def window_around(first: int, gap: int, length: int) -> tuple[int, ...]:
@@ -1489,90 +1433,48 @@ def window_around(first: int, gap: int, length: int) -> tuple[int, ...]:
     return before, first, second, after
 
 
-def choose_frames(clip: Clip, gap: int, wants_outer: bool, rng: np.random.Generator) -> Shot:
-    """Inputs `gap` frames apart, anywhere in the clip, and any frame between the middle two as the target."""
-    length = len(clip.frames)
+def choose_frames(length: int, gap: int, wants_outer: bool, rng: np.random.Generator) -> tuple[list[int], float]:
+    """The places of four inputs `gap` frames apart, and of any frame between the middle two; and its time t."""
     has_room = length > 3 * gap  # for four distinct inputs, as in validation and in the middle of a video
     margin = gap if has_room and wants_outer else 0
     first = int(rng.integers(margin, length - gap - margin))
     offset = int(rng.integers(1, gap))
-    return Shot(clip, window_around(first, gap, length), first + offset, offset / gap)
+    return [*window_around(first, gap, length), first + offset], offset / gap
 
 
-def choose_collage(clip: Clip, folder: str, page_share: float, any_t: bool, rng: np.random.Generator) -> Shot:
-    """One of the clip's collages, with things from the folder of cut-outs."""
-    number = rng.integers(COLLAGES_PER_CLIP)
-    own_rng = np.random.default_rng([number, *clip.name.encode(errors="replace")])
-    known = list_cutouts(folder)
-    cutouts = tuple(known[i] for i in own_rng.integers(len(known), size=2)) if known else ()
-    t = 0.5
-    if any_t and own_rng.random() >= 0.5:
-        t = own_rng.uniform(0.1, 0.9)
-    seed = int(own_rng.integers(2**31))
-    is_page = own_rng.random() < page_share
-    return Shot(Collage(clip, cutouts, seed, t, is_page), (0, 1, 2, 3), 4, t)
+def enlarge_small(frames: list[np.ndarray], size: int) -> list[np.ndarray]:
+    """Frames that are too small for a crop of this size become one."""
+    return [cover(frame, size, size) if min(frame.shape[:2]) < size else frame for frame in frames]
 
 
-def liveliest_crop(a: np.ndarray, b: np.ndarray, size: int, tries: int, rng: np.random.Generator) -> tuple[int, int]:
-    """The top and left of that random crop which changes most. They are even, since the motion has half the size."""
-    height, width = a.shape[:2]
-    changes = {}
-    for _ in range(tries):
-        top = 2 * int(rng.integers((height - size) // 2 + 1))
-        left = 2 * int(rng.integers((width - size) // 2 + 1))
-        probe = np.s_[top : top + size : 4, left : left + size : 4]
-        changes[top, left] = np.abs(a[probe].astype(int) - b[probe]).sum()
-    return max(changes, key=changes.__getitem__)
-
-
-def track_images(images: list[np.ndarray], find_scrolls: bool) -> np.ndarray:
+@stored
+def whole_motion(images: list[np.ndarray], find_scrolls: bool) -> np.ndarray:
     """The motion of four uint8 [H, W, 3], as float16 [2, 4, 2, H / 2, W / 2]."""
     frames = models.stack_frames(images, torch.device("cpu"))
     return models.track_motion(frames, find_scrolls)[0].half().numpy()
 
 
-@stored
-def stored_motion(source: Clip | Collage, inputs: tuple[int, ...], find_scrolls: bool) -> np.ndarray:
-    return track_images(read_places(source, inputs), find_scrolls)
-
-
-def crop_shot(
-    shot: Shot,
-    size: int,
-    tries: int,
-    pair_share: float,
-    with_motion: bool,
-    find_scrolls: bool,
-    rng: np.random.Generator,
+def crop_and_flip(
+    frames: list[np.ndarray], t: float, motion: np.ndarray | None, size: int, tries: int, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
-    """A training sample: cropped, flipped, and perhaps played backwards.
-
-    "frames" is uint8 [5, size, size, 3], the target last. "motion" is the crop's part of that of the whole frames.
-    """
-    frames = read_places(shot.source, (*shot.inputs, shot.target))
-    if pair_share and rng.random() < pair_share:  # as in a clip of two frames
-        frames[0] = frames[1]
-        frames[3] = frames[2]
-    is_small = min(frames[0].shape[:2]) < size
-    if is_small:
-        frames = [cover(frame, size, size) for frame in frames]
-    top, left = liveliest_crop(frames[1], frames[2], size, tries, rng)
+    """A training sample: that one of `tries` random crops which changes most, flipped, and perhaps played backwards."""
+    height, width = frames[0].shape[:2]
+    changes = {}
+    for _ in range(tries):
+        top = 2 * int(rng.integers((height - size) // 2 + 1))  # even, since the motion has half the size
+        left = 2 * int(rng.integers((width - size) // 2 + 1))
+        probe = np.s_[top : top + size : 4, left : left + size : 4]
+        changes[top, left] = np.abs(frames[1][probe].astype(int) - frames[2][probe]).sum()
+    top, left = max(changes, key=changes.__getitem__)
     crops = np.stack([frame[top : top + size, left : left + size] for frame in frames])
 
     turn, across, down = rng.choice([1, -1], 3)  # -1 reverses time, x or y
     order = [0, 1, 2, 3, 4] if turn > 0 else [3, 2, 1, 0, 4]
-    t = shot.t if turn > 0 else 1 - shot.t
-    sample = {"frames": crops[order, ::down, ::across].copy(), "t": np.array(t, np.float32)}
-    if not with_motion:
-        return sample
-
-    if is_small:  # the crop is the whole picture, enlarged
-        motion = track_images(frames[:4], find_scrolls)
-    else:
-        motion = stored_motion(shot.source, shot.inputs, find_scrolls)
+    sample = {"frames": crops[order, ::down, ::across].copy(), "t": np.array(t if turn > 0 else 1 - t, np.float32)}
+    if motion is not None:
         motion = motion[..., top // 2 : (top + size) // 2, left // 2 : (left + size) // 2]
-    signs = np.array([across, down], np.float32)[:, None, None]
-    sample["motion"] = motion[::turn, ..., ::down, ::across] * signs
+        signs = np.array([across, down], np.float32)[:, None, None]
+        sample["motion"] = motion[::turn, ..., ::down, ::across] * signs
     return sample
 
 

@@ -45,15 +45,9 @@ from models import (
     to_tensor,
     zeroed,
 )
+from toolbox.backbones import interpolators
 from toolbox.backbones.dino import Dino
-from toolbox.backbones.interpolators import (
-    PairNet,
-    PublishedCAIN,
-    PublishedSepConv,
-    blend_visible,
-    filter_separably,
-    flows_to_t,
-)
+from toolbox.backbones.interpolators import blend_visible, flows_to_t, middle_pair, read_with
 from toolbox.backbones.weights import rename_by
 from toolbox.formats.images import resize
 from toolbox.messages import warn_on_rank_0
@@ -416,41 +410,43 @@ class UprightMatcher(Matcher):
 def upgrade_interp(state: dict) -> None:
     config = state["config"]
     model = config["model"]
-    for key, former in {"decide_pixels": 0, "find_scrolls": False}.items():
-        value = config.pop(key, former)
-        if model == "splat":  # the others never read them
-            config[key] = value
-    if not config["inner_steps"]:
-        config.update(second_order=False, multi_step=0)  # nor were these read
     config["loss"] = config["loss"].lower().replace(" ", "").removeprefix("1*")
+    # Settings that were accepted and not read go back to their defaults.
+    if model != "splat":
+        config.update(decide_pixels=320_000, find_scrolls=True, whole_frames=False)
+    if not config["inner_steps"]:
+        config.update(second_order=False, multi_step=0)
+    if not config.get("collage_share"):
+        config.update(page_share=0.0, cutouts="")
+    config.setdefault("decide_pixels", 0)
+    config.setdefault("find_scrolls", False)
 
-    is_published = config.get("authors_cain" if model == "cain" else "published_layers", False)
+    is_published = config.get("authors_cain" if model == "cain" else "published_layers")
+    is_retired = model in ("motion", "dain") or (model != "splat" and not is_published)
     taps = config["taps"] // 2 * 2 + 1  # SepConv makes it odd
-    sizes = [config["width"], taps] if model == "sepconv" else [config["width"]]
-    if model in ("motion", "dain") or (model in RETIRED_INTERPOLATORS and not is_published):
+    if is_retired:
         what = f"this form of --model={model}"
-        backbone = functools.partial(RETIRED_INTERPOLATORS[model], *sizes)
     elif model == "sepconv" and taps != 51:
-        what = f"--taps={taps}"
-        backbone = functools.partial(PublishedSepConv, *sizes)
+        what = f"with --taps={taps}"
     elif config["loss"] not in ("log_mse", "l1", "mse", "superslomo"):
         what = f"with --loss={config['loss']}"
-        splat = functools.partial(models.SplatNet, find_scrolls=config.get("find_scrolls", False))
-        backbone = functools.partial(models.INTERPOLATORS.get(model, splat), *sizes)
     else:
         return
-    state["retired"] = RETIRED.format(what)
-    state["network"] = functools.partial(retired_interpolator, backbone, config, state["facts"])
 
+    def network() -> nn.Module:
+        kinds: dict = RETIRED_INTERPOLATORS if is_retired else models.INTERPOLATORS | {"splat": models.SplatNet}
+        options = {"sepconv": [taps], "splat": [config["find_scrolls"]]}.get(model, [])
+        backbone = kinds[model](config["width"], *options)
+        loss = functools.partial(summed_loss, config["loss"], config.get("weights", ""))
+        steps = state["facts"]["trained_inner_steps"]
+        return models.Adaptable(backbone, loss, config["rates"], steps, config["attenuate"])
 
-def retired_interpolator(backbone: functools.partial, config: dict, facts: dict) -> nn.Module:
-    loss = functools.partial(summed_loss, config["loss"], config.get("weights", ""))
-    return models.Adaptable(backbone(), loss, config["rates"], facts["trained_inner_steps"], config["attenuate"])
+    state.update(retired=RETIRED.format(what), network=network)
 
 
 def summed_loss(text: str, vgg_weights: str, answer: Tensor, target: Tensor) -> Tensor:
     """A loss such as "l1+0.1*ssim". A meta-trained network adapts by it, so its predictions depend on it."""
-    frame = getattr(answer, "frame", answer)  # Super SloMo's answer may hold its flows too
+    frame = answer[0] if isinstance(answer, tuple) else answer  # Super SloMo's answer may hold its flows too
     squares = (frame - target) ** 2
     losses = {
         "l1": lambda: F.l1_loss(frame, target),
@@ -664,74 +660,77 @@ class MotionNet(nn.Module):
 # The published backbones' rules of synthesis, as heads on RRIN's U-Net.
 
 
-class LookAlike(PairNet):
-    def __init__(self, width: int, **unets: tuple[int, int, int]) -> None:
+class LookAlike(nn.Module):
+    UNETS: dict[str, tuple[int, int, int]] = {}  # inputs, outputs and depth
+
+    def __init__(self, width: int) -> None:
         super().__init__()
-        for name, (inputs, outputs, depth) in unets.items():
+        for name, (inputs, outputs, depth) in self.UNETS.items():
             self.add_module(name, UNet(inputs, outputs, depth, width))
 
     def run(self, name: str, *inputs: Tensor) -> Tensor:
-        return self.read(self.get_submodule(name), *inputs)
+        return read_with(self.get_submodule(name), *inputs)
 
     @staticmethod
-    def warp(a: Tensor, b: Tensor, flows: Tensor) -> list[Tensor]:
-        return [backwarp(a, flows[:, :2]), backwarp(b, flows[:, 2:])]
+    def warp(pair: Tensor, flows: Tensor) -> list[Tensor]:
+        return interpolators.warp_pair(pair, flows, offset=0, padding="border")
 
 
 class VoxelFlow(LookAlike):
-    def __init__(self, width: int) -> None:
-        super().__init__(width, net=(6, 3, 4))
+    UNETS = {"net": (6, 3, 4)}
 
-    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        flow, mask = self.run("net", a - 0.5, b - 0.5).split(2, 1)
-        warped = self.warp(a, b, torch.cat([-t * flow, (1 - t) * flow], 1))
+    def forward(self, frames: Tensor, t: Tensor) -> Tensor:
+        pair = middle_pair(frames)
+        flow, mask = self.run("net", pair - 0.5).split(2, 1)
+        warped = self.warp(pair, torch.cat([-t * flow, (1 - t) * flow], 1))
         return blend_visible(warped, mask.sigmoid(), (-mask).sigmoid(), t)
 
 
 class SuperSloMo(LookAlike):
-    def __init__(self, width: int) -> None:
-        super().__init__(width, flow=(6, 4, 6), refine=(20, 5, 6))
+    UNETS = {"flow": (6, 4, 6), "refine": (20, 5, 6)}
 
-    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        both = self.run("flow", a - 0.5, b - 0.5)
+    def forward(self, frames: Tensor, t: Tensor) -> Tensor:
+        pair = middle_pair(frames)
+        both = self.run("flow", pair - 0.5)
         flows = flows_to_t(both, t)
-        warped = self.warp(a, b, flows)
-        change, mask = self.run("refine", a, b, both, flows, *warped).split(4, 1)
-        warped = self.warp(a, b, flows + change)
-        return blend_visible(warped, mask.sigmoid(), (-mask).sigmoid(), t)
+        change, mask = self.run("refine", pair, both, flows, *self.warp(pair, flows)).split(4, 1)
+        return blend_visible(self.warp(pair, flows + change), mask.sigmoid(), (-mask).sigmoid(), t)
 
 
 class RRIN(LookAlike):
-    def __init__(self, width: int) -> None:
-        super().__init__(width, flow=(6, 4, 5), refine=(10, 4, 4), mask=(16, 2, 4), residual=(9, 3, 4))
+    UNETS = {"flow": (6, 4, 5), "refine": (10, 4, 4), "mask": (16, 2, 4), "residual": (9, 3, 4)}
 
-    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        flows = flows_to_t(self.run("flow", a - 0.5, b - 0.5), t)
-        flows = flows + self.run("refine", flows, a, b)
-        warped = self.warp(a, b, flows)
-        first, second = self.run("mask", flows, a, b, *warped).sigmoid().chunk(2, 1)
+    def forward(self, frames: Tensor, t: Tensor) -> Tensor:
+        pair = middle_pair(frames)
+        flows = flows_to_t(self.run("flow", pair - 0.5), t)
+        flows = flows + self.run("refine", flows, pair)
+        warped = self.warp(pair, flows)
+        first, second = self.run("mask", flows, pair, *warped).sigmoid().chunk(2, 1)
         blend = blend_visible(warped, first, second, t)
-        return blend + self.run("residual", a, b, blend) / 10
+        return blend + self.run("residual", pair, blend) / 10
 
 
-class SepConv(LookAlike):
+class SepConv(nn.Module):
     def __init__(self, width: int, taps: int) -> None:
-        super().__init__(width, net=(6, 4 * taps, 6))
+        super().__init__()
+        self.net = UNet(6, 4 * taps, 6, width)
 
-    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        logits = self.run("net", a - 0.5, b - 0.5).unflatten(1, (4, -1))  # [B, 4, taps, H, W]
+    def forward(self, frames: Tensor, t: Tensor) -> Tensor:
+        pair = middle_pair(frames)
+        logits = self.net(pair - 0.5).unflatten(1, (4, -1))  # [B, 4, taps, H, W]
         taps = logits.shape[2]
-        offsets = constant(range(taps), a) - taps // 2
+        offsets = constant(range(taps), pair) - taps // 2
         prior = 3 * offsets.abs().log1p()[:, None, None]  # the kernels start narrow
         kernels = (logits - prior).softmax(2).unbind(1)
-        return (filter_separably(a, *kernels[:2]) + filter_separably(b, *kernels[2:])) / 2
+        from_a = interpolators.filter_separably(pair[:, :3], *kernels[:2])
+        from_b = interpolators.filter_separably(pair[:, 3:], *kernels[2:])
+        return (from_a + from_b) / 2
 
 
 class DAIN(LookAlike):
     """One U-Net gives each frame's flow, depth and filters, in place of PWC-Net and MegaDepth."""
 
-    def __init__(self, width: int) -> None:
-        super().__init__(width, net=(6, 2 * (2 + 1 + 16), 6), rectify=(3 + 6 + 4, 3, 2))
+    UNETS = {"net": (6, 2 * (2 + 1 + 16), 6), "rectify": (3 + 6 + 4, 3, 2)}
 
     @staticmethod
     def project(flow: Tensor, log_depth: Tensor) -> Tensor:
@@ -763,11 +762,12 @@ class DAIN(LookAlike):
             out = out + tap * (along_x * along_y * (filters[:, k, None] / 20 + start))
         return out
 
-    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        outputs = self.run("net", a - 0.5, b - 0.5).chunk(2, 1)  # for each frame: flow, log depth, filters
+    def forward(self, frames: Tensor, t: Tensor) -> Tensor:
+        pair = middle_pair(frames)
+        outputs = self.run("net", pair - 0.5).chunk(2, 1)  # for each frame: flow, log depth, filters
         flows = []
         warped = []
-        for frame, out, reach in zip((a, b), outputs, (t, 1 - t)):
+        for frame, out, reach in zip(pair.chunk(2, 1), outputs, (t, 1 - t)):
             flow = self.project(reach * out[:, :2], out[:, 2:3])
             flows.append(flow)
             warped.append(self.adaptive_warp(frame, flow, out[:, 3:]))
@@ -775,31 +775,24 @@ class DAIN(LookAlike):
         return blend + self.run("rectify", blend, *warped, *flows) / 10
 
 
-class CAIN(PublishedCAIN):
+class CAIN(interpolators.PublishedCAIN):
     """It pads with zeros, and its output is added to the average frame."""
 
     def __init__(self, width: int) -> None:
         super().__init__(width, padding="zeros")
 
-    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        height, width = a.shape[2:]
-        pair = torch.cat([a, b], 1)
+    def forward(self, frames: Tensor, t: Tensor) -> Tensor:
+        pair = middle_pair(frames)
+        height, width = pair.shape[2:]
+        average = (pair[:, :3] + pair[:, 3:]) / 2
         pair = pair - pair.mean((2, 3), keepdim=True)
         pair = F.pad(pair, (0, -width % 8, 0, -height % 8), mode="replicate")
-        average = (a + b) / 2
         blocks = self.net(F.pixel_unshuffle(pair, 8))  # [B, 192, H / 8, W / 8]
         return average + F.pixel_shuffle(blocks, 8)[..., :height, :width] / 10
 
 
-RETIRED_INTERPOLATORS: dict[str, type] = {
-    "motion": MotionNet,
-    "voxelflow": VoxelFlow,
-    "superslomo": SuperSloMo,
-    "rrin": RRIN,
-    "sepconv": SepConv,
-    "dain": DAIN,
-    "cain": CAIN,
-}
+RETIRED_INTERPOLATORS = {kind.__name__.lower(): kind for kind in (VoxelFlow, SuperSloMo, RRIN, SepConv, DAIN, CAIN)}
+RETIRED_INTERPOLATORS["motion"] = MotionNet
 
 
 # The authors' files.
@@ -842,7 +835,7 @@ def interp_from_authors(loaded: dict) -> dict | None:
 
     if model == "cain":  # the layers come in the same order, and their gates are 1x1 convolutions
         with torch.device("meta"):  # only the names and shapes are wanted
-            ours = PublishedCAIN(32).state_dict()
+            ours = interpolators.PublishedCAIN(32).state_dict()
         if [tensor.numel() for tensor in weights.values()] != [tensor.numel() for tensor in ours.values()]:
             return None
         weights = {name: tensor.reshape(ours[name].shape) for name, tensor in zip(ours, weights.values())}

@@ -24,16 +24,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from configurator import UserError
+from toolbox.backbones import interpolators
 from toolbox.backbones.dino import Dino, frozen_dino
-from toolbox.backbones.interpolators import (
-    SLOMO_MEAN,
-    PublishedCAIN,
-    PublishedRRIN,
-    PublishedSepConv,
-    PublishedSuperSloMo,
-    PublishedVoxelFlow,
-    SloMoParts,
-)
 from toolbox.backbones.spino import InstanceDecoder, SemanticDecoder, ViTAdapter
 from toolbox.backbones.weights import load_pretrained, read_pretrained
 from toolbox.formats.images import hard_mask, resize
@@ -1239,14 +1231,6 @@ class Matcher(nn.Module):
 # A backbone maps frames [B, 2 or 4, 3, H, W] and a time t [B, 1, 1, 1] in 0..1 to the frame [B, 3, H, W] that lies
 # between the middle two, which are called a and b. A flow is [B, 2, H, W], x first, in pixels of its own grid.
 
-INTERPOLATORS = {  # other people's backbones, which the paper adapts; each is built from a width
-    "voxelflow": PublishedVoxelFlow,
-    "superslomo": PublishedSuperSloMo,
-    "rrin": PublishedRRIN,
-    "sepconv": PublishedSepConv,
-    "cain": PublishedCAIN,
-}
-
 
 class Adaptable(nn.Module):
     """A backbone, with what adapts it to a scene: a loss, inner-loop rates, and L2F's attenuation of its weights."""
@@ -1274,37 +1258,68 @@ class Adaptable(nn.Module):
         return {name: tensor for name, tensor in tensors if not any(word in name for word in words)}
 
 
+class PublishedRRIN(nn.Module):
+    """Li et al., 2020. Four U-Nets in a row: flows, their correction, masks, and a residual."""
+
+    UNADAPTED = ("Mask.",)
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.Flow_L = UNet(6, 4, depth=5, width=width)
+        self.refine_flow = UNet(10, 4, depth=4, width=width)
+        self.Mask = UNet(16, 2, depth=4, width=width)
+        self.final = UNet(9, 3, depth=4, width=width)
+        interpolators.start_xavier(self)
+
+    def forward(self, frames: Tensor, t: Tensor) -> Tensor:
+        pair, crop = interpolators.pad_centred(interpolators.middle_pair(frames), 128)
+        flows = interpolators.flows_to_t(interpolators.read_with(self.Flow_L, pair), t)
+        flows = flows + interpolators.read_with(self.refine_flow, flows, pair)
+        warped = interpolators.warp_pair(pair, flows)
+        first, second = interpolators.read_with(self.Mask, flows, pair, *warped).sigmoid().chunk(2, 1)
+        blend = interpolators.blend_visible(warped, first, second, t)
+        return (blend + interpolators.read_with(self.final, pair, blend)).clamp(0, 1)[crop]
+
+
+INTERPOLATORS = {  # other people's backbones, which the paper adapts; each is built from a width
+    "voxelflow": interpolators.PublishedVoxelFlow,
+    "superslomo": interpolators.PublishedSuperSloMo,
+    "rrin": PublishedRRIN,
+    "sepconv": interpolators.PublishedSepConv,
+    "cain": interpolators.PublishedCAIN,
+}
+
+
 @functools.cache
 def frozen_vgg(weights: str, device: torch.device) -> nn.Module:
     """VGG-16 up to conv4_3, before its ReLU. No model or checkpoint holds it. Random without `weights`."""
     import timm
 
     with torch.random.fork_rng(devices=[]):  # building it must not change what a run draws
-        layers = timm.create_model("vgg16").features[:22].requires_grad_(False)
+        layers = timm.create_model("vgg16", mlp_ratio=1 / 4096).features[:22]  # its unused head would take 500 MB
     for pool in (layers[4], layers[9], layers[16]):
         pool.ceil_mode = True  # or the last row of an odd side would not count
     if weights:
         load_pretrained(layers, weights, lambda key: key.removeprefix("features."))
-    return layers.to(device)
-
-
-def vgg_loss(frame: Tensor, target: Tensor, weights: str) -> Tensor:
-    """The mean squared difference of VGG-16's conv4_3, on frames less Super SloMo's mean."""
-    vgg = frozen_vgg(weights, frame.device)
-    mean = constant(SLOMO_MEAN, frame).view(3, 1, 1)
-    return F.mse_loss(vgg(frame - mean), vgg(target - mean))
+    return layers.requires_grad_(False).to(device)
 
 
 @full_precision
-def superslomo_loss(parts: SloMoParts | Tensor, target: Tensor, weights: str) -> Tensor:
+def vgg_loss(frame: Tensor, target: Tensor, weights: str) -> Tensor:
+    """The mean squared difference of VGG-16's conv4_3, on frames less Super SloMo's mean."""
+    vgg = frozen_vgg(weights, frame.device)
+    mean = constant(interpolators.SLOMO_MEAN, frame).view(3, 1, 1)
+    return F.mse_loss(vgg(frame - mean), vgg(target - mean))
+
+
+def superslomo_loss(answer: tuple | Tensor, target: Tensor, weights: str) -> Tensor:
     """Super SloMo's own loss, which also reads its flows and warps."""
-    if isinstance(parts, Tensor):  # validation has the frame alone
-        return F.l1_loss(parts, target)
-    misses = [*parts.misses, *(picture - target for picture in parts.warped)]
-    warping = sum(miss.abs().mean() for miss in misses)
-    roughness = sum(flow.diff(dim=axis).abs().mean() for flow in parts.flows.chunk(2, 1) for axis in (2, 3))
-    features = vgg_loss(parts.frame, target, weights)
-    return 204 * F.l1_loss(parts.frame, target) + 102 * warping + 0.005 * features + roughness
+    if isinstance(answer, Tensor):  # validation has the frame alone
+        return F.l1_loss(answer, target)
+    frame, flows, warped, misses = answer
+    warping = sum(miss.abs().mean() for miss in misses) + sum(F.l1_loss(picture, target) for picture in warped)
+    roughness = sum(flow.diff(dim=axis).abs().mean() for flow in flows.chunk(2, 1) for axis in (2, 3))
+    return 204 * F.l1_loss(frame, target) + 102 * warping + 0.005 * vgg_loss(frame, target, weights) + roughness
 
 
 # Our optical flow, which is computed and not learned.
@@ -1314,7 +1329,7 @@ SEARCHED_SIDES = range(21, 81)  # the shorter sides of the levels that are searc
 FLOW_PIXELS = 600_000  # a larger level only inherits the flow of the one below
 
 
-def stack_frames(images: list[np.ndarray], device: torch.device) -> Tensor:
+def stack_frames(images: Sequence[np.ndarray], device: torch.device) -> Tensor:
     """N of uint8 [H, W, 3] to float [1, N, 3, H, W]."""
     return to_float(torch.tensor(np.stack(images), device=device))[None]
 
@@ -1593,19 +1608,14 @@ def weigh_accelerations(near: Tensor, wide: Tensor, has_outer: Tensor, t: Tensor
     return torch.stack(estimates, 1), torch.cat(doubts, 1), steady
 
 
-class Assessment(NamedTuple):
-    """What is known at time t before anything is learned. All at half size, and in pixels of that size."""
-
-    candidates: Tensor  # [B, 6, 2, h, w]: flows from a to b that may pass through each pixel
-    costs: Tensor  # [B, 6, h, w]: how much a and b differ along each
-    accelerations: Tensor  # [B, 4, 2, h, w]: the plain estimate, and three possible corrections
-    cues: Tensor  # [B, 48, h, w]: the network's input
-
-
 @torch.no_grad()
 @full_precision
-def assess_motion(frames: Tensor, t: Tensor, motion: Tensor) -> Assessment:
-    """Bring the motion of a and of b to time t, and gather the evidence on which frame sees what."""
+def assess_motion(frames: Tensor, t: Tensor, motion: Tensor) -> tuple[Tensor, ...]:
+    """Bring the motion of a and of b to time t, and gather the evidence on which frame sees what. All at half size.
+
+    Returns the network's input [B, 48, h, w]; six candidate flows from a to b through each pixel [B, 6, 2, h, w]; how
+    much a and b differ along each [B, 6, h, w]; and the acceleration with three possible corrections [B, 4, 2, h, w].
+    """
     first, a, b, last = (halve(frame) for frame in frames.unbind(1))
     pair = torch.cat([a, b])  # [2B, 3, h, w]
     reach = torch.cat([t, 1 - t])  # the share of its flow that takes a pixel to time t
@@ -1650,19 +1660,19 @@ def assess_motion(frames: Tensor, t: Tensor, motion: Tensor) -> Assessment:
         steady,  # 1
     ]
     costs = blur(torch.cat(errors, 1), 2)
-    return Assessment(torch.stack(candidates, 1), costs, accelerations, torch.cat(cues, 1))
+    return torch.cat(cues, 1), torch.stack(candidates, 1), costs, accelerations
 
 
 @full_precision
-def plan_paths(plan: Tensor, t: Tensor, known: Assessment) -> list[Tensor]:
+def plan_paths(plan: Tensor, t: Tensor, candidates: Tensor, costs: Tensor, accelerations: Tensor) -> list[Tensor]:
     """From the planner's 26 channels to two paths. Each is the flows [2B, 2, h, w] from time t into a and into b."""
     logits, shifts, leads, gains = plan.contiguous().split([2 * 6, 2 * 4, 2, 4], 1)
-    acceleration = 0.7 * known.accelerations[:, 0] + (gains[:, :, None] * known.accelerations).sum(1) / 2
+    acceleration = 0.7 * accelerations[:, 0] + (gains[:, :, None] * accelerations).sum(1) / 2
     bend = t * (1 - t) / 2 * acceleration  # how far a thing that speeds up lags behind a steady one
     paths = []
     for own_logits, shift, lead in zip(logits.chunk(2, 1), shifts.chunk(2, 1), leads.chunk(2, 1)):
-        weights = (4 * own_logits - 50 * known.costs).softmax(1)  # over the candidates
-        flow = (weights[:, :, None] * known.candidates).sum(1)
+        weights = (4 * own_logits - 50 * costs).softmax(1)  # over the candidates
+        flow = (weights[:, :, None] * candidates).sum(1)
         offset = bend + t * (1 - t) * lead * flow / 4  # two paths with opposite leads hedge an uncertain timing
         into_a = offset - t * flow + t * shift[:, :2]
         into_b = offset + (1 - t) * flow + (1 - t) * shift[:, 2:]
@@ -1741,18 +1751,11 @@ class SplatNet(nn.Module):
             zeroed(nn.Conv2d(16, 6 + 2, 1)),  # a logit for each picture, and two amounts of blur
         )
         nn.init.normal_(self.context.last.weight, std=0.02)
-        assert self.planner.bias is not None
         with torch.no_grad():  # the paths must start apart: the first leans to a's flow, the second to b's
-            self.planner.bias[0] = 0.5
-            self.planner.bias[6 + 1] = 0.5
+            self.planner.get_parameter("bias")[[0, 6 + 1]] = 0.5
 
     def forward(
-        self,
-        frames: Tensor,
-        t: Tensor,
-        motion: Tensor | None = None,
-        pin_captions: bool = False,
-        as_recipe: bool = False,
+        self, frames: Tensor, t: Tensor, motion: Tensor | None = None, pin: bool = False, as_recipe: bool = False
     ) -> Tensor:
         if motion is None:
             motion = track_motion(frames, self.find_scrolls)
@@ -1762,11 +1765,11 @@ class SplatNet(nn.Module):
         b = frames[:, 2]
 
         # Plan, at half size.
-        known = assess_motion(frames, t, motion)
-        cues = known.cues.contiguous(memory_format=torch.channels_last)
+        cues, *known = assess_motion(frames, t, motion)
+        cues = cues.contiguous(memory_format=torch.channels_last)
         context = double(self.context(halve(cues)), cues)
         features = F.leaky_relu_(self.local(cues).add_(context), 0.1)  # [B, 32, H / 2, W / 2]
-        paths = [double(2 * path, a) for path in plan_paths(self.planner(features), t, known)]  # at full size
+        paths = [double(2 * path, a) for path in plan_paths(self.planner(features), t, *known)]  # at full size
         del known, cues, context  # 130 MB at 720p, which the next steps can then reuse
 
         # Warp. Each pixel takes along how much it changes where it stands, since an overlay must not travel.
@@ -1784,7 +1787,7 @@ class SplatNet(nn.Module):
         errors = torch.cat([first_error, first_error, second_error, second_error, still_error, still_error], 1)
         nearness = torch.cat([1 - t, t] * 3, 1).clamp(min=1e-6).log()
         logits = 4 * logits + nearness - 20 * errors
-        if pin_captions:  # thin text over a pan is too rare in training to be learned
+        if pin:  # thin text over a pan is too rare in training to be learned
             logits = logits + overlay_logits(frames, motion, paths)
         *shares, still_a, still_b = logits.softmax(1).split(1, 1)
         frame = a * still_a + b * still_b
@@ -1805,19 +1808,14 @@ class SplatNet(nn.Module):
 # Large frames: SplatNet decides on shrunk ones, and only the warps and their mix are made at full size.
 
 
-def shrinkage(frames: Tensor, pixels: int) -> int:
-    """The least whole factor that leaves [B, N, 3, H, W] with about so many pixels at most. 0 pixels: no limit."""
+def shrink_frames(frames: Tensor, pixels: int) -> tuple[Tensor, int]:
+    """[B, N, 3, H, W] by the least whole factor that leaves about so many pixels, and that factor. 0: no limit."""
     height, width = frames.shape[3:]
-    times = math.ceil(math.sqrt(height * width / pixels)) if pixels else 1
-    return min(times, height, width)
-
-
-def shrink_frames(frames: Tensor, times: int) -> Tensor:
-    """[B, N, 3, H, W] to [B, N, 3, H / times, W / times], rounded up."""
+    times = min(math.ceil(math.sqrt(height * width / pixels)), height, width) if pixels else 1
     if times == 1:
-        return frames
+        return frames, 1
     small = F.avg_pool2d(frames.flatten(1, 2), times, ceil_mode=True)
-    return small.unflatten(1, (-1, 3))
+    return small.unflatten(1, (-1, 3)), times
 
 
 def embolden_overlay(small: Tensor, frames: Tensor, motion: Tensor, times: int) -> Tensor:

@@ -22,7 +22,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -45,13 +45,12 @@ from data import save_scores
 TASK = "interp"
 BEST_METRIC = "psnr"  # chooses best.pt
 HIGHER_IS_BETTER = True
-Backbone = Literal["splat", "voxelflow", "superslomo", "rrin", "sepconv", "cain"]
 
 
 @dataclass
 class Config:
     # Both methods
-    model: Backbone = "splat"  # ours; the paper's are voxelflow, superslomo, rrin, sepconv and cain
+    model: Literal["splat", "voxelflow", "superslomo", "rrin", "sepconv", "cain"] = "splat"  # ours, or the paper's
     width: Count = 24  # of the U-Net's first level; the published ones have 32
     loss: Literal["log_mse", "l1", "mse", "superslomo"] = "log_mse"  # of both loops; the last is that backbone's own
     size: Count = 128  # of a training crop
@@ -72,7 +71,7 @@ class Config:
     decide_pixels: Whole = 320_000  # splat decides on frames shrunk to this, then only warps and mixes; 0: full size
     find_scrolls: bool = True  # splat also tries one shift of the whole picture, which lines of text need
     whole_frames: bool = False  # the loader finds splat's motion on whole frames, and stores it; else on crops
-    any_t_share: Share = 0.15  # of samples: a gap of 3 or 4 frames with the target anywhere in it
+    any_t_share: Share = 0.15  # of samples: a gap of 3 or 4 frames with the target anywhere; not for sepconv and cain
     shrink_share: Share = 0.0  # of samples: frames at half their size, so with finer detail and slower motion
     collage_share: Share = 0.0  # of samples: things moved over a photo, with fixed cameras, text and flat colours
     page_share: Share = 0.0  # of the collages: pages of text that scroll
@@ -126,7 +125,6 @@ MIDDLE_ONLY = ("sepconv", "cain")  # these backbones give the frame at t = 0.5, 
 # ---- What both share: the backbone, its samples and its loss
 
 Weights = dict[str, Tensor]  # by name, in place of the backbone's own; empty: its own
-Renderer = Callable[[Weights, float], Tensor]  # weights and t to the frame [1, 3, H, W] in one gap
 
 
 def log_mse(frame: Tensor, target: Tensor) -> Tensor:
@@ -136,20 +134,23 @@ def log_mse(frame: Tensor, target: Tensor) -> Tensor:
 
 
 def check_settings(cfg: Config) -> None:
-    unused = {}
+    """Refuse what would be ignored, or cannot work."""
+    needs = {}
     if cfg.model != "splat":
-        unused |= dict.fromkeys(["decide_pixels", "find_scrolls", "pin_captions"], "--model=splat")
+        needs |= dict.fromkeys(["decide_pixels", "find_scrolls", "whole_frames", "pin_captions"], "--model=splat")
+    if not cfg.collage_share:
+        needs |= dict.fromkeys(["page_share", "cutouts"], "--collage_share above 0")
     if cfg.mode == "train" and not cfg.inner_steps:
-        unused |= dict.fromkeys(["rates", "attenuate", "second_order", "multi_step"], "--inner_steps=1 or more")
-    for key, need in unused.items():
+        needs |= dict.fromkeys(["rates", "attenuate", "second_order", "multi_step"], "--inner_steps=1 or more")
+    if cfg.loss == "superslomo" and cfg.model != "superslomo":
+        needs["loss"] = "--model=superslomo, whose flows it reads"
+    if cfg.mode == "train" and cfg.inner_steps:
+        needs["compile"] = "--inner_steps=0, as torch.compile cannot differentiate an inner loop"
+    if cfg.size % 2:
+        needs["whole_frames"] = "an even --size"
+    for key, need in needs.items():
         if getattr(cfg, key) != getattr(Config, key):
             raise UserError(f"{key}={getattr(cfg, key)} needs {need}")
-    if cfg.loss == "superslomo" and cfg.model != "superslomo":
-        raise UserError("loss=superslomo reads that backbone's flows; use --model=superslomo")
-    if cfg.mode == "train" and cfg.inner_steps and cfg.compile:
-        raise UserError("torch.compile cannot differentiate an inner loop; use --compile=false")
-    if cfg.mode == "train" and cfg.whole_frames and cfg.size % 2:
-        raise UserError("whole_frames needs an even size")
 
 
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> models.Adaptable:
@@ -187,18 +188,22 @@ def make_sample(train_set: list[data.Clip], cfg: Config, step: int, position: in
     is_splat = cfg.model == "splat"
     any_t = cfg.model not in MIDDLE_ONLY
     if cfg.collage_share and rng.random() < cfg.collage_share:
-        shot = data.choose_collage(clip, cfg.cutouts, cfg.page_share, any_t, rng)
+        number = int(rng.integers(10))  # of the clip's collages, which are few enough to be stored
+        frames, t = data.make_collage(clip, number, cfg.cutouts, cfg.page_share, any_t)
     else:
         gap = int(rng.integers(3, 5)) if rng.random() < cfg.any_t_share and any_t else 2  # frames
         gaps_needed = 3 if cfg.inner_steps else 1  # the inner loop trains on the outer gaps
         gap = min(gap, (len(clip.frames) - 1) // gaps_needed)
-        shot = data.choose_frames(clip, gap, is_splat or cfg.inner_steps > 0, rng)
-        if cfg.shrink_share and rng.random() < cfg.shrink_share:
-            shot = shot._replace(source=clip._replace(shrink=2))
+        places, t = data.choose_frames(len(clip.frames), gap, is_splat or cfg.inner_steps > 0, rng)
+        shrink = 2 if cfg.shrink_share and rng.random() < cfg.shrink_share else 1
+        frames = data.read_frames(clip, places, shrink)
 
+    frames = data.enlarge_small(frames, cfg.size)
+    motion = data.whole_motion(frames[:4], cfg.find_scrolls) if cfg.whole_frames else None
+    if not cfg.inner_steps and rng.random() < (0.35 if is_splat else 0.2):  # as in a clip of two frames
+        frames = [frames[i] for i in (1, 1, 2, 2, 4)]
     tries = 2 if is_splat else 1  # the livelier of two crops: a fixed camera's frame is mostly still
-    pair_share = 0 if cfg.inner_steps else 0.35 if is_splat else 0.2  # of samples without outer frames
-    sample = data.crop_shot(shot, cfg.size, tries, pair_share, cfg.whole_frames and is_splat, cfg.find_scrolls, rng)
+    sample = data.crop_and_flip(frames, t, motion, cfg.size, tries, rng)
     early_weight = max(1 - step / cfg.multi_step, 0.03) if step < cfg.multi_step else 0
     return sample | {"early_weight": np.array(early_weight, np.float32)}
 
@@ -294,6 +299,15 @@ def adapt(model: models.Adaptable, frames: Tensor, cfg: Config) -> list[Weights]
     return steps
 
 
+def scene_weights(model: models.Adaptable, frames: Tensor, cfg: Config) -> Weights:
+    """Outside training: the weights adapted to [1, 4, 3, H, W]. That takes four different frames."""
+    if not cfg.inner_steps or any(map(torch.equal, frames[0], frames[0, 1:])):
+        return {}
+    if cfg.model == "splat":
+        frames, _ = models.shrink_frames(frames, cfg.decide_pixels)
+    return {name: weight.detach() for name, weight in adapt(model, frames[0], cfg)[-1].items()}
+
+
 class Objective(nn.Module):
     """A batch to its named loss terms. Every pass of a step is inside this one forward, as DDP needs."""
 
@@ -359,47 +373,40 @@ def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
 
 
 def render_pair(
-    model: models.Adaptable, frames: Tensor, cfg: Config, weights: Weights, t: float, depth: int = 4
+    model: models.Adaptable, weights: Weights, frames: Tensor, t: float, cfg: Config, depth: int = 4
 ) -> Tensor:
     """A published backbone's frame at any t and of any size."""
     if cfg.model in MIDDLE_ONLY and t != 0.5 and depth:  # close in on t by halving
-        half = render_pair(model, frames, cfg, weights, 0.5).clamp(0, 1)
+        half = render_pair(model, weights, frames, 0.5, cfg).clamp(0, 1)
         a, b = (frames[:, 1], half) if t < 0.5 else (half, frames[:, 2])
-        return render_pair(model, torch.stack([a, a, b, b], 1), cfg, weights, 2 * t % 1, depth - 1)
+        return render_pair(model, weights, torch.stack([a, a, b, b], 1), 2 * t % 1, cfg, depth - 1)
     return models.in_tiles(lambda tile: interpolate(model, weights, tile, t), frames, cfg.tile)
 
 
 # ---- Ours: motion that is computed once a gap, on frames that are shrunk if they are large
 
 
-def splat_renderer(model: models.Adaptable, frames: Tensor, small: Tensor, times: int, cfg: Config) -> Renderer:
-    """`small` is the frames, shrunk so many times."""
+def render_splat(
+    model: models.Adaptable, weights: Weights, frames: Tensor, times: Sequence[float], cfg: Config
+) -> Iterator[Tensor]:
+    small, shrink = models.shrink_frames(frames, cfg.decide_pixels)
     is_pair = torch.equal(small[:, ::3], small[:, 1:3])  # no outer frames to track
     motion = models.track_motion(small[:, 1:3] if is_pair else small, cfg.find_scrolls)
-    if times > 1 and cfg.pin_captions:
-        small = models.embolden_overlay(small, frames, motion, times)
-    network = functools.partial(interpolate, model, pin_captions=cfg.pin_captions, as_recipe=times > 1)
-
-    def render(weights: Weights, t: float) -> Tensor:
-        answer = models.in_tiles(lambda tile, part: network(weights, tile, t, part), small, cfg.tile, motion)
-        return models.follow_recipe(answer, frames, times) if times > 1 else answer
-
-    return render
+    if shrink > 1 and cfg.pin_captions:
+        small = models.embolden_overlay(small, frames, motion, shrink)
+    network = functools.partial(interpolate, model, weights, pin=cfg.pin_captions, as_recipe=shrink > 1)
+    for t in times:
+        answer = models.in_tiles(lambda tile, part, t=t: network(tile, t, part), small, cfg.tile, motion)
+        yield models.follow_recipe(answer, frames, shrink) if shrink > 1 else answer
 
 
-def prepare_gap(model: models.Adaptable, images: Sequence[np.ndarray], cfg: Config) -> tuple[Renderer, Weights]:
-    """What serves every t between the middle two of four images: a renderer, and the weights adapted to them."""
-    frames = models.stack_frames(list(images), next(model.parameters()).device)  # [1, 4, 3, H, W]
-    small = frames
-    render: Renderer = functools.partial(render_pair, model, frames, cfg)
-    if cfg.model == "splat":  # only it can take its answer back to a larger size
-        times = models.shrinkage(frames, cfg.decide_pixels)
-        small = models.shrink_frames(frames, times)
-        render = splat_renderer(model, frames, small, times, cfg)
-    if not cfg.inner_steps or any(map(np.array_equal, images, images[1:])):  # adapting takes four different frames
-        return render, {}
-    weights = adapt(model, small[0], cfg)[-1]
-    return render, {name: weight.detach() for name, weight in weights.items()}
+def render(
+    model: models.Adaptable, weights: Weights, frames: Tensor, times: Sequence[float], cfg: Config
+) -> Iterator[Tensor]:
+    """Any backbone's frames [1, 3, H, W] at these times, between the middle two of [1, 4, 3, H, W]."""
+    if cfg.model == "splat":
+        return render_splat(model, weights, frames, times, cfg)
+    return (render_pair(model, weights, frames, t, cfg) for t in times)
 
 
 # ---- Evaluate
@@ -433,16 +440,18 @@ def score(
     """The scores of one validation item, and its row of the preview."""
     *inputs, truth = loaded
     target = models.to_tensor(truth, device)
-    render, weights = prepare_gap(model, inputs, cfg)
-    frame = render(weights, 0.5)
+    frames = models.stack_frames(inputs, device)
+    weights = scene_weights(model, frames, cfg)
+    (frame,) = render(model, weights, frames, [0.5], cfg)
     image = models.to_image(frame)
-    average = models.to_image(models.stack_frames(inputs[1:3], device).mean(1))
+    average = models.to_image(frames[:, 1:3].mean(1))
 
     row = {"val_loss": model.loss(frame, target).item()}
-    scores = psnr_and_ssim(image, truth)
-    unadapted = psnr_and_ssim(models.to_image(render({}, 0.5)), truth) if weights else scores
-    row["psnr"], row["ssim"] = scores
-    row["psnr_unadapted"], row["ssim_unadapted"] = unadapted
+    row["psnr"], row["ssim"] = scores = psnr_and_ssim(image, truth)
+    row["psnr_unadapted"], row["ssim_unadapted"] = scores
+    if weights:
+        (unadapted,) = render(model, {}, frames, [0.5], cfg)
+        row["psnr_unadapted"], row["ssim_unadapted"] = psnr_and_ssim(models.to_image(unadapted), truth)
     row["baseline_psnr"], row["baseline_ssim"] = psnr_and_ssim(average, truth)
     if clip.level:
         row[f"psnr_{clip.level}"], row[f"ssim_{clip.level}"] = scores
@@ -472,13 +481,13 @@ def inbetween(
     if len(images) == 2:
         images = [images[0], images[0], images[1], images[1]]
     data.keep_freed_memory()  # as the command line does
-    results = [images[2] if t == 1 else images[1] for t in times]
-    new = [i for i, t in enumerate(times) if 0 < t < 1]
+    made = {}
+    new = sorted({float(t) for t in times} - {0, 1})
     if new and not np.array_equal(images[1], images[2]):
-        render, weights = prepare_gap(model, images, cfg)
-        for i in new:
-            results[i] = models.to_image(render(weights, float(times[i])))
-    return results
+        frames = models.stack_frames(images, next(model.parameters()).device)
+        results = render(model, scene_weights(model, frames, cfg), frames, new, cfg)
+        made = dict(zip(new, map(models.to_image, results)))
+    return [images[2] if t == 1 else made.get(float(t), images[1]) for t in times]
 
 
 def predict(model: models.Adaptable, cfg: Config, facts: dict, device: torch.device) -> None:

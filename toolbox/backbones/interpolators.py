@@ -1,22 +1,31 @@
-"""Other people's frame interpolators, as SAVFI uses them: VoxelFlow, RRIN, Super SloMo, SepConv and CAIN.
+"""Other people's frame interpolators, as SAVFI uses them: VoxelFlow, Super SloMo, SepConv and CAIN.
 
 Each maps frames [B, 2 or 4, 3, H, W] and a time t [B, 1, 1, 1] to the frame [B, 3, H, W] between the middle two, a
 and b. Each has its published size at a width of 32. Layers have the names that the authors' weight files give them,
-but for those of CAIN and inside RRIN's U-Nets. UNADAPTED marks the names of what SAVFI's inner loop leaves alone.
+but for CAIN's. UNADAPTED marks the names of what SAVFI's inner loop leaves alone.
 """
 
 import functools
 import itertools
 import math
-from typing import Literal, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolbox.tensors import Residual, UNet, constant, full_precision, halve, mlp, pixel_grid, sample, zeroed
-
 SLOMO_MEAN = (0.429, 0.431, 0.397)  # the colour that Super SloMo subtracts from its frames
+
+
+def middle_pair(frames: Tensor) -> Tensor:
+    """a and b, as [B, 6, H, W]."""
+    middle = frames.shape[1] // 2
+    return frames[:, middle - 1 : middle + 1].flatten(1, 2)
+
+
+def read_with(net: nn.Module, *inputs: Tensor) -> Tensor:
+    """A network's output for the stacked inputs, in their precision: half precision is too coarse for a flow."""
+    return net(torch.cat(inputs, 1)).to(inputs[0].dtype)
 
 
 def flows_to_t(both: Tensor, t: Tensor) -> Tensor:
@@ -34,27 +43,11 @@ def blend_visible(warped: list[Tensor], first: Tensor, second: Tensor, t: Tensor
     return total / (weight + 1e-8)
 
 
-class PairNet(nn.Module):
-    """A backbone that reads only the middle two frames. Each has its own `synthesize`."""
-
-    def forward(self, frames: Tensor, t: Tensor) -> Tensor:
-        middle = frames.shape[1] // 2
-        return self.synthesize(frames[:, middle - 1], frames[:, middle], t)
-
-    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    @staticmethod
-    def read(net: nn.Module, *inputs: Tensor) -> Tensor:
-        """A network's output for the stacked inputs, in their precision: half precision is too coarse for a flow."""
-        return net(torch.cat(inputs, 1)).to(inputs[0].dtype)
-
-
 def _conv(inputs: int, outputs: int, kernel: int = 3, bias: bool = True) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=bias)
 
 
-def _start_xavier(net: nn.Module) -> None:
+def start_xavier(net: nn.Module) -> None:
     for tensor in net.parameters():
         if tensor.ndim > 1:
             nn.init.xavier_uniform_(tensor)
@@ -62,25 +55,34 @@ def _start_xavier(net: nn.Module) -> None:
             nn.init.zeros_(tensor)
 
 
-def _pad_centred(x: Tensor, multiple: int) -> tuple[Tensor, tuple]:
+def pad_centred(x: Tensor, multiple: int, reflect: bool = True) -> tuple[Tensor, tuple]:
     """x reflected outwards to a multiple, and the index that crops it back. F.pad would refuse a small frame."""
     crop = []
     for axis in (2, 3):
         side = x.shape[axis]
         extra = -side % multiple
         before = extra // 2
-        period = max(2 * (side - 1), 1)  # there and back again
-        places = (torch.arange(side + extra, device=x.device) - before) % period
-        x = x.index_select(axis, torch.minimum(places, period - places))
+        places = torch.arange(side + extra, device=x.device) - before
+        if reflect:
+            period = max(2 * (side - 1), 1)  # there and back again
+            places = torch.minimum(places % period, -places % period)
+        x = x.index_select(axis, places.clamp(0, side - 1))
         crop.append(slice(before, before + side))
     return x, (..., *crop)
 
 
-def _warp_pair(a: Tensor, b: Tensor, flows: Tensor) -> list[Tensor]:
-    """The warp that RRIN's and Super SloMo's weights were trained with: half a pixel off, and zero outside."""
-    grid = pixel_grid(a.shape[2], a.shape[3], a) - 0.5
-    into_a, into_b = flows.permute(0, 2, 3, 1).chunk(2, 3)
-    return [sample(a, grid + into_a, "zeros"), sample(b, grid + into_b, "zeros")]
+def warp_pair(pair: Tensor, flows: Tensor, offset: float = -0.5, padding: str = "zeros") -> list[Tensor]:
+    """a and b along their flows. RRIN and Super SloMo were trained half a pixel off, and with zeros outside."""
+    height, width = pair.shape[2:]
+    columns = torch.arange(width, device=pair.device) + offset
+    rows = torch.arange(height, device=pair.device)[:, None] + offset
+    warped = []
+    for frame, flow in zip(pair.chunk(2, 1), flows.chunk(2, 1)):
+        xs = (2 * (columns + flow[:, 0]) + 1) / width - 1  # -1..1 from edge to edge
+        ys = (2 * (rows + flow[:, 1]) + 1) / height - 1
+        grid = torch.stack([xs, ys], 3).nan_to_num()
+        warped.append(F.grid_sample(frame, grid, padding_mode=padding, align_corners=False))
+    return warped
 
 
 class _FrozenNorm(nn.Module):
@@ -97,11 +99,12 @@ class _FrozenNorm(nn.Module):
         return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias)
 
 
-class PublishedVoxelFlow(PairNet):
+class PublishedVoxelFlow(nn.Module):
     """Liu et al., 2017. One U-Net gives a straight path through each pixel, and a mask."""
 
     UNADAPTED = ("_bn.",)
     LAYERS = {  # inputs and outputs in widths, and the kernel
+        "conv1": (0, 2, 5),  # it reads the two frames
         "conv2": (2, 4, 5),
         "conv3": (4, 8, 3),
         "bottleneck": (8, 8, 3),
@@ -112,10 +115,8 @@ class PublishedVoxelFlow(PairNet):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.conv1 = _conv(6, 2 * width, 5, bias=False)
-        self.conv1_bn = _FrozenNorm(2 * width)
         for name, (inputs, outputs, kernel) in self.LAYERS.items():
-            self.add_module(name, _conv(inputs * width, outputs * width, kernel, bias=False))
+            self.add_module(name, _conv(inputs * width or 6, outputs * width, kernel, bias=False))
             self.add_module(f"{name}_bn", _FrozenNorm(outputs * width))
         self.conv4 = _conv(2 * width, 3, 5)
         for name, tensor in self.named_parameters():
@@ -125,8 +126,8 @@ class PublishedVoxelFlow(PairNet):
     def layer(self, name: str, x: Tensor) -> Tensor:
         return F.relu(getattr(self, f"{name}_bn")(getattr(self, name)(x)))
 
-    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        pair, crop = _pad_centred(torch.cat([a, b], 1), 64)
+    def forward(self, frames: Tensor, t: Tensor) -> Tensor:
+        pair, crop = pad_centred(middle_pair(frames), 64)
         x = (2 * pair - 1).contiguous(memory_format=torch.channels_last)
         skips = []
         for name in ("conv1", "conv2", "conv3"):
@@ -136,37 +137,12 @@ class PublishedVoxelFlow(PairNet):
         for name in ("deconv1", "deconv2", "deconv3"):
             x = F.interpolate(x, scale_factor=2, mode="bilinear")
             x = self.layer(name, torch.cat([x, skips.pop()], 1))
-        path, mask = self.conv4(x).to(a.dtype).tanh().split(2, 1)
+        across, down, mask = self.conv4(x).to(pair.dtype).tanh().split(1, 1)
 
         height, width = pair.shape[2:]
-        path = path.permute(0, 2, 3, 1) * constant([width - 1, height - 1], a) / 2  # from a grid of -1..1 to pixels
-        grid = pixel_grid(height, width, a)
-        warped = [sample(pair[:, :3], grid - t * path), sample(pair[:, 3:], grid + (1 - t) * path)]
+        path = torch.cat([across * (width - 1) / 2, down * (height - 1) / 2], 1)  # from a grid of -1..1 to pixels
+        warped = warp_pair(pair, torch.cat([-t * path, (1 - t) * path], 1), offset=0, padding="border")
         return blend_visible(warped, 1 + mask, 1 - mask, t)[crop]
-
-
-class PublishedRRIN(PairNet):
-    """Li et al., 2020. Four U-Nets in a row: flows, their correction, masks, and a residual."""
-
-    UNADAPTED = ("Mask.",)
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.Flow_L = UNet(6, 4, depth=5, width=width)
-        self.refine_flow = UNet(10, 4, depth=4, width=width)
-        self.Mask = UNet(16, 2, depth=4, width=width)
-        self.final = UNet(9, 3, depth=4, width=width)
-        _start_xavier(self)
-
-    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        pair, crop = _pad_centred(torch.cat([a, b], 1), 128)
-        a, b = pair.chunk(2, 1)
-        flows = flows_to_t(self.read(self.Flow_L, pair), t)
-        flows = flows + self.read(self.refine_flow, flows, pair)
-        warped = _warp_pair(a, b, flows)
-        first, second = self.read(self.Mask, flows, pair, *warped).sigmoid().chunk(2, 1)
-        blend = blend_visible(warped, first, second, t)
-        return (blend + self.read(self.final, pair, blend)).clamp(0, 1)[crop]
 
 
 class _SloMoLevel(nn.Module):
@@ -178,7 +154,7 @@ class _SloMoLevel(nn.Module):
         self.conv2 = _conv(outputs + skip, outputs, kernel)
 
     def forward(self, x: Tensor, *skip: Tensor) -> Tensor:
-        x = F.interpolate(x, scale_factor=2, mode="bilinear") if skip else halve(x)
+        x = F.interpolate(x, scale_factor=2, mode="bilinear") if skip else F.avg_pool2d(x, 2)
         x = F.leaky_relu(self.conv1(x), 0.1)
         return F.leaky_relu(self.conv2(torch.cat([x, *skip], 1)), 0.1)
 
@@ -206,48 +182,37 @@ class _SloMoUNet(nn.Module):
         return F.leaky_relu(self.conv3(x), 0.1)
 
 
-class SloMoParts(NamedTuple):
-    """What Super SloMo's loss reads."""
-
-    frame: Tensor
-    flows: Tensor  # [B, 4, H, W]: a to b, and b to a
-    warped: list[Tensor]  # a and b, taken to time t by the flows before their correction
-    misses: list[Tensor]  # a taken to b, less b; b taken to a, less a
-
-
-class PublishedSuperSloMo(PairNet):
+class PublishedSuperSloMo(nn.Module):
     """Jiang et al., 2018. One U-Net gives both flows; a second fits them to t and gives a mask."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.flowComp = _SloMoUNet(6, 4, width)
         self.arbTimeFlowIntrp = _SloMoUNet(20, 5, width)
-        _start_xavier(self)
+        start_xavier(self)
 
-    def forward(self, frames: Tensor, t: Tensor, parts: bool = False) -> Tensor | SloMoParts:  # type: ignore[override]
-        middle = frames.shape[1] // 2
-        mean = constant(SLOMO_MEAN, frames).view(3, 1, 1)
-        pair, crop = _pad_centred((frames[:, middle - 1 : middle + 1] - mean).flatten(1, 2), 64)
-        a, b = pair.chunk(2, 1)
-        both = self.read(self.flowComp, pair)
+    def forward(self, frames: Tensor, t: Tensor, parts: bool = False) -> Any:
+        """With `parts`, a tuple for its loss: the frame, both flows, a and b taken to t, and the flows' misses."""
+        mean = torch.tensor(SLOMO_MEAN, dtype=frames.dtype).to(frames.device, non_blocking=True).view(3, 1, 1)
+        pair, crop = pad_centred(middle_pair(frames - mean), 64)
+        both = read_with(self.flowComp, pair)  # a to b, and b to a
         flows = flows_to_t(both, t)
-        rough = _warp_pair(a, b, flows)
+        rough = warp_pair(pair, flows)
         inputs = [pair, both, flows[:, 2:], flows[:, :2], rough[1], rough[0]]  # here b comes before a
-        change, mask = self.read(self.arbTimeFlowIntrp, *inputs).split(4, 1)
-        warped = _warp_pair(a, b, flows + change)
+        change, mask = read_with(self.arbTimeFlowIntrp, *inputs).split(4, 1)
+        warped = warp_pair(pair, flows + change)
         frame = blend_visible(warped, mask.sigmoid(), (-mask).sigmoid(), t)[crop] + mean
         if not parts:
             return frame
-        at_a, at_b = _warp_pair(b, a, both)
-        misses = [(at_b - b)[crop], (at_a - a)[crop]]
-        return SloMoParts(frame, both[crop], [picture[crop] + mean for picture in rough], misses)
+        crossed = warp_pair(pair.roll(3, 1), both)  # b taken to a, and a to b
+        misses = torch.cat(crossed, 1) - pair
+        return frame, both[crop], [picture[crop] + mean for picture in rough], misses[crop].chunk(2, 1)
 
 
 def _relu_convs(*widths: int) -> list[nn.Module]:
     return [layer for inputs, outputs in itertools.pairwise(widths) for layer in (_conv(inputs, outputs), nn.ReLU())]
 
 
-@full_precision
 def filter_separably(frame: Tensor, vertical: Tensor, horizontal: Tensor) -> Tensor:
     """Each pixel of the frame by its own two kernels, [B, taps, H, W] each.
 
@@ -262,13 +227,14 @@ def filter_separably(frame: Tensor, vertical: Tensor, horizontal: Tensor) -> Ten
         columns = across.shape[2]
         band = F.pad(across, (0, columns)).flatten(2)[..., :-columns]
         band = band.unflatten(2, (columns, -1))  # rows that are one shorter: each starts a place further right
-        rows = band @ windows[:, :, left : left + columns + taps - 1].flatten(3)  # [B, H, columns, 3 * taps]
-        strips.append((rows.unflatten(3, (3, taps)) * down[:, :, :, None]).sum(4))
+        with torch.autocast(frame.device.type, enabled=False):  # half precision is coarser than a grey level
+            rows = band.to(frame.dtype) @ windows[:, :, left : left + columns + taps - 1].flatten(3)
+        strips.append((rows.unflatten(3, (3, taps)) * down[:, :, :, None]).sum(4))  # [B, H, columns, 3]
         left += columns
     return torch.cat(strips, 2).movedim(3, 1)
 
 
-class PublishedSepConv(PairNet):
+class PublishedSepConv(nn.Module):
     """Niklaus et al., 2017. The middle frame, whatever t: each pixel filters a and b with kernels of its own."""
 
     UNADAPTED = ("Upsample", "Vertical", "Horizontal")
@@ -276,7 +242,6 @@ class PublishedSepConv(PairNet):
     def __init__(self, width: int, taps: int = 51) -> None:
         super().__init__()
         self.radius = taps // 2
-        taps = 2 * self.radius + 1
         up = functools.partial(nn.UpsamplingBilinear2d, scale_factor=2)  # with corners aligned
         widths = [6, *(width * factor for factor in (1, 2, 4, 8, 16)), 16 * width]
         for n in range(1, 6):
@@ -288,30 +253,36 @@ class PublishedSepConv(PairNet):
         for name in ("Vertical1", "Horizontal1", "Vertical2", "Horizontal2"):
             layers = _relu_convs(2 * width, 2 * width, 2 * width, taps)
             self.add_module(f"module{name}", nn.Sequential(*layers, up(), _conv(taps, taps)))
-        _start_xavier(self)
+        start_xavier(self)
 
-    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        height, width = a.shape[2:]
+    def forward(self, frames: Tensor, t: Tensor) -> Tensor:
+        pair = middle_pair(frames)
+        height, width = pair.shape[2:]
         margin = self.radius
         right = margin + -(width + 2 * margin) % 128
         bottom = margin + -(height + 2 * margin) % 128
-        x = F.pad(torch.cat([a, b], 1), (margin, right, margin, bottom), mode="replicate")
+        x = F.pad(pair, (margin, right, margin, bottom), mode="replicate")
         x = x.contiguous(memory_format=torch.channels_last)
         skips = []
         for n in range(1, 6):
             skips.append(getattr(self, f"moduleConv{n}")(x))
-            x = halve(skips[-1])
+            x = F.avg_pool2d(skips[-1], 2)
         for n in range(5, 1, -1):  # it ends at half size
             x = getattr(self, f"moduleDeconv{n}")(x)
             x = getattr(self, f"moduleUpsample{n}")(x) + skips.pop()
 
         crop = (..., slice(margin, margin + height), slice(margin, margin + width))
         filtered = []
-        for n, frame in ((1, a), (2, b)):
+        for n, frame in enumerate(pair.chunk(2, 1), 1):
             vertical = getattr(self, f"moduleVertical{n}")(x)[crop]
             horizontal = getattr(self, f"moduleHorizontal{n}")(x)[crop]
             filtered.append(filter_separably(frame, vertical, horizontal))
         return filtered[0] + filtered[1]  # the kernels are not normalised: they learn to sum to a half
+
+
+class _Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
 
 
 class _ChannelGate(nn.Sequential):
@@ -322,35 +293,30 @@ class _ChannelGate(nn.Sequential):
         return x * gates[..., None, None]
 
 
-class PublishedCAIN(PairNet):
+class PublishedCAIN(nn.Module):
     """Choi et al., 2020. The middle frame, whatever t. No motion model: channel attention on 8x8 blocks of pixels."""
 
-    def __init__(self, width: int, padding: Literal["reflect", "zeros"] = "reflect") -> None:
+    def __init__(self, width: int, padding: Any = "reflect") -> None:
         super().__init__()
         channels = 6 * width
+        narrow = math.ceil(channels / 16)
         conv = functools.partial(nn.Conv2d, channels, channels, 3, padding=1, padding_mode=padding)
-        body = Residual()
+        body = _Residual()
         for _ in range(5):
-            group = Residual()
+            group = _Residual()
             for _ in range(12):
-                block = Residual(conv(), nn.LeakyReLU(0.2), conv())
-                block.append(_ChannelGate(mlp(channels, math.ceil(channels / 16), channels)))
-                group.append(block)
-            group.append(conv())
-            body.append(group)
-        first = _conv(2 * 3 * 8 * 8, channels)
-        last = zeroed(_conv(channels, 3 * 8 * 8))
-        self.net = nn.Sequential(first, body, last)
+                block = _Residual(conv(), nn.LeakyReLU(0.2), conv())
+                gate = nn.Sequential(nn.Linear(channels, narrow), nn.ReLU(), nn.Linear(narrow, channels))
+                group.append(block.append(_ChannelGate(gate)))
+            body.append(group.append(conv()))
+        self.net = nn.Sequential(_conv(2 * 3 * 8 * 8, channels), body, _conv(channels, 3 * 8 * 8))
+        for tensor in self.net[-1].parameters():
+            nn.init.zeros_(tensor)
 
-    def synthesize(self, a: Tensor, b: Tensor, t: Tensor) -> Tensor:
-        height, width = a.shape[2:]
-        pair = torch.cat([a, b], 1)
+    def forward(self, frames: Tensor, t: Tensor) -> Tensor:
+        pair = middle_pair(frames)
         means = pair.mean((2, 3), keepdim=True)
-        extra_rows = -height % 128
-        extra_columns = -width % 128
-        top = extra_rows // 2
-        left = extra_columns // 2
-        mode = "reflect" if min(height, width) > 64 else "replicate"  # a reflection must be smaller than the frame
-        pair = F.pad(pair - means, (left, extra_columns - left, top, extra_rows - top), mode=mode)
+        is_large = min(pair.shape[2:]) > 64  # the authors' reflection must be smaller than the frame
+        pair, crop = pad_centred(pair - means, 128, reflect=is_large)
         frame = F.pixel_shuffle(self.net(F.pixel_unshuffle(pair, 8)), 8)
-        return frame[..., top : top + height, left : left + width] + (means[:, :3] + means[:, 3:]) / 2
+        return frame[crop] + (means[:, :3] + means[:, 3:]) / 2

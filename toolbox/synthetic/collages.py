@@ -2,7 +2,6 @@
 
 import io
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,13 +9,11 @@ from toolbox.formats.images import resize
 
 COLLAGE_SIDE = 192  # pixels
 COLLAGE_TIMES = (-1, 0, 1, 2)  # of the four inputs, in gaps
-_AT_REST = np.zeros((3, 2, 3))  # a mover's path
-_AT_REST[0] = np.eye(2, 3)
 
-
-class Mover(NamedTuple):
-    picture: np.ndarray  # uint8 RGBA
-    path: np.ndarray  # [3, 2, 3]: the affine map from the collage into the picture; its velocity; its acceleration
+# A mover is a uint8 RGBA picture and its path [3, 2, 3]: the affine map from the collage into the picture, its
+# velocity, and its acceleration.
+Mover = tuple[np.ndarray, np.ndarray]
+_AT_REST = np.stack([np.eye(2, 3), np.zeros((2, 3)), np.zeros((2, 3))])
 
 
 def make_mover(picture: np.ndarray, zoom: float, speed: float, is_backdrop: bool, rng: np.random.Generator) -> Mover:
@@ -36,7 +33,7 @@ def make_mover(picture: np.ndarray, zoom: float, speed: float, is_backdrop: bool
     velocity = np.column_stack([linear, rng.normal(0, speed, 2) - linear @ pivot])
     acceleration = velocity * rng.normal(0, 0.15)
     acceleration[:, 2] += rng.normal(0, speed / 15, 2)
-    return Mover(picture, np.stack([start, velocity, acceleration]))
+    return picture, np.stack([start, velocity, acceleration])
 
 
 def limbs_mask(height: int, width: int, rng: np.random.Generator) -> np.ndarray:
@@ -89,14 +86,14 @@ def film(movers: list[Mover], time: float, shutter: float) -> np.ndarray:
     from PIL import Image
 
     image: np.ndarray = np.zeros((COLLAGE_SIDE, COLLAGE_SIDE, 3), np.float32)
-    for mover in movers:
-        picture = Image.fromarray(mover.picture).convert("RGBa")  # times its alpha, so that exposures add up
-        blurred = shutter > 0 and mover.path[1].any()
+    for pixels, path in movers:
+        picture = Image.fromarray(pixels).convert("RGBa")  # times its alpha, so that exposures add up
+        blurred = shutter > 0 and path[1].any()
         exposures = []
         instants = np.array([-1 / 3, 0, 1 / 3] if blurred else [0])
         for moment in time + shutter * instants:
             powers = [1, moment, moment**2 / 2]
-            back = np.tensordot(powers, mover.path, 1).ravel().tolist()
+            back = np.tensordot(powers, path, 1).ravel().tolist()
             method = Image.Resampling.BILINEAR if blurred else Image.Resampling.BICUBIC
             moved = picture.transform(image.shape[:2], Image.Transform.AFFINE, back, method)
             exposures.append(np.asarray(moved))
@@ -113,8 +110,8 @@ def compressed(image: np.ndarray, quality: int) -> np.ndarray:
     return np.array(Image.open(file))
 
 
-def film_collage(photos: list[np.ndarray], masks: list[np.ndarray], t: float, rng: np.random.Generator) -> np.ndarray:
-    """uint8 [5, side, side, 3]: four inputs and the frame at t. One photo is the backdrop; the others are cut out."""
+def film_collage(photos: list[np.ndarray], masks: list[np.ndarray], t: float, rng: np.random.Generator) -> list:
+    """Five uint8 [side, side, 3]: four inputs and the frame at t. One photo is the backdrop; the others are cut out."""
     is_cartoon = rng.random() < 0.1
     if is_cartoon:
         photos = [flatten_colours(photo) for photo in photos]
@@ -131,7 +128,7 @@ def film_collage(photos: list[np.ndarray], masks: list[np.ndarray], t: float, rn
         zoom = COLLAGE_SIDE * rng.uniform(0.4, 1.2) / min(picture.shape[:2])
         movers.append(make_mover(picture, zoom, pace * rng.uniform(0.3, 1.2), False, rng))
     if has_overlay:
-        movers.append(Mover(draw_overlay(rng), _AT_REST))
+        movers.append((draw_overlay(rng), _AT_REST))
 
     shutter = 0 if is_cartoon else rng.choice([0, 0.25, 0.5])  # gaps
     grain = rng.choice([0, 0.5, 1.5])  # grey levels
@@ -141,7 +138,7 @@ def film_collage(photos: list[np.ndarray], masks: list[np.ndarray], t: float, rn
         image = film(movers, time, shutter) + grain * rng.standard_normal((COLLAGE_SIDE, COLLAGE_SIDE, 1), np.float32)
         image = image.clip(0, 255).round().astype(np.uint8)
         frames.append(compressed(image, quality) if grain else image)
-    return np.stack(frames)
+    return frames
 
 
 def _draw_page(photo: np.ndarray, side: int, ink: tuple, rng: np.random.Generator) -> np.ndarray:
@@ -169,7 +166,7 @@ def _draw_page(photo: np.ndarray, side: int, ink: tuple, rng: np.random.Generato
     return np.array(page.reduce(2))
 
 
-def film_page(photo: np.ndarray, t: float, rng: np.random.Generator) -> np.ndarray:
+def film_page(photo: np.ndarray, t: float, rng: np.random.Generator) -> list:
     """The same, of a page that scrolls under a bar. Behind it is one colour or, as behind credits, the photo."""
     shade = int(rng.choice([255, 255, 235, 20, 0]))
     backdrop = np.full((COLLAGE_SIDE, COLLAGE_SIDE, 4), (shade, shade, shade, 255), np.uint8)
@@ -190,6 +187,6 @@ def film_page(photo: np.ndarray, t: float, rng: np.random.Generator) -> np.ndarr
     speed = direction * math.exp(rng.uniform(0.7, 3.7))  # pixels a gap
     acceleration = speed * rng.choice([0, 0.2]) * rng.normal()
     path[1:, axis, 2] = speed, acceleration
-    movers = [Mover(backdrop, _AT_REST), Mover(page, path), Mover(bar, _AT_REST)]
+    movers = [(backdrop, _AT_REST), (page, path), (bar, _AT_REST)]
     frames = np.stack([film(movers, time, 0) for time in (*COLLAGE_TIMES, t)])
-    return frames.clip(0, 255).round().astype(np.uint8)
+    return list(frames.clip(0, 255).round().astype(np.uint8))
