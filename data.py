@@ -1934,7 +1934,7 @@ def report_census(categories: Sequence[Category], shares: np.ndarray, objects: n
 
 def choose_scale(facts: dict, cfg: Any) -> dict:
     """Two more facts: the view's pixels for each of a training image's, and whether any image is seen so, in tiles."""
-    to_cover_view = max(cfg.view[0] / facts["size"][0], cfg.view[1] / facts["size"][1])
+    to_cover_view = models.scale_to_cover(facts["size"], cfg.view)
     backgrounds = sum(not isthing for _, _, isthing in facts["categories"])
     diameter = facts["diameter"]
     if cfg.pixel_scale:
@@ -1969,8 +1969,8 @@ class ViewRule(NamedTuple):
 def read_scaled(scene: Scene, rule: ViewRule) -> tuple[np.ndarray, Panoptic]:
     """A scene, no larger than the closest view can use."""
     image, label = read_scene(scene, rule.categories)
-    to_cover_view = max(rule.size[0] / image.shape[0], rule.size[1] / image.shape[1])
-    scale = min((rule.tile_scale or to_cover_view) / rule.min_zoom, 1)
+    usual = rule.tile_scale or models.scale_to_cover(image.shape, rule.size)
+    scale = min(usual / rule.min_zoom, 1)
     height, width = (math.ceil(side * scale) for side in image.shape[:2])
     ids = resize(label.ids, height, width, nearest=True)
     ids = ids.astype(np.uint8) if len(label.classes) <= 256 else ids  # a quarter of the bytes to turn and cut
@@ -2234,7 +2234,8 @@ def student_sample(scenes: SceneSet, scene: Scene, size: np.ndarray, cfg: Any, r
 def count_matches(guess: Panoptic, truth: Panoptic) -> dict[int, list[float]]:
     """For each class: the summed IoU of its matches, TP, FP, FN, and its pixels' intersection and union."""
     # Only the pairs of segments that overlap are listed, so memory is linear in their number.
-    pairs, overlap = np.unique(truth.ids.astype(np.int64) * len(guess.classes) + guess.ids, return_counts=True)
+    keys = truth.ids.astype(np.int64) * len(guess.classes) + guess.ids
+    pairs, overlap = np.unique(keys, return_counts=True)
     of_truth, of_guess = np.divmod(pairs, len(guess.classes))  # each pair's two segments; 0 is void
     true_area = np.bincount(of_truth, overlap, len(truth.classes))
     guessed_area = np.bincount(of_guess, overlap, len(guess.classes))
@@ -2343,7 +2344,8 @@ def describe_objects(label: Panoptic, confidences: np.ndarray, categories: Seque
         segment = {"id": number, "category_id": category.id, "iscrowd": 0, "area": area}
         segment["bbox"] = [columns.start, rows.start, inside.shape[1], inside.shape[0]]
         segment["centre"] = [round(float(x), 2), round(float(y), 2)]
-        segment["instance"] = instances[number] = things if category.isthing else 0
+        segment["instance"] = things if category.isthing else 0
+        instances[number] = segment["instance"]
         segment["score"] = round(float(confidences[number]), 4)
         segments.append(segment)
     return Objects(instances[label.ids], segments, label, confidences)
@@ -2373,9 +2375,10 @@ def save_objects(folder: Path, scene: Scene, image: np.ndarray, objects: Objects
     """Write one image's pictures. Returns its annotation in panoptic.json, with its "image" entry inside."""
     stem = scene.name
     paths = object_files(folder, stem)
-    instances = objects.instances
+    fits_16_bits = objects.instances.max() < 2**16
+    instances = objects.instances.astype(np.uint16) if fits_16_bits else as_colours(objects.instances)
     write_image(paths["panoptic"], as_colours(objects.label.ids))
-    write_image(paths["instances"], instances.astype(np.uint16) if instances.max() < 2**16 else as_colours(instances))
+    write_image(paths["instances"], instances)
     write_image(paths["overlay"], paint_segments(image, objects.label))
 
     image_id = coco_image_id(scene)  # COCO's evaluator needs the label's own
@@ -2401,7 +2404,8 @@ def with_earlier(path: Path, categories: Sequence[Category], entries: list[dict]
         for segment in merged[name]["segments_info"]:
             category = earlier_categories[segment["category_id"]]
             if category.name not in by_name:
-                listed.append(category._replace(id=max(listed).id + 1))
+                free_id = max(other.id for other in listed) + 1
+                listed.append(category._replace(id=free_id))
                 by_name[category.name] = listed[-1]
             segment["category_id"] = by_name[category.name].id
     return listed, list((merged | remade).values())
@@ -2431,8 +2435,9 @@ def save_object_tables(folder: Path, categories: Sequence[Category], entries: li
             segments = entry["segments_info"]
             images.append(entry["image"] | {"id": image_id})
             annotations.append({"image_id": image_id, "file_name": entry["file_name"], "segments_info": segments})
+            name = as_cell(entry["image"]["file_name"])
             for s in segments:
-                which = [as_cell(entry["image"]["file_name"]), s["id"], s["instance"], names[s["category_id"]]]
+                which = [name, s["id"], s["instance"], names[s["category_id"]]]
                 writer.writerow([*which, s["area"], *s["centre"], *s["bbox"], s["score"]])
         listed = [category._asdict() for category in categories]
         write_json(folder / "panoptic.json", {"images": images, "annotations": annotations, "categories": listed})
@@ -2441,10 +2446,12 @@ def save_object_tables(folder: Path, categories: Sequence[Category], entries: li
 
 def say_counts(categories: Sequence[Category], entries: list[dict]) -> None:
     """The objects of each class: in each image if there are few, and in all."""
+    if not thing_flags(categories).any():
+        return
     names = {category.id: category.name for category in categories}
     groups = {entry["image"]["file_name"]: [entry] for entry in entries} if len(entries) <= 20 else {}
     groups[f"in all {len(entries)} image(s)"] = entries
-    for title, group in groups.items() if thing_flags(categories).any() else ():
+    for title, group in groups.items():
         objects = [segment for entry in group for segment in entry["segments_info"] if segment["instance"]]
         counts = collections.Counter(names[segment["category_id"]] for segment in objects)
         found = ", ".join(f"{count} {kind}" for kind, count in counts.most_common())

@@ -1879,7 +1879,8 @@ def local_contrast(image: Tensor, window: int) -> Tensor:
     reach = window // (2 * cell)
     darkest = -local_maximum(-coarse, reach)
     span = local_maximum(coarse - darkest, reach).amax(1, keepdim=True)  # one for all channels, so colours survive
-    levels = F.avg_pool2d(F.pad(torch.cat([darkest, span], 1), [2] * 4, "replicate"), 5, stride=1)  # no steps
+    levels = F.pad(torch.cat([darkest, span], 1), [2] * 4, "replicate")
+    levels = F.avg_pool2d(levels, 5, stride=1)  # no steps
     darkest, span = resize_maps(levels, (height, width)).split(3, 1)
     above = (image - darkest).clamp(min=0)
     relative = above / (span + 0.05)  # an empty region is not amplified without bound
@@ -1956,7 +1957,8 @@ class Segmenter(nn.Module):
         return math.prod(cfg.view) * self.fineness(cfg) ** 2 if self.tile_scale(cfg) else pixels
 
     def input_of(self, image: np.ndarray, size: Sequence[int], box: tuple | None = None) -> Tensor:
-        return to_tensor(resize(image, size[0], size[1], box), next(self.parameters()).device)
+        device = next(self.parameters()).device
+        return to_tensor(resize(image, size[0], size[1], box), device)
 
 
 # Stage 1
@@ -2043,8 +2045,9 @@ class Teacher(Segmenter):
         centres = pixel_grid(height, width, image).view(1, -1, 2) + 0.5
         places = centres / constant([width, height], centres)
         logits = self(self.encode(image), image, places, places)[0]  # [height * width, classes + 1]
-        probabilities = torch.cat([logits[:, :-1].softmax(1), logits[:, -1:].sigmoid()], 1)
-        return probabilities.T.unflatten(1, (height, width))
+        classes = logits[:, :-1].softmax(1)
+        interior = logits[:, -1:].sigmoid()
+        return torch.cat([classes, interior], 1).T.unflatten(1, (height, width))
 
     def probabilities(self, image: np.ndarray, view: list[int], size: list[int], scales: Sequence[int]) -> Tensor:
         """[classes + 1, *size], the mean over scales. At scale n, each of n x n parts is enlarged to the view."""
@@ -2058,8 +2061,8 @@ class Teacher(Segmenter):
                     column.stop * image.shape[1] / width,
                     row.stop * image.shape[0] / height,
                 )
-                part = self.dense(self.input_of(image, view, box), row.stop - row.start, column.stop - column.start)
-                total[:, row, column] += part / len(scales)
+                part = total[:, row, column]
+                part += self.dense(self.input_of(image, view, box), *part.shape[1:]) / len(scales)
         return total
 
     def maps(self, image: np.ndarray, view: list[int], size: list[int], cfg: Any) -> Tensor:
@@ -2097,7 +2100,8 @@ class Student(Segmenter):
     def maps(self, image: np.ndarray, view: list[int], size: list[int], cfg: Any) -> Tensor:
         """[classes + 3, *size]: the probabilities of each class, and then the centres and offsets."""
         logits, centre, offset = self(self.input_of(image, view))
-        return resize_maps(torch.cat([logits.softmax(1), centre, offset], 1), tuple(size))[0]
+        maps = torch.cat([logits.softmax(1), centre, offset], 1)
+        return resize_maps(maps, tuple(size))[0]
 
     def instances(self, classes: np.ndarray, extra: Tensor, min_core: float, cfg: Any) -> np.ndarray:
         """Each thing pixel joins the centre nearest to where it points, and takes the class of that one's majority."""
@@ -2232,6 +2236,14 @@ def flood_cores(classes: np.ndarray, blobs: np.ndarray, depth: np.ndarray, level
 TILE_OVERLAP = 48  # pixels of the view that two tiles share
 
 
+def scale_to_cover(size: Sequence[float], view: Sequence[int]) -> float:
+    return max(view[0] / size[0], view[1] / size[1])
+
+
+def scaled_size(size: Sequence[int], scale: float) -> list[int]:
+    return [max(round(side * scale), 1) for side in size]
+
+
 def snap_to_edges(probabilities: Tensor, image: Tensor, rounds: int) -> Tensor:
     """Average probabilities [C, H, W] among neighbours of like colour in image [3, H, W].
 
@@ -2270,32 +2282,32 @@ def view_maps(model: Teacher | Student, image: np.ndarray, view: list[int], size
 
 def scene_maps(model: Teacher | Student, image: np.ndarray, cfg: Any) -> Tensor:
     """The whole image is scaled to cover the view."""
-    height, width = image.shape[:2]
-    to_cover_view = max(cfg.view[0] / height, cfg.view[1] / width)
-    scale = min(to_cover_view, 4 * max(cfg.view) / max(height, width))  # a thin strip must not grow without bound
+    own_size = image.shape[:2]
+    scale = min(scale_to_cover(own_size, cfg.view), 4 * max(cfg.view) / max(own_size))  # a thin strip has its bound
     learned = model.facts["pixel_scale"]
     if scale < min(learned, 1) / 2 and model.is_thing.any():
         warn_once(
             "large images are shrunk to the view, and small objects in them are lost; "
             f"for a wider field of objects as large as in training, give --pixel_scale={learned:.3g}"
         )
-    view = [max(round(side * scale), 1) for side in (height, width)]
-    finest = [min(side, math.ceil(shown * model.fineness(cfg))) for side, shown in zip(image.shape, view)]
-    return view_maps(model, image, view, finest if cfg.stage == 1 else view, cfg)
+    view = scaled_size(own_size, scale)
+    if cfg.stage == 2:
+        return view_maps(model, image, view, view, cfg)
+    finest = [math.ceil(side * model.fineness(cfg)) for side in view]
+    return view_maps(model, image, view, np.minimum(finest, own_size).tolist(), cfg)
 
 
 def tiled_maps(model: Teacher | Student, image: np.ndarray, cfg: Any) -> Iterator[Tensor]:
     """The image is resized to the size of its maps, and cut into tiles. Each is seen `fineness` times smaller."""
     fineness = model.fineness(cfg)
-    height, width = (max(round(side * model.tile_scale(cfg) * fineness), 1) for side in image.shape[:2])
+    height, width = scaled_size(image.shape[:2], model.tile_scale(cfg) * fineness)
     image = resize(image, height, width)
     tile = [max(round((model.tile_side or side) * fineness), 4) for side in cfg.view]
     overlap = max(min(round(TILE_OVERLAP * fineness), min(tile) // 4), 1)
 
     def run(row: slice, column: slice) -> Tensor:
         size = [row.stop - row.start, column.stop - column.start]
-        view = [max(round(side / fineness), 1) for side in size]
-        return view_maps(model, image[row, column], view, size, cfg)
+        return view_maps(model, image[row, column], scaled_size(size, 1 / fineness), size, cfg)
 
     largest = [1.3 * side for side in tile]  # a little over saves a whole row of tiles
     return blend_tiles(run, (height, width), largest, overlap)
@@ -2309,7 +2321,8 @@ def looks_blank(image: np.ndarray) -> bool:
     """Whether its levels spread as noise does, in one bell, as an empty well's do once they have been stretched."""
     if min(image.shape[:2]) < 32:  # too few pixels to tell
         return False
-    levels = F.avg_pool2d(torch.tensor(image.max(2))[None].float(), 4).numpy()
+    brightest = torch.tensor(image.max(2)).float()
+    levels = F.avg_pool2d(brightest[None], 4).numpy()
     quantiles = np.quantile(levels, [0.0062, 0.1587, 0.5, 0.8413, 0.9938])
     median = quantiles[2]
     deviation = (quantiles[3] - quantiles[1]) / 2
@@ -2346,7 +2359,8 @@ def to_segments(model: Teacher | Student, bands: Iterable, size: tuple, cfg: Any
 
     # Void: segments that are small or unsure, and the thing pixels that found no instance.
     areas = np.bincount(ids.ravel(), minlength=len(kinds))
-    confidences = np.bincount(ids.ravel(), maps[1].numpy().ravel(), len(kinds)) / areas.clip(min=1)
+    summed = np.bincount(ids.ravel(), maps[1].numpy().ravel(), len(kinds))
+    confidences = summed / areas.clip(min=1)
     is_small = areas < np.where(model.is_thing[kinds], min_area, cfg.min_stuff_area * unit_area)
     is_sure = confidences >= model.threshold("min_confidence", cfg)
     ids[(is_small | ~is_sure | crowd)[ids]] = 0

@@ -194,8 +194,8 @@ def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
         return torch.optim.AdamW(trainable, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
     kernels = [parameter for parameter in trainable if parameter.shape[2:] == (3, 3)]
     others = [parameter for parameter in trainable if parameter.shape[2:] != (3, 3)]
-    groups: list[dict] = [{"params": others}, {"params": kernels, "muon": True, "lr": cfg.muon * cfg.lr, "rounds": 4}]
-    return models.Muon(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
+    by_muon = {"params": kernels, "muon": True, "lr": cfg.muon * cfg.lr, "rounds": 4}
+    return models.Muon([{"params": others}, by_muon], cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
 
 
 def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
@@ -300,7 +300,7 @@ class Objective(nn.Module):
         return {"loss": torch.stack(list(terms.values())).sum(), **terms}
 
 
-# ---- Ours: the thresholds follow from the shots. Its targets are in data.py, and its U-Nets in models.py
+# ---- Ours: the thresholds follow from the shots. Depths and pasting are in data.py, and U-Nets in models.py
 
 CANDIDATES = {
     "min_confidence": [0.0, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95],
@@ -320,9 +320,9 @@ def calibrate(model: Model, train_set: data.SceneSet, cfg: Config, device: torch
     truths = []  # at the size of the maps
     areas: list[float] = []  # of the objects, as min_area counts them
     for image, label in data.read_scenes(train_set.shots, model.categories):
-        bands = [band.cpu() for band in models.image_maps(model, image, cfg)]
-        ids = data.resize(label.ids, sum(band.shape[1] for band in bands), bands[0].shape[2], nearest=True)
-        maps.append(bands)
+        whole = torch.cat([band.cpu() for band in models.image_maps(model, image, cfg)], 1)  # [C, h, w]
+        ids = data.resize(label.ids, whole.shape[1], whole.shape[2], nearest=True)
+        maps.append(whole)
         truths.append(label._replace(ids=ids))
         pixels = data.object_areas(truths[-1], model.categories)
         areas.extend(pixels[pixels > 0] / model.unit_area(cfg, ids.size))
@@ -337,11 +337,12 @@ def calibrate(model: Model, train_set: data.SceneSet, cfg: Config, device: torch
         scores = {}
         for value in candidates[name]:
             chosen[name] = value
-            guesses = [models.to_segments(model, bands, truth.ids.shape, cfg)[0] for bands, truth in zip(maps, truths)]
+            guesses = [models.to_segments(model, [whole], whole.shape[1:], cfg)[0] for whole in maps]
             counts = list(map(data.count_matches, guesses, truths))
             scores[value] = data.panoptic_quality(counts, model.categories)["pq"]
         # The shots are learned by heart, and show too few false objects. So the strictest value that does well wins.
-        chosen[name] = max(value for value, pq in scores.items() if pq >= max(scores.values()) - 0.25)
+        good_enough = max(scores.values()) - 0.25
+        chosen[name] = max(value for value, pq in scores.items() if pq >= good_enough)
     data.say("chosen on the shots: " + " ".join(f"--{name}={value:.3g}" for name, value in chosen.items()))
     return {"thresholds": chosen}
 

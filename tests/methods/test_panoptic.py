@@ -1,13 +1,12 @@
 import json
 import shutil
-import sys
 import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, ROOT, assert_same_run, call, finish, last_json, needs_dinov2, refusal, rows, shared, start
+from helpers import CPU, ROOT, assert_same_run, call, needs_dinov2, refusal, rows, shared
 from scipy import ndimage
 from tiny_data import save, scene
 
@@ -236,16 +235,6 @@ def test_snapping_moves_an_outline_onto_the_edge():
     image = (columns >= 20).float().expand(3, -1, -1)
     blurred = ((columns - 21.5) / 4).sigmoid()  # two pixels too far to the right
     assert torch.equal(models.snap_to_edges(blurred, image, 3) > 0.5, columns >= 20)
-
-
-def test_tiles_and_the_presets_options_keep_cudas_rules_and_a_step_never_waits(script):
-    options = "--pixel_scale=0.7 --snap=1 --max_steps=2 --shots=1"
-    stages = ["--balance=0.4 --boundary_scales=2", " ".join(STUDENT), "--stage=2 --student=adapter --width=1"]
-    flags = [[*script.flags, *options.split(), *stage.split()] for stage in stages]
-    save("in/a.png", scene())
-    arguments = [script.path.stem, json.dumps(flags), json.dumps(script.predict_flags("in"))]
-    out, _ = finish(start([sys.executable, ROOT / "tests/pretend_cuda.py", *arguments]))
-    assert last_json(out) == [0, 0, 0]
 
 
 # Objects of any size

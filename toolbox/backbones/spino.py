@@ -73,10 +73,14 @@ class _DeformableAttention(nn.Module):
         return x.unflatten(2, (self.heads, -1)).transpose(1, 2).flatten(0, 1)  # [B * heads, N, channels / heads]
 
     def forward(self, query: Tensor, places: Tensor, source: Tensor, sizes: _Sizes) -> Tensor:
-        offsets = self.by_head(self.sampling_offsets(query)).unflatten(2, (len(sizes), self.POINTS, 2))  # in cells
-        weights = self.by_head(self.attention_weights(query)).softmax(2).unflatten(2, (len(sizes), self.POINTS))
+        by_level = (len(sizes), self.POINTS)
+        offsets = self.by_head(self.sampling_offsets(query))
+        offsets = offsets.unflatten(2, (*by_level, 2))  # in cells
+        weights = self.by_head(self.attention_weights(query))
+        weights = weights.softmax(2).unflatten(2, by_level)
+        source = self.by_head(self.value_proj(source))
         reads = []
-        for level, values in enumerate(_to_maps(self.by_head(self.value_proj(source)), sizes)):
+        for level, values in enumerate(_to_maps(source, sizes)):
             rows, columns = sizes[level]
             dx, dy = offsets[:, :, level].float().unbind(3)  # each [B * heads, N, points]
             points = places[:, None] + torch.stack([dx / columns, dy / rows], 3)
@@ -225,7 +229,8 @@ class SemanticDecoder(nn.Module):
                 x = torch.cat([x, maps[stage - 1]], 1)
             x = self.upconvs_1[stage](x)
             outputs.append(x)
-        return self.semconv_guda(torch.cat([_bilinear(output, x.shape[2:]) for output in outputs[1:]], 1))
+        last_four = [_bilinear(output, x.shape[2:]) for output in outputs[1:]]
+        return self.semconv_guda(torch.cat(last_four, 1))
 
 
 class InstanceDecoder(nn.Module):
@@ -234,7 +239,8 @@ class InstanceDecoder(nn.Module):
     def __init__(self, features: int, width: int, skips: bool) -> None:
         super().__init__()
         widths = (20 * width, 20 * width, 8 * width, 8 * width)
-        self.decoder = nn.ModuleDict({"conv": nn.Sequential(nn.Conv2d(features, widths[0], 1, bias=False))})
+        self.decoder = nn.ModuleDict()
+        self.decoder["conv"] = nn.Sequential(nn.Conv2d(features, widths[0], 1, bias=False))
         for stage, skip in enumerate((4 * width, 2 * width, width)):
             if skips:
                 self.decoder[f"project_{stage}"] = _conv_norm_relu(features, skip, 1)
