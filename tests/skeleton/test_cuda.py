@@ -21,7 +21,11 @@ import models
 VARIANTS = {
     "harmonizer": ["--loss=dynamic"],
     "homography": ["--loss=bihome", "--model=zhang --loss=triplet", "--loss=photometric"],
-    "panoptic": ["--detail=0", "--stage=2", "--stage=2 --backbone=none"],
+    "panoptic": [
+        "--detail=0 --boundary_loss=plain --boundary_scales=2 --snap=1 --shots=1",
+        "--stage=2 --student=adapter --width=1 --shots=1",
+        "--stage=2 --backbone=none --width=2 --pixel_scale=0.7 --shots=1",
+    ],
 }
 SMALL = {"interp": "--taps=3", "shape": "--size=48"}
 
