@@ -122,7 +122,6 @@ from toolbox.formats.labels import (
     thing_flags,
     without_labels,
 )
-from toolbox.formats.microscopy import read_specimen
 from toolbox.formats.outlines import VOID_NAME, Outlined, draw_outlines, read_export, refusing, single_objects
 from toolbox.formats.tables import UNITS_PER_METRE, class_name, read_class_list, read_fibre_record, read_table
 from toolbox.formats.video import frame_stamps, is_video, video_piece
@@ -1487,12 +1486,15 @@ class Scene(NamedTuple):
     """Where an image and its label are."""
 
     name: str
-    group: str  # the scenes of a group stay on one side of a split
     image: Path | int  # a number is a built-in scene
     label: Any = None  # a file, or a built-in scene's number; None: unlabelled
     layout: str = "COCO panoptic labels"  # a key of LAYOUTS
     segments: Any = None  # what else the layout's reader needs: COCO's list of them, a map of instances, or outlines
     channel: int = 0  # of the image, counted from 1; 0: all
+
+    @property
+    def group(self) -> str:
+        return self.name  # each scene may be held out on its own
 
     @property
     def kind(self) -> str:
@@ -1517,6 +1519,9 @@ def listed_categories(root: Path, default: list[Category]) -> list[Category]:
 
 def places_by_id(categories: Sequence[Category]) -> dict[int, int]:
     return {category.id: place for place, category in enumerate(categories)}
+
+
+# COCO panoptic
 
 
 def coco_labels(file: Path) -> tuple[dict[str, dict], list[Category]]:
@@ -1545,7 +1550,7 @@ def coco_scenes(root: Path, for_eval: bool) -> FoundScenes:
         for stem in fields:
             images.setdefault(stem, folder / f"{stem}.jpg")  # a missing image is named when it is read
         split = val if file in val_files else train
-        split += [Scene(stem, stem, image, **fields.get(stem, {})) for stem, image in images.items()]
+        split += [Scene(stem, image, **fields.get(stem, {})) for stem, image in images.items()]
     return train, val, categories
 
 
@@ -1561,6 +1566,8 @@ def read_coco_label(scene: Scene, categories: Sequence[Category], size: tuple) -
     classes = look_up(category_ids, places_by_id(categories), scene.label)
     return Panoptic(ids, np.append(-1, classes), np.append(False, crowd > 0))
 
+
+# Cityscapes and KITTI-360
 
 # In these tables a class is its name and the label ids that it covers; the first of them is its category id.
 CITYSCAPES = (
@@ -1587,7 +1594,7 @@ def cityscapes_scenes(root: Path, for_eval: bool) -> FoundScenes:
     for image in sorted(root.glob("leftImg8bit/*/*/[!.]*_leftImg8bit.png")):
         split, city = image.parts[-3:-1]
         label = root / "gtFine" / split / city / image.name.replace("leftImg8bit", "gtFine_instanceIds")
-        scenes[split].append(Scene(image.stem, image.stem, image, if_present(label), "Cityscapes' labels"))
+        scenes[split].append(Scene(image.stem, image, if_present(label), "Cityscapes' labels"))
     return scenes["train"] + scenes["train_extra"], scenes["val"], street_categories(CITYSCAPES)
 
 
@@ -1598,7 +1605,7 @@ def kitti_360_scenes(root: Path, for_eval: bool) -> FoundScenes:
         name = f"{drive}_{image.stem}"
         label = root / "data_2d_semantics/train" / drive / "image_00/instance" / image.name
         split = "val" if "_0010_" in drive else "train"
-        scenes[split].append(Scene(name, name, image, if_present(label), "KITTI-360's labels"))
+        scenes[split].append(Scene(name, image, if_present(label), "KITTI-360's labels"))
     return scenes["train"], scenes["val"], street_categories(KITTI_360)
 
 
@@ -1615,13 +1622,16 @@ def read_street_label(scene: Scene, categories: Sequence[Category], size: tuple)
     return from_maps(classes, np.where(has_instance, values, 0), thing_flags(categories))
 
 
+# Class maps, and instance masks alone
+
+
 def class_map_scenes(root: Path, for_eval: bool) -> FoundScenes:
     if not (child(root, "images") and child(root, "classes")):
         return [], [], []
     classes = by_stem(list_files(root / "classes"))
     instances = by_stem(list_files(root / "instances")) if child(root, "instances") else {}
     images = by_stem(list_files(root / "images"))
-    scenes = [Scene(stem, stem, images[stem], classes.get(stem), "class maps", instances.get(stem)) for stem in images]
+    scenes = [Scene(stem, images[stem], classes.get(stem), "class maps", instances.get(stem)) for stem in images]
     return scenes, [], listed_categories(root, [])
 
 
@@ -1644,7 +1654,7 @@ def mask_scenes(root: Path, for_eval: bool) -> FoundScenes:
     splits = []
     for folder in (train_folder or root, val_folder):
         masks = pair_masks(folder) if folder else {}
-        splits.append([Scene(stem_of(image), stem_of(image), image, masks[image], "instance masks") for image in masks])
+        splits.append([Scene(stem_of(image), image, masks[image], "instance masks") for image in masks])
     return splits[0], splits[1], listed_categories(root, [Category(1, "object", 1)]) if any(splits) else []
 
 
@@ -1661,12 +1671,17 @@ def read_mask_label(scene: Scene, categories: Sequence[Category], size: tuple) -
     return from_maps(classes, instances, is_thing)
 
 
+# A labelling tool's export
+
+
 def unnumbered(name: str) -> str:
     return re.sub(r"[-_ #.]*\d+$", "", name)  # cell-12 is a cell
 
 
-def check_not_numbered(items: list[Outlined]) -> None:
-    """Refuse names whose numbers tell an image's objects apart, such as cell-1 and cell-2, and would become classes."""
+def check_class_names(root: Path, items: list[Outlined], categories: list[Category]) -> None:
+    """Refuse typed names that would make several classes of one: cell and Cell, or cell-1 and cell-2."""
+    if len({category.name.lower() for category in categories}) < len(categories):
+        raise UserError(f"{root}: its labels' names differ only in case; spell them alike, or list them in classes.txt")
     siblings = 0  # names that differ from another of their image only in the number
     repeats = 0
     for item in items:
@@ -1675,7 +1690,7 @@ def check_not_numbered(items: list[Outlined]) -> None:
         repeats += len(names) - len(set(names))
     if siblings > repeats:
         advice = "list the classes in classes.txt, where the line `1, cell, thing` makes cell-1 and cell-2 one class"
-        raise UserError(f"{items[0].file.parent}: its labels' names differ only in a number; {advice}")
+        raise UserError(f"{root}: its labels' names differ only in a number; {advice}")
 
 
 def outlined_scenes(root: Path, for_eval: bool) -> FoundScenes:
@@ -1683,7 +1698,7 @@ def outlined_scenes(root: Path, for_eval: bool) -> FoundScenes:
     if not items:
         return [], [], []
     if not for_eval and not (root / "classes.txt").exists():
-        check_not_numbered(items)
+        check_class_names(root, items, categories)
     scenes = collections.defaultdict(list)
     files: dict[Path, Path] = {}  # by image
     stems = collections.Counter((stem_of(item.image), item.split) for item in items)
@@ -1694,14 +1709,14 @@ def outlined_scenes(root: Path, for_eval: bool) -> FoundScenes:
         is_labelled = item.outlines or stem_of(item.file) == name  # COCO also lists the images that nobody has got to
         if stems[name, item.split] > 1:
             name = os.path.relpath(item.image, root).replace(os.sep, "_").lstrip("._")
-        scenes[item.split].append(Scene(name, name, item.image, item.file if is_labelled else None, "outlines", item))
+        scenes[item.split].append(Scene(name, item.image, item.file if is_labelled else None, "outlines", item))
 
     # The images beside them are unlabelled too.
     for folder in sorted({item.image.parent for item in items if item.split == "train"}):
         for stem, image in by_stem(list_files(folder)).items():
             if image not in files and not stems[stem, "train"]:
                 stems[stem, "train"] += 1
-                scenes["train"].append(Scene(stem, stem, image))
+                scenes["train"].append(Scene(stem, image))
     return scenes["train"], scenes["val"], with_background(listed_categories(root, categories))
 
 
@@ -1726,6 +1741,8 @@ def read_outlined_label(scene: Scene, categories: Sequence[Category], size: tupl
     return from_maps(np.array(classes)[top], np.array(instances)[top], thing_flags(categories))
 
 
+# Scenes in any layout
+
 LAYOUTS: dict[str, tuple[Callable, Callable]] = {  # how scenes are found, and how a label is read
     "COCO panoptic labels": (coco_scenes, read_coco_label),
     "Cityscapes' labels": (cityscapes_scenes, read_street_label),
@@ -1742,8 +1759,8 @@ def find_scenes(root: Path | None, for_eval: bool = False) -> FoundScenes:
     `for_eval` leaves the training labels unopened, where the layout has a validation split.
     """
     if root is None:
-        train = [Scene(str(seed), str(seed), seed, seed) for seed in range(TRAIN_SEED, TRAIN_SEED + 100)]
-        val = [Scene(str(seed), str(seed), seed, seed) for seed in range(VAL_SEED, VAL_SEED + 32)]
+        train = [Scene(str(seed), seed, seed) for seed in range(TRAIN_SEED, TRAIN_SEED + 100)]
+        val = [Scene(str(seed), seed, seed) for seed in range(VAL_SEED, VAL_SEED + 32)]
         categories = [Category(i, name, int(name not in ("sky", "ground"))) for i, name in enumerate(SCENE_CLASSES, 1)]
         return train, val, categories
     for find, _ in LAYOUTS.values():
@@ -1774,7 +1791,7 @@ def read_scene(scene: Scene, categories: Sequence[Category]) -> tuple[np.ndarray
             classes = np.array([layer.label for layer in layers])[owner]
             return image, from_maps(classes, owner, thing_flags(categories))
     else:
-        image = read_specimen(scene.image, scene.channel)
+        image = read_image(scene.image, channel=scene.channel)
     _, read_label = LAYOUTS[scene.layout]
     label = read_label(scene, categories, image.shape[:2])
     check_sizes(image, scene.image, label.ids, scene.label)
@@ -1786,6 +1803,9 @@ def read_scenes(scenes: Iterable[Scene], categories: Sequence[Category]) -> Iter
     for scene in scenes:
         with contextlib.suppress(BadFile):
             yield read_scene(scene, categories)
+
+
+# Which scenes train, and which validate
 
 
 def choose_shots(scenes: list[Scene], shots: str) -> list[Scene]:
@@ -1850,7 +1870,7 @@ def shots_and_pool(scenes: list[Scene], cfg: Any) -> tuple[list[Scene], list[Sce
     taken = {shot.name for shot in shots}
     others = stable_order([scene for scene in scenes if scene.name not in taken], lambda scene: scene.name)
     labels, _ = coco_labels(find_folder(cfg.pseudo_labels) / "panoptic.json")
-    pool = [Scene(s.name, s.group, s.image, channel=s.channel, **labels[s.name]) for s in others if s.name in labels]
+    pool = [Scene(s.name, s.image, channel=s.channel, **labels[s.name]) for s in others if s.name in labels]
     if not pool:
         raise UserError(f"{cfg.pseudo_labels}: labels none of the unlabelled training images")
     return shots, pool[:limit]

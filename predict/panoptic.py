@@ -64,7 +64,7 @@ def segment_file(find: _Finder, model: Any, cfg: Any, job: Job) -> dict:
         mask = resize(read_mask(job.inputs["void_mask"]), image.shape[0], image.shape[1], nearest=True)
         label.ids[mask > 127] = 0
         objects = describe_objects(label, confidences, model.categories)
-    return save_objects(Path(cfg.output), Scene(job.name, job.name, path), image, objects) | {"removed": removed}
+    return save_objects(Path(cfg.output), Scene(job.name, path), image, objects) | {"removed": removed}
 
 
 def segment_files(find: _Finder, model: Any, cfg: Any) -> None:

@@ -134,6 +134,9 @@ def test_numbered_names_are_no_classes_unless_listed():
         classes_in("set")
     write_text(Path("set/classes.txt"), "1, cell, thing")
     assert (classes_in("set") == 0).sum() == 400
+    write_labelme("typed/a", "cell", "Cell")
+    with pytest.raises(UserError, match="differ only in case"):
+        classes_in("typed")
     write_labelme("grades/a", "grade 1", "grade 1", "grade 2", "grade 2")
     assert [category.name for category in data.find_scenes(Path("grades"))[2]] == ["grade 1", "grade 2", "background"]
 
@@ -189,7 +192,9 @@ def test_class_lists_as_spreadsheets_write_them(text):
     assert read_class_list(Path("classes.txt")) == [(1, "big thing", 1), (2, "stuff", 0)]
 
 
-@pytest.mark.parametrize("text", ["1.5, a, thing", "1, a, thing\n1, b, thing", "id,name\n1,a", "a, thing\n2, b, thing"])
+@pytest.mark.parametrize(
+    "text", ["1.5, a, thing", "1, a, thing\n1, b, thing", "id,name\n1,a", "#N/A, a, thing\n2, b, thing"]
+)
 def test_unclear_class_lists_are_refused(text):
     write_text(Path("classes.txt"), text)
     with pytest.raises(UserError, match="classes.txt.*an id"):

@@ -63,7 +63,7 @@ def test_quality_equals_the_official_evaluator(name):
 
     def labels(name):
         listed, _ = data.coco_labels(root / f"{name}.json")
-        return [data.read_coco_label(data.Scene(s, s, 0, **listed[s]), categories, None) for s in sorted(listed)]
+        return [data.read_coco_label(data.Scene(s, 0, **listed[s]), categories, None) for s in sorted(listed)]
 
     ours = data.panoptic_quality(list(map(data.count_matches, labels(name), labels("gt"))), categories)
     expected = read_json(root / "expected.json")[name]
@@ -101,7 +101,7 @@ def test_more_than_255_instances_survive_targets_grouping_and_files():
     model, cfg = untrained(stage=2, width=1, sigma=2)
     label, confidences = models.to_segments(model, [torch.tensor(maps).float()], classes.shape, cfg)
     objects = data.describe_objects(label, confidences, CATEGORIES)
-    data.save_objects(Path("out"), data.Scene("a", "a", 0), np.zeros((*classes.shape, 3), np.uint8), objects)
+    data.save_objects(Path("out"), data.Scene("a", 0), np.zeros((*classes.shape, 3), np.uint8), objects)
     assert same_partition(read_ids(Path("out/panoptic/a.png")), instances)
     assert [segment["category_id"] for segment in objects.segments] == [1] + [7] * 300
     assert objects.segments[1]["bbox"][2:] == [8, 8]

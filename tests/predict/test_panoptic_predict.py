@@ -104,7 +104,7 @@ def write_results(stems, instances, categories=CATEGORIES):
     label = from_maps((instances == 0).astype(int), instances, np.array([True, False]))
     objects = data.describe_objects(label, np.full(len(label.classes), 0.75), categories)
     image = np.zeros((*instances.shape, 3), np.uint8)
-    scenes = [data.Scene(stem, stem, Path(f"{stem}.tif")) for stem in stems]
+    scenes = [data.Scene(stem, Path(f"{stem}.tif")) for stem in stems]
     entries = [data.save_objects(Path("out"), one, image, objects) for one in scenes]
     data.save_object_tables(Path("out"), categories, entries)
 
@@ -135,7 +135,7 @@ def test_more_objects_than_16_bits_hold_keep_their_numbers():
     instances = np.arange(1, 260 * 260 + 1).reshape(260, 260)
     label = from_maps(np.zeros_like(instances), instances, np.array([True, False]))
     objects = data.Objects(instances, [], label, None)
-    data.save_objects(Path("out"), data.Scene("a", "a", 0), np.zeros((260, 260, 3), np.uint8), objects)
+    data.save_objects(Path("out"), data.Scene("a", 0), np.zeros((260, 260, 3), np.uint8), objects)
     assert np.array_equal(read_ids(Path("out/instances/a.png")), instances)
 
 

@@ -73,7 +73,8 @@ def read_instances(path: Path) -> np.ndarray:
     highest = numbers.max()
     is_between = (numbers > 0) & (numbers < highest)
     # White on black, with greys that come in specks and not as objects, is a binary mask with soft edges.
-    is_soft = highest in (0xFF, 0xFFFF, 0xFFFFFF) and is_between.sum() < 4 * connected_parts(numbers * is_between).max()
+    is_white = highest in (0xFF, 0xFFFF, 0xFFFFFF)
+    is_soft = is_white and is_between.sum() < 4 * connected_parts(numbers * is_between).max()
     return connected_parts(numbers > highest / 2) if is_soft or not is_between.any() else numbers
 
 
@@ -114,8 +115,7 @@ def is_flat(path: Path) -> bool:
         planes = read_planes(path)
     except BadFile:
         return False  # it is named when it is read
-    is_cut_out = planes.alpha is not None and np.ptp(planes.alpha)
-    rows = np.atleast_3d(planes.alpha if is_cut_out else planes.pixels)[::8]
+    rows = np.atleast_3d(planes.pixels if planes.alpha is None else planes.alpha)[::8]
     is_even = (rows[:, 1:] == rows[:, :-1]).all(2)
     colours = np.unique(rows[:, ::8].reshape(-1, rows.shape[2]), axis=0)
     return is_even.mean() > 0.75 and (rows.shape[2] == 1 or len(colours) <= 256)
@@ -143,7 +143,3 @@ def without_labels(paths: list[Path], root: Path) -> list[Path]:
 def list_photos(root: Path) -> list[Path]:
     """The pictures in `root` and below it, but for masks, label pictures and the previews of runs."""
     return without_labels(list_files(root, deep=True), root)
-
-
-def unread_labels(root: Path) -> str:  # TO GO, once the harmonizer has stopped calling it
-    return ""

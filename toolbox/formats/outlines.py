@@ -20,7 +20,7 @@ from toolbox.formats.tables import class_name
 from toolbox.messages import warn_of_kind, warn_on_rank_0
 
 VOID_NAME = "__ignore__"  # labelme's class for what is neither learned nor scored
-LONGEST_POLYGON = 2_000_000  # pixels around it, and points; pycocotools takes about 60 bytes for each
+LONGEST_POLYGON = 2_000_000  # its points plus its length in pixels, by which pycocotools takes memory
 
 
 class Outline(NamedTuple):
@@ -41,6 +41,9 @@ class Outlined(NamedTuple):
     split: str = "train"  # or val, or test, which nothing uses
 
 
+# ---- Reading a file
+
+
 @contextlib.contextmanager
 def refusing(problem: str) -> Iterator[None]:
     """Whatever a JSON file holds in place of what it should gets one line."""
@@ -50,20 +53,24 @@ def refusing(problem: str) -> Iterator[None]:
         raise BadFile(f"{problem} ({type(error).__name__}: {error})") from error
 
 
-def coco_outline(entry: dict, place: int, name: str, image_area: int) -> Outline:
+def compact(entry: dict) -> dict:
+    """Shrinks each of COCO's annotations as soon as it is parsed, so that the file's floats never exist all at once."""
+    if "image_id" not in entry:
+        return entry
     shape = entry.get("segmentation") or []
-    if isinstance(shape, dict):
-        parts = [shape]
-    elif any(shape):
-        polygons = shape if isinstance(shape[0], list) else [shape]  # some tools do not nest a lone polygon
-        parts = [{"points": polygon} for polygon in polygons]
-    else:  # where in its box the object lies is not known
+    is_box = not any(shape)
+    if is_box:
         x, y, width, height = entry["bbox"]
         parts = [{"shape_type": "rectangle", "points": [x, y, x + width, y + height]}]
-        name = VOID_NAME
+    elif isinstance(shape, dict):
+        parts = [shape]
+    else:
+        polygons = shape if isinstance(shape[0], list) else [shape]  # some tools do not nest a lone polygon
+        parts = [{"points": polygon} for polygon in polygons]
     # CVAT, which gives every object an `occluded` attribute, marks whatever was drawn with its brush as a crowd.
-    crowd = bool(entry.get("iscrowd")) and "occluded" not in (entry.get("attributes") or ())
-    return Outline(entry.get("id", place), name, json.dumps(parts), crowd, (entry.get("area") or math.nan) / image_area)
+    is_cvat = "occluded" in (entry.get("attributes") or ())
+    crowd = bool(entry.get("iscrowd")) and not is_cvat
+    return entry | {"segmentation": json.dumps(parts), "bbox": None, "is_box": is_box, "iscrowd": crowd}
 
 
 def locate_images(names: list[str], file: Path, root: Path) -> list[Path]:
@@ -72,10 +79,11 @@ def locate_images(names: list[str], file: Path, root: Path) -> list[Path]:
     So names lose their leading folders one by one, until some folder holds any of the first few.
     """
     subset = file.stem.removeprefix("instances_")
-    folders = [root / subset, root / "images" / subset, file.parent, root, root / "images", *walk(file.parent)]
+    folders = [root / subset, root / "images" / subset, file.parent, root, root / "images"]
+    folders += walk(file.parent) + walk(root)
     for lost in range(names[0].count("/") + 1):
         tails = [name.split("/", lost)[-1] for name in names]
-        found = {folder: sum(os.path.isfile(folder / tail) for tail in tails[:20]) for folder in folders + walk(root)}
+        found = {folder: sum(os.path.isfile(folder / tail) for tail in tails[:20]) for folder in folders}
         holders = [folder for folder in found if found[folder]]
         if holders and len(set(tails)) == len(set(names)):
             best = max(holders, key=lambda folder: (not LABEL_WORD.search(folder.name.lower()), found[folder]))
@@ -89,13 +97,15 @@ def read_coco(file: Path, root: Path) -> tuple[list[Outlined], list[Category]]:
     if not re.search(r'"segmentation"\s*:\s*(\{|\[\s*[\[\d])', text):
         return [], []
     with refusing(f"{file}: not a COCO instances file"):
-        labels = json.loads(text)
+        labels = json.loads(text, object_hook=compact)
         names = {kind["id"]: class_name(str(kind["name"])) for kind in labels["categories"]}
         sizes = {image["id"]: (image["height"], image["width"]) for image in labels["images"]}
         outlines: dict = {key: [] for key in sizes}
         for place, entry in enumerate(labels["annotations"]):
             key = entry["image_id"]
-            outlines[key].append(coco_outline(entry, place, names[entry["category_id"]], math.prod(sizes[key])))
+            name = VOID_NAME if entry["is_box"] else names[entry["category_id"]]  # a box has no exact pixels
+            share = (entry.get("area") or math.nan) / math.prod(sizes[key])
+            outlines[key].append(Outline(entry.get("id", place), name, entry["segmentation"], entry["iscrowd"], share))
         images = locate_images([image["file_name"].replace("\\", "/") for image in labels["images"]], file, root)
         items = [
             Outlined(path, file, sizes[key], tuple(outlines[key])) for path, key in zip(images, sizes, strict=True)
@@ -125,6 +135,9 @@ def read_labelme(file: Path, image: Path) -> list[Outlined]:
         outlines = [Outline(i, name, json.dumps(groups[name, group])) for i, (name, group) in enumerate(groups)]
         size = (int(labels["imageHeight"]), int(labels["imageWidth"])) if labels.get("imageHeight") else None
         return [Outlined(image, file, size, tuple(outlines))]
+
+
+# ---- Finding an export
 
 
 def split_of(file: Path, root: Path) -> str:
@@ -198,6 +211,9 @@ def single_objects(item: Outlined) -> list[Outlined]:
     return [item._replace(outlines=(outline, *holes)) for outline in objects if not outline.crowd]
 
 
+# ---- Drawing
+
+
 def part_pixels(part: dict, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
     """The (ys, xs) of an RLE or a shape; some may lie outside the image. pycocotools checks none of its input."""
     from PIL import Image
@@ -210,20 +226,24 @@ def part_pixels(part: dict, height: int, width: int) -> tuple[np.ndarray, np.nda
             raise ValueError(f"its RLE is not for an image of {width}x{height}")
         rle = part if is_text else coco.frPyObjects(part, height, width)
         xs, ys = np.nonzero(coco.decode(rle).T)  # runs go down the columns
-        return ys[: coco.area(rle)], xs[: coco.area(rle)]  # if they stop early, the rest of the mask is uninitialised
+        area = coco.area(rle)  # if they stop early, the rest of the mask is uninitialised
+        return ys[:area], xs[:area]
 
     points = np.array(part["points"], float).reshape(-1, 2)  # (x, y)
-    if part.get("shape_type") == "mask":  # a PNG whose top left corner is the first point
-        ys, xs = np.nonzero(Image.open(io.BytesIO(base64.b64decode(part["mask"]))).convert("L"))
+    kind = part.get("shape_type")
+    if kind == "mask":  # a PNG whose top left corner is the first point
+        patch = Image.open(io.BytesIO(base64.b64decode(part["mask"])))
+        ys, xs = np.nonzero(np.asarray(patch.convert("L")))
         return ys + int(points[0, 1]), xs + int(points[0, 0])
-    if part.get("shape_type") == "circle":  # its centre, and a point on it
+    if kind == "circle":  # its centre, and a point on it
         angles = np.linspace(0, 2 * np.pi, 128, endpoint=False)
         points = points[0] + math.dist(points[0], points[1]) * np.stack([np.cos(angles), np.sin(angles)], 1)
-    elif part.get("shape_type") == "rectangle" and len(points) == 2:
+    elif kind == "rectangle" and len(points) == 2:
         (x0, y0), (x1, y1) = points
         points = np.array([[x0, y0], [x1, y0], [x1, y1], [x0, y1]])
     if len(points) < 3:  # pycocotools would take two for a box
         return np.zeros(0, int), np.zeros(0, int)
+
     edges = np.diff(points, axis=0, prepend=0, append=0)  # from the origin and back, which bounds the corners too
     if not len(points) + np.abs(edges).max(1).sum() < LONGEST_POLYGON:  # NaN fails too
         raise ValueError(f"a polygon's points and its length in pixels must add up to less than {LONGEST_POLYGON:,}")
@@ -270,23 +290,3 @@ def draw_outlines(item: Outlined, size: tuple, stuff: Collection[str] = ()) -> n
             pixels = pixels[(is_hole | ~is_solid)[top[pixels]]]
         top[pixels] = number
     return top.reshape(size)
-
-
-# TO GO, once the harmonizer calls read_export, single_objects and draw_outlines
-Outlined.tool = "an export"
-
-
-def find_outlined(root, for_eval=False):
-    return read_export(root, for_eval)[0]
-
-
-def list_objects(item):
-    return np.array([(o.id, o.share, o.crowd or o.name == VOID_NAME) for o in item.outlines], float).reshape(-1, 3)
-
-
-def read_outlines(item, size=None):
-    return item.outlines
-
-
-def outline_pixels(item, outline, height, width):
-    return draw_outlines(item._replace(outlines=(outline,)), (height, width)) == 1

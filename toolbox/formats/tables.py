@@ -25,14 +25,20 @@ def read_rows(path: Path, text: str) -> dict[int, list[str]]:
     """The cells of each line that is not blank, by its number."""
     lines = {number: line.strip(" ") for number, line in enumerate(text.split("\n"), 1) if line.strip(',;\t "')}
     rows = [line for line in lines.values() if not line.startswith("# ")]
+    if not rows:
+        raise BadFile(f"{path}, line 1: the file is empty")
     sniffer = csv.Sniffer()
     sniffer.preferred = [";", "\t", ",", " "]  # a comma may be a decimal point
     try:
         delimiter = sniffer.sniff(rows[-1].strip(), ";\t, ").delimiter  # the last row, as a title has other marks
         cells = [next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for line in lines.values()]
-    except (csv.Error, IndexError) as error:
-        raise BadFile(f"{path}, line {max(lines, default=1)}: expected a row of a table ({error})") from error
+    except csv.Error as error:
+        raise BadFile(f"{path}, line {max(lines)}: expected a row of a table ({error})") from error
     return {number: [cell.strip(", \t\xa0") for cell in row] for number, row in zip(lines, cells)}
+
+
+def is_comment(cells: list[str]) -> bool:
+    return bool(re.match("#( |$)", cells[0]))  # and not a spreadsheet's #DIV/0!
 
 
 def class_name(typed: str) -> str:
@@ -58,7 +64,7 @@ def read_class_list(path: Path) -> list[Category]:
         if not has_begun and ids and names:
             header = cells
             continue
-        if cells[0].startswith("#") or not (has_begun or kinds):  # a comment, or a title
+        if is_comment(cells) or not (has_begun or kinds):  # a comment, or a title
             continue
         if max(ids + names, default=0) < len(cells) <= len(header):
             flags = [cell.lower() for i, cell in enumerate(cells) if i in find_columns(header, "isthing")]
@@ -67,7 +73,8 @@ def read_class_list(path: Path) -> list[Category]:
         row = re.match(r"(\d+)(?:\.0+)? (.+) (thing|stuff)\b", class_name(" ".join(cells)), re.IGNORECASE)
         if not row or int(row[1]) in classes:
             raise UserError(f"{path}, line {number}: expected an id of its own, a name, and thing or stuff")
-        classes[int(row[1])] = Category(int(row[1]), row[2], int(row[3].lower() == "thing"))
+        key, name, kind = row.groups()
+        classes[int(key)] = Category(int(key), name, int(kind.lower() == "thing"))
     if not classes:
         raise UserError(f"{path}: must give each class an id, in lines such as: 1, nucleus, thing")
     return list(classes.values())
@@ -95,7 +102,7 @@ def stated_units(heading: str) -> set[str]:
 
 
 def axis_columns(header: list[str], place: str) -> list[int]:
-    """Three columns whose names differ only in x, y and z, as do pos_x, pos_y and pos_z. None if it is a title."""
+    """Three columns whose names differ only in x, y and z, as do pos_x, pos_y and pos_z; none in a title."""
     names = [re.sub(r"[(\[].*|[\W_]", "", cell) for cell in header]  # without brackets and marks
     found = {}
     for name in names:
@@ -115,47 +122,57 @@ def axis_columns(header: list[str], place: str) -> list[int]:
     return columns
 
 
+def check_unnamed_columns(path: Path, curve: np.ndarray, width: int) -> None:
+    """With no names to go by, refuse a table whose first three columns look like something other than x, y and z."""
+    advice = "write one point a row, under a header that names x, y, z"
+    starts_down_a_column = curve[0].any() and not curve[:, 0].any()
+    if len(curve) == 3 and (width > 3 or starts_down_a_column):
+        raise BadFile(f"{path}, line 1: x, y and z seem to run along rows; {advice}")
+    steps = np.diff(curve[:, 0])
+    if width > 3 and steps[0] > 0 and np.allclose(steps, steps[0], rtol=0.01, atol=0):
+        raise BadFile(f"{path}, line 1: the first column looks like a row number or a time; {advice}")
+
+
 def read_table(path: Path, text: str) -> tuple[np.ndarray, str]:
     """A table's columns named x, y and z, or else its first three; and the unit that it states, or ""."""
     text = text.lower().replace("\N{MINUS SIGN}", "-")
     text = re.sub(r" (?=[(\[])", "", text)  # "x (cm)" is one cell, also between spaces
     columns: list[int] = []
     width = 0  # of the header that names them, or else of the first point's row
-    units = set()
+    units: set[str] = set()
     points: list[list[float]] = []
     for number, cells in read_rows(path, text).items():
         place = f"{path}, line {number}"
-        is_comment = bool(re.match("#( |$)", cells[0]))
-        if not points and (is_comment or sum(bool(re.match(r"[-+.\d]", cell)) for cell in cells) < 2):
+        has_numbers = sum(bool(re.match(r"-?[.\d]|\+", cell)) for cell in cells) > 1
+        if not points and (is_comment(cells) or not has_numbers):
             cells = cells[1:] if cells[0] == "#" else cells  # NumPy's header is a comment
             if named := axis_columns(cells, place):
                 columns = named
                 width = len(cells)
-            is_title = not columns or len(cells) <= max(columns)  # or else the header, or a row of units below it
-            units.update(*map(stated_units, cells if is_title else [cells[column] for column in columns]))
-        elif not is_comment:
-            if columns and len(cells) == width + 1 and cells[-1] and cells[0] == str(len(points) + 1):
+            if columns and len(cells) > max(columns):  # the header, or a row of units below it
+                cells = [cells[column] for column in columns]
+            units.update(*map(stated_units, cells))
+        elif not is_comment(cells):
+            is_numbered = cells[0] == str(len(points) + 1)
+            if columns and is_numbered and any(cells[width:]):
                 cells = cells[1:]  # R writes row numbers, and no name above them
             width = width or len(cells)
             units.update(UNITS_PER_METRE.keys() & cells)  # a column of units
             try:
-                points.append([float(cells[column].replace(",", ".")) for column in columns or range(3)])
-                if any(cells[width:]):
-                    raise ValueError("it has more cells than the table has columns, as decimal commas cause")
-                if not np.abs(points[-1]).max() < 1e9:  # trackers write values such as -3.7e28 for a lost marker
-                    raise ValueError("it is no measurement")
+                point = [float(cells[column].replace(",", ".")) for column in columns or range(3)]
             except (ValueError, IndexError) as error:
                 raise BadFile(f"{place}: expected a point x, y, z ({error})") from error
+            if any(cells[width:]):
+                raise BadFile(f"{place}: has more cells than the table has columns, as decimal commas cause")
+            if not np.abs(point).max() < 1e9:  # trackers write values such as -3.7e28
+                raise BadFile(f"{place}: {point} is no measurement; was a marker lost?")
+            points.append(point)
+
     if len(units) > 1:
         raise BadFile(f"{path}, line 1: it names several units ({', '.join(sorted(units))}); use one")
     curve = np.array(points).reshape(-1, 3)
     if len(curve) > 5 and np.allclose(curve[-1], curve[:-1].sum(0), atol=1e-3 * np.abs(curve).max()):
         raise BadFile(f"{place}: a row of totals is no point")
     if len(curve) > 2 and not columns:
-        advice = "write one point a row, under a header that names x, y, z"
-        steps = np.diff(curve[:, 0])
-        if len(curve) == 3 and not curve[:, 0].any() and curve[0].any() or len(curve) == 3 < width:
-            raise BadFile(f"{path}, line 1: x, y and z seem to run along rows; {advice}")
-        if width > 3 and steps[0] > 0 and np.allclose(steps, steps[0], rtol=0.01, atol=0):
-            raise BadFile(f"{path}, line 1: the first column looks like a row number or a time; {advice}")
+        check_unnamed_columns(path, curve, width)
     return curve, units.pop() if units else ""
