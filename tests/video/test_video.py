@@ -25,7 +25,6 @@ from toolbox.formats.video import (
     video_piece,
     video_rate,
     video_suffix,
-    warn_frames_only,
 )
 
 PHOTO = scene()[:37, :45]
@@ -33,7 +32,7 @@ PHOTO = scene()[:37, :45]
 
 @pytest.mark.parametrize("colorspace", [None, 1])
 def test_a_video_keeps_its_colours_audio_and_rate(colorspace):
-    colour = np.full((35, 47, 3), (200, 40, 90), np.uint8)
+    colour = np.full((36, 48, 3), (200, 40, 90), np.uint8)
     source = write_video("in.mp4", [colour] * 12, 25, audio=True, colorspace=colorspace)
     toolbox.formats.video.write_video(Path("out.mp4"), read_video(source), video_rate(source), like=source)
     frames, rate, seconds, sound = probe("out.mp4")
@@ -132,13 +131,18 @@ def test_the_pixel_aspect_ratio_is_kept_and_turns_with_the_picture(name):
         set_display_matrix(source, 0, 1, -1, 0)
 
 
-def test_a_pixel_aspect_ratio_that_is_lost_is_named(capsys):
-    source = encode("in.mp4", "libx264", CLIP[:2], sample_aspect_ratio=Fraction(32, 27))
-    copy(source, "out.webm")
-    assert capsys.readouterr().err.count("the pixel aspect ratio of 32/27") == 1
-    forget_notices()
-    warn_frames_only(source)
-    assert "32/27" in capsys.readouterr().err
+def test_webm_gets_square_pixels():
+    source = encode("in.mp4", "libx264", CLIP[:2], sample_aspect_ratio=Fraction(3, 2))
+    assert next(read_video(copy(source, "out.webm")))[1].shape == (48, 96, 3)
+
+
+@pytest.mark.parametrize("name", ["out.mp4", "out.webm"])
+def test_an_odd_size_is_padded_to_a_form_that_players_show(name):
+    source = write_video("in.mp4", [PHOTO] * 2)
+    with av.open(str(copy(source, name))) as result:
+        frame = next(result.decode(video=0))
+    assert (frame.format.name, frame.height, frame.width) == ("yuv420p", 38, 46)
+    assert np.abs(frame.to_ndarray(format="rgb24", threads=1)[:37, :45].astype(int) - PHOTO).mean() < 6
 
 
 def test_the_rate_of_a_browser_s_recording_is_measured():
@@ -168,9 +172,9 @@ def test_an_output_name_is_a_video_a_folder_or_an_error():
             names_video(Path(name))
 
 
-def film(name, delay=0):
+def film(name, delay=0, line="Hello"):
     """Two audio languages and, where the container takes them, subtitles and chapters. `delay` is in seconds."""
-    Path("lines.srt").write_text("1\n00:00:00,100 --> 00:00:00,200\nHello\n")
+    Path("lines.srt").write_text(f"1\n00:00:00,100 --> 00:00:00,200\n{line}\n")
     plain = write_video("plain.mp4", CLIP, 25, audio=True)
     with av.open(name, "w") as container, contextlib.ExitStack() as stack:
         wanted = [(plain, "video", "und"), (plain, "audio", "jpn"), (plain, "audio", "eng")]
@@ -182,7 +186,7 @@ def film(name, delay=0):
         for path, kind, language in wanted:
             source = stack.enter_context(av.open(str(path)))
             track = container.add_stream_from_template(getattr(source.streams, kind)[0])
-            track.metadata["language"] = language
+            track.metadata.update(language=language, location="+12.5000+034.2500/")
             for packet in list(source.demux(**{kind: 0}))[:-1]:
                 packet.pts += int(delay / packet.time_base)
                 packet.dts += int(delay / packet.time_base)
@@ -209,7 +213,14 @@ def test_languages_subtitles_and_chapters_are_copied_or_named(capsys):
     assert contents(copy(Path("out.mp4"), "again.mp4")) == (sound, chapters, [])
     assert capsys.readouterr().err == "in.mkv: dropped from the result: 1 subtitle track\n"
     assert contents(copy(source, "slow.mkv", audio=False)) == ([], [], [])
-    assert "2 audio tracks, 1 subtitle track, 2 chapters" in capsys.readouterr().err
+    assert "2 audio tracks, 1 subtitle track" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("line", ["ISO 100, GPS (34.2500, 12.5000, 19)", "[latitude: -12.5000] [longitude: 34.2500]"])
+def test_no_track_tells_the_place(line):
+    source = film("in.mkv", line=line)
+    assert b"12.5000" in source.read_bytes()
+    assert b"12.5000" not in copy(source, "out.mkv").read_bytes()
 
 
 @pytest.mark.parametrize("name", ["out.mp4", "out.mkv"])
@@ -222,17 +233,8 @@ def test_a_broadcast_that_starts_late_starts_at_once_and_in_sync(name):
     assert starts(copy(source, name)) == pytest.approx(np.array(starts(source)) - min(starts(source)), abs=0.003)
 
 
-@pytest.mark.parametrize(
-    ("name", "codec", "result"),
-    [
-        ("in.wmv", "wmav2", "out.mp4"),
-        ("in.avi", "pcm_s16le", "out.mp4"),
-        ("in.mkv", "aac", "out.webm"),
-        ("in.mkv", "flac", "out.mov"),
-        ("in.ts", "aac", "out.avi"),
-    ],
-)
-def test_audio_that_the_output_cannot_hold_is_encoded_anew(name, codec, result, capsys):
+def with_tone(name, codec):
+    """A second of 500 Hz."""
     tone = np.sin(2 * np.pi * 500 * np.arange(16000, dtype=np.float32) / 16000) / 2
     with av.open(name, "w") as container:
         video = container.add_stream("mpeg4", 2, width=64, height=48)
@@ -242,10 +244,30 @@ def test_audio_that_the_output_cannot_hold_is_encoded_anew(name, codec, result, 
         frame = av.AudioFrame.from_ndarray(np.stack([tone, tone]), "fltp", "stereo")
         frame.sample_rate, frame.pts = 16000, 0
         container.mux([*video.encode(), *sound.encode(frame), *sound.encode()])
-    with av.open(str(copy(Path(name), result))) as container:
+    return Path(name)
+
+
+@pytest.mark.parametrize("name", ["in.avi", "in.mov"])
+def test_uncompressed_audio_is_copied_into_mp4(name):
+    source = with_tone(name, "pcm_s16le")
+    assert probe(copy(source, "out.mp4"))[3] == probe(source)[3] != b""
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "result"),
+    [
+        ("in.wmv", "wmav2", "out.mp4"),
+        ("in.avi", "adpcm_ms", "out.avi"),
+        ("in.mkv", "aac", "out.webm"),
+        ("in.mkv", "flac", "out.mov"),
+        ("in.ts", "aac", "out.avi"),
+    ],
+)
+def test_audio_that_the_output_cannot_hold_is_encoded_anew(name, codec, result, capsys):
+    with av.open(str(copy(with_tone(name, codec), result))) as container:
         heard = np.hstack([frame.to_ndarray()[0] for frame in container.decode(audio=0)])
     seconds = len(heard) / 48000
-    assert seconds == pytest.approx(1, abs=0.1)
+    assert seconds == pytest.approx(1, abs=0.15)  # each encoder adds a frame of silence
     assert np.abs(np.fft.rfft(heard)).argmax() / seconds == pytest.approx(500, abs=2)
     assert f"{codec} audio does not fit" in capsys.readouterr().err
 
@@ -270,9 +292,7 @@ def test_frames_with_exif_are_read_as_their_jpegs_are(orientation):
     ("settings", "notice"),
     [
         ({}, None),
-        ({"options": {"x264-params": "tff=1"}}, "deinterlace"),
         ({"pixels": "yuv420p10le"}, "all but 8 bits"),
-        ({"pixels": "yuv420p10le", "color_trc": 18}, "HDR"),
         ({"options": {"x264-params": "frame-packing=3"}}, "360-degree or 3D"),
     ],
 )
@@ -331,7 +351,7 @@ def test_a_gif_that_rests_on_its_last_frame_keeps_its_rate():
         ("in.webm", "libvpx", "yuva420p"),
     ],
 )
-def test_transparency_is_given_on_request_and_otherwise_named(name, codec, pixels, capsys):
+def test_transparency_is_given_on_request_and_otherwise_black(name, codec, pixels):
     alpha = np.zeros((48, 64), np.uint8)
     alpha[16:32, 16:48] = 255
     source = encode(
@@ -339,10 +359,8 @@ def test_transparency_is_given_on_request_and_otherwise_named(name, codec, pixel
     )
     images = np.stack([image for _, image in read_video(source, alpha=True)]).astype(int)
     assert np.abs(images[..., 3] - alpha).max() <= 4 and np.abs(images[..., :3] - CLIP[:3]).mean() < 6
-    assert "transparency" not in capsys.readouterr().err
-    assert next(read_video(source))[1].shape == (48, 64, 3)
-    warn_frames_only(source)
-    assert "transparency" in capsys.readouterr().err
+    _, image = next(read_video(source))
+    assert image[alpha == 0].max() == 0 and np.array_equal(image[alpha > 0], images[0][alpha > 0, :3])
 
 
 def test_an_opaque_video_has_full_alpha():
@@ -379,13 +397,17 @@ def test_an_empty_audio_track_is_dropped_with_a_notice(capsys):
     assert "dropped from the result: 1 audio track" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("second_start", [33, 25])
-def test_joined_segments_play_one_after_the_other(second_start, capsys):
-    Path("in.ts").write_bytes(write_segment(25) + write_segment(second_start))
+def test_joined_segments_play_one_after_the_other():
+    Path("in.ts").write_bytes(write_segment(25) + write_segment(33))
     assert [time for time, _ in read_video(Path("in.ts"))] == [Fraction(i, 25) for i in range(16)]
     with av.open(str(copy(Path("in.ts"), "out.mp4"))) as result:
         assert [float(s.duration * s.time_base) for s in result.streams] == pytest.approx([0.64, 0.64], abs=0.01)
-    assert ("clock starts again" in capsys.readouterr().err) == (second_start == 25)
+
+
+def test_a_clock_that_starts_again_is_refused():
+    Path("in.ts").write_bytes(write_segment(25) * 2)
+    with pytest.raises(UserError, match="in.ts: its clock starts again"):
+        copy(Path("in.ts"), "out.mp4")
 
 
 def test_a_broadcast_with_lost_packets_is_still_refused():
@@ -412,7 +434,7 @@ def test_an_untagged_video_has_the_matrix_that_players_assume(width, red_gain, b
 @pytest.mark.parametrize(("name", "result"), [("in.mkv", "out.mp4"), ("in.mov", "out.mkv")])
 def test_the_title_and_date_are_kept_and_the_place_is_not(name, result):
     tags = {"title": "A walk", "creation_time": "2021-03-04T05:06:07.000000Z"}
-    places = dict.fromkeys(["location", "com.apple.quicktime.location.ISO6709", "gps"], "+12.5000+034.2500/")
+    places = dict.fromkeys(["location", "com.apple.quicktime.location.ISO6709", "comment"], "+12.5000+034.2500/")
     with av.open(name, "w", options={"movflags": "use_metadata_tags"}) as container:
         container.metadata.update(tags | places)
         video = container.add_stream("libx264", 25, width=64, height=48)
@@ -442,3 +464,74 @@ def test_a_cover_picture_is_not_taken_for_the_film():
     assert (video_length(source), video_rate(source)) == (8, 25)
     assert video_piece(source, frame_stamps(source)[2], 3).shape == (3, 48, 64, 3)
     assert np.shape(probe(copy(source, "out.mp4"))[0]) == (8, 48, 64, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "open_gop"),
+    [
+        *[(f"in.{suffix}", "libx264", False) for suffix in ("ts", "mts", "mpg", "avi", "h264")],
+        *[(f"in.{suffix}", "libx264", True) for suffix in ("mp4", "ts", "avi")],
+        ("in.mpg", "mpeg2video", True),
+        ("in.ts", "mpeg2video", True),
+        ("in.avi", "mpeg4", True),
+    ],
+)
+def test_reordered_frames_have_even_times_and_pieces_start_at_their_frame(name, codec, open_gop):
+    wide = resize(np.random.default_rng(0).integers(0, 256, (8, 24, 3), np.uint8), 48, 144)
+    pan = np.array([wide[:, 2 * i : 2 * i + 64] for i in range(40)])
+    options = {"g": "12", "bf": "2", "x264-params": f"open-gop={open_gop:d}:b-adapt=0:scenecut=0"}
+    source = encode(name, codec, pan, options=options)
+
+    def places(images):
+        return [np.abs(pan - image.astype(int)).mean((1, 2, 3)).argmin() for image in images]
+
+    times, images = zip(*read_video(source))
+    assert list(times) == [Fraction(i, 25) for i in range(40)] and places(images) == list(range(40))
+    stamps = frame_stamps(source)
+    for first in (0, 11, 12, 23, 37):
+        assert places(video_piece(source, stamps[first], 3)) == [first, first + 1, first + 2]
+
+
+def test_a_written_avi_is_shown_in_the_order_in_which_it_is_stored():
+    with av.open(str(copy(encode("in.mp4", "libx264"), "out.avi"))) as result:
+        assert np.diff([frame.pts for frame in result.decode(video=0)]).tolist() == [1] * 7
+
+
+def test_interlaced_frames_show_their_first_field_without_combs():
+    x = np.arange(64)[None, :, None] + np.zeros((48, 1, 3))
+    fields = [np.uint8(128 + 100 * np.sin((x - 4 * i) / 5)) for i in range(12)]
+    woven = [field.copy() for field in fields[1::2]]
+    for frame, field in zip(woven, fields[::2]):
+        frame[1::2] = field[1::2]  # the bottom field comes first
+    source = encode("in.mkv", "libx264", woven, options={"crf": "5", "x264-params": "bff=1"})
+    times, images = zip(*read_video(source))
+    assert list(times) == [Fraction(i, 25) for i in range(6)]
+    assert np.abs(np.array(images, int) - fields[::2]).mean() < 4 < np.abs(np.array(woven, int) - fields[::2]).mean()
+    assert np.array_equal(video_piece(source, frame_stamps(source)[2], 4), images[2:])
+
+
+# Black, an 18 % grey card, white paper and two highlights, as BT.2408 gives their signals; then BT.709's red.
+HDR_SIGNALS = {
+    16: [[0] * 3, [0.38] * 3, [0.58] * 3, [0.65] * 3, [0.75] * 3, [0.5325, 0.3270, 0.2201]],
+    18: [[0] * 3, [0.38] * 3, [0.75] * 3, [0.85] * 3, [1] * 3, [0.7085, 0.2666, 0.1298]],
+}
+
+
+@pytest.mark.parametrize("curve", HDR_SIGNALS)
+def test_hdr_is_tone_mapped_and_written_as_sdr(curve):
+    signal = np.uint16(65535 * np.array([HDR_SIGNALS[curve]])).repeat(16, 0).repeat(16, 1)
+    with av.open("in.mp4", "w") as container:
+        tags = {"colorspace": 9, "color_primaries": 9, "color_trc": curve}
+        video = container.add_stream("libx264", 25, {"qp": "0"}, width=96, height=16, pix_fmt="yuv420p10le", **tags)
+        frame = av.VideoFrame.from_ndarray(signal, "rgb48le").reformat(
+            format=video.pix_fmt, dst_colorspace=9, threads=1
+        )
+        container.mux([*video.encode(frame), *video.encode()])
+    with av.open(str(copy(Path("in.mp4"), "out.mp4"))) as result:
+        written = next(result.decode(video=0))
+    assert (written.colorspace, written.color_primaries, written.color_trc) == (1, 1, 1)
+    for image in (next(read_video(Path("in.mp4")))[1], written.to_ndarray(format="rgb24", threads=1)):
+        black, grey, white, bright, brightest, red = image[8, 8::16].astype(int)
+        assert black.max() <= 2 and grey == pytest.approx([108] * 3, abs=4)  # 26 of 203 nits, at a gamma of 2.4
+        assert 215 < white[1] < bright[1] < brightest[1] < 255
+        assert red[0] > 215 and red[1:].max() < 30

@@ -1,4 +1,4 @@
-"""Reading and writing video files through PyAV."""
+"""Video files, through PyAV. Frames are upright, progressive, 8-bit SDR, and come with their times in seconds."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import collections
 import contextlib
 import heapq
 import itertools
+import re
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
 from types import ModuleType
@@ -16,42 +17,28 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from configurator import UserError
-from toolbox.formats.files import (
-    IMAGE_SUFFIXES,
-    UNREAD_SUFFIXES,
-    VIDEO_SUFFIXES,
-    WRITTEN_VIDEO_SUFFIXES,
-    BadFile,
-    replacing,
-)
-from toolbox.formats.images import mirrored, open_header
+from toolbox.formats.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, WRITTEN_VIDEO_SUFFIXES, BadFile, replacing
+from toolbox.formats.images import open_header
 from toolbox.messages import counted, warn_once
 
 if TYPE_CHECKING:  # at run time, these are imported only when needed
     from av import Packet, VideoFrame, VideoStream
     from av.container import InputContainer, OutputContainer
 
-BT709 = 1  # FFmpeg's numbers for the matrix between RGB and YUV
-UNSPECIFIED = 2
-BT601_PAL = 5
-BT601_NTSC = 6  # the same matrix as PAL's
-BT2020 = 9
-LIMITED_RANGE = 1  # black is 16 and white is 235
+BT709, UNSPECIFIED, BT601, BT2020, PQ, HLG = 1, 2, 6, 9, 16, 18  # ITU-T H.273's numbers, which describe colours
+BT2020_TO_BT709 = np.array([[1.660, -0.587, -0.073], [-0.125, 1.133, -0.008], [-0.018, -0.101, 1.119]], np.float32)
 EXACT_COLOURS = 0x2 | 0x2000 | 0x40000  # BILINEAR, FULL_CHR_H_INT, ACCURATE_RND; the default darkens by a level
+CODEC_NOISE = 8  # levels by which a video's black, or its transparency, may be off
 AV_THREADS = 1  # a loader worker forked while FFmpeg has threads would wait for them for ever
 TICKS_PER_FRAME = 8  # the finest step between timestamps that we write
 JITTER = 0.15  # in frames: a timestamp this close to an even beat is put on it
-AUDIO_RATE = 48000  # samples a second, of audio that is encoded anew
-LIBVPX = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
-RATE_SAMPLE = 300  # frames from which a rate is measured
-OVERLAP = Fraction(1, 5)  # seconds by which timestamps may go back; beyond that, their clock has started again
 FASTEST_RATE = 250  # frames a second; timestamps that say more come in bursts
+LIBVPX = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 ENCODER_OPTIONS = {"crf": "16", "preset": "fast"}  # each encoder takes those that it knows
 QUICK_ENCODER_OPTIONS = {"crf": "15", "preset": "veryfast", "cpu-used": "5"}  # above 720p; loses up to 0.5 dB
-# Only these are copied, so no tag of any maker's can tell where a video was taken.
-KEPT_TAGS = {"title", "artist", "album", "genre", "comment", "description", "copyright", "date", "creation_time"}
-# FFmpeg lists these for a container, but may refuse them once it writes.
-DOUBTFUL_AUDIO = {"mp4": ("pcm_", "truehd"), "mov": ("flac", "opus", "truehd"), "avi": ("aac",)}
+KEPT_TAGS = {"title", "language", "copyright", "date", "creation_time"}  # any other may tell a place or a person
+POSITION = re.compile(rb"(GPS|latitude)\W+\d+\.\d", re.IGNORECASE)  # drones log theirs as subtitles
+UNFIT_AUDIO = {"mp4": ("truehd",), "mov": ("flac", "opus", "truehd"), "avi": ("aac", "adpcm")}  # listed, but refused
 
 
 def is_video(path: Path) -> bool:
@@ -65,7 +52,7 @@ def is_video(path: Path) -> bool:
 def names_video(output: Path) -> bool:
     """Whether an output is a video to write, and not a folder. A name such as out.gif is neither, and is refused."""
     suffix = output.suffix.lower()
-    if output.is_dir() or suffix not in IMAGE_SUFFIXES | VIDEO_SUFFIXES | UNREAD_SUFFIXES:
+    if output.is_dir() or suffix not in IMAGE_SUFFIXES | VIDEO_SUFFIXES:
         return False
     if suffix not in WRITTEN_VIDEO_SUFFIXES:
         choices = ", ".join(sorted(WRITTEN_VIDEO_SUFFIXES))
@@ -86,11 +73,16 @@ def import_av(path: Path) -> ModuleType:
     return av
 
 
+def seconds(ticks: int | None, time_base: Fraction | None) -> Fraction:
+    """0 where the file gives none."""
+    return Fraction((ticks or 0) * (time_base or 0))
+
+
 # ---- Reading
 
 
 @contextlib.contextmanager
-def open_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
+def open_video(path: Path) -> Iterator[tuple[Any, VideoStream]]:
     """The file, and the track that holds its film."""
     av = import_av(path)
     try:
@@ -99,18 +91,31 @@ def open_video(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
             film = container.streams.best("video")  # the first may be a cover picture
             if film is None or film.codec_context is None:
                 raise BadFile(f"{path}: holds no video that PyAV can decode")
-            film.codec_context.thread_count = AV_THREADS
             yield container, film
     except av.FFmpegError as error:
         raise BadFile(f"{path}: cannot be read as a video ({error.strerror})") from error
 
 
-def frame_stamps(path: Path, limit: int | None = None) -> list[int]:
+def stamped_packets(container: InputContainer, film: VideoStream) -> Iterator[Packet]:
+    """The film's packets. One that has no timestamp, as in a raw stream, follows the one before."""
+    following = 0
+    for packet in container.demux(film):
+        if packet.pts is None or lacks_order(container, film):
+            packet.pts = following if packet.dts is None else packet.dts
+        following = packet.pts + (packet.duration or 1)
+        yield packet
+
+
+def lacks_order(container: InputContainer, film: VideoStream) -> bool:
+    """Whether the file tells only when frames are decoded, though they are shown in another order."""
+    return container.format.name in ("avi", "mpeg", "h264", "hevc") and film.name in ("h264", "hevc")
+
+
+def frame_stamps(path: Path) -> list[int]:
     """The frames' timestamps in the file's own ticks, in order. Nothing is decoded."""
     with open_video(path) as (container, film):
-        shown = (packet for packet in container.demux(film) if packet.size and not packet.is_discard)
-        stamps = ((packet.dts or 0) if packet.pts is None else packet.pts for packet in shown)
-        return sorted(itertools.islice(stamps, limit))
+        packets = stamped_packets(container, film)
+        return sorted(packet.pts or 0 for packet in packets if packet.size and not packet.is_discard)
 
 
 def video_length(path: Path) -> int:
@@ -119,32 +124,91 @@ def video_length(path: Path) -> int:
 
 
 def video_rate(path: Path) -> Fraction:
-    """Frames a second: as stated, unless the timestamps disagree.
-
-    A browser's WebM states its clock's 1000, and a recording with pauses states its mean.
-    """
-    with open_video(path) as (container, film):
+    """As stated, unless the timestamps disagree: a browser states its clock's 1000, and a paused recording its mean."""
+    with open_video(path) as (_, film):
         stated = Fraction(film.average_rate or film.guessed_rate or 25)
-        is_gif = container.format.name == "gif"
-        times = sorted({seconds_of(stamp, film.time_base) for stamp in frame_stamps(path, RATE_SAMPLE)})
-    gaps = [later - earlier for earlier, later in itertools.pairwise(times)]  # seconds
-    if not gaps:
+        gaps = np.diff(np.unique(frame_stamps(path))).tolist()  # ticks
+        if not gaps:
+            return stated
+        pause = 1.75 * statistics.median_low(gaps)
+        usual = [gap for gap in gaps if gap < pause]
+        measured = len(usual) / seconds(sum(usual), film.time_base)
+    if abs(measured / stated - 1) < 0.05 or measured > FASTEST_RATE:
         return stated
-    usual = statistics.median_low(gaps)
-    if is_gif:  # it states the mean, and often rests on a frame
-        return 1 / usual
-    if usual * stated >= 1.75:
-        return (1 / statistics.mean(gap for gap in gaps if gap < 8 * usual)).limit_denominator(1001)
-    between_pauses = (1 / statistics.mean(gap for gap in gaps if gap < 1.75 * usual)).limit_denominator(1001)
-    return between_pauses if 1.05 * stated < between_pauses < FASTEST_RATE else stated
+    return measured.limit_denominator(1001)
 
 
-def seconds_of(ticks: int | None, time_base: Fraction | None) -> Fraction:
-    """A timestamp or a duration in seconds; 0 where the file gives none."""
-    return Fraction((ticks or 0) * (time_base or 0))
+def decode(path: Path, seek: int | None = None) -> Iterator[VideoFrame]:
+    """The frames from the start, or from a keyframe near the timestamp `seek`."""
+    with open_video(path) as (container, film):
+        decoder = film.codec_context
+        # WebM keeps transparency beside the picture, where only libvpx looks for it.
+        if film.name in LIBVPX and "1" in (film.metadata.get("alpha_mode"), film.metadata.get("ALPHA_MODE")):
+            decoder = import_av(path).CodecContext.create(LIBVPX[film.name], "r")
+        decoder.thread_count = AV_THREADS
+        packets = stamped_packets(container, film)
+        if seek is not None:
+            container.seek(seek, stream=film)
+            # A packet without a position shares a block of an .mpg, and after a seek its timestamp is a guess.
+            packets = itertools.dropwhile(lambda packet: not packet.is_keyframe or packet.pos is None, packets)
+        waiting: collections.deque = collections.deque(maxlen=decoder.reorder_depth + 1)  # the decoder's timestamps
+        for packet in packets:
+            waiting.append(packet.pts)
+            is_torn = packet.is_corrupt and container.format.name != "mpegts"  # which marks every seam of segments so
+            for frame in decoder.decode(packet):
+                if waiting and lacks_order(container, film):
+                    frame.pts = waiting.popleft()
+                if is_torn or frame.is_corrupt:
+                    raise BadFile(f"{path}: the video is damaged")
+                yield frame
 
 
-def _side_data(frame: VideoFrame, kind: str) -> Any:
+def first_frame(path: Path) -> VideoFrame:
+    for frame in decode(path):
+        return frame
+    raise BadFile(f"{path}: none of its frames can be decoded")
+
+
+def deinterlaced(frames: Iterable[VideoFrame]) -> Iterator[VideoFrame]:
+    """One frame for each frame, at the time of its first field."""
+    from av.filter import Graph
+
+    # A filter takes frames of one form, and a broadcast may change it on the way.
+    runs = itertools.groupby(frames, lambda frame: (frame.interlaced_frame, frame.width, frame.height))
+    for (is_interlaced, _, _), run in runs:
+        if not is_interlaced:
+            yield from run
+            continue
+        first = next(run)
+        graph: Any = Graph()
+        graph.threads = AV_THREADS
+        graph.link_nodes(graph.add_buffer(first), graph.add("bwdif", "send_frame"), graph.add("buffersink"))
+        for frame in itertools.chain([first], run, [None]):  # None asks for the frame that it holds back  # noqa: B031
+            graph.push(frame)
+            with contextlib.suppress(BlockingIOError, EOFError):
+                while True:
+                    yield graph.vpull()
+
+
+def tone_mapped(signal: np.ndarray, curve: int, primaries: int) -> np.ndarray:
+    """HDR to SDR in BT.709, as RGB [3, N] from 0 to 1. FFmpeg's own takes seconds to start, and greys the white."""
+    if curve == PQ:  # both formulas are BT.2100's
+        power = signal ** (1 / 78.84375)
+        nits = 10000 * (np.maximum(power - 0.8359375, 0) / (18.8515625 - 18.6875 * power)) ** (1 / 0.1593018)
+    else:
+        scene = np.where(signal < 0.5, signal**2 / 3, (np.exp((signal - 0.5599107) / 0.1788328) + 0.2846689) / 12)
+        luminance = np.array([0.2627, 0.6780, 0.0593], np.float32) @ scene
+        nits = 1000 * luminance**0.2 * scene
+    light = nits / 203  # 1 is a sheet of white paper
+    if primaries == BT2020:
+        light = np.maximum(BT2020_TO_BT709 @ light, 0)
+    # Up to 0.5 nothing changes; above, x becomes 1 - 1 / 4x. One gain for all channels keeps the hue.
+    peak = np.maximum(light.max(0), 0.5)
+    gain = (1 - 0.25 / peak) / peak
+    return (gain * light) ** (1 / 2.4)
+
+
+def side_data(frame: VideoFrame, kind: str) -> Any:
     """Not frame.side_data, which makes a reference cycle, so that frames pile up until they are collected."""
     from av.sidedata.sidedata import SideDataContainer
 
@@ -152,104 +216,76 @@ def _side_data(frame: VideoFrame, kind: str) -> Any:
         return SideDataContainer(frame).get(kind)  # type: ignore[call-arg]
 
 
-def orientation_of(frame: VideoFrame) -> tuple[bool, bool, bool]:
-    """How a player turns and flips the frame, as the arguments of `mirrored`."""
-    matrix = _side_data(frame, "DISPLAYMATRIX")
-    if matrix is None:  # where it lists nothing, PyAV still tells the turn
-        turn = round(frame.rotation / 90) % 4
-        return turn in (1, 3), turn in (2, 3), turn in (1, 2)
-    (a, b, _), (c, d, _), _ = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3).tolist()
-    if abs(b) > abs(a):  # (x, y) is shown at (a x + c y, b x + d y)
-        return True, c < 0, b < 0
-    return False, a < 0, d < 0
-
-
-def _matrix_of(colorspace: int, width: int, height: int) -> int:
-    """Where a file names none, players take BT.709 for HD and BT.601 for anything smaller."""
+def assumed_matrix(colorspace: int, width: int, height: int) -> int:
+    """Between RGB and YUV. Where a file names none, players take BT.709 for HD and BT.601 for anything smaller."""
     if colorspace != UNSPECIFIED:
         return colorspace
-    return BT709 if max(width, height) >= 1280 or min(width, height) > 576 else BT601_PAL
+    return BT709 if max(width, height) >= 1280 or min(width, height) > 576 else BT601
 
 
-def upright(frame: VideoFrame, size: tuple[int, int] | None = None, alpha: bool = False) -> np.ndarray:
-    """uint8 RGB or RGBA, as a player shows it. `size` is a (width, height) to scale it to before it is turned."""
-    width, height = size or (frame.width, frame.height)
-    frame.colorspace = _matrix_of(frame.colorspace, frame.width, frame.height)
-    image = frame.to_ndarray(
-        width=width, height=height, format="rgba" if alpha else "rgb24", interpolation=EXACT_COLOURS, threads=AV_THREADS
-    )
-    return mirrored(image, *orientation_of(frame))
-
-
-def has_side_alpha(film: VideoStream) -> bool:
-    """WebM keeps transparency beside the picture, where only libvpx looks for it."""
-    return film.name in LIBVPX and "1" in (film.metadata.get("alpha_mode"), film.metadata.get("ALPHA_MODE"))
-
-
-def decode_whole(path: Path, rate: Fraction) -> Iterator[tuple[Fraction, VideoFrame]]:
-    """Every frame with its timestamp in seconds. A damaged or torn file is an error, not a shorter video."""
-    count = 0
-    packets = 0
-    end = Fraction(0)  # seconds, of whichever track ends last
-    with open_video(path) as (container, film):
-        decoder = film.codec_context
-        if has_side_alpha(film):
-            decoder = import_av(path).CodecContext.create(LIBVPX[film.name], "r")
-            decoder.thread_count = AV_THREADS
-        start = seconds_of(film.start_time, film.time_base)
-        for packet in container.demux():
-            if packet.pts is not None:
-                end = max(end, seconds_of(packet.pts + (packet.duration or 0), packet.time_base))
-            if packet.stream is not film:
-                continue
-            if packet.size:
-                packets += 1
-            is_torn = packet.is_corrupt and container.format.name != "mpegts"  # which marks every seam of segments so
-            for frame in decoder.decode(packet):
-                if is_torn or frame.is_corrupt:
-                    raise BadFile(f"{path}: frame {count} of the video is damaged")
-                stamp = count / rate if frame.pts is None else seconds_of(frame.pts, film.time_base) - start
-                yield stamp, frame
-                count += 1
-        missing = (container.duration or 0) / 1e6 - end  # seconds
-        slack = 0 if packets < film.frames else 0.25  # a header's duration is rough, but its frame count is not
-        if count == 0 or missing > 2 / rate + slack:
-            raise BadFile(f"{path}: the video is cut short after {count} frames")
+def as_shown(frame: VideoFrame, width: int, height: int, alpha: bool = False) -> np.ndarray:
+    """uint8 RGB or RGBA, as a player shows it. The size is the film's before any turn; a frame may have another."""
+    frame.colorspace = assumed_matrix(frame.colorspace, frame.width, frame.height)
+    is_hdr = frame.color_trc in (PQ, HLG)
+    has_alpha = any(component.is_alpha for component in frame.format.components)
+    pixels = "gbrapf32le" if is_hdr else "rgba" if alpha or has_alpha else "rgb24"  # FFmpeg garbles rgb48 here
+    image = frame.to_ndarray(width=width, height=height, format=pixels, interpolation=EXACT_COLOURS, threads=AV_THREADS)
+    if is_hdr:
+        planes = image.reshape(-1, 4).T.copy()  # [4, H * W]
+        planes[:3] = tone_mapped(planes[:3], frame.color_trc, frame.color_primaries)
+        image = np.rint(255 * planes).astype(np.uint8).T.reshape(image.shape)
+    if has_alpha and not alpha:
+        image = image * (image[..., 3:] > CODEC_NOISE)  # what was erased stays hidden
+    matrix = side_data(frame, "DISPLAYMATRIX")
+    if matrix and np.linalg.det(np.frombuffer(matrix, np.int32).reshape(3, 3)) < 0:  # it mirrors, as well as turning
+        image = image[::-1]
+    image = np.rot90(image, round(frame.rotation / 90))
+    return np.ascontiguousarray(image if alpha else image[..., :3])
 
 
 def read_video(path: Path, alpha: bool = False) -> Iterator[tuple[Fraction, np.ndarray]]:
-    """Upright frames with their times in seconds. Jitter in the timestamps is removed; real gaps are kept.
-
-    With `alpha`, they are RGBA [H, W, 4]; a video without transparency has 255 there.
-    """
+    """(time, RGB), or with `alpha` RGBA. Jitter in the timestamps is removed; real gaps are kept."""
     rate = video_rate(path)
-    time = -1 / rate  # of the frame before
-    last_stamp = time
-    shift = Fraction(0)  # seconds
-    size = None
-    for stamp, frame in decode_whole(path, rate):
-        if stamp + shift < last_stamp - max(OVERLAP, 4 / rate):
-            warn_once(f"{path}: its clock starts again on the way; the parts are joined, and sound may slip a little")
-            shift = last_stamp + 1 / rate - stamp
-        stamp += shift
-        size = size or (frame.width, frame.height)  # which a stream may leave on the way
+    count = video_length(path)
+    with open_video(path) as (container, film):  # a torn file is an error, not a shorter video
+        ends = (seconds((packet.pts or 0) + (packet.duration or 0), packet.time_base) for packet in container.demux())
+        missing = (container.duration or 0) / 1e6 - max(ends, default=0)  # seconds
+        slack = 0 if count < film.frames else 0.25  # a header's duration is rough, but its frame count is not
+        if missing > 2 / rate + slack:
+            raise BadFile(f"{path}: the video is cut short after {count} frames")
+
+    first = first_frame(path)
+    time = last_stamp = -1 / rate  # of the frame before
+    for frame in deinterlaced(decode(path)):
+        stamp = seconds(frame.pts, frame.time_base) - seconds(first.pts, first.time_base)
         gap = (stamp - last_stamp) * rate  # frames
+        if gap < -4:
+            raise BadFile(f"{path}: its clock starts again after {float(time):.1f} s; give its parts one by one")
         on_beat = time + round(gap) / rate
         drift = abs(on_beat - stamp) * rate  # frames
         is_jitter = abs(gap - round(gap)) < JITTER and drift < 1
         earliest = time + 1 / rate / TICKS_PER_FRAME  # an encoder needs times that rise
         time = max(on_beat if is_jitter else stamp, earliest)
         last_stamp = stamp
-        yield time, upright(frame, size, alpha)
+        yield time, as_shown(frame, first.width, first.height, alpha)
 
 
 def video_piece(path: Path, stamp: int, count: int) -> np.ndarray:
     """uint8 [count, H, W, 3]: the frames from this one of `frame_stamps` on."""
-    with open_video(path) as (container, film):
+    with open_video(path) as (_, film):
         size = (film.width, film.height)
-        container.seek(stamp, stream=film)
-        wanted = (frame for frame in container.decode(film) if frame.pts is None or frame.pts >= stamp)
-        images = [upright(frame, size) for frame in itertools.islice(wanted, count)]
+        start = seconds(stamp, film.time_base)
+        # Without an index, as in .ts and .mpg, a seek lands late, so earlier ones are tried. A raw stream has none.
+        seeks = [stamp - round(lead / seconds(1, film.time_base)) for lead in (0, 1, 4, 16, 64)]
+        seeks = [seek for seek in seeks if film.start_time is not None and seek > film.start_time]
+    for seek in [*seeks, None]:
+        frames = decode(path, seek)
+        first = list(itertools.islice(frames, 1))
+        if first and (first[0].pts or 0) <= stamp:
+            break
+    frames = deinterlaced(itertools.chain(first, frames))
+    wanted = (frame for frame in frames if seconds(frame.pts, frame.time_base) >= start)
+    images = [as_shown(frame, *size) for frame in itertools.islice(wanted, count)]
     if len(images) < count:
         raise BadFile(f"{path}: some of its frames cannot be decoded")
     return np.stack(images)
@@ -258,164 +294,126 @@ def video_piece(path: Path, stamp: int, count: int) -> np.ndarray:
 # ---- Writing
 
 
-def first_frame(path: Path) -> VideoFrame:
-    _, frame = next(decode_whole(path, video_rate(path)))
-    return frame
-
-
-def warn_of_dropped(path: Path, kept: Iterable[int] = (), chapters: bool = False, aspect: bool = False) -> None:
-    """One line for all that a result lacks of this video. It has the tracks at `kept`, and what else is True."""
-    frame = first_frame(path)
+def warn_frames_only(path: Path, kept: Collection[int] = ()) -> None:
+    """One line for all that a result lacks of this video, if it has the frames and the tracks at `kept`."""
     with open_video(path) as (source, film):
         kinds = collections.Counter(track.type for track in source.streams if track.index not in (film.index, *kept))
-        if source.chapters() and "mp4" in source.format.name:
-            kinds -= collections.Counter(["data"])  # MP4 holds its chapters in a track
-        dropped = [counted(count, f"{kind} track") for kind, count in kinds.items()]
-        if source.chapters() and not chapters:
-            dropped.append(counted(len(source.chapters()), "chapter"))
-        if (film.sample_aspect_ratio or 1) != 1 and not aspect:
-            dropped.append(f"the pixel aspect ratio of {film.sample_aspect_ratio}")
-    if any(component.bits > 8 for component in frame.format.components):
-        dropped.append("all but 8 bits (tone-map HDR to SDR first)")
-    if any(component.is_alpha for component in frame.format.components):
-        dropped.append("any transparency")
-    if frame.interlaced_frame:
-        dropped.append("the mark of interlacing (deinterlace first: ffmpeg -vf bwdif)")
-    if _side_data(frame, "SPHERICAL") is not None or _side_data(frame, "STEREO3D") is not None:
+    dropped = [counted(count, f"{kind} track") for kind, count in kinds.items() if kind != "data"]
+    frame = first_frame(path)
+    if frame.format.components[0].bits > 8:
+        dropped.append("all but 8 bits of SDR")
+    if side_data(frame, "SPHERICAL") or side_data(frame, "STEREO3D"):
         dropped.append("the mark of a 360-degree or 3D video")
     if dropped:
         warn_once(f"{path}: dropped from the result: {', '.join(dropped)}")
 
 
-def warn_frames_only(path: Path) -> None:
-    """Say what is lost when a video's frames are saved as images."""
-    warn_of_dropped(path)
+def kept_tags(tags: dict[str, str]) -> dict[str, str]:
+    return {key.lower(): value for key, value in tags.items() if key.lower() in KEPT_TAGS}
 
 
-def add_video_track(container: OutputContainer, suffix: str, rate: Fraction, image: np.ndarray) -> VideoStream:
+def add_video_track(container: OutputContainer, rate: Fraction, image: np.ndarray) -> VideoStream:
     """An encoder for frames the size of `image`: H.264, or VP9 in WebM, at a quality that hides its losses."""
     rate = rate.limit_denominator(65535)
-    codec = "libvpx-vp9" if suffix == ".webm" else "libx264"
-    options = QUICK_ENCODER_OPTIONS if image.shape[0] * image.shape[1] > 1280 * 720 else ENCODER_OPTIONS
-    video: Any = container.add_stream(codec, rate, dict(options))
-    video.height, video.width = image.shape[:2]
-    video.pix_fmt = "yuv444p" if video.width % 2 or video.height % 2 else "yuv420p"  # 4:2:0 needs even sizes
-    ticks_per_frame = 1 if suffix == ".avi" else TICKS_PER_FRAME  # AVI stores a frame for every tick
-    video.codec_context.time_base = 1 / rate / ticks_per_frame
-    video.codec_context.colorspace = BT601_NTSC
-    video.codec_context.color_range = LIMITED_RANGE
+    height, width, _ = even_sized(image).shape
+    codec = "libvpx-vp9" if container.format.name == "webm" else "libx264"
+    options = QUICK_ENCODER_OPTIONS if height * width > 1280 * 720 else ENCODER_OPTIONS
+    video: Any = container.add_stream(codec, rate, options, width=width, height=height, colorspace=BT601)
+    video.color_range = 1  # black is 16 and white is 235
+    video.codec_context.time_base = 1 / rate / TICKS_PER_FRAME
+    if container.format.name == "avi":  # it stores a frame for every tick, and no order of showing
+        video.codec_context.time_base = 1 / rate
+        video.max_b_frames = 0
     return video
 
 
-def add_other_tracks(like: Path, source: InputContainer, container: OutputContainer) -> dict[int, tuple[Any, bool]]:
-    """For each audio or subtitle track that can be kept, by its index: the new track, and whether it is a copy."""
-    is_same_kind = like.suffix.lower() == Path(container.name).suffix.lower()
-    doubtful = () if is_same_kind else DOUBTFUL_AUDIO.get(container.format.name, ())
-    new_tracks: dict[int, tuple[Any, bool]] = {}
-    for track in [*source.streams.audio, *source.streams.subtitles]:
-        decoder: Any = track.codec_context
-        if decoder is None:  # a codec that FFmpeg does not know, such as a phone's spatial audio
+def copy_look(frame: VideoFrame, film: VideoStream, video: VideoStream) -> None:
+    """Give the new video the colour description and the pixel shape of the film, of which this is a frame."""
+    if frame.color_trc in (PQ, HLG):
+        video.colorspace = video.color_primaries = video.color_trc = BT709
+    else:
+        video.color_primaries = frame.color_primaries
+        video.color_trc = frame.color_trc
+        if frame.format.name.startswith("yuv"):  # a GIF has no matrix to keep
+            video.colorspace = frame.colorspace
+    aspect = Fraction(film.sample_aspect_ratio or 1)  # a pixel's width over its height
+    if abs(frame.rotation) == 90:
+        aspect = 1 / aspect
+    if video.name == "libx264":
+        video.codec_context.sample_aspect_ratio = aspect
+    else:  # PyAV can put it only into the codec's header, and VP9 has no room
+        video.width = 2 * round(video.width * aspect / 2)
+
+
+def add_other_tracks(like: Path, source: InputContainer, container: OutputContainer) -> dict[int, Any]:
+    """A new track for each audio or subtitle track that can be kept, by the old one's index."""
+    unfit = UNFIT_AUDIO.get(container.format.name, ())
+    tracks = {}
+    for old in [*source.streams.audio, *source.streams.subtitles]:
+        decoder: Any = old.codec_context
+        if decoder is None or (old.type == "audio" and not decoder.channels):  # an unknown codec, or never sent
             continue
-        is_copy = decoder.name in container.supported_codecs and not decoder.name.startswith(doubtful)
-        if track.type == "audio" and not decoder.channels:  # announced, but never sent
-            continue
-        if is_copy:
-            new: Any = container.add_stream_from_template(track)
-        elif track.type == "audio":
+        if decoder.name in container.supported_codecs and not decoder.name.startswith(unfit):
+            new: Any = container.add_stream_from_template(old)
+            if decoder.name.startswith("pcm_"):  # MP4 needs a layout, which many files leave out
+                new.layout = f"{decoder.channels}c"
+        elif old.type == "audio":
             codec = "libopus" if container.format.name == "webm" else "aac"
-            layout = f"{decoder.channels}c"  # the usual one for that many channels
-            new = container.add_stream(codec, rate=AUDIO_RATE, layout=layout)
+            new = container.add_stream(codec, rate=48000, layout=f"{decoder.channels}c")  # the usual layout for so many
             warn_once(f"{like}: its {decoder.name} audio does not fit the output and is encoded as {codec}")
         else:
             continue
-        new.metadata.update({key: value for key, value in track.metadata.items() if key in ("language", "title")})
-        new.disposition = track.disposition.value  # such as default or forced
-        new_tracks[track.index] = (new, is_copy)
-    return new_tracks
+        new.metadata.update(kept_tags(old.metadata))
+        new.disposition = old.disposition.value  # such as default or forced
+        tracks[old.index] = new
+    return tracks
 
 
-def other_packets(source: InputContainer, new_tracks: dict[int, tuple[Any, bool]], skip: Fraction) -> Iterator[Packet]:
+def other_packets(source: InputContainer, tracks: dict[int, Any], skip: Fraction) -> Iterator[Packet]:
     """The content of the new tracks, `skip` seconds earlier than in the source."""
-    if not new_tracks:
-        return
-    latest: dict[int, int] = {}  # each track's last timestamp, in its own ticks
-    shifts: collections.Counter[int] = collections.Counter()
-    for packet in source.demux(*new_tracks):
-        track = packet.stream.index
-        stream, is_copy = new_tracks[track]
-        is_last = packet.size == 0  # each track ends with an empty packet
-        if packet.dts is not None and stream.type == "audio":
-            back = latest.get(track, packet.dts) - packet.dts
-            if 0 < back * packet.time_base < OVERLAP:  # sound that the segment before has played
+    latest: dict[int, int] = {}  # each track's last timestamp
+    for packet in source.demux(*tracks):
+        index = packet.stream.index
+        new = tracks[index]
+        if packet.pts is not None and packet.dts is not None:
+            if packet.dts < latest.get(index, packet.dts):  # sound that the segment before has played
                 continue
-            if back > 0:  # the clock starts again
-                shifts[track] += back + (packet.duration or 1)
-            latest[track] = packet.dts
-        ticks = round(skip / packet.time_base) - shifts[track]
-        if packet.pts is not None:
-            packet.pts -= ticks
-        if packet.dts is not None:
-            packet.dts -= ticks
-        if not is_copy:
+            latest[index] = packet.dts
+            packet.pts -= round(skip / packet.time_base)
+            packet.dts -= round(skip / packet.time_base)
+        if new.codec_context.is_encoder:
             for frame in packet.decode():
-                yield from stream.encode(frame)
-            if is_last:
-                yield from stream.encode()
-        elif not is_last:
-            packet.stream = stream
+                yield from new.encode(frame)
+            if packet.size == 0:  # each track ends with an empty packet
+                yield from new.encode()
+        elif packet.size and not (new.type == "subtitle" and POSITION.search(bytes(packet))):
+            packet.stream = new
             yield packet
 
 
-def carry_over(
-    like: Path, source: InputContainer, film: VideoStream, container: OutputContainer, video: VideoStream, audio: bool
-) -> tuple[Fraction, Iterator[Packet]]:
-    """Make the new video like the source. Returns the second at which its picture starts, and the packets to copy."""
-    tags = {key.lower(): value for key, value in source.metadata.items()}
-    container.metadata.update({key: value for key, value in tags.items() if key in KEPT_TAGS})
-    decoder = film.codec_context
-    encoder = video.codec_context
-    encoder.color_primaries = decoder.color_primaries
-    encoder.color_trc = decoder.color_trc
-    is_yuv = decoder.pix_fmt is not None and decoder.pix_fmt.startswith("yuv")  # a GIF has no matrix to keep
-    if is_yuv and decoder.colorspace in (BT709, UNSPECIFIED, BT601_PAL, BT2020):
-        encoder.colorspace = decoder.colorspace
-    aspect = Fraction(film.sample_aspect_ratio or 1)  # a pixel's width over its height
-    if aspect != 1:
-        is_transposed, _, _ = orientation_of(first_frame(like))
-        encoder.sample_aspect_ratio = 1 / aspect if is_transposed else aspect
-
-    new_tracks = add_other_tracks(like, source, container) if audio else {}
-    keeps_chapters = audio and container.format.name != "avi"
-    if keeps_chapters:
-        container.set_chapters(source.chapters())
-    keeps_aspect = encoder.name == "libx264"  # PyAV can put it only into the codec's header, and VP9 has no room
-    warn_of_dropped(like, new_tracks, keeps_chapters, keeps_aspect)
-
-    picture_start = seconds_of(film.start_time, film.time_base)
-    file_start = Fraction(max(source.start_time or 0, 0), 10**6)  # a broadcast's clock may start at any hour
-    skip = min(file_start, picture_start) if new_tracks else picture_start
-    return picture_start - skip, other_packets(source, new_tracks, skip)
+def even_sized(image: np.ndarray) -> np.ndarray:
+    """With an odd last row or column repeated. Most players show only 4:2:0, which needs even sizes."""
+    height, width, _ = image.shape
+    return np.pad(image, [(0, height % 2), (0, width % 2), (0, 0)], "edge")
 
 
-def encoded_packets(
-    video: VideoStream, frames: Iterable[tuple[Fraction, np.ndarray]], start: Fraction
-) -> Iterator[Packet]:
+def encoded(video: VideoStream, frames: Iterable[tuple[Fraction, np.ndarray]], delay: Fraction) -> Iterator[Packet]:
     import av
 
-    encoder = video.codec_context
-    matrix = _matrix_of(encoder.colorspace, video.width, video.height)
     converter = av.video.reformatter.VideoReformatter()  # one for all frames, as setting it up is slow
     for time, image in frames:
+        frame = av.VideoFrame.from_ndarray(even_sized(image), "rgb24")
+        frame.colorspace = assumed_matrix(video.colorspace, video.width, video.height)
+        frame.time_base = video.codec_context.time_base
+        frame.pts = round((delay + time) / frame.time_base)
         frame = converter.reformat(
-            av.VideoFrame.from_ndarray(image, "rgb24"),
-            format=video.pix_fmt,
-            dst_colorspace=matrix if matrix in (BT709, BT2020) else BT601_PAL,
-            dst_color_range=LIMITED_RANGE,
+            frame,
+            video.width,
+            format="yuv420p",
+            dst_color_range="MPEG",
             interpolation=EXACT_COLOURS,
             threads=AV_THREADS,
         )
-        frame.time_base = encoder.time_base
-        frame.pts = round((start + time) / encoder.time_base)
         yield from video.encode(frame)
     yield from video.encode()  # the frames that the encoder still holds
 
@@ -423,25 +421,32 @@ def encoded_packets(
 def write_video(
     path: Path, frames: Iterator[tuple[Fraction, np.ndarray]], rate: Fraction, like: Path | None, audio: bool = True
 ) -> None:
-    """Encode (seconds, image) pairs, with the colour description and pixel shape of the video `like`.
-
-    KEPT_TAGS are copied; and its audio, subtitles and chapters, unless `audio` is False as they would no longer fit.
-    """
+    """Encode (time, RGB) pairs. With `audio`, the sound, subtitles and chapters of the video `like` go with them."""
     av = import_av(path)
     first = next(frames)
-    with open_video(like) if like else contextlib.nullcontext() as source, replacing(path) as partial:
+    delay = Fraction(0)  # seconds by which the picture starts after the sound
+    copied: Iterable[Packet] = []
+    with open_video(like) if like else contextlib.nullcontext() as opened, replacing(path) as partial:
         try:
             with av.open(str(partial.absolute()), "w") as container:
-                video = add_video_track(container, path.suffix.lower(), rate, first[1])
-                start = Fraction(0)
-                copied: Iterator[Packet] = iter([])
-                if like and source:
-                    start, copied = carry_over(like, *source, container, video, audio)
+                video = add_video_track(container, rate, first[1])
+                if like and opened:
+                    source, film = opened
+                    frame = first_frame(like)
+                    copy_look(frame, film, video)
+                    container.metadata.update(kept_tags(source.metadata))
+                    container.set_chapters(source.chapters() if audio else [])
+                    tracks = add_other_tracks(like, source, container) if audio else {}
+                    warn_frames_only(like, tracks)
+                    if tracks:
+                        start = Fraction(max(source.start_time or 0, 0), 10**6)  # a broadcast's may be any hour
+                        delay = seconds(max(frame.pts or 0, film.start_time or 0), film.time_base) - start
+                        copied = other_packets(source, tracks, start)
                 container.start_encoding()
 
-                encoded = encoded_packets(video, itertools.chain([first], frames), start)
+                pictures = encoded(video, itertools.chain([first], frames), delay)
                 # In the order of time, so that no track piles up in memory while it waits for another.
-                for packet in heapq.merge(encoded, copied, key=lambda packet: seconds_of(packet.dts, packet.time_base)):
+                for packet in heapq.merge(pictures, copied, key=lambda packet: seconds(packet.dts, packet.time_base)):
                     container.mux(packet)
         except av.FFmpegError as error:
             raise UserError(f"{path}: cannot be written ({error.strerror})") from error
