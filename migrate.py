@@ -13,6 +13,7 @@ import importlib
 import itertools
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -88,47 +89,22 @@ def upgrade(state: dict, task: str, path: Path) -> dict:
 # ---- Harmonization
 
 RELEASED_FILTERS = ["tint", "temperature", "brightness", "contrast", "saturation", "highlight", "shadow"]
-EFFICIENTNET_BLOCKS = [f"{stage}.{i}" for stage, count in enumerate((1, 2, 2, 3, 3, 4, 1)) for i in range(count)]
-EFFICIENTNET_NAMES = (  # today's layer, for the releases' or the authors'; each pattern is tried in turn
-    (r"^backbone\.", ""),
-    (r"^(stem_fg\.conv|stem\.conv|_conv_fg|_conv)\.", "stems.0.0."),
-    (r"^(stem_fg\.norm|stem\.norm|_bn_fg|_bn)\.", "stems.0.1."),
-    (r"^(stem_bg\.conv|_conv_bg)", "stems.1.0"),
-    (r"^(stem_bg\.norm|_bn_bg)", "stems.1.1"),
-    (r"^(top\.conv|_conv_head)", "body.conv_head"),
-    (r"^(top\.norm|_bn1)", "body.bn2.0"),
-    (r"^_?blocks", "body.blocks"),
-    (r"(?<=blocks\.0\.0\.)(depthwise\.norm|_bn1)", "bn1.0"),  # the first block has no expansion, so its names differ
-    (r"(?<=blocks\.0\.0\.)(project\.conv|_project_conv)", "conv_pw"),
-    (r"(?<=blocks\.0\.0\.)(project\.norm|_bn2)", "bn2.0"),
-    (r"expand\.conv|_expand_conv", "conv_pw"),
-    (r"expand\.norm|_bn0", "bn1.0"),
-    (r"depthwise\.conv|_depthwise_conv", "conv_dw"),
-    (r"depthwise\.norm|_bn1", "bn2.0"),
-    (r"squeeze|_se_reduce", "se.conv_reduce"),
-    (r"excite|_se_expand", "se.conv_expand"),
-    (r"project\.conv|_project_conv", "conv_pwl"),
-    (r"project\.norm|_bn2", "bn3.0"),
-    (r"^regressor\.f", "shared"),
-    (r"^regressor\.g", "first"),
-    (r"^regressor\.headers\.(\d)\.0", r"links.\1"),
-    (r"^regressor\.headers\.(\d)\.1", r"heads.\1"),
-)
 
 
-def efficientnet_key(key: str) -> str:
-    key = re.sub(r"(?<=_blocks\.)\d+", lambda match: EFFICIENTNET_BLOCKS[int(match[0])], key)  # the authors' 0..15
-    for pattern, name in EFFICIENTNET_NAMES:
-        key = re.sub(pattern, name, key)
-    return key
+def released_filters(model: str) -> models.Filters:
+    first = {"survey": "tint", "dino": "tint", "enhancer": "brightness"}.get(model, "temperature")
+    return {name: models.ALL_FILTERS[name] for name in RELEASED_FILTERS[RELEASED_FILTERS.index(first) :]}
 
 
 def released_facts(model: str) -> dict:
-    if model in ("survey", "dino"):
-        return {"filters": RELEASED_FILTERS}
-    first = "brightness" if model == "enhancer" else "temperature"
-    filters = RELEASED_FILTERS[RELEASED_FILTERS.index(first) :]
-    return {"filters": filters, "backbone": models.PUBLISHED_BACKBONE}  # whichever weights the run began with
+    return {"filters": list(released_filters(model)), "backbone": models.PUBLISHED_BACKBONE}  # from any first weights
+
+
+def with_timms_names(tensors: Iterable[Tensor], model: str) -> dict[str, Tensor]:
+    """The authors, the releases and timm name EfficientNet's tensors differently, so they are matched by order."""
+    with torch.device("meta"):
+        net = models.PublishedHarmonizer(released_filters(model), models.PUBLISHED_BACKBONE, "", model == "enhancer")
+    return dict(zip(net.state_dict(), tensors))
 
 
 def harmonizer_from_authors(loaded: dict) -> dict | None:
@@ -136,8 +112,11 @@ def harmonizer_from_authors(loaded: dict) -> dict | None:
     is_enhancer = "backbone._conv.weight" in loaded
     if "backbone._conv_fg.weight" not in loaded and not is_enhancer:
         return None
-    weights = {efficientnet_key(key): value for key, value in loaded.items() if "._fc." not in key}  # no classifier
     model = "enhancer" if is_enhancer else "efficientnet"
+    stems = [key for key in loaded if re.match(r"backbone\._(conv|bn)(_fg|_bg)?\.", key)]  # ours come first
+    heads = [key for key in loaded if re.match(r"regressor\.headers\.\d\.1", key)]  # and last
+    rest = [key for key in loaded if key not in stems + heads and "._fc." not in key]  # no classifier
+    weights = with_timms_names((loaded[key] for key in stems + rest + heads), model)
     config = {"model": model, "size": 256}
     return {"task": "harmonizer", "config": config, "facts": released_facts(model), "model": weights}
 
@@ -148,7 +127,7 @@ def upgrade_harmonizer(state: dict) -> None:
     state["facts"] = released_facts(model)
     is_published = model in ("efficientnet", "enhancer")
     if is_published:
-        state["model"] = {efficientnet_key(key): value for key, value in state["model"].items()}
+        state["model"] = with_timms_names(state["model"].values(), model)
     if model == "enhancer":
         config["pasted_share"] = 0.0  # it has no background to shift
     if is_published and (config["transfer_share"] or config["pasted_share"]):
@@ -175,7 +154,7 @@ class RetiredHarmonizer(nn.Module):
         super().__init__()
         self.config = config
         model = config["model"]
-        self.filters = {name: models.ALL_FILTERS[name] for name in released_facts(model)["filters"]}
+        self.filters = released_filters(model)
         self.net: Any
         if model == "seam":
             self.net = SeamNet(len(self.filters), config["width"])

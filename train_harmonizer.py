@@ -135,8 +135,8 @@ FILTERS = dict(models.ALL_FILTERS)  # add your own here: FILTERS["name"] = funct
 LEFT_OUT = {"efficientnet": ["tint"], "enhancer": ["tint", "temperature"]}  # filters that the paper's networks lack
 OUR_SHARES = ["unchanged_share", "transfer_share", "regrade_share", "pasted_share", "region_share", "backdrop_share"]
 UNUSED = {  # the settings that each model would ignore
-    "survey": ["weights"],
-    "dino": [],
+    "survey": ["loss_stride", "weights"],
+    "dino": ["loss_stride"],
     "efficientnet": ["width", *OUR_SHARES],
     "enhancer": ["width", *OUR_SHARES, "invented_share"],
 }

@@ -114,19 +114,18 @@ def check_is_pasted(path: Path, mask_path: Path) -> None:
 def unpremultiplied(cutout: np.ndarray) -> np.ndarray:
     """Some tools, such as rembg, store colours times alpha. No file says so, but the soft edge shows it."""
     alpha = cutout[..., 3]
-    is_solid = alpha > 255 - CODEC_NOISE
-    is_soft = (alpha > CODEC_NOISE) & ~is_solid
-    if not is_soft.any() or not is_solid.any():
+    is_soft = (alpha > CODEC_NOISE) & (alpha < 255)
+    cover = alpha[is_soft].astype(int)
+    level = cutout[is_soft, :3].max(1)
+    is_faint = cover < 128
+    if is_faint.all() or not is_faint.any():
         return cutout
-    cover = alpha[is_soft].astype(float)
-    edge = cutout[is_soft, :3].max(1)
-    inside = cutout[is_solid, :3].max(1).mean()
-    is_bounded = np.mean(edge <= cover + CODEC_NOISE) > 0.95  # a product cannot exceed its alpha
-    divided = 255 * edge.mean() / cover.mean()
-    if is_bounded and abs(divided - inside) < abs(edge.mean() - inside):  # a dark object is bounded too
-        premultiplied = Image.frombytes("RGBa", alpha.shape[::-1], cutout.tobytes())
-        return np.array(premultiplied.convert("RGBA"))
-    return cutout
+    is_bounded = np.mean(level <= cover + CODEC_NOISE) > 0.95  # a product cannot exceed its alpha
+    fades = level[is_faint].mean() < 0.7 * level[~is_faint].mean()  # a dark object is bounded too, but does not fade
+    if not (is_bounded and fades):
+        return cutout
+    premultiplied = Image.frombytes("RGBa", alpha.shape[::-1], cutout.tobytes())
+    return np.array(premultiplied.convert("RGBA"))
 
 
 def converted(frame: np.ndarray, path: Path, like: Path) -> np.ndarray:

@@ -170,6 +170,7 @@ def test_every_model_and_loss_is_scored_on_the_same_composites():
     [
         ("--loss=dynamic", "--model=efficientnet"),
         (f"{PAPER} --transfer_share=0.5", "no use for --transfer_share"),
+        ("--loss_stride=3", "no use for --loss_stride"),
         ("--weights=dino.safetensors", "no use for --weights"),
         (f"{PAPER} --weights=model.safetensors", "tf_efficientnet_b0 or efficientnet_b0"),
     ],
