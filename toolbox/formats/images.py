@@ -418,22 +418,4 @@ def stack_rows(rows: Sequence[np.ndarray]) -> np.ndarray:
     return np.vstack(padded)
 
 
-def mirrored(image: np.ndarray, transpose: bool, flip_x: bool, flip_y: bool) -> np.ndarray:
-    """Any of the eight ways to turn and flip an image. The transposition comes first."""
-    if transpose:
-        image = image.swapaxes(0, 1)
-    if flip_x:
-        image = image[:, ::-1]
-    if flip_y:
-        image = image[::-1]
-    return np.ascontiguousarray(image)
-
-
-def blocks_of(plane: np.ndarray, side: int) -> np.ndarray:
-    """[H / side, side, W / side, side]; a rest at the edges is filled by reflection."""
-    padding = [(0, -length % side) for length in plane.shape]
-    plane = np.pad(plane, padding, "symmetric")
-    return plane.reshape(len(plane) // side, side, -1, side)
-
-
 read_channels = read_planes
