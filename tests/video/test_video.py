@@ -25,6 +25,7 @@ from toolbox.formats.video import (
     video_piece,
     video_rate,
     video_suffix,
+    warn_frames_only,
 )
 
 PHOTO = scene()[:37, :45]
@@ -131,9 +132,11 @@ def test_the_pixel_aspect_ratio_is_kept_and_turns_with_the_picture(name):
         set_display_matrix(source, 0, 1, -1, 0)
 
 
-def test_webm_gets_square_pixels():
+def test_webm_gets_square_pixels_and_bare_frames_a_notice(capsys):
     source = encode("in.mp4", "libx264", CLIP[:2], sample_aspect_ratio=Fraction(3, 2))
-    assert next(read_video(copy(source, "out.webm")))[1].shape == (48, 96, 3)
+    assert next(read_video(copy(source, "out.webm")))[1].shape == (48, 96, 3) and not capsys.readouterr().err
+    warn_frames_only(source)
+    assert "the pixel aspect ratio of 3/2" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["out.mp4", "out.webm"])

@@ -294,11 +294,14 @@ def video_piece(path: Path, stamp: int, count: int) -> np.ndarray:
 # ---- Writing
 
 
-def warn_frames_only(path: Path, kept: Collection[int] = ()) -> None:
-    """One line for all that a result lacks of this video, if it has the frames and the tracks at `kept`."""
+def warn_frames_only(path: Path, tracks: Collection[int] | None = None) -> None:
+    """One line for all that a result lacks of this video. It is bare frames, or a video with these other `tracks`."""
     with open_video(path) as (source, film):
-        kinds = collections.Counter(track.type for track in source.streams if track.index not in (film.index, *kept))
-    dropped = [counted(count, f"{kind} track") for kind, count in kinds.items() if kind != "data"]
+        kept = {film.index, *(tracks or ())}
+        kinds = collections.Counter(track.type for track in source.streams if track.index not in kept)
+        dropped = [counted(count, f"{kind} track") for kind, count in kinds.items() if kind != "data"]
+        if tracks is None and (film.sample_aspect_ratio or 1) != 1:
+            dropped.append(f"the pixel aspect ratio of {film.sample_aspect_ratio}")
     frame = first_frame(path)
     if frame.format.components[0].bits > 8:
         dropped.append("all but 8 bits of SDR")
