@@ -1509,7 +1509,8 @@ def with_background(categories: list[Category]) -> list[Category]:
     if any(category.name.lower() in BACKGROUND_NAMES for category in categories):
         return [c._replace(isthing=0) if c.name.lower() in BACKGROUND_NAMES else c for c in categories]
     ids = [category.id for category in categories]
-    return [*categories, Category(max(ids) + 1 if 0 in ids else 0, "background", 0)] if ids else []
+    free_id = max(ids) + 1 if 0 in ids else 0
+    return [*categories, Category(free_id, "background", 0)] if categories else []
 
 
 def listed_categories(root: Path, default: list[Category]) -> list[Category]:
@@ -1560,7 +1561,8 @@ def coco_image_id(scene: Scene) -> int | str | None:
 
 
 def read_coco_label(scene: Scene, categories: Sequence[Category], size: tuple) -> Panoptic:
-    segment_ids, category_ids, crowd = np.array(json.loads(scene.segments)[1], np.int64).reshape(-1, 3).T
+    _, rows = json.loads(scene.segments)
+    segment_ids, category_ids, crowd = np.array(rows, np.int64).reshape(-1, 3).T
     numbers = {0: 0} | {segment: number for number, segment in enumerate(segment_ids, 1)}
     ids = look_up(read_ids(scene.label), numbers, scene.label)
     classes = look_up(category_ids, places_by_id(categories), scene.label)
@@ -1617,7 +1619,8 @@ def read_street_label(scene: Scene, categories: Sequence[Category], size: tuple)
     known = dict.fromkeys(range(-1, 45 if is_kitti else 34), -1)  # the data set's other labels are void
     for label_ids in street_classes(KITTI_360 if is_kitti else CITYSCAPES).values():
         known |= dict.fromkeys(label_ids, places.get(label_ids[0], -1))
-    classes = look_up(np.where(values < 1000, values, values // 1000), known, scene.label)
+    labels = np.where(values < 1000, values, values // 1000)
+    classes = look_up(labels, known, scene.label)
     has_instance = values % 1000 > 0 if is_kitti else values >= 1000  # Cityscapes counts from 0
     return from_maps(classes, np.where(has_instance, values, 0), thing_flags(categories))
 
@@ -1649,13 +1652,16 @@ def read_class_map(scene: Scene, categories: Sequence[Category], size: tuple) ->
     return from_maps(classes, instances, is_thing)
 
 
+def masks_in(folder: Path) -> list[Scene]:
+    return [Scene(stem_of(image), image, mask, "instance masks") for image, mask in pair_masks(folder).items()]
+
+
 def mask_scenes(root: Path, for_eval: bool) -> FoundScenes:
     train_folder, val_folder = split_folders(root)
-    splits = []
-    for folder in (train_folder or root, val_folder):
-        masks = pair_masks(folder) if folder else {}
-        splits.append([Scene(stem_of(image), image, masks[image], "instance masks") for image in masks])
-    return splits[0], splits[1], listed_categories(root, [Category(1, "object", 1)]) if any(splits) else []
+    train = masks_in(train_folder or root)
+    val = masks_in(val_folder) if val_folder else []
+    categories = listed_categories(root, [Category(1, "object", 1)]) if train or val else []
+    return train, val, categories
 
 
 def read_mask_label(scene: Scene, categories: Sequence[Category], size: tuple) -> Panoptic:
@@ -1709,7 +1715,8 @@ def outlined_scenes(root: Path, for_eval: bool) -> FoundScenes:
         is_labelled = item.outlines or stem_of(item.file) == name  # COCO also lists the images that nobody has got to
         if stems[name, item.split] > 1:
             name = os.path.relpath(item.image, root).replace(os.sep, "_").lstrip("._")
-        scenes[item.split].append(Scene(name, item.image, item.file if is_labelled else None, "outlines", item))
+        label = item.file if is_labelled else None
+        scenes[item.split].append(Scene(name, item.image, label, "outlines", item))
 
     # The images beside them are unlabelled too.
     for folder in sorted({item.image.parent for item in items if item.split == "train"}):
@@ -1737,7 +1744,7 @@ def read_outlined_label(scene: Scene, categories: Sequence[Category], size: tupl
             stuff.add(outline.name)
         classes.append(place)
         instances.append(0 if outline.crowd else number)
-    top = draw_outlines(scene.segments, size, stuff)
+    top = draw_outlines(scene.segments, size, stuff)  # [H, W]: indices into those two lists
     return from_maps(np.array(classes)[top], np.array(instances)[top], thing_flags(categories))
 
 

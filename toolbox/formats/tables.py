@@ -70,7 +70,8 @@ def read_class_list(path: Path) -> list[Category]:
             flags = [cell.lower() for i, cell in enumerate(cells) if i in find_columns(header, "isthing")]
             kinds += ["thing" if BOOLEANS[flag] else "stuff" for flag in flags if flag in BOOLEANS]
             cells = [cells[ids[0]], cells[names[0]], *kinds[-1:]]
-        row = re.match(r"(\d+)(?:\.0+)? (.+) (thing|stuff)\b", class_name(" ".join(cells)), re.IGNORECASE)
+        line = class_name(" ".join(cells))  # as a name may hold spaces where they also part the cells
+        row = re.match(r"(\d+)(?:\.0+)? (.+) (thing|stuff)\b", line, re.IGNORECASE)
         if not row or int(row[1]) in classes:
             raise UserError(f"{path}, line {number}: expected an id of its own, a name, and thing or stuff")
         key, name, kind = row.groups()
@@ -115,6 +116,7 @@ def axis_columns(header: list[str], place: str) -> list[int]:
         raise BadFile(f"{place}: both {choices[0]!r} and {choices[1]!r} could be x; name the right columns x, y, z")
     if not choices and sum(bool(re.search(r"(^|[^a-z]|pos)[xyz]($|[^a-z])", cell)) for cell in header) > 1:
         raise BadFile(f"{place}: the header does not name all of x, y and z alike")
+
     columns = found[choices[0]] if choices else []
     for heading in (header[column] for column in columns):
         if re.search(r"[(\[]|[\W_](ft|feet|px|pixels?|nm|dm)$", heading) and not stated_units(heading):
@@ -171,7 +173,8 @@ def read_table(path: Path, text: str) -> tuple[np.ndarray, str]:
     if len(units) > 1:
         raise BadFile(f"{path}, line 1: it names several units ({', '.join(sorted(units))}); use one")
     curve = np.array(points).reshape(-1, 3)
-    if len(curve) > 5 and np.allclose(curve[-1], curve[:-1].sum(0), atol=1e-3 * np.abs(curve).max()):
+    is_long = len(curve) > 5  # of few points, the last may be the others' sum by chance
+    if is_long and np.allclose(curve[-1], curve[:-1].sum(0), atol=1e-3 * np.abs(curve).max()):
         raise BadFile(f"{place}: a row of totals is no point")
     if len(curve) > 2 and not columns:
         check_unnamed_columns(path, curve, width)
