@@ -1937,11 +1937,11 @@ class Segmenter(nn.Module):
             say(f"new classes, whose outputs start fresh: {some(new_names)}")
         return adopted
 
-    def threshold(self, name: str, cfg: Any) -> float:
-        """As it is given, else as it was chosen on the shots, else one that removes nothing."""
-        given = getattr(cfg, name)
-        neutral = 0.5 if name == "interior" else 0.0
-        return self.facts["thresholds"].get(name, neutral) if given is None else given
+    def thresholds(self, cfg: Any) -> dict[str, float]:
+        """Those that are given, else those that were chosen on the shots, else ones that remove nothing."""
+        given = {"interior": cfg.interior, "min_confidence": cfg.min_confidence, "min_area": cfg.min_area}
+        neutral = {"interior": 0.5, "min_confidence": 0.0, "min_area": 0.0}
+        return neutral | self.facts["thresholds"] | {name: value for name, value in given.items() if value is not None}
 
     def tile_scale(self, cfg: Any) -> float:
         """The view's pixels for each of the image's, if it predicts in tiles; else 0."""
@@ -2077,7 +2077,7 @@ class Teacher(Segmenter):
         from skimage.measure import label
 
         blobs = label(self.is_thing[classes] * (classes + 1), connectivity=1)  # 0 on stuff
-        level = self.threshold("interior", cfg)
+        level = self.thresholds(cfg)["interior"]
         if cfg.boundary_loss == "plain":
             return fuse_cores(blobs, extra[0].numpy() > level, min_core)
         return flood_cores(classes, blobs, extra[0].numpy(), level, min_core)
@@ -2353,7 +2353,7 @@ def to_segments(model: Teacher | Student, bands: Iterable, size: tuple, cfg: Any
     del kept
     classes = maps[0].short().numpy()
     unit_area = model.unit_area(cfg, classes.size)
-    min_area = model.threshold("min_area", cfg) * unit_area  # pixels of the maps
+    min_area = model.thresholds(cfg)["min_area"] * unit_area  # pixels of the maps
     instances = model.instances(classes, maps[2:], min_area, cfg)
     ids, kinds, crowd = from_maps(classes, instances, model.is_thing)
 
@@ -2362,7 +2362,7 @@ def to_segments(model: Teacher | Student, bands: Iterable, size: tuple, cfg: Any
     summed = np.bincount(ids.ravel(), maps[1].numpy().ravel(), len(kinds))
     confidences = summed / areas.clip(min=1)
     is_small = areas < np.where(model.is_thing[kinds], min_area, cfg.min_stuff_area * unit_area)
-    is_sure = confidences >= model.threshold("min_confidence", cfg)
+    is_sure = confidences >= model.thresholds(cfg)["min_confidence"]
     ids[(is_small | ~is_sure | crowd)[ids]] = 0
     ids = resize(ids, size[0], size[1], nearest=True)
     return Panoptic(ids, kinds, np.zeros_like(crowd)), confidences

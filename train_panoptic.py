@@ -341,8 +341,8 @@ def calibrate(model: Model, train_set: data.SceneSet, cfg: Config, device: torch
             counts = list(map(data.count_matches, guesses, truths))
             scores[value] = data.panoptic_quality(counts, model.categories)["pq"]
         # The shots are learned by heart, and show too few false objects. So the strictest value that does well wins.
-        good_enough = max(scores.values()) - 0.25
-        chosen[name] = max(value for value, pq in scores.items() if pq >= good_enough)
+        good_enough = max(max(scores.values()) - 0.25, 0)
+        chosen[name] = max((value for value, pq in scores.items() if pq > good_enough), default=min(scores))
     data.say("chosen on the shots: " + " ".join(f"--{name}={value:.3g}" for name, value in chosen.items()))
     return {"thresholds": chosen}
 

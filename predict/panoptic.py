@@ -78,7 +78,7 @@ def segment_files(find: _Finder, model: Any, cfg: Any) -> None:
     def finish(entries: list[dict]) -> None:
         save_object_tables(folder, model.categories, entries)
         if removed := sum(entry["removed"] for entry in entries):
-            limits = [f"--{name}={model.threshold(name, cfg):.3g}" for name in ("min_confidence", "min_area")]
+            limits = [f"--{name}={model.thresholds(cfg)[name]:.3g}" for name in ("min_confidence", "min_area")]
             say(f"not counted: {counted(removed, 'object')} under {' or '.join(limits)}")
 
     work = functools.partial(segment_file, find, model, cfg)

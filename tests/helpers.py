@@ -31,7 +31,8 @@ TINY = {
     "harmonizer": "--size=32 --width=8 --eval_size=32",
     "homography": "--size=32 --rho=4 --width=4 --val_pairs=2",
     "interp": "--size=16 --width=2",
-    "panoptic": "--backbone=tiny --view=28,28 --crop=0 --views=2 --hidden=8 --detail=2 --points=64",
+    "panoptic": "--backbone=tiny --view=28,28 --crop=0 --views=2 --hidden=8 --detail=2 --points=64 --muon=1 "
+    "--mirror=false --interior=0.5 --min_area=0",
     "shape": "--size=16 --width=2",
     "template": "--size=16 --width=2",
 }

@@ -139,7 +139,7 @@ def test_the_chain_never_reads_labels_outside_the_shots(script, monkeypatch, cap
 
 
 def test_the_student_learns(script):
-    script.train(*STUDENT, "--width=4", "--max_steps=40", "--log_every=10", "--out_dir=run")
+    script.train(*STUDENT, "--width=4", "--max_steps=30", "--log_every=10", "--out_dir=run")
     assert all(rows("run")[-1][term] < rows("run")[0][term] for term in ("semantic", "centre", "offset"))
 
 
@@ -298,8 +298,18 @@ def test_the_strictest_thresholds_that_cost_the_shots_nothing_are_chosen(monkeyp
     assert same_partition(found.ids, np.where((probability > 0.5) & (truth == 0), 9, truth))  # the false are void
 
 
+def test_a_model_that_finds_nothing_gets_thresholds_that_remove_nothing(monkeypatch):
+    truth = discs((30, 50, 20))
+    wrong = np.where(truth > 0, 0.45, 0.55)
+    monkeypatch.setattr(models, "image_maps", lambda *_: [torch.tensor(np.stack([1 - wrong, wrong, wrong])).float()])
+    monkeypatch.setattr(data, "read_scenes", lambda *_: [(None, from_maps(np.sign(truth), truth, IS_THING))])
+    model, cfg = untrained(interior=0.5)
+    chosen = panoptic.calibrate(model, data.SceneSet([], [], None, None), cfg, CPU)["thresholds"]
+    assert chosen == {"min_confidence": 0, "min_area": 0}
+
+
 def test_the_preset_keeps_its_thresholds_resumes_exactly_and_reports_in_objects(script, capsys):
-    flags = [PRESET, *script.flags, "--shots=2", "--crop=20", "--keep_every=2", "--mirror=false"]
+    flags = [PRESET, *script.flags, "--shots=2", "--crop=20", "--keep_every=2", "--interior=None", "--min_area=None"]
     call(panoptic, *flags, "--out_dir=whole")
     said = capsys.readouterr().err
     _, (scored,), _ = panoptic.load_data(panoptic.Config(data=str(script.data)), {})
@@ -309,7 +319,7 @@ def test_the_preset_keeps_its_thresholds_resumes_exactly_and_reports_in_objects(
     model, cfg = panoptic.load("whole/last.pt", min_area=0.5)
     chosen = dict(model.facts["thresholds"])
     assert len(chosen) == 3 and f"--interior={chosen['interior']}" in said
-    assert {name: model.threshold(name, cfg) for name in chosen} == chosen | {"min_area": 0.5}
+    assert model.thresholds(cfg) == chosen | {"min_area": 0.5}
     assert call(panoptic, "--mode=eval", "--ckpt=whole/last.pt", "--min_confidence=1")["miou"] == 0
 
     shutil.copytree("whole", "resumed")

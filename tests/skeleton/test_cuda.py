@@ -24,7 +24,7 @@ VARIANTS = {
     "panoptic": [
         "--detail=0 --boundary_loss=plain --boundary_scales=2 --snap=1 --shots=1",
         "--stage=2 --student=adapter --width=1 --shots=1",
-        "--stage=2 --backbone=none --width=2 --pixel_scale=0.7 --shots=1",
+        "--stage=2 --backbone=none --width=2 --pixel_scale=0.7 --mirror=true --shots=1",
     ],
 }
 SMALL = {"interp": "--taps=3", "shape": "--size=48"}
