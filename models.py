@@ -922,14 +922,13 @@ class ResNetStages(nn.Sequential):
         import timm
 
         name = f"resnet{depth}"
-        options: dict = {"in_chans": inputs, "features_only": True, "out_indices": [stages]}
-        if weights:  # timm adapts the stem to the number of inputs
-            options |= {"pretrained": True, "pretrained_cfg_overlay": {"state_dict": read_pretrained(weights)}}
-        try:
-            resnet = timm.create_model(name, **options)
+        source = {"state_dict": read_pretrained(weights)} if weights else {}
+        try:  # timm adapts the stem to the number of inputs
+            resnet = timm.create_model(name, pretrained=bool(weights), pretrained_cfg_overlay=source, in_chans=inputs)
         except RuntimeError as error:
             raise UserError(f"{weights}: these weights do not fit {name}; see --depth") from error
-        super().__init__(OrderedDict(resnet.named_children()))
+        layers = list(resnet.named_children())  # the stem's four, and then the stages
+        super().__init__(OrderedDict(layers[: 4 + stages]))
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.contiguous(memory_format=torch.channels_last))

@@ -24,7 +24,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -130,7 +130,6 @@ MODEL_SETTINGS = ("model", "width", "depth")
 SUPERVISED = {"l1": F.l1_loss, "mse": F.mse_loss, "smooth_l1": F.smooth_l1_loss}
 ON_RESNET_FEATURES = ("perceptual", "cosine", "ihome", "bihome")
 TWO_WAY = ("triplet", "bihome")  # these estimate H in both directions
-WORST = 1e6  # pixels: the error of an estimate that is not finite
 
 
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
@@ -141,14 +140,12 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
     model: nn.Module
     if cfg.model == "turning_matcher":
         model = models.Matcher(cfg.width)
-    elif cfg.model == "detone":
-        model = models.CornerRegressor(cfg.depth, weights)
-    elif cfg.model == "zhang":
-        model = models.CornerRegressor(cfg.depth, weights, content)
-    else:
+    elif cfg.model == "zeng":
         model = models.FieldRegressor(cfg.depth, weights)
+    else:
+        model = models.CornerRegressor(cfg.depth, weights, content)
     if content is not None:
-        model.content = content  # the triplet loss trains it, whether or not the estimator reads it
+        model.content = content  # the triplet loss trains it, though only a CornerRegressor reads it
     return model
 
 
@@ -243,10 +240,9 @@ def middle(window: Tensor, rho: int) -> Tensor:
     return window[..., rho:end, rho:end]
 
 
-def corner_errors(H: Tensor, truth: Tensor, corners: Tensor) -> Tensor:
-    """[B]: MACE, the mean distance in pixels between where H and the truth send the corners."""
-    misses = models.project(H, corners) - models.project(truth, corners)
-    return misses.norm(dim=2).mean(1)
+def mace(corners: Tensor, truth: Tensor) -> Tensor:
+    """The mean distance in pixels of corners [B, 4, 2] from their true places. One at infinity counts as a million."""
+    return (corners - truth).norm(dim=2).nan_to_num(1e6, 1e6).mean()
 
 
 def average(losses: Iterable[Tensor]) -> Tensor:
@@ -281,7 +277,8 @@ class Objective(nn.Module):
         terms = {"loss": torch.stack(list(terms.values())).sum(), **terms}
         if not has_real_pairs(cfg):  # for the log: a label-free loss says little by itself
             answer = estimates[-1].H.detach()[: len(H)]  # the first direction
-            terms["mace"] = corner_errors(answer, H, models.corners_of(fixed[:1])).mean()
+            corners = models.corners_of(fixed[:1])
+            terms["mace"] = mace(models.project(answer, corners), models.project(H, corners))
         return terms
 
     def without_labels(self, matrices: list[Tensor], fixed: Tensor, moving: Tensor, window: Tensor) -> dict:
@@ -436,35 +433,30 @@ def score(
 ) -> tuple[dict, list]:
     """The scores of one validation item, and its row of the preview."""
     if pair.matrix:  # whole photos go through the search, as a user's do
-        from predict.views import warp_photo
-
         first, second, matrix = loaded
+        fixed = models.to_tensor(first, device)
+        moving = models.to_tensor(second, device)
         truth = torch.tensor(matrix, device=device)[None]
         H = models.constant(register(model, cfg, first, second).H[None], truth)
-        bottom, right = np.subtract(first.shape[:2], 1)  # HPatches scores the corner pixels
-        corners = models.constant([[[0, 0], [right, 0], [right, bottom], [0, bottom]]], truth)
-        warps = [warp_photo(first, answer, second.shape[:2]) for answer in (H, truth)]
+        corners = (models.corners_of(fixed) - 1).clamp(min=0)  # HPatches scores the corner pixels
     else:
-        (sample,) = loaded
-        batch = {key: torch.tensor(value[None], device=device) for key, value in sample.items()}
+        batch = {key: torch.tensor(value[None], device=device) for key, value in loaded[0].items()}
         fixed, window, truth = synthesize(batch, cfg)
         moving = middle(window, cfg.rho)
         H = model(fixed, moving)[-1].H
         corners = models.corners_of(fixed)
-        first = models.to_image(fixed)
-        second = models.to_image(moving)
-        backwards = torch.linalg.inv_ex(torch.cat([H, truth])).inverse
-        warps = [models.to_image(warped) for warped in models.warp(fixed, backwards, fixed.shape[2:]).split(1)]
 
-    mace = corner_errors(H, truth, corners).nan_to_num(WORST, WORST).item()
-    baseline = corner_errors(torch.eye(3).to(H)[None], truth, corners).nan_to_num(WORST, WORST).item()
-    misses = models.project(H, corners) - models.project(truth, corners)
-    val_loss = misses.abs().mean().nan_to_num(WORST, WORST).item() if H.isfinite().all() else math.nan
-    overlay, true_overlay = (data.overlay_of(warped, second) for warped in warps)
+    wanted = models.project(truth, corners)
+    reached = models.project(H, corners)
+    row = {"mace": mace(reached, wanted).item(), "baseline_mace": mace(corners, wanted).item()}
+    row["val_loss"] = F.l1_loss(reached, wanted).item()
+
+    target = models.to_image(moving)
+    warps = models.warp(fixed, torch.linalg.inv_ex(torch.cat([H, truth])).inverse, target.shape[:2])
+    overlay, true_overlay = (data.overlay_of(models.to_image(warped), target) for warped in warps.split(1))
     if cfg.mode == "eval" and cfg.output:
         data.write_image(Path(cfg.output, f"{pair.name}_overlay.png"), overlay)
-    row = {"mace": mace, "baseline_mace": baseline, "val_loss": val_loss}
-    return row, [first, second, warps[0], overlay, true_overlay]
+    return row, [models.to_image(fixed), target, overlay, true_overlay]
 
 
 def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
@@ -477,22 +469,14 @@ def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
 # ---- Predict
 
 
-class Alignment(NamedTuple):
-    H: np.ndarray  # [3, 3] from pixel (x, y, 1) of the image to the target, as in OpenCV
-    confidence: float  # 0..1
-    ok: bool
-
-
-@torch.no_grad()
-def register(model: nn.Module, cfg: Config, image: np.ndarray, target: np.ndarray) -> Alignment:
-    """Align two uint8 RGB arrays [height, width, 3], each of any size."""
-    from predict.search import PLAUSIBLE, align_photos
+def register(model: nn.Module, cfg: Config, image: np.ndarray, target: np.ndarray) -> Any:
+    """Align two uint8 RGB arrays [height, width, 3], each of any size. Gives the named tuple (H, confidence, ok)."""
+    from predict.search import align_photos
 
     for array in (image, target):
         if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3:
             raise UserError(f"register needs uint8 arrays [height, width, 3], not {array.dtype} {list(array.shape)}")
-    H, confidence = align_photos(model, image, target, cfg.size, cfg.quick)
-    return Alignment(H[0].cpu().numpy(), confidence, confidence >= PLAUSIBLE)
+    return align_photos(model, image, target, cfg.size, cfg.quick)
 
 
 def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) -> None:
@@ -500,7 +484,7 @@ def predict(model: nn.Module, cfg: Config, facts: dict, device: torch.device) ->
 
     if cfg.canvas and not cfg.target:
         cfg = replace(cfg, quick=True)  # most pairs of a mosaic share nothing
-    align_all(functools.partial(register, model, cfg), device, cfg.input, cfg.target, cfg.output, cfg.canvas)
+    align_all(functools.partial(register, model, cfg), cfg.input, cfg.target, cfg.output, cfg.canvas)
 
 
 # ---- Train: from here on, all the scripts are the same

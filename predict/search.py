@@ -39,11 +39,17 @@ DOUBTFUL = 1.5  # pixels: an answer with a larger expected error is not plausibl
 FEWEST = 8  # matches from which a homography is fitted
 MANY_LINKS = 50  # more than chance gives, so worth a second try
 CHECKED_SIDE = 160  # pixels: the view on which a guess is grown and judged
-FINE_SIDE = 400  # pixels: the view for that second try, and for correlating pixels
+FINE_SIDE = 400  # pixels: the view for that second try
 WHOLE_SIDE = 256  # pixels: the view on which polishing begins; finer ones are tiles
 TILE = 144  # pixels
 BOX = 12  # pixels: the squares of a tile that each give one match
 ALIKE = 1 / 3  # a smaller share of the boxes may look alike by chance, as between modalities
+
+
+class Alignment(NamedTuple):
+    H: np.ndarray  # [3, 3] from pixel (x, y, 1) of the image to the target, as in OpenCV
+    confidence: float  # 0..1
+    ok: bool
 
 
 class Cells(NamedTuple):
@@ -52,16 +58,6 @@ class Cells(NamedTuple):
     to_photo: Tensor  # [1, 3, 3] from the view's pixels
     points: Tensor  # [N, 2] in the view
     features: Tensor  # [N, C]
-
-
-class Links(NamedTuple):
-    """Cells of two views that are each other's nearest neighbour."""
-
-    near: Cells
-    far: Cells
-    points: Tensor  # [M, 2] in the near view
-    moved: Tensor  # [M, 2] in the far view
-    clusters: Tensor  # [3, M] bool: the largest groups of links that lie together and move together
 
 
 class Guess(NamedTuple):
@@ -116,19 +112,18 @@ def _turn_cells(cells: Cells) -> Cells:
     return Cells(cells.to_photo @ turn.inverse(), project(turn, cells.points[None])[0].float(), features)
 
 
-def _thinned(cells: Cells) -> Cells:
-    """Every other row and column. Neighbours see much the same, so these tell which views are worth linking."""
-    kept = ((cells.points - cells.points[0]) % 16 == 0).all(1)
-    return Cells(cells.to_photo, cells.points[kept], cells.features[kept])
+def link(near: Cells, far: Cells, step: int = 8) -> tuple[Tensor, Tensor, Tensor]:
+    """Find the cells of two views that are each other's nearest neighbour, among near ones `step` pixels apart.
 
-
-def link(near: Cells, far: Cells) -> Links:
+    Returns their points [M, 2] in each view, and the largest clusters [3, M] of links that lie and move together.
+    """
+    taken = ((near.points - near.points[0]) % step == 0).all(1)
     columns = far.features.T.contiguous()
     far_best = columns.new_full((len(far.points),), -1)
     bests = []
     partners = []
-    for rows in near.features.split(128):  # so that the similarities stay in the processor's cache
-        similarity = (rows @ columns).detach()
+    for rows in near.features[taken].split(128):  # so that the similarities stay in the processor's cache
+        similarity = rows @ columns
         far_best = far_best.maximum(similarity.amax(0))
         bests.append(similarity.amax(1))
         on_cpu = similarity.device.type == "cpu"  # where numpy's argmax is eight times faster
@@ -137,7 +132,7 @@ def link(near: Cells, far: Cells) -> Links:
     partner = torch.cat(partners)
     mutual = (best == far_best[partner]).nonzero()[:, 0]
     kept = mutual[best[mutual].argsort(descending=True)[:400]]  # all pairs of them are compared below
-    points = near.points[kept]
+    points = near.points[taken][kept]
     moved = far.points[partner[kept]]
 
     # The two views are nearly alike, so true links that lie close together have nearly the same shift.
@@ -150,25 +145,22 @@ def link(near: Cells, far: Cells) -> Links:
         cluster = allies[(allies @ free).argmax()] * free
         free = free - cluster
         clusters.append(cluster > 0)
-    return Links(near, far, points, moved, torch.stack(clusters))
+    return points, moved, torch.stack(clusters)
 
 
-def propose(links: Links) -> Guess | None:
+def propose(near: Cells, far: Cells) -> Guess | None:
     """Spread each cluster's homography to the links that fit it. The one that gathers most wins."""
-    points = links.points[None].expand(len(links.clusters), -1, -1)
-    moved = links.moved[None]
+    points, moved, inliers = link(near, far)
     size = max(points.max().item(), moved.max().item())
-    inliers = links.clusters
     for tolerance in (12, 12, 10, 8):  # pixels
-        H = fit_homography(points, moved, size, inliers.double(), stiffness=0.1)
-        inliers = (project(H, points) - moved).norm(dim=2) < tolerance
+        H = fit_homography(points.expand(len(inliers), -1, -1), moved, size, inliers.double(), stiffness=0.1)
+        inliers = (project(H, points[None]) - moved).norm(dim=2) < tolerance
     winner = inliers.sum(1).argmax()
     H = H[winner][None]
-    support = links.points[inliers[winner]]
+    support = points[inliers[winner]]
     if len(support) < FEWEST or not is_tame(H, support, 8):
         return None
-    to_near = links.near.to_photo
-    return Guess(links.far.to_photo @ H @ to_near.inverse(), project(to_near, support[None])[0])
+    return Guess(far.to_photo @ H @ near.to_photo.inverse(), project(near.to_photo, support[None])[0])
 
 
 def guesses_by_stage(model: Matcher, first: Pyramid, second: Pyramid) -> Iterator[list[Guess]]:
@@ -181,7 +173,8 @@ def guesses_by_stage(model: Matcher, first: Pyramid, second: Pyramid) -> Iterato
         return cells_in_view(model, photo, side, turn)
 
     def promise(pair: tuple[Pyramid, Cells, Cells]) -> int:
-        return int(link(_thinned(pair[1]), pair[2]).clusters[0].sum())
+        _, _, clusters = link(*pair[1:], step=16)  # neighbours see much the same, so every other one tells enough
+        return int(clusters[0].sum())
 
     for side, turns, far_sides, both_ways in STAGES:
         pairs = []
@@ -193,7 +186,7 @@ def guesses_by_stage(model: Matcher, first: Pyramid, second: Pyramid) -> Iterato
             pairs = heapq.nlargest(3, pairs, key=promise)
         guesses = []
         for near, near_cells, far_cells in pairs:
-            guess = propose(link(near_cells, far_cells))
+            guess = propose(near_cells, far_cells)
             if guess and near is first:
                 guesses.append(guess)
             elif guess:
@@ -202,21 +195,17 @@ def guesses_by_stage(model: Matcher, first: Pyramid, second: Pyramid) -> Iterato
 
 
 def match_frames(model: nn.Module, near: Pyramid, far: Pyramid, size: int) -> Guess:
-    """What any estimator makes of the two whole frames, each squeezed into one patch.
-
-    The confidence is how well their details then correlate.
-    """
-    to_near = stretch((size, size), near.size, near.device)
-    to_far = stretch((size, size), far.size, far.device)
-    fixed = near.look(to_near, (size, size))
-    moving = far.look(to_far, (size, size))
+    """What any estimator makes of the two whole frames, each squeezed into one patch."""
+    patch = (size, size)
+    fixed = near.squeezed(patch)
+    moving = far.squeezed(patch)
     H = model(fixed, moving)[-1].H
-    greys = models.standard_grey(torch.cat([fixed, models.warp(moving, H, (size, size), "border")]))
-    details = greys - F.avg_pool2d(greys, 15, stride=1, padding=7, count_include_pad=False)
-    confidence = F.cosine_similarity(*details.flatten(1), dim=0).item()
     corners = models.corners_of(fixed)
+    confidence = views.likeness(fixed, models.warp(moving, H, patch, "border"))
     if not is_tame(H, corners[0], math.inf):  # the horizon crosses the image
         confidence = 0.0
+    to_near = stretch(patch, near.size, near.device)
+    to_far = stretch(patch, far.size, far.device)
     return Guess(to_far @ H @ to_near.inverse(), project(to_near, corners)[0], confidence)
 
 
@@ -227,8 +216,7 @@ def all_guesses(model: Matcher, first: Pyramid, second: Pyramid, size: int, quic
 
     # Guesses that need no distinctive cell, only photos that differ by a shift: tiles, scans, stars.
     identity = torch.eye(3, dtype=torch.float64, device=first.device)[None]
-    _, shifts = views.best_shifts(first, second, identity, np.maximum(first.size, second.size).tolist(), FINE_SIDE)
-    for _, H in shifts:
+    for H in views.best_shifts(first, second, identity, np.maximum(first.size, second.size).tolist()):
         overlap = shared_points(H, first.size, second.size)
         if len(overlap) >= MANY_LINKS:
             yield Guess(H, overlap)
@@ -240,12 +228,12 @@ def all_guesses(model: Matcher, first: Pyramid, second: Pyramid, size: int, quic
 # ---- Grow
 
 
-def view_around(support: Tensor, size: Sequence[int], side: int) -> tuple[Tensor, tuple[int, int]]:
+def view_around(support: Tensor, size: Sequence[int], side: int, margin: float = 0.2) -> tuple[Tensor, tuple[int, int]]:
     """A view of about side x side pixels, and its size. It shows the points and a margin, within a photo of `size`."""
     low, high = support.aminmax(dim=0)
-    margin = 0.2 * side_of((high - low).tolist()) + 1
-    low = (low - margin).clamp(min=-0.5)
-    high = torch.minimum(high + margin, constant(size[::-1], high) - 0.5)
+    rim = margin * side_of((high - low).tolist()) + 1  # pixels
+    low = (low - rim).clamp(min=-0.5)
+    high = torch.minimum(high + rim, constant(size[::-1], high) - 0.5)
     extent = (high - low).clamp(min=1)
     lengths = extent.tolist()
     width, height = whole_cells(*(length * side / side_of(lengths) for length in lengths))
@@ -394,10 +382,8 @@ def expected_error(evidence: Sequence[Evidence], places: Tensor, size: int) -> f
     """The largest standard deviation at places [N, 2] of a homography fitted to the evidence, in the near photo."""
     points, _, precision = (torch.cat(parts) for parts in zip(*evidence))
     x, y = (2 * torch.cat([points, places])[None] / size - 1).unbind(-1)
-    slopes = (
-        models.equations(x, y, x, y)[0].unflatten(1, (2, -1)).permute(2, 1, 0)
-    )  # [N, 2, 8]: of a point by each unknown
-    known, asked = slopes.split([len(points), len(places)])
+    slopes = models.equations(x, y, x, y)[0].unflatten(1, (2, -1))  # [8, 2, N]: of each point by each unknown
+    known, asked = slopes.permute(2, 1, 0).split([len(points), len(places)])
     information = (known.mT @ precision @ known).sum(0)  # [8, 8]
     variances = (asked @ torch.linalg.inv_ex(information).inverse * asked).sum((1, 2))
     return variances.abs().max().sqrt().nan_to_num(math.inf).item()
@@ -439,8 +425,7 @@ def polish(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int)
 
 def _rival(H: Tensor, near: Pyramid, far: Pyramid) -> Tensor | None:
     """Another answer that fits about as well as H, or better: the next row of a form, or the next tile of a floor."""
-    own, shifts = views.best_shifts(near, far, H, near.size, FINE_SIDE)
-    return next((other for score, other in shifts if score > 0.8 * own), None)
+    return next(iter(views.best_shifts(near, far, H, near.size, share=0.8)), None)
 
 
 def merit(guess: Guess) -> tuple[float, float]:
@@ -507,33 +492,67 @@ def match_photos(model: Matcher, first: Pyramid, second: Pyramid, size: int, qui
     return H, UNPROVEN
 
 
-def align_photos(
-    model: nn.Module, first: np.ndarray, second: np.ndarray, size: int, quick: bool
-) -> tuple[Tensor, float]:
-    """H and a confidence from any estimator that was trained on patches of that size. The identity if nothing fits."""
-    device = next(model.parameters()).device
-    identity = torch.eye(3, dtype=torch.float64, device=device)[None]
-    near = Pyramid(first, device)
-    far = Pyramid(second, device)
-    for photo in (near, far):
-        frame = photo.look(stretch((size, size), photo.size, device), (size, size))
-        if (frame - frame.mean((2, 3), keepdim=True)).abs().max() < 0.5 / 255:  # it shows nothing
-            return identity, 0.0
-
-    if isinstance(model, Matcher):
-        confidence = 0.0
-        near_points = views.enlarged_points(near, FINE_SIDE)
-        far_points = near_points and views.enlarged_points(far, FINE_SIDE)
-        if near_points and far_points:
-            H, confidence = match_photos(model, near_points, far_points, size, quick=True)
-        if confidence < PLAUSIBLE:
-            H, confidence = match_photos(model, near, far, size, quick)
-    else:  # a regressor sees one view of each
+def estimate(model: nn.Module, near: Pyramid, far: Pyramid, size: int, quick: bool) -> tuple[Tensor, float]:
+    """H and a confidence from any estimator that was trained on patches of that size."""
+    if not isinstance(model, Matcher):  # a regressor sees one view of each
         H, _, confidence, _ = match_frames(model, near, far, size)
-        if confidence >= PLAUSIBLE and _rival(H, near, far) is not None:
-            confidence = UNPROVEN
+        return H, confidence if _rival(H, near, far) is None else min(confidence, UNPROVEN)
+    near_points = views.enlarged_points(near)
+    far_points = near_points and views.enlarged_points(far)
+    if near_points and far_points:
+        H, confidence = match_photos(model, near_points, far_points, size, quick=True)
+        if confidence >= PLAUSIBLE:
+            return H, confidence
+    return match_photos(model, near, far, size, quick)
 
+
+def is_mirrored(model: nn.Module, near: Pyramid, far: Pyramid, H: Tensor, size: int) -> bool:
+    """Does the overlap fit better mirrored? Much of a face or a house also fits its own mirror image."""
+    in_far = project(H.inverse(), views.grid_over(far.size, H.device))[0]  # in case the far photo is a speck
+    overlap = torch.cat([shared_points(H, near.size, far.size), in_far[within(in_far, near.size)]])
+    if len(overlap) < FEWEST:
+        return False
+    view, view_size = view_around(overlap, near.size, WHOLE_SIDE, margin=0)
+    fixed = near.look(view, view_size)
+    pixels = pixel_grid(*view_size, H).view(1, -1, 2)
+
+    def misfit(to_far: Tensor) -> float:
+        seen = within(project(to_far, pixels), far.size)
+        return 1 - views.likeness(fixed, far.look(to_far, view_size), seen) if seen.float().mean() > 0.2 else 1
+
+    to_beat = 0.8 * misfit(H @ view) - 0.005  # what is wholly symmetric counts as not mirrored
+    if to_beat <= 0:
+        return False
+    flip = constant([[[-1, 0, view_size[1] - 1], [0, 1, 0], [0, 0, 1]]], H)
+    mirror = H @ view @ flip
+    photos = [Pyramid(models.to_image(image), H.device) for image in (fixed, far.look(mirror, view_size))]
+    to_mirror, confidence = estimate(model, photos[0], photos[1], size, quick=True)
+    return confidence >= HOPELESS and misfit(mirror @ to_mirror) < to_beat
+
+
+def is_still(H: Tensor, photo: Pyramid) -> bool:
+    """Does H leave most of the photo in place, to a two-hundredth of its side?"""
+    points = views.grid_over(photo.size, H.device)
+    return bool((project(H, points) - points).norm(dim=2).median() < side_of(photo.size) / 200)
+
+
+@torch.no_grad()
+def align_photos(model: nn.Module, image: np.ndarray, target: np.ndarray, size: int, quick: bool) -> Alignment:
+    """The answer, and whether to trust it. The identity if nothing fits."""
+    device = next(model.parameters()).device
+    near = Pyramid(image, device)
+    far = Pyramid(target, device)
+    for frame in (near.squeezed((size, size)), far.squeezed((size, size))):
+        if (frame - frame.mean((2, 3), keepdim=True)).abs().max() < 0.5 / 255:  # it shows nothing
+            return Alignment(np.eye(3), 0.0, False)
+
+    H, confidence = estimate(model, near, far, size, quick)
     H = H / H[0, 2, 2]
-    if confidence >= HOPELESS and H.isfinite().all() and H.det() != 0:
-        return H, confidence
-    return identity, min(confidence, HOPELESS) if confidence > 0 else 0.0
+    if not (confidence >= HOPELESS and H.isfinite().all() and H.det() != 0):
+        return Alignment(np.eye(3), min(confidence, HOPELESS) if confidence > 0 else 0.0, False)
+
+    # A part of the overlap may agree with a wrong answer.
+    follows_frame = is_still(H, near) and views.has_fixed_frame(near, far)
+    if confidence >= PLAUSIBLE and (follows_frame or is_mirrored(model, near, far, H, size)):
+        confidence = UNPROVEN
+    return Alignment(H[0].cpu().numpy(), confidence, confidence >= PLAUSIBLE)

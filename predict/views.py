@@ -5,31 +5,20 @@ Points are (x, y) with pixel centres on the integers. Sizes are (height, width).
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from models import (
-    cell_centres,
-    constant,
-    even_contrast,
-    local_mean,
-    pixel_grid,
-    project,
-    resize_maps,
-    to_image,
-    to_tensor,
-    warp,
-    within,
-    zoom_and_shift,
-)
+import models
+from models import constant, project, within, zoom_and_shift
 from toolbox.formats.images import resize
 
 PIECE_SIDE = 1024  # pixels: a large picture is drawn in squares of this side, to spare memory
 GRID = 64  # points along each side of `grid_over`
+CPU = torch.device("cpu")
 
 
 def side_of(size: Sequence[float]) -> float:
@@ -42,21 +31,18 @@ def whole_cells(height: float, width: float) -> tuple[int, int]:
     return 8 * max(round(height / 8), 2), 8 * max(round(width / 8), 2)
 
 
-def stretch(source: Sequence[int], target: Sequence[int], device: torch.device) -> Tensor:
-    """[1, 3, 3] from the pixels of a `source` (height, width) to those of a `target` that shows the same."""
-    x = target[1] / source[1]
-    y = target[0] / source[0]
-    for_x = [x, 0, (x - 1) / 2]
-    for_y = [0, y, (y - 1) / 2]
-    return torch.tensor([[for_x, for_y, [0, 0, 1]]], dtype=torch.float64, device=device)
-
-
 def view_at(corners: Tensor, pixel: Tensor | float) -> Tensor:
     """[T, 3, 3] from upright views to a photo, given their top left corners [T, 2] and a pixel's size in the photo."""
     views = torch.eye(3, dtype=torch.float64, device=corners.device).repeat(len(corners), 1, 1)
     views[:, :2, :2] *= pixel
     views[:, :2, 2] = corners + pixel / 2
     return views
+
+
+def stretch(source: Sequence[int], target: Sequence[int], device: torch.device = CPU) -> Tensor:
+    """[1, 3, 3] from the pixels of a `source` (height, width) to those of a `target` that shows the same."""
+    pixel = torch.tensor(np.divide(target[::-1], source[::-1]), device=device)
+    return view_at(constant([[-0.5, -0.5]], pixel), pixel)
 
 
 def area_scales(H: Tensor, points: Tensor) -> Tensor:
@@ -68,7 +54,7 @@ def area_scales(H: Tensor, points: Tensor) -> Tensor:
 def grid_over(size: Sequence[int], device: torch.device) -> Tensor:
     """[1, GRID * GRID, 2]: points spread evenly over an image."""
     to_image = stretch((GRID, GRID), size, device)
-    return project(to_image, pixel_grid(GRID, GRID, to_image).view(1, -1, 2))
+    return project(to_image, models.pixel_grid(GRID, GRID, to_image).view(1, -1, 2))
 
 
 def shared_points(H: Tensor, first: Sequence[int], second: Sequence[int]) -> Tensor:
@@ -77,18 +63,21 @@ def shared_points(H: Tensor, first: Sequence[int], second: Sequence[int]) -> Ten
     return grid[within(project(H, grid), second)]
 
 
-def _around(places: np.ndarray, length: int) -> slice:
-    """The pixels that sampling at these places reads."""
-    reach = [places.min() - 1, places.max() + 1]
-    first, last = np.clip(reach, 0, length - 1).astype(int)
-    return slice(first, last + 1)
+def warp_with_alpha(image: Tensor, H: Tensor, size: tuple[int, int], padding: str) -> Tensor:
+    """A colour of an RGBA image counts as far as it shows, so what is transparent leaves no fringe."""
+    if image.shape[1] < 4:
+        return models.warp(image, H, size, padding)
+    image[:, :3] *= image[:, 3:]
+    warped = models.warp(image, H, size, padding)
+    warped[:, :3] /= warped[:, 3:].clamp(min=1e-6)
+    return warped
 
 
 class Pyramid:
     """An image that can be looked at through any homography, blurred to suit the scale."""
 
-    def __init__(self, image: np.ndarray, device: torch.device) -> None:
-        self.image = image  # uint8 [H, W, C]
+    def __init__(self, image: np.ndarray, device: torch.device = CPU) -> None:
+        self.image = image  # uint8 [H, W, C] or [H, W]
         self.size = image.shape[:2]
         self.device = device
         self.levels = {0: image}  # made when needed; each has half the pixels of the one before
@@ -108,36 +97,34 @@ class Pyramid:
         for H in matrices.cpu().numpy():
             depths = H[2] @ corners
             area = abs(np.linalg.det(H)) / max(abs(depths.mean()) ** 3, 1e-30)  # of the view's middle pixel
-            image = self.level(int(math.log2(np.nan_to_num(area).clip(1, 1e8))))
-            H = stretch(self.size, image.shape[:2], torch.device("cpu"))[0].numpy() @ H
+            image = np.atleast_3d(self.level(int(math.log2(np.nan_to_num(area).clip(1, 1e8)))))
+            H = stretch(self.size, image.shape[:2])[0].numpy() @ H
             if (depths * depths[0] > 0).all():  # only what the view shows becomes floats: a photo may be huge
-                xs, ys = H[:2] @ corners / depths
-                rows = _around(ys, image.shape[0])
-                columns = _around(xs, image.shape[1])
-                image = image[rows, columns]
-                H = np.array(zoom_and_shift(1, -columns.start, -rows.start)) @ H
-            views.append(warp(to_tensor(image, self.device), constant(H[None], matrices), size, padding))
+                places = H[:2] @ corners / depths
+                reach = [places.min(1) - 1, places.max(1) + 1]
+                (left, top), (right, bottom) = np.clip(reach, 0, np.subtract(image.shape[1::-1], 1)).astype(int)
+                image = image[top : bottom + 1, left : right + 1]
+                H = np.array(zoom_and_shift(1, -left, -top)) @ H
+            pixels = models.to_tensor(image, self.device)
+            views.append(warp_with_alpha(pixels, constant(H[None], matrices), size, padding))
         return torch.cat(views)
 
+    def squeezed(self, size: tuple[int, int]) -> Tensor:
+        """[1, C, *size]: the whole image."""
+        return self.look(stretch(size, self.size, self.device), size)
 
-def draw_in_pieces(draw: Callable[[Tensor, tuple[int, int]], Tensor], picture: np.ndarray, like: Tensor) -> np.ndarray:
-    """Fill a uint8 picture. draw(shift, size) gives the piece [1, C, height, width] whose pixel x is its `shift` x."""
-    tops = range(0, picture.shape[0], PIECE_SIDE)
-    lefts = range(0, picture.shape[1], PIECE_SIDE)
-    for top, left in itertools.product(tops, lefts):
+
+def warp_photo(image: np.ndarray, H: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """uint8 [*size, C]: the image moved by H [3, 3], and zero where it does not reach."""
+    photo = Pyramid(image)
+    back = np.linalg.inv(H)
+    picture = np.empty((*size, np.atleast_3d(image).shape[2]), np.uint8)
+    for top, left in itertools.product(range(0, size[0], PIECE_SIDE), range(0, size[1], PIECE_SIDE)):
         piece = picture[top : top + PIECE_SIDE, left : left + PIECE_SIDE]
-        shift = constant([zoom_and_shift(1, left, top)], like)
-        planes = (draw(shift, piece.shape[:2])[0] * 255).round().byte()
-        piece[:] = np.stack(list(planes.cpu().numpy()), 2)
+        view = torch.tensor(back @ zoom_and_shift(1, left, top))[None]
+        planes = (photo.look(view, piece.shape[:2], "zeros")[0] * 255).round().byte()
+        piece[:] = np.stack(list(planes.numpy()), 2)
     return picture
-
-
-def warp_photo(image: np.ndarray, H: Tensor, size: Sequence[int]) -> np.ndarray:
-    """uint8 [*size, C]: the image moved by H, and zero where it does not reach."""
-    photo = Pyramid(image, H.device)
-    back = torch.linalg.inv_ex(H).inverse
-    picture = np.empty((*size, image.shape[2]), np.uint8)
-    return draw_in_pieces(lambda shift, piece: photo.look(back @ shift, piece, "zeros"), picture, H)
 
 
 def shows_detail(images: Tensor, stride: int) -> Tensor:
@@ -151,68 +138,73 @@ def shows_detail(images: Tensor, stride: int) -> Tensor:
     return detail >= enough
 
 
-def _spectrum(photo: Pyramid, view: Tensor, size: tuple[int, int], padded: list[int]) -> Tensor:
+def likeness(fixed: Tensor, moving: Tensor, where: Tensor | float = 1.0) -> float:
+    """The correlation of two images' fine detail, in -1..1, over those of their pixels [H * W]."""
+    greys = models.standard_grey(torch.cat([fixed, moving]))
+    details = greys - F.avg_pool2d(greys, 15, stride=1, padding=7, count_include_pad=False)
+    return F.cosine_similarity(*details.flatten(1) * where, dim=0).item()
+
+
+def has_fixed_frame(near: Pyramid, far: Pyramid) -> bool:
+    """Is a part of two pictures the same in the same place, while much of the rest has changed?
+
+    So it is with the bars of a scrolled page, a watermark, or the rim of an eyepiece.
+    """
+    size = (384, 384)
+    view = stretch(size, near.size, near.device)
+    greys = torch.cat([near.look(view, size), far.look(view, size)]).mean(1, keepdim=True)
+    greys = F.avg_pool2d(greys, 3, stride=1, padding=1, count_include_pad=False)  # without most of the noise
+    first, second = F.unfold(greys, 16, stride=16)  # each [pixels of a block, blocks]
+    energy = first.var(0) + second.var(0)
+    mismatch = ((first - second).var(0) / energy)[energy > (4 / 255) ** 2]  # 0 if alike, 1 if unrelated
+    same = int((mismatch < 0.01).sum())
+    changed = int((mismatch > 0.3).sum())
+    return same >= 8 and changed > len(mismatch) / 3
+
+
+def spectrum_of(photo: Pyramid, view: Tensor, size: tuple[int, int], padded: list[int]) -> Tensor:
     """Of the detail in a view, a little whitened: that sharpens peaks, but more would hide what repeats."""
-    detail = even_contrast(photo.look(view, size).mean(1, keepdim=True))
+    detail = models.even_contrast(photo.look(view, size).mean(1, keepdim=True))
     coarse = detail[..., ::4, ::4]
-    shown = within(project(view, cell_centres(coarse, 4)), photo.size).view(coarse.shape)
-    detail = detail * resize_maps(shown.float(), size)
+    shown = within(project(view, models.cell_centres(coarse, 4)), photo.size).view(coarse.shape)
+    detail = detail * models.resize_maps(shown.float(), size)
     spectrum = torch.fft.rfft2(detail[0, 0], padded)
     strength = spectrum.real.hypot(spectrum.imag) + 1e-6
     whitened = spectrum / strength.sqrt().sqrt()
     return whitened / (strength * strength.sqrt()).mean().sqrt()  # of unit power
 
 
-def _near(y: int, x: int, radius: int) -> tuple[slice, slice]:
-    rows = slice(max(y - radius, 0), y + radius + 1)
-    columns = slice(max(x - radius, 0), x + radius + 1)
-    return rows, columns
+def best_shifts(near: Pyramid, far: Pyramid, H: Tensor, extent: Sequence[int], share: float = 0) -> list[Tensor]:
+    """Correlate `near`, within `extent`, with what H lays on it, at every shift at once.
 
-
-def best_shifts(
-    near: Pyramid, far: Pyramid, H: Tensor, extent: Sequence[int], side: int
-) -> tuple[float, list[tuple[float, Tensor]]]:
-    """Correlate `near`, within `extent` and in a view of that side, with what H lays on it, at every shift at once.
-
-    Returns the score of H, and the score and matrix of the two best other answers that stand out from chance.
+    Returns up to two other answers than H, which stand out from chance and reach that share of H's score.
     """
-    pixel = max(side_of(extent) / side, 1)
+    from scipy.ndimage import maximum_filter
+
+    pixel = max(side_of(extent) / 400, 1)
     height, width = size = whole_cells(extent[0] / pixel, extent[1] / pixel)
     view = view_at(constant([[-0.5, -0.5]], H), pixel)
     padded = [64 * math.ceil(length / 32) for length in size]  # doubled, so that no shift wraps round
-    fixed = _spectrum(near, view, size, padded)
-    moving = _spectrum(far, H @ view, size, padded)
+    fixed = spectrum_of(near, view, size, padded)
+    moving = spectrum_of(far, H @ view, size, padded)
     sums = torch.fft.irfft2(fixed.conj() * moving, padded)
     sums = sums.roll(size, (0, 1))[: 2 * height, : 2 * width]  # no shift: the middle
 
     # Chance grows with the root of the overlap, so a narrow overlap is not held against a shift.
-    down = torch.bartlett_window(2 * height, device=H.device)
-    across = torch.bartlett_window(2 * width, device=H.device)
-    overlap = (down[:, None] * across).clamp(min=0.05)
-    scores = sums * (height * width / overlap).sqrt()
-    own = scores[_near(height, width, 1)].abs().max().item()
-    left = scores.clone()
-    shifts = []
-    y, x = size
-    for _ in range(4):
-        left[_near(y, x, 3)] = 0  # around the last one
-        y = int(left.amax(1).argmax())
-        x = int(left[y].argmax())
-        score = scores[y, x].item()
-        is_peak = score == scores[_near(y, x, 3)].max()  # not the slope of a wide one
-        if is_peak and score > 30:  # unrelated photos reach about 20
-            shift = zoom_and_shift(1, pixel * (x - width), pixel * (y - height))
-            shifts.append((score, H @ constant(shift, H)))
-    return own, shifts[:2]
+    overlap = torch.outer(torch.bartlett_window(2 * height), torch.bartlett_window(2 * width)).clamp(min=0.05)
+    scores = (sums.cpu() * (height * width / overlap).sqrt()).numpy()
+    own = np.abs(scores[height - 1 : height + 2, width - 1 : width + 2]).max()
+    is_peak = (scores == maximum_filter(scores, 7)) & (scores > max(share * own, 30))  # unrelated photos reach 20
+    is_peak[height - 3 : height + 4, width - 3 : width + 4] = False  # H itself
+    peaks = np.argwhere(is_peak)[np.argsort(-scores[is_peak])[:2]]
+    return [H @ constant(zoom_and_shift(1, x, y), H) for y, x in pixel * (peaks - size)]
 
 
-def enlarged_points(photo: Pyramid, side: int) -> Pyramid | None:
+def enlarged_points(photo: Pyramid) -> Pyramid | None:
     """Of a photo of nothing but bright points, such as stars: those alone, large enough to show in a small view."""
-    shrink = min(side / side_of(photo.size), 1)
-    size = whole_cells(shrink * photo.size[0], shrink * photo.size[1])
-    view = stretch(size, photo.size, photo.device)
-    grey = photo.look(view, size).mean(1, keepdim=True)
-    detail = grey - local_mean(grey)
+    shrink = min(400 / side_of(photo.size), 1)
+    grey = photo.squeezed(whole_cells(shrink * photo.size[0], shrink * photo.size[1])).mean(1, keepdim=True)
+    detail = grey - models.local_mean(grey)
     noise = 6 * detail[..., ::3, ::3].abs().median() + 0.5 / 255  # four standard deviations
     busy_share = (detail.abs() > noise).float().mean()
     if busy_share > 0.03 or detail.max() < 3 * noise:
@@ -221,4 +213,4 @@ def enlarged_points(photo: Pyramid, side: int) -> Pyramid | None:
     for _ in range(2):
         points = F.avg_pool2d(points, 11, stride=1, padding=5)
     points = (points / points.max()).sqrt()  # so that the faint ones count too
-    return Pyramid(resize(to_image(points), *photo.size), photo.device)
+    return Pyramid(resize(models.to_image(points), *photo.size), photo.device)

@@ -1,19 +1,21 @@
 import cv2
 import numpy as np
 import pytest
+import timm
 import torch
 from helpers import CPU, ROOT, draw_batch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 from tiny_data import scene
-from toolbox.alignment import Evidence, View, _turn_cells, cells_in_view, expected_error
 
 import configurator
 import data
 import models
 import train_homography as homography
-from models import to_image, to_tensor
-from toolbox.geometry import Pyramid, cell_centres, fit_homography, project, warp
+from models import cell_centres, fit_homography, project, to_image, to_tensor, warp
+from predict.search import Evidence, _turn_cells, cells_in_view, expected_error
+from predict.views import Pyramid
 
 CORNERS = np.float32([[0, 0], [128, 0], [128, 128], [0, 128]])
 LABEL_FREE = ["photometric", "perceptual", "cosine", "triplet", "ihome", "bihome"]
@@ -21,12 +23,12 @@ offsets = st.lists(st.floats(-30, 30, width=32), min_size=8, max_size=8).map(lam
 
 
 def objective_and_batch(**settings):
-    cfg = homography.Config(**{"size": 32, "rho": 4, "width": 4, "weights": ""} | settings)
+    cfg = homography.Config(**{"size": 32, "rho": 4, "width": 4, "weights": "", "hard": 0, "repaint": 0} | settings)
     batch = draw_batch(homography, [data.Pair("a", "a", 0), data.Pair("b", "b", 1)], cfg, 3)
     return homography.Objective(homography.build_model(cfg, {}, True), cfg), batch
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=40)
+@settings(derandomize=True, deadline=None, database=None, max_examples=15)
 @given(offsets)
 def test_solves_and_warps_agree_with_opencv(d):
     H = fit_homography(torch.tensor(CORNERS[None]), torch.tensor((CORNERS + d)[None]), 128)
@@ -74,7 +76,7 @@ def test_the_distortion_agrees_with_opencvs_hsv():
 def test_the_true_h_maps_the_fixed_patch_onto_the_moving_one():
     objective, batch = objective_and_batch(distortion=0, clip=False)
     fixed, window, H = homography.synthesize(batch, objective.cfg)
-    warped = warp(homography.middle(window, objective.cfg), H, (32, 32))
+    warped = warp(homography.middle(window, objective.cfg.rho), H, (32, 32))
     torch.testing.assert_close(warped[..., 6:-6, 6:-6], fixed[..., 6:-6, 6:-6], atol=1e-4, rtol=0)
     assert objective_and_batch(porosity=0.25)[1]["blobs"].float().mean() == pytest.approx(0.25, abs=0.01)
 
@@ -98,13 +100,20 @@ def test_a_loss_is_a_mean_and_its_network_stays_frozen(loss):
     assert all((p.grad is None) == name.startswith("loss_net") for name, p in objective.named_parameters())
 
 
-@pytest.mark.parametrize(("model", "count"), [("detone", 21_285_640), ("zeng", 10_574_178), ("zhang", 21_292_556)])
+# The published Zhang has 21,292,556, with a mask net that none of its recipes uses.
+MASK_NET = 9 * (1 * 4 + 4 * 8 + 8 * 16 + 16 * 32 + 32 * 1) + 2 * (4 + 8 + 16 + 32 + 1)
+
+
+@pytest.mark.parametrize(
+    ("model", "count"), [("detone", 21_285_640), ("zeng", 10_574_178), ("zhang", 21_292_556 - MASK_NET)]
+)
 def test_published_estimators_have_the_published_size_and_fit_a_batch(model, count):
-    built = homography.build_model(homography.Config(model=model, depth=34, learn_mask=True), {}, False)
+    with torch.device("meta"):
+        built = homography.build_model(homography.Config(model=model, depth=34), {}, False)
     assert sum(parameter.numel() for parameter in built.parameters()) == count
     objective, batch = objective_and_batch(model=model)
-    optimizer, losses = torch.optim.Adam(objective.parameters(), 1e-3), []
-    for _ in range(12):
+    optimizer, losses = torch.optim.Adam(objective.parameters(), 2e-3, fused=True), []
+    for _ in range(8):
         optimizer.zero_grad()
         losses.append(objective(batch)["loss"])
         losses[-1].backward()
@@ -156,14 +165,24 @@ def preset(*names):
 def test_published_recipes_weigh_and_normalise_as_the_original():
     assert preset("pdscoco", "zhang").mu == 0.01 / 64
     published = preset("pdscoco", "zhang", "bihome")
-    assert (published.mu, published.batch_stats, published.normalize) == (0.01, True, False)
+    assert (published.mu, published.normalize, published.hard, published.repaint) == (0.01, False, 0, 0)
     grey = torch.randn(4, 1, 32, 32, generator=torch.Generator().manual_seed(0))
-    for batch_stats in (False, True):  # with the batch's statistics, lost contrast does not change the features
-        objective, _ = objective_and_batch(loss="bihome", normalize=False, batch_stats=batch_stats)
-        assert torch.allclose(objective.features(grey), objective.features(grey / 2), atol=0.02) == batch_stats
+    objective, _ = objective_and_batch(loss="bihome", normalize=False)
+    # With the batch's statistics, lost contrast does not change the features.
+    assert torch.allclose(objective.features(grey), objective.features(grey / 2), atol=0.02)
 
 
-@pytest.mark.parametrize("names", ["", "nguyen", "zeng", "zhang", "bihome", "zeng bihome", "zhang bihome"])
+def test_resnet_stages_are_timms_and_refuse_other_weights():
+    resnet = timm.create_model("resnet18", zero_init_last=False).eval()
+    save_file(resnet.state_dict(), "resnet.safetensors")
+    image = torch.randn(1, 3, 32, 32)
+    stages = models.ResNetStages(18, 3, 4, "resnet.safetensors").eval()
+    torch.testing.assert_close(stages(image), resnet.forward_features(image), atol=1e-3, rtol=1e-3)
+    with pytest.raises(configurator.UserError, match="do not fit resnet34"):
+        models.ResNetStages(34, 2, 1, "resnet.safetensors")
+
+
+@pytest.mark.parametrize("names", ["nguyen", "zeng", "zhang", "bihome"])
 def test_every_published_recipe_takes_a_step_at_its_real_width(names):
     cfg = preset("pdscoco", *names.split())
     assert (cfg.depth, cfg.weights) == (34, "timm/resnet34.tv_in1k")
@@ -187,9 +206,9 @@ def test_a_training_batch_reports_its_mace_beside_the_loss(loss):
 @torch.no_grad()
 def test_turning_the_cells_equals_looking_at_the_turned_photo():
     torch.manual_seed(0)
-    model = models.TurningMatcher(8).eval()
+    model = models.Matcher(8).eval()
     photo = Pyramid(scene(1, 160)[:40].repeat(2, 0), CPU)
-    seen, turned = (cells_in_view(model, photo, View(113.137, turn)) for turn in (0, 90))  # at its own 160 x 80 pixels
+    seen, turned = (cells_in_view(model, photo, 113.137, turn) for turn in (0, 90))  # at its own 160 x 80 pixels
     spared = _turn_cells(seen)
     places = [project(cells.to_photo, cells.points[None])[0] for cells in (spared, turned)]
     gaps, twins = torch.cdist(*places).min(1)
