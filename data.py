@@ -2316,7 +2316,7 @@ def panoptic_quality(counts: list[dict], categories: Sequence[Category]) -> dict
         "iou": both / either.clip(min=1),
     }
     per_class = {}
-    for kind in np.flatnonzero(cases + either):
+    for kind in np.flatnonzero(cases + either).tolist():
         per_class[categories[kind].name] = {key: float(100 * values[kind]) for key, values in by_class.items()}
 
     occurs = cases > 0

@@ -165,7 +165,7 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> Model:
     return models.Teacher(facts, backbone, widths, cfg.detail, cfg.contrast_window, cfg.normed)
 
 
-def load_data(cfg: Config, known: dict) -> tuple[data.SceneSet | None, list[data.Scene], dict]:
+def load_data(cfg: Config, known: dict) -> tuple[Any, list[data.Scene], dict]:
     """The training set, the validation items, and facts about the data that the model needs."""
     if cfg.void_mask:
         raise UserError("--void_mask is for predict; to train and score, make those pixels void in the labels")
