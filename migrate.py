@@ -1041,8 +1041,17 @@ def mossnet_from_authors(loaded: dict) -> dict | None:
         for parameter in net.get_submodule("decoders.0.last").parameters():
             parameter.copy_(parameter[[1, 2, 0]])  # as the labels are turned
     config = {"model": "mossnet", "width": 64, "degree": 4, "size": 128, "vote_stride": 1, "passes": 0, "loss": "mse"}
-    facts = {"mean_curve": data.MOSS_RIG.straight_curve().tolist(), "lengths": [0.25, 0.25], "is_moss": True}
-    return {"task": "shape", "config": config, "facts": facts, "model": net.state_dict(prefix="net.")}
+    facts = {
+        "mean_curve": data.MOSS_RIG.straight_curve().tolist(),
+        "lengths": [0.25, 0.25],
+        "is_moss": True,
+    }
+    return {
+        "task": "shape",
+        "config": config,
+        "facts": facts,
+        "model": net.state_dict(prefix="net."),
+    }
 
 
 UPGRADES = {

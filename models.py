@@ -2412,7 +2412,10 @@ class LeakyBlock(nn.Module):
             nn.Conv2d(outputs, outputs, 3, padding=1),
             nn.BatchNorm2d(outputs),
         )
-        projection = nn.Sequential(nn.Conv2d(inputs, outputs, 1), nn.BatchNorm2d(outputs))
+        projection = nn.Sequential(  # made even where unused, so that a seed's later layers start the same
+            nn.Conv2d(inputs, outputs, 1),
+            nn.BatchNorm2d(outputs),
+        )
         self.skip = projection if inputs != outputs else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -2475,7 +2478,10 @@ class MoSSNet(nn.Module):
     def __init__(self, width: int, degree: int, size: int, stride: int) -> None:
         super().__init__()
         self.degree = degree
-        self.entry = nn.Sequential(nn.Conv2d(5, width, 1), nn.LeakyReLU())
+        self.entry = nn.Sequential(
+            nn.Conv2d(5, width, 1),
+            nn.LeakyReLU(),
+        )
         self.stem = Residual(
             nn.Conv2d(width, width, 3, padding=1),
             nn.LeakyReLU(),

@@ -117,14 +117,23 @@ def curve_terms(miss: Tensor, loss: str) -> dict[str, Tensor]:
     """The three published terms, of the difference [B, 51, 3] from the true curves."""
     errors = miss.square().mean(2) if loss == "mse" else miss.norm(dim=2)
     errors = LOSS_SCALE * errors  # [B, 51]
-    return {"key_points": errors[:, KEY_POINTS].mean(), "tip": errors[:, -1].mean(), "dense": errors.mean()}
+    return {
+        "key_points": errors[:, KEY_POINTS].mean(),
+        "tip": errors[:, -1].mean(),
+        "dense": errors.mean(),
+    }
 
 
 def one_cycle(step: int, steps: int, peak_lr: float, beta2: float) -> dict:
     """With the constants of torch's OneCycleLR."""
     peak = 0.3 * steps - 1
-    end, floor = (0, 1 / 25) if step < peak else (steps - 1, 1 / 25e4)
-    height = (1 + math.cos(math.pi * (step - peak) / (end - peak))) / 2  # 1 at the peak, 0 at both ends
+    if step < peak:
+        from_peak = 1 - step / peak
+        floor = 1 / 25
+    else:
+        from_peak = (step - peak) / (steps - 1 - peak)
+        floor = 1 / 25e4
+    height = (1 + math.cos(math.pi * from_peak)) / 2  # 1 at the peak, 0 at both ends
     lr = peak_lr * (floor + (1 - floor) * height)
     beta1 = 0.95 - 0.1 * height
     return {"lr": lr, "betas": (beta1, beta2)}
@@ -216,8 +225,10 @@ def load_data(cfg: Config, known: dict) -> tuple[data.RobotSet | None, list, dic
         raise UserError("--straight draws on a photo: add --mode=predict --input=PHOTO --output=FOLDER")
     is_grey = cfg.simulator == "grey"
     frames: list[data.RobotFrame] = []
-    if cfg.data or cfg.val_data:
-        frames, val = data.load_splits(data.find_robot_frames, cfg if cfg.data else replace(cfg, mode="eval"))
+    if cfg.data:
+        frames, val = data.load_splits(data.find_robot_frames, cfg)
+    elif cfg.val_data:
+        _, val = data.load_splits(data.find_robot_frames, replace(cfg, mode="eval"))  # training has no frames
     else:
         val = data.simulated_frames(SIMULATED_VALIDATION, cfg.backgrounds, is_grey)
     if cfg.mode != "train":
@@ -316,7 +327,11 @@ def read_item(frame: data.RobotFrame | data.SimulatedFrame, cfg: Config, facts: 
 def errors_mm(curve: np.ndarray, truth: np.ndarray) -> dict[str, float]:
     """The paper's mean errors of the robot's shape (MERS) and of its tip (MERT), and its largest error."""
     distances = 1000 * np.linalg.norm(curve - truth, axis=1)[KEY_POINTS]  # [10]
-    return {"mers_mm": distances.mean(), "mert_mm": distances[-1], "max_mm": distances.max()}
+    return {
+        "mers_mm": distances.mean(),
+        "mert_mm": distances[-1],
+        "max_mm": distances.max(),
+    }
 
 
 def score(model: models.ShapeModel, frame: Any, index: int, cfg: Config, device: torch.device, loaded: tuple) -> tuple:
@@ -372,7 +387,8 @@ def predict(model: models.ShapeModel, cfg: Config, facts: dict, device: torch.de
     from predict.shape import draw_straight_robots, sense_files
 
     if cfg.straight:
-        draw_straight_robots(data.choose_rig(cfg.rig, facts, cfg.crop, default=None), cfg.input, cfg.output)
+        rig = data.choose_rig(cfg.rig, facts, cfg.crop, default=None)
+        draw_straight_robots(rig, cfg.input, cfg.output)
     else:
         data.check_same_rig(cfg.rig, facts)
         sense_files(functools.partial(sense_shape, model, cfg), framing(cfg, facts), cfg.input, cfg.output)

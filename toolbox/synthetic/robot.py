@@ -42,7 +42,7 @@ class Rig(NamedTuple):
 
     def to_pixels(self, points: Any) -> tuple[Any, Any]:
         """Points [..., 3], an array or a tensor, to the frame's columns and rows, as cv2.projectPoints."""
-        seen = []
+        seen = []  # in the camera's frame
         for axis in range(3):
             a, b, c = self.rotation[3 * axis : 3 * axis + 3]
             seen.append(a * points[..., 0] + b * points[..., 1] + c * points[..., 2] + self.shift[axis])
@@ -61,7 +61,9 @@ class Rig(NamedTuple):
             depth = math.sin(tilt_y) * u + math.cos(tilt_y) * (math.cos(tilt_x) - math.sin(tilt_x) * v)
             v = (math.cos(tilt_y) * v - math.sin(tilt_x) * math.sin(tilt_y) * u) / depth
             u = math.cos(tilt_x) * u / depth
-        return self.focal[0] * u + self.centre[0], self.focal[1] * v + self.centre[1]
+        fx, fy = self.focal
+        cx, cy = self.centre
+        return fx * u + cx, fy * v + cy
 
     def to_view(self, points: Any, width: float, height: float) -> tuple[Any, Any]:
         """The same, in a copy of the crop with this many pixels."""
@@ -85,11 +87,13 @@ def bend_robot(rig: Rig, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarr
     direction = rng.uniform(0, 2 * np.pi, rig.segments)
     mean = bend * np.stack([np.cos(direction), np.sin(direction)], 1)  # [segments, 2]: radians about x and y
     drift = rng.normal(0, rng.uniform(0, 0.35) * rig.max_bend, (rig.segments, 2))  # from a segment's start to its end
-    segment, along = np.divmod((np.arange(CURVE_STEPS) + 0.5) * rig.segments / CURVE_STEPS, 1)
+    places = (np.arange(CURVE_STEPS) + 0.5) * rig.segments / CURVE_STEPS  # of each step's middle, in segments
+    segment, along = np.divmod(places, 1)
     segment = segment.astype(int)
     curvature = mean[segment] + drift[segment] * (along[:, None] - 0.5)
     turns = np.pad(curvature * rig.segments / CURVE_STEPS, ((0, 0), (0, 1)))  # [CURVE_STEPS, 3]
-    axes = np.stack(list(itertools.accumulate(rotation_matrices(turns), np.matmul, initial=np.eye(3))))
+    turned = itertools.accumulate(rotation_matrices(turns), np.matmul, initial=np.eye(3))
+    axes = np.stack(list(turned))
     tangents = axes[:, :, 2]
     steps = (tangents[:-1] + tangents[1:]) / 2 * rig.length / CURVE_STEPS
     return np.vstack([np.zeros(3), steps.cumsum(0)]), axes
@@ -102,7 +106,11 @@ def miscalibrate(rig: Rig, rng: np.random.Generator) -> Rig:
     rotation = np.reshape(rig.rotation, (3, 3)) @ tilt
     shift = rig.shift + rng.normal(0, sloppiness * 0.003 * rig.length, 3)
     focal = np.array(rig.focal) * rng.normal(1, 0.02)
-    return rig._replace(focal=focal.tolist(), rotation=rotation.ravel().tolist(), shift=shift.tolist())
+    return rig._replace(
+        focal=focal.tolist(),
+        rotation=rotation.ravel().tolist(),
+        shift=shift.tolist(),
+    )
 
 
 def random_outline(rig: Rig, rng: np.random.Generator) -> np.ndarray:
