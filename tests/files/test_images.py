@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageCms
 from tiny_data import forget_notices, save, scene
 
 from toolbox.formats.files import BadFile
-from toolbox.formats.images import read_ids, read_image, read_mask, resize, write_image
+from toolbox.formats.images import read_alpha, read_ids, read_image, read_mask, resize, write_image
 
 PHOTO = scene()[:37, :45]
 GREY = PHOTO[..., 1]
@@ -156,10 +156,10 @@ PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 
 @pytest.mark.parametrize("name", ["in.png", "in.tif", "in.webp"])
 def test_alpha_and_profile_reach_the_output_upright(name):
-    source = save(name, np.rot90(np.dstack([PHOTO, GREY])), icc_profile=PROFILE, lossless=True, **sideways())
-    write_image(Path("out.png"), 255 - PHOTO, like=source)
+    source = save(name, np.rot90(np.dstack([PHOTO, GREY | 4])), icc_profile=PROFILE, lossless=True, **sideways())
+    write_image(Path("out.png"), np.dstack([255 - read_image(source), read_alpha(source)]), like=source)
     with Image.open("out.png") as result:
-        assert np.array_equal(result, np.dstack([255 - PHOTO, GREY]))
+        assert np.array_equal(result, np.dstack([255 - PHOTO, GREY | 4]))
         assert result.info["icc_profile"] == PROFILE
 
 

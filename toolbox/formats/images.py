@@ -138,27 +138,36 @@ def read_tiff(path: Path) -> Planes:
         )
         if (is_photo or not is_decoded) and not pillow_errs:
             planes = read_with_pillow(path)
-            stored = planes.pixels if is_photo else planes.pixels.astype(series.dtype)  # Pillow lacks some types
-            stored = ~stored if is_negative and bits == 8 else stored  # and has inverted these
-            return dataclasses.replace(planes, pixels=stored, is_negative=is_negative)
+            planes.is_negative = is_negative
+            if not is_photo:
+                planes.pixels = planes.pixels.astype(series.dtype)  # Pillow lacks some types
+            if is_negative and bits == 8:
+                planes.pixels = ~planes.pixels  # back to the stored values
+            return planes
 
-        pixels = np.moveaxis(series.asarray(), [series.axes.index("Y"), series.axes.index("X")], [0, 1])
+        places = [series.axes.index(axis) for axis in "YX"]
+        pixels = np.moveaxis(series.asarray(), places, [0, 1])
         pixels = pixels.reshape(*pixels.shape[:2], -1)
         turn = page.tags.valueof("Orientation", 1)  # as in EXIF
-        pixels = pixels.swapaxes(0, 1) if turn >= 5 else pixels
-        pixels = pixels[::-1] if turn in (3, 4, 7, 8) else pixels
-        pixels = pixels[:, ::-1] if turn in (2, 3, 6, 7) else pixels
+        if turn >= 5:
+            pixels = pixels.swapaxes(0, 1)
+        if turn in (3, 4, 7, 8):
+            pixels = pixels[::-1]
+        if turn in (2, 3, 6, 7):
+            pixels = pixels[:, ::-1]
         alpha = None
         last = pixels[..., -1]
         is_solid = 0 < np.count_nonzero(last) <= 2 * np.sum(last == last.max())  # as real alpha mostly is
         if page.extrasamples in ((1,), (2,)) and (is_solid or not is_array):
             alpha = soft_mask(last)
             pixels = pixels[..., :-1]
-        return Planes(pixels, is_rgb and pixels.shape[2] == 3, alpha, page.iccprofile, is_negative=is_negative)
+        is_colour = is_rgb and pixels.shape[2] == 3
+        return Planes(pixels, is_colour, alpha, page.iccprofile, is_negative=is_negative)
 
 
 def read_planes(path: Path) -> Planes:
-    planes = read_tiff(path) if Path(path).suffix.lower() in TIFF_SUFFIXES else read_with_pillow(path)
+    is_tiff = Path(path).suffix.lower() in TIFF_SUFFIXES
+    planes = read_tiff(path) if is_tiff else read_with_pillow(path)
     if planes.alpha is not None and planes.alpha.min() == 255:
         planes.alpha = None
     if planes.profile and planes.profile[16:20] != b"RGB ":  # the colour space in an ICC header
@@ -167,6 +176,11 @@ def read_planes(path: Path) -> Planes:
 
 
 # ---- Images: what a file shows, in 8 bits
+
+
+def to_bytes(values: np.ndarray) -> np.ndarray:
+    clipped = np.nan_to_num(values, copy=False).clip(0, 255)
+    return clipped.round().astype(np.uint8)
 
 
 def read_visible(path: Path) -> Planes:
@@ -192,15 +206,19 @@ def typical_peak(plane: np.ndarray) -> float:
 
 def range_in_use(pixels: np.ndarray) -> tuple[float, float]:
     """The lowest and the highest of [H, W, 1 or 3], but for hot and dead pixels and specks of debris."""
-    is_measured = np.isfinite(pixels) & (pixels != 65535) & (pixels > -9999)  # not saturated, nor marked as missing
+    is_number = np.isfinite(pixels)
+    is_measured = is_number & (pixels != 65535) & (pixels > -9999)  # not saturated, nor marked as missing
     if not is_measured.any():
         return 0.0, 0.0
-    low, common, high = np.quantile(pixels[is_measured], [1e-4, 0.98, 1 - 1e-4], method="nearest").astype(float)
+    quantiles = np.quantile(pixels[is_measured], [0.0001, 0.98, 0.9999], method="nearest")
+    low, common, high = quantiles.astype(float)
     if pixels.shape[2] == 1:  # an instrument's picture reaches twice as high as its typical object
-        plane = np.where(is_measured, pixels, low).clip(low, high).astype(np.float32)[..., 0]
-        high = np.clip(low + 2 * (typical_peak(plane) - low), common, high)
+        plane = np.where(is_measured, pixels, low).clip(low, high)
+        peak = typical_peak(plane[..., 0].astype(np.float32))
+        high = np.clip(2 * peak - low, common, high)
     margin = high - low or math.inf  # an outlier lies as far beyond the range again
-    kept = pixels[(pixels >= low - margin) & (pixels <= high + margin) & np.isfinite(pixels)]
+    is_near = (pixels >= low - margin) & (pixels <= high + margin)
+    kept = pixels[is_number & is_near]
     return float(kept.min()), float(kept.max())
 
 
@@ -259,9 +277,9 @@ def read_image(path: Path, levels: Levels | None = None, channel: int = 0) -> np
         pixels = hard_mask(pixels)
     elif pixels.dtype != np.uint8:
         warn_of_kind(path, f"{pixels.dtype.name} values are scaled to 8 bits")
-        low, high = np.array(levels or choose_levels([planes]), float).T  # [1 or channels] each
-        scaled = (pixels - low) * (255 / (high - low))
-        pixels = np.nan_to_num(scaled, copy=False).clip(0, 255).round().astype(np.uint8)
+        levels = levels or choose_levels([planes])
+        low, high = np.array(levels, float).T  # [1 or channels] each
+        pixels = to_bytes((pixels - low) * (255 / (high - low)))
     if planes.is_negative:
         pixels = 255 - pixels
     if pixels.shape[2] == 1:
@@ -290,7 +308,7 @@ def soft_mask(values: np.ndarray) -> np.ndarray:
     if values.dtype == np.uint8:
         return values
     white = white_of(values.max(), values.dtype)
-    return (values * np.float32(255 / white)).clip(0, 255).round().astype(np.uint8)
+    return to_bytes(values * np.float32(255 / white))
 
 
 def hard_mask(inside: np.ndarray) -> np.ndarray:
@@ -362,21 +380,13 @@ def check_sizes(first: np.ndarray, first_name: object, second: np.ndarray, secon
 
 
 def write_image(path: Path, image: np.ndarray, like: Path | None = None, alpha: bool = True) -> None:
-    """`like` is the picture that `image` was made from. It gives its colour profile and, to an RGB image, its alpha.
-
-    No other metadata is written, and so no location.
-    """
+    """Grey, RGB or RGBA, with the colour profile of the file `like`. No other metadata is written: no location."""
     from PIL import Image
 
-    source = read_planes(like) if like else None
-    if source and source.alpha is not None and image.shape[2] == 3:
-        if alpha:
-            image = np.dstack([image, source.alpha])
-        else:
-            warn_of_kind(like, "is black where it was transparent")
+    profile = read_planes(like).profile if like else None
     with replacing(path) as partial:
         # compress_level is for PNG, quality for JPEG
-        Image.fromarray(image).save(partial, compress_level=1, quality=92, icc_profile=source and source.profile)
+        Image.fromarray(image).save(partial, compress_level=1, quality=92, icc_profile=profile)
 
 
 def resize(image: np.ndarray, height: int, width: int, box: tuple | None = None, nearest: bool = False) -> np.ndarray:
