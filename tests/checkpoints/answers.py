@@ -68,6 +68,7 @@ def predict(script, ckpt, inputs):
             return listed(means=blocks(middle, 2), from_average=blocks((middle - average).abs().mean(0)[None], 4))
         answer = json.loads((out / ("panoptic.json" if script.TASK == "panoptic" else "0.json")).read_text())
         if script.TASK == "harmonizer":
+            answer.setdefault("temperature", 0)  # the enhancer has no such filter
             return listed(**answer, means=blocks(pixels(out / "0.png"), 1))
     if script.TASK == "homography":
         return listed(H=answer["H"], confidence=answer["confidence"])
