@@ -2585,9 +2585,8 @@ def read_rig(name: str) -> Rig:
             "are 'translation_mm', 'length_mm' and 'radius_mm' all in millimetres?"
         )
     crop = rig.crop or reach_box(rig)
-    spots = np.stack(rig.to_pixels(straight), 1)
-    in_view = ((spots >= crop[:2]) & (spots < crop[2:])).all(1)
-    if not in_view[-CURVE_POINTS // 4 :].all():  # the rest may be hidden
+    spots = np.stack(rig.to_pixels(straight[-CURVE_POINTS // 4 :]), 1)  # the rest may be hidden
+    if not np.all((spots >= crop[:2]) & (spots < crop[2:])):
         raise UserError(
             f"{name}: the straight robot's last quarter leaves the picture or 'crop' (left, top, right, bottom); "
             "the pose must be solvePnP's, from the base to the camera, and in millimetres"
@@ -2850,7 +2849,7 @@ class RobotSet(NamedTuple):
     photos: list[Path]  # backgrounds
     is_grey: bool  # one look
 
-    def sample(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    def sample(self, rng: np.random.Generator) -> dict:
         """A curve, and with no rig its image. With one, a scene to paint: a labelled frame is its background."""
         framing, frames, unit, shapes, photos, is_grey = self
         rig = framing.rig
@@ -2922,11 +2921,11 @@ def draw_robot(image: np.ndarray, box: tuple, rig: Rig, curve: np.ndarray, colou
     pen = ImageDraw.Draw(picture)
     thickness = math.ceil(len(image) / 720)
 
-    def line(points: np.ndarray, colour: str, width: int) -> list:
+    def line(points: np.ndarray, colour: str, width: int) -> tuple[float, float]:
         spots = np.stack(rig.to_view(points, right - left, bottom - top), 1) + [left, top]
         spots = np.nan_to_num(spots).clip(-1e5, 1e5).round()  # a failed curve may be anywhere
         pen.line(spots.ravel().tolist(), colour, width)
-        return spots[-1].tolist()
+        return tuple(spots[-1])
 
     for name, direction in (("x", [1, 0, 0]), ("y", [0, 1, 0])):
         end = line(np.outer([0, rig.length / 4], direction), "deepskyblue", thickness)

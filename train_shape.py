@@ -167,7 +167,7 @@ def on_robot_loss(coverage: Tensor, labelled: Tensor, rig: Any, strip: models.St
 
 
 @torch.no_grad()
-def calibrate(model: models.ShapeModel, train_set: data.RobotSet, cfg: Config, device: torch.device) -> dict:
+def calibrate(model: models.ShapeModel, train_set: Any, cfg: Config, device: torch.device) -> dict:
     """Before each evaluation: the logit above which a curve is ok. A thin robot never earns those of a thick one."""
     if not model.readers:
         return {}

@@ -11,7 +11,7 @@ import data
 from configurator import UserError
 from predict.jobs import Job, list_inputs, predict_all
 from toolbox.formats.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, BadFile, replacing, to_json
-from toolbox.formats.images import picture_row, read_image, write_image
+from toolbox.formats.images import read_image, write_image
 from toolbox.formats.video import is_video, read_video, video_length
 from toolbox.messages import progress, say
 from toolbox.synthetic.robot import Rig
@@ -44,7 +44,7 @@ def sense_file(sense: Sense, framing: data.Framing, job: Job) -> Counter[bool]:
             left, top, right, bottom = box
             image = image[top:bottom, left:right]
         plot = data.plot_curves([curve], 512)
-        write_image(job.outputs["picture"], picture_row([image, plot], 512))
+        write_image(job.outputs["picture"], data.picture_row([image, plot], 512))
     return verdicts
 
 
