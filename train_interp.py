@@ -109,8 +109,8 @@ class Config:
     input: str = ""  # predict: a video, or a folder of frames
     output: str = ""  # the folder that predict, or eval, writes to; predict also takes a video's name
     factor: Count = 2  # predict: frames out for each frame in
-    fps: Amount = 0.0  # predict: the frame rate to reach, in place of factor
-    input_fps: Amount = 24.0  # predict: the frame rate of a folder of frames
+    fps: Annotated[float, 0, 50_000] = 0.0  # predict: the frame rate to reach, in place of factor
+    input_fps: Annotated[float, 0.01, 50_000] = 24.0  # predict: the frame rate of a folder of frames
     slow_motion: bool = False  # predict: play the new frames at the input's rate, without audio
     pin_captions: bool = True  # outside training, splat keeps in place what stands still over a pan
     tile: Annotated[int, 16, math.inf] = 1280  # larger frames are made of overlapping tiles of at most this side

@@ -1,31 +1,41 @@
-"""People's videos and folders of frames at a new rate, with their cuts and held frames."""
+"""People's videos and folders of frames at a new rate, with their cuts and repeated frames.
 
-import collections
+The input is read twice. The first pass measures each step from a frame to the next, from which the timing follows.
+The second makes the new frames.
+"""
+
 import functools
+import io
 import itertools
 import math
-import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from tqdm import tqdm
+from PIL import Image, ImageCms
+from scipy import ndimage
 
 from configurator import UserError
 from models import backwarp, blur, match_flow, to_tensor
 from predict.jobs import Job, list_inputs, predict_all, protect
-from toolbox.formats.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, describe_folder, list_files
-from toolbox.formats.images import check_sizes, levels_of, read_channels, read_image, resize, write_image
+from toolbox.formats.files import (
+    IMAGE_SUFFIXES,
+    VIDEO_SUFFIXES,
+    check_replaceable,
+    describe_folder,
+    list_files,
+    replacing,
+)
+from toolbox.formats.images import check_sizes, levels_of, read_image, read_planes, resize, write_image
 from toolbox.formats.video import (
     is_video,
     names_video,
     read_video,
-    video_length,
     video_rate,
     video_suffix,
     warn_frames_only,
@@ -33,228 +43,247 @@ from toolbox.formats.video import (
 )
 from toolbox.messages import counted, progress, warn_once
 
-LONGEST_HOLD = 3  # frames: animation is drawn on twos or threes; a picture that stays for longer has stopped
-_PAUSE = 12  # frames: a longer gap between two timestamps is a pause in a recording, and no slow motion
+STILL = 8  # grey levels: a thumbnail that changes by less may differ only by compression
+PAUSE = 12  # frames: a longer gap between two timestamps is a pause in a recording, and no slow motion
 FRAMES_AT_ONCE = 16  # new frames that are made from one look at a gap; it bounds the memory
-Timed = tuple[Fraction, np.ndarray]  # a frame, after its time in seconds
+STEP = np.dtype([(name, float) for name in ("peak", "change", "travel", "residual", "likeness")])  # see measure_step
 
 
-def clip_job(name: str, inputs: dict[str, Path], out: Path) -> Job:
-    if names_video(out):
-        return Job(name, inputs, {"video": out})
-    earlier = {path.name: path for path in sorted(out.glob("*.png")) if re.fullmatch(r"[0-9]{6,}", path.stem)}
-    return Job(name, inputs, {"frames": out} | earlier)
+def inside_borders(pair: np.ndarray) -> np.ndarray:
+    """Two thumbnails [2, H, W, 3] without the equal margins in which nothing changes."""
+    change = np.abs(pair[0] - pair[1].astype(int)).mean(2)
+    spans = []
+    for profile in (change.mean(1), change.mean(0)):
+        changes = profile > 0.05 * profile.max()
+        still = min(changes.argmax(), changes[::-1].argmax())
+        spans.append(slice(still + 2, -still - 2) if still else slice(None))  # two more, as shrinking smears its edge
+    inside = pair[:, spans[0], spans[1]]
+    return inside if inside.size > 0.15 * pair.size else pair  # or it is a small thing before a fixed camera
+
+
+def measure_step(pair: np.ndarray, device: torch.device) -> tuple[float, ...]:
+    """Of two thumbnails: the largest and the mean change in grey levels; the mean flow in pixels; and once that flow
+    is allowed for, the mean difference and the correlation of the detail."""
+    first, second = (resize(image, 36, 48).astype(int) for image in pair)  # the noise of compression averages out
+    change = np.abs(first - second)
+    if change.max() <= 1:  # a repeat, which needs no flow
+        return change.max(), change.mean(), 0, 0, 1
+
+    # Each is judged as if it were well lit, so that dark footage is seen and a fade is mere motion.
+    images = torch.cat([to_tensor(resize(image, 72, 96), device) for image in inside_borders(pair)])
+    contrasts = images.std((2, 3), keepdim=True).mean(1, keepdim=True)
+    a, b = (0.2 * (images - images.mean((2, 3), keepdim=True)) / contrasts.clamp(min=0.0125)).chunk(2)
+    flow = blur(match_flow(a, b), 8)  # stiff, or it would bend any picture into any other
+    moved = backwarp(b, flow)
+    likeness = F.cosine_similarity((a - blur(a, 16)).flatten(), (moved - blur(moved, 16)).flatten(), dim=0).item()
+    if contrasts.min() < 0.01:  # a blank frame, as at the end of a fade, has no detail to disagree with
+        likeness = 1
+    return change.max(), change.mean(), flow.abs().mean().item(), (a - moved).abs().mean().item(), likeness
+
+
+def measure_steps(images: Iterable[np.ndarray], device: torch.device) -> np.ndarray:
+    thumbnails = (resize(image, 144, 192) for image in images)
+    return np.array([measure_step(np.stack(pair), device) for pair in itertools.pairwise(thumbnails)], STEP)
+
+
+def largest_beside(values: np.ndarray, reach: int) -> np.ndarray:
+    """For each value, the largest of the others within `reach` places; 0 if there is none."""
+    return ndimage.maximum_filter(values, footprint=[1] * reach + [0] + [1] * reach, mode="constant")
+
+
+def find_pictures(steps: np.ndarray, rate: Fraction) -> np.ndarray:
+    """The numbers of the frames, less those that repeat the one before while the shot moves."""
+    longest = max(3, round(rate / 4))  # frames: a picture that stays for over a quarter of a second has stopped
+    peaks = steps["peak"]
+    is_new = (peaks >= STILL) | (8 * peaks + 4 >= largest_beside(peaks, longest))
+    starts = np.flatnonzero([True, *is_new])
+    holds = np.diff(starts)  # frames
+    # One jump alone is no motion: it may be a caption that appears. Nor is a hold much longer than those beside it.
+    beside = largest_beside(holds * (holds <= longest), 1)
+    moves = (holds <= longest) & (beside > 0) & (holds <= beside + 2)
+    is_repeat = np.repeat(moves, holds) & ~is_new[: starts[-1]]
+    return np.setdiff1d(np.arange(len(steps) + 1), np.flatnonzero(is_repeat) + 1)
+
+
+def find_cuts(steps: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Which steps lead to an unrelated picture, or stand out from the motion around them, as a jump cut does."""
+    is_unrelated = (steps["likeness"] < 0.45) & (steps["residual"] > 0.05)
+    upheaval = (steps["travel"] + 0.05) * (steps["residual"] + 0.002) / lengths  # the constants are their noise
+    stands_out = upheaval > 4 * largest_beside(upheaval, 2)
+    stands_out &= steps["change"] > 1.3 * largest_beside(steps["change"], 2)  # the steps of a fade are all as large
+    return is_unrelated | (stands_out & (steps["peak"] >= STILL) & (len(steps) > 2))
+
+
+def even_out(times: np.ndarray, travel: np.ndarray) -> np.ndarray:
+    """The times of a moving shot's pictures, evenly spread if the uneven gaps come from a change of rate (pulldown).
+
+    A longer gap then holds no more motion than the others. Where frames were dropped it does, and the times are right.
+    """
+    gaps = np.diff(times)
+    longer = np.diff(np.log(gaps))
+    farther = np.diff(np.log(travel + 0.01))
+    if np.abs(longer).max(initial=0) < 0.2 or farther @ longer > 0.5 * longer @ longer:
+        return times
+    padded = np.pad(times, 10, mode="reflect", reflect_type="odd")  # so that both ends stay
+    shifts = ndimage.gaussian_filter1d(padded, 2.5)[10:-10] - times
+    return times + shifts.clip(-0.49 * np.append(0, gaps), 0.49 * np.append(gaps, 0))  # the order must stay too
+
+
+def plan_timing(times: np.ndarray, steps: np.ndarray, rate: Fraction, retime: bool) -> tuple[np.ndarray, ...]:
+    """Which frames to use, their times, and which gaps between them hold their first picture. Times count frames."""
+    pictures = find_pictures(steps, rate)
+    arrivals = pictures[1:] - 1  # the steps that lead to them
+    is_held = np.zeros(len(steps), bool)
+    is_held[arrivals] = find_cuts(steps[arrivals], np.diff(times[pictures]).clip(1, PAUSE))
+    if not retime:
+        return np.arange(len(times)), np.arange(len(times), dtype=float), is_held
+
+    is_held = (is_held | (np.diff(times) > PAUSE))[arrivals]
+    steps = steps[arrivals]
+    times = times[pictures]
+    for shot in np.split(np.arange(len(times)), np.flatnonzero(is_held | (steps["peak"] < STILL)) + 1):
+        times[shot] = even_out(times[shot], steps["travel"][shot[:-1]])
+    return pictures, times, is_held
+
+
+def through_fades(inbetween: Callable, window: list[np.ndarray], times: np.ndarray) -> list[np.ndarray]:
+    """inbetween(window, times). In a fade, it gets a and b in the same light, or it would take shade for motion."""
+    small = np.stack([resize(image, 36, 48) for image in window[1:3]]).astype(np.float32)
+    means = small.mean((1, 2))  # [2, 3]
+    contrasts = (small - means[:, None, None]).std((1, 2, 3)) + 1e-3
+    dim, clear = np.argsort(contrasts)
+
+    def relit(image: np.ndarray, source: float, target: float) -> np.ndarray:
+        """From the light at one time in 0..1 to that at another."""
+        old_mean, new_mean = ((1 - t) * means[0] + t * means[1] for t in (source, target))
+        old_contrast, new_contrast = np.interp([source, target], [0, 1], contrasts)
+        levels = (image - old_mean) * float(new_contrast / old_contrast) + new_mean
+        return levels.clip(0, 255).round().astype(np.uint8)
+
+    pair = [window[1 + clear]] * 2
+    if contrasts[dim] > 0.1 * contrasts[clear]:  # or it is blank, and has no motion to tell
+        if np.abs(relit(small[dim], dim, clear) - small[clear]).mean() >= 0.8 * np.abs(small[0] - small[1]).mean():
+            return inbetween(window, times)
+        pair[dim] = relit(window[1 + dim], dim, clear)
+    return [relit(image, clear, t) if t else window[1] for t, image in zip(times, inbetween(pair, times))]
+
+
+def at_new_rate(inbetween: Callable, images: Iterator, times: np.ndarray, is_held: np.ndarray, total: int) -> Iterator:
+    """`total` frames, by inbetween(four images, times). `times` are those of the images, and count the new frames."""
+    gaps = np.diff(times)
+    # The gap beside another lends it an outer frame, if neither is held and both are as long.
+    lends = [False, *(~is_held[1:] & ~is_held[:-1] & (np.abs(np.diff(np.log(gaps))) < 0.1)), False]
+    firsts = [0, *np.ceil(times[1:]).astype(int).clip(max=total)]  # of each gap's new frames
+    before = a = next(images)
+    b = next(images, a)
+    with progress(total=total, unit="frame", miniters=1) as bar:
+        for i, gap in enumerate(gaps):
+            after = next(images, b)
+            window = [a] * 4 if is_held[i] else [before if lends[i] else a, a, b, after if lends[i + 1] else b]
+            for start in range(firsts[i], firsts[i + 1], FRAMES_AT_ONCE):
+                numbers = np.arange(start, min(start + FRAMES_AT_ONCE, firsts[i + 1]))
+                yield from through_fades(inbetween, window, ((numbers - times[i]) / gap).clip(0))
+                bar.update(len(numbers))  # one by one, they would upset the time left
+            before, a, b = a, b, after
+        bar.update(total - firsts[-1])
+    yield from itertools.repeat(a, total - firsts[-1])
+
+
+def read_folder(paths: list[Path], rate: Fraction, as_srgb: bool) -> Iterator[tuple[Fraction, np.ndarray]]:
+    """Frames as `read_video` gives them."""
+    levels = levels_of(paths)
+    first = read_image(paths[0], levels)
+    profile = as_srgb and read_planes(paths[0]).profile
+    for i, path in enumerate(paths):
+        image = read_image(path, levels)
+        check_sizes(first, paths[0], image, path)
+        if profile:
+            srgb = ImageCms.createProfile("sRGB")
+            image = np.array(ImageCms.profileToProfile(Image.fromarray(image), io.BytesIO(profile), srgb))
+        yield i / rate, image
+
+
+def write_frames(folder: Path, images: Iterator[np.ndarray], total: int, like: Path | None) -> None:
+    """000000.png and so on, with the colour profile of the image `like`. They appear together, at the end."""
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = [folder / f"{number:06}.png" for number in range(total)]
+    if others := {path for path in list_files(folder) if path.stem[-1].isdigit()} - set(paths):
+        raise UserError(f"{min(others)}: would seem to be one of the new frames; choose another --output")
+    for path in paths:
+        check_replaceable(path)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
+        for path, image in zip(paths, images, strict=True):
+            write_image(Path(staging, path.name), image, like, alpha=False)
+        for path in paths:
+            with replacing(path) as partial:
+                Path(staging, path.name).replace(partial)
+
+
+def retime_job(inbetween: Callable, cfg: Any, device: torch.device, job: Job) -> None:
+    """A video or a folder of frames, to a video or a folder of frames."""
+    video = job.inputs.get("video")
+    paths = list(job.inputs.values())
+    to_video = "video" in job.outputs
+    rate = video_rate(video) if video else Fraction(cfg.input_fps).limit_denominator(1001)
+    new_rate = Fraction(cfg.fps).limit_denominator(1001) or rate * cfg.factor
+    factor = new_rate / rate
+    stamps = []  # in frames
+
+    def read_images() -> Iterator[np.ndarray]:
+        stamps.clear()
+        for seconds, image in read_video(video) if video else read_folder(paths, rate, to_video):
+            stamps.append(seconds * rate)
+            yield image
+
+    steps = measure_steps(progress(read_images(), desc="finding cuts", unit="frame"), device)
+    pictures, times, is_held = plan_timing(np.array(stamps, float), steps, rate, retime=to_video)
+    total = math.ceil((stamps[-1] + 1) * factor) if to_video else math.floor(len(steps) * factor) + 1
+    if repeats := len(stamps) - len(pictures):
+        warn_once(f"replaced by motion: {counted(repeats, 'repeated frame')}; a folder as --output keeps repeats")
+
+    images = itertools.compress(read_images(), np.bincount(pictures))
+    times = (times * float(factor)).round(6)  # so that a picture on the new beat is used as it is
+    results = at_new_rate(inbetween, images, times, is_held, total)
+    if to_video:
+        played = rate if cfg.slow_motion else new_rate
+        timed = ((number / played, image) for number, image in enumerate(results))
+        write_video(job.outputs["video"], timed, played, like=video, audio=not cfg.slow_motion)
+    else:
+        if video:
+            warn_frames_only(video)
+        write_frames(job.outputs["frames"], results, total, like=None if video else paths[0])
 
 
 def interp_jobs(source: str, output: str) -> list[Job]:
     """A video or a folder's frames, to a video or a folder of frames; or a folder's videos, to a folder of videos."""
     out = Path(output)
+    outputs = {"video" if names_video(out) else "frames": out}
     if not source or not Path(source).is_dir():
         (path,) = list_inputs(source, "input").values()
         if path.suffix.lower() in IMAGE_SUFFIXES and not is_video(path):
             raise UserError(f"{source}: interpolation needs a video, or a folder of at least two frames")
-        return [clip_job(source, {"video": path}, out)]  # whatever its suffix, PyAV may read it
+        return [Job(source, {"video": path}, outputs)]  # whatever its suffix, PyAV may read it
 
-    protect([Path(source)], [out])
-    if sum(not is_video(path) for path in list_files(Path(source))) > 1:
+    folder = Path(source)
+    protect([folder], [out])
+    if sum(not is_video(path) for path in list_files(folder)) > 1:
         frames = list_inputs(source, "input").values()
-        return [clip_job(source, {f"frame {i}": path for i, path in enumerate(frames)}, out)]
-    if not any(map(is_video, list_files(Path(source), VIDEO_SUFFIXES))):
-        raise UserError(
-            f"{source}: interpolation needs videos, or at least two frames; found {describe_folder(Path(source))}"
-        )
-    videos = list_inputs(source, "input", VIDEO_SUFFIXES)
-    if names_video(out):
+        return [Job(source, {f"frame {i}": path for i, path in enumerate(frames)}, outputs)]
+    if not any(map(is_video, list_files(folder, VIDEO_SUFFIXES))):
+        raise UserError(f"{source}: needs to hold videos, or at least two frames; found {describe_folder(folder)}")
+    if "video" in outputs:
         raise UserError(f"{source}: a folder of videos needs a folder as --output, not {output}")
+    videos = list_inputs(source, "input", VIDEO_SUFFIXES)
     return [Job(stem, {"video": path}, {"video": out / (stem + video_suffix(path))}) for stem, path in videos.items()]
 
 
-def read_folder(paths: list[Path], rate: Fraction) -> Iterator[Timed]:
-    """Frames as `read_video` gives them."""
-    levels = levels_of(paths)
-    first = read_image(paths[0], levels)
-    for i, path in enumerate(paths):
-        image = read_image(path, levels) if i else first
-        check_sizes(first, paths[0], image, path)
-        yield i / rate, image
-
-
-def _inside_borders(a: np.ndarray, b: np.ndarray) -> tuple[slice, slice]:
-    """The rows and columns of two frames without their borders: equal margins in which nothing changes."""
-    small_a = resize(a, 144, 192).astype(int)
-    small_b = resize(b, 144, 192).astype(int)
-    change = np.abs(small_a - small_b).mean(2)
-    spans = []
-    for side, profile in zip(a.shape, (change.mean(1), change.mean(0))):
-        changes = profile > 0.05 * profile.max()
-        still = min(changes.argmax(), changes[::-1].argmax())
-        margin = math.ceil((still + 2) * side / len(profile)) if still else 0  # two more, as shrinking smears its edge
-        spans.append(slice(margin, side - margin))
-    rows, columns = spans
-    if a[rows, columns].size < 0.15 * a.size:  # no picture in a border, but a small thing before a fixed camera
-        return np.s_[:, :]
-    return rows, columns
-
-
-def is_cut(first: np.ndarray, second: np.ndarray, device: torch.device) -> bool:
-    """Do two frames still disagree in their structure once motion is allowed for?"""
-    inside = _inside_borders(first, second)
-    pair = torch.cat([to_tensor(resize(image[inside], 72, 96), device) for image in (first, second)])
-    contrast = pair.std((2, 3)).mean(1).max()
-    gain = (0.2 / contrast).clamp(1, 16)  # dark footage is judged as if it were well lit; mere noise is not
-    a, b = (gain * pair).chunk(2)
-    flow = blur(match_flow(a, b), 8)  # stiff, or it would bend any picture into any other
-    moved = backwarp(b, flow)
-    detail_a = a - blur(a, 16)
-    detail_b = moved - blur(moved, 16)
-    likeness = F.cosine_similarity(detail_a.flatten(), detail_b.flatten(), dim=0)
-    difference = (a - moved).abs().mean()
-    return bool(likeness < 0.45 and difference > 0.05)
-
-
-def is_repeat(changes: dict[int, int], index: int) -> bool:
-    """Whether a frame belongs to a short hold in a moving shot. changes[i] is from frame i - 1 to frame i."""
-    if index == 0 or changes[index] >= 8:
-        return False
-    jumps = [i for i, change in changes.items() if change > 8 * changes[index] + 4]
-    start = max((i for i in jumps if i < index), default=0)
-    ends = [i for i in jumps if i > index]
-    if not ends or ends[0] - start > LONGEST_HOLD:
-        return False
-    # One jump alone is no motion: it may be a caption that appears.
-    return start > 0 or (len(ends) > 1 and ends[1] - ends[0] <= LONGEST_HOLD)
-
-
-def drop_repeats(frames: Iterator[Timed]) -> Iterator[Timed]:
-    """Leave out frames that repeat the one before while the picture moves, so that their time is interpolated."""
-    waiting: collections.deque[tuple[int, Timed]] = collections.deque()  # until enough later frames have been seen
-    changes = {}  # the largest, in grey levels
-    last = None
-    dropped = 0
-    for count, frame in enumerate(itertools.chain(frames, [None])):
-        if frame:
-            small = resize(frame[1], 36, 48).astype(int)  # so that the noise of compression averages out
-            changes[count] = 0 if last is None else np.abs(small - last).max()
-            changes.pop(count - 4 * LONGEST_HOLD, None)
-            last = small
-            waiting.append((count, frame))
-        while len(waiting) > (2 * LONGEST_HOLD if frame else 0):
-            index, oldest = waiting.popleft()
-            if is_repeat(changes, index):
-                dropped += 1
-            else:
-                yield oldest
-    if dropped:
-        warn_once(f"replaced by motion: {counted(dropped, 'repeated frame')}; a folder as --output keeps repeats")
-
-
-def hold_pauses(frames: Iterator[Timed], rate: Fraction, new_rate: Fraction, bar: tqdm) -> Iterator[Timed]:
-    """Repeat the picture before a pause, one frame before its end."""
-    last = None
-    for time, image in frames:
-        if last and time - last[0] > _PAUSE / rate:
-            bar.total += round((time - last[0] - 1 / rate) * new_rate)  # the count of frames did not tell of it
-            yield time - 1 / rate, last[1]
-        last = time, image
-        yield last
-
-
-class Gap(NamedTuple):
-    start: Fraction  # seconds
-    end: Fraction
-    a: np.ndarray  # the frame at its start
-    b: np.ndarray  # the frame at its end, or `a` itself if that is to be held
-
-
-def find_gaps(frames: Iterator[Timed], hold: Fraction, device: torch.device) -> Iterator[Gap]:
-    """The frame before a cut is held, and so is the last one, for `hold` seconds."""
-    start, a = next(frames)
-    for end, b in frames:
-        yield Gap(start, end, a, a if is_cut(a, b, device) else b)
-        start = end
-        a = b
-    yield Gap(start, start + hold, a, a)
-
-
-def continues(gap: Gap, other: Gap) -> bool:
-    """Whether the gap beside this one can lend an outer frame: with no cut in either, and of the same length."""
-    is_held = gap.b is gap.a or other.b is other.a
-    return not is_held and abs((other.end - other.start) / (gap.end - gap.start) - 1) < 0.1
-
-
-def at_new_rate(inbetween: Callable[..., list], gaps: Iterator[Gap], rate: Fraction, bar: tqdm) -> Iterator[Timed]:
-    """The frames at a new rate, by inbetween(four images, times)."""
-    count = 0
-    before = None
-    gap: Gap | None = next(gaps)
-    while gap:
-        after = next(gaps, None)
-        first = before.a if before and continues(gap, before) else gap.a
-        last = after.b if after and continues(gap, after) else gap.b
-        numbers = range(count, math.ceil(gap.end * rate))  # of the new frames in this gap
-        for start in range(0, len(numbers), FRAMES_AT_ONCE):
-            seconds = [number / rate for number in numbers[start : start + FRAMES_AT_ONCE]]
-            times = [max(float((second - gap.start) / (gap.end - gap.start)), 0) for second in seconds]
-            yield from zip(seconds, inbetween([first, gap.a, gap.b, last], times))
-            bar.update(len(seconds))  # one by one, they would upset the time left
-        count += len(numbers)
-        before = gap
-        gap = after
-
-
-def check_no_leftover(folder: Path, count: int) -> None:
-    """Frames past the first `count` would seem to belong to the new result."""
-    leftover = folder / f"{count:06}.png"
-    if leftover.exists():
-        raise UserError(f"{leftover}: frames of a longer result lie here; choose another --output")
-
-
-def write_frames(folder: Path, frames: Iterator[Timed], like: Path | None) -> None:
-    """000000.png and so on, with the colour profile of the image `like`. They appear together, at the end."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as partial:
-        count = 0
-        for _, image in frames:
-            write_image(Path(partial, f"{count:06}.png"), image, like, alpha=False)
-            count += 1
-        check_no_leftover(folder, count)
-        for path in list(Path(partial).iterdir()):
-            path.replace(folder / path.name)
-
-
-def retime_job(inbetween: Callable[..., list], cfg: Any, device: torch.device, job: Job) -> None:
-    """A video or a folder of frames, to a video or a folder of frames."""
-    video = job.inputs.get("video")
-    paths = list(job.inputs.values())
-    rate = video_rate(video) if video else Fraction(cfg.input_fps or 24).limit_denominator(1001)
-    length = video_length(video) if video else len(paths)
-    frames = read_video(video) if video else read_folder(paths, rate)
-    new_rate = Fraction(cfg.fps).limit_denominator(1001) or rate * cfg.factor
-
-    if "video" in job.outputs:
-        if not video and read_channels(paths[0]).profile:
-            warn_once(f"{job.name}: the frames' colour profile is dropped in a video; a folder keeps it")
-        stretch = new_rate / rate if cfg.slow_motion else 1
-        with progress(total=math.ceil(length * new_rate / rate), unit="frame", miniters=1) as bar:
-            frames = hold_pauses(drop_repeats(frames), rate, new_rate, bar)
-            results = at_new_rate(inbetween, find_gaps(frames, 1 / rate, device), new_rate, bar)
-            timed = ((seconds * stretch, image) for seconds, image in results)
-            write_video(job.outputs["video"], timed, new_rate / stretch, like=video, audio=not cfg.slow_motion)
-    else:
-        total = math.floor((length - 1) * new_rate / rate) + 1
-        check_no_leftover(job.outputs["frames"], total)
-        if video:
-            warn_frames_only(video)
-        numbered = ((i / rate, image) for i, (_, image) in enumerate(frames))
-        instant = Fraction(1, 10**9)  # so that the result ends at the last frame
-        with progress(total=total, unit="frame", miniters=1) as bar:
-            results = at_new_rate(inbetween, find_gaps(numbered, instant, device), new_rate, bar)
-            write_frames(job.outputs["frames"], results, like=None if video else paths[0])
-
-
-def retime_files(inbetween: Callable[..., list], cfg: Any, device: torch.device) -> None:
+def retime_files(inbetween: Callable, cfg: Any, device: torch.device) -> None:
     """All that the script's settings `cfg` ask for, by inbetween(four images, times)."""
-    for name, rate in (("fps", cfg.fps), ("input_fps", cfg.input_fps)):
-        if rate and not 0.01 <= rate <= 50_000:
-            raise UserError(f"{name}={rate}: a frame rate must be between 0.01 and 50000")
-    predict_all(interp_jobs(cfg.input, cfg.output), functools.partial(retime_job, inbetween, cfg, device))
+    jobs = interp_jobs(cfg.input, cfg.output)
+    if cfg.fps and (cfg.fps < 0.01 or cfg.factor != type(cfg).factor):
+        raise UserError(f"fps={cfg.fps}: a frame rate takes the place of --factor, and must be at least 0.01")
+    if "video" in jobs[0].inputs and cfg.input_fps != type(cfg).input_fps:
+        raise UserError(f"input_fps={cfg.input_fps} is for a folder of frames; a video states its own rate")
+    if "frames" in jobs[0].outputs and cfg.slow_motion:
+        raise UserError("slow_motion needs a video as --output; a folder of frames has no rate")
+    predict_all(jobs, functools.partial(retime_job, inbetween, cfg, device))

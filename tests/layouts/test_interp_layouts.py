@@ -4,14 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import CPU, shared
+from helpers import shared
 from tiny_data import save, scene
 
 import data
 import train_interp as interp
-from models import to_tensor
-from predict.interp import is_cut
-from toolbox.formats.images import resize
 from toolbox.formats.video import read_video, write_video
 
 
@@ -54,10 +51,16 @@ def test_a_video_with_dropped_frames_keeps_its_pieces_and_its_times(name):
     assert [float(30 * time) for time in times] == pytest.approx(places, abs=0.7)
 
 
-def test_shared_layouts_and_the_cut():
+def test_shared_layouts():
     counts = [
         len(interp.load_data(interp.Config(data=str(shared(f"data/{n}")), mode="eval"), {})[1])
         for n in ("clips", "middlebury")
     ]
-    frames = [to_tensor(resize(image, 72, 96), CPU) for _, image in read_video(shared("data/clips/files/with_cut.mp4"))]
-    assert counts == [120, 12] and [i for i in range(47) if is_cut(*frames[i : i + 2])] == [23]
+    assert counts == [120, 12]
+
+
+def test_deep_frames_of_a_clip_share_one_scale():
+    for name, i in itertools.product("ab", range(3)):
+        save(f"clips/{name}/{i}.png", scene()[..., 1].astype(np.uint16) * 4 * (i + 1))
+    first, last = data.read_frames(data.find_clips(Path("clips"))[0][0], [0, 2])
+    assert last.mean() > 2.5 * first.mean()

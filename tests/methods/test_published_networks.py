@@ -14,7 +14,6 @@ import torch.nn.functional as F
 
 import migrate
 import models
-from toolbox.backbones import interpolators
 
 
 def seeded(name, shape, gain=1.0):
@@ -39,12 +38,7 @@ def assert_near(found, expected, tolerance=2e-4):
     assert [float(value) for value in found] == pytest.approx(expected, abs=tolerance)
 
 
-INTERPOLATORS = {
-    "voxelflow": interpolators.PublishedVoxelFlow,
-    "rrin": interpolators.PublishedRRIN,
-    "superslomo": interpolators.PublishedSuperSloMo,
-    "sepconv": interpolators.PublishedSepConv,
-}
+INTERPOLATORS = {name: kind for name, kind in models.INTERPOLATORS.items() if name != "cain"}  # see test_interp.py
 HALF = torch.full((1, 1, 1, 1), 0.5)
 
 
@@ -63,6 +57,11 @@ def authors_tensors(name, net, gain=1.0):
 
 def under(prefix, tensors):
     return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
+
+
+def read_file(loaded):
+    state = migrate.interp_from_authors(loaded)
+    return state["config"]["model"], under("backbone.", state["model"])
 
 
 def plain_file(name, tensors):
@@ -86,8 +85,8 @@ def test_an_interpolator_gives_its_authors_frame_from_their_file(name, gain, par
     with torch.device("meta"):
         net = INTERPOLATORS[name](32)
     assert count(net.parameters()) == parameters
-    assert count(interpolators.adapted_parameters(net).values()) == adapted
-    found, weights = migrate.interpolator_from_authors(plain_file(name, authors_tensors(name, net, gain)))
+    assert count(models.Adaptable(net, F.l1_loss, "fixed", 0, False).adapted_parameters().values()) == adapted
+    found, weights = read_file(plain_file(name, authors_tensors(name, net, gain)))
     assert found == name
     net.load_state_dict(weights, assign=True)
     with torch.no_grad():  # still in training mode, which must change nothing
@@ -100,15 +99,15 @@ def test_a_meta_trained_file_gives_the_backbone_alone(name):
     net = INTERPOLATORS[name](1)
     tensors = authors_tensors(name, net)
     state = {f"net.{key}": tensor for key, tensor in tensors.items()} | {"inner_loop_optimizer.rate": torch.ones(1)}
-    found, weights = migrate.interpolator_from_authors({"epoch": 1, "state_dict": state})
+    found, weights = read_file({"epoch": 1, "state_dict": state})
     models.load_weights(net, {"model": weights})
     assert found == name
-    torch.testing.assert_close(net.state_dict(), migrate.interpolator_from_authors(plain_file(name, tensors))[1])
+    torch.testing.assert_close(net.state_dict(), read_file(plain_file(name, tensors))[1])
 
 
 @pytest.mark.parametrize("other", [{}, {"format": 1, "model": {}}, {"state_dict": 3}, {"state_dict": {"net.x": 0}}])
 def test_other_files_are_not_taken_for_an_authors(other):
-    assert migrate.interpolator_from_authors(other) is None
+    assert migrate.interp_from_authors(other) is None
 
 
 @pytest.mark.parametrize("size", [(1, 1), (9, 21)])
@@ -137,20 +136,20 @@ def test_an_interpolator_never_reads_a_value_from_its_device(name):
 def test_superslomo_loss_of_a_known_flow():
     """A constant flow (2.5, 0.5) is, in their warp, a shift by two columns: each term can be written down."""
     torch.manual_seed(0)
-    net = interpolators.PublishedSuperSloMo(1)
+    net = INTERPOLATORS["superslomo"](1)
     with torch.no_grad():
         net.flowComp.conv3.weight.zero_()
         net.flowComp.conv3.bias.copy_(torch.tensor([2.5, 0.5, 0.5, 0.5]))
     a, b, target = torch.rand(3, 1, 3, 16, 16)
-    parts = net(torch.stack([a, b], 1), HALF, parts=True)
-    torch.testing.assert_close(parts.frame, net(torch.stack([a, b], 1), HALF))
+    frame, _, _, misses = net(torch.stack([a, b], 1), HALF, parts=True)
+    torch.testing.assert_close(frame, net(torch.stack([a, b], 1), HALF))
     shifted = F.pad(b, (0, 2, 0, 0), mode="reflect")[..., 2:]
-    torch.testing.assert_close(parts.misses, [a - b, shifted - a])
+    torch.testing.assert_close(misses, [shifted - a, a - b])
 
     ramp = torch.arange(16.0).expand(1, 4, 16, 16)  # a slope of 1 along x, in both flows
-    parts = parts._replace(frame=target + 0.1, flows=ramp, warped=[target + 0.2, target - 0.3])
-    features = interpolators.vgg_loss(target + 0.1, target, weights="")
+    parts = (target + 0.1, ramp, [target + 0.2, target - 0.3], misses)
+    features = models.vgg_loss(target + 0.1, target, weights="")
     expected = 204 * 0.1 + 102 * (0.5 + F.l1_loss(a, b) + F.l1_loss(shifted, a)) + 0.005 * features + 2
     assert features > 0
-    torch.testing.assert_close(interpolators.superslomo_loss(parts, target, weights=""), expected)
-    assert count(interpolators.frozen_vgg("", target.device).parameters()) == 7_635_264
+    torch.testing.assert_close(models.superslomo_loss(parts, target, weights=""), expected)
+    assert count(models.frozen_vgg("", target.device).parameters()) == 7_635_264

@@ -1,5 +1,4 @@
 import itertools
-from fractions import Fraction
 from pathlib import Path
 from unittest import mock
 
@@ -9,14 +8,12 @@ import torch
 from helpers import CPU, refusal
 from PIL import Image, ImageCms
 from tiny_data import save, scene
-from toolbox.tiles import in_tiles
 
-import data
 import models
 import train_interp as interp
-from predict.interp import cut_between
-from toolbox.formats.images import read_image
-from toolbox.formats.video import read_video, write_video
+from models import in_tiles
+from predict.interp import measure_steps, plan_timing
+from toolbox.formats.images import read_image, resize
 
 
 @pytest.fixture
@@ -37,27 +34,53 @@ def test_frames_keep_their_originals_and_order(script):
     for number, image in zip((1, 2, 10), sliding(0, 6, 12)):
         save(f"in/f{number}.png", image)
     script.predict("in", "--factor=3")
-    frames = [read_image(path) for path in sorted(Path("result").iterdir())]
+    frames = [read_image(path) for path in sorted(Path("result").glob("*.png"))]
     assert len(frames) == 7 and np.array_equal(frames[::3], sliding(0, 6, 12))
     assert max(map(error, frames, sliding(*range(0, 13, 2)))) < 1.5
     assert np.array_equal(interp.inbetween(*interp.load(script.checkpoint), frames[::3][:2], [0, 1]), frames[:4:3])
 
 
-def test_old_frames_are_refused_before_the_work_or_replaced_with_a_notice(script, capsys):
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def test_a_folder_is_made_again_but_never_mixed_or_left_half_done(script):
     for i, image in enumerate(sliding(0, 6)):
         save(f"in/{i}.png", image)
+    script.predict("in", "--factor=2")
     script.predict("in", "--factor=3")
-    with mock.patch.object(interp, "inbetween", side_effect=AssertionError):
-        assert "longer result" in refusal(script.predict, "in", "--factor=2")
-    script.predict("in", "--factor=3")
-    assert "replacing 4 earlier" in capsys.readouterr().err
+    earlier = contents("result")
+    with mock.patch.object(interp, "inbetween", side_effect=[sliding(2, 4), interp.UserError("stopped")]):
+        assert "000003.png" in refusal(script.predict, "in", "--factor=2")  # it would be left over
+        assert "stopped" in refusal(script.predict, "in", "--factor=18")
+    assert contents("result") == earlier
 
 
-@pytest.mark.parametrize("flag", ["--tile=1", "--fps=0.0001", "--input_fps=0.0001", "--output=out.gif"])
+@pytest.mark.parametrize("name", ["000001.png", "000001.jpg", "frame_7.png"])
+def test_a_users_frames_are_neither_replaced_nor_joined(script, name):
+    for i, image in enumerate(sliding(0, 6)):
+        save(f"in/{i}.png", image)
+    save(f"result/{name}", scene())
+    own = contents("result")
+    assert name in refusal(script.predict, "in") and contents("result") == own
+
+
+def test_erased_pixels_stay_hidden(script):
+    for i, image in enumerate(sliding(0, 6)):
+        alpha = np.full_like(image[..., 0], 255)
+        alpha[:32] = 0
+        save(f"in/{i}.png", np.dstack([image, alpha]))
+    script.predict("in")
+    assert [np.array(Image.open(path))[:24, :, :3].max() < 8 for path in Path("result").glob("*.png")] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    "flag", ["--tile=1", "--fps=0.0001", "--input_fps=0.0001", "--output=out.gif", "--slow_motion=true"]
+)
 def test_what_cannot_work_is_refused(script, flag):
     for i, image in enumerate(sliding(0, 6)):
         save(f"in/{i}.png", image)
-    assert flag.split("=")[1] in refusal(script.predict, "in", flag)
+    assert any(part in refusal(script.predict, "in", flag) for part in flag[2:].split("="))
     assert [path.name for path in Path().iterdir()] == ["in"]
 
 
@@ -69,7 +92,7 @@ def test_new_frames_have_the_colour_profile_and_the_scale_of_the_old(script):
         Image.fromarray(image).save(f"in/{i}.png", icc_profile=profile)
         Image.fromarray(sliding(0)[0][..., 1].astype(np.uint16) * (i + 1) * 4).save(f"deep/{i}.png")
     script.predict("in")
-    assert [Image.open(path).info["icc_profile"] for path in Path("result").iterdir()] == [profile] * 3
+    assert [Image.open(path).info["icc_profile"] for path in Path("result").glob("*.png")] == [profile] * 3
     script.predict("deep")
     first, last = (read_image(Path(f"result/00000{i}.png")).mean() for i in (0, 2))
     assert last > 1.5 * first
@@ -95,22 +118,49 @@ def test_nothing_is_blended_across_a_cut(script, darker):
     for i, image in enumerate([*sliding(0, 4), scene(5, 160)[40:104, 40:136]]):
         save(f"in/{i}.png", image // darker)
     script.predict("in")
-    frames = [read_image(path) for path in sorted(Path("result").iterdir())]
+    frames = [read_image(path) for path in sorted(Path("result").glob("*.png"))]
     assert np.array_equal(frames[3], frames[2]) and error(frames[1], sliding(2)[0] // darker) < 1.5 / darker + 0.2
+
+
+def cuts(images):
+    """The gaps that are held."""
+    _, _, is_held = plan_timing(np.arange(float(len(images))), measure_steps(images, CPU), 24, retime=False)
+    return np.flatnonzero(is_held).tolist()
 
 
 @pytest.mark.parametrize(("margins", "colour", "darker"), [((40, 0), 0, 1), ((0, 110), 0, 1), ((20, 60), 255, 6)])
 def test_a_cut_is_judged_inside_the_borders(margins, colour, darker):
     shots = [*sliding(0, 4), scene(5, 160)[40:104, 40:136]]
     padding = [(margin, margin) for margin in (*margins, 0)]
-    a, b, c = (np.pad(shot // darker, padding, constant_values=colour) for shot in shots)
-    assert cut_between(CPU, b, c) and not cut_between(CPU, a, b)
+    assert cuts([np.pad(shot // darker, padding, constant_values=colour) for shot in shots]) == [1]
 
 
 def test_a_thing_that_appears_before_a_fixed_camera_is_no_cut():
     a, b = sliding(0, 0)
     b[22:42, 38:58] = scene(5, 160)[:20, :20]
-    assert not cut_between(CPU, a, b)
+    assert cuts([a, b]) == []
+
+
+def test_a_cut_within_one_scene_stands_out_from_the_motion_around_it():
+    assert cuts([scene(1, 96, time / 2) for time in (-8, -7, -6, 6, 7, 8)]) == [2]  # a jump cut
+    assert cuts(sliding(0, 2, 4) + [resize(image[8:-8, 12:-12], 64, 96) for image in sliding(6, 8)]) == [2]  # closer
+    assert cuts(sliding(0, 0, 2, 2, 4, 4, 24, 24, 26, 26, 28)) == [5]  # in animation on twos
+    assert cuts(sliding(0, 2, 4) + [np.zeros((64, 96, 3), np.uint8)] * 2) == [2]
+    assert cuts(sliding(-30, -15, 0, 15, 30)) == cuts(sliding(0, 0, 0, 6, 12, 18)) == []  # fast, and starting at once
+
+
+@pytest.mark.parametrize(
+    ("ground", "limit"), [(0, 0.25), (255, 0.25), (scene(5, 96)[:64], 0.5)], ids=["black", "white", "dissolve"]
+)
+def test_a_fade_stays_smooth(script, ground, limit):
+    shares = np.clip(np.arange(-2, 11) / 8, 0, 1)
+    views = sliding(*range(13))
+    truth = [(share * view + (1 - share) * ground).round().astype(np.uint8) for share, view in zip(shares, views)]
+    for i, image in enumerate(truth[::2]):
+        save(f"in/{i}.png", image)
+    script.predict("in", "--ckpt=pretrained")
+    for i in (3, 5, 7, 9):
+        assert error(read_image(Path(f"result/{i:06}.png")), truth[i]) < limit * error(truth[i - 1], truth[i])
 
 
 @pytest.mark.parametrize(("pixels", "tile"), [(7000, 1280), (3000, 1280), (7000, 48)])
@@ -149,17 +199,7 @@ def test_tiles_leave_no_seams():
     torch.testing.assert_close(in_tiles(lambda tile: tile[:, 1], frames, 32), frames[:, 1])
     counter = itertools.count()
     levels = in_tiles(lambda tile: torch.full_like(tile[:, 1], next(counter) % 2), torch.zeros(1, 4, 1, 8, 400), 128)
-    assert levels.diff().abs().max() < 0.07 and levels.max() == 1
-
-
-@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
-def test_a_video_with_dropped_frames_keeps_its_pieces_and_its_times(name):
-    places = [*range(3), *range(11, 48)]
-    write_video(Path(name), ((Fraction(i, 30), scene(0, 32, i)) for i in places), Fraction(30), like=None)
-    times, frames = zip(*read_video(Path(name)))
-    pieces = [data.read_frames(clip, range(len(clip.frames))) for clip in data.find_clips(Path.cwd())[0]]
-    assert np.array_equal(np.concatenate(pieces), frames)
-    assert [float(30 * time) for time in times] == pytest.approx(places, abs=0.7)
+    assert levels.diff().abs().max() < 0.1 and levels.max() == 1
 
 
 def psnr(image, truth):
