@@ -223,7 +223,7 @@ def loss_terms(
     """The loss of that answer, in both loops, and its terms. `query` is t, and the motion if it is known."""
     options = {"parts": True} if "superslomo" in cfg.loss else {}  # with its flows and warps
     answer = interpolate(model, weights, frames, *query, **options)
-    terms = {cfg.loss: model.loss(answer, target)}
+    terms = {cfg.loss: model.loss(answer, target)}  # a new term goes here, and is logged by its name
     return {"loss": torch.stack(list(terms.values())).sum(), **terms}
 
 
@@ -290,7 +290,7 @@ def adapt(model: models.Adaptable, frames: Tensor, cfg: Config) -> list[Weights]
         updated = {}
         for index, (name, weight) in enumerate(weights.items()):
             direction = inner_direction(gradients[index], moments[name], step + 1, cfg.inner_rule)
-            rate = 1 if cfg.rates == "fixed" else model.rates[index]
+            rate = 1 if cfg.rates == "fixed" else model.rates[index]  # in units of inner_lr
             if cfg.rates == "per_tensor":  # more steps than were trained go on at the last one's rate
                 rate = model.rates[index][: step + 1][-1]
             updated[name] = weight - cfg.inner_lr * rate * direction
@@ -352,16 +352,11 @@ def build_optimizer(model: models.Adaptable, cfg: Config) -> torch.optim.Optimiz
 
 def plateau_decay(history: list[dict]) -> float:
     """What the rate is multiplied by, after these evaluations: 0.2 for each six in a row without a lower val_loss."""
-    decay = 1.0
-    lowest = math.inf
-    waited = 0
+    stand_in = torch.optim.SGD([torch.zeros(())], lr=1.0)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(stand_in, factor=0.2, patience=5, threshold=0, eps=0)
     for row in history:
-        waited = 0 if row["val_loss"] < lowest else waited + 1
-        lowest = min(lowest, row["val_loss"])
-        if waited == 6:
-            decay *= 0.2
-            waited = 0
-    return decay
+        plateau.step(row["val_loss"])
+    return stand_in.param_groups[0]["lr"]
 
 
 def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
@@ -386,9 +381,13 @@ def render_pair(
 # ---- Ours: motion that is computed once a gap, on frames that are shrunk if they are large
 
 
-def render_splat(
+def render(
     model: models.Adaptable, weights: Weights, frames: Tensor, times: Sequence[float], cfg: Config
 ) -> Iterator[Tensor]:
+    """The frames [1, 3, H, W] at these times, between the middle two of [1, 4, 3, H, W]."""
+    if cfg.model != "splat":
+        yield from (render_pair(model, weights, frames, t, cfg) for t in times)
+        return
     small, shrink = models.shrink_frames(frames, cfg.decide_pixels)
     is_pair = torch.equal(small[:, ::3], small[:, 1:3])  # no outer frames to track
     motion = models.track_motion(small[:, 1:3] if is_pair else small, cfg.find_scrolls)
@@ -398,15 +397,6 @@ def render_splat(
     for t in times:
         answer = models.in_tiles(lambda tile, part, t=t: network(tile, t, part), small, cfg.tile, motion)
         yield models.follow_recipe(answer, frames, shrink) if shrink > 1 else answer
-
-
-def render(
-    model: models.Adaptable, weights: Weights, frames: Tensor, times: Sequence[float], cfg: Config
-) -> Iterator[Tensor]:
-    """Any backbone's frames [1, 3, H, W] at these times, between the middle two of [1, 4, 3, H, W]."""
-    if cfg.model == "splat":
-        return render_splat(model, weights, frames, times, cfg)
-    return (render_pair(model, weights, frames, t, cfg) for t in times)
 
 
 # ---- Evaluate

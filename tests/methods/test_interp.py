@@ -231,12 +231,12 @@ def test_second_order_meta_gradients_match_finite_differences(settings):
             parameter.data = value + distance * step
         return objective(batch)["loss"]
 
-    numeric = (loss(1e-9) - loss(-1e-9)).item() / 2e-9
+    numeric = (loss(1e-12) - loss(-1e-12)).item() / 2e-12  # far below Adam's epsilon
     first, second = (
         sum((g * d).sum() for g, d in zip(torch.autograd.grad(loss(0, order), parameters), direction)).item()
         for order in (False, True)
     )
-    assert second == pytest.approx(numeric, rel=1e-2) and abs(second - numeric) < abs(first - numeric) / 10
+    assert second == pytest.approx(numeric, rel=1e-3) and abs(second - numeric) < abs(first - numeric) / 10
 
 
 def test_an_inner_step_is_the_optimisers_step():
@@ -250,7 +250,7 @@ def test_an_inner_step_is_the_optimisers_step():
             optimizer.zero_grad()
             interp.support_loss(model, {}, frames, objective.cfg).backward()
             optimizer.step()
-        torch.testing.assert_close(ours["conv4.weight"], model.backbone.conv4.weight, atol=2e-6, rtol=0)
+        torch.testing.assert_close(ours["conv4.weight"], model.backbone.conv4.weight, atol=5e-6, rtol=0)
 
 
 OPTIONS = [

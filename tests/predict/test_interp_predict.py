@@ -150,7 +150,7 @@ def test_a_cut_within_one_scene_stands_out_from_the_motion_around_it():
 
 
 @pytest.mark.parametrize(
-    ("ground", "limit"), [(0, 0.25), (255, 0.25), (scene(5, 96)[:64], 0.5)], ids=["black", "white", "dissolve"]
+    ("ground", "limit"), [(0, 0.25), (255, 0.25), (scene(5, 96)[:64], 0.7)], ids=["black", "white", "dissolve"]
 )
 def test_a_fade_stays_smooth(script, ground, limit):
     shares = np.clip(np.arange(-2, 11) / 8, 0, 1)

@@ -22,12 +22,6 @@ class Layer(NamedTuple):
     path: np.ndarray  # [3, 3]: (x, y, angle) of the centre at time 0, its velocity and its acceleration
 
 
-class SceneLight(NamedTuple):
-    gain: np.ndarray  # [3]: of red, green and blue
-    haze: float  # added to every channel
-    slope: np.ndarray  # [2]: how much brighter a layer is at its right edge and at its bottom edge
-
-
 def texture(rng: np.random.Generator, size: int, colour: ArrayLike, roughness: float) -> np.ndarray:
     """Noise at every scale around a colour, with some sharp-edged patches. float32 [size, size, 3]."""
     noise = np.zeros((2, 2), np.float32)
@@ -54,21 +48,23 @@ def outline(rng: np.random.Generator, kind: str) -> np.ndarray:
     return np.stack([points.real, points.imag], axis=1)
 
 
-def draw_light(rng: np.random.Generator) -> SceneLight:
+def draw_light(rng: np.random.Generator) -> tuple:
+    """The gains of red, green and blue; a haze; and how much brighter a layer is at its right and its bottom edge."""
     exposure = rng.normal(-0.1, 0.25)
     warmth = rng.normal(0, 0.12)  # more red and less blue
     gain = np.exp(exposure + warmth * np.array([1, 0, -1])).astype(np.float32)
-    return SceneLight(gain, haze=rng.uniform(0, 0.12), slope=rng.normal(0, 0.25, 2))
+    return gain, rng.uniform(0, 0.12), *rng.normal(0, 0.25, 2).tolist()
 
 
-def lit_cutout(surface: np.ndarray, corners: np.ndarray, light: SceneLight) -> np.ndarray:
+def lit_cutout(surface: np.ndarray, corners: np.ndarray, light: tuple) -> np.ndarray:
     """A square texture under the light, cut to a polygon whose corners run from -1 to 1. uint8 RGBA."""
     from PIL import Image, ImageDraw
 
+    gain, haze, rightwards, downwards = light
     side = len(surface)
     ramp = np.linspace(-1, 1, side, dtype=np.float32)
-    shading = 1 + float(light.slope[0]) * ramp[None, :, None] + float(light.slope[1]) * ramp[:, None, None]
-    rgb = (surface * shading * light.gain + light.haze).clip(0, 1) * 255
+    shading = 1 + rightwards * ramp[None, :, None] + downwards * ramp[:, None, None]
+    rgb = (surface * shading * gain + haze).clip(0, 1) * 255
     canvas = Image.new("L", (2 * side, 2 * side))  # drawn at twice the size, for smooth edges
     ImageDraw.Draw(canvas).polygon(((corners + 1) * side).ravel().tolist(), fill=255)
     alpha = np.asarray(canvas.reduce(2))
