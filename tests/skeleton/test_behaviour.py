@@ -186,7 +186,6 @@ def test_every_preset_takes_a_step(preset, tiny):
     bases = {"savfi": "interp_savfi", "spino": "panoptic_cityscapes"}
     base = bases.get(parts[1], "homography_scoco" if "After homography" in preset.read_text() else preset.stem)
     small = {"panoptic": ["--width=2", "--shots=2"], "shape": ["--size=32"]}
-    small["interp"] = ["--taps=3", "--weights="]
     flags = ["--max_steps=1", "--batch_size=2", "--num_workers=0", *small.get(script.task, ["--weights="])]
     flags += ["--backbone=none"] if preset.stem in ("panoptic_nuclei_cpu", "panoptic_student_cpu") else []
     assert call(script.module, ROOT / f"config/{base}.py", preset, *script.flags, *flags)["step"] == 1

@@ -27,7 +27,7 @@ VARIANTS = {
         "--stage=2 --backbone=none --width=2 --pixel_scale=0.7 --mirror=true --shots=1",
     ],
 }
-SMALL = {"interp": "--taps=3", "shape": "--size=48"}
+SMALL = {"shape": "--size=48"}
 
 
 def test_every_model_trains_scores_and_predicts_under_cudas_rules_and_a_step_never_waits(script):
