@@ -426,6 +426,3 @@ def stack_rows(rows: Sequence[np.ndarray]) -> np.ndarray:
     widest = max(row.shape[1] for row in rows)
     padded = [np.pad(row, ((0, 2), (0, widest - row.shape[1]), (0, 0))) for row in rows]
     return np.vstack(padded)
-
-
-read_channels = read_planes
