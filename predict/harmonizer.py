@@ -20,10 +20,9 @@ from models import Filters, colour_map, recolour
 from predict.jobs import Job, list_inputs, match_inputs, predict_all, without_stray_videos
 from toolbox.formats import images, video
 from toolbox.formats.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, BadFile, read_json, to_json, write_text
-from toolbox.formats.video import is_video
+from toolbox.formats.video import CODEC_NOISE, is_video
 from toolbox.messages import progress
 
-CODEC_NOISE = 8  # levels by which a video's black, or its transparency, may be off
 Frames = Iterator[tuple[Fraction, np.ndarray]]  # RGBA, each with its time in seconds
 
 
@@ -42,7 +41,7 @@ def write_frames(path: Path, frames: Frames, like: Path) -> None:
         video.write_video(path, ((now, over_black(frame)) for now, frame in counted), video.video_rate(like), like)
     else:
         _, frame = next(frames)
-        images.write_image(path, frame[..., :3] if images.read_alpha(like) is None else frame, like)
+        images.write_image(path, frame if frame[..., 3].min() < 255 else frame[..., :3], like)
 
 
 def over_black(frame: np.ndarray) -> np.ndarray:

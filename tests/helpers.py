@@ -16,8 +16,10 @@ from pathlib import Path
 from unittest import mock
 
 import huggingface_hub
+import numpy as np
 import pytest
 import torch
+from tiny_data import save
 
 import data
 from data import STOP_SIGNALS
@@ -28,7 +30,7 @@ SCRIPTS = sorted(path.stem for path in ROOT.glob("train_*.py"))
 TASKS = ["harmonizer", "homography", "interp", "panoptic", "shape"]
 CPU = torch.device("cpu")
 TINY = {
-    "harmonizer": "--size=32 --width=8 --eval_size=32",
+    "harmonizer": "--size=32 --eval_size=32",
     "homography": "--size=32 --rho=4 --width=4 --val_pairs=2",
     "interp": "--size=16 --width=2",
     "panoptic": "--backbone=tiny --view=28,28 --crop=0 --views=2 --hidden=8 --detail=2 --points=64 --muon=1 "
@@ -168,8 +170,10 @@ class Script:
         return call(self.module, "--mode=eval", f"--ckpt={self.checkpoint}", *args)
 
     def predict_flags(self, images):
-        """For a folder of images, which also serve as their own masks or targets."""
-        second = {"harmonizer": [f"--mask={images}"], "homography": [f"--target={images}"]}.get(self.task, [])
+        """For a folder of images, which also serve as their own targets. The harmonizer's mask is 48x48."""
+        second = [f"--target={images}"] if self.task == "homography" else []
+        if self.task == "harmonizer":
+            second = [f"--mask={save(self.home / 'mask.png', np.pad(np.full((24, 24), 255, np.uint8), 12))}"]
         return [f"--input={images}", "--output=result", *second]
 
     def predict(self, images, *args):

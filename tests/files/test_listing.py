@@ -25,8 +25,8 @@ PHOTO = scene()[:37, :45]
 def test_bad_inputs_are_named(script):
     Path("in").mkdir()
     assert re.match("error: in: .* nothing$", refusal(script.predict, "in"))
-    save("in/a.jpg", scene(0, 128))
-    whole = save("in/b.JPG", scene(0, 128)).read_bytes()
+    save("in/a.jpg", scene())
+    whole = save("in/b.JPG", scene()).read_bytes()
     Path("in/b.JPG").write_bytes(whole[: len(whole) // 2])
     assert "in/b.JPG" in refusal(script.predict, "in")
     save("in/a.png", PHOTO)

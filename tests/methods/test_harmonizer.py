@@ -21,7 +21,7 @@ from toolbox.formats.images import resize
 
 SQUARE = np.pad(np.full((24, 24), 255, np.uint8), 12)
 PUBLISHED = {name: function for name, function in models.ALL_FILTERS.items() if name != "tint"}
-PAPER = "--model=efficientnet --weights= --width=64 --loss=dynamic"
+PAPER = "--model=efficientnet --weights= --loss=dynamic"
 ARGUMENTS = torch.tensor([[0.1, -0.2, 0.25, 0.3, -0.15, 0.2]])
 
 
@@ -171,6 +171,7 @@ def test_every_model_and_loss_is_scored_on_the_same_composites():
         ("--loss=dynamic", "--model=efficientnet"),
         (f"{PAPER} --transfer_share=0.5", "no use for --transfer_share"),
         ("--loss_stride=3", "no use for --loss_stride"),
+        (f"{PAPER} --width=8", "no use for --width"),
         ("--weights=dino.safetensors", "no use for --weights"),
         (f"{PAPER} --weights=model.safetensors", "tf_efficientnet_b0 or efficientnet_b0"),
     ],
@@ -232,7 +233,7 @@ def test_dino_runs_once_for_each_photo_and_stays_out_of_the_checkpoint(script, m
     script.train("--model=dino", f"--weights={Path.cwd()}", "--data=set", "--invented_share=0", "--out_dir=run")
     assert len(passes) == 2 + 2  # two training photos; one validation photo, changed and untouched
     weights = torch.load("run/last.pt")["model"]
-    assert "expected.weight" in weights and sum(value.numel() for value in weights.values()) < 20_000
+    assert "expected.weight" in weights and sum(value.numel() for value in weights.values()) < 100_000
 
 
 def test_the_published_network_gives_the_authors_outputs_from_their_file(reference):

@@ -30,6 +30,7 @@ def test_edited_arguments_and_the_cube_give_the_same_picture(script):
     assert np.abs(read_image(Path("result/a.png")) - scene() / 2).max() <= 0.5
     assert Path("result/a.json").read_text() == edit
 
+    Path("result/a.json").unlink()  # an edited result is never replaced
     Path("edit.json").write_text(json.dumps(dict(zip(models.ALL_FILTERS, [0.3, 0.1, -0.2, 0.25, 0.3, -0.15, 0.2]))))
     script.predict("a.png", *flags, "--arguments=edit.json")
     table = ImageFilter.Color3DLUT(33, np.loadtxt("result/a.cube", skiprows=1).ravel().tolist())
@@ -47,7 +48,7 @@ def test_an_empty_mask_returns_the_photo_and_another_size_is_named(script):
 
 
 def test_the_enhancer_needs_no_mask(script):
-    script.train("config/harmonizer_enhancer.py", "--weights=", "--width=64", "--max_steps=1", "--out_dir=run")
+    script.train("config/harmonizer_enhancer.py", "--weights=", "--max_steps=1", "--out_dir=run")
     call(harmonizer, "--mode=predict", "--out_dir=run", f"--input={save('a.png', scene())}", "--output=result")
     arguments = json.loads(Path("result/a.json").read_text())
     assert list(arguments) == ["brightness", "contrast", "saturation", "highlight", "shadow"] and all(

@@ -19,7 +19,7 @@ import models
 
 # Beside every choice of `model`.
 VARIANTS = {
-    "harmonizer": ["--model=efficientnet --weights= --width=64 --loss=dynamic"],
+    "harmonizer": ["--model=efficientnet --weights= --loss=dynamic"],
     "homography": ["--loss=bihome", "--model=zhang --loss=triplet", "--loss=photometric"],
     "panoptic": [
         "--detail=0 --boundary_loss=plain --boundary_scales=2 --snap=1 --shots=1",
