@@ -2341,25 +2341,31 @@ def image_maps(model: Teacher | Student, image: np.ndarray, cfg: Any) -> Iterabl
     return tiled_maps(model, image, cfg) if model.tile_scale(cfg) else [scene_maps(model, image, cfg)]
 
 
+def join_bands(bands: Iterable[Tensor], count: int) -> tuple[np.ndarray, np.ndarray, Tensor]:
+    """Each pixel's likeliest of `count` classes, its probability, and the maps that follow the classes'."""
+    classes = []
+    probabilities = []
+    extras = []
+    for band in bands:
+        probability, likeliest = band[:count].max(0)
+        classes.append(likeliest.short().cpu().numpy())
+        probabilities.append(probability.cpu().numpy())
+        extras.append(band[count:].to("cpu", copy=True))  # a view would keep the whole band alive
+    return np.concatenate(classes), np.concatenate(probabilities), torch.cat(extras, 1)
+
+
 def to_segments(model: Teacher | Student, bands: Iterable, size: tuple, cfg: Any) -> tuple[Panoptic, np.ndarray]:
     """Segments at the image's `size`, and each one's mean class probability. Instances are found across all tiles."""
-    count = len(model.categories)
-    kept = []  # of each band: the likeliest class, its probability, and the maps that follow the classes'
-    for band in bands:
-        probability, likeliest = band[:count].max(0, keepdim=True)
-        kept.append(torch.cat([likeliest, probability, band[count:]]).cpu())
-    maps = torch.cat(kept, 1)
-    del kept
-    classes = maps[0].short().numpy()
+    classes, probability, extra = join_bands(bands, len(model.categories))
     unit_area = model.unit_area(cfg, classes.size)
     min_area = model.thresholds(cfg)["min_area"] * unit_area  # pixels of the maps
-    instances = model.instances(classes, maps[2:], min_area, cfg)
+    instances = model.instances(classes, extra, min_area, cfg)
+    del extra  # 0.2 GB at 16 megapixels
     ids, kinds, crowd = from_maps(classes, instances, model.is_thing)
 
     # Void: segments that are small or unsure, and the thing pixels that found no instance.
     areas = np.bincount(ids.ravel(), minlength=len(kinds))
-    summed = np.bincount(ids.ravel(), maps[1].numpy().ravel(), len(kinds))
-    confidences = summed / areas.clip(min=1)
+    confidences = np.bincount(ids.ravel(), probability.ravel(), len(kinds)) / areas.clip(min=1)
     is_small = areas < np.where(model.is_thing[kinds], min_area, cfg.min_stuff_area * unit_area)
     is_sure = confidences >= model.thresholds(cfg)["min_confidence"]
     ids[(is_small | ~is_sure | crowd)[ids]] = 0

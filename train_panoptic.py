@@ -303,7 +303,7 @@ class Objective(nn.Module):
 # ---- Ours: the thresholds follow from the shots. Depths and pasting are in data.py, and U-Nets in models.py
 
 CANDIDATES = {
-    "min_confidence": [0.0, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95],
+    "min_confidence": [0.0, 0.6, 0.7, 0.75, 0.8, 0.85],  # the shots would allow more, but new images are less sure
     "min_area": [0.0, *(2.0**power for power in range(-14, -6))],
     "interior": [0.2, 0.35, 0.5, 0.65, 0.8, 0.9],
 }
