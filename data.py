@@ -824,7 +824,9 @@ def find_photos(root: Path | None, for_eval: bool = False) -> tuple[list[Photo],
     if sets := [folder for folder in subfolders(root) if is_labelled_set(folder)]:  # such as iHarmony4's subsets
         warn_of_skipped(root, list(set(subfolders(root)) - set(sets)), "no real photos with their masks")
         splits = [find_photos(folder, for_eval) for folder in sets]
-        return [photo for train, _ in splits for photo in train], [photo for _, val in splits for photo in val]
+        train = [photo for part, _ in splits for photo in part]
+        val = [photo for _, part in splits for photo in part]
+        return train, val
     names = [path.relative_to(root).as_posix() for path in list_photos(root)]
     return [Photo(name.replace("/", "_"), name, root / name) for name in names], []
 

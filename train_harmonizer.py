@@ -199,7 +199,9 @@ def make_sample(train_set: TrainSet, cfg: Config, step: int, position: int, rng:
     if cfg.reads_surveys:
         return data.survey_sample(photo, is_real, photos, cfg, rng)
     ranges = np.array([SYNTHESIS_RANGES.get(name, 0.4) for name in filter_names(cfg.model)])
-    return data.picture_sample(photo, is_real, cfg, rng) | {"arguments": np.float32(rng.uniform(-ranges, ranges))}
+    sample = data.picture_sample(photo, is_real, cfg, rng)
+    sample["arguments"] = rng.uniform(-ranges, ranges).astype(np.float32)  # of the filters that make its composite
+    return sample
 
 
 class Objective(nn.Module):

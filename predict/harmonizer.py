@@ -31,17 +31,21 @@ def read_frames(path: Path) -> Frames:
         return video.read_video(path, alpha=True)
     image = images.read_image(path)
     alpha = images.read_alpha(path)
-    return iter([(Fraction(0), np.dstack([image, whole_mask(image) if alpha is None else alpha]))])
+    if alpha is None:
+        alpha = whole_mask(image)
+    return iter([(Fraction(0), np.dstack([image, alpha]))])
 
 
 def write_frames(path: Path, frames: Frames, like: Path) -> None:
     """`like` gives a video its timing and sound, and a picture its colour profile."""
     if is_video(like):
         counted = progress(frames, total=video.video_length(like), unit="frame")
-        video.write_video(path, ((now, over_black(frame)) for now, frame in counted), video.video_rate(like), like)
+        opaque = ((now, over_black(frame)) for now, frame in counted)
+        video.write_video(path, opaque, video.video_rate(like), like)
     else:
         _, frame = next(frames)
-        images.write_image(path, frame if frame[..., 3].min() < 255 else frame[..., :3], like)
+        is_opaque = frame[..., 3].min() == 255
+        images.write_image(path, frame[..., :3] if is_opaque else frame, like)
 
 
 def over_black(frame: np.ndarray) -> np.ndarray:
@@ -60,9 +64,12 @@ def read_masks(path: Path, film: Path) -> Iterator[np.ndarray]:
         raise BadFile(f"{path}: has {count} frames and {film} has {needed}; a mask needs its frame rate and length")
     for _, frame in read_frames(path):
         red, green, blue, alpha = np.moveaxis(frame, 2, 0)
-        mask = alpha if alpha.min() < 255 else green
-        if alpha.min() == 255 and np.ptp([red, green, blue], axis=0).max() > 4 * CODEC_NOISE:
+        if alpha.min() < 255:
+            mask = alpha
+        elif np.ptp([red, green, blue], axis=0).max() > 4 * CODEC_NOISE:
             mask = images.colour_mask(path, frame[..., :3])
+        else:
+            mask = green
         yield images.as_mask(path, np.where(mask > CODEC_NOISE, mask, 0))
 
 
