@@ -770,8 +770,8 @@ class CAIN(interpolators.PublishedCAIN):
         return average + F.pixel_shuffle(blocks, 8)[..., :height, :width] / 10
 
 
-RETIRED_INTERPOLATORS = {kind.__name__.lower(): kind for kind in (VoxelFlow, SuperSloMo, RRIN, SepConv, DAIN, CAIN)}
-RETIRED_INTERPOLATORS["motion"] = MotionNet
+LOOK_ALIKES = (VoxelFlow, SuperSloMo, RRIN, SepConv, DAIN, CAIN)
+RETIRED_INTERPOLATORS: dict = {"motion": MotionNet, **{kind.__name__.lower(): kind for kind in LOOK_ALIKES}}
 
 
 # The authors' files.

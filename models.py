@@ -1295,7 +1295,8 @@ def frozen_vgg(weights: str, device: torch.device) -> nn.Module:
     import timm
 
     with torch.random.fork_rng(devices=[]):  # building it must not change what a run draws
-        layers = timm.create_model("vgg16", mlp_ratio=1 / 4096).features[:22]  # its unused head would take 500 MB
+        vgg: Any = timm.create_model("vgg16", mlp_ratio=1 / 4096)  # its unused head would take 500 MB
+    layers = vgg.features[:22]
     for pool in (layers[4], layers[9], layers[16]):
         pool.ceil_mode = True  # or the last row of an odd side would not count
     if weights:

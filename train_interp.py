@@ -135,7 +135,7 @@ def log_mse(frame: Tensor, target: Tensor) -> Tensor:
 
 def check_settings(cfg: Config) -> None:
     """Refuse what would be ignored, or cannot work."""
-    needs = {}
+    needs: dict[str, str] = {}
     if cfg.model != "splat":
         needs |= dict.fromkeys(["decide_pixels", "find_scrolls", "whole_frames", "pin_captions"], "--model=splat")
     if not cfg.collage_share:
@@ -223,7 +223,7 @@ def loss_terms(
     """The loss of that answer, in both loops, and its terms. `query` is t, and the motion if it is known."""
     options = {"parts": True} if "superslomo" in cfg.loss else {}  # with its flows and warps
     answer = interpolate(model, weights, frames, *query, **options)
-    terms = {cfg.loss: model.loss(answer, target)}  # a new term goes here, and is logged by its name
+    terms: dict[str, Tensor] = {cfg.loss: model.loss(answer, target)}  # a new term goes here, under its name
     return {"loss": torch.stack(list(terms.values())).sum(), **terms}
 
 

@@ -17,8 +17,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageCms
-from scipy import ndimage
 
 from configurator import UserError
 from models import backwarp, blur, match_flow, to_tensor
@@ -88,6 +86,8 @@ def measure_steps(images: Iterable[np.ndarray], device: torch.device) -> np.ndar
 
 def largest_beside(values: np.ndarray, reach: int) -> np.ndarray:
     """For each value, the largest of the others within `reach` places; 0 if there is none."""
+    from scipy import ndimage
+
     return ndimage.maximum_filter(values, footprint=[1] * reach + [0] + [1] * reach, mode="constant")
 
 
@@ -119,6 +119,8 @@ def even_out(times: np.ndarray, travel: np.ndarray) -> np.ndarray:
 
     A longer gap then holds no more motion than the others. Where frames were dropped it does, and the times are right.
     """
+    from scipy import ndimage
+
     gaps = np.diff(times)
     longer = np.diff(np.log(gaps))
     farther = np.diff(np.log(travel + 0.01))
@@ -191,15 +193,18 @@ def at_new_rate(inbetween: Callable, images: Iterator, times: np.ndarray, is_hel
 
 def read_folder(paths: list[Path], rate: Fraction, as_srgb: bool) -> Iterator[tuple[Fraction, np.ndarray]]:
     """Frames as `read_video` gives them."""
+    from PIL import Image, ImageCms
+
     levels = levels_of(paths)
-    first = read_image(paths[0], levels)
-    profile = as_srgb and read_planes(paths[0]).profile
+    first = read_planes(paths[0])
+    if first.alpha is not None:
+        warn_once(f"{paths[0].parent}: the frames' transparency becomes black")
     for i, path in enumerate(paths):
         image = read_image(path, levels)
-        check_sizes(first, paths[0], image, path)
-        if profile:
+        check_sizes(first.pixels, paths[0], image, path)
+        if as_srgb and first.profile:
             srgb = ImageCms.createProfile("sRGB")
-            image = np.array(ImageCms.profileToProfile(Image.fromarray(image), io.BytesIO(profile), srgb))
+            image = np.array(ImageCms.profileToProfile(Image.fromarray(image), io.BytesIO(first.profile), srgb))
         yield i / rate, image
 
 
@@ -213,7 +218,7 @@ def write_frames(folder: Path, images: Iterator[np.ndarray], total: int, like: P
         check_replaceable(path)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
         for path, image in zip(paths, images, strict=True):
-            write_image(Path(staging, path.name), image, like, alpha=False)
+            write_image(Path(staging, path.name), image, like)
         for path in paths:
             with replacing(path) as partial:
                 Path(staging, path.name).replace(partial)
@@ -227,7 +232,7 @@ def retime_job(inbetween: Callable, cfg: Any, device: torch.device, job: Job) ->
     rate = video_rate(video) if video else Fraction(cfg.input_fps).limit_denominator(1001)
     new_rate = Fraction(cfg.fps).limit_denominator(1001) or rate * cfg.factor
     factor = new_rate / rate
-    stamps = []  # in frames
+    stamps: list[Fraction] = []  # in frames
 
     def read_images() -> Iterator[np.ndarray]:
         stamps.clear()
