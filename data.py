@@ -3,14 +3,15 @@
 Contents, each under a `# ----` banner:
 
     Batches                  a run's samples, and the workers that read them
+    Decoded samples          kept on disk for one job
+    Splits                   from --data and --val_data to training and validation items
     Runs                     a run's name and log, and the process that it lives in
+    Clips                    frames in folders and videos, for homography and interpolation
     Harmonization            photos, masks and composites
     Homography               photos, pairs of them, and the draws that make a training pair
     Interpolation            clips and collages
     Panoptic segmentation    scenes, their labels, and views of them
     Shape                    labelled and simulated frames of a robot
-
-It also hands the scripts what they use of toolbox/: splits, files, images, caches and a run's records.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ import json
 import math
 import multiprocessing
 import os
+import pickle
 import platform
 import random
 import re
@@ -38,7 +40,7 @@ import uuid
 import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO, TypeVar
 
 import numpy as np
 import torch
@@ -46,6 +48,7 @@ import torch.distributed as dist
 from filelock import FileLock
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
+from tqdm import tqdm
 
 import models
 from configurator import UserError, read_preset, read_text
@@ -63,7 +66,6 @@ from models import (
     to_float,
     to_image,
 )
-from toolbox.cache import FOLDER_VARIABLE, recent, stored
 from toolbox.formats.files import (
     VIDEO_SUFFIXES,
     BadFile,
@@ -76,21 +78,18 @@ from toolbox.formats.files import (
     if_present,
     list_files,
     names_in_line,
-    plain,
     read_json,
     read_list,
     read_matrix,
+    replacing,
     sparing_users_files,
     split_folders,
     stable_order,
     stem_of,
     subfolders,
-    to_json,
     visible_entries,
     walk,
     warn_of_skipped,
-    write_bytes,
-    write_json,
     write_text,
 )
 from toolbox.formats.images import (
@@ -100,13 +99,11 @@ from toolbox.formats.images import (
     hard_mask,
     is_deep,
     levels_of,
-    picture_row,
     read_ids,
     read_image,
     read_mask,
     resize,
     shrunk,
-    stack_rows,
     write_image,
 )
 from toolbox.formats.labels import (
@@ -125,8 +122,7 @@ from toolbox.formats.labels import (
 from toolbox.formats.outlines import VOID_NAME, Outlined, draw_outlines, read_export, refusing, single_objects
 from toolbox.formats.tables import UNITS_PER_METRE, class_name, read_class_list, read_fibre_record, read_table
 from toolbox.formats.video import frame_stamps, is_video, video_piece
-from toolbox.messages import is_first_rank, progress, say, some, warn_on_rank_0, warn_once
-from toolbox.splits import hold_out, load_splits, say_found
+from toolbox.messages import is_first_rank, some, warn_on_rank_0, warn_once
 from toolbox.synthetic import robot
 from toolbox.synthetic.collages import film_collage, film_page, limbs_mask
 from toolbox.synthetic.robot import CURVE_POINTS, Rig
@@ -234,6 +230,16 @@ def check_files(read: Callable, items: list, workers: int) -> None:
             pass
 
 
+# ---- Decoded samples
+
+T = TypeVar("T")
+
+FOLDER_VARIABLE = "NANOVISION_SAMPLES"  # set by sample_cache; loader workers inherit the environment
+MOST_BYTES = 50e9
+SPARE_BYTES = 5e9  # of the disk, for checkpoints
+BLOCK_BYTES = 4096
+
+
 @contextlib.contextmanager
 def sample_cache(out: Path, kept: str) -> Iterator[None]:
     """Within, `stored` functions keep their results: in a private folder that goes with the job, or in `kept`."""
@@ -254,6 +260,114 @@ def sample_cache(out: Path, kept: str) -> Iterator[None]:
             shutil.rmtree(out, ignore_errors=True)
 
 
+def stored(function: Callable[..., T]) -> Callable[..., T]:
+    """Remember a function's results while a training job lasts."""
+
+    @functools.wraps(function)
+    def remembered(*arguments: object) -> T:
+        folder = os.environ.get(FOLDER_VARIABLE, "")
+        if not os.path.isdir(folder):
+            return function(*arguments)
+        key = io.BytesIO()
+        pickler = pickle.Pickler(key)
+        pickler.fast = True  # equal arguments give equal bytes, also where they are not the same objects
+        pickler.dump((function.__module__, function.__qualname__, arguments))
+        path = Path(folder, hashlib.sha256(key.getvalue()).hexdigest())
+        with contextlib.suppress(FileNotFoundError):
+            return pickle.loads(path.read_bytes())
+        value = function(*arguments)
+        with contextlib.suppress(OSError):  # training goes on without the entry
+            _keep(path, pickle.dumps(value))
+        return value
+
+    return remembered
+
+
+def _keep(path: Path, content: bytes) -> None:
+    with path.with_name("ledger").open("ab") as ledger:  # it grows by a byte for each block, which needs no lock
+        if ledger.tell() * BLOCK_BYTES > MOST_BYTES or shutil.disk_usage(path.parent).free < SPARE_BYTES:
+            return
+        ledger.write(bytes(len(content) // BLOCK_BYTES + 1))
+    partial = path.with_suffix(f".{os.urandom(8).hex()}")  # another process may be writing the same entry
+    partial.write_bytes(content)
+    partial.replace(path)
+
+
+def recent(function: Callable[..., T]) -> Callable[..., T]:
+    """Keep this job's last few results in memory, where even to read them back from disk would be slow."""
+    remembered = functools.lru_cache(16)(lambda _job, *arguments: function(*arguments))
+    return lambda *arguments: remembered(os.environ.get(FOLDER_VARIABLE), *arguments)
+
+
+# ---- Splits
+
+HOLD_OUT_ONE_IN = 10  # of the groups, where a data set has no validation split
+
+Finder = Callable[[Path | None], tuple[list, list]]  # a folder's training and validation items; None: built-in data
+
+
+def find_splits(find: Finder, name: str, may_be_video: bool) -> tuple[list, list]:
+    if may_be_video and Path(name).is_file() and is_video(Path(name)):
+        train, val = find(Path(name))
+        if not train and not val:
+            raise UserError(f"{name}: this video is too short to train or validate on")
+        return train, val
+    train, val = find(find_folder(name) if name else None)
+    if not train and not val:
+        found = describe_folder(Path(name))
+        raise UserError(f"{name}: no data in a layout that this script reads (see its page under docs/); found {found}")
+    return train, val
+
+
+def hold_out(items: list, may_hold_out: Callable[[Any], bool]) -> tuple[list, list]:
+    """Training and validation items. Those with one `group`, such as a photo or a clip, stay on one side."""
+    groups = stable_order({item.group for item in items if may_hold_out(item)}, key=str)
+    held_out = set(groups[: math.ceil(len(groups) / HOLD_OUT_ONE_IN)])
+    train = [item for item in items if item.group not in held_out]
+    val = [item for item in items if item.group in held_out]
+    return train, val
+
+
+def _found_in(name: str, items: list) -> str:
+    """Such as "set: found 4 photos with masks". Each item tells its layout as `kind`, in the plural."""
+    kinds = collections.Counter(getattr(item, "kind", "items") for item in items)
+    return f"{name}: found " + " and ".join(f"{count} {kind}" for kind, count in kinds.items())
+
+
+def say_found(cfg: Any, own: list, others: list, use: str) -> None:
+    """The layouts and counts of --data and --val_data, and the `use` that is made of them, in one line."""
+    parts = [_found_in(cfg.data, own) if cfg.data else "no --data, so the built-in data is used"] if own else []
+    parts += [_found_in(cfg.val_data, others)] if others else []
+    warn_on_rank_0("; ".join([*parts, use] if use else parts))
+
+
+def load_splits(
+    find: Finder, cfg: Any, may_hold_out: Callable[[Any], bool] = bool, may_be_video: bool = False
+) -> tuple[list, list]:
+    """The training and validation items that the settings ask for. `find` reads a folder, or one video file."""
+    train: list = []
+    val: list = []
+    if cfg.mode == "train" or not cfg.val_data:
+        train, val = find_splits(find, cfg.data, may_be_video)
+    own = train + val
+    if cfg.val_data:
+        other_train, other_val = find_splits(find, cfg.val_data, may_be_video)
+        val = other_val or other_train
+    source = "for validation"
+    if not val:
+        train, val = hold_out(train, may_hold_out)
+        source = "held out for validation"
+    if cfg.max_samples:
+        train = stable_order(train, key=lambda item: item.name)[: cfg.max_samples]
+    use = f"{len(train)} for training, {len(val)} {source}" if own and cfg.data else ""
+    say_found(cfg, own, val if cfg.val_data else [], use)
+    if cfg.mode == "train" and not train:
+        raise UserError(
+            f"{cfg.data}: nothing is left to train on beside the validation set; add data or give --val_data"
+        )
+    return train, val
+
+
 # ---- Runs
 
 RELEASE = "0.4"  # in each checkpoint, for migrate.py
@@ -262,6 +376,52 @@ OPERATIONAL = {"mode", "out_dir", "ckpt", "max_minutes", "device", "compile", "n
 OPERATIONAL |= {"log_every", "eval_every", "save_every", "keep_every", "input", "output"}
 SIGNAL_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")  # Ctrl-C, kill, a closed terminal, a scheduler's warning
 STOP_SIGNALS = tuple(getattr(signal, name) for name in SIGNAL_NAMES if hasattr(signal, name))  # Windows has two
+
+
+def say(text: str) -> None:
+    """A message for the user, once however many ranks there are."""
+    if is_first_rank():
+        tqdm.write(text, file=sys.stderr)
+
+
+class LogLines:
+    """Where a bar goes when stderr is a file: each redraw becomes a line of its own."""
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+
+
+def progress(items: Iterable | None = None, **options: Any) -> tqdm:
+    """A bar with the time left, on the first rank. In a log file it stays out of short work and is seldom redrawn."""
+    if not sys.stderr.isatty():
+        options = {"file": LogLines(), "position": 0, "mininterval": 30, "maxinterval": 30, "delay": 5} | options
+    return tqdm(items, disable=not is_first_rank(), **options)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """For a locked folder, as a run's is. Its one writer keeps one temporary name, so killed saves do not pile up."""
+    with replacing(path, writer=path.stem) as partial:
+        partial.write_bytes(content)
+
+
+def plain(value: Any) -> Any:
+    """Python's own numbers and lists in place of NumPy's and torch's, which would make a checkpoint unloadable."""
+    if isinstance(value, dict):
+        return {plain(key): plain(part) for key, part in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [plain(part) for part in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def to_json(value: object, indent: int | None = None) -> str:
+    """With null for NaN and the infinities, which JSON lacks."""
+    finite = json.loads(json.dumps(plain(value)), parse_constant=lambda name: None)
+    return json.dumps(finite, indent=indent)
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, to_json(value, indent=1) + "\n")
 
 
 def loaded_sources(script: Path) -> dict[str, bytes]:
@@ -363,6 +523,22 @@ def save_scores(folder: Path, items: list, rows: list[dict], facts: dict) -> Non
 def as_preset(settings: dict) -> str:
     """A preset that repeats a run: in a folder of its own, and to its end."""
     return "".join(f"{key} = {value!a}\n" for key, value in settings.items() if key not in ("out_dir", "max_minutes"))
+
+
+def picture_row(pictures: Sequence[np.ndarray], height: int = 160) -> np.ndarray:
+    """The pictures side by side at one height. A panorama is squeezed to four times that."""
+    resized = []
+    for picture in pictures:
+        width = height * picture.shape[1] // picture.shape[0]
+        resized.append(resize(picture, height, np.clip(width, 1, 4 * height)))
+    return np.hstack(resized)
+
+
+def stack_rows(rows: Sequence[np.ndarray]) -> np.ndarray:
+    """The rows one below another, each with a black line under it and black to its right."""
+    widest = max(row.shape[1] for row in rows)
+    padded = [np.pad(row, ((0, 2), (0, widest - row.shape[1]), (0, 0))) for row in rows]
+    return np.vstack(padded)
 
 
 class Log(contextlib.AbstractContextManager):

@@ -47,9 +47,8 @@ from models import (
     zeroed,
 )
 from toolbox.backbones import interpolators
-from toolbox.backbones.dino import Dino
 from toolbox.backbones.interpolators import blend_visible, flows_to_t, middle_pair, read_with
-from toolbox.backbones.weights import rename_by
+from toolbox.backbones.pretrained import Dino
 from toolbox.formats.images import resize
 from toolbox.messages import warn_on_rank_0
 
@@ -1028,7 +1027,9 @@ def mossnet_from_authors(loaded: dict) -> dict | None:
     weights = {}
     for key, value in loaded["model"].items():
         name = key.removeprefix("depth_net.").replace(".net.", ".main.").replace(".downsample.", ".skip.")
-        weights[rename_by(MOSSNET_NAMES, name)] = value
+        for theirs, ours in MOSSNET_NAMES:
+            name = re.sub(theirs, ours, name)
+        weights[name] = value
     net = models.MoSSNet(width=64, degree=4, size=128, stride=1).eval()
     models.load_weights(net, {"model": weights})
 

@@ -24,13 +24,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from configurator import UserError
+from data import say
 from toolbox.backbones import interpolators
-from toolbox.backbones.dino import Dino, frozen_dino
+from toolbox.backbones.pretrained import Dino, frozen_dino, load_pretrained, read_pretrained
 from toolbox.backbones.spino import InstanceDecoder, SemanticDecoder, ViTAdapter
-from toolbox.backbones.weights import load_pretrained, read_pretrained
 from toolbox.formats.images import hard_mask, resize
 from toolbox.formats.labels import Category, Panoptic, from_maps, thing_flags
-from toolbox.messages import say, some, warn_once
+from toolbox.messages import some, warn_on_rank_0, warn_once
 from toolbox.synthetic.robot import CURVE_POINTS, Rig
 
 # ---- Common
@@ -181,16 +181,16 @@ class UNet(nn.Module):
     """RRIN's U-Net: [B, inputs, H, W] to [B, outputs, H, W], for any size.
 
     Each of `depth` levels has half the size and twice the width of the one above. On the way back up, each joins
-    its own features again. `context` channels from another network may join at the bottom.
+    its own features again.
     """
 
-    def __init__(self, inputs: int, outputs: int, depth: int, width: int, norm: bool = False, context: int = 0) -> None:
+    def __init__(self, inputs: int, outputs: int, depth: int, width: int, norm: bool = False) -> None:
         super().__init__()
         widths = [min(width * 2**level, 512) for level in range(depth)]
         self.down = nn.ModuleList()
         for above, level in itertools.pairwise([inputs, *widths]):
             self.down.append(convolutions(above, level, level, norm=norm))
-        self.bottom = convolutions(widths[-1] + context, widths[-1], norm=norm)
+        self.bottom = convolutions(widths[-1], widths[-1], norm=norm)
         self.narrow = nn.ModuleList()
         for level, below in itertools.pairwise(widths):
             self.narrow.append(nn.Conv2d(below, level, 3, padding=1))
@@ -199,14 +199,12 @@ class UNet(nn.Module):
             self.up.append(convolutions(2 * level, level, level, norm=norm))
         self.last = nn.Conv2d(width, outputs, 3, padding=1)
 
-    def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         x = x.contiguous(memory_format=torch.channels_last)
         skips = []
         for level, block in enumerate(self.down):
             x = block(halve(x) if level else x)
             skips.append(x)
-        if context is not None:
-            x = torch.cat([x, resize_maps(context, x.shape[2:])], 1)
         x = self.bottom(x)
         for level in reversed(range(len(self.up))):
             x = self.narrow[level](double(x, skips[level]))
@@ -271,7 +269,7 @@ def load_weights(model: nn.Module, state: dict, adopt: bool = False) -> None:
         raise UserError(f"the checkpoint does not fit the model that these settings build, at {(misfits + added)[0]}")
     model.load_state_dict(own | weights)
     if added:
-        say(f"{len(added)} tensors are not in the checkpoint and start fresh: {added[0]}, ...")
+        warn_on_rank_0(f"{len(added)} tensors are not in the checkpoint and start fresh: {added[0]}, ...")
 
 
 # ---- Tiles: a network on a picture of any size, for interpolation and segmentation

@@ -15,13 +15,12 @@ from PIL import Image, ImageCms
 from torch import Tensor
 
 from configurator import UserError
-from data import check_arguments, whole_mask
+from data import check_arguments, progress, to_json, whole_mask
 from models import Filters, colour_map, recolour
 from predict.jobs import Job, list_inputs, match_inputs, predict_all, without_stray_videos
 from toolbox.formats import images, video
-from toolbox.formats.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, BadFile, read_json, to_json, write_text
+from toolbox.formats.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, BadFile, read_json, write_text
 from toolbox.formats.video import CODEC_NOISE, is_video
-from toolbox.messages import progress
 
 Frames = Iterator[tuple[Fraction, np.ndarray]]  # RGBA, each with its time in seconds
 

@@ -9,16 +9,16 @@ from typing import TextIO
 import numpy as np
 
 from configurator import UserError
-from data import attempt, overlay_of
+from data import attempt, overlay_of, progress, say, to_json, write_json
 from predict import jobs
 from predict.jobs import Job
 from predict.mosaic import draw_mosaic, place
 from predict.search import Alignment
 from predict.views import warp_photo
-from toolbox.formats.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, BadFile, replacing, to_json, write_json
+from toolbox.formats.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, BadFile, replacing
 from toolbox.formats.images import Levels, levels_of, read_alpha, read_image, write_image
 from toolbox.formats.video import is_video, read_video, video_length, video_rate, video_suffix, write_video
-from toolbox.messages import counted, is_first_rank, progress, say, some
+from toolbox.messages import counted, is_first_rank, some
 
 Register = Callable[[np.ndarray, np.ndarray], Alignment]  # the script's `register`, with its model
 

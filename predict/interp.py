@@ -19,6 +19,7 @@ import torch
 import torch.nn.functional as F
 
 from configurator import UserError
+from data import progress
 from models import backwarp, blur, match_flow, to_tensor
 from predict.jobs import Job, list_inputs, predict_all, protect
 from toolbox.formats.files import (
@@ -39,7 +40,7 @@ from toolbox.formats.video import (
     warn_frames_only,
     write_video,
 )
-from toolbox.messages import counted, progress, warn_once
+from toolbox.messages import counted, warn_once
 
 STILL = 8  # grey levels: a thumbnail that changes by less may differ only by compression
 PAUSE = 12  # frames: a longer gap between two timestamps is a pause in a recording, and no slow motion

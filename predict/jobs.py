@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from configurator import UserError
-from data import attempt, one_line, until_bad_file
+from data import attempt, one_line, progress, until_bad_file
 from toolbox.formats.files import (
     IMAGE_SUFFIXES,
     UNREAD_SUFFIXES,
@@ -20,14 +20,13 @@ from toolbox.formats.files import (
     by_stem,
     check_replaceable,
     describe_folder,
-    identity_of,
     list_files,
     stem_of,
     visible_entries,
     warn_of_skipped,
 )
 from toolbox.formats.video import is_video
-from toolbox.messages import is_first_rank, progress
+from toolbox.messages import is_first_rank
 
 T = TypeVar("T")
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)  # every later job would meet them too
@@ -89,6 +88,12 @@ def match_inputs(inputs: dict[str, Path], name: str, flag: str, suffixes: set[st
         if stem not in others:
             raise UserError(f"{path}: no {flag} of the same stem in {name}")
     return others
+
+
+def identity_of(path: Path) -> tuple[int, int]:
+    """Device and inode: the same for every name of a file or folder, links included."""
+    status = path.stat()
+    return status.st_dev, status.st_ino
 
 
 def protect(inputs: Iterable[Path], outputs: Iterable[Path]) -> None:

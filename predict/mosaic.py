@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from configurator import UserError
+from data import progress
 from models import zoom_and_shift
 from predict.views import CPU, area_scales, grid_over, shared_points, stretch, warp_photo
 from toolbox.formats.images import resize
-from toolbox.messages import progress, warn_once
+from toolbox.messages import warn_once
 
 CANVAS_PIXELS = 50_000_000
 # Changes of a matrix [K, 3, 3]. Any homography has eight; a zoom, a turn and two shifts keep shapes.

@@ -9,11 +9,11 @@ import numpy as np
 
 import data
 from configurator import UserError
+from data import progress, say, to_json
 from predict.jobs import Job, list_inputs, predict_all
-from toolbox.formats.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, BadFile, replacing, to_json
+from toolbox.formats.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, BadFile, replacing
 from toolbox.formats.images import read_image, write_image
 from toolbox.formats.video import is_video, read_video, video_length
-from toolbox.messages import progress, say
 from toolbox.synthetic.robot import Rig
 
 Sense = Callable[[np.ndarray, Path], tuple[np.ndarray, bool]]  # the script's sense_shape, with its model

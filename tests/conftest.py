@@ -16,7 +16,7 @@ gc.set_threshold(100_000)  # as in startup/sitecustomize.py
 @pytest.fixture(autouse=True)
 def fresh_start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("toolbox.cache.SPARE_BYTES", 0)
+    monkeypatch.setattr("data.SPARE_BYTES", 0)
     warn_once.cache_clear()
     torch.manual_seed(0)
 

@@ -14,8 +14,9 @@ from tiny_data import forget_notices, save, scene
 
 import data
 from configurator import UserError
+from data import write_bytes, write_json
 from predict.jobs import list_inputs
-from toolbox.formats.files import BadFile, list_files, read_json, read_list, replacing, write_bytes, write_json
+from toolbox.formats.files import BadFile, list_files, read_json, read_list, replacing
 from toolbox.formats.images import read_image
 from toolbox.formats.video import is_video
 

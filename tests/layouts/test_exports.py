@@ -10,8 +10,9 @@ from tiny_data import forget_notices, save, scene
 
 import data
 from configurator import UserError
+from data import write_json
 from predict.panoptic import list_scene_inputs
-from toolbox.formats.files import read_json, write_json, write_text
+from toolbox.formats.files import read_json, write_text
 from toolbox.formats.labels import list_photos
 from toolbox.formats.tables import read_class_list, read_table
 

@@ -8,7 +8,7 @@ from tiny_data import save, scene
 import data
 import toolbox.formats.images
 import train_harmonizer as harmonizer
-from toolbox.formats.files import write_json
+from data import write_json
 
 
 def test_layouts():

@@ -12,8 +12,9 @@ from tiny_data import save, scene
 
 import data
 from configurator import UserError
+from data import write_json
 from predict.panoptic import list_scene_inputs
-from toolbox.formats.files import read_json, write_json
+from toolbox.formats.files import read_json
 from toolbox.formats.labels import read_instances
 
 

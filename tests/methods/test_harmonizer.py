@@ -16,7 +16,7 @@ import data
 import models
 import train_harmonizer as harmonizer
 from models import resize_maps, to_image, to_tensor
-from toolbox.backbones.dino import Dino
+from toolbox.backbones.pretrained import Dino
 from toolbox.formats.images import resize
 
 SQUARE = np.pad(np.full((24, 24), 255, np.uint8), 12)

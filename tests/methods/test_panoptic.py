@@ -15,7 +15,7 @@ import data
 import models
 import train_panoptic as panoptic
 from configurator import UserError
-from toolbox.backbones.dino import Dino
+from toolbox.backbones.pretrained import Dino
 from toolbox.formats.files import read_json
 from toolbox.formats.images import read_ids
 from toolbox.formats.labels import Category, from_maps

@@ -15,7 +15,7 @@ from helpers import needs_dinov2
 import migrate
 import models
 from models import resize_maps
-from toolbox.backbones.dino import Dino
+from toolbox.backbones.pretrained import Dino
 
 
 def seeded(name, shape, gain=1.0):

@@ -9,7 +9,7 @@ from helpers import assert_same_run
 from tiny_data import save, scene
 
 import data
-from toolbox.cache import recent, stored
+from data import recent, stored
 from toolbox.formats.images import read_image
 
 READS = []
@@ -66,7 +66,7 @@ def test_equal_arguments_share_an_entry_and_others_do_not():
 
 @pytest.mark.parametrize(("limit", "value", "kept"), [("MOST_BYTES", 20_000, 3), ("SPARE_BYTES", 1e18, 0)])
 def test_the_cache_is_bounded_and_leaves_room_on_the_disk(monkeypatch, limit, value, kept):
-    monkeypatch.setattr(f"toolbox.cache.{limit}", value)
+    monkeypatch.setattr(f"data.{limit}", value)
     paths = [save(f"{i}.png", scene(i)) for i in range(5)]  # 7 kB each
     with data.sample_cache(Path("run"), ""):
         assert all(np.array_equal(read(paths[i % 5]), scene(i % 5)) for i in range(10))
@@ -74,7 +74,7 @@ def test_the_cache_is_bounded_and_leaves_room_on_the_disk(monkeypatch, limit, va
 
 
 def test_a_run_is_the_same_without_the_cache_and_leaves_no_samples(script, monkeypatch):
-    monkeypatch.setattr("toolbox.cache.MOST_BYTES", -1)
+    monkeypatch.setattr("data.MOST_BYTES", -1)
     script.train("--out_dir=without")
     assert_same_run(script.checkpoint.parent, "without")
     assert not Path("without/.samples").exists()

@@ -30,7 +30,7 @@ def test_an_installed_copy_trains_from_its_presets_and_predicts_with_its_weights
     flags = ["config/shape_cpu.py", *tiny("train_shape").flags, "--max_steps=1", "--out_dir=run"]
     assert last_json(finish(start([*launcher, "train_shape", *flags], pythonpath=site))[0])["step"] == 1
     wanted = [f"train_{task}.py" for task in TASKS]
-    for pattern in ("config/**/*.py", "weights/**/*.pt", "toolbox/*.py", "predict/*.py"):
+    for pattern in ("config/**/*.py", "weights/**/*.pt", "toolbox/**/*.py", "predict/*.py"):
         wanted += [path.relative_to(ROOT) for path in ROOT.glob(pattern)]
     assert [name for name in wanted if not (site / name).is_file()] == []
     if source == "git":  # the same files as the wheel's

@@ -2,24 +2,27 @@
 
 import ast
 import graphlib
+import re
 import sys
 
 import pytest
 from helpers import ROOT, TINY
 
 SOURCE = [*ROOT.glob("train_*.py"), *(ROOT / f"{name}.py" for name in ("configurator", "data", "migrate", "models"))]
-SOURCE += [path for folder in ("toolbox", "predict") for path in ROOT.glob(f"{folder}/[a-z]*.py")]
+SOURCE += [path for folder in ("toolbox", "predict") for path in ROOT.glob(f"{folder}/**/[a-z]*.py")]
 MAY_IMPORT = {
     "configurator": set(),
     "toolbox": {"configurator", "toolbox"},
-    "data": {"configurator", "toolbox"},
-    "models": {"configurator", "toolbox", "data"},
-    "predict": {"configurator", "toolbox", "data", "models", "predict"},
+    "models": {"configurator", "toolbox"},
+    "data": {"configurator", "toolbox", "models", "filelock"},
+    "predict": {"configurator", "toolbox", "data", "models", "predict", "PIL"},
     "migrate": {"configurator", "toolbox", "data", "models"},
     "train": {"configurator", "data", "migrate", "models", "filelock"},
 }
 ALWAYS_LOADED = {"torch", "numpy", "tqdm"}
 WHEN_NEEDED = {"PIL", "huggingface_hub", "safetensors", "tifffile", "av", "charset_normalizer"}
+WHEN_NEEDED |= {"timm", "skimage", "scipy", "pycocotools"}
+READERS = {"read_image", "write_image", "resize", "list_files", "BadFile", "warn_once"}  # data.py uses these itself
 
 
 def imports_in(nodes):
@@ -43,21 +46,18 @@ def test_a_file_imports_only_what_lies_below_it(path):
 
 
 def test_the_toolbox_has_no_circle():
-    trees = {f"toolbox.{path.stem}": ast.parse(path.read_text()) for path in ROOT.glob("toolbox/*.py")}
+    names = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in ROOT.glob("toolbox/**/*.py")}
+    trees = {name: ast.parse(path.read_text()) for name, path in names.items()}
     graph = {name: imports_in(list(ast.walk(tree))) for name, tree in trees.items()}
     assert set(graphlib.TopologicalSorter(graph).static_order()) >= trees.keys()  # a circle raises
 
 
 @pytest.mark.parametrize("module", ["data", "models"])
-def test_a_shared_file_imports_nothing_that_neither_it_nor_a_script_uses(module):
-    text = (ROOT / f"{module}.py").read_text()
-    nodes = list(ast.walk(ast.parse(text)))
-    imported = {alias.name for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names}
-    used = {node.id for node in nodes if isinstance(node, ast.Name)} | {"annotations"}
-    readers = [*ROOT.glob("train_*.py"), ROOT / "models.py", *ROOT.glob("docs/*.md")]
-    others = "".join(path.read_text() for path in readers)
-    by_name = "".join(line for line in others.splitlines() if line.startswith(f"from {module} import"))
-    assert {name for name in imported - used if f"{module}.{name}" not in others and name not in by_name} == set()
+def test_what_a_script_calls_in_a_shared_file_is_defined_there(module):
+    body = ast.parse((ROOT / f"{module}.py").read_text()).body
+    imported = {alias.name for node in body if isinstance(node, ast.ImportFrom) for alias in node.names}
+    scripts = "".join(path.read_text() for path in ROOT.glob("train_*.py"))
+    assert imported & set(re.findall(rf"\b{module}\.(\w+)", scripts)) <= READERS
 
 
 def test_the_skeletons_are_the_same_text():

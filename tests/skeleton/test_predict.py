@@ -10,10 +10,10 @@ from helpers import finish, refusal, start, torchrun
 from PIL import Image
 from tiny_data import save, scene, write_video
 
+from data import progress
 from predict.harmonizer import harmonizer_jobs
 from predict.homography import homography_jobs
 from predict.interp import interp_jobs
-from toolbox.messages import progress
 
 
 @pytest.fixture(params=["harmonizer", "homography", "panoptic", "shape"])

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolbox.backbones.dino import Dino
+from toolbox.backbones.pretrained import Dino
 
 _Sizes = list[tuple[int, ...]]
 _bilinear = functools.partial(F.interpolate, mode="bilinear")

@@ -36,7 +36,7 @@ class BadFile(UserError):
 
 
 LEDGER = ".nanovision"  # in a folder of results: a hash of the name and content of each file that we wrote there
-_ledgers: dict[Path, set[str]] | None = None  # those read so far, by folder; None outside `sparing_users_files`
+_ledgers: dict[Path, set[str]] | None = None  # as last read, by folder; None outside `sparing_users_files`
 
 
 @contextlib.contextmanager
@@ -58,10 +58,11 @@ def _ledger_entry(name: str, content: Path) -> str:
 def check_replaceable(path: Path) -> None:
     if _ledgers is None or not os.path.isfile(path):  # Path.is_file raises for a name that is too long
         return
+    entry = _ledger_entry(path.name, path)
     ledger = path.with_name(LEDGER)
-    if path.parent not in _ledgers:
+    if entry not in _ledgers.get(path.parent, ()):  # another job may have added to the ledger since
         _ledgers[path.parent] = set(ledger.read_text("latin-1").split()) if ledger.exists() else set()
-    if _ledger_entry(path.name, path) not in _ledgers[path.parent]:
+    if entry not in _ledgers[path.parent]:
         raise UserError(f"{path}: is your own file, or a result that was changed; move it, or choose another --output")
 
 
@@ -85,34 +86,9 @@ def replacing(path: Path, writer: str = "") -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    """For a locked folder, as a run's is. Its one writer keeps one temporary name, so killed saves do not pile up."""
-    with replacing(path, writer=path.stem) as partial:
-        partial.write_bytes(content)
-
-
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_bytes(text.encode(errors="backslashreplace"))  # a file's name in it may be no UTF-8
-
-
-def plain(value: Any) -> Any:
-    """Python's own numbers and lists in place of NumPy's and torch's, which would make a checkpoint unloadable."""
-    if isinstance(value, dict):
-        return {plain(key): plain(part) for key, part in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [plain(part) for part in value]
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def to_json(value: object, indent: int | None = None) -> str:
-    """With null for NaN and the infinities, which JSON lacks."""
-    finite = json.loads(json.dumps(plain(value)), parse_constant=lambda name: None)
-    return json.dumps(finite, indent=indent)
-
-
-def write_json(path: Path, value: object) -> None:
-    write_text(path, to_json(value, indent=1) + "\n")
 
 
 def read_json(path: Path) -> Any:
@@ -153,19 +129,6 @@ def stem_of(path: Path) -> str:
 def names_in_line(line: str) -> tuple[str, str]:
     """What a line of a shots file may mean: a dot in it is part of the name, or starts a suffix."""
     return stem_of(Path(line + ".suffix")), stem_of(Path(line))
-
-
-def widen_triplet(paths: list[Path]) -> list[Path]:
-    """Three evenly numbered frames with one more gap on each side, to adapt on, if those frames exist."""
-    if len(paths) != 3 or not all(path.stem.isdecimal() for path in paths):
-        return paths
-    middle = int(paths[1].stem)
-    half_gap = middle - int(paths[0].stem)
-    digits = len(paths[1].stem)
-    wider = [paths[1].with_stem(f"{middle + k * half_gap:0{digits}}") for k in range(-3, 4)]
-    if wider[2:5] == paths and wider[0].exists() and wider[6].exists():
-        return wider
-    return paths
 
 
 def natural_order(path: Path) -> list:
@@ -308,12 +271,6 @@ def by_stem(paths: Iterable[Path]) -> dict[str, Path]:
 
 def if_present(path: Path) -> Path | None:
     return path if path.exists() else None
-
-
-def identity_of(path: Path) -> tuple[int, int]:
-    """Device and inode: the same for every name of a file or folder, links included."""
-    status = path.stat()
-    return status.st_dev, status.st_ino
 
 
 def file_version(path: Path) -> tuple:

@@ -7,7 +7,7 @@ import io
 import logging
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -410,19 +410,3 @@ def shrunk(image: np.ndarray, times: int) -> np.ndarray:
     from PIL import Image
 
     return np.array(Image.fromarray(image).reduce(times)) if times > 1 else image
-
-
-def picture_row(pictures: Sequence[np.ndarray], height: int = 160) -> np.ndarray:
-    """The pictures side by side at one height. A panorama is squeezed to four times that."""
-    resized = []
-    for picture in pictures:
-        width = height * picture.shape[1] // picture.shape[0]
-        resized.append(resize(picture, height, np.clip(width, 1, 4 * height)))
-    return np.hstack(resized)
-
-
-def stack_rows(rows: Sequence[np.ndarray]) -> np.ndarray:
-    """The rows one below another, each with a black line under it and black to its right."""
-    widest = max(row.shape[1] for row in rows)
-    padded = [np.pad(row, ((0, 2), (0, widest - row.shape[1]), (0, 0))) for row in rows]
-    return np.vstack(padded)

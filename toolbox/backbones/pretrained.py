@@ -1,14 +1,56 @@
-"""DINOv2 (Oquab et al., 2023). timm's resizes its position embeddings in another way, and so gives other features."""
+"""Published weights by name, and DINOv2 (Oquab et al., 2023), of which timm's form gives other features."""
 
 import functools
 import re
+from collections.abc import Callable
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toolbox.backbones.weights import load_pretrained
-from toolbox.tensors import imagenet_normalize, resize_maps
+from configurator import UserError
+from toolbox.messages import warn_on_rank_0
+
+_REVISIONS = {"facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056"}  # what the shipped weights saw
+
+
+def _fetch(name: str) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    revision = _REVISIONS.get(name)
+    known = try_to_load_from_cache(name, "model.safetensors", revision=revision)  # asks no server
+    if isinstance(known, str):
+        return Path(known)
+    warn_on_rank_0(f"downloading {name}; on a machine without a network, HF_HUB_OFFLINE=1 makes this fail at once")
+    return Path(hf_hub_download(name, "model.safetensors", revision=revision))
+
+
+def read_pretrained(name: str) -> dict[str, Tensor]:
+    """The tensors of a Hugging Face model, or of a local .safetensors file or its folder."""
+    from safetensors.torch import load_file
+
+    path = Path(name)
+    try:
+        if path.is_dir():
+            path = path / "model.safetensors"
+        elif not path.exists() and path.suffix != ".safetensors":
+            path = _fetch(name)
+        return load_file(path)
+    except Exception as error:  # the hub client and the file reader raise many kinds
+        raise UserError(
+            f"{name}: cannot load these weights ({type(error).__name__}); without a network, copy the model's "
+            "model.safetensors from huggingface.co and give its path as --weights"
+        ) from error
+
+
+def load_pretrained(module: nn.Module, name: str, rename: Callable[[str], str] = str) -> None:
+    """Fill all of `module` with pretrained weights. `rename` turns their keys into ours."""
+    weights = {rename(key): value for key, value in read_pretrained(name).items()}
+    for key, value in module.state_dict().items():
+        if key not in weights or weights[key].shape != value.shape:
+            raise UserError(f"{name}: these weights do not fit the model, at {key}")
+        value.copy_(weights[key])
 
 
 class DinoBlock(nn.Module):
@@ -66,6 +108,8 @@ class Dino(nn.Module):
         self.cls_token = nn.Parameter(torch.zeros(1, 1, self.width))
         self.position_embeddings = nn.Parameter(torch.zeros(1, 1 + self.GRID**2, self.width))
         self.layer = nn.Sequential(*(DinoBlock(self.width) for _ in range(depth)))
+        self.mean = nn.Buffer(torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1), persistent=False)  # ImageNet's
+        self.deviation = nn.Buffer(torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1), persistent=False)
         self.requires_grad_(False)
         if weights:
             load_pretrained(self, weights, self.rename)
@@ -98,8 +142,8 @@ class Dino(nn.Module):
         """With normed=False, the features are taken before the last LayerNorm."""
         rows = max(round(image.shape[2] / self.PATCH), 1)
         columns = max(round(image.shape[3] / self.PATCH), 1)
-        image = resize_maps(image, (self.PATCH * rows, self.PATCH * columns))
-        tokens = self.tokens(imagenet_normalize(image), normed)
+        image = F.interpolate(image, (self.PATCH * rows, self.PATCH * columns), mode="bilinear")
+        tokens = self.tokens((image - self.mean) / self.deviation, normed)
         return tokens[:, 1:].mT.unflatten(2, (rows, columns))
 
 
