@@ -24,7 +24,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from configurator import UserError
-from data import say
 from toolbox.backbones import interpolators
 from toolbox.backbones.pretrained import Dino, frozen_dino, load_pretrained, read_pretrained
 from toolbox.backbones.spino import InstanceDecoder, SemanticDecoder, ViTAdapter
@@ -1932,7 +1931,7 @@ class Segmenter(nn.Module):
                         rows[row] = weights[key][old_names.index(category.name)]
                 adopted[key] = rows
         if new_names := [category.name for category in self.categories if category.name not in old_names]:
-            say(f"new classes, whose outputs start fresh: {some(new_names)}")
+            warn_on_rank_0(f"new classes, whose outputs start fresh: {some(new_names)}")
         return adopted
 
     def thresholds(self, cfg: Any) -> dict[str, float]:

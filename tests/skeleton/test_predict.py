@@ -54,13 +54,16 @@ def test_results_are_made_again_but_no_file_of_the_users_is_replaced(per_image):
 def test_eval_spares_the_users_files_and_keeps_earlier_scores(tiny):
     script = tiny("train_template")
     save("other/a.png", scene(1))
-    save("scores/a.png", scene(2))
+    save("scores/a.png.png", scene(2))
     script.eval("--output=scores")
-    assert "scores/a.png: is your own file" in refusal(script.eval, "--output=scores", "--val_data=other")
-    Path("scores/a.png").unlink()
+    assert "scores/a.png.png: is your own file" in refusal(script.eval, "--output=scores", "--val_data=other")
+    Path("scores/a.png.png").unlink()
     for _ in range(2):
         script.eval("--output=scores", "--val_data=other")
-    assert [json.loads(line)["name"] for line in Path("scores/scores.jsonl").read_text().splitlines()] == ["6", "a"]
+    assert [json.loads(line)["name"] for line in Path("scores/scores.jsonl").read_text().splitlines()] == [
+        "6.png",
+        "a.png",
+    ]
 
 
 def test_a_failed_predict_leaves_the_folder_as_it_was(per_image):

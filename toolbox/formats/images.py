@@ -379,7 +379,7 @@ def check_sizes(first: np.ndarray, first_name: object, second: np.ndarray, secon
 # ---- Writing and resizing
 
 
-def write_image(path: Path, image: np.ndarray, like: Path | None = None, alpha: bool = True) -> None:
+def write_image(path: Path, image: np.ndarray, like: Path | None = None) -> None:
     """Grey, RGB or RGBA, with the colour profile of the file `like`. No other metadata is written: no location."""
     from PIL import Image
 
