@@ -163,8 +163,8 @@ def propose(near: Cells, far: Cells) -> Guess | None:
     return Guess(far.to_photo @ H @ near.to_photo.inverse(), project(near.to_photo, support[None])[0])
 
 
-def guesses_by_stage(model: Matcher, first: Pyramid, second: Pyramid) -> Iterator[list[Guess]]:
-    """For each of the STAGES, the two guesses from `first` to `second` that most links support."""
+def guesses_by_stage(model: Matcher, first: Pyramid, second: Pyramid, stages: list) -> Iterator[list[Guess]]:
+    """For each of some STAGES, the two guesses from `first` to `second` that most links support."""
 
     @functools.cache
     def cells(photo: Pyramid, side: int, turn: int) -> Cells:
@@ -176,7 +176,7 @@ def guesses_by_stage(model: Matcher, first: Pyramid, second: Pyramid) -> Iterato
         _, _, clusters = link(*pair[1:], step=16)  # neighbours see much the same, so every other one tells enough
         return int(clusters[0].sum())
 
-    for side, turns, far_sides, both_ways in STAGES:
+    for side, turns, far_sides, both_ways in stages:
         pairs = []
         for near, far in [(first, second), (second, first)] if both_ways else [(first, second)]:
             for turn, far_side in itertools.product(turns, far_sides):
@@ -210,7 +210,7 @@ def match_frames(model: nn.Module, near: Pyramid, far: Pyramid, size: int) -> Gu
 
 
 def all_guesses(model: Matcher, first: Pyramid, second: Pyramid, size: int, quick: bool) -> Iterator[Guess]:
-    stages = guesses_by_stage(model, first, second)
+    stages = guesses_by_stage(model, first, second, STAGES)
     for guesses in itertools.islice(stages, 2):  # upright, and turned
         yield from guesses
 
@@ -228,7 +228,7 @@ def all_guesses(model: Matcher, first: Pyramid, second: Pyramid, size: int, quic
 # ---- Grow
 
 
-def view_around(support: Tensor, size: Sequence[int], side: int, margin: float = 0.2) -> tuple[Tensor, tuple[int, int]]:
+def view_around(support: Tensor, size: Sequence[int], side: float, margin: float = 0.2) -> tuple[Tensor, tuple[int, int]]:
     """A view of about side x side pixels, and its size. It shows the points and a margin, within a photo of `size`."""
     low, high = support.aminmax(dim=0)
     rim = margin * side_of((high - low).tolist()) + 1  # pixels
@@ -281,8 +281,9 @@ def match_cells(
         targets=project(start, found.cells + offsets)[seen],
         precision=torch.eye(2, device=H.device) / variance[:, None, None],
     )
-    centred = found.logits.argmax(2) == found.logits.shape[2] // 2
-    return evidence, centred[seen]
+    agrees = seen & (found.logits.argmax(2) == found.logits.shape[2] // 2)
+    in_square = F.avg_pool2d(agrees.view_as(fixed[:, 0]).float(), 3, stride=1, padding=1, divisor_override=1)
+    return evidence, (agrees & (in_square.flatten(1) >= 4))[seen]  # lone cells agree by chance
 
 
 def grow(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int, strides: Sequence[int]) -> Guess:
@@ -291,9 +292,7 @@ def grow(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int, s
         view, size = view_around(guess.support, near.size, side)
         cells, agrees = match_cells(model, near, far, guess.H, view, size, stride)
         cell_area = stride**2 * view.det().item()  # in the near photo's pixels
-        agreeing = cells.points[agrees]
-        neighbours = torch.cdist(agreeing, agreeing) < 1.5 * cell_area**0.5
-        support = agreeing[neighbours.sum(1) >= 4]  # lone cells agree by chance
+        support = cells.points[agrees]
         if len(support) < FEWEST:
             return guess._replace(confidence=0.0, area=0.0)
 
@@ -508,11 +507,13 @@ def estimate(model: nn.Module, near: Pyramid, far: Pyramid, size: int, quick: bo
 
 def is_mirrored(model: nn.Module, near: Pyramid, far: Pyramid, H: Tensor, size: int) -> bool:
     """Does the overlap fit better mirrored? Much of a face or a house also fits its own mirror image."""
-    in_far = project(H.inverse(), views.grid_over(far.size, H.device))[0]  # in case the far photo is a speck
-    overlap = torch.cat([shared_points(H, near.size, far.size), in_far[within(in_far, near.size)]])
+    in_near = project(H.inverse(), views.grid_over(far.size, H.device))[0]  # in case the far photo is a speck
+    overlap = torch.cat([shared_points(H, near.size, far.size), in_near[within(in_near, near.size)]])
     if len(overlap) < FEWEST:
         return False
-    view, view_size = view_around(overlap, near.size, WHOLE_SIDE, margin=0)
+    extents = [points.amax(0) - points.amin(0) for points in (overlap, project(H, overlap[None])[0])]
+    side = min(WHOLE_SIDE, *(side_of(extent.tolist()) for extent in extents))  # no finer than either photo
+    view, view_size = view_around(overlap, near.size, side, margin=0)
     fixed = near.look(view, view_size)
     pixels = pixel_grid(*view_size, H).view(1, -1, 2)
 
@@ -520,14 +521,19 @@ def is_mirrored(model: nn.Module, near: Pyramid, far: Pyramid, H: Tensor, size: 
         seen = within(project(to_far, pixels), far.size)
         return 1 - views.likeness(fixed, far.look(to_far, view_size), seen) if seen.float().mean() > 0.2 else 1
 
-    to_beat = 0.8 * misfit(H @ view) - 0.005  # what is wholly symmetric counts as not mirrored
+    to_beat = 0.9 * misfit(H @ view) - 0.005  # what is wholly symmetric counts as not mirrored
     if to_beat <= 0:
         return False
     flip = constant([[[-1, 0, view_size[1] - 1], [0, 1, 0], [0, 0, 1]]], H)
     mirror = H @ view @ flip
-    photos = [Pyramid(models.to_image(image), H.device) for image in (fixed, far.look(mirror, view_size))]
-    to_mirror, confidence = estimate(model, photos[0], photos[1], size, quick=True)
-    return confidence >= HOPELESS and misfit(mirror @ to_mirror) < to_beat
+    first, second = (Pyramid(models.to_image(image), H.device) for image in (fixed, far.look(mirror, view_size)))
+    if not isinstance(model, Matcher):
+        return misfit(mirror @ match_frames(model, first, second, size).H) < to_beat
+    (guesses,) = guesses_by_stage(model, first, second, [(CHECKED_SIDE, TURNS, [CHECKED_SIDE], False)])
+    if not guesses or len(guesses[0].support) < MANY_LINKS / 2:
+        return False
+    to_mirror, _ = _finish(model, first, second, guesses[0], CHECKED_SIDE)
+    return misfit(mirror @ to_mirror) < to_beat
 
 
 def is_still(H: Tensor, photo: Pyramid) -> bool:

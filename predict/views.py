@@ -179,8 +179,6 @@ def best_shifts(near: Pyramid, far: Pyramid, H: Tensor, extent: Sequence[int], s
 
     Returns up to two other answers than H, which stand out from chance and reach that share of H's score.
     """
-    from scipy.ndimage import maximum_filter
-
     pixel = max(side_of(extent) / 400, 1)
     height, width = size = whole_cells(extent[0] / pixel, extent[1] / pixel)
     view = view_at(constant([[-0.5, -0.5]], H), pixel)
@@ -192,11 +190,12 @@ def best_shifts(near: Pyramid, far: Pyramid, H: Tensor, extent: Sequence[int], s
 
     # Chance grows with the root of the overlap, so a narrow overlap is not held against a shift.
     overlap = torch.outer(torch.bartlett_window(2 * height), torch.bartlett_window(2 * width)).clamp(min=0.05)
-    scores = (sums.cpu() * (height * width / overlap).sqrt()).numpy()
-    own = np.abs(scores[height - 1 : height + 2, width - 1 : width + 2]).max()
-    is_peak = (scores == maximum_filter(scores, 7)) & (scores > max(share * own, 30))  # unrelated photos reach 20
+    scores = sums.cpu() * (height * width / overlap).sqrt()
+    own = scores[height - 1 : height + 2, width - 1 : width + 2].abs().max().item()
+    highest = F.pad(scores, (3, 3, 3, 3)).unfold(0, 7, 1).amax(2).unfold(1, 7, 1).amax(2)  # within three pixels
+    is_peak = (scores == highest) & (scores > max(share * own, 30))  # unrelated photos reach about 20
     is_peak[height - 3 : height + 4, width - 3 : width + 4] = False  # H itself
-    peaks = np.argwhere(is_peak)[np.argsort(-scores[is_peak])[:2]]
+    peaks = is_peak.nonzero()[scores[is_peak].argsort(descending=True)[:2]].numpy()
     return [H @ constant(zoom_and_shift(1, x, y), H) for y, x in pixel * (peaks - size)]
 
 
