@@ -228,7 +228,9 @@ def all_guesses(model: Matcher, first: Pyramid, second: Pyramid, size: int, quic
 # ---- Grow
 
 
-def view_around(support: Tensor, size: Sequence[int], side: float, margin: float = 0.2) -> tuple[Tensor, tuple[int, int]]:
+def view_around(
+    support: Tensor, size: Sequence[int], side: float, margin: float = 0.2
+) -> tuple[Tensor, tuple[int, int]]:
     """A view of about side x side pixels, and its size. It shows the points and a margin, within a photo of `size`."""
     low, high = support.aminmax(dim=0)
     rim = margin * side_of((high - low).tolist()) + 1  # pixels
@@ -536,12 +538,6 @@ def is_mirrored(model: nn.Module, near: Pyramid, far: Pyramid, H: Tensor, size: 
     return misfit(mirror @ to_mirror) < to_beat
 
 
-def is_still(H: Tensor, photo: Pyramid) -> bool:
-    """Does H leave most of the photo in place, to a two-hundredth of its side?"""
-    points = views.grid_over(photo.size, H.device)
-    return bool((project(H, points) - points).norm(dim=2).median() < side_of(photo.size) / 200)
-
-
 @torch.no_grad()
 def align_photos(model: nn.Module, image: np.ndarray, target: np.ndarray, size: int, quick: bool) -> Alignment:
     """The answer, and whether to trust it. The identity if nothing fits."""
@@ -558,7 +554,6 @@ def align_photos(model: nn.Module, image: np.ndarray, target: np.ndarray, size: 
         return Alignment(np.eye(3), min(confidence, HOPELESS) if confidence > 0 else 0.0, False)
 
     # A part of the overlap may agree with a wrong answer.
-    follows_frame = is_still(H, near) and views.has_fixed_frame(near, far)
-    if confidence >= PLAUSIBLE and (follows_frame or is_mirrored(model, near, far, H, size)):
+    if confidence >= PLAUSIBLE and (views.follows_frame(near, far, H) or is_mirrored(model, near, far, H, size)):
         confidence = UNPROVEN
     return Alignment(H[0].cpu().numpy(), confidence, confidence >= PLAUSIBLE)

@@ -145,21 +145,24 @@ def likeness(fixed: Tensor, moving: Tensor, where: Tensor | float = 1.0) -> floa
     return F.cosine_similarity(*details.flatten(1) * where, dim=0).item()
 
 
-def has_fixed_frame(near: Pyramid, far: Pyramid) -> bool:
-    """Is a part of two pictures the same in the same place, while much of the rest has changed?
+def follows_frame(near: Pyramid, far: Pyramid, H: Tensor) -> bool:
+    """Do two pictures share a frame that stays in place, while H fails to explain what has changed inside it?
 
-    So it is with the bars of a scrolled page, a watermark, or the rim of an eyepiece.
+    Such frames are the bars of a scrolled page, a watermark, and the rim of an eyepiece.
     """
     size = (384, 384)
     view = stretch(size, near.size, near.device)
-    greys = torch.cat([near.look(view, size), far.look(view, size)]).mean(1, keepdim=True)
+    greys = torch.cat([near.look(view, size), far.look(torch.cat([view, H @ view]), size)]).mean(1, keepdim=True)
     greys = F.avg_pool2d(greys, 3, stride=1, padding=1, count_include_pad=False)  # without most of the noise
-    first, second = F.unfold(greys, 16, stride=16)  # each [pixels of a block, blocks]
-    energy = first.var(0) + second.var(0)
-    mismatch = ((first - second).var(0) / energy)[energy > (4 / 255) ** 2]  # 0 if alike, 1 if unrelated
-    same = int((mismatch < 0.01).sum())
-    changed = int((mismatch > 0.3).sum())
-    return same >= 8 and changed > len(mismatch) / 3
+    blocks = F.unfold(greys, 16, stride=16)  # [3, pixels of a block, blocks]
+    energy = blocks[0].var(0) + blocks[1:].var(1)
+    in_place, through_H = (blocks[0] - blocks[1:]).var(1) / energy  # 0 if alike, 1 if unrelated
+    shown = energy[0] > (4 / 255) ** 2
+    changed = shown & (in_place > 0.3)
+    if (shown & (in_place < 0.002)).sum() < 8 or changed.sum() < shown.sum() / 3:
+        return False
+    reached = within(project(H @ view, models.cell_centres(greys[..., ::16, ::16], 16)), far.size)[0]
+    return bool(through_H[changed & reached].nanmedian() > 0.3)
 
 
 def spectrum_of(photo: Pyramid, view: Tensor, size: tuple[int, int], padded: list[int]) -> Tensor:

@@ -173,7 +173,7 @@ def test_a_video_is_aligned_frame_by_frame(capsys):
     frames = [photo[3 * i : 3 * i + 128, 5 * i : 5 * i + 160] for i in range(3)] + [np.zeros((128, 160, 3), np.uint8)]
     write_video("shaky.mp4", frames)
     save("still.png", photo[:120, :150])
-    predict("--input=shaky.mp4", "--target=still.png")
+    predict("--input=shaky.mp4", "--target=still.png", "--quick")
     rows = [json.loads(line) for line in Path("result/shaky.jsonl").read_text().splitlines()]
     assert [row["ok"] for row in rows] == [True, True, True, False]
     assert all(error(row["H"], shift(5 * i, 3 * i), 160, 128) < 0.5 for i, row in enumerate(rows[:3]))
@@ -253,11 +253,10 @@ def test_a_regressors_identity_is_ok_only_where_it_is_right():
     assert not homography.register(model, cfg, photo[:800, :800], photo[10:, 10:]).ok
 
 
-@pytest.mark.parametrize("flipped_axis", [0, 1])
-def test_a_mirrored_pair_is_not_ok_but_a_nearly_symmetric_scene_is(flipped_axis):
+def test_a_mirrored_pair_is_not_ok_but_a_nearly_symmetric_scene_is():
     photo = textured(160, 200)
     photo[:, 100:180] = photo[:, 99:19:-1]
-    assert not homography.register(*pretrained(), photo, np.flip(photo, flipped_axis)).ok
+    assert not any(homography.register(*pretrained(), photo, np.flip(photo, axis)).ok for axis in (0, 1))
     dimmer = cv2.GaussianBlur(photo, (0, 0), 1) // 2
     assert homography.register(*pretrained(), photo, dimmer).ok
 
