@@ -438,23 +438,25 @@ def loaded_sources(script: Path) -> dict[str, bytes]:
     return sources
 
 
-def name_run(runs: Path, settings: list[tuple[str, Any]], sources: dict[str, bytes]) -> Path:
+def name_run(runs: Path, settings: dict, sources: dict[str, bytes]) -> Path:
     """runs/<presets>,<flags>-<hash of the settings and the source>. Only the hash finds it again."""
-    digest = hashlib.sha256(repr((settings, sorted(sources.items()))).encode()).hexdigest()[:10]
-    typed = [word.removeprefix("--").partition("=")[0].replace("-", "_") for word in sys.argv[1:]]
+    content = repr((settings, sorted(sources.items())))
+    digest = hashlib.sha256(content.encode()).hexdigest()[:10]
+    keys = [word.partition("=")[0] for word in sys.argv[1:]]
+    typed = [key.removeprefix("--").replace("-", "_") for key in keys]
     words = [Path(word).stem for word in typed if word.endswith(".py")]
-    words += [f"{key}={Path(str(value)).name[:24]}" for key, value in settings if key in typed]
+    words += [f"{key}={Path(str(value)).name[:24]}" for key, value in settings.items() if key in typed]
     label = re.sub(r"[^\w=,.-]", "", ",".join(words), flags=re.ASCII)[:160] or "defaults"
     return min(runs.glob(f"*-{digest}"), default=runs / f"{label}-{digest}")
 
 
-def digest_files(settings: list[tuple[str, Any]]) -> dict[str, str]:
+def digest_files(settings: dict) -> dict[str, str]:
     """A hash of the names and sizes of the files that each setting names; `data` and `val_data` share one.
 
     It holds no times, since a cluster copies its data anew for each job.
     """
     digests: dict = {}
-    for key, name in settings:
+    for key, name in settings.items():
         if key in ("init_from", "weights") or not isinstance(name, str) or not os.path.exists(name):
             continue
         root = Path(name)
@@ -513,9 +515,9 @@ def save_scores(folder: Path, items: list, rows: list[dict], facts: dict) -> Non
     """What eval leaves in its --output beside the predictions: one line for each of them, earlier ones included."""
     path = folder / "scores.jsonl"
     check_replaceable(path)
-    earlier = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    earlier = path.read_text().splitlines() if path.exists() else []
     names = {item.name for item in items}
-    lines = [row for row in earlier if row["name"] not in names]
+    lines = [row for row in map(json.loads, earlier) if row["name"] not in names]
     lines += [{"name": item.name} | row for item, row in zip(items, rows)]
     write_text(path, "".join(to_json(line) + "\n" for line in lines))
 
@@ -537,7 +539,10 @@ def picture_row(pictures: Sequence[np.ndarray], height: int = 160) -> np.ndarray
 def stack_rows(rows: Sequence[np.ndarray]) -> np.ndarray:
     """The rows one below another, each with a black line under it and black to its right."""
     widest = max(row.shape[1] for row in rows)
-    padded = [np.pad(row, ((0, 2), (0, widest - row.shape[1]), (0, 0))) for row in rows]
+    padded = []
+    for row in rows:
+        right = widest - row.shape[1]
+        padded.append(np.pad(row, ((0, 2), (0, right), (0, 0))))
     return np.vstack(padded)
 
 
@@ -559,7 +564,8 @@ class Log(contextlib.AbstractContextManager):
 
     def _copy_source(self, sources: dict[str, bytes], step: int) -> None:
         folder = self.out / "source"
-        if any((folder / name).exists() and (folder / name).read_bytes() != text for name, text in sources.items()):
+        copied = [name for name in sources if (folder / name).exists()]
+        if any((folder / name).read_bytes() != sources[name] for name in copied):
             folder = self.out / f"source-from-step-{step}"
             say(f"the source has changed since this run began; the new one is kept in {folder}")
         for name, text in sources.items():

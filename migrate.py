@@ -1072,7 +1072,8 @@ def print_preset(path: Path) -> None:
     if "retired" in state:
         raise UserError(f"{path}: {state['retired']}")
     known = vars(script.Config())
-    print(data.as_preset({key: value for key, value in state["config"].items() if key in known}), end="")
+    settings = {key: value for key, value in state["config"].items() if key in known}
+    print(data.as_preset(settings), end="")
 
 
 if __name__ == "__main__":

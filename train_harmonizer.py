@@ -487,7 +487,9 @@ def train(given: dict, device: torch.device, cleanup: contextlib.ExitStack) -> d
     start = state or (read_checkpoint(cfg.init_from) if cfg.init_from else {})
     if start.get("retired"):
         raise UserError(f"{out if state else cfg.init_from}: {start['retired']}")
-    inherited = {key: value for key, value in identity(start.get("config", {})) if state or key in MODEL_SETTINGS}
+    inherited = identity(start.get("config", {}))
+    if not state:
+        inherited = {key: inherited[key] for key in MODEL_SETTINGS if key in inherited}
     cfg = Config(**inherited | given)
 
     # Data. A bad validation file stops the run now, and not in an hour.
@@ -496,7 +498,8 @@ def train(given: dict, device: torch.device, cleanup: contextlib.ExitStack) -> d
     if state:
         check_same_run(out, state, cfg, data.plain(facts), digests)
     elif (cfg.data or cfg.val_data) and not cfg.debug:
-        data.check_files(functools.partial(read_item, cfg=cfg, facts=facts), val_items[RANK::WORLD], cfg.num_workers)
+        read = functools.partial(read_item, cfg=cfg, facts=facts)
+        data.check_files(read, val_items[RANK::WORLD], cfg.num_workers)
     facts = state.get("facts", data.plain(facts))
 
     # Model. DDP and compile wrap the objective, so `model` stays the bare network that is scored and saved.
@@ -509,13 +512,14 @@ def train(given: dict, device: torch.device, cleanup: contextlib.ExitStack) -> d
     objective = Objective(model, cfg).to(device)
     if any(row["step"] == cfg.max_steps for row in history):
         data.say(f"{out}: has finished, so it is only scored again")
-        return {"step": step} | evaluate(model, val_items, cfg, facts, device)[0] | {"out_dir": str(out)}
+        metrics, _ = evaluate(model, val_items, cfg, facts, device)
+        return {"step": step, **metrics, "out_dir": str(out)}
 
     # Optimiser and precision. Each group follows the schedule at its own multiple of cfg.lr, unless it has "fixed_lr".
     optimizer = build_optimizer(model, cfg)
     owned = set(model.parameters())
-    if extras := [weight for weight in objective.parameters() if weight.requires_grad and weight not in owned]:
-        optimizer.add_param_group({"params": extras})  # such as a critic's
+    if others := [weight for weight in objective.parameters() if weight.requires_grad and weight not in owned]:
+        optimizer.add_param_group({"params": others})  # such as a critic's
     multiples = [group["lr"] / (cfg.lr or 1) for group in optimizer.param_groups]
     dtype = torch.float32 if cfg.dtype == "auto" else getattr(torch, cfg.dtype)
     if cfg.dtype == "auto" and device.type == "cuda":
@@ -537,9 +541,9 @@ def train(given: dict, device: torch.device, cleanup: contextlib.ExitStack) -> d
     def save(name: str) -> None:
         if RANK > 0:
             return
+        extras = {key: x for key, x in objective.state_dict().items() if not key.startswith("model.")}
         checkpoint = {"format": 1, "release": data.RELEASE, "task": TASK, "step": step, "config": asdict(cfg)}
-        checkpoint |= {"facts": facts, "model": model.state_dict()}
-        checkpoint["extras"] = {key: x for key, x in objective.state_dict().items() if not key.startswith("model.")}
+        checkpoint |= {"facts": facts, "model": model.state_dict(), "extras": extras}
         checkpoint |= {"optimizer": optimizer.state_dict(), "scaler": scaler.state_dict(), "skipped": skipped}
         checkpoint |= {"history": history, "best": best_score(), "digests": digests}
         content = io.BytesIO()  # on a file, torch.save would report a full disk obscurely
@@ -598,7 +602,8 @@ def train(given: dict, device: torch.device, cleanup: contextlib.ExitStack) -> d
         totals["grad_norm"] = nn.utils.clip_grad_norm_(objective.parameters(), cfg.grad_clip or math.inf)
 
         # The ranks agree on the figures and on whether to stop. This is the step's one wait for the device.
-        totals["stop"] = torch.full((), float(stop.is_set() or time.monotonic() > deadline), device=device)
+        wants_to_stop = stop.is_set() or time.monotonic() > deadline
+        totals["stop"] = torch.full((), float(wants_to_stop), device=device)
         means = torch.stack(list(totals.values())) / WORLD
         if WORLD > 1:
             dist.all_reduce(means)
@@ -638,16 +643,17 @@ def evaluate(model: Any, items: list, cfg: Config, facts: dict, device: torch.de
     model.eval()
     items = items[:8] if cfg.debug else items
     preview_every = math.ceil(len(items) / 6)
-    share = {}
+    share = []
     read = functools.partial(read_item, cfg=cfg, facts=facts)
     with data.read_ahead(read, items[RANK::WORLD], cfg.num_workers) as contents:
         for loaded, i in zip(contents, range(RANK, len(items), WORLD)):
             row, pictures = score(model, items[i], i, cfg, device, loaded)
-            share[i] = row, data.picture_row(pictures) if i % preview_every == 0 else None
+            share.append((i, row, data.picture_row(pictures) if i % preview_every == 0 else None))
     shares = [share] * WORLD
     if WORLD > 1:
         dist.all_gather_object(shares, share)
-    rows, previews = map(list, zip(*(shares[i % WORLD][i] for i in range(len(items)))))
+    results = sorted(result for part in shares for result in part)  # in the items' order
+    rows = [row for _, row, _ in results]
 
     if cfg.mode == "eval" and cfg.output and RANK == 0:
         save_scores(Path(cfg.output), items, rows, facts)
@@ -655,12 +661,13 @@ def evaluate(model: Any, items: list, cfg: Config, facts: dict, device: torch.de
     has_sound_weights = all(weight.isfinite().all() for weight in model.parameters())
     if not has_sound_weights or not math.isfinite(metrics.get("val_loss", 0)):
         metrics[BEST_METRIC] = math.nan  # NaN answers, once rounded to pixels or labels, would still get a score
-    return metrics, previews[::preview_every]
+    return metrics, [preview for _, _, preview in results[::preview_every]]
 
 
-def identity(settings: dict) -> list[tuple[str, Any]]:
+def identity(settings: dict) -> dict:
     """Those of the settings that make a run what it is."""
-    return [(key, value) for key, value in sorted(settings.items()) if key in vars(Config()).keys() - OPERATIONAL]
+    names = vars(Config()).keys() - OPERATIONAL
+    return {key: settings[key] for key in sorted(settings) if key in names}
 
 
 def open_run(given: dict, cleanup: contextlib.ExitStack) -> tuple[Path, dict]:
@@ -693,8 +700,8 @@ def check_same_run(out: Path, state: dict, cfg: Config, facts: dict, digests: di
     if state["step"] > cfg.max_steps:
         raise UserError(f"{out}: is at step {state['step']}, past --max_steps={cfg.max_steps}")
     may_change = {"max_steps", "lr"} if state["step"] < cfg.max_steps else {"max_steps"}
-    settings = [(key, value) for key, value in identity(state["config"]) if key not in may_change]
-    changes = [f"{key}={value!r}" for key, value in settings if getattr(cfg, key) != value]
+    began = identity(state["config"])
+    changes = [f"{key}={began[key]!r}" for key in began if key not in may_change and getattr(cfg, key) != began[key]]
     changes += [f"other files in --{key}" for key in digests if state["digests"].get(key, digests[key]) != digests[key]]
     changes += [f"other {key}" for key in FIXED_FACTS if data.plain(state["facts"].get(key)) != facts.get(key)]
     if changes:
@@ -711,8 +718,9 @@ def read_checkpoint(name: str | Path) -> dict:
 def restore(state: dict, given: dict, device: str | torch.device) -> tuple[Any, Config]:
     """A checkpoint's model, ready to answer, and its settings under those that were given."""
     torch.backends.cudnn.allow_tf32 = False  # as in set_up_device
-    dropped = {"debug", "val_data"} if "data" in given else {"debug"}  # new data has a new validation set
-    inherited = {key: value for key, value in identity(state["config"]) if key not in dropped}
+    inherited = identity(state["config"]) | {"debug": False}
+    if "data" in given:
+        inherited["val_data"] = ""  # new data has a new validation set
     cfg = Config(**inherited | given)
     model = state["network"]() if "network" in state else build_model(cfg, state["facts"], pretrained=False)
     models.load_weights(model, state)
@@ -770,7 +778,8 @@ def main() -> None:
         if cfg.mode == "eval":
             _, items, _ = load_data(cfg, state["facts"])
             with data.writing_results(cfg.output, cfg.data, cfg.val_data):
-                result = {"step": state["step"]} | evaluate(model, items, cfg, state["facts"], device)[0]
+                metrics, _ = evaluate(model, items, cfg, state["facts"], device)
+            result = {"step": state["step"], **metrics}
         if cfg.mode == "predict":
             with data.writing_results(cfg.output), torch.no_grad():
                 predict(model, cfg, state["facts"], device)

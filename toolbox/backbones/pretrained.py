@@ -108,8 +108,10 @@ class Dino(nn.Module):
         self.cls_token = nn.Parameter(torch.zeros(1, 1, self.width))
         self.position_embeddings = nn.Parameter(torch.zeros(1, 1 + self.GRID**2, self.width))
         self.layer = nn.Sequential(*(DinoBlock(self.width) for _ in range(depth)))
-        self.mean = nn.Buffer(torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1), persistent=False)  # ImageNet's
-        self.deviation = nn.Buffer(torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1), persistent=False)
+        mean = torch.tensor([0.485, 0.456, 0.406])  # ImageNet's
+        deviation = torch.tensor([0.229, 0.224, 0.225])
+        self.mean = nn.Buffer(mean.view(3, 1, 1), persistent=False)
+        self.deviation = nn.Buffer(deviation.view(3, 1, 1), persistent=False)
         self.requires_grad_(False)
         if weights:
             load_pretrained(self, weights, self.rename)
