@@ -1647,13 +1647,16 @@ def crop_and_flip(
         top = 2 * int(rng.integers((height - size) // 2 + 1))  # even, since the motion has half the size
         left = 2 * int(rng.integers((width - size) // 2 + 1))
         probe = np.s_[top : top + size : 4, left : left + size : 4]
-        changes[top, left] = np.abs(frames[1][probe].astype(int) - frames[2][probe]).sum()
+        change = frames[1][probe].astype(int) - frames[2][probe]
+        changes[top, left] = np.abs(change).sum()
     top, left = max(changes, key=changes.__getitem__)
     crops = np.stack([frame[top : top + size, left : left + size] for frame in frames])
 
     turn, across, down = rng.choice([1, -1], 3)  # -1 reverses time, x or y
     order = [0, 1, 2, 3, 4] if turn > 0 else [3, 2, 1, 0, 4]
-    sample = {"frames": crops[order, ::down, ::across].copy(), "t": np.array(t if turn > 0 else 1 - t, np.float32)}
+    crops = crops[order, ::down, ::across].copy()
+    t = t if turn > 0 else 1 - t
+    sample = {"frames": crops, "t": np.array(t, np.float32)}
     if motion is not None:
         motion = motion[..., top // 2 : (top + size) // 2, left // 2 : (left + size) // 2]
         signs = np.array([across, down], np.float32)[:, None, None]

@@ -69,27 +69,37 @@ def measure_step(pair: np.ndarray, device: torch.device) -> tuple[float, ...]:
         return change.max(), change.mean(), 0, 0, 1
 
     # Each is judged as if it were well lit, so that dark footage is seen and a fade is mere motion.
-    images = torch.cat([to_tensor(resize(image, 72, 96), device) for image in inside_borders(pair)])
+    pictures = [resize(image, 72, 96) for image in inside_borders(pair)]
+    images = torch.cat([to_tensor(picture, device) for picture in pictures])
+    images = images - images.mean((2, 3), keepdim=True)
     contrasts = images.std((2, 3), keepdim=True).mean(1, keepdim=True)
-    a, b = (0.2 * (images - images.mean((2, 3), keepdim=True)) / contrasts.clamp(min=0.0125)).chunk(2)
+    gains = (0.2 / contrasts).clamp(max=16)  # or noise would become a picture
+    a, b = (gains * images).chunk(2)
+
     flow = blur(match_flow(a, b), 8)  # stiff, or it would bend any picture into any other
     moved = backwarp(b, flow)
-    likeness = F.cosine_similarity((a - blur(a, 16)).flatten(), (moved - blur(moved, 16)).flatten(), dim=0).item()
+    travel = flow.abs().mean().item()
+    residual = (a - moved).abs().mean().item()
+    detail_a = a - blur(a, 16)
+    detail_b = moved - blur(moved, 16)
+    likeness = F.cosine_similarity(detail_a.flatten(), detail_b.flatten(), dim=0).item()
     if contrasts.min() < 0.01:  # a blank frame, as at the end of a fade, has no detail to disagree with
         likeness = 1
-    return change.max(), change.mean(), flow.abs().mean().item(), (a - moved).abs().mean().item(), likeness
+    return change.max(), change.mean(), travel, residual, likeness
 
 
 def measure_steps(images: Iterable[np.ndarray], device: torch.device) -> np.ndarray:
     thumbnails = (resize(image, 144, 192) for image in images)
-    return np.array([measure_step(np.stack(pair), device) for pair in itertools.pairwise(thumbnails)], STEP)
+    pairs = map(np.stack, itertools.pairwise(thumbnails))
+    return np.array([measure_step(pair, device) for pair in pairs], STEP)
 
 
 def largest_beside(values: np.ndarray, reach: int) -> np.ndarray:
     """For each value, the largest of the others within `reach` places; 0 if there is none."""
     from scipy import ndimage
 
-    return ndimage.maximum_filter(values, footprint=[1] * reach + [0] + [1] * reach, mode="constant")
+    side = [1] * reach
+    return ndimage.maximum_filter(values, footprint=[*side, 0, *side], mode="constant")
 
 
 def find_pictures(steps: np.ndarray, rate: Fraction) -> np.ndarray:
@@ -100,10 +110,12 @@ def find_pictures(steps: np.ndarray, rate: Fraction) -> np.ndarray:
     starts = np.flatnonzero([True, *is_new])
     holds = np.diff(starts)  # frames
     # One jump alone is no motion: it may be a caption that appears. Nor is a hold much longer than those beside it.
-    beside = largest_beside(holds * (holds <= longest), 1)
-    moves = (holds <= longest) & (beside > 0) & (holds <= beside + 2)
-    is_repeat = np.repeat(moves, holds) & ~is_new[: starts[-1]]
-    return np.setdiff1d(np.arange(len(steps) + 1), np.flatnonzero(is_repeat) + 1)
+    is_short = holds <= longest
+    beside = largest_beside(holds * is_short, 1)
+    moves = is_short & (beside > 0) & (holds <= beside + 2)  # for each hold
+    is_repeat = np.repeat(moves, holds) & ~is_new[: starts[-1]]  # for each step
+    repeats = np.flatnonzero(is_repeat) + 1
+    return np.delete(np.arange(len(steps) + 1), repeats)
 
 
 def find_cuts(steps: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -112,7 +124,10 @@ def find_cuts(steps: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     upheaval = (steps["travel"] + 0.05) * (steps["residual"] + 0.002) / lengths  # the constants are their noise
     stands_out = upheaval > 4 * largest_beside(upheaval, 2)
     stands_out &= steps["change"] > 1.3 * largest_beside(steps["change"], 2)  # the steps of a fade are all as large
-    return is_unrelated | (stands_out & (steps["peak"] >= STILL) & (len(steps) > 2))
+    stands_out &= steps["peak"] >= STILL
+    if len(steps) < 3:  # one other step cannot tell a jump from a thing that starts to move
+        return is_unrelated
+    return is_unrelated | stands_out
 
 
 def even_out(times: np.ndarray, travel: np.ndarray) -> np.ndarray:
@@ -125,11 +140,13 @@ def even_out(times: np.ndarray, travel: np.ndarray) -> np.ndarray:
     gaps = np.diff(times)
     longer = np.diff(np.log(gaps))
     farther = np.diff(np.log(travel + 0.01))
-    if np.abs(longer).max(initial=0) < 0.2 or farther @ longer > 0.5 * longer @ longer:
+    is_even = (np.abs(longer) < 0.2).all()
+    if is_even or farther @ longer > 0.5 * longer @ longer:  # the slope of motion against time: 1 if dropped, else 0
         return times
     padded = np.pad(times, 10, mode="reflect", reflect_type="odd")  # so that both ends stay
     shifts = ndimage.gaussian_filter1d(padded, 2.5)[10:-10] - times
-    return times + shifts.clip(-0.49 * np.append(0, gaps), 0.49 * np.append(gaps, 0))  # the order must stay too
+    room = 0.49 * np.pad(gaps, 1)  # the order must stay too
+    return times + shifts.clip(-room[:-1], room[1:])
 
 
 def plan_timing(times: np.ndarray, steps: np.ndarray, rate: Fraction, retime: bool) -> tuple[np.ndarray, ...]:
@@ -137,14 +154,17 @@ def plan_timing(times: np.ndarray, steps: np.ndarray, rate: Fraction, retime: bo
     pictures = find_pictures(steps, rate)
     arrivals = pictures[1:] - 1  # the steps that lead to them
     is_held = np.zeros(len(steps), bool)
-    is_held[arrivals] = find_cuts(steps[arrivals], np.diff(times[pictures]).clip(1, PAUSE))
+    lengths = np.diff(times[pictures]).clip(1, PAUSE)
+    is_held[arrivals] = find_cuts(steps[arrivals], lengths)
     if not retime:
-        return np.arange(len(times)), np.arange(len(times), dtype=float), is_held
+        frames = np.arange(len(times))
+        return frames, frames, is_held
 
     is_held = (is_held | (np.diff(times) > PAUSE))[arrivals]
     steps = steps[arrivals]
     times = times[pictures]
-    for shot in np.split(np.arange(len(times)), np.flatnonzero(is_held | (steps["peak"] < STILL)) + 1):
+    stops = np.flatnonzero(is_held | (steps["peak"] < STILL))
+    for shot in np.split(np.arange(len(times)), stops + 1):
         times[shot] = even_out(times[shot], steps["travel"][shot[:-1]])
     return pictures, times, is_held
 
@@ -158,35 +178,46 @@ def through_fades(inbetween: Callable, window: list[np.ndarray], times: np.ndarr
 
     def relit(image: np.ndarray, source: float, target: float) -> np.ndarray:
         """From the light at one time in 0..1 to that at another."""
-        old_mean, new_mean = ((1 - t) * means[0] + t * means[1] for t in (source, target))
+        old_mean = (1 - source) * means[0] + source * means[1]
+        new_mean = (1 - target) * means[0] + target * means[1]
         old_contrast, new_contrast = np.interp([source, target], [0, 1], contrasts)
         levels = (image - old_mean) * float(new_contrast / old_contrast) + new_mean
         return levels.clip(0, 255).round().astype(np.uint8)
 
     pair = [window[1 + clear]] * 2
     if contrasts[dim] > 0.1 * contrasts[clear]:  # or it is blank, and has no motion to tell
-        if np.abs(relit(small[dim], dim, clear) - small[clear]).mean() >= 0.8 * np.abs(small[0] - small[1]).mean():
+        difference = np.abs(small[dim] - small[clear]).mean()
+        remaining = np.abs(relit(small[dim], dim, clear) - small[clear]).mean()
+        if remaining >= 0.8 * difference:  # the light explains little: no fade
             return inbetween(window, times)
         pair[dim] = relit(window[1 + dim], dim, clear)
-    return [relit(image, clear, t) if t else window[1] for t, image in zip(times, inbetween(pair, times))]
+    results = inbetween(pair, times)
+    return [relit(image, clear, t) if t else window[1] for t, image in zip(times, results)]
 
 
 def at_new_rate(inbetween: Callable, images: Iterator, times: np.ndarray, is_held: np.ndarray, total: int) -> Iterator:
     """`total` frames, by inbetween(four images, times). `times` are those of the images, and count the new frames."""
     gaps = np.diff(times)
     # The gap beside another lends it an outer frame, if neither is held and both are as long.
-    lends = [False, *(~is_held[1:] & ~is_held[:-1] & (np.abs(np.diff(np.log(gaps))) < 0.1)), False]
-    firsts = [0, *np.ceil(times[1:]).astype(int).clip(max=total)]  # of each gap's new frames
+    both_move = ~is_held[1:] & ~is_held[:-1]
+    as_long = np.abs(np.diff(np.log(gaps))) < 0.1
+    lends = np.pad(both_move & as_long, 1)
+    firsts = np.ceil(times).astype(int).clip(max=total)  # of each gap's new frames
+    firsts[0] = 0
     before = a = next(images)
     b = next(images, a)
     with progress(total=total, unit="frame", miniters=1) as bar:
         for i, gap in enumerate(gaps):
             after = next(images, b)
-            window = [a] * 4 if is_held[i] else [before if lends[i] else a, a, b, after if lends[i + 1] else b]
-            for start in range(firsts[i], firsts[i + 1], FRAMES_AT_ONCE):
-                numbers = np.arange(start, min(start + FRAMES_AT_ONCE, firsts[i + 1]))
-                yield from through_fades(inbetween, window, ((numbers - times[i]) / gap).clip(0))
-                bar.update(len(numbers))  # one by one, they would upset the time left
+            first = before if lends[i] else a
+            last = after if lends[i + 1] else b
+            window = [a] * 4 if is_held[i] else [first, a, b, last]
+            numbers = np.arange(firsts[i], firsts[i + 1])
+            shares = ((numbers - times[i]) / gap).clip(0)
+            for start in range(0, len(shares), FRAMES_AT_ONCE):
+                some = shares[start : start + FRAMES_AT_ONCE]
+                yield from through_fades(inbetween, window, some)
+                bar.update(len(some))  # one by one, they would upset the time left
             before, a, b = a, b, after
         bar.update(total - firsts[-1])
     yield from itertools.repeat(a, total - firsts[-1])
@@ -213,7 +244,8 @@ def write_frames(folder: Path, images: Iterator[np.ndarray], total: int, like: P
     """000000.png and so on, with the colour profile of the image `like`. They appear together, at the end."""
     folder.mkdir(parents=True, exist_ok=True)
     paths = [folder / f"{number:06}.png" for number in range(total)]
-    if others := {path for path in list_files(folder) if path.stem[-1].isdigit()} - set(paths):
+    numbered = {path for path in list_files(folder) if path.stem[-1].isdigit()}
+    if others := numbered - set(paths):
         raise UserError(f"{min(others)}: would seem to be one of the new frames; choose another --output")
     for path in paths:
         check_replaceable(path)
@@ -243,7 +275,9 @@ def retime_job(inbetween: Callable, cfg: Any, device: torch.device, job: Job) ->
 
     steps = measure_steps(progress(read_images(), desc="finding cuts", unit="frame"), device)
     pictures, times, is_held = plan_timing(np.array(stamps, float), steps, rate, retime=to_video)
-    total = math.ceil((stamps[-1] + 1) * factor) if to_video else math.floor(len(steps) * factor) + 1
+    total = math.floor(len(steps) * factor) + 1  # a folder ends at the last frame
+    if to_video:
+        total = math.ceil((stamps[-1] + 1) * factor)  # a video keeps its duration
     if repeats := len(stamps) - len(pictures):
         warn_once(f"replaced by motion: {counted(repeats, 'repeated frame')}; a folder as --output keeps repeats")
 
