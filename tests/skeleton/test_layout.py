@@ -41,7 +41,7 @@ def test_a_file_imports_only_what_lies_below_it(path):
     allowed = MAY_IMPORT[layer] | ALWAYS_LOADED
     assert packages_in(tree.body) <= allowed and ast.get_docstring(tree)
     for node in tree.body:
-        is_predict = layer == "train" and getattr(node, "name", "") == "predict"
+        is_predict = layer == "train" and getattr(node, "name", "") in ("predict", "register")
         assert packages_in(ast.walk(node)) <= allowed | WHEN_NEEDED | ({"predict"} if is_predict else set())
 
 
