@@ -521,9 +521,10 @@ def is_mirrored(model: nn.Module, near: Pyramid, far: Pyramid, H: Tensor, size: 
 
     def misfit(to_far: Tensor) -> float:
         seen = within(project(to_far, pixels), far.size)
-        return 1 - views.likeness(fixed, far.look(to_far, view_size), seen) if seen.float().mean() > 0.2 else 1
+        return 1 - abs(views.likeness(fixed, far.look(to_far, view_size), seen)) if seen.float().mean() > 0.2 else 1
 
-    to_beat = 0.9 * misfit(H @ view) - 0.005  # what is wholly symmetric counts as not mirrored
+    # What is wholly symmetric counts as not mirrored, and two poor fits, as between modalities, decide nothing.
+    to_beat = min(0.9 * misfit(H @ view) - 0.005, 0.7)
     if to_beat <= 0:
         return False
     flip = constant([[[-1, 0, view_size[1] - 1], [0, 1, 0], [0, 0, 1]]], H)

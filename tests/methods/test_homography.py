@@ -182,7 +182,7 @@ def test_resnet_stages_are_timms_and_refuse_other_weights():
         models.ResNetStages(34, 2, 1, "resnet.safetensors")
 
 
-@pytest.mark.parametrize("names", ["nguyen", "zeng", "zhang", "bihome"])
+@pytest.mark.parametrize("names", ["nguyen", "zeng bihome", "zhang"])
 def test_every_published_recipe_takes_a_step_at_its_real_width(names):
     cfg = preset("pdscoco", *names.split())
     assert (cfg.depth, cfg.weights) == (34, "timm/resnet34.tv_in1k")

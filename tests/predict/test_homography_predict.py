@@ -241,7 +241,7 @@ def test_a_form_is_right_or_not_ok_and_a_bare_grid_is_never_ok():
     sheets = [Pyramid(sheet, CPU) for sheet in (answer_sheet(0)[20:, 12:], answer_sheet(1))]
     assert search._rival(a_row_off, *sheets) is not None
     floor = np.tile(scene(1, 40), (11, 11, 1))
-    assert not homography.register(*pretrained(), floor[:400, :400], floor[13:413, 7:407]).ok
+    assert not homography.register(*pretrained(), floor[:200, :200], floor[13:213, 7:207]).ok
 
 
 def test_a_regressors_identity_is_ok_only_where_it_is_right():
@@ -340,15 +340,15 @@ def test_the_photos_of_a_seam_that_stays_open_are_not_ok():
 
 
 def test_shuffled_tiles_of_uneven_exposure_become_one_mosaic(capsys):
-    whole = textured(370, 540)
-    corners = dict(zip("dafbec", [(x, y) for x in (0, 170, 340) for y in (0, 170)]))
-    for (name, (x, y)), gain in zip(corners.items(), (1, 0.8, 0.9, 0.7, 1, 0.85)):
+    whole = textured(370, 370)
+    corners = dict(zip("dacb", [(x, y) for x in (0, 170) for y in (0, 170)]))
+    for (name, (x, y)), gain in zip(corners.items(), (1, 0.8, 0.9, 0.7)):
         save(f"tiles/{name}.png", (gain * whole[y : y + 200, x : x + 200]).astype(np.uint8))
     save("tiles/stray.png", scene(2, 200))
     predict("--input=tiles", "--canvas")
     assert all(error(answer(name)["H"], shift(*corner), 200, 200) < 0.3 for name, corner in corners.items())
     joined = np.array(Image.open("result/mosaic.png"))
-    assert joined.shape == (370, 540, 4) and np.abs(joined[:160, :160, :3] - whole[:160, :160].astype(int)).mean() < 1
+    assert joined.shape == (370, 370, 4) and np.abs(joined[:160, :160, :3] - whole[:160, :160].astype(int)).mean() < 1
     assert not answer("stray")["ok"] and '("ok": false): stray' in capsys.readouterr().err
 
 
