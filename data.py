@@ -40,7 +40,7 @@ import uuid
 import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO, TypeVar
+from typing import Any, Literal, NamedTuple, TextIO, TypeVar
 
 import numpy as np
 import torch
@@ -914,7 +914,7 @@ def read_frames(clip: Clip, indices: Iterable[int], shrink: int = 1) -> list[np.
 class Photo(NamedTuple):
     name: str
     group: str  # items of one photo stay on one side of a split
-    real: Path | int  # a number is a built-in scene
+    real: Path | int  # the true photo; a number is a built-in scene
     mask: Path | Outlined | None = None  # None: a mask is invented
     composite: Path | None = None
     seed: int = 0  # in validation: of the mask and the composite that it may lack
@@ -956,7 +956,7 @@ def iharmony_photos(subset: Path) -> tuple[list[Photo], list[Photo]]:
 
 
 def outlined_photos(items: list[Outlined], split: str) -> list[Photo]:
-    """One item for each object that covers 2 to 60 % of its photo, or whose share is not stated."""
+    """One item for each object that covers 2 to 60 % of its photo, or whose area is not stated."""
     objects = [alone for item in items if item.split == split for alone in single_objects(item)]
     photos = []
     for alone in objects:
@@ -1018,7 +1018,7 @@ def built_in_photo(seed: int) -> tuple[np.ndarray, np.ndarray]:
     image, owner = draw_scene(make_scene(seed, 128), 128)
     backdrop_layers = 2  # sky and ground
     largest = backdrop_layers + np.bincount(owner.ravel())[backdrop_layers:].argmax()
-    return image, (owner == largest).astype(np.uint8) * 255
+    return image, hard_mask(owner == largest)
 
 
 def read_photo(photo: Photo) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
@@ -1040,14 +1040,14 @@ def read_photo(photo: Photo) -> tuple[np.ndarray, np.ndarray | None, np.ndarray 
     return real, mask, composite
 
 
-def check_arguments(given: object, names: Collection[str], source: object) -> list[float]:
-    """The filters' arguments as a user wrote them, in the order of `names`. One that is left out is 0."""
+def parse_arguments(given: object, names: Collection[str], source: object) -> Tensor:
+    """The filters' arguments as a user wrote them, as [1, names]. One that is left out is 0."""
     if not isinstance(given, dict) or set(given) - set(names):
         raise BadFile(f"{source}: expected one object whose keys are among {', '.join(names)}")
     for name, value in given.items():
         if type(value) not in (int, float) or not -1 <= value <= 1:
             raise BadFile(f"{source}: {name} must be a number from -1 to 1, not {value!r}")
-    return [float(given.get(name, 0)) for name in names]
+    return torch.tensor([float(given.get(name, 0)) for name in names])[None]
 
 
 def whole_mask(image: np.ndarray) -> np.ndarray:
@@ -1065,13 +1065,13 @@ def invent_mask(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     own_colour = centre.mean((0, 1))
     unlike = np.linalg.norm(colours - own_colour, axis=2)
 
-    # The blob is the cheapest share of the pixels. A coarse and noisy cost gives it a smooth, wandering outline.
+    # The blob is the pixels of lowest cost. A coarse and noisy cost gives it a smooth, wandering outline.
     cost = (distance + rng.uniform(1, 5) * unlike).astype(np.float32)
     noise = rng.normal(0, 0.05, (24, 24))
     cost = resize(cost, 24, 24) + noise.astype(np.float32)
     cost = resize(cost, *image.shape[:2])
-    share = rng.uniform(0.05, 0.4)
-    threshold = np.quantile(cost[::4, ::4], share)
+    area = rng.uniform(0.05, 0.4)
+    threshold = np.quantile(cost[::4, ::4], area)
     return hard_mask(cost <= threshold)
 
 
@@ -1093,21 +1093,22 @@ def small_photo(photo: Photo, size: int) -> list:
     return [None if part is None else models.shrink_as_published(part, size) for part in read_photo(photo)]
 
 
-def picture_sample(photo: Photo, is_real: bool, cfg: Any, rng: np.random.Generator) -> dict:
-    files = Photo("", "", photo.real, photo.mask, photo.composite if is_real else None)  # only what is needed
+def picture_sample(photo: Photo, is_synthetic: bool, cfg: Any, rng: np.random.Generator) -> dict:
+    # The cache's key: the files that are needed, and no name, so that the items of one photo share an entry.
+    files = Photo("", "", photo.real, photo.mask, None if is_synthetic else photo.composite)
     real, mask, composite = small_photo(files, cfg.size)
     if cfg.model == "enhancer":
         mask = whole_mask(real)
-    elif mask is None or (not is_real and rng.random() < cfg.invented_share):
+    elif mask is None or (is_synthetic and rng.random() < cfg.invented_share):
         mask = invent_mask(real, rng)
 
-    layers = np.dstack([real, composite if is_real else real, mask])  # [size, size, 7]
+    layers = np.dstack([real, real if is_synthetic else composite, mask])  # [size, size, 7]
     layers = np.rot90(layers, int(rng.integers(4)))
     if rng.random() < 0.5:
         layers = layers[:, ::-1]
     log_gain = rng.normal(0, 1) + rng.normal(0, 0.25, 3)  # exposure, and a little white balance
     gain = np.exp(cfg.jitter * log_gain).astype(np.float32)
-    return {"layers": layers.copy(), "gain": gain, "is_real": is_real}
+    return {"layers": layers.copy(), "gain": gain, "is_synthetic": is_synthetic}
 
 
 # Our changes of colour, which make a composite of a photo: another camera, another object's colours, a retouching.
@@ -1162,9 +1163,9 @@ def transfer_colours(colours: Tensor, donor: Tensor, basis: Tensor, limit: Tenso
     gain = ((new_variance + 1e-4) / (variance + 1e-4)).sqrt().clamp(0.4, 2.5)
     back = torch.linalg.inv_ex(basis).inverse  # unlike inv, it does not wait for the device
     change = torch.einsum("bij,bjhw->bihw", back, (own - mean) * gain + new_mean) - colours
-    size = change[some].square().mean((1, 2, 3), keepdim=True).sqrt()
-    share = (limit.view_as(size) / (size + 1e-6)).clamp(max=1)
-    return (colours + change * share).clamp(0, 1)
+    rms = change[some].square().mean((1, 2, 3)).sqrt()  # [B]
+    strength = (limit / (rms + 1e-6)).clamp(max=1)
+    return (colours + change * strength.view(-1, 1, 1, 1)).clamp(0, 1)
 
 
 def apply_curves(colours: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.ndarray:
@@ -1177,9 +1178,9 @@ def apply_curves(colours: np.ndarray, before: np.ndarray, after: np.ndarray) -> 
 def match_histogram(colours: np.ndarray, levels: np.ndarray, donor: np.ndarray, limit: float) -> np.ndarray:
     """Move uint8 colours, whose quantiles are `levels` [N, 3], towards a donor's, by `limit` (0..1) at most."""
     change = apply_curves(colours, levels, donor) - colours
-    size = np.sqrt(np.mean(change**2)) / 255
-    share = min(limit / (size + 1e-6), 1)
-    return (colours + change * share).round().astype(np.uint8)
+    rms = np.sqrt(np.mean(change**2)) / 255
+    strength = min(limit / (rms + 1e-6), 1)
+    return (colours + change * strength).round().astype(np.uint8)
 
 
 def retouch(colours: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -1200,13 +1201,13 @@ def retouch(colours: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 SURVEY_VARIANTS = 4  # invented masks for each photo; each has a survey of its own
 FOREIGN_SHARE = 0.3  # of pasted samples: the whole background is another photo's
-LIKE_CANDIDATES = 24  # objects among which one of a like kind is sought
+CANDIDATES = 24  # objects among which a similar one is sought
 
 survey_picture = stored(models.take_survey)  # for a validation picture, which every evaluation meets again
 
 
 @stored
-def photo_survey(photo: Photo, variant: int | str | None, size: int, dino_weights: str) -> tuple:
+def photo_survey(photo: Photo, variant: int | Literal["sky"] | None, size: int, dino_weights: str) -> tuple:
     """The survey of the real photo (colours, area, features), and then the colours of its composite if it has one.
 
     `variant` is the number of an invented mask, or "sky", or None for the photo's own mask.
@@ -1214,24 +1215,21 @@ def photo_survey(photo: Photo, variant: int | str | None, size: int, dino_weight
     real, mask, composite = read_photo(photo)
     if variant == "sky":
         mask = sky_mask(real)
-        if not 0.1 < mask.mean() / 255 < 0.9:
-            mask = None
-    if isinstance(variant, int):
-        mask = invent_mask(real, np.random.default_rng(variant))
-    if mask is None:
-        mask = invent_mask(real, np.random.default_rng(0))
+        variant = None if 0.1 < mask.mean() / 255 < 0.9 else 0  # with no sky to speak of, a mask is invented
+    if variant is not None or mask is None:
+        mask = invent_mask(real, np.random.default_rng(variant or 0))
     given = None if composite is None else models.take_survey(composite, mask, size)[0]
     return *models.take_survey(real, mask, size, dino_weights), given
 
 
-def load_survey(photo: Photo, is_real: bool, cfg: Any, rng: np.random.Generator) -> tuple:
+def load_survey(photo: Photo, is_synthetic: bool, cfg: Any, rng: np.random.Generator) -> tuple:
     """A training photo's survey, from only the files that are needed, under the photo's own mask or an invented one."""
     variant = None
     has_mask = photo.mask is not None or isinstance(photo.real, int)  # a built-in scene knows its own
-    if not is_real and (not has_mask or rng.random() < cfg.invented_share):
+    if is_synthetic and (not has_mask or rng.random() < cfg.invented_share):
         variant = int(rng.integers(SURVEY_VARIANTS))
     mask = photo.mask if variant is None else None
-    files = Photo("", "", photo.real, mask, photo.composite if is_real else None)
+    files = Photo("", "", photo.real, mask, None if is_synthetic else photo.composite)
     return photo_survey(files, variant, cfg.size, cfg.dino_weights)
 
 
@@ -1239,24 +1237,26 @@ def region_survey(photo: Photo, cfg: Any, rng: np.random.Generator) -> tuple:
     """People also paste large regions: a sky, or all that lies behind the object."""
     if rng.random() < 0.5:
         return photo_survey(Photo("", "", photo.real), "sky", cfg.size, cfg.dino_weights)
-    colours, area, features, _ = load_survey(photo, False, cfg, rng)
-    return colours[::-1].copy(), np.float32(1) - area, features[::-1].copy(), None
+    colours, area, features, _ = load_survey(photo, True, cfg, rng)
+    return colours[[1, 0]], np.float32(1) - area, features[[1, 0]], None  # the two sides swap
 
 
 @stored
-def levels_and_kind(photo: Photo, size: int, dino_weights: str) -> tuple[np.ndarray, np.ndarray]:
-    """An object's quantiles [16, 3], and a vector that is near those of like objects."""
-    colours, _, features, _ = photo_survey(Photo("", "", photo.real, photo.mask), None, size, dino_weights)
-    levels = colours[0, LEVELS].reshape(-1, 3).copy()
+def describe_object(photo: Photo, size: int, dino_weights: str) -> tuple[np.ndarray, np.ndarray]:
+    """An object's quantiles [16, 3], and an embedding in which similar objects are near."""
+    files = Photo("", "", photo.real, photo.mask)
+    colours, _, features, _ = photo_survey(files, None, size, dino_weights)
+    levels = colours[0, LEVELS].reshape(-1, 3)
     return levels, features[0].mean(0, np.float32) if dino_weights else levels.ravel() / 255
 
 
-def like_objects_levels(photo: Photo, photos: list[Photo], cfg: Any, rng: np.random.Generator) -> np.ndarray:
-    _, own = levels_and_kind(photo, cfg.size, cfg.dino_weights)
-    others = [photos[i] for i in rng.integers(len(photos), size=LIKE_CANDIDATES)]
+def levels_of_similar_object(photo: Photo, photos: list[Photo], cfg: Any, rng: np.random.Generator) -> np.ndarray:
+    _, own = describe_object(photo, cfg.size, cfg.dino_weights)
+    others = [photos[i] for i in rng.integers(len(photos), size=CANDIDATES)]
     others = [other for other in others if other.group != photo.group] or others
-    levels, kinds = zip(*(levels_and_kind(other, cfg.size, cfg.dino_weights) for other in others))
-    return levels[np.linalg.norm(np.array(kinds) - own, axis=1).argmin()]
+    described = [describe_object(other, cfg.size, cfg.dino_weights) for other in others]
+    distances = np.linalg.norm([embedding - own for _, embedding in described], axis=1)
+    return described[distances.argmin()][0]
 
 
 def cut_edge(survey: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -1296,22 +1296,22 @@ def blur_edge(survey: Tensor, amounts: Tensor) -> Tensor:
     return torch.cat([lines.clamp(0, 1), rest], 3)
 
 
-def survey_sample(photo: Photo, is_real: bool, photos: list[Photo], cfg: Any, rng: np.random.Generator) -> dict:
-    """What `synthesize_survey` needs. `is_real` takes the photo's own composite in place of a synthetic one."""
+def survey_sample(photo: Photo, is_synthetic: bool, photos: list[Photo], cfg: Any, rng: np.random.Generator) -> dict:
+    """What `synthesize_survey` needs. A survey is uint8 [2, rows, 4, 3]; a donor is a photo that lends its colours."""
 
     def happens(share: float) -> bool:
-        return share > 0 and not is_real and rng.random() < share
+        return share > 0 and is_synthetic and rng.random() < share
 
     if happens(cfg.region_share):
         real, area, features, given = region_survey(photo, cfg, rng)
     else:
-        real, area, features, given = load_survey(photo, is_real, cfg, rng)
+        real, area, features, given = load_survey(photo, is_synthetic, cfg, rng)
     transfer = happens(cfg.transfer_share)
     pasted = happens(cfg.pasted_share)
     foreign = pasted and rng.random() < FOREIGN_SHARE
     donor = real
     if transfer or foreign:
-        donor, _, donor_features, _ = load_survey(photos[rng.integers(len(photos))], False, cfg, rng)
+        donor, _, donor_features, _ = load_survey(photos[rng.integers(len(photos))], True, cfg, rng)
     if foreign:  # the object keeps its own colours before a background that has nothing to do with it
         real = np.stack([real[0], donor[1]])
         features = np.stack([features[0], donor_features[1]])
@@ -1323,22 +1323,23 @@ def survey_sample(photo: Photo, is_real: bool, photos: list[Photo], cfg: Any, rn
 
     # Either camera may be the odd one: a dim cut-out in a good photo, or a good cut-out in a dim photo.
     difference = draw_camera(rng, severity=rng.lognormal(0.1, 0.4))
-    if not is_real:
+    if is_synthetic:
         given = real.copy()
     if happens(cfg.regrade_share):  # iHarmony4's two kinds of change
         if rng.random() < 0.5:
             given[0] = retouch(real[0], rng)
             difference *= 0.7
         else:
-            donor_levels = like_objects_levels(photo, photos, cfg, rng)
-            given[0] = match_histogram(real[0], real[0, LEVELS].reshape(-1, 3), donor_levels, rng.uniform(0.08, 0.3))
+            own_levels = real[0, LEVELS].reshape(-1, 3)
+            donor_levels = levels_of_similar_object(photo, photos, cfg, rng)
+            given[0] = match_histogram(real[0], own_levels, donor_levels, limit=rng.uniform(0.08, 0.3))
             difference *= 0
-    scene_share = 0 if is_real or on_backdrop else rng.uniform(0, 1)
+    scene_share = rng.uniform(0, 1) if is_synthetic and not on_backdrop else 0  # the scene's part in the difference
     scene_camera = draw_camera(rng, severity=2.5 * cfg.jitter) - scene_share * difference
     return {
         "real": real,
         "composite": given,
-        "is_real": is_real,
+        "is_synthetic": is_synthetic,
         "area": area,
         "features": features,
         "scene_camera": scene_camera,
@@ -1366,7 +1367,8 @@ def synthesize_survey(real: Tensor, batch: dict[str, Tensor]) -> tuple[Tensor, T
     changed = torch.where(batch["transfer"].view(-1, 1, 1, 1), transferred, other_camera)
     changed = torch.where(batch["unchanged"].view(-1, 1, 1, 1), inside, changed)
     synthetic = blur_edge(torch.stack([changed, outside], 1), batch["blur"])
-    return torch.where(batch["is_real"].view(-1, 1, 1, 1, 1), given, synthetic), real
+    is_synthetic = batch["is_synthetic"].view(-1, 1, 1, 1, 1)
+    return torch.where(is_synthetic, synthetic, given), real
 
 
 # ---- Homography

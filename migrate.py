@@ -44,7 +44,6 @@ from models import (
     resize_maps,
     sample,
     to_tensor,
-    zeroed,
 )
 from toolbox.backbones import interpolators
 from toolbox.backbones.interpolators import blend_visible, flows_to_t, middle_pair, read_with
@@ -88,6 +87,8 @@ def upgrade(state: dict, task: str, path: Path) -> dict:
 # ---- Harmonization
 
 RELEASED_FILTERS = ["tint", "temperature", "brightness", "contrast", "saturation", "highlight", "shadow"]
+IGNORED_BY_OURS = {"survey": ["loss_stride", "weights"], "dino": ["loss_stride"]}  # settings, by model
+IGNORED_BY_THE_PAPERS = ["width", "unchanged_share", "regrade_share", "region_share", "backdrop_share"]
 
 
 def released_filters(model: str) -> models.Filters:
@@ -138,7 +139,9 @@ def upgrade_harmonizer(state: dict) -> None:
         what = f"--model={model} as an enhancer"
     elif is_published and config["size"] % 32:
         what = f"--model={model} with its padding at --size={config['size']}"
-    else:
+    else:  # a new run refuses settings that its model ignores, so it must not inherit them
+        for key in IGNORED_BY_OURS.get(model, IGNORED_BY_THE_PAPERS):
+            config.pop(key, None)
         return
     state["retired"] = RETIRED.format(what)
     state["network"] = functools.partial(RetiredHarmonizer, dict(config))
@@ -160,7 +163,7 @@ class RetiredHarmonizer(nn.Module):
         elif model == "resnet18":
             self.net = CascadeNet(len(self.filters))
         elif model in ("survey", "dino"):
-            self.net = models.SurveyNet(self.filters, config["width"], features=384 if model == "dino" else 0)
+            self.net = models.SurveyNet(self.filters, config["width"], uses_dino=model == "dino")
         else:
             self.net = models.PublishedHarmonizer(self.filters, models.PUBLISHED_BACKBONE, enhancer=model == "enhancer")
             for layer in self.net.modules():
@@ -192,24 +195,29 @@ def convolve_as_if_even(conv: nn.Conv2d, inputs: tuple[Tensor], _: Tensor) -> Te
     return F.conv2d(x, conv.weight, stride=2, groups=conv.groups)
 
 
+def opponent_colours(rgb: Tensor) -> Tensor:
+    """Brightness and two colour differences, each of about unit spread. [B, 3, ...] to [B, ..., 3]."""
+    red, green, blue = rgb.unbind(1)
+    brightness = (red + green + blue) * 1.3 - 1.8
+    warmth = (red - blue) * 6
+    greenness = (2 * green - red - blue) * 6
+    return torch.stack([brightness, warmth, greenness], -1)
+
+
 def region_colours(image: Tensor, region: Tensor, count: int) -> Tensor:
     """Opponent colours [B, count, 3] of pixels spread evenly over a region."""
     pixels = sample(image, models.pick_pixels(region, count))  # [B, 3, count, 1]
-    return SeamNet.opponent(pixels[..., 0])
+    return opponent_colours(pixels[..., 0])
 
 
 class SeamNet(nn.Module):
-    """A composite [B, 3, H, W] and its mask [B, 1, H, W] to unbounded arguments [B, outputs].
-
-    It reads the colours inside the mask, outside it, and along short lines across its edge.
-    Wherever one surface continues across the edge, the step in colour there is the change to undo.
-    """
+    """Unbounded arguments, from the colours inside the mask, outside it, and along short lines across its edge."""
 
     OFFSETS = (-6.0, -3.0, -1.8, -0.7, 0.7, 1.8, 3.0, 6.0)  # pixels along the edge's normal
+    POINTS = 192
 
-    def __init__(self, outputs: int, width: int = 64, points: int = 192) -> None:
+    def __init__(self, outputs: int, width: int) -> None:
         super().__init__()
-        self.points = points
         moments = 12  # deviation and mean of three channels, inside and outside
         stops = len(self.OFFSETS)
         line = 3 * stops + 3 * (stops - 1) + stops  # colours, the steps between them, and the mask
@@ -217,27 +225,17 @@ class SeamNet(nn.Module):
         self.inside = models.SetPool(3, width // 2)
         self.outside = models.SetPool(3, width // 2)
         self.head = mlp(2 * width + moments, 2 * width, 2 * width, outputs)
-        zeroed(self.head[-1])
-
-    @staticmethod
-    def opponent(rgb: Tensor) -> Tensor:
-        """Brightness and two colour differences, each of about unit spread. [B, 3, ...] to [B, ..., 3]."""
-        red, green, blue = rgb.unbind(1)
-        brightness = (red + green + blue) * 1.3 - 1.8
-        warmth = (red - blue) * 6
-        greenness = (2 * green - red - blue) * 6
-        return torch.stack([brightness, warmth, greenness], -1)
 
     def forward(self, image: Tensor, mask: Tensor) -> Tensor:
-        inside = region_colours(image, mask, self.points)  # [B, points, 3]
-        outside = region_colours(image, 1 - mask, self.points)
-        moments = torch.cat([*torch.std_mean(inside, 1), *torch.std_mean(outside, 1)], 1)  # [B, 12]
+        inside = region_colours(image, mask, self.POINTS)  # [B, points, 3]
+        outside = region_colours(image, 1 - mask, self.POINTS)
+        moments = torch.cat(torch.std_mean(inside, 1) + torch.std_mean(outside, 1), 1)  # [B, 12]
 
-        lines = models.edge_lines(mask, self.points, self.OFFSETS)
-        colours = self.opponent(sample(image, lines))  # [B, points, offsets, 3]
+        lines = models.edge_lines(mask, self.POINTS, self.OFFSETS)
+        colours = opponent_colours(sample(image, lines))  # [B, points, offsets, 3]
         steps = 3 * colours.diff(dim=2)
         cover = sample(mask, lines)[:, 0] - 0.5  # [B, points, offsets]
-        context = moments[:, None].expand(-1, self.points, -1)
+        context = moments[:, None].expand(-1, self.POINTS, -1)
         seam = torch.cat([colours.flatten(2), steps.flatten(2), cover, context], 2)
 
         pooled = [self.seam(seam), self.inside(inside), self.outside(outside), moments]
@@ -245,11 +243,7 @@ class SeamNet(nn.Module):
 
 
 class CascadeNet(nn.Module):
-    """A composite [B, 3, H, W] and its mask [B, 1, H, W] to unbounded arguments [B, outputs].
-
-    ResNet-18, pooled inside and outside the mask, feeds Harmonizer's cascade regressor, in which each argument
-    sees the state of the one before.
-    """
+    """Unbounded arguments, from ResNet-18 pooled inside and outside the mask, through the paper's cascade."""
 
     def __init__(self, outputs: int, width: int = 160) -> None:
         import timm
@@ -262,7 +256,7 @@ class CascadeNet(nn.Module):
         self.first = nn.Linear(3 * 512, width)
         self.colours = mlp(24, width, width)  # ImageNet taught the encoder to ignore the very casts that matter here
         self.links = nn.ModuleList(nn.Linear(2 * width, width) for _ in range(outputs))
-        self.heads = nn.ModuleList(zeroed(nn.Linear(width, 1)) for _ in range(outputs))
+        self.heads = nn.ModuleList(nn.Linear(width, 1) for _ in range(outputs))
 
     def forward(self, image: Tensor, mask: Tensor) -> Tensor:
         features = self.encoder(imagenet_normalize(image))  # [B, 512, H / 32, W / 32]
@@ -275,8 +269,9 @@ class CascadeNet(nn.Module):
         colours = self.colours(2 * torch.cat(moments, 1))
 
         cover = F.adaptive_avg_pool2d(mask, features.shape[2:])
-        inside = (features * cover).sum((2, 3)) / (cover.sum((2, 3)) + 1e-3)
-        outside = (features * (1 - cover)).sum((2, 3)) / ((1 - cover).sum((2, 3)) + 1e-3)
+        sides = torch.stack([cover, 1 - cover])  # [2, B, 1, h, w]
+        totals = (features * sides).sum((3, 4))
+        inside, outside = totals / (sides.sum((3, 4)) + 1e-3)
         pooled = torch.cat([inside, outside, inside - outside], 1)  # [B, 3 * 512]
 
         shared = self.shared(pooled / 4) + 4 * colours  # the factors let the few colours weigh as much as the rest

@@ -370,7 +370,8 @@ def saturation_filter(image: Tensor, x: Tensor, mean: Tensor) -> Tensor:
     low = image.amin(1, keepdim=True)
     light = (high + low) / 2
     saturation = (high - low) / (2 * torch.minimum(light, 1 - light) + FILTER_EPS)  # as in HSL
-    gain = torch.where(x < 0, 1 + x, 1 / (torch.maximum(saturation, 1 - x) + FILTER_EPS))
+    boost = 1 / (torch.maximum(saturation, 1 - x) + FILTER_EPS)
+    gain = torch.where(x < 0, 1 + x, boost)
     return torch.lerp(light, image, gain)
 
 
@@ -397,7 +398,7 @@ ALL_FILTERS: Filters = {
 def filter_stages(image: Tensor, arguments: Tensor, filters: Filters, weight: Tensor | None = None) -> list[Tensor]:
     """The whole frame before the first filter and after each one. arguments: [B, filters].
 
-    Where `image` is a sample of the frame's pixels, `weight` [B, 1, H, W] is the share that each stands for.
+    Where `image` is a sample of the frame's pixels, `weight` is the fraction of the frame that each stands for.
     """
     stages = [image]
     for function, x in zip(filters.values(), arguments.T, strict=True):
@@ -414,11 +415,12 @@ def colour_map(image: np.ndarray, arguments: Tensor, filters: Filters) -> Callab
     """The filters as one map from colour to colour, with their statistics frozen from `image`."""
     stride = max(min(image.shape[:2]) // 256, 1)  # a thumbnail's means are within a level of the image's
     thumbnail = to_tensor(image[stride // 2 :: stride, stride // 2 :: stride], arguments.device)
-    means = [stage.mean((2, 3), keepdim=True) for stage in filter_stages(thumbnail, arguments, filters)]
+    stages = filter_stages(thumbnail, arguments, filters)
+    means = [stage.mean((2, 3), keepdim=True) for stage in stages]
 
     def apply(colours: Tensor) -> Tensor:
-        for function, x, mean in zip(filters.values(), arguments.view(-1, 1, 1, 1, 1), means):
-            colours = function(colours, x, mean).clamp(0, 1)
+        for function, x, mean in zip(filters.values(), arguments[0], means):
+            colours = function(colours, x.view(1, 1, 1, 1), mean).clamp(0, 1)
         return colours
 
     return apply
@@ -427,7 +429,7 @@ def colour_map(image: np.ndarray, arguments: Tensor, filters: Filters) -> Callab
 def recolour(
     image: np.ndarray, mask: np.ndarray, apply: Callable[[Tensor], Tensor], device: torch.device
 ) -> np.ndarray:
-    """Map the colours of an RGB or RGBA image under its mask, in strips that fit the processor's cache."""
+    """Map the colours of an RGB or RGBA image under its mask, a strip of rows at a time to stay in the cache."""
     result = image.copy()
     strip_pixels = 2**22 if device.type == "cuda" else 2**17
     rows = max(strip_pixels // image.shape[1], 1)
@@ -463,7 +465,7 @@ PUBLISHED_BACKBONE = "tf_efficientnet_b0"
 
 def shrink_as_published(image: np.ndarray, size: int) -> np.ndarray:
     """To [size, size, C] without antialiasing, which is what the authors' weights have seen."""
-    planes = torch.tensor(np.atleast_3d(image))[None].permute(0, 3, 1, 2)
+    planes = torch.tensor(np.atleast_3d(image))[None].permute(0, 3, 1, 2)  # uint8 [1, C, H, W]
     planes = F.interpolate(planes, (size, size), mode="bilinear")
     return planes[0].permute(1, 2, 0).numpy()
 
@@ -509,7 +511,6 @@ class PublishedHarmonizer(nn.Module):
 
         super().__init__()
         self.filters = filters
-        self.enhancer = enhancer
         self.stems = nn.ModuleList()
         for inputs, outputs in [(3, 32)] if enhancer else [(4, 16), (4, 16)]:
             conv = Conv2dSame(inputs, outputs, 3, stride=2, bias=False)
@@ -523,7 +524,7 @@ class PublishedHarmonizer(nn.Module):
         self.heads = nn.ModuleList(nn.Linear(160, 1) for _ in filters)
 
     def forward(self, image: Tensor, mask: Tensor) -> Tensor:
-        if self.enhancer:
+        if len(self.stems) == 1:
             x = self.stems[0](image)
         else:
             foreground = self.stems[0](torch.cat([image, mask], 1))
@@ -546,10 +547,10 @@ class PublishedHarmonizer(nn.Module):
         return self(small_image, small_mask).clamp(-1, 1)
 
 
-# Ours. A survey is rows of 4 colours from the object in a composite, and as many from its background.
+# Ours. A survey stands in for a picture: 196 rows of 4 colours from the object, and as many from the background.
 # No colour mixes the two, so recolouring a photo's survey gives the survey of the recoloured photo.
 LINES = slice(0, 128)  # each row leads away from one point of the mask's edge
-SPOTS = slice(128, 192)  # each row is a small patch; together they cover the region evenly
+SPOTS = slice(128, 192)  # each row is a spot: 4 pixels close together. The spots cover their side evenly
 LEVELS = slice(192, 196)  # the 16 quantiles of each channel
 LINE_DEPTHS = (0.0, 1.0, 2.5, 6.0)  # pixels from the edge
 SPOT_SHAPE = ((0.0, 0.0), (-1.0, -0.6), (1.0, -0.6), (0.0, 1.0))  # (x, y), in 64ths of the frame
@@ -557,7 +558,6 @@ QUANTILES = (0, 0.002, 0.01, 0.03, 0.08, 0.16, 0.28, 0.42, 0.58, 0.72, 0.84, 0.9
 DINO_SIZE = 168  # pixels: 12 x 12 patches
 
 
-@full_precision
 def pick_pixels(weight: Tensor, count: int) -> Tensor:
     """`count` pixels [B, count, 1, 2], spread evenly over the mass of `weight` [B, 1, H, W]."""
     weights = weight.flatten(1).double() + 1e-9  # with no weight at all, every pixel counts alike
@@ -590,11 +590,9 @@ def edge_lines(mask: Tensor, count: int, offsets: tuple[float, ...]) -> Tensor:
 
 def split_layers(image: np.ndarray, mask: np.ndarray, size: int) -> Tensor:
     """The object and the background as RGBA [2, 4, size, size]. A soft edge blends them, so it is in neither."""
-    low = int(mask.min())
-    top = int(mask.max())
-    margin = (top - low) / 10
+    margin = np.ptp(mask) / 10
     layers = []
-    for region in (mask >= top - margin, mask < low + margin):  # a uniform mask leaves no background
+    for region in (mask >= mask.max() - margin, mask < mask.min() + margin):  # a uniform mask leaves no background
         layer = resize(np.dstack([image, hard_mask(region)]), size, size)  # weights colours by their alpha
         layer = layer * (layer[..., 3:] > 0)  # no hidden colours
         layers.append(to_float(torch.tensor(layer)))
@@ -611,14 +609,13 @@ def layer_colours(layers: Tensor, points: Tensor, fallback: Tensor) -> Tensor:
 
 def ranked_grey(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
     """Each pixel's rank in brightness (0..1) on its own side of the mask, which recolouring the object barely moves."""
-    grey = resize(image, DINO_SIZE, DINO_SIZE).sum(2)
+    grey = resize(image, DINO_SIZE, DINO_SIZE).sum(2, int)
     inside = resize(mask, DINO_SIZE, DINO_SIZE) > mask.max() / 2
     ranks = np.zeros(grey.shape, np.float32)
     for region in (inside, ~inside):
-        ordered = np.sort(grey[region])
-        darker = np.searchsorted(ordered, grey[region], "left")
-        not_brighter = np.searchsorted(ordered, grey[region], "right")
-        ranks[region] = (darker + not_brighter) / (2 * max(len(ordered), 1))
+        counts = np.bincount(grey[region])
+        middle_ranks = counts.cumsum() - counts / 2  # of each grey level
+        ranks[region] = middle_ranks[grey[region]] / region.sum()
     return ranks
 
 
@@ -627,7 +624,7 @@ def take_survey(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The survey of an image of any size, taken from a size x size copy. Index 0 is the object, and 1 the background.
 
-    Returns uint8 colours [2, rows, 4, 3], the object's share of the frame, and DINOv2's features [2, spots, 384].
+    Returns uint8 colours [2, rows, 4, 3], the mask's area (0..1), and DINOv2's features [2, spots, 384].
     """
     layers = split_layers(image, mask, size)
     rgb, alpha = layers.split(3, 1)
@@ -640,8 +637,8 @@ def take_survey(
     levels = pixels[:, :, ranks].view(2, 3, 4, 4)
 
     centres = pick_pixels(alpha, SPOTS.stop - SPOTS.start)  # [2, spots, 1, 2]
-    patches = centres + torch.tensor(SPOT_SHAPE) * size / 64
-    spots = layer_colours(layers, patches, sample(rgb, centres))
+    spot_points = centres + torch.tensor(SPOT_SHAPE) * size / 64
+    spots = layer_colours(layers, spot_points, sample(rgb, centres))
 
     # From the far end to the edge, so that a point in a soft edge takes the colour of the next one.
     offsets = (*LINE_DEPTHS, *(-depth for depth in LINE_DEPTHS))
@@ -666,17 +663,16 @@ def take_survey(
 
 
 class SetPool(nn.Module):
-    """Describe a set of points [B, N, inputs] by weighted means of learned features [B, width]."""
+    """Attention pooling: a set of points [B, N, inputs] to [B, width], with 4 heads."""
 
-    def __init__(self, inputs: int, width: int, heads: int = 4) -> None:
+    def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
-        self.heads = heads
-        self.points = mlp(inputs, width, width, width + heads)
+        self.points = mlp(inputs, width, width, 4 + width)
 
     def forward(self, points: Tensor) -> Tensor:
         out = self.points(points)
-        attention = out[..., : self.heads].softmax(1)  # [B, N, heads]
-        values = out[..., self.heads :].unflatten(2, (self.heads, -1))  # [B, N, heads, width / heads]
+        attention = out[..., :4].softmax(1)  # [B, N, heads]
+        values = out[..., 4:].unflatten(2, (4, -1))  # [B, N, heads, width / heads]
         return (attention[..., None] * values).sum(1).flatten(1)
 
 
@@ -684,38 +680,39 @@ class SurveyNet(nn.Module):
     """A survey to arguments [B, filters]: colours [B, 2, 3, rows, 4], area [B], and features [B, 2, spots, 384 or 0].
 
     Each kind of evidence is pooled by itself: steps in colour across the edge, where a surface or a blur continues;
-    the object's patches beside the background's; and the black and white points of both. With DINOv2's features
-    it also knows which colour each patch ought to have, such as skin's or grass's, and how sure that is.
+    the object's spots beside the background's; and the black and white points of both. With DINOv2's features
+    it also knows which colour each spot ought to have, such as skin's or grass's, and how sure that is.
     It sees no outline and no layout, so it has little to memorise in a small training set.
     """
 
     AXES = ((1 / 3, 1.5, -1.2), (1 / 3, 0.0, 2.4), (1 / 3, -1.5, -1.2))  # RGB to brightness, warmth and greenness
 
-    def __init__(self, filters: Filters, width: int = 64, features: int = 0) -> None:
+    def __init__(self, filters: Filters, width: int, uses_dino: bool) -> None:
         super().__init__()
         self.filters = filters
-        stops = 2 * len(LINE_DEPTHS)
-        patch = 9  # the darkest, mean and brightest colour
+        stops = 2 * len(LINE_DEPTHS)  # colours on a line, from outside to inside
+        spot = 9  # its darkest, mean and brightest colour
         evidence = 2 * width + 2 * (width // 2) + 4
         self.lines = SetPool(3 * stops + 3 * (stops - 1), width)
-        self.inside = SetPool(3 * patch, width)
-        self.outside = SetPool(patch, width // 2)
+        self.inside = SetPool(3 * spot, width)
+        self.outside = SetPool(spot, width // 2)
         self.levels = mlp(2 * 6 * len(QUANTILES), width, width // 2)
         self.head = mlp(evidence, 2 * width, 2 * width, len(filters))
         zeroed(self.head[-1])
-        if features:
-            self.expected = zeroed(nn.Linear(features, 3))  # one layer: more would learn the photos by heart
+        if uses_dino:
+            self.expected = zeroed(nn.Linear(384, 3))  # one layer: more would learn the photos by heart
             self.knowledge = mlp(6, width, evidence)
             zeroed(self.knowledge[-1])  # so that a network trained without features can go on with them
 
     @full_precision
     def opponents(self, rgb: Tensor) -> tuple[Tensor, Tensor]:
-        """Colours [..., 3] at about unit spread: as they are, and as logarithms, in which a gain is a shift."""
+        """Opponent colours [..., 3] of about unit spread: of RGB, and of its logarithm, in which a gain is a shift."""
         axes = constant(self.AXES, rgb)
-        return (rgb - 0.45) @ (3.5 * axes), ((rgb + 0.05).log() + 0.9) @ (1.5 * axes)
+        logs = (rgb + 0.05).log()
+        return (rgb - 0.45) @ (3.5 * axes), (logs + 0.9) @ (1.5 * axes)
 
     def surprise(self, colours: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-        """How much warmer and greener each patch is than expected [B, 2, spots, 2], and the log of the precision."""
+        """How much warmer and greener each spot is than its features predict [B, 2, spots, 2]; and a log precision."""
         _, logs = self.opponents(colours[:, :, :, SPOTS].mean(4).mT)
         expected, log_precision = self.expected(features.float() / 8).float().split(2, 3)
         return logs[..., 1:] - expected, log_precision
@@ -723,34 +720,31 @@ class SurveyNet(nn.Module):
     def forward(self, colours: Tensor, area: Tensor, features: Tensor) -> Tensor:
         rows = colours.movedim(2, 4)  # [B, 2, rows, 4, 3]
 
-        across = torch.cat([rows[:, 1, LINES].flip(2), rows[:, 0, LINES]], 2)  # from outside to inside
-        plain, logs = self.opponents(across)
+        inner, outer = rows[:, :, LINES].unbind(1)
+        plain, logs = self.opponents(torch.cat([outer.flip(2), inner], 2))  # [B, lines, stops, 3]
         steps = 4 * logs.diff(dim=2)
         steps = steps / (1 + steps.abs()).sqrt()  # the small ones tell the most
         lines = torch.cat([plain.flatten(2), steps.flatten(2)], 2)  # [B, lines, inputs]
 
         spots = rows[:, :, SPOTS]
-        plain, logs = self.opponents(torch.stack([spots.amin(3), spots.mean(3), spots.amax(3)], 3))
-        own, around = logs.flatten(3).unbind(1)  # [B, spots, 9] each
-        inside = [own, plain[:, 0].flatten(2), around.mean(1, keepdim=True).expand_as(own)]
+        extremes_and_mean = [spots.amin(3), spots.mean(3), spots.amax(3)]
+        plain, logs = self.opponents(torch.stack(extremes_and_mean, 3))
+        own, around = logs.flatten(3).unbind(1)  # [B, spots, 9]: the object's, and the background's
+        context = around.mean(1, keepdim=True).expand_as(own)
+        inside = torch.cat([own, plain[:, 0].flatten(2), context], 2)
 
         levels = torch.cat(self.opponents(rows[:, :, LEVELS]), 4).flatten(1)
-        means = spots.mean((2, 3))  # [B, 2, 3]
-        _, frame = self.opponents(means[:, 1].lerp(means[:, 0], area[:, None]))  # two filters depend on this colour
+        own_mean, around_mean = spots.mean((2, 3)).unbind(1)  # each [B, 3]
+        _, frame = self.opponents(around_mean.lerp(own_mean, area[:, None]))  # two filters depend on this colour
+        extent = 3 * area[:, None].sqrt() - 1.5
 
-        pooled = [
-            self.lines(lines),
-            self.inside(torch.cat(inside, 2)),
-            self.outside(around),
-            self.levels(levels),
-            frame,
-            3 * area[:, None].sqrt() - 1.5,
-        ]
-        evidence = torch.cat(pooled, 1)
+        pooled = [self.lines(lines), self.inside(inside), self.outside(around)]
+        evidence = torch.cat([*pooled, self.levels(levels), frame, extent], 1)
         if features.numel():
             surprise, log_precision = self.surprise(colours, features)
-            cast = (log_precision.softmax(2) * surprise).sum(2)  # [B, 2, 2]: on each side, by the surest patches
-            evidence = evidence + self.knowledge(torch.cat([2 * cast, log_precision.mean(2)], 2).flatten(1))
+            colour_cast = (log_precision.softmax(2) * surprise).sum(2)  # [B, 2, 2]: on each side, by the surest spots
+            summary = torch.cat([2 * colour_cast, log_precision.mean(2)], 2)
+            evidence = evidence + self.knowledge(summary.flatten(1))
         outputs = self.head(evidence) / 2
         return 0.95 * outputs.float().tanh()  # the filters' gains are unbounded at 1
 

@@ -5,8 +5,8 @@ The paper (Ke et al., "Harmonizer", ECCV 2022): EfficientNet-B0 reads a small co
     python train_harmonizer.py config/harmonizer_paper_cpu.py --data=objects  # cut down to a CPU
     python train_harmonizer.py config/harmonizer_iharmony4.py --data=iHarmony4
 
-Ours, the default: a small network reads a survey, which is a sample of the colours of object and background.
-It learns to undo the difference between two cameras.
+Ours, the default: a small network reads a survey, which is 784 colours sampled from the object and 784 from the
+background. Training gives the two sides different simulated cameras, and the network learns to undo that.
 
     python train_harmonizer.py                                          # built-in scenes
     python train_harmonizer.py config/harmonizer_cpu.py --data=objects  # photos with exact masks
@@ -44,7 +44,7 @@ from configurator import Amount, Beta, Count, Share, UserError, Whole
 from data import save_scores
 
 TASK = "harmonizer"
-BEST_METRIC = "fmse"  # chooses best.pt
+BEST_METRIC = "fmse"  # the foreground's mean squared error; it chooses best.pt
 HIGHER_IS_BETTER = False
 
 
@@ -54,18 +54,18 @@ class Config:
     model: Literal["survey", "dino", "efficientnet", "enhancer"] = "survey"  # two of ours, and two of the paper's
     weights: str = "auto"  # of a pretrained backbone: a hub name or a .safetensors file; empty: random
     size: Count = 128  # the model sees a size x size copy
-    loss: Literal["root", "fmse", "dynamic", "last"] = "root"  # root: of fMSE; dynamic, last: the paper's, by stages
-    real_share: Share = 0.125  # of each batch: the data's own composites, if it has any
+    loss: Literal["root", "fmse", "dynamic", "last"] = "root"  # root: sqrt(fMSE); dynamic, last: the paper's
+    real_share: Share = 0.125  # the fraction of each batch that is the data's own composites, if it has any
     invented_share: Share = 0.25  # of synthetic composites: an invented mask, even if the photo has one
     jitter: Share = 0.2  # strength of the colour change to a whole training pair
     eval_size: Whole = 256  # score at this size; 0: at full size
     # The paper: --model=efficientnet --loss=dynamic. Its enhancer corrects a whole frame, and takes no mask
-    loss_stride: Count = 4  # a loss on every n-th row and column will do
-    # Ours. dino is survey, told by a frozen DINOv2 which colours things have. Shares are of the synthetic composites
+    loss_stride: Count = 4  # the loss is taken on every n-th row and column
+    # Ours: --model=survey, or dino, which adds a frozen DINOv2. A share is a probability, for each synthetic composite
     width: Count = 64  # of the network's hidden layers
-    unchanged_share: Share = 0.25  # nothing is wrong, so nothing should be done
-    transfer_share: Share = 0.25  # of the changes: another object's colours; the rest: another camera
-    regrade_share: Share = 0.0  # of those other changes: a retouching, or the histogram of a like object
+    unchanged_share: Share = 0.25  # the object is left as it is, so the right answer is no change
+    transfer_share: Share = 0.25  # otherwise: it takes another object's mean and deviation, not another camera
+    regrade_share: Share = 0.0  # if neither: it is retouched, or takes the histogram of a similar object
     pasted_share: Share = 0.35  # the edge meets another background, so that nothing continues across it
     region_share: Share = 0.0  # the mask is a sky, or all but the object
     backdrop_share: Share = 0.0  # the background is a studio's flat backdrop
@@ -103,7 +103,7 @@ class Config:
     output: str = ""  # the folder that predict, or eval, writes to
     mask: str = ""  # predict: a file, or a folder matched by stem; a video takes one image or a mask video
     background: str = ""  # predict: paste the input, a cut-out, onto this picture or video (or a folder of them)
-    place: tuple[float, float] = (0.5, 0.5)  # of the cut-out's centre, as shares of the background's width and height
+    place: tuple[float, float] = (0.5, 0.5)  # of the cut-out's centre, in fractions of the background's size
     scale: Amount = 0.0  # of the cut-out; 0: its own size, or less if it would not fit
     arguments: str = ""  # predict: apply this edited JSON (or a folder of them) in place of the model's answer
     strength: Share = 1.0  # eval and predict: scales the arguments, from 0 (no change) to 1
@@ -127,7 +127,7 @@ class Config:
 # These settings may change when a run resumes. Every other one is part of the run's name.
 OPERATIONAL = {*data.OPERATIONAL, "mask", "background", "place", "scale", "arguments", "strength", "cube", "smoothing"}
 MODEL_SETTINGS = ("model", "width", "weights", "size")  # init_from brings these along
-FIXED_FACTS = ("filters",)  # facts that may not change when a run resumes
+FIXED_FACTS = ("filters",)  # facts are what a checkpoint keeps beside its settings; a resumed run must have these
 
 # ---- What both methods share
 
@@ -185,7 +185,7 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
     if cfg.model == "dino" and not cfg.weights:
         raise UserError("--model=dino needs --weights; --model=survey is the same network without DINOv2")
     if cfg.reads_surveys:
-        return models.SurveyNet(filters, cfg.width, features=384 if cfg.model == "dino" else 0)
+        return models.SurveyNet(filters, cfg.width, uses_dino=cfg.model == "dino")
     weights = cfg.backbone_weights if pretrained else ""
     backbone = facts.get("backbone", models.PUBLISHED_BACKBONE)
     return models.PublishedHarmonizer(filters, backbone, weights, enhancer=cfg.model == "enhancer")
@@ -193,13 +193,13 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
 
 def make_sample(train_set: TrainSet, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict:
     photos, composites = train_set
-    is_real = bool(composites) and position < math.ceil(cfg.real_share * cfg.batch_size)
-    pool = composites if is_real else photos
+    is_synthetic = not composites or position >= math.ceil(cfg.real_share * cfg.batch_size)
+    pool = photos if is_synthetic else composites
     photo = pool[rng.integers(len(pool))]
     if cfg.reads_surveys:
-        return data.survey_sample(photo, is_real, photos, cfg, rng)
+        return data.survey_sample(photo, is_synthetic, photos, cfg, rng)
     ranges = np.array([SYNTHESIS_RANGES.get(name, 0.4) for name in filter_names(cfg.model)])
-    sample = data.picture_sample(photo, is_real, cfg, rng)
+    sample = data.picture_sample(photo, is_synthetic, cfg, rng)
     sample["arguments"] = rng.uniform(-ranges, ranges).astype(np.float32)  # of the filters that make its composite
     return sample
 
@@ -224,8 +224,7 @@ def error_loss(fmse: Tensor, cfg: Config) -> Tensor:
 
 
 def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return torch.optim.AdamW(trainable, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
+    return torch.optim.AdamW(model.parameters(), cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
 
 
 def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
@@ -239,7 +238,7 @@ def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
     return {"lr": cfg.lr * decay * warmup}
 
 
-# ---- The paper: recolour a small picture by the filters themselves
+# ---- The paper: spoil the object with random filters, and learn to undo them one filter (a stage) at a time
 
 SYNTHESIS_RANGES = {"temperature": 0.3, "brightness": 0.5, "contrast": 0.5, "saturation": 0.6}  # any other: 0.4
 
@@ -252,8 +251,8 @@ def synthesize(real: Tensor, mask: Tensor, arguments: Tensor, filters: models.Fi
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """[B, C, H, W] to [B, C]."""
-    return (values * mask).sum((2, 3)) / (mask.sum((2, 3)) + 1e-6)
+    total = (values * mask).sum((2, 3))  # [B, C]
+    return total / (mask.sum((2, 3)) + 1e-6)
 
 
 def criterion(difference: Tensor, mask: Tensor) -> Tensor:
@@ -270,12 +269,13 @@ def dynamic_loss(stage_losses: Tensor) -> Tensor:
 
 
 def picture_losses(model: Any, batch: Batch, cfg: Config) -> dict[str, Tensor]:
-    real, given, mask = models.to_float(batch["layers"]).split(3, 1)  # given: the data's own composite
-    gain = batch["gain"][..., None, None]  # [B, 3, 1, 1]
+    real, given, mask = models.to_float(batch["layers"]).split(3, 1)  # the true photo, the data's composite, the mask
+    gain = batch["gain"][..., None, None]  # [B, 3, 1, 1]: colour jitter
     real = (real * gain).clamp(max=1)
     given = (given * gain).clamp(max=1)
     synthetic, targets = synthesize(real, mask, batch["arguments"], model.filters)
-    composite = torch.where(batch["is_real"][:, None, None, None], given, synthetic)
+    is_synthetic = batch["is_synthetic"]  # only these have a target for every stage
+    composite = torch.where(is_synthetic.view(-1, 1, 1, 1), synthetic, given)
     arguments = model(composite, mask).float().clamp(-1, 1)
 
     # The error after each filter, on every n-th row and column.
@@ -283,15 +283,15 @@ def picture_losses(model: Any, batch: Batch, cfg: Config) -> dict[str, Tensor]:
     composite = composite[some].contiguous()
     real = real[some]
     mask = mask[some].contiguous()
+    stages = models.filter_stages(composite, arguments, model.filters)[1:]
     errors = []
-    for stage, target in zip(models.filter_stages(composite, arguments, model.filters)[1:], targets):
-        errors.append(torch.lerp(composite, stage, mask) - torch.lerp(real, target[some], mask))
+    for stage, target in zip(stages, targets):
+        errors.append(composite.lerp(stage, mask) - real.lerp(target[some], mask))
     stage_losses = torch.stack([criterion(error, mask) for error in errors])  # [filters, B]
     fmse = masked_mean(errors[-1] ** 2, mask).mean(1)  # [B]
 
-    staged = ~batch["is_real"]  # the data's own composites have a last target only
     if cfg.loss == "dynamic":
-        loss = torch.where(staged, dynamic_loss(stage_losses), 10 * stage_losses[-1])
+        loss = torch.where(is_synthetic, dynamic_loss(stage_losses), 10 * stage_losses[-1])
     elif cfg.loss == "last":
         loss = 10 * stage_losses[-1]
     else:
@@ -299,30 +299,34 @@ def picture_losses(model: Any, batch: Batch, cfg: Config) -> dict[str, Tensor]:
 
     terms = {"loss": loss.mean(), "fmse": 255**2 * fmse.mean()}
     for name, stage_loss in zip(model.filters, stage_losses):
-        terms[name] = (stage_loss * staged).sum() / staged.sum().clamp(min=1)
+        terms[name] = (stage_loss * is_synthetic).sum() / is_synthetic.sum().clamp(min=1)
     return terms
 
 
-# ---- Ours: undo the difference between two cameras, on a survey
+# ---- Ours: undo the difference between two cameras. A step sees only surveys (see models.py), never whole pictures
 
 COLOUR_WEIGHT = 3  # extra, on errors of hue and saturation: the eye forgives a wrong brightness sooner
 
 
 def survey_losses(model: Any, batch: Batch, cfg: Config) -> dict[str, Tensor]:
-    original = models.to_float(batch["real"])
+    original = models.to_float(batch["real"])  # [B, 2, 3, rows, 4]: the object's colours, and the background's
     composite, real = data.synthesize_survey(original, batch)
     arguments = model(composite, batch["area"], batch["features"])
 
-    # The spots stand for the frame: the object's in the first 4 columns, and the background's in the fifth.
-    spots = torch.cat([composite[:, 0, :, models.SPOTS], composite[:, 1, :, models.SPOTS, :1]], 3)
-    area = batch["area"][:, None, None, None]
-    weight = torch.cat([area.expand(-1, -1, -1, 4) / 4, 1 - area], 3) / spots.shape[2]
-    result = models.filter_stages(spots, arguments, model.filters, weight)[-1][..., :4]
-    error = result - real[:, 0, :, models.SPOTS]
+    # Filter the object's spots. The filters use the frame's mean colour, so the background's spots go along.
+    inside, outside = composite[:, :, :, models.SPOTS].unbind(1)  # each [B, 3, spots, 4]
+    frame = torch.cat([inside, outside[..., :1]], 3)  # [B, 3, spots, 4 + 1]
+    area = batch["area"].view(-1, 1, 1, 1)
+    column_areas = torch.cat(4 * [area / 4] + [1 - area], 3)
+    stages = models.filter_stages(frame, arguments, model.filters, weight=column_areas / frame.shape[2])
+
+    error = stages[-1][..., :4] - real[:, 0, :, models.SPOTS]
     fmse = error.square().mean((1, 2, 3))  # [B]
-    colour = (error - error.mean(1, keepdim=True)).square().mean((1, 2, 3))
-    loss = error_loss(fmse + COLOUR_WEIGHT * colour, cfg)
-    terms = {"loss": loss.mean(), "fmse": 255**2 * fmse.mean(), "colour": 255**2 * colour.mean()}
+    chroma_error = error - error.mean(1, keepdim=True)
+    colour = chroma_error.square().mean((1, 2, 3))
+    terms = {"loss": error_loss(fmse + COLOUR_WEIGHT * colour, cfg).mean()}
+    terms["fmse"] = 255**2 * fmse.mean()
+    terms["colour"] = 255**2 * colour.mean()
 
     if cfg.model == "dino":  # learn the colours of things from the photo as it was, by Gaussian likelihood
         surprise, log_precision = model.surprise(original, batch["features"])
@@ -334,16 +338,17 @@ def survey_losses(model: Any, batch: Batch, cfg: Config) -> dict[str, Tensor]:
 # ---- Scoring
 
 
-def look(image: np.ndarray, mask: np.ndarray, cfg: Config, device: torch.device) -> tuple:
-    """What the network's `estimate` is given of a picture. It needs no model, so a loader's workers can prepare it."""
+def preprocess(image: np.ndarray, mask: np.ndarray, cfg: Config, device: torch.device) -> tuple:
+    """The inputs of a network's `estimate`. They need no model, so a loader's workers can prepare them."""
     if cfg.reads_surveys:
         return data.survey_picture(image, mask, cfg.size, cfg.dino_weights, device)
     return image, mask, cfg.size
 
 
-def estimate(model: Any, seen: tuple, mask: np.ndarray, cfg: Config) -> Tensor:
-    """The arguments [1, filters] for what `look` saw, scaled by cfg.strength."""
-    arguments = model.estimate(*seen)
+def estimate(model: Any, cfg: Config, image: np.ndarray, mask: np.ndarray, inputs: tuple = ()) -> Tensor:
+    """The filters' arguments [1, filters] for a picture, scaled by cfg.strength."""
+    inputs = inputs or preprocess(image, mask, cfg, next(model.parameters()).device)
+    arguments = model.estimate(*inputs)
     if cfg.reads_surveys and mask.min() == mask.max() > 0:
         data.warn_once("a mask covers its whole picture, so there is no background to match and nothing is changed")
         return torch.zeros_like(arguments)
@@ -356,7 +361,7 @@ def calibrate(model: nn.Module, train_set: Any, cfg: Config, device: torch.devic
 
 
 def read_item(photo: data.Photo, cfg: Config, facts: dict) -> tuple:
-    """The real image, the mask, the composite, and what the network sees of the two pictures.
+    """The real image, the mask, the composite, and the network's inputs for the composite and for the real image.
 
     What a photo lacks is made from its seed alone, so that every model and loss is scored on the same composites.
     """
@@ -370,7 +375,7 @@ def read_item(photo: data.Photo, cfg: Config, facts: dict) -> tuple:
     if composite is None:
         camera = torch.tensor(data.draw_camera(rng, severity=1)[None])
         composite = models.recolour(real, mask, functools.partial(data.change_camera, settings=camera), cpu)
-    return real, mask, composite, look(composite, mask, cfg, cpu), look(real, mask, cfg, cpu)
+    return real, mask, composite, preprocess(composite, mask, cfg, cpu), preprocess(real, mask, cfg, cpu)
 
 
 def foreground_mse(image: np.ndarray, real: np.ndarray, mask: np.ndarray) -> float:
@@ -394,9 +399,9 @@ def score(
     model: Any, photo: data.Photo, index: int, cfg: Config, device: torch.device, loaded: tuple
 ) -> tuple[dict, list]:
     """The scores of one validation item, and its row of the preview."""
-    real, mask, composite, seen_composite, seen_real = loaded
-    arguments = estimate(model, seen_composite, mask, cfg)  # from the full-size composite
-    needless_arguments = estimate(model, seen_real, mask, cfg)
+    real, mask, composite, composite_inputs, real_inputs = loaded
+    arguments = estimate(model, cfg, composite, mask, composite_inputs)  # at full size
+    needless_arguments = estimate(model, cfg, real, mask, real_inputs)
     if cfg.eval_size:
         real = data.resize(real, cfg.eval_size, cfg.eval_size)
         composite = data.resize(composite, cfg.eval_size, cfg.eval_size)
@@ -423,7 +428,8 @@ def score(
 
 def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
     keys = dict.fromkeys(key for row in rows for key in row)
-    return {key: float(np.mean([row[key] for row in rows if key in row])) for key in keys}
+    columns = {key: [row[key] for row in rows if key in row] for key in keys}  # a subset's keys are in its rows only
+    return {key: float(np.mean(column)) for key, column in columns.items()}
 
 
 # ---- One picture, and files
@@ -443,26 +449,24 @@ def harmonize(
         mask = data.whole_mask(image)
     if mask.dtype not in (np.uint8, bool) or mask.shape != image.shape[:2]:
         raise UserError(f"the mask must be bool or uint8 {list(image.shape[:2])}, not {mask.dtype} {list(mask.shape)}")
-    if mask.max() == 1:  # True, or a label
+    if mask.max() <= 1:  # bool, or a label
         mask = mask * np.uint8(255)
 
-    device = next(model.parameters()).device
     if arguments is None:
         filters = model.filters
-        values = estimate(model, look(image, mask, cfg, device), mask, cfg)
+        values = estimate(model, cfg, image, mask)
     else:
         filters = FILTERS
-        values = cfg.strength * torch.tensor([data.check_arguments(arguments, filters, "arguments")], device=device)
-    return models.harmonize(image, mask, values, filters), dict(zip(filters, values[0].tolist()))
+        values = cfg.strength * data.parse_arguments(arguments, filters, "arguments")
+    result = models.harmonize(image, mask, values.to(next(model.parameters()).device), filters)
+    return result, dict(zip(filters, values[0].tolist()))
 
 
 def predict(model: Any, cfg: Config, facts: dict, device: torch.device) -> None:
     from predict.harmonizer import harmonize_files
 
-    def estimate_frame(image: np.ndarray, mask: np.ndarray) -> Tensor:
-        return estimate(model, look(image, mask, cfg, device), mask, cfg)
-
-    harmonize_files(estimate_frame, FILTERS if cfg.arguments else model.filters, cfg, device)
+    filters = FILTERS if cfg.arguments else model.filters
+    harmonize_files(functools.partial(estimate, model, cfg), filters, cfg, device)
 
 
 # ---- Train: from here on, all the scripts are the same

@@ -15,7 +15,7 @@ from PIL import Image, ImageCms
 from torch import Tensor
 
 from configurator import UserError
-from data import check_arguments, progress, to_json, whole_mask
+from data import parse_arguments, progress, to_json, whole_mask
 from models import Filters, colour_map, recolour
 from predict.jobs import Job, list_inputs, match_inputs, predict_all, without_stray_videos
 from toolbox.formats import images, video
@@ -50,7 +50,7 @@ def write_frames(path: Path, frames: Frames, like: Path) -> None:
 def over_black(frame: np.ndarray) -> np.ndarray:
     """RGB. Merely to drop the alpha would show what was erased."""
     premultiplied = Image.fromarray(frame).convert("RGBa")
-    return np.array(Image.merge("RGB", premultiplied.split()[:3]))
+    return np.array(premultiplied)[..., :3]
 
 
 def read_masks(path: Path, film: Path) -> Iterator[np.ndarray]:
@@ -101,12 +101,13 @@ def check_is_pasted(path: Path, mask_path: Path) -> None:
         return
     _, cutout = next(read_frames(mask_path))
     solid = cutout[..., 3] > 255 - CODEC_NOISE
-    own = cutout[..., 1][solid]
-    is_photo = np.sort(np.bincount(own))[-8:].sum() < 0.8 * len(own)  # a painted mask has a few flat colours
+    own = cutout[..., 1][solid]  # green
+    commonest = np.sort(np.bincount(own))[-8:]
+    is_photo = commonest.sum() < 0.8 * len(own)  # a painted mask has a few flat colours
     if is_photo and not solid.all():
         _, frame, _ = next(read_masked(path, mask_path))
         shown = frame[..., 1][solid]
-        if np.cov(own, shown)[0, 1] <= 0.3 * own.std() * shown.std():
+        if np.cov(own, shown)[0, 1] <= 0.3 * own.std() * shown.std():  # their correlation; a flat picture has none
             raise BadFile(
                 f"{mask_path}: is a cut-out that {path} does not show; to paste it, give it as --input with "
                 "--background, or else save its alpha as a grey mask"
@@ -193,7 +194,7 @@ def placed(cutout: np.ndarray, size: tuple, place: tuple, scale: float, path: Pa
     if height * width > images.MAX_PIXELS:
         raise BadFile(f"{path}: would be {width}x{height}, which is too large; --scale is a factor, such as 0.5")
     if not (-width < left < size[1] and -height < top < size[0]):
-        raise BadFile(f"{path}: lies outside its background; --place is two shares of the frame, such as 0.5,0.7")
+        raise BadFile(f"{path}: lies outside its background; --place is two fractions of the frame, such as 0.5,0.7")
     layer = Image.new("RGBA", size[::-1])
     layer.paste(Image.fromarray(images.resize(cutout, height, width)), (left, top))
     return np.array(layer)
@@ -217,37 +218,32 @@ def read_composites(inputs: dict[str, Path], place: tuple, scale: float) -> Iter
 # ---- Harmonizing
 
 
-def write_cube(path: Path, apply: Callable[[Tensor], Tensor], device: torch.device, side: int = 33) -> None:
+def write_cube(path: Path, apply: Callable[[Tensor], Tensor], device: torch.device) -> None:
     """A map from colour to colour as a 3D look-up table, in which red changes fastest."""
-    axis = torch.linspace(0, 1, side, device=device)
-    lattice = torch.cartesian_prod(axis, axis, axis).flip(1)  # [side^3, 3]
+    axis = torch.linspace(0, 1, 33, device=device)
+    lattice = torch.cartesian_prod(axis, axis, axis).flip(1)  # [33^3, 3]
     colours = apply(lattice.T[None, :, None])[0, :, 0].T
     rows = "".join(f"{r:.6f} {g:.6f} {b:.6f}\n" for r, g, b in colours.tolist())
-    write_text(path, f"LUT_3D_SIZE {side}\n{rows}")
+    write_text(path, f"LUT_3D_SIZE {len(axis)}\n{rows}")
 
 
 def harmonize_file(estimate: Callable, filters: Filters, cfg: Any, device: torch.device, job: Job) -> None:
     path = job.inputs["image"]
     is_paste = "background" in job.inputs
-    edited = None
-    if source := job.inputs.get("arguments"):
-        values = check_arguments(read_json(source), filters, source)
-        edited = cfg.strength * torch.tensor([values], device=device)
-    elif "mask" in job.inputs and not is_paste:
+    edited = job.inputs.get("arguments")
+    if "mask" in job.inputs and not is_paste and not edited:
         check_is_pasted(path, job.inputs["mask"])
     lines = []  # each frame's arguments, as JSON
 
     def harmonized() -> Frames:
-        arguments = edited
+        given = read_json(edited) if edited else {}
+        arguments = cfg.strength * parse_arguments(given, filters, edited).to(device)
         then = -math.inf  # seconds: when the model last saw the object
         for now, composite, mask, parts in read_composites(job.inputs, cfg.place, cfg.scale):
             image, visible_mask = visible_part(composite, mask)
-            if arguments is None:
-                arguments = estimate(image, visible_mask)
-            elif edited is None and mask.any():
+            if not edited and mask.any():  # an exponential moving average
                 memory = math.exp((then - now) / cfg.smoothing) if cfg.smoothing else 0
                 arguments = estimate(image, visible_mask).lerp(arguments, memory)
-            if mask.any():
                 then = now
             lines.append(to_json(dict(zip(filters, arguments[0].tolist()))) + "\n")
 
@@ -286,19 +282,16 @@ def harmonizer_jobs(
     jobs = []
     for stem, path in sources.items():
         inputs = {role: paths[stem] for role, paths in found.items()}
+        suffixes = {"result": ".png", "arguments": ".json"}
         if videos := [file for file in (path, inputs.get("background", path)) if is_video(file)]:
-            outputs = {
-                "result": output / f"{stem}{video.video_suffix(videos[0])}",
-                "arguments": output / f"{stem}.jsonl",
-            }
-        else:
-            outputs = {"result": output / f"{stem}.png", "arguments": output / f"{stem}.json"}
-            if cube:
-                outputs["cube"] = output / f"{stem}.cube"
+            suffixes = {"result": video.video_suffix(videos[0]), "arguments": ".jsonl"}
+        elif cube:
+            suffixes["cube"] = ".cube"
+        outputs = {role: output / f"{stem}{suffix}" for role, suffix in suffixes.items()}
         if background:
             outputs["composite"] = output / "composite" / outputs["result"].name
         if arguments and outputs["arguments"].exists() and outputs["arguments"].samefile(inputs["arguments"]):
-            del outputs["arguments"]  # the user edited it in place, so it is an input now
+            del outputs["arguments"]  # the user edited it in place, so it is an input
         jobs.append(Job(stem, inputs, outputs))
     return jobs
 
@@ -310,4 +303,6 @@ def harmonize_files(estimate: Callable, filters: Filters, cfg: Any, device: torc
     jobs = harmonizer_jobs(cfg.input, mask, cfg.arguments, Path(cfg.output), cfg.cube, cfg.background)
     if not cfg.background and (cfg.scale or cfg.place != (0.5, 0.5)):
         raise UserError("--place and --scale need a --background to paste onto")
+    if cfg.cube and not any("cube" in job.outputs for job in jobs):
+        raise UserError("--cube needs a picture: one table cannot follow a video")
     predict_all(jobs, functools.partial(harmonize_file, estimate, filters, cfg, device))

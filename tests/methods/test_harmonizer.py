@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import CPU, call, import_file, refusal, rows, shared
+from helpers import CPU, ROOT, call, import_file, refusal, rows, shared
 from PIL import Image, ImageFilter
 from safetensors.torch import save_file
 from tiny_data import save, scene
 
 import data
+import migrate
 import models
 import train_harmonizer as harmonizer
 from models import resize_maps, to_image, to_tensor
@@ -180,6 +181,14 @@ def test_settings_that_do_not_fit_the_model_are_refused(script, flags, named):
     assert named in refusal(script.train, *flags.split())
 
 
+def test_an_old_run_passes_on_no_setting_that_its_model_ignored():
+    for name in ("survey", "efficientnet"):
+        state = torch.load(ROOT / f"tests/checkpoints/0.3/harmonizer_{name}.pt")
+        state["config"] |= {"width": 8, "loss_stride": 2, "transfer_share": 0, "pasted_share": 0, "loss": "root"}
+        settings = migrate.upgrade(state, "harmonizer", Path("old.pt"))["config"]
+        harmonizer.check_settings(harmonizer.Config(**dict(harmonizer.identity(settings))))
+
+
 def test_one_stop_of_exposure_doubles_the_light():
     settings = torch.zeros(1, 7, 3)
     settings[:, 0] = 1
@@ -216,7 +225,7 @@ def test_eval_reports_the_harm_to_a_good_photo_and_whether_it_made_things_worse(
 
     real, cfg = np.full((48, 48, 3), 100, np.uint8), harmonizer.Config(eval_size=0)
     for level, error, worse in ((120, 8**2, 0), (90, 19**2, 1)):
-        loaded = real, SQUARE, np.where(SQUARE[..., None], np.uint8(level), real), (), ()
+        loaded = real, SQUARE, np.where(SQUARE[..., None], np.uint8(level), real), [None], [None]
         row, _ = harmonizer.score(Darkens(), data.Photo("a", "a", 0), 0, cfg, CPU, loaded)
         assert (row["fmse"], row["untouched_fmse"], row["made_worse"]) == pytest.approx((error, 10**2, worse))
 
@@ -246,6 +255,7 @@ def test_the_published_network_gives_the_authors_outputs_from_their_file(referen
 
     _, arguments = harmonizer.harmonize(model, cfg, scene(), SQUARE)
     assert list(arguments) == list(PUBLISHED) and max(map(abs, arguments.values())) == 1
+    assert np.array_equal(harmonizer.harmonize(model, cfg, scene(), np.zeros((48, 48), bool))[0], scene())
     flags = ["--init_from=harmonizer.pth", "--size=32", "--batch_size=2", "--max_steps=1", "--lr=0", "--debug"]
     call(harmonizer, *flags, "--eval_size=32", "--out_dir=run")
     assert torch.equal(torch.load("run/debug/last.pt")["model"]["heads.5.weight"], model.heads[5].weight)
@@ -414,7 +424,7 @@ def test_samples_show_flat_backdrops_large_regions_and_regraded_objects():
     def draw(**shares):
         cfg = harmonizer.Config(size=32, invented_share=0, pasted_share=0, **shares)
         with data.sample_cache(Path("."), "kept"):
-            samples = [data.survey_sample(photos[0], False, photos, cfg, np.random.default_rng(i)) for i in range(24)]
+            samples = [data.survey_sample(photos[0], True, photos, cfg, np.random.default_rng(i)) for i in range(24)]
         return {key: np.stack([sample[key] for sample in samples]) for key in ("real", "composite", "area")}
 
     plain, backdrops, regraded = draw(), draw(backdrop_share=1)["real"], draw(regrade_share=1)

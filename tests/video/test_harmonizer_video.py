@@ -64,6 +64,11 @@ def test_a_mask_video_needs_one_frame_for_each_frame(script):
         assert f"has {count} frames and a.mp4 has 4" in refusal(script.predict, "a.mp4", "--mask=mask.mp4")
 
 
+def test_a_video_has_no_cube(script):
+    write_video("a.mp4", [flat(200)] * 2, 25)
+    assert "--cube needs a picture" in refusal(script.predict, "a.mp4", f"--mask={save('mask.png', SQUARE)}", "--cube")
+
+
 def test_a_mask_video_in_colour_is_hard_or_refused(script):
     write_video("a.mp4", [flat(200)] * 2, 25)
     Path("half.json").write_text('{"brightness": -0.5}')
