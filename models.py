@@ -1893,8 +1893,9 @@ class TimmBackbone(nn.Module):
         if not timm.is_model(name):
             raise UserError(f"--backbone={name}: neither a size of DINOv2 (small, base, tiny) nor a model of timm")
         source = {"file": weights} if weights else None
-        self.net: Any = timm.create_model(name, pretrained, None, source, features_only=True, out_indices=[-2])
-        (self.width,) = self.net.feature_info.channels()
+        net: Any = timm.create_model(name, pretrained, None, source, features_only=True, out_indices=[-2])
+        (self.width,) = net.feature_info.channels()
+        self.net = net
 
     def forward(self, image: Tensor) -> Tensor:
         return self.net(image)[0]
