@@ -142,7 +142,8 @@ def likeness(fixed: Tensor, moving: Tensor, where: Tensor | float = 1.0) -> floa
     """The correlation of two images' fine detail, in -1..1, over those of their pixels [H * W]."""
     greys = models.standard_grey(torch.cat([fixed, moving]))
     details = greys - F.avg_pool2d(greys, 15, stride=1, padding=7, count_include_pad=False)
-    return F.cosine_similarity(*details.flatten(1) * where, dim=0).item()
+    first, second = details.flatten(1) * where
+    return F.cosine_similarity(first, second, dim=0).item()
 
 
 def follows_frame(near: Pyramid, far: Pyramid, H: Tensor) -> bool:
