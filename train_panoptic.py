@@ -670,7 +670,7 @@ def read_checkpoint(name: str | Path) -> dict:
 def restore(state: dict, given: dict, device: str | torch.device) -> tuple[Any, Config]:
     """A checkpoint's model, ready to answer, and its settings under those that were given."""
     torch.backends.cudnn.allow_tf32 = False  # as in set_up_device
-    inherited = identity(state["config"]) | {"debug": False}
+    inherited: dict = identity(state["config"]) | {"debug": False}
     if "data" in given:
         inherited["val_data"] = ""  # new data has a new validation set
     cfg = Config(**inherited | given)
