@@ -1721,9 +1721,14 @@ def coco_labels(file: Path) -> tuple[dict[str, dict], list[Category]]:
     with refusing(f"{file}: not a COCO panoptic file"):
         for entry in labels["annotations"]:
             png = file.with_suffix("") / entry["file_name"]
-            rows = [(int(s["id"]), int(s["category_id"]), bool(s.get("iscrowd"))) for s in entry["segments_info"]]
-            fields[stem_of(png)] = {"label": png, "segments": json.dumps([entry.get("image_id"), rows])}
-        return fields, [Category(c["id"], c["name"], int(c["isthing"])) for c in labels.get("categories", [])]
+            rows = []
+            for segment in entry["segments_info"]:
+                is_crowd = bool(segment.get("iscrowd"))
+                rows.append((int(segment["id"]), int(segment["category_id"]), is_crowd))
+            segments = json.dumps([entry.get("image_id"), rows])
+            fields[stem_of(png)] = {"label": png, "segments": segments}
+        kinds = labels.get("categories", [])
+        return fields, [Category(kind["id"], kind["name"], int(kind["isthing"])) for kind in kinds]
 
 
 def coco_scenes(root: Path, for_eval: bool) -> FoundScenes:
@@ -1773,11 +1778,13 @@ STREET_THINGS = ("person", "rider", "car", "truck", "bus", "train", "motorcycle"
 
 
 def street_classes(table: str) -> dict[str, list[int]]:
-    return {name: list(map(int, ids)) for name, *ids in map(str.split, table.split(","))}
+    rows = [row.split() for row in table.split(",")]
+    return {name: list(map(int, ids)) for name, *ids in rows}
 
 
 def street_categories(table: str) -> list[Category]:
-    return [Category(ids[0], name, int(name in STREET_THINGS)) for name, ids in street_classes(table).items()]
+    classes = street_classes(table).items()
+    return [Category(ids[0], name, int(name in STREET_THINGS)) for name, ids in classes]
 
 
 def cityscapes_scenes(root: Path, for_eval: bool) -> FoundScenes:
@@ -1957,8 +1964,8 @@ def find_scenes(root: Path | None, for_eval: bool = False) -> FoundScenes:
     if root is None:
         train = [Scene(str(seed), seed, seed) for seed in range(TRAIN_SEED, TRAIN_SEED + 100)]
         val = [Scene(str(seed), seed, seed) for seed in range(VAL_SEED, VAL_SEED + 32)]
-        categories = [Category(i, name, int(name not in ("sky", "ground"))) for i, name in enumerate(SCENE_CLASSES, 1)]
-        return train, val, categories
+        stuff = ("sky", "ground")
+        return train, val, [Category(i, name, int(name not in stuff)) for i, name in enumerate(SCENE_CLASSES, 1)]
     for find, _ in LAYOUTS.values():
         train, val, categories = find(root, for_eval)
         if train or val:
@@ -2029,7 +2036,8 @@ def choose_shots(scenes: list[Scene], shots: str) -> list[Scene]:
 def split_scenes(cfg: Any) -> FoundScenes:
     """All training scenes, the labelled validation scenes, and the classes. Says which those are."""
     for_eval = cfg.mode != "train"
-    train, val, categories = ([], [], []) if for_eval and cfg.val_data else require_scenes(cfg.data, for_eval)
+    needs_data = not (for_eval and cfg.val_data)
+    train, val, categories = require_scenes(cfg.data, for_eval) if needs_data else ([], [], [])
     own = train + val
     source = "of the validation split"
     if cfg.val_data:
@@ -2066,7 +2074,8 @@ def shots_and_pool(scenes: list[Scene], cfg: Any) -> tuple[list[Scene], list[Sce
     taken = {shot.name for shot in shots}
     others = stable_order([scene for scene in scenes if scene.name not in taken], lambda scene: scene.name)
     labels, _ = coco_labels(find_folder(cfg.pseudo_labels) / "panoptic.json")
-    pool = [Scene(s.name, s.image, channel=s.channel, **labels[s.name]) for s in others if s.name in labels]
+    others = [scene for scene in others if scene.name in labels]
+    pool = [Scene(scene.name, scene.image, channel=scene.channel, **labels[scene.name]) for scene in others]
     if not pool:
         raise UserError(f"{cfg.pseudo_labels}: labels none of the unlabelled training images")
     return shots, pool[:limit]

@@ -1,5 +1,7 @@
 """Images from instruments: more than 8 bits, several channels, many pages."""
 
+import struct
+import zlib
 from pathlib import Path
 
 import cv2
@@ -117,6 +119,7 @@ def test_frames_share_one_scale_and_so_do_not_flicker():
         assert np.array_equal(read_image(path, levels)[10:], as_rgb(np.minimum(GREY, 100))[10:])
     assert levels_of([*paths, CHANNEL_WRITERS["Fiji"]([quiet, flash])]) is None
     assert levels_of([*paths, tiff("float.tif", GREY / 255)]) is None
+    assert levels_of([paths[0], tiff("counts.tif", flash.astype(np.float32))]) == levels
     assert levels_of([save("a.png", PHOTO)]) is None
     Path("torn.tif").write_bytes(b"II")
     assert levels_of([Path("torn.tif"), Path("a.png"), *paths]) == levels
@@ -153,6 +156,22 @@ def test_a_real_alpha_in_a_tiff_is_no_channel():
     path = save("a.tif", np.dstack([GREY, alpha]))
     assert np.array_equal(read_image(path), as_rgb(GREY & alpha))
     assert np.array_equal(read_alpha(path), alpha)
+
+
+def test_deep_grey_with_alpha_keeps_its_low_bytes():
+    rows = np.dstack([COUNTS * 16, COUNTS | 65535]).astype(">u2")
+    header = b"IHDR" + struct.pack(">IIBBBBB", *GREY.shape[::-1], 16, 4, 0, 0, 0)
+    content = b"IDAT" + zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows))
+    chunks = [struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in (header, content, b"IEND")]
+    Path("a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
+    assert np.array_equal(read_image(Path("a.png")), as_rgb(GREY))
+    assert np.array_equal(read_ids(Path("a.png")), COUNTS * 16)
+
+
+def test_colours_that_are_stored_times_alpha_are_not_darkened():
+    alpha = np.where(GREY > 200, 20000, 65535)[..., None]
+    path = tiff("a.tif", np.uint16(np.dstack([PHOTO * alpha / 255, alpha])), photometric="rgb", extrasamples=[1])
+    assert np.array_equal(read_image(path), PHOTO)
 
 
 def test_too_many_channels_are_named():

@@ -10,7 +10,7 @@ import pytest
 import tifffile
 from helpers import finish, start
 from PIL import ExifTags, Image, ImageCms
-from tiny_data import forget_notices, save, scene
+from tiny_data import save, scene
 
 from toolbox.formats.files import BadFile
 from toolbox.formats.images import read_alpha, read_ids, read_image, read_mask, resize, write_image
@@ -140,15 +140,27 @@ def test_a_mask_in_colour_is_hard_or_refused():
             read_mask(save("a.jpg", colours[labels]))
 
 
-def test_labels_are_hard_and_a_faint_soft_mask_is_named(capsys):
-    forget_notices()
+@pytest.mark.parametrize("colours", [[(255, 255, 255), (103, 0, 13)], [(59, 76, 192), (180, 4, 38)]])
+def test_paint_on_white_and_a_diverging_colour_map_are_not_read_inside_out(colours):
+    with pytest.raises(BadFile, match="any of its colours may be the background"):
+        read_mask(save("a.png", np.uint8(colours)[INSIDE.astype(int)]))
+
+
+def test_labels_are_hard():
     for labels in (np.uint8([18, 40]), np.uint16([300, 301])):
         assert np.array_equal(read_mask(save("labels.png", INSIDE * labels[GREY % 2])), INSIDE * 255)
     assert np.array_equal(read_mask(save("empty.png", 0 * GREY)), 0 * GREY)
     assert (read_mask(save("full.png", GREY | 255)) == 255).all()
-    assert not capsys.readouterr().err
-    assert np.array_equal(read_mask(save("faint.png", GREY.astype(np.uint16) // 2 * 257)), GREY // 2)
-    assert "faint.png" in capsys.readouterr().err
+
+
+def test_a_shape_in_one_grey_is_fully_on_and_a_faint_gradient_stays_faint():
+    y, x = np.indices((64, 64))
+    disc = (20 - np.hypot(y - 31.7, x - 32.4)).clip(0, 1)  # with a smooth edge
+    tint = np.uint8([255, 0, 0, 128] * np.dstack([disc * 0 + 1] * 3 + [disc]))
+    for name, stored in (("a.png", np.uint8(76 * disc)), ("a.jpg", np.uint8(128 * disc)), ("tint.png", tint)):
+        assert np.abs(read_mask(save(name, stored)) - 255 * disc).mean() < 3
+    assert np.array_equal(read_mask(save("faint.png", np.uint16(2 * x * 257))), 2 * x)
+    assert read_mask(save("12 bits.png", np.uint16(x * 65))) == pytest.approx(x * 255 / 63, abs=1)
 
 
 PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()

@@ -196,7 +196,7 @@ def test_labelme_groups_circles_masks_and_ignored_regions():
         {"label": "a", "shape_type": "rectangle", "points": [[9, 9], [11, 11]]},
         {"label": "b", "shape_type": "circle", "points": [[10, 10], [14, 10]]},  # drawn later, but the small box stays
         {"label": "__ignore__", "shape_type": "rectangle", "points": [[19, 0], [20, 16]]},
-        {"label": "c", "shape_type": "point", "points": [[1, 9]]},
+        {"label": "c", "shape_type": "point", "points": [[1, 9]], "group_id": 0},  # a keypoint
     ]
     write_labelme("set/a.json", shapes)
     (item, unlabelled), _, categories = data.find_scenes(Path("set"))
@@ -319,8 +319,20 @@ def test_names_stay_apart_and_an_image_labelled_twice_is_refused(script):
 def test_labels_that_enclose_nothing_are_refused(script):
     for i in range(3):
         save(f"set/{i}.png", scene(i)[:16, :20])
-        write_labelme(f"set/{i}.json", [{"label": "cell", "shape_type": "point", "points": [[1, 9]]}])
+        write_labelme(f"set/{i}.json", [])
     assert "name no class" in refusal(script.train, "--data=set")
+
+
+@pytest.mark.parametrize("kind", ["point", "linestrip"])
+def test_an_object_marked_by_a_point_or_a_line_never_trains_as_background(kind, capsys):
+    box = {"label": "crack", "shape_type": "rectangle", "points": [[8, 6], [3, 2]]}
+    for name, shapes in (("a", [box]), (kind, [box, box | {"shape_type": kind}])):
+        save(f"set/{name}.png", scene()[:16, :20])
+        write_labelme(f"set/{name}.json", shapes)
+    train, _, _ = data.find_scenes(Path("set"))
+    assert [item.name for item in train if item.label] == ["a"] and "encloses nothing" in capsys.readouterr().err
+    with pytest.raises(UserError, match=f"{kind}.json: a point or a line"):
+        data.find_scenes(Path("set"), for_eval=True)
 
 
 def test_predict_takes_a_folders_own_pictures_whatever_lies_below_them():

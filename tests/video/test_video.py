@@ -25,7 +25,6 @@ from toolbox.formats.video import (
     video_piece,
     video_rate,
     video_suffix,
-    warn_frames_only,
 )
 
 PHOTO = scene()[:37, :45]
@@ -123,20 +122,16 @@ def test_all_eight_turns_and_flips_are_read_as_ffmpeg_s_matrix_says(sign_x, sign
     assert np.array_equal(next(read_video(source))[1][shown_y - shown_y.min(), shown_x - shown_x.min()], stored)
 
 
-@pytest.mark.parametrize("name", ["out.mp4", "out.mkv", "out.mov", "out.avi"])
-def test_the_pixel_aspect_ratio_is_kept_and_turns_with_the_picture(name):
-    source = encode("in.mp4", "libx264", sample_aspect_ratio=Fraction(32, 27))
-    for expected in (Fraction(32, 27), Fraction(27, 32)):
-        with av.open(str(copy(source, name))) as result:
-            assert result.streams.video[0].sample_aspect_ratio == expected
-        set_display_matrix(source, 0, 1, -1, 0)
-
-
-def test_webm_gets_square_pixels_and_bare_frames_a_notice(capsys):
-    source = encode("in.mp4", "libx264", CLIP[:2], sample_aspect_ratio=Fraction(3, 2))
-    assert next(read_video(copy(source, "out.webm")))[1].shape == (48, 96, 3) and not capsys.readouterr().err
-    warn_frames_only(source)
-    assert "the pixel aspect ratio of 3/2" in capsys.readouterr().err
+@pytest.mark.parametrize(("aspect", "size"), [("3/2", (48, 96)), ("8/9", (54, 64)), ("1280/1281", (48, 64))])
+def test_pixels_are_square_in_frames_pieces_and_videos(aspect, size):
+    source = encode("in.mp4", "libx264", CLIP[:2], options={"crf": "5"}, sample_aspect_ratio=Fraction(aspect))
+    piece = video_piece(source, frame_stamps(source)[0], 1)
+    for image in (next(read_video(source))[1], piece[0], probe(copy(source, "out.mp4"))[0][0]):
+        assert np.abs(image.astype(int) - resize(CLIP[0], *size)).mean() < 5
+    with av.open("out.mp4") as result:
+        assert result.streams.video[0].sample_aspect_ratio in (None, 1)
+    set_display_matrix(source, 0, 1, -1, 0)
+    assert next(read_video(source))[1].shape[:2] == size[::-1]
 
 
 @pytest.mark.parametrize("name", ["out.mp4", "out.webm"])
@@ -219,7 +214,17 @@ def test_languages_subtitles_and_chapters_are_copied_or_named(capsys):
     assert "2 audio tracks, 1 subtitle track" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("line", ["ISO 100, GPS (34.2500, 12.5000, 19)", "[latitude: -12.5000] [longitude: 34.2500]"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "ISO 100, GPS (34.2500, 12.5000, 19)",
+        "[latitude: -12.5000] [longitude: 34.2500]",
+        "HOME(W: 34.2500, N: 12.5000)",
+        "54 km/h N12.5000 E34.2500",
+        "$GPRMC,123519,A,4812.5000,N,01131.0,E",
+        "48°12.5000'N 2°17.4'E",
+    ],
+)
 def test_no_track_tells_the_place(line):
     source = film("in.mkv", line=line)
     assert b"12.5000" in source.read_bytes()
@@ -296,13 +301,20 @@ def test_frames_with_exif_are_read_as_their_jpegs_are(orientation):
     [
         ({}, None),
         ({"pixels": "yuv420p10le"}, "all but 8 bits"),
-        ({"options": {"x264-params": "frame-packing=3"}}, "360-degree or 3D"),
+        ({"color_primaries": 12}, "BT.709"),
+        ({"options": {"x264-params": "frame-packing=6"}}, None),  # marked as 2D
     ],
 )
 def test_what_the_frames_lose_is_named_in_one_line(settings, notice, capsys):
     copy(encode("in.mkv", "libx264", **settings), "out.mkv")
     lines = capsys.readouterr().err.splitlines()
     assert [notice in line and "in.mkv" in line for line in lines] == ([True] if notice else [])
+
+
+def test_a_3d_video_is_not_written_flat():
+    source = encode("in.mkv", "libx264", options={"x264-params": "frame-packing=3"})
+    with pytest.raises(UserError, match="in.mkv: is a 360-degree or 3D video"):
+        copy(source, "out.mkv")
 
 
 def test_a_change_of_size_is_undone():
@@ -357,13 +369,14 @@ def test_a_gif_that_rests_on_its_last_frame_keeps_its_rate():
 def test_transparency_is_given_on_request_and_otherwise_black(name, codec, pixels):
     alpha = np.zeros((48, 64), np.uint8)
     alpha[16:32, 16:48] = 255
+    alpha[32:] = 32
     source = encode(
         name, codec, [np.dstack([image, alpha]) for image in CLIP[:3]], pixels, options={"auto-alt-ref": "0"}
     )
     images = np.stack([image for _, image in read_video(source, alpha=True)]).astype(int)
     assert np.abs(images[..., 3] - alpha).max() <= 4 and np.abs(images[..., :3] - CLIP[:3]).mean() < 6
     _, image = next(read_video(source))
-    assert image[alpha == 0].max() == 0 and np.array_equal(image[alpha > 0], images[0][alpha > 0, :3])
+    assert image[alpha == 0].max() == 0 and np.abs(image - images[0, ..., :3] * (alpha[..., None] / 255)).max() <= 4
 
 
 def test_an_opaque_video_has_full_alpha():
@@ -538,3 +551,28 @@ def test_hdr_is_tone_mapped_and_written_as_sdr(curve):
         assert black.max() <= 2 and grey == pytest.approx([108] * 3, abs=4)  # 26 of 203 nits, at a gamma of 2.4
         assert 215 < white[1] < bright[1] < brightest[1] < 255
         assert red[0] > 215 and red[1:].max() < 30
+
+
+@pytest.mark.parametrize(("primaries", "curve"), [(12, 1), (12, 13), (9, 14), (12, 16)])
+def test_a_wide_gamut_looks_as_its_bt_709_twin_does(primaries, curve):
+    def to_xyz(corners):  # from the (x, y) of red, green and blue, with D65 as white
+        columns = np.array([[x, y, 1 - x - y] for x, y in corners]).T
+        return columns * np.linalg.solve(columns, [0.9505, 1, 1.0891])
+
+    def filmed(light, primaries):
+        power = (light * 203 / 10000) ** 0.1593018
+        signal = {
+            13: 1.055 * light ** (1 / 2.4) - 0.055,
+            16: ((0.8359375 + 18.8515625 * power) / (1 + 18.6875 * power)) ** 78.84375,
+        }.get(curve, light ** (1 / 2.4))
+        image = np.tile(np.rint(255 * signal).astype(np.uint8), (16, 16, 1))
+        tags = {"colorspace": 6, "color_primaries": primaries, "color_trc": curve}
+        return encode(f"{primaries}.mp4", "libx264", [image], "yuv444p", options={"qp": "0"}, **tags)
+
+    wide = {9: [(0.708, 0.292), (0.17, 0.797), (0.131, 0.046)], 12: [(0.68, 0.32), (0.265, 0.69), (0.15, 0.06)]}
+    orange = np.array([0.6, 0.15, 0.04])
+    xyz = to_xyz([(0.64, 0.33), (0.3, 0.6), (0.15, 0.06)]) @ orange
+    source = filmed(np.linalg.solve(to_xyz(wide[primaries]), xyz), primaries)
+    _, expected = next(read_video(filmed(orange, 1)))
+    for path in (source, copy(source, "out.mp4")):
+        assert next(read_video(path))[1] == pytest.approx(expected.astype(int), abs=4)

@@ -70,8 +70,8 @@ def open_header(path: Path) -> Iterator[Any]:
 
 
 def is_deep_colour(header: Any) -> bool:
-    """Whether it has 16 bits a colour. Its tiles then name a raw mode such as RGB;16B."""
-    return any(mode in str(header.tile[:1]) for mode in ("RGB;16", "RGBA;16"))
+    """Whether it has several channels of 16 bits. Its tiles then name a raw mode such as RGB;16B."""
+    return any(mode in str(header.tile[:1]) for mode in ("RGB;16", "RGBA;16", "LA;16"))
 
 
 def read_low_bytes(path: Path) -> np.ndarray:
@@ -82,8 +82,10 @@ def read_low_bytes(path: Path) -> np.ndarray:
         (tile,) = image.tile  # of a PNG, or of a compressed TIFF
         mode, *rest = tile.args if isinstance(tile.args, tuple) else [tile.args]
         swapped = mode[:-1] + ("L" if mode.endswith("B") else "B")
-        image.tile = [tile._replace(args=(swapped, *rest))]
-        return np.asarray(ImageOps.exif_transpose(image))[..., :3]
+        is_grey = mode == "LA;16B"  # which has no opposite; as RGBA, the second of its four bytes is the low one
+        image.tile = [tile._replace(args=("RGBA" if is_grey else swapped, *rest))]
+        pixels = np.asarray(ImageOps.exif_transpose(image))
+        return pixels[..., 1:2] if is_grey else pixels[..., :3]
 
 
 def read_with_pillow(path: Path) -> Planes:
@@ -93,11 +95,11 @@ def read_with_pillow(path: Path) -> Planes:
         if image.format in ("GIF", "PNG", "WEBP", "AVIF") and image.is_animated:
             raise BadFile(f"{path}: is an animation of {image.n_frames} frames, not one picture")
         has_low_bytes = is_deep_colour(image)
+        is_grey = Image.getmodebase(image.mode) == "L" or "LA;16" in str(image.tile[:1])
         ImageOps.exif_transpose(image, in_place=True)
         profile = image.info.get("icc_profile")
         alpha = np.array(image.convert("RGBA").getchannel("A")) if image.has_transparency_data else None
         indices = np.array(image) if image.mode == "P" else None
-        is_grey = Image.getmodebase(image.mode) == "L"
         if is_grey:
             pixels = np.atleast_3d(np.array(image))[..., :1]
         elif image.mode == "CMYK" and profile:  # only the profile says how these inks look
@@ -117,7 +119,7 @@ def read_tiff(path: Path) -> Planes:
     with reading_image(path), tifffile.TiffFile(path) as tiff:
         series = tiff.series[0]
         page = series.keyframe
-        pages = math.prod(size for axis, size in zip(series.axes, series.shape) if axis not in "YXCS")
+        pages = math.prod(size for axis, size in zip(series.axes, series.shape) if axis not in "YXCS")  # S: samples
         pages *= sum(other.shape == series.shape for other in tiff.series)  # smaller ones are previews
         if pages > 1:
             raise BadFile(f"{path}: is a stack of {pages} pages; save them apart, or mark them as channels")
@@ -134,6 +136,7 @@ def read_tiff(path: Path) -> Planes:
             or (0 in page.extrasamples and not is_rgb)  # likewise
             or (series.axes[0] == "S" and bits > 8)  # it drops the low bytes of colour planes
             or (tiff.byteorder == ">" and series.dtype.kind in "if")  # it swaps the bytes
+            or (tiff.byteorder == ">" and (tiff.is_bigtiff or (is_negative and bits > 8)))  # it cannot open them
             or (bits == 1 and is_array)  # it inverts them
         )
         if (is_photo or not is_decoded) and not pillow_errs:
@@ -161,6 +164,10 @@ def read_tiff(path: Path) -> Planes:
         if page.extrasamples in ((1,), (2,)) and (is_solid or not is_array):
             alpha = soft_mask(last)
             pixels = pixels[..., :-1]
+            if page.extrasamples == (1,):  # the colours are stored times alpha
+                white = white_of(last.max(), last.dtype)
+                opacity = np.where(last, last / white, 1)[..., None]
+                pixels = (pixels / opacity).clip(max=white).astype(pixels.dtype)
         is_colour = is_rgb and pixels.shape[2] == 3
         return Planes(pixels, is_colour, alpha, page.iccprofile, is_negative=is_negative)
 
@@ -225,15 +232,16 @@ def range_in_use(pixels: np.ndarray) -> tuple[float, float]:
 def choose_levels(pictures: Iterable[Planes]) -> Levels | None:
     """The type's full range where the pictures make fair use of it, as a photo does; otherwise the range in use."""
     ranges = []  # [pictures, 1 or channels, 2]
-    forms = set()
+    tops: dict[np.dtype, float] = {}  # the highest value of each type
     for planes in pictures:
         # Colours share one range, which keeps their balance; an instrument's channels do not.
         count = 1 if planes.is_colour else planes.pixels.shape[2]
         ranges.append([range_in_use(group) for group in np.dsplit(planes.pixels, count)])
-        dtype = planes.pixels.dtype
-        forms.add((dtype.kind, count))
-    if len(forms) != 1:  # no pictures, or not of one source
+        tops[planes.pixels.dtype] = max(np.max(ranges[-1]), tops.get(planes.pixels.dtype, 0))
+    whites = {white_of(top, dtype) if dtype.kind == "f" else 65535 for dtype, top in tops.items()}
+    if len(whites) != 1 or len(set(map(len, ranges))) != 1:  # no pictures, or not in one unit
         return None
+    dtype = np.result_type(*tops)
     levels = []
     for channel in zip(*ranges):
         low = float(np.min(channel))
@@ -325,8 +333,13 @@ def as_mask(path: Path, values: np.ndarray) -> np.ndarray:
     white = white_of(top, values.dtype)
     if white > 1 and top < white / 2 and len(np.unique(values)) <= 16:
         return hard_mask(values > 0)
-    if 0 < top < 0.9 * white:
-        warn_of_kind(path, "is read as a soft mask that is nowhere at full strength; a hard mask has two values")
+    if 0 < top < 0.9 * white:  # a shape painted in one grey, with soft edges, is fully on; so is a 12-bit mask
+        painted = values[values > top / 4]
+        level = np.median(painted)
+        if np.mean(np.abs(painted - level) < level / 10) > 0.5:
+            return to_bytes(values * (255 / level))
+        if 255 < top < 4096:
+            return to_bytes(values * (255 / 4095))
     return soft_mask(values)
 
 
@@ -338,7 +351,13 @@ def colour_mask(path: Path, pixels: np.ndarray, indices: np.ndarray | None = Non
     labels = pixels @ (0.3, 0.59, 0.11) if indices is None else indices  # the darkest colour is the background
     is_lossless = Path(path).suffix.lower() in {".png", ".bmp", ".gif"} | TIFF_SUFFIXES
     if is_lossless and 1 < len(np.unique(labels)) <= 64:
-        return hard_mask(labels > labels.min())
+        inside = labels > labels.min()
+        white = white_of(brightest.max(), pixels.dtype)
+        is_light = indices is None and labels.min() > white / 5  # as both ends of a diverging colour map are
+        may_be_paper = (pixels[inside] > 0.9 * white).all(1).any() and brightest[~inside].max() > white / 4
+        if is_light or may_be_paper:
+            raise BadFile(f"{path}: any of its colours may be the background; save it as white on black")
+        return hard_mask(inside)
     if np.quantile(brightest, 0.01) > brightest.max() / 8:  # such as a colour map, saved as JPEG
         raise BadFile(f"{path}: a mask in colour needs flat colours or a black background; save it as white on black")
     return hard_mask(brightest > brightest.max() / 3)

@@ -95,10 +95,12 @@ def pair_masks(folder: Path) -> dict[Path, Path | None]:
     for stem, image in files.items():
         if not CELLPOSE_ENDING.search(stem):
             names = [start + ending for start in (stem, stem.removesuffix("_img")) for ending in endings]
-            pairs[image] = next((masks[name] for name in names if masks.get(name, image) != image), None)
+            found = [masks[name] for name in names if name in masks and masks[name] != image]
+            pairs[image] = found[0] if found else None
     if not any(pairs.values()):
         return {}
-    warn_of_skipped(folder, list({*masks.values()} - {*pairs, *pairs.values()}), "not the mask of any image")
+    unused = set(masks.values()).difference(pairs, pairs.values())
+    warn_of_skipped(folder, list(unused), "not the mask of any image")
     return pairs
 
 
@@ -117,8 +119,9 @@ def is_flat(path: Path) -> bool:
         return False  # it is named when it is read
     rows = np.atleast_3d(planes.pixels if planes.alpha is None else planes.alpha)[::8]
     is_even = (rows[:, 1:] == rows[:, :-1]).all(2)
-    colours = np.unique(rows[:, ::8].reshape(-1, rows.shape[2]), axis=0)
-    return is_even.mean() > 0.75 and (rows.shape[2] == 1 or len(colours) <= 256)
+    channels = rows.shape[2]
+    colours = np.unique(rows[:, ::8].reshape(-1, channels), axis=0)
+    return is_even.mean() > 0.75 and (channels == 1 or len(colours) <= 256)
 
 
 def without_labels(paths: list[Path], root: Path) -> list[Path]:

@@ -17,7 +17,7 @@ from configurator import UserError, read_text
 from toolbox.formats.files import BadFile, child, list_files, stem_of, walk, warn_of_skipped
 from toolbox.formats.labels import BACKGROUND_NAMES, LABEL_WORD, Category
 from toolbox.formats.tables import class_name
-from toolbox.messages import warn_of_kind, warn_on_rank_0
+from toolbox.messages import warn_on_rank_0
 
 VOID_NAME = "__ignore__"  # labelme's class for what is neither learned nor scored
 LONGEST_POLYGON = 2_000_000  # its points plus its length in pixels, by which pycocotools takes memory
@@ -83,10 +83,12 @@ def locate_images(names: list[str], file: Path, root: Path) -> list[Path]:
     folders += walk(file.parent) + walk(root)
     for lost in range(names[0].count("/") + 1):
         tails = [name.split("/", lost)[-1] for name in names]
-        found = {folder: sum(os.path.isfile(folder / tail) for tail in tails[:20]) for folder in folders}
+        first = tails[:20]
+        found = {folder: sum(os.path.isfile(folder / tail) for tail in first) for folder in folders}
         holders = [folder for folder in found if found[folder]]
         if holders and len(set(tails)) == len(set(names)):
-            best = max(holders, key=lambda folder: (not LABEL_WORD.search(folder.name.lower()), found[folder]))
+            of_photos = [folder for folder in holders if not LABEL_WORD.search(folder.name.lower())]
+            best = max(of_photos or holders, key=lambda folder: found[folder])
             return [best / tail for tail in tails]
     raise UserError(f"{file}: its images, such as {names[0]}, are in no one folder of {root}; put them in images/")
 
@@ -105,17 +107,21 @@ def read_coco(file: Path, root: Path) -> tuple[list[Outlined], list[Category]]:
             key = entry["image_id"]
             name = VOID_NAME if entry["is_box"] else names[entry["category_id"]]  # a box has no exact pixels
             share = (entry.get("area") or math.nan) / math.prod(sizes[key])
-            outlines[key].append(Outline(entry.get("id", place), name, entry["segmentation"], entry["iscrowd"], share))
-        images = locate_images([image["file_name"].replace("\\", "/") for image in labels["images"]], file, root)
-        items = [
-            Outlined(path, file, sizes[key], tuple(outlines[key])) for path, key in zip(images, sizes, strict=True)
-        ]
+            outline = Outline(entry.get("id", place), name, entry["segmentation"], entry["iscrowd"], share)
+            outlines[key].append(outline)
+        file_names = [image["file_name"].replace("\\", "/") for image in labels["images"]]
+        images = zip(locate_images(file_names, file, root), sizes, strict=True)
+        items = [Outlined(path, file, sizes[key], tuple(outlines[key])) for path, key in images]
 
         # Roboflow adds an empty class as the parent of the others.
         used = {entry["category_id"] for entry in labels["annotations"]}
         parents = {kind.get("supercategory") for kind in labels["categories"] if kind["id"] in used}
-        kept = [kind for kind in labels["categories"] if kind["id"] in used or kind["name"] not in parents]
-        return items, [Category(int(kind["id"]), names[kind["id"]], int(kind.get("isthing", 1))) for kind in kept]
+        categories = []
+        for kind in labels["categories"]:
+            key = kind["id"]
+            if key in used or kind["name"] not in parents:
+                categories.append(Category(int(key), names[key], int(kind.get("isthing", 1))))
+        return items, categories
 
 
 def read_labelme(file: Path, image: Path) -> list[Outlined]:
@@ -126,13 +132,16 @@ def read_labelme(file: Path, image: Path) -> list[Outlined]:
     with refusing(f"{file}: not a labelme file"):
         labels = json.loads(text)
         groups: dict[tuple, list] = {}  # shapes with one label and one group_id are one object
+        marked = set()  # the groups that have a point or a line
         for place, shape in enumerate(labels["shapes"]):
-            if shape.get("shape_type") in ("point", "points", "line", "linestrip"):
-                warn_of_kind(file, "points and lines enclose nothing, and are left out")
-                continue
             group = f"shape {place}" if shape.get("group_id") is None else shape["group_id"]
-            groups.setdefault((class_name(shape["label"]), group), []).append(shape)
-        outlines = [Outline(i, name, json.dumps(groups[name, group])) for i, (name, group) in enumerate(groups)]
+            if shape.get("shape_type") in ("point", "points", "line", "linestrip"):
+                marked.add(group)
+            else:
+                groups.setdefault((class_name(shape["label"]), group), []).append(shape)
+        if marked - {group for _, group in groups}:  # no keypoint of an outlined object, so it would be background
+            raise BadFile(f"{file}: a point or a line encloses nothing; outline its object, or group it with one")
+        outlines = [Outline(i, key[0], json.dumps(groups[key])) for i, key in enumerate(groups)]
         size = (int(labels["imageHeight"]), int(labels["imageWidth"])) if labels.get("imageHeight") else None
         return [Outlined(image, file, size, tuple(outlines))]
 
@@ -237,7 +246,8 @@ def part_pixels(part: dict, height: int, width: int) -> tuple[np.ndarray, np.nda
         return ys + int(points[0, 1]), xs + int(points[0, 0])
     if kind == "circle":  # its centre, and a point on it
         angles = np.linspace(0, 2 * np.pi, 128, endpoint=False)
-        points = points[0] + math.dist(points[0], points[1]) * np.stack([np.cos(angles), np.sin(angles)], 1)
+        unit_circle = np.stack([np.cos(angles), np.sin(angles)], 1)
+        points = points[0] + math.dist(points[0], points[1]) * unit_circle
     elif kind == "rectangle" and len(points) == 2:
         (x0, y0), (x1, y1) = points
         points = np.array([[x0, y0], [x1, y0], [x1, y1], [x0, y1]])
@@ -285,7 +295,8 @@ def draw_outlines(item: Outlined, size: tuple, stuff: Collection[str] = ()) -> n
     is_solid = np.array([False] + [outline.name not in stuff for outline in item.outlines])
     is_hole = np.array([False] + [outline.name.lower() in BACKGROUND_NAMES for outline in item.outlines])
     top = np.zeros(math.prod(size), np.int32)
-    for number, pixels in sorted(enumerate(drawn, 1), key=lambda entry: -len(entry[1])):
+    largest_first = sorted(enumerate(drawn, 1), key=lambda entry: -len(entry[1]))
+    for number, pixels in largest_first:
         if not is_solid[number]:
             pixels = pixels[(is_hole | ~is_solid)[top[pixels]]]
         top[pixels] = number

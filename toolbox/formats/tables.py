@@ -23,7 +23,8 @@ UNIT_WORDS = {  # as a table's header may spell them
 
 def read_rows(path: Path, text: str) -> dict[int, list[str]]:
     """The cells of each line that is not blank, by its number."""
-    lines = {number: line.strip(" ") for number, line in enumerate(text.split("\n"), 1) if line.strip(',;\t "')}
+    numbered = enumerate(text.split("\n"), 1)
+    lines = {number: line.strip(" ") for number, line in numbered if line.strip(',;\t "')}
     rows = [line for line in lines.values() if not line.startswith("# ")]
     if not rows:
         raise BadFile(f"{path}, line 1: the file is empty")
@@ -131,7 +132,8 @@ def check_unnamed_columns(path: Path, curve: np.ndarray, width: int) -> None:
     if len(curve) == 3 and (width > 3 or starts_down_a_column):
         raise BadFile(f"{path}, line 1: x, y and z seem to run along rows; {advice}")
     steps = np.diff(curve[:, 0])
-    if width > 3 and steps[0] > 0 and np.allclose(steps, steps[0], rtol=0.01, atol=0):
+    rises_evenly = steps[0] > 0 and np.allclose(steps, steps[0], rtol=0.01, atol=0)
+    if width > 3 and rises_evenly:
         raise BadFile(f"{path}, line 1: the first column looks like a row number or a time; {advice}")
 
 
@@ -174,7 +176,8 @@ def read_table(path: Path, text: str) -> tuple[np.ndarray, str]:
         raise BadFile(f"{path}, line 1: it names several units ({', '.join(sorted(units))}); use one")
     curve = np.array(points).reshape(-1, 3)
     is_long = len(curve) > 5  # of few points, the last may be the others' sum by chance
-    if is_long and np.allclose(curve[-1], curve[:-1].sum(0), atol=1e-3 * np.abs(curve).max()):
+    tolerance = 1e-3 * np.abs(curve).max(initial=0)
+    if is_long and np.allclose(curve[-1], curve[:-1].sum(0), atol=tolerance):
         raise BadFile(f"{place}: a row of totals is no point")
     if len(curve) > 2 and not columns:
         check_unnamed_columns(path, curve, width)

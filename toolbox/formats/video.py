@@ -1,4 +1,4 @@
-"""Video files, through PyAV. Frames are upright, progressive, 8-bit SDR, and come with their times in seconds."""
+"""Video files, through PyAV. Frames are upright, progressive, 8-bit SDR of square pixels; times are in seconds."""
 
 from __future__ import annotations
 
@@ -25,8 +25,13 @@ if TYPE_CHECKING:  # at run time, these are imported only when needed
     from av import Packet, VideoFrame, VideoStream
     from av.container import InputContainer, OutputContainer
 
-BT709, UNSPECIFIED, BT601, BT2020, PQ, HLG = 1, 2, 6, 9, 16, 18  # ITU-T H.273's numbers, which describe colours
-BT2020_TO_BT709 = np.array([[1.660, -0.587, -0.073], [-0.125, 1.133, -0.008], [-0.018, -0.101, 1.119]], np.float32)
+BT709, UNSPECIFIED, BT601, SRGB, PQ, HLG = 1, 2, 6, 13, 16, 18  # ITU-T H.273's numbers, which describe colours
+WIDE_GAMUTS = {  # by the number of their primaries: the matrix from their linear RGB to BT.709's
+    9: ((1.660, -0.587, -0.073), (-0.125, 1.133, -0.008), (-0.018, -0.101, 1.119)),  # BT.2020
+    11: ((1.158, -0.155, -0.003), (-0.042, 1.046, -0.004), (-0.018, -0.079, 1.097)),  # DCI-P3
+    12: ((1.225, -0.225, 0), (-0.042, 1.042, 0), (-0.020, -0.078, 1.098)),  # Display P3
+}
+FLAT_LAYOUTS = {"SPHERICAL": (4,), "STEREO3D": (0, 8)}  # FFmpeg's rectilinear; 2D and unspecified
 EXACT_COLOURS = 0x2 | 0x2000 | 0x40000  # BILINEAR, FULL_CHR_H_INT, ACCURATE_RND; the default darkens by a level
 CODEC_NOISE = 8  # levels by which a video's black, or its transparency, may be off
 AV_THREADS = 1  # a loader worker forked while FFmpeg has threads would wait for them for ever
@@ -37,7 +42,9 @@ LIBVPX = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 ENCODER_OPTIONS = {"crf": "16", "preset": "fast"}  # each encoder takes those that it knows
 QUICK_ENCODER_OPTIONS = {"crf": "15", "preset": "veryfast", "cpu-used": "5"}  # above 720p; loses up to 0.5 dB
 KEPT_TAGS = {"title", "language", "copyright", "date", "creation_time"}  # any other may tell a place or a person
-POSITION = re.compile(rb"(GPS|latitude)\W+\d+\.\d", re.IGNORECASE)  # drones log theirs as subtitles
+POSITION = re.compile(  # as drones and dashcams log it in subtitles
+    r"(GPS|latitude)[\WNSEW]+\d+\.\d|\d\.\d{4}.{1,40}\d\.\d{4}|\$G[NP][A-Z]{3},|\d° ?[\d.]+('|′)".encode(), re.I | re.S
+)
 UNFIT_AUDIO = {"mp4": ("truehd",), "mov": ("flac", "opus", "truehd"), "avi": ("aac", "adpcm")}  # listed, but refused
 
 
@@ -143,7 +150,8 @@ def decode(path: Path, seek: int | None = None) -> Iterator[VideoFrame]:
     with open_video(path) as (container, film):
         decoder = film.codec_context
         # WebM keeps transparency beside the picture, where only libvpx looks for it.
-        if film.name in LIBVPX and "1" in (film.metadata.get("alpha_mode"), film.metadata.get("ALPHA_MODE")):
+        alpha_mode = film.metadata.get("alpha_mode") or film.metadata.get("ALPHA_MODE")
+        if film.name in LIBVPX and alpha_mode == "1":
             decoder = import_av(path).CodecContext.create(LIBVPX[film.name], "r")
         decoder.thread_count = AV_THREADS
         packets = stamped_packets(container, film)
@@ -190,30 +198,41 @@ def deinterlaced(frames: Iterable[VideoFrame]) -> Iterator[VideoFrame]:
                     yield graph.vpull()
 
 
-def tone_mapped(signal: np.ndarray, curve: int, primaries: int) -> np.ndarray:
-    """HDR to SDR in BT.709, as RGB [3, N] from 0 to 1. FFmpeg's own takes seconds to start, and greys the white."""
-    if curve == PQ:  # both formulas are BT.2100's
+def hdr_light(signal: np.ndarray, curve: int) -> np.ndarray:
+    """Linear RGB [3, N] by BT.2100's formulas. 1 is a sheet of white paper, at 203 nits."""
+    if curve == PQ:
         power = signal ** (1 / 78.84375)
-        nits = 10000 * (np.maximum(power - 0.8359375, 0) / (18.8515625 - 18.6875 * power)) ** (1 / 0.1593018)
-    else:
-        scene = np.where(signal < 0.5, signal**2 / 3, (np.exp((signal - 0.5599107) / 0.1788328) + 0.2846689) / 12)
-        luminance = np.array([0.2627, 0.6780, 0.0593], np.float32) @ scene
-        nits = 1000 * luminance**0.2 * scene
-    light = nits / 203  # 1 is a sheet of white paper
-    if primaries == BT2020:
-        light = np.maximum(BT2020_TO_BT709 @ light, 0)
-    # Up to 0.5 nothing changes; above, x becomes 1 - 1 / 4x. One gain for all channels keeps the hue.
-    peak = np.maximum(light.max(0), 0.5)
-    gain = (1 - 0.25 / peak) / peak
-    return (gain * light) ** (1 / 2.4)
+        ratio = np.maximum(power - 0.8359375, 0) / (18.8515625 - 18.6875 * power)
+        return 10000 / 203 * ratio ** (1 / 0.1593018)
+    highlights = (np.exp((signal - 0.5599107) / 0.1788328) + 0.2846689) / 12
+    scene = np.where(signal < 0.5, signal**2 / 3, highlights)
+    luminance = np.array([0.2627, 0.6780, 0.0593], np.float32) @ scene
+    return 1000 / 203 * luminance**0.2 * scene
 
 
-def side_data(frame: VideoFrame, kind: str) -> Any:
-    """Not frame.side_data, which makes a reference cycle, so that frames pile up until they are collected."""
+def in_bt709(signal: np.ndarray, curve: int, primaries: int) -> np.ndarray:
+    """HDR or a wide gamut to SDR, as RGB [3, N] from 0 to 1. FFmpeg's own takes seconds to start, and greys white."""
+    gamma = 2.2 if curve == SRGB else 2.4
+    light = hdr_light(signal, curve) if curve in (PQ, HLG) else signal**gamma
+    if primaries in WIDE_GAMUTS:
+        light = np.array(WIDE_GAMUTS[primaries], np.float32) @ light
+    if curve in (PQ, HLG):  # up to 0.5 nothing changes; above, x becomes 1 - 1 / 4x
+        peak = np.maximum(light.max(0), 0.5)
+        light *= (1 - 0.25 / peak) / peak  # one gain for all channels keeps the hue
+    return light.clip(0, 1) ** (1 / gamma)
+
+
+def is_beyond_bt709(frame: VideoFrame) -> bool:
+    return frame.color_trc in (PQ, HLG) or frame.color_primaries in WIDE_GAMUTS
+
+
+def side_data(frame: VideoFrame, kind: str) -> np.ndarray | None:
+    """Its int32 fields. Not frame.side_data, which makes a reference cycle, so that frames pile up."""
     from av.sidedata.sidedata import SideDataContainer
 
-    with contextlib.suppress(ValueError):  # PyAV lists nothing if one kind is new to it, such as EXIF
-        return SideDataContainer(frame).get(kind)  # type: ignore[call-arg]
+    with contextlib.suppress(ValueError, KeyError):  # PyAV lists nothing if one kind is new to it, such as EXIF
+        return np.frombuffer(SideDataContainer(frame)[kind], np.int32)  # type: ignore[call-arg]
+    return None
 
 
 def assumed_matrix(colorspace: int, width: int, height: int) -> int:
@@ -223,21 +242,33 @@ def assumed_matrix(colorspace: int, width: int, height: int) -> int:
     return BT709 if max(width, height) >= 1280 or min(width, height) > 576 else BT601
 
 
+def shown_size(film: VideoStream, width: int, height: int) -> tuple[int, int]:
+    """(width, height) in square pixels, before any turn. One side is stretched, so that no detail is lost."""
+    aspect = film.sample_aspect_ratio or 1  # a pixel's width over its height
+    if aspect > 1.01:  # less is what a scaler's rounding leaves
+        return 2 * round(width * aspect / 2), height
+    if aspect < 0.99:
+        return width, 2 * round(height / aspect / 2)
+    return width, height
+
+
 def as_shown(frame: VideoFrame, width: int, height: int, alpha: bool = False) -> np.ndarray:
-    """uint8 RGB or RGBA, as a player shows it. The size is the film's before any turn; a frame may have another."""
+    """uint8 RGB or RGBA, as a player shows it at this size."""
     frame.colorspace = assumed_matrix(frame.colorspace, frame.width, frame.height)
-    is_hdr = frame.color_trc in (PQ, HLG)
     has_alpha = any(component.is_alpha for component in frame.format.components)
-    pixels = "gbrapf32le" if is_hdr else "rgba" if alpha or has_alpha else "rgb24"  # FFmpeg garbles rgb48 here
+    pixels = "rgba" if alpha or has_alpha else "rgb24"
+    if is_beyond_bt709(frame):
+        pixels = "gbrapf32le"  # FFmpeg garbles rgb48 here
     image = frame.to_ndarray(width=width, height=height, format=pixels, interpolation=EXACT_COLOURS, threads=AV_THREADS)
-    if is_hdr:
+    if is_beyond_bt709(frame):
         planes = image.reshape(-1, 4).T.copy()  # [4, H * W]
-        planes[:3] = tone_mapped(planes[:3], frame.color_trc, frame.color_primaries)
+        planes[:3] = in_bt709(planes[:3], frame.color_trc, frame.color_primaries)
         image = np.rint(255 * planes).astype(np.uint8).T.reshape(image.shape)
-    if has_alpha and not alpha:
-        image = image * (image[..., 3:] > CODEC_NOISE)  # what was erased stays hidden
+    if has_alpha and not alpha:  # over black, so that what was erased stays hidden
+        opacity = np.where(image[..., 3:] > CODEC_NOISE, image[..., 3:] / np.float32(255), 0)
+        image = np.rint(image * opacity).astype(np.uint8)
     matrix = side_data(frame, "DISPLAYMATRIX")
-    if matrix and np.linalg.det(np.frombuffer(matrix, np.int32).reshape(3, 3)) < 0:  # it mirrors, as well as turning
+    if matrix is not None and np.linalg.det(matrix.reshape(3, 3)) < 0:  # it mirrors, as well as turning
         image = image[::-1]
     image = np.rot90(image, round(frame.rotation / 90))
     return np.ascontiguousarray(image if alpha else image[..., :3])
@@ -248,13 +279,17 @@ def read_video(path: Path, alpha: bool = False) -> Iterator[tuple[Fraction, np.n
     rate = video_rate(path)
     count = video_length(path)
     with open_video(path) as (container, film):  # a torn file is an error, not a shorter video
-        ends = (seconds((packet.pts or 0) + (packet.duration or 0), packet.time_base) for packet in container.demux())
-        missing = (container.duration or 0) / 1e6 - max(ends, default=0)  # seconds
+        end = Fraction(0)
+        for packet in container.demux():
+            ticks = (packet.pts or 0) + (packet.duration or 0)
+            end = max(end, seconds(ticks, packet.time_base))
+        missing = (container.duration or 0) / 1e6 - end  # seconds
         slack = 0 if count < film.frames else 0.25  # a header's duration is rough, but its frame count is not
         if missing > 2 / rate + slack:
             raise BadFile(f"{path}: the video is cut short after {count} frames")
+        first = first_frame(path)
+        size = shown_size(film, first.width, first.height)  # later frames may have another
 
-    first = first_frame(path)
     time = last_stamp = -1 / rate  # of the frame before
     for frame in deinterlaced(decode(path)):
         stamp = seconds(frame.pts, frame.time_base) - seconds(first.pts, first.time_base)
@@ -267,16 +302,17 @@ def read_video(path: Path, alpha: bool = False) -> Iterator[tuple[Fraction, np.n
         earliest = time + 1 / rate / TICKS_PER_FRAME  # an encoder needs times that rise
         time = max(on_beat if is_jitter else stamp, earliest)
         last_stamp = stamp
-        yield time, as_shown(frame, first.width, first.height, alpha)
+        yield time, as_shown(frame, *size, alpha)
 
 
 def video_piece(path: Path, stamp: int, count: int) -> np.ndarray:
     """uint8 [count, H, W, 3]: the frames from this one of `frame_stamps` on."""
     with open_video(path) as (_, film):
-        size = (film.width, film.height)
+        size = shown_size(film, film.width, film.height)
         start = seconds(stamp, film.time_base)
         # Without an index, as in .ts and .mpg, a seek lands late, so earlier ones are tried. A raw stream has none.
-        seeks = [stamp - round(lead / seconds(1, film.time_base)) for lead in (0, 1, 4, 16, 64)]
+        second = round(1 / seconds(1, film.time_base))  # ticks
+        seeks = [stamp - lead * second for lead in (0, 1, 4, 16, 64)]
         seeks = [seek for seek in seeks if film.start_time is not None and seek > film.start_time]
     for seek in [*seeks, None]:
         frames = decode(path, seek)
@@ -294,19 +330,15 @@ def video_piece(path: Path, stamp: int, count: int) -> np.ndarray:
 # ---- Writing
 
 
-def warn_frames_only(path: Path, tracks: Collection[int] | None = None) -> None:
+def warn_frames_only(path: Path, tracks: Collection[int] = ()) -> None:
     """One line for all that a result lacks of this video. It is bare frames, or a video with these other `tracks`."""
     with open_video(path) as (source, film):
-        kept = {film.index, *(tracks or ())}
+        kept = {film.index, *tracks}
         kinds = collections.Counter(track.type for track in source.streams if track.index not in kept)
         dropped = [counted(count, f"{kind} track") for kind, count in kinds.items() if kind != "data"]
-        if tracks is None and (film.sample_aspect_ratio or 1) != 1:
-            dropped.append(f"the pixel aspect ratio of {film.sample_aspect_ratio}")
     frame = first_frame(path)
-    if frame.format.components[0].bits > 8:
-        dropped.append("all but 8 bits of SDR")
-    if side_data(frame, "SPHERICAL") or side_data(frame, "STEREO3D"):
-        dropped.append("the mark of a 360-degree or 3D video")
+    if frame.format.components[0].bits > 8 or is_beyond_bt709(frame):
+        dropped.append("all but 8 bits of SDR in BT.709")
     if dropped:
         warn_once(f"{path}: dropped from the result: {', '.join(dropped)}")
 
@@ -330,22 +362,20 @@ def add_video_track(container: OutputContainer, rate: Fraction, image: np.ndarra
     return video
 
 
-def copy_look(frame: VideoFrame, film: VideoStream, video: VideoStream) -> None:
-    """Give the new video the colour description and the pixel shape of the film, of which this is a frame."""
-    if frame.color_trc in (PQ, HLG):
-        video.colorspace = video.color_primaries = video.color_trc = BT709
+def copy_look(like: Path, frame: VideoFrame, video: VideoStream) -> None:
+    """Give the new video the colour description of `like`, of which this is a frame."""
+    for kind, flat in FLAT_LAYOUTS.items():
+        fields = side_data(frame, kind)
+        if fields is not None and fields[0] not in flat:  # PyAV cannot mark a result so, and it would play flat
+            raise BadFile(f"{like}: is a 360-degree or 3D video; export a flat view of it, or its frames")
+    if is_beyond_bt709(frame):
+        video.colorspace = video.color_primaries = BT709
+        video.color_trc = SRGB if frame.color_trc == SRGB else BT709
     else:
         video.color_primaries = frame.color_primaries
         video.color_trc = frame.color_trc
         if frame.format.name.startswith("yuv"):  # a GIF has no matrix to keep
             video.colorspace = frame.colorspace
-    aspect = Fraction(film.sample_aspect_ratio or 1)  # a pixel's width over its height
-    if abs(frame.rotation) == 90:
-        aspect = 1 / aspect
-    if video.name == "libx264":
-        video.codec_context.sample_aspect_ratio = aspect
-    else:  # PyAV can put it only into the codec's header, and VP9 has no room
-        video.width = 2 * round(video.width * aspect / 2)
 
 
 def add_other_tracks(like: Path, source: InputContainer, container: OutputContainer) -> dict[int, Any]:
@@ -397,7 +427,8 @@ def other_packets(source: InputContainer, tracks: dict[int, Any], skip: Fraction
 def even_sized(image: np.ndarray) -> np.ndarray:
     """With an odd last row or column repeated. Most players show only 4:2:0, which needs even sizes."""
     height, width, _ = image.shape
-    return np.pad(image, [(0, height % 2), (0, width % 2), (0, 0)], "edge")
+    padding = [(0, height % 2), (0, width % 2), (0, 0)]
+    return np.pad(image, padding, "edge")
 
 
 def encoded(video: VideoStream, frames: Iterable[tuple[Fraction, np.ndarray]], delay: Fraction) -> Iterator[Packet]:
@@ -410,12 +441,7 @@ def encoded(video: VideoStream, frames: Iterable[tuple[Fraction, np.ndarray]], d
         frame.time_base = video.codec_context.time_base
         frame.pts = round((delay + time) / frame.time_base)
         frame = converter.reformat(
-            frame,
-            video.width,
-            format="yuv420p",
-            dst_color_range="MPEG",
-            interpolation=EXACT_COLOURS,
-            threads=AV_THREADS,
+            frame, format="yuv420p", dst_color_range="MPEG", interpolation=EXACT_COLOURS, threads=AV_THREADS
         )
         yield from video.encode(frame)
     yield from video.encode()  # the frames that the encoder still holds
@@ -436,7 +462,7 @@ def write_video(
                 if like and opened:
                     source, film = opened
                     frame = first_frame(like)
-                    copy_look(frame, film, video)
+                    copy_look(like, frame, video)
                     container.metadata.update(kept_tags(source.metadata))
                     container.set_chapters(source.chapters() if audio else [])
                     tracks = add_other_tracks(like, source, container) if audio else {}
