@@ -231,7 +231,7 @@ def side_data(frame: VideoFrame, kind: str) -> np.ndarray | None:
     from av.sidedata.sidedata import SideDataContainer
 
     with contextlib.suppress(ValueError, KeyError):  # PyAV lists nothing if one kind is new to it, such as EXIF
-        return np.frombuffer(SideDataContainer(frame)[kind], np.int32)  # type: ignore[call-arg]
+        return np.frombuffer(SideDataContainer(frame)[kind], np.int32)  # type: ignore[call-arg, call-overload]
     return None
 
 
