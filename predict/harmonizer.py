@@ -69,7 +69,7 @@ def read_masks(path: Path, film: Path) -> Iterator[np.ndarray]:
             mask = images.colour_mask(path, frame[..., :3])
         else:
             mask = green
-        yield images.as_mask(path, np.where(mask > CODEC_NOISE, mask, 0))
+        yield images.as_mask(np.where(mask > CODEC_NOISE, mask, 0))
 
 
 def read_masked(path: Path, mask_path: Path | None) -> Iterator[tuple[Fraction, np.ndarray, np.ndarray]]:

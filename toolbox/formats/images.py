@@ -323,7 +323,7 @@ def hard_mask(inside: np.ndarray) -> np.ndarray:
     return inside.astype(np.uint8) * np.uint8(255)
 
 
-def as_mask(path: Path, values: np.ndarray) -> np.ndarray:
+def as_mask(values: np.ndarray) -> np.ndarray:
     """Two values, or up to 16 low ones such as 0/1/2, make a hard mask; anything else is soft."""
     low = values.min()
     top = values.max()
@@ -347,7 +347,7 @@ def colour_mask(path: Path, pixels: np.ndarray, indices: np.ndarray | None = Non
     """The mask that [H, W, channels] shows. Only grey can be soft: a colour is a label, not a strength."""
     brightest = functools.reduce(np.maximum, np.moveaxis(pixels, 2, 0))  # many times faster than max(axis=2)
     if (pixels == brightest[..., None]).all():
-        return as_mask(path, brightest)
+        return as_mask(brightest)
     labels = pixels @ (0.3, 0.59, 0.11) if indices is None else indices  # the darkest colour is the background
     is_lossless = Path(path).suffix.lower() in {".png", ".bmp", ".gif"} | TIFF_SUFFIXES
     if is_lossless and 1 < len(np.unique(labels)) <= 64:
@@ -367,7 +367,7 @@ def read_mask(path: Path) -> np.ndarray:
     """uint8 [H, W], 255 on the foreground: from alpha if it varies, or else from the values as stored."""
     planes = read_planes(path)
     if planes.alpha is not None and np.ptp(planes.alpha):
-        return as_mask(path, planes.alpha)
+        return as_mask(planes.alpha)
     if planes.pixels.shape[2] not in (1, 3):
         raise BadFile(f"{path}: has {planes.pixels.shape[2]} channels, and a mask needs one")
     return colour_mask(path, np.nan_to_num(planes.pixels), planes.indices)
