@@ -2684,8 +2684,9 @@ def say_counts(categories: Sequence[Category], entries: list[dict]) -> None:
 
 
 # ---- Shape. A curve is [51, 3] from base to tip, in metres in the frame of the robot's base
+# A Rig is OpenCV's camera model, the robot's measures and a crop. The crop, resized, is the "view" that a model takes.
 
-MEAN_OF = 256  # training curves that make the mean curve
+CURVES_IN_MEAN = 256  # training curves that make the mean curve
 MOSS_RIG = Rig(  # of the MoSS data sets, with the published crop
     focal=(885.82, 885.82),
     centre=(635.25, 356.62),
@@ -2715,7 +2716,8 @@ RIG_KEYS = {  # of a rig's JSON: how many numbers each may hold, and what they a
 
 def check_box(box: tuple, frame_size: tuple, name: Path | str) -> None:
     width, height = frame_size
-    if not (len(box) == 4 and 0 <= box[0] < box[2] <= width and 0 <= box[1] < box[3] <= height):
+    left, top, right, bottom = box if len(box) == 4 else (0, 0, 0, 0)
+    if not (0 <= left < right <= width and 0 <= top < bottom <= height):
         raise BadFile(f"{name}: crop={box} is no left, top, right, bottom within its {width}x{height} pixels")
 
 
@@ -2723,10 +2725,10 @@ def reach_box(rig: Rig) -> tuple[int, ...]:
     """The box of the frame that holds nearly every shape the robot can take."""
     rng = np.random.default_rng(0)
     curves = np.stack([robot.bend_robot(rig, rng)[0] for _ in range(200)])
-    spots = np.stack(rig.to_pixels(curves), -1)  # [shapes, points, 2]
+    pixels = np.stack(rig.to_pixels(curves), -1)  # [shapes, points, 2]
     margin = 2 * rig.radius * max(rig.focal) / np.linalg.norm(rig.shift)  # the tube's width in pixels
-    first = np.quantile(spots.min(1), 0.01, axis=0) - margin
-    last = np.quantile(spots.max(1), 0.99, axis=0) + margin
+    first = np.quantile(pixels.min(1), 0.01, axis=0) - margin
+    last = np.quantile(pixels.max(1), 0.99, axis=0) + margin
     corners = np.clip([first, last], 0, rig.image_size).round()
     return tuple(corners.astype(int).ravel().tolist())
 
@@ -2753,7 +2755,8 @@ def read_rig(name: str) -> Rig:
         raise UserError(f"{name}: 'K' must be [[fx, 0, cx], [0, fy, cy], [0, 0, 1]]")
     rotation = np.array(numbers["rotation"])
     rotation = robot.rotation_matrices(rotation) if len(rotation) == 3 else rotation.reshape(3, 3)
-    if not np.allclose(rotation @ rotation.T, np.eye(3), atol=0.01) or np.linalg.det(rotation) < 0:
+    is_orthonormal = np.allclose(rotation @ rotation.T, np.eye(3), atol=0.01)
+    if not is_orthonormal or np.linalg.det(rotation) < 0:
         raise UserError(f"{name}: 'rotation' is no rotation matrix, or a mirrored one")
     (segments,) = numbers["segments"]
     (degrees,) = numbers["max_bend_degrees"]
@@ -2783,8 +2786,8 @@ def read_rig(name: str) -> Rig:
             "are 'translation_mm', 'length_mm' and 'radius_mm' all in millimetres?"
         )
     crop = rig.crop or reach_box(rig)
-    spots = np.stack(rig.to_pixels(straight[-CURVE_POINTS // 4 :]), 1)  # the rest may be hidden
-    if not np.all((spots >= crop[:2]) & (spots < crop[2:])):
+    last_quarter = np.stack(rig.to_pixels(straight[-CURVE_POINTS // 4 :]), 1)  # the rest may be hidden
+    if not np.all((last_quarter >= crop[:2]) & (last_quarter < crop[2:])):
         raise UserError(
             f"{name}: the straight robot's last quarter leaves the picture or 'crop' (left, top, right, bottom); "
             "the pose must be solvePnP's, from the base to the camera, and in millimetres"
@@ -2793,9 +2796,9 @@ def read_rig(name: str) -> Rig:
     return rig._replace(crop=crop)
 
 
-def is_same_rig(first: Rig, second: Rig | None) -> bool:
+def is_same_rig(first: Rig, second: Rig) -> bool:
     """But for the last bits of a rotation, which depend on the machine and the library that computed it."""
-    return second is not None and np.array_equal(np.hstack(first).round(9), np.hstack(second).round(9))
+    return np.array_equal(np.hstack(first).round(9), np.hstack(second).round(9))
 
 
 def choose_rig(name: str, known: dict, crop: tuple, default: Rig | None) -> Rig | None:
@@ -2805,7 +2808,7 @@ def choose_rig(name: str, known: dict, crop: tuple, default: Rig | None) -> Rig 
     if rig and crop:
         check_box(crop, rig.image_size, "the rig")
         rig = rig._replace(crop=crop)
-    return known_rig if rig and is_same_rig(rig, known_rig) else rig
+    return known_rig if rig and known_rig and is_same_rig(rig, known_rig) else rig
 
 
 def check_same_rig(name: str, facts: dict) -> None:
@@ -2820,10 +2823,11 @@ def check_same_rig(name: str, facts: dict) -> None:
 
 
 def facts_of_rig(rig: Rig) -> dict:
-    """What a model keeps of its data, to crop a frame and to judge a curve."""
+    """What a checkpoint keeps of its data, to crop a frame and to judge a curve."""
     say(f"the rig: a robot of {1000 * rig.length:.0f} mm, {1000 * np.linalg.norm(rig.shift):.0f} mm from the camera")
-    curves = [robot.bend_robot(rig, np.random.default_rng(seed))[0][::2] for seed in range(MEAN_OF)]
-    return {"mean_curve": np.mean(curves, 0), "lengths": [rig.length] * 2, "is_moss": False, "rig": rig._asdict()}
+    generators = map(np.random.default_rng, range(CURVES_IN_MEAN))
+    mean_curve = np.mean([robot.bend_robot(rig, rng)[0] for rng in generators], 0)[::2]  # of 101 points
+    return {"mean_curve": mean_curve, "lengths": [rig.length] * 2, "is_moss": False, "rig": rig._asdict()}
 
 
 # What a model sees of a frame
@@ -2834,13 +2838,13 @@ def rig_box(rig: Rig, image: np.ndarray) -> tuple | None:
     height, width = image.shape[:2]
     left, top, right, bottom = rig.crop
     frame_width, frame_height = rig.image_size
-    if (width, height) == (right - left, bottom - top):
-        return (0, 0, width, height)
-    if math.isclose(width / height, frame_width / frame_height, rel_tol=0.01):
-        return tuple((np.array(rig.crop) * ([width, height] * 2) / (rig.image_size * 2)).tolist())
-    if math.isclose(width / height, (right - left) / (bottom - top), rel_tol=0.01):
-        return (0, 0, width, height)
-    return None
+    crop_size = (right - left, bottom - top)
+    if (width, height) != crop_size and math.isclose(width / height, frame_width / frame_height, rel_tol=0.01):
+        left, right = (x * width / frame_width for x in (left, right))
+        top, bottom = (y * height / frame_height for y in (top, bottom))
+        return (left, top, right, bottom)
+    is_crop = math.isclose(width / height, crop_size[0] / crop_size[1], rel_tol=0.01)
+    return (0, 0, width, height) if is_crop else None
 
 
 def rig_misfit(rig: Any, image: np.ndarray) -> str:
@@ -2921,14 +2925,14 @@ def find_robot_frames(root: Any) -> tuple[list[RobotFrame], list[RobotFrame]]:
 
 
 def read_robot_curve(frame: RobotFrame, unit: str) -> tuple[np.ndarray, bool]:
-    """The frame's curve, resampled evenly, and whether its points jump. A unit in the file comes before `unit`."""
+    """The curve, resampled evenly, and whether it jumps: a step is over twice the median. A unit in the file wins."""
     try:
         text = read_text(frame.label)
     except FileNotFoundError as error:
         raise BadFile(f"{frame.label}: the label of {frame.image} is missing") from error
     except (UserError, OSError) as error:
         raise BadFile(str(error)) from error
-    if "Shape x [cm]" in text:
+    if "Shape x [cm]" in text:  # MoSS-Real's fibre-optic sensor
         points = read_fibre_record(frame.label, text)
         stated = "m"
     else:
@@ -2972,8 +2976,8 @@ def read_robot_frame(frame: RobotFrame, framing: Framing, unit: str) -> tuple[np
 
 
 def facts_of_labels(frames: list[RobotFrame], unit: str) -> dict:
-    """As `facts_of_rig`, from up to MEAN_OF curves from all over the set."""
-    some_frames = frames[:: math.ceil(len(frames) / MEAN_OF)]
+    """As `facts_of_rig`, from curves all over the set."""
+    some_frames = frames[:: math.ceil(len(frames) / CURVES_IN_MEAN)]
     outcomes = [attempt(functools.partial(read_robot_curve, unit=unit), frame) for frame in some_frames]
     labels = [label for label in outcomes if not isinstance(label, BadFile)]  # bad ones are named in training
     if not labels:
@@ -2982,7 +2986,9 @@ def facts_of_labels(frames: list[RobotFrame], unit: str) -> dict:
     curves = [curve for curve, jumps in labels if unevenly_marked or not jumps]
     lengths = [curve_length(curve) for curve in curves]
     say(f"the robot is {1000 * lengths[0]:.0f} mm long (if not, set --unit)")
-    return {"mean_curve": np.mean(curves, 0), "lengths": [min(lengths), max(lengths)], "is_moss": frames[0].is_moss}
+    say("with no --rig, nothing is rendered or corrected: --simulator, --shapes, --passes and --zoom do not apply")
+    extremes = [min(lengths), max(lengths)]
+    return {"mean_curve": np.mean(curves, 0), "lengths": extremes, "is_moss": frames[0].is_moss}
 
 
 # Samples: labelled frames, renderings of the rig, or both
@@ -2990,7 +2996,7 @@ def facts_of_labels(frames: list[RobotFrame], unit: str) -> dict:
 LABELLED_SHARE = 0.5  # of the samples, when there are labelled frames as well as a rig
 EMPTY_SHARE = 0.06  # of the simulated samples: no robot in view
 PHOTO_SHARE = 0.7  # of the backgrounds, when there are photos
-SHAPES_A_BACKDROP = 8  # so many shapes are rendered for each generated background
+SHAPES_PER_BACKDROP = 8  # so many shapes are rendered for each generated background
 
 stored_shape = stored(robot.render_shape)
 
@@ -3020,7 +3026,7 @@ def read_backdrop(source: Path | int, rig: Rig, size: int) -> np.ndarray:
 
 
 def robot_scene(rig: Rig, shape: int | None, backdrop: np.ndarray | None, size: int, rng: np.random.Generator) -> dict:
-    """What painting needs. With no shape, the rig is empty.
+    """The shape of this seed, or else an empty rig, as the layers that `robot_images` paints.
 
     With no backdrop the look is always the same, much as MoSS-Sim's: a grey tube, lit from the camera, before a wall.
     """
@@ -3032,10 +3038,10 @@ def robot_scene(rig: Rig, shape: int | None, backdrop: np.ndarray | None, size: 
     wall = np.broadcast_to(np.uint8(255), (3, size, size))
     return {
         "curve": curve,
-        "geometry": geometry.reshape(5, size, size),
+        "geometry": geometry.reshape(5, size, size),  # uint8: the robot's mask, surface normal (3) and arc length
         "background": robot.random_window(wall if backdrop is None else backdrop, size, rng),
-        "grain": robot.random_window(robot.grain(size), size, rng),
-        "dice": rng.random(64, np.float32) if backdrop is not None else np.full(64, 0.5, np.float32),  # the look
+        "grain": robot.random_window(robot.grain(size), size, rng),  # sensor noise
+        "look": np.full(64, 0.5, np.float32) if backdrop is None else rng.random(64, np.float32),  # colours, light...
     }
 
 
@@ -3048,7 +3054,10 @@ class RobotSet(NamedTuple):
     is_grey: bool  # one look
 
     def sample(self, rng: np.random.Generator) -> dict:
-        """A curve, and with no rig its image. With one, a scene to paint: a labelled frame is its background."""
+        """With no rig, an "image" and its "curve". With one, a `robot_scene` and two flags, both false if it is empty.
+
+        "simulated": it shows a rendered robot. "labelled": its background is a labelled frame, to be used as it is.
+        """
         framing, frames, unit, shapes, photos, is_grey = self
         rig = framing.rig
         if rig is None or (frames and rng.random() < LABELLED_SHARE):
@@ -3061,7 +3070,7 @@ class RobotSet(NamedTuple):
         shape = int(rng.integers(shapes)) if rng.random() > EMPTY_SHARE else None
         backdrop = None
         if not is_grey:
-            source: Path | int = int(rng.integers(math.ceil(shapes / SHAPES_A_BACKDROP)))  # the seed of some clutter
+            source: Path | int = int(rng.integers(math.ceil(shapes / SHAPES_PER_BACKDROP)))  # the seed of some clutter
             if photos and rng.random() < PHOTO_SHARE:
                 source = photos[rng.integers(len(photos))]
             backdrop = read_backdrop(source, rig, framing.size)
@@ -3070,12 +3079,12 @@ class RobotSet(NamedTuple):
 
 
 def robot_images(batch: dict[str, torch.Tensor], has_labels: bool = False) -> torch.Tensor:
-    """A batch of samples to images [B, 3, H, W], made on its device."""
+    """A batch to images [B, 3, H, W], made on its device. Without `has_labels`, a pass over the pixels is saved."""
     if "image" in batch:
         images = to_float(batch["image"])
     else:
         paint = full_precision(robot.paint_scenes)
-        images = paint(batch["geometry"], batch["background"], batch["grain"], batch["dice"])
+        images = paint(batch["geometry"], batch["background"], batch["grain"], batch["look"])
         if has_labels:
             images = torch.where(batch["labelled"][:, None, None, None], batch["background"] / 255, images)
     return jitter_colours(images, batch["jitter"]) if "jitter" in batch else images
@@ -3120,17 +3129,19 @@ def draw_robot(image: np.ndarray, box: tuple, rig: Rig, curve: np.ndarray, colou
     thickness = math.ceil(len(image) / 720)
 
     def line(points: np.ndarray, colour: str, width: int) -> tuple[float, float]:
-        spots = np.stack(rig.to_view(points, right - left, bottom - top), 1) + [left, top]
-        spots = np.nan_to_num(spots).clip(-1e5, 1e5).round()  # a failed curve may be anywhere
-        pen.line(spots.ravel().tolist(), colour, width)
-        return tuple(spots[-1])
+        columns, rows = rig.to_view(points, right - left, bottom - top)
+        pixels = np.stack([columns + left, rows + top], 1)
+        pixels = np.nan_to_num(pixels).clip(-1e5, 1e5).round()  # a failed curve may be anywhere
+        pen.line(pixels.ravel().tolist(), colour, width)
+        return tuple(pixels[-1])
 
-    for name, direction in (("x", [1, 0, 0]), ("y", [0, 1, 0])):
+    for name, direction in zip("xy", np.eye(3)):
         end = line(np.outer([0, rig.length / 4], direction), "deepskyblue", thickness)
         pen.text(end, name, "deepskyblue", font_size=max(len(image) / 30, 10))
     across = np.cross(np.gradient(curve, axis=0), curve - rig.camera_position())
     across *= rig.radius / (np.linalg.norm(across, axis=1, keepdims=True) + 1e-12)
-    line(np.vstack([curve + across, (curve - across)[::-1], curve[0] + across[0]]), colour, thickness)
+    outline = np.vstack([curve + across, (curve - across)[::-1]])  # up one side and down the other
+    line(np.vstack([outline, outline[0]]), colour, thickness)
     line(curve, colour, 2 * thickness)
     pen.rectangle([left, top, right - 1, bottom - 1], outline="yellow", width=thickness)
     return np.array(picture)
@@ -3152,5 +3163,5 @@ def plot_curves(curves: Sequence[np.ndarray], size: int) -> np.ndarray:
         for curve, colour, width in reversed(strokes):  # the thin line on top
             line = (curve - middle)[:, [axis, 2]] * [scale, -scale] + panel_centre
             pen.line(line.ravel().tolist(), colour, width)
-            pen.ellipse([*(line[0] - 4), *(line[0] + 4)], "black")  # the base
+            pen.circle(tuple(line[0]), 4, "black")  # the base
     return np.array(picture)

@@ -969,15 +969,18 @@ class CurveVoter(models.MoSSNet):
     def __init__(self, config: dict) -> None:
         super().__init__(config["width"], config["degree"], config["size"], config["vote_stride"])
         self.in_metres = config["model"] == "mossnet"
-        self.entry[0] = nn.Conv2d(5, config["width"], config["patch"], stride=config["patch"])
+        patch = config["patch"]
+        self.entry[0] = nn.Conv2d(5, config["width"], patch, stride=patch)
         if config["decoders"] == 1:
             self.decoders = nn.ModuleList([models.VoteDecoder(self.widths, config["vote_stride"], 5)])
 
     def forward(self, image: Tensor) -> tuple[Tensor, models.Votes]:
         if self.in_metres:
             return super().forward(image)
-        points, s, weight = self.vote(models.with_coordinates(image))
-        return models.fit_curve(points / 8, (4 * s).sigmoid(), weight.sigmoid(), self.degree, ridge=1e-6)
+        u = torch.linspace(-1, 1, image.shape[3], device=image.device)
+        points, s, weight = self.vote(models.with_coordinates(image, u, -u))
+        s = (4 * s).sigmoid()
+        return models.fit_curve(points / 8, s, weight.sigmoid(), self.degree, ridge=1e-6)
 
 
 def upgrade_shape(state: dict) -> None:
@@ -994,6 +997,8 @@ def upgrade_shape(state: dict) -> None:
             state["retired"] = RETIRED.format("on --simulator=plain")
     if facts.get("rig") and config["passes"] and (config["teach"] != 1 or not config["muon"]):
         state["retired"] = RETIRED.format("strip readers with --teach or --muon changed")
+    if config["schedule"] == "one_cycle" and config["warmup_steps"]:
+        config["warmup_steps"] = 100  # it was ignored
     if config["model"] == "direct":
         config |= {"vote_stride": 2, "vote_weight": 0.0}  # it ignored them
     elif config["model"] == "voting" or config["patch"] != 1 or config["decoders"] != 3:
@@ -1003,11 +1008,11 @@ def upgrade_shape(state: dict) -> None:
 
 
 MOSSNET_NAMES = (
-    (r"inc\.conv1", "entry.0"),
-    (r"inc\.conv2", "stem.0"),
-    (r"inc\.bn1", "stem.2"),
-    (r"inc\.conv3", "stem.3"),
-    (r"inc\.bn2", "stem.5"),
+    ("inc.conv1", "entry.0"),
+    ("inc.conv2", "stem.0"),
+    ("inc.bn1", "stem.2"),
+    ("inc.conv3", "stem.3"),
+    ("inc.bn2", "stem.5"),
     *((f"down{n + 1}", f"blocks.{n}") for n in range(4)),
     *((f"up{n + 1}_{name}", f"decoders.{i}.blocks.{n}") for n in range(4) for i, name in enumerate("abc")),
     *((f"outc_{name}", f"decoders.{i}.last") for i, name in enumerate("abc")),
@@ -1023,7 +1028,7 @@ def mossnet_from_authors(loaded: dict) -> dict | None:
     for key, value in loaded["model"].items():
         name = key.removeprefix("depth_net.").replace(".net.", ".main.").replace(".downsample.", ".skip.")
         for theirs, ours in MOSSNET_NAMES:
-            name = re.sub(theirs, ours, name)
+            name = name.replace(theirs, ours)
         weights[name] = value
     net = models.MoSSNet(width=64, degree=4, size=128, stride=1).eval()
     models.load_weights(net, {"model": weights})
@@ -1037,17 +1042,9 @@ def mossnet_from_authors(loaded: dict) -> dict | None:
         for parameter in net.get_submodule("decoders.0.last").parameters():
             parameter.copy_(parameter[[1, 2, 0]])  # as the labels are turned
     config = {"model": "mossnet", "width": 64, "degree": 4, "size": 128, "vote_stride": 1, "passes": 0, "loss": "mse"}
-    facts = {
-        "mean_curve": data.MOSS_RIG.straight_curve().tolist(),
-        "lengths": [0.25, 0.25],
-        "is_moss": True,
-    }
-    return {
-        "task": "shape",
-        "config": config,
-        "facts": facts,
-        "model": net.state_dict(prefix="net."),
-    }
+    straight = data.MOSS_RIG.straight_curve().tolist()
+    facts = {"mean_curve": straight, "lengths": [0.25, 0.25], "is_moss": True}
+    return {"task": "shape", "config": config, "facts": facts, "model": net.state_dict(prefix="net.")}
 
 
 UPGRADES = {

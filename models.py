@@ -2367,6 +2367,7 @@ def to_segments(model: Teacher | Student, bands: Iterable, size: tuple, cfg: Any
 
 
 # ---- Shape. A model maps an image to a curve: a polynomial in arc length s, in metres in the robot's base frame
+# A Rig is OpenCV's camera model, the robot's length and radius, and a crop. The crop, resized, is the model's "view".
 
 
 def curve_length(curve: np.ndarray | list) -> float:
@@ -2383,8 +2384,8 @@ def rig_from_facts(facts: dict) -> Rig | None:
     """The rig that a checkpoint was trained for. None if it knew no calibration."""
     if not facts.get("rig"):
         return None
-    fields: dict = {key: tuple(value) if isinstance(value, list) else value for key, value in facts["rig"].items()}
-    return Rig(**fields)
+    vectors: dict = {key: tuple(value) for key, value in facts["rig"].items() if isinstance(value, list)}
+    return Rig(**facts["rig"] | vectors)
 
 
 def curve_basis(s: Tensor, degree: int) -> Tensor:
@@ -2392,8 +2393,16 @@ def curve_basis(s: Tensor, degree: int) -> Tensor:
     x = 2 * s - 1
     terms = [torch.ones_like(s), 2 * s - 1]
     for n in range(1, degree):  # Bonnet's recursion
-        terms.append(((2 * n + 1) * x * terms[n] - n * terms[n - 1]) / (n + 1))
+        scaled = (2 * n + 1) * x * terms[n] - n * terms[n - 1]
+        terms.append(scaled / (n + 1))
     return torch.stack(terms, -1)
+
+
+def with_coordinates(image: Tensor, u: Tensor, v: Tensor) -> Tensor:
+    """[B, 3, H, W] to [B, 5, H, W]: each column's u and each row's v, before the colours."""
+    planes = torch.stack(torch.meshgrid(u, v, indexing="xy"))  # [2, H, W]
+    planes = planes.expand(len(image), -1, -1, -1)
+    return torch.cat([planes, image], 1).contiguous(memory_format=torch.channels_last)
 
 
 # The paper's network
@@ -2448,7 +2457,7 @@ class Votes(NamedTuple):
 
     weight: Tensor  # [B, 1, h, w] in 0..1
     s: Tensor  # [B, 1, h, w] in 0..1
-    strays: Tensor  # [B, h * w]: the points' distances from the fitted curve
+    residuals: Tensor  # [B, h * w]: the points' distances from the fitted curve
     points: Tensor  # [B, h * w, 3]
 
 
@@ -2456,14 +2465,14 @@ def fit_curve(points: Tensor, s: Tensor, weight: Tensor, degree: int, ridge: flo
     """Weighted least squares in float64: points [B, 3, h, w] at arc lengths s to coefficients [B, degree + 1, 3]."""
     points = points.flatten(2).mT  # [B, h * w, 3]
     basis = curve_basis(s.flatten(1).double(), degree)  # [B, h * w, degree + 1]
-    share = weight.flatten(1).double() + 1e-12  # all weights may be zero
-    share = share / share.sum(1, keepdim=True)  # so that the ridge means the same for any number of votes
-    weighted = (basis * share[..., None]).mT
+    w = weight.flatten(1).double() + 1e-12  # all weights may be zero
+    w = w / w.sum(1, keepdim=True)  # so that the ridge means the same for any number of votes
+    weighted = (basis * w[..., None]).mT
     identity = torch.eye(degree + 1, dtype=basis.dtype, device=basis.device)
     gram = weighted @ basis + ridge * identity
     coefficients, _ = torch.linalg.solve_ex(gram, weighted @ points.double())  # solve() would wait for the device
-    strays = (basis @ coefficients - points).norm(dim=2)
-    return coefficients, Votes(weight, s, strays, points)
+    residuals = (basis @ coefficients - points).norm(dim=2)
+    return coefficients, Votes(weight, s, residuals, points)
 
 
 class MoSSNet(nn.Module):
@@ -2496,9 +2505,8 @@ class MoSSNet(nn.Module):
 
         # u and v span MoSS's frame of 1280x720, of which the image is the 512x512 at column 397 and row 68.
         pixels = torch.arange(size) * 512 // size
-        u = 2 * (397 + pixels) / 1279 - 1
-        v = 1 - 2 * (68 + pixels) / 719
-        self.coordinates = nn.Buffer(torch.stack(torch.meshgrid(u, v, indexing="xy")), persistent=False)
+        self.u = nn.Buffer(2 * (397 + pixels) / 1279 - 1, persistent=False)
+        self.v = nn.Buffer(1 - 2 * (68 + pixels) / 719, persistent=False)
 
     def vote(self, planes: Tensor) -> list[Tensor]:
         """Coordinates and colours [B, 5, H, W] to points [B, 3, h, w], and the logits of arc length and weight."""
@@ -2509,22 +2517,19 @@ class MoSSNet(nn.Module):
         return votes.split([3, 1, 1], 1)
 
     def forward(self, image: Tensor) -> tuple[Tensor, Votes]:
-        planes = torch.cat([self.coordinates.expand(len(image), -1, -1, -1), image], 1)  # [B, 5, size, size]
-        points, s, weight = self.vote(planes.contiguous(memory_format=torch.channels_last))
+        points, s, weight = self.vote(with_coordinates(image, self.u, self.v))
         return fit_curve(points, s.sigmoid(), weight.sigmoid(), self.degree)
 
 
 # Ours: a first curve by regression, and its correction from strips of the picture
 
 
-def with_coordinates(image: Tensor) -> Tensor:
-    """[B, 3, H, W] to [B, 5, H, W]: u to the right and v up, in -1..1, before the colours."""
-    batch, _, height, width = image.shape
-    u = torch.linspace(-1, 1, width, device=image.device)
-    v = -torch.linspace(-1, 1, height, device=image.device)
-    planes = torch.stack(torch.meshgrid(u, v, indexing="xy"))  # [2, H, W]
-    stacked = torch.cat([planes.expand(batch, -1, -1, -1), image], 1)
-    return stacked.contiguous(memory_format=torch.channels_last)
+def conv_norm(inputs: int, outputs: int, act: nn.Module, stride: Any, kernel: int = 3, pad: Any = 1) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, kernel, stride, pad, bias=False),
+        nn.BatchNorm2d(outputs),
+        act,
+    )
 
 
 class CurveRegressor(nn.Module):
@@ -2533,16 +2538,15 @@ class CurveRegressor(nn.Module):
     Strided convolutions shrink the image 32 times, and an MLP reads the whole of the last map.
     """
 
-    LAYERS = ((1, 2), (2, 2), (4, 2), (4, 1), (6, 2), (6, 1), (8, 2))  # channels in units of width, and stride
+    WIDTHS = (1, 2, 4, 4, 6, 6, 8)  # in units of `width`
+    STRIDES = (2, 2, 2, 1, 2, 1, 2)
 
     def __init__(self, width: int, degree: int, size: int) -> None:
         super().__init__()
         self.encoder = nn.Sequential()
         channels = 5  # u, v and the colours
-        for times, stride in self.LAYERS:
-            self.encoder.append(nn.Conv2d(channels, times * width, 3, stride, padding=1, bias=False))
-            self.encoder.append(nn.BatchNorm2d(times * width))
-            self.encoder.append(nn.SiLU())
+        for times, stride in zip(self.WIDTHS, self.STRIDES):
+            self.encoder += conv_norm(channels, times * width, nn.SiLU(), stride)
             channels = times * width
             size = math.ceil(size / stride)
         self.head = nn.Sequential(
@@ -2552,19 +2556,12 @@ class CurveRegressor(nn.Module):
         )
 
     def forward(self, image: Tensor) -> Tensor:
-        features = self.encoder(with_coordinates(image)).flatten(1)
+        u = torch.linspace(-1, 1, image.shape[3], device=image.device)
+        features = self.encoder(with_coordinates(image, u, -u)).flatten(1)
         outputs = full_precision(self.head)(features)  # bf16 would round off 0.2 mm
         outputs = outputs.view(len(image), -1, 3).double()  # [B, degree + 1, 3]
         order = torch.arange(outputs.shape[1], device=image.device)[:, None]
         return outputs / 2**order / 4  # a smooth curve's terms shrink with their order
-
-
-def strip_layer(inputs: int, outputs: int, kernel: int, stride: tuple[int, int], padding: tuple[int, int]) -> nn.Module:
-    return nn.Sequential(
-        nn.Conv2d(inputs, outputs, kernel, stride, padding, bias=False),
-        nn.BatchNorm2d(outputs),
-        nn.ReLU(inplace=True),
-    )
 
 
 def view_grid(rig: Rig, points: Tensor) -> Tensor:
@@ -2574,7 +2571,7 @@ def view_grid(rig: Rig, points: Tensor) -> Tensor:
 
 
 class Strip(NamedTuple):
-    """What a StripReader finds."""
+    """What a StripReader finds in its strip."""
 
     curve: Tensor  # [B, 51, 3] in metres, corrected
     on_robot: Tensor  # [B]: the logit that this curve lies on a robot
@@ -2592,23 +2589,24 @@ class StripReader(nn.Module):
 
     ROWS = 128
     COLUMNS = 32
-    PARTS = 16  # rows of the last map
+    PARTS = 16  # stretches of the strip, base to tip: the rows of the encoder's last map
     OVERHANG = (5, 8)  # points of the curve's spacing by which the strip passes the base and the tip
     REACH = 3  # radii on either side
 
     def __init__(self, rig: Rig, width: int, degree: int) -> None:
         super().__init__()
         self.rig = rig
-        self.camera = nn.Buffer(torch.tensor(rig.camera_position(), dtype=torch.float32), persistent=False)
+        self.camera = nn.Buffer(torch.tensor(rig.camera_position()).float(), persistent=False)
         basis = curve_basis(torch.linspace(0, 1, CURVE_POINTS, dtype=torch.float64), degree)  # [51, degree + 1]
         self.smooth = nn.Buffer((basis @ basis.pinverse()).float(), persistent=False)  # the nearest polynomial
         shrunk = basis / 2 ** torch.arange(degree + 1)  # a smooth correction's terms shrink with their order
         self.basis = nn.Buffer(shrunk.float(), persistent=False)
+        relu = nn.ReLU(inplace=True)
         self.encoder = nn.Sequential(
-            strip_layer(3, width, 4, stride=(4, 2), padding=(0, 1)),  # [B, width, 32, 16]
-            strip_layer(width, 2 * width, 3, stride=(2, 1), padding=(1, 1)),  # [B, 2 * width, 16, 16]
-            strip_layer(2 * width, 2 * width, 3, stride=(1, 2), padding=(1, 1)),  # [B, 2 * width, 16, 8]
-            strip_layer(2 * width, 3 * width, 3, stride=(1, 2), padding=(1, 1)),  # [B, 3 * width, 16, 4]
+            conv_norm(3, width, relu, stride=(4, 2), kernel=4, pad=(0, 1)),  # [B, width, 32, 16]
+            conv_norm(width, 2 * width, relu, stride=(2, 1)),  # [B, 2 * width, 16, 16]
+            conv_norm(2 * width, 2 * width, relu, stride=(1, 2)),  # [B, 2 * width, 16, 8]
+            conv_norm(2 * width, 3 * width, relu, stride=(1, 2)),  # [B, 3 * width, 16, 4]
         )
         self.part = nn.Linear(3 * width * 4, 2 * width)  # the first two outputs are the band's middle and width
         self.head = nn.Sequential(
@@ -2624,8 +2622,9 @@ class StripReader(nn.Module):
         """The strip's grid, and at each point the unit vectors along, across and away from the camera [B, 51, 3, 3]."""
         before, after = self.OVERHANG
         steps = torch.arange(1, after + 1, device=curve.device)[:, None]
-        lead_in = curve[:, :1] + steps[:before].flip(0) * (curve[:, :1] - curve[:, 1:2])
-        lead_out = curve[:, -1:] + steps * (curve[:, -1:] - curve[:, -2:-1])
+        links = curve.diff(dim=1)  # [B, 50, 3]; the first and the last are repeated straight on
+        lead_in = curve[:, :1] - steps[:before].flip(0) * links[:, :1]
+        lead_out = curve[:, -1:] + steps * links[:, -1:]
         points = torch.cat([lead_in, curve, lead_out], 1)  # [B, 64, 3]
         away = F.normalize(points - self.camera, dim=2)
         (tangents,) = torch.gradient(points, dim=1)
@@ -2635,15 +2634,16 @@ class StripReader(nn.Module):
         sides = torch.stack([points - reach, points + reach], 2)  # [B, 64, 2, 3]
         borders = view_grid(self.rig, sides).movedim(3, 1)  # [B, 2, 64, 2]
         grid = F.interpolate(borders, (self.ROWS, self.COLUMNS), mode="bilinear", align_corners=True)
-        return grid.movedim(1, 3), torch.stack([along, across, away], 2)[:, before:-after]
+        axes = torch.stack([along, across, away], 2)
+        return grid.movedim(1, 3), axes[:, before:-after]
 
     @full_precision
     def correct(self, features: Tensor, curve: Tensor, grid: Tensor, axes: Tensor) -> Strip:
         parts = self.part(features.movedim(1, 3).flatten(2))  # [B, PARTS, 2 * width]
         band = parts[..., :2].mT / 4  # so that the head feels a change of a few per cent
-        pose = (curve[:, 5::5] - curve[:, :-5:5]) * 20 / self.rig.length  # [B, 10, 3]: twice the tangents
-        hidden = self.head(torch.cat([parts.flatten(1), pose.flatten(1)], 1))
-        outputs = self.last(hidden)
+        tangents = curve[:, ::5].diff(dim=1) * 20 / self.rig.length  # [B, 10, 3], each of length 2
+        inputs = torch.cat([parts.flatten(1), tangents.flatten(1)], 1)
+        outputs = self.last(self.head(inputs))
         coefficients = outputs[:, 1:].unflatten(1, (-1, 3))  # [B, degree + 1, 3]
         moves = self.basis @ coefficients * self.rig.length / 16  # [B, 51, 3]: along, across and away
         corrected = curve + (moves[..., None] * axes).sum(2)
@@ -2663,30 +2663,31 @@ class ShapeReading(NamedTuple):
     """Everything that a ShapeModel makes of a batch."""
 
     curves: list[Tensor]  # [B, 51, 3] in metres: the network's, and then each strip's correction of it
-    votes: Votes | None
-    strips: list[Strip]
+    votes: Votes | None  # MoSSNet's
+    strips: list[Strip]  # one for each correction
 
 
 class ShapeModel(nn.Module):
     """An image [B, 3, H, W] to a ShapeReading, whose last curve is the answer.
 
     `net` is any module that maps the image to coefficients [B, terms, 3], alone or with its Votes. They are those of
-    `curve_basis`, for the curve's offset from the mean curve, in robot lengths. If the data's `facts`
-    hold a rig, `passes` strip readers correct the curve in turn, and `net` sees the image `zoom` times smaller.
+    `curve_basis`, for the curve's offset from the mean curve, in robot lengths. With a rig, `passes` strip readers
+    correct the curve in turn, and `net` sees the image `zoom` times smaller. `facts` is what a checkpoint keeps of its
+    data: "mean_curve", the robot's least and greatest "lengths", "is_moss", and perhaps a "rig" and a "threshold".
     """
 
-    ON_ROBOT = 4  # a logit that is enough for any robot: 98 %, as some things in photos look much like one
+    SURE_LOGIT = 4  # the threshold that does for any robot: 98 %, as some things in photos look much like one
 
     def __init__(self, net: nn.Module, facts: dict, passes: int, zoom: int, width: int, degree: int) -> None:
         super().__init__()
         self.net = net
         self.facts = facts
         self.rig = rig_from_facts(facts)
-        self.readers = nn.ModuleList(StripReader(self.rig, width, degree) for _ in range(passes) if self.rig)
-        self.zoom = zoom if self.readers else 1
-        mean_curve = facts["mean_curve"]
-        self.length = curve_length(mean_curve)  # metres
-        self.mean_curve = nn.Buffer(torch.tensor(mean_curve, dtype=torch.float64), persistent=False)  # [51, 3]
+        readers = [StripReader(self.rig, width, degree) for _ in range(passes)] if self.rig else []
+        self.readers = nn.ModuleList(readers)
+        self.zoom = zoom if readers else 1
+        self.length = curve_length(facts["mean_curve"])  # metres
+        self.mean_curve = nn.Buffer(torch.tensor(facts["mean_curve"], dtype=torch.float64), persistent=False)
 
     def read(self, image: Tensor) -> ShapeReading:
         every = slice(self.zoom // 2, None, self.zoom)  # unfiltered, as the strips see the detail
@@ -2709,10 +2710,10 @@ class ShapeModel(nn.Module):
     @property
     def threshold(self) -> float:
         """The last strip's logit above which a curve lies on a robot. Training chooses it for the rig."""
-        return self.facts.get("threshold", self.ON_ROBOT)
+        return self.facts.get("threshold", self.SURE_LOGIT)
 
     def is_ok(self, reading: ShapeReading) -> bool:
-        """Whether a batch's first curve is as long as the robot and, as far as the strips can tell, lies on it."""
-        possible = has_robots_length(reading.curves[-1][0].cpu().numpy(), self.facts["lengths"])
+        """Whether the answer for one image is as long as the robot and, as far as the strips can tell, lies on it."""
+        curve = reading.curves[-1][0].cpu().numpy()
         on_robot = not reading.strips or bool(reading.strips[-1].on_robot[0] > self.threshold)
-        return possible and on_robot
+        return on_robot and has_robots_length(curve, self.facts["lengths"])

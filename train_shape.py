@@ -5,7 +5,8 @@ The paper (Shentu et al., "MoSS", RA-L 2024) learns from measured shapes. Each p
     python train_shape.py config/shape_paper_cpu.py                     # small, on renderings; or give --data
     python train_shape.py config/shape_moss_real.py --data=MoSS-Real
 
-Ours, the default, learns from renderings of a calibrated rig, and corrects its curve from strips of the picture:
+Ours, the default, learns from renderings of a rig (a calibrated camera and its robot). It regresses a first curve,
+and corrects it a few times from a strip: the picture resampled along the curve's projection.
 
     python train_shape.py                                               # the MoSS data sets' rig
     python train_shape.py config/shape_cpu.py --rig=rig.json            # your rig; docs/shape.md says how
@@ -63,7 +64,7 @@ class Config:
     shapes: Count = 3000  # different ones to render
     backgrounds: str = ""  # a folder of photos, such as the empty rig, beside the generated backgrounds
     passes: Whole = 3  # with a rig: how often the curve is corrected from a strip of the picture along it
-    zoom: Count = 2  # the strips are cut from a view of zoom x size pixels
+    zoom: Count = 2  # the strips are cut from a copy whose side is zoom times size
     # Data and training
     data: str = ""  # a folder of labelled frames; empty: the simulator alone
     val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
@@ -75,8 +76,8 @@ class Config:
     batch_size: Count = 32  # global: split over ranks and micro-steps
     grad_accum: Count = 1  # micro-steps in a step
     lr: Amount = 3e-3  # peak learning rate
-    betas: tuple[Beta, Beta] = (0.9, 0.99)  # of AdamW
-    schedule: Literal["cosine", "one_cycle"] = "cosine"  # one_cycle: rises for 30 % of the run, and cycles beta 1
+    betas: tuple[Beta, Beta] = (0.9, 0.99)  # of AdamW; one_cycle sets the first itself
+    schedule: Literal["cosine", "one_cycle"] = "cosine"  # one_cycle: torch's OneCycleLR, as published
     warmup_steps: Whole = 100  # of the cosine schedule; linear
     weight_decay: Amount = 0.01  # decoupled
     grad_clip: Amount = 1.0  # largest gradient norm; 0: no limit
@@ -139,36 +140,36 @@ def one_cycle(step: int, steps: int, peak_lr: float, beta2: float) -> dict:
     return {"lr": lr, "betas": (beta1, beta2)}
 
 
-# ---- Ours: renderings of the rig, and losses on the simulator's mask for the strips' readers
+# ---- Ours: renderings of the rig. Their masks also supervise each models.StripReader, the network of one correction
 
 THRESHOLD_SCENES = 320  # that set the threshold for `ok`
 
 
 @models.full_precision
-def band_loss(coverage: Tensor, known: Tensor, strip: models.Strip) -> Tensor:
-    """Teach a reader where the robot lies in each part of its strip, and how wide it is there, in radii."""
+def band_loss(mask: Tensor, has_mask: Tensor, strip: models.Strip) -> Tensor:
+    """L1 on the middle and the width, in radii, of the band that the robot covers in each part of a strip."""
     reader = models.StripReader
-    covered = F.grid_sample(coverage, strip.grid, align_corners=False)  # [B, 1, ROWS, COLUMNS]
+    covered = F.grid_sample(mask, strip.grid, align_corners=False)  # [B, 1, ROWS, COLUMNS]
     profiles = covered.reshape(len(covered), reader.PARTS, -1, reader.COLUMNS).mean(2)  # [B, PARTS, COLUMNS]
-    across = torch.linspace(-reader.REACH, reader.REACH, reader.COLUMNS, device=coverage.device)
+    across = torch.linspace(-reader.REACH, reader.REACH, reader.COLUMNS, device=mask.device)
     width = profiles.sum(2) * (across[1] - across[0])  # 2 where the curve is right
     middle = (profiles * across).sum(2) / (profiles.sum(2) + 0.1)  # 0 beyond the robot's ends
     errors = (strip.band - torch.stack([middle, width - 2], 1)).abs()
-    return 10 * (errors.mean((1, 2)) * known).mean()
+    return 10 * (errors.mean((1, 2)) * has_mask).mean()
 
 
 @models.full_precision
-def on_robot_loss(coverage: Tensor, labelled: Tensor, rig: Any, strip: models.Strip) -> Tensor:
-    """Teach a reader to say whether most of its curve lies on a robot. A labelled frame always shows one."""
-    spots = models.view_grid(rig, strip.curve.detach())[:, None]  # [B, 1, 51, 2]
-    covered = F.grid_sample(coverage, spots, align_corners=False).mean((1, 2, 3))
+def on_robot_loss(mask: Tensor, labelled: Tensor, rig: Any, strip: models.Strip) -> Tensor:
+    """Cross-entropy on whether most of the corrected curve lies on a robot. A labelled frame always counts as yes."""
+    grid = models.view_grid(rig, strip.curve.detach())[:, None]  # [B, 1, 51, 2]
+    covered = F.grid_sample(mask, grid, align_corners=False).mean((1, 2, 3))
     is_on_robot = (covered > 0.5) | labelled
     return F.binary_cross_entropy_with_logits(strip.on_robot, is_on_robot.float())
 
 
 @torch.no_grad()
 def calibrate(model: models.ShapeModel, train_set: Any, cfg: Config, device: torch.device) -> dict:
-    """Before each evaluation: the logit above which a curve is ok. A thin robot never earns those of a thick one."""
+    """Before each evaluation: the on_robot logit above which a curve is ok. A thin robot's logits are all lower."""
     if not model.readers:
         return {}
     scenes = train_set._replace(shapes=cfg.shapes, frames=[])  # of training, so none of them is scored
@@ -182,7 +183,7 @@ def calibrate(model: models.ShapeModel, train_set: Any, cfg: Config, device: tor
         shown += logits[batch["simulated"]].tolist()
         batch["geometry"].zero_()
         hidden += model.read(data.robot_images(batch)).strips[-1].on_robot.tolist()
-    passes_most_robots = min(np.quantile(shown, 0.1), model.ON_ROBOT)
+    passes_most_robots = min(np.quantile(shown, 0.1), model.SURE_LOGIT)
     refuses_empty_scenes = np.quantile(hidden, 0.99)
     return {"threshold": float(max(passes_most_robots, refuses_empty_scenes))}
 
@@ -220,9 +221,11 @@ def framing(cfg: Config, facts: dict) -> data.Framing:
 
 
 def load_data(cfg: Config, known: dict) -> tuple[data.RobotSet | None, list, dict]:
-    """The training set, the validation items, and facts about the data that the model needs."""
+    """The training set, the validation items, and the `facts` that models.ShapeModel lists. `known`: a checkpoint's."""
     if cfg.straight:
         raise UserError("--straight draws on a photo: add --mode=predict --input=PHOTO --output=FOLDER")
+    if cfg.schedule == "one_cycle" and cfg.warmup_steps not in (0, Config.warmup_steps):
+        raise UserError("--warmup_steps is for --schedule=cosine; one_cycle rises for 30 % of the run")
     is_grey = cfg.simulator == "grey"
     frames: list[data.RobotFrame] = []
     if cfg.data:
@@ -264,27 +267,26 @@ class Objective(nn.Module):
         self.cfg = cfg
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        reading = self.model.read(data.robot_images(batch, has_labels=bool(self.cfg.data)))
+        images = data.robot_images(batch, has_labels=bool(self.cfg.data))  # data.RobotSet lists the batch's keys
+        reading = self.model.read(images)  # a models.ShapeReading
         misses = [curve - batch["curve"] for curve in reading.curves]  # each [B, 51, 3], metres
         rig = self.model.rig
-        if rig:
+        if rig:  # some renderings are empty, and have no curve to learn
             has_robot = batch["simulated"] | batch["labelled"]
             misses = [miss * has_robot[:, None, None] for miss in misses]
 
         # The paper's terms, on the last curve.
         terms = curve_terms(misses[-1], self.cfg.loss)
         if reading.votes and self.cfg.vote_weight:  # 0 in the published recipes
-            terms["votes"] = self.cfg.vote_weight * reading.votes.strays.mean()
+            terms["votes"] = self.cfg.vote_weight * reading.votes.residuals.mean()
 
-        # Ours: the same on each earlier curve, and what only the simulator can teach, as it knows each pixel.
+        # Ours: the same on each earlier curve, and two terms on the renderings' masks.
         for number, miss in enumerate(misses[:-1], 1):
             terms[f"before_strip_{number}"] = total(curve_terms(miss, self.cfg.loss).values())
         if reading.strips:
-            coverage = batch["geometry"][:, :1] / 255  # [B, 1, H, W]
-            bands = [band_loss(coverage, batch["simulated"], strip) for strip in reading.strips]
-            verdicts = [on_robot_loss(coverage, batch["labelled"], rig, strip) for strip in reading.strips]
-            terms["band"] = total(bands)
-            terms["on_robot"] = total(verdicts)
+            mask = batch["geometry"][:, :1] / 255  # [B, 1, H, W]
+            terms["band"] = total(band_loss(mask, batch["simulated"], strip) for strip in reading.strips)
+            terms["on_robot"] = total(on_robot_loss(mask, batch["labelled"], rig, strip) for strip in reading.strips)
         return {"loss": total(terms.values()), **terms}
 
 
@@ -317,7 +319,7 @@ def schedule(step: int, cfg: Config, history: list[dict]) -> dict:
 
 
 def read_item(frame: data.RobotFrame | data.SimulatedFrame, cfg: Config, facts: dict) -> tuple:
-    """A validation item's view, uint8 [size, size, 3], and its curve."""
+    """A validation item's view (the model's input, uint8 [size, size, 3]) and its curve."""
     seen = framing(cfg, facts)
     if isinstance(frame, data.SimulatedFrame):
         return data.render_robot_frame(frame, seen.rig, seen.size)
@@ -346,7 +348,7 @@ def score(model: models.ShapeModel, frame: Any, index: int, cfg: Config, device:
 
     row = errors_mm(curve, truth)
     row["ok_share"] = float(ok)
-    row["val_loss"] = float(LOSS_SCALE * np.linalg.norm(curve - truth, axis=1).mean())
+    row["val_loss"] = LOSS_SCALE * np.linalg.norm(curve - truth, axis=1).mean()
     if model.readers:
         row["first_mers_mm"] = errors_mm(curves[0], truth)["mers_mm"]  # before the strips
     baseline = errors_mm(model.mean_curve.cpu().numpy(), truth)
@@ -354,14 +356,15 @@ def score(model: models.ShapeModel, frame: Any, index: int, cfg: Config, device:
     row["baseline_mert_mm"] = baseline["mert_mm"]
 
     if model.rig:
-        view = data.draw_robot(view, (0, 0, len(view), len(view)), model.rig, curve, "red")
+        whole = (0, 0, len(view), len(view))
+        view = data.draw_robot(view, whole, model.rig, curve, "red")
     vote_maps = [reading.votes.weight, reading.votes.s] if reading.votes else []
     return row, [view, *map(models.to_image, vote_maps), data.plot_curves([curve, truth], 160)]
 
 
 def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
-    metrics = {key: float(np.mean([row[key] for row in rows])) for key in rows[0]}
-    metrics["max_mm"] = float(np.max([row["max_mm"] for row in rows]))
+    metrics = {key: np.mean([row[key] for row in rows]) for key in rows[0]}
+    metrics["max_mm"] = np.max([row["max_mm"] for row in rows])
     return metrics
 
 

@@ -1,7 +1,6 @@
 """A robot's shape in people's photos and videos."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -19,21 +18,21 @@ from toolbox.synthetic.robot import Rig
 Sense = Callable[[np.ndarray, Path], tuple[np.ndarray, bool]]  # the script's sense_shape, with its model
 
 
-def sense_file(sense: Sense, framing: data.Framing, job: Job) -> Counter[bool]:
-    """A line of JSON for each frame; a photo is a video of one. Returns how many frames were ok, and how many not."""
+def sense_file(sense: Sense, framing: data.Framing, job: Job) -> list[bool]:
+    """A line of JSON for each frame; a photo is a video of one. Returns whether each was ok."""
     path = job.inputs["frames"]
     frames: Iterable
     if is_video(path):
         frames = progress(read_video(path), total=video_length(path), desc=job.name, leave=False)
     else:
         frames = [(None, read_image(path))]
-    verdicts: Counter[bool] = Counter()
+    verdicts = []
     with replacing(job.outputs["points"]) as partial, partial.open("w") as file:
         for seconds, image in frames:
             points_mm, ok = sense(image, path)
             when = {} if seconds is None else {"seconds": float(seconds)}
             print(to_json(when | {"points_mm": points_mm, "ok": ok}), file=file)
-            verdicts[ok] += 1
+            verdicts.append(ok)
 
     if "picture" in job.outputs:  # the photo, and two views of the curve
         curve = points_mm / 1000
@@ -48,12 +47,12 @@ def sense_file(sense: Sense, framing: data.Framing, job: Job) -> Counter[bool]:
     return verdicts
 
 
-def report_doubts(results: list[Counter[bool]]) -> None:
-    verdicts = sum(results, Counter[bool]())
-    if verdicts[False]:
+def report_doubts(results: list[list[bool]]) -> None:
+    verdicts = [ok for frames in results for ok in frames]
+    if not all(verdicts):
         say(
-            f"{verdicts[False]} of {verdicts.total()} frames are not ok: no robot where the model expects one, or an "
-            "impossible length. A model serves only the rig that it was trained for; see docs/shape.md"
+            f"{verdicts.count(False)} of {len(verdicts)} frames are not ok: no robot where the model expects one, or "
+            "an impossible length. A model serves only the rig that it was trained for; see docs/shape.md"
         )
 
 

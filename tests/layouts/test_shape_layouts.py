@@ -164,6 +164,7 @@ def test_with_no_rig_such_curves_are_left_out_even_if_most_but_a_robot_may_exten
     result = call(shape, "--data=set", "--size=16", "--width=2", "--max_steps=1", "--out_dir=run")
     assert result["baseline_mert_mm"] == pytest.approx(250 - 150)
     notices = capsys.readouterr().err
+    assert "--passes and --zoom do not apply" in notices
     assert all(f"{name}.csv" in notices for name in FAULTS) and notices.count("left out") == len(FAULTS)
 
 

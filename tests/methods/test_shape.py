@@ -1,12 +1,11 @@
 import json
-import math
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from helpers import rows
-from plain_robot import MOSS_ROTATION, MOSS_SHIFT, random_robot, render_robot, robot_curve
+from plain_robot import random_robot
 
 import models
 import train_shape as shape
@@ -15,20 +14,6 @@ import train_shape as shape
 @pytest.fixture
 def script(tiny):
     return tiny("train_shape")
-
-
-def test_kinematics_in_closed_form():
-    tips = [1000 * robot_curve(bends, [0, 0])[-1] for bends in ([math.pi / 2, 0], [math.pi / 2] * 2, [0, 0])]
-    assert np.array(tips) == pytest.approx(np.array([[204.577, 0, 79.577], [159.155, 0, 0], [0, 0, 250]]), abs=1e-3)
-    assert all(models.curve_length(random_robot(seed)) == pytest.approx(0.25, abs=1e-4) for seed in range(9))
-
-
-def test_the_tube_is_drawn_where_the_camera_sees_it_and_as_wide():
-    curve = robot_curve([0, 0], [0, 0])
-    x, y, depth = MOSS_ROTATION @ curve[25] + MOSS_SHIFT
-    column, row = np.array([x, y]) / depth * 885.82 + [635.25 - 397, 356.62 - 68]
-    dark = np.flatnonzero(render_robot(curve, 512)[:, round(column), 2] < 190)
-    assert dark.mean() == pytest.approx(row, abs=1) and len(dark) == pytest.approx(0.02 * 885.82 / depth, abs=2)
 
 
 def test_the_fit_agrees_with_numpy_and_survives_collapsed_votes():

@@ -222,7 +222,7 @@ def test_a_strip_along_the_true_curve_holds_a_band_of_one_radius(exact):
 def test_a_scene_is_painted_the_same_in_any_batch_and_differently_each_time():
     cfg = shape.Config(size=16, shapes=1)
     batch = draw_batch(shape, shape.load_data(cfg, {})[0], cfg, 4)
-    parts = [batch[key] for key in ("geometry", "background", "grain", "dice")]
+    parts = [batch[key] for key in ("geometry", "background", "grain", "look")]
     images = robot.paint_scenes(*parts)
     torch.testing.assert_close(images[2:3], robot.paint_scenes(*(part[2:3] for part in parts)))
     on_robot = batch["geometry"][0, 0] > 250
@@ -314,6 +314,7 @@ def test_labelled_frames_fine_tune_the_simulated_model_with_its_rig(capsys, monk
 def test_settings_that_would_be_ignored_are_refused(tiny):
     assert "add --mode=predict" in refusal(call, shape, "--straight")
     assert "for --model=mossnet" in refusal(call, shape, "--vote_weight=1")
+    assert "for --schedule=cosine" in refusal(call, shape, "--schedule=one_cycle", "--warmup_steps=50")
     assert "needs --rig" in refusal(tiny("train_shape").train, f"--backgrounds={tiny('train_shape').data}")
 
 

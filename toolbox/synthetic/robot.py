@@ -42,10 +42,11 @@ class Rig(NamedTuple):
 
     def to_pixels(self, points: Any) -> tuple[Any, Any]:
         """Points [..., 3], an array or a tensor, to the frame's columns and rows, as cv2.projectPoints."""
+        X, Y, Z = (points[..., axis] for axis in range(3))
         seen = []  # in the camera's frame
         for axis in range(3):
             a, b, c = self.rotation[3 * axis : 3 * axis + 3]
-            seen.append(a * points[..., 0] + b * points[..., 1] + c * points[..., 2] + self.shift[axis])
+            seen.append(a * X + b * Y + c * Z + self.shift[axis])
         x = seen[0] / seen[2]
         y = seen[1] / seen[2]
         k1, k2, p1, p2, k3, k4, k5, k6, *rare = self.distortion
@@ -55,12 +56,14 @@ class Rig(NamedTuple):
         u = x * radial + 2 * p1 * x * y + p2 * (r2 + 2 * x * x)
         v = y * radial + 2 * p2 * x * y + p1 * (r2 + 2 * y * y)
         if rare:  # a thin prism, and a sensor that is turned about x and then about y
-            s1, s2, s3, s4, tilt_x, tilt_y = rare
+            s1, s2, s3, s4, *tilts = rare
             u = u + r2 * (s1 + r2 * s2)
             v = v + r2 * (s3 + r2 * s4)
-            depth = math.sin(tilt_y) * u + math.cos(tilt_y) * (math.cos(tilt_x) - math.sin(tilt_x) * v)
-            v = (math.cos(tilt_y) * v - math.sin(tilt_x) * math.sin(tilt_y) * u) / depth
-            u = math.cos(tilt_x) * u / depth
+            sin_x, sin_y = map(math.sin, tilts)
+            cos_x, cos_y = map(math.cos, tilts)
+            depth = sin_y * u + cos_y * (cos_x - sin_x * v)
+            v = (cos_y * v - sin_x * sin_y * u) / depth
+            u = cos_x * u / depth
         fx, fy = self.focal
         cx, cy = self.centre
         return fx * u + cx, fy * v + cy
@@ -86,12 +89,14 @@ def bend_robot(rig: Rig, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarr
     bend = rng.uniform(0, rig.max_bend, (rig.segments, 1))
     direction = rng.uniform(0, 2 * np.pi, rig.segments)
     mean = bend * np.stack([np.cos(direction), np.sin(direction)], 1)  # [segments, 2]: radians about x and y
-    drift = rng.normal(0, rng.uniform(0, 0.35) * rig.max_bend, (rig.segments, 2))  # from a segment's start to its end
+    unevenness = rng.uniform(0, 0.35) * rig.max_bend
+    drift = rng.normal(0, unevenness, (rig.segments, 2))  # from a segment's start to its end
     places = (np.arange(CURVE_STEPS) + 0.5) * rig.segments / CURVE_STEPS  # of each step's middle, in segments
     segment, along = np.divmod(places, 1)
     segment = segment.astype(int)
     curvature = mean[segment] + drift[segment] * (along[:, None] - 0.5)
-    turns = np.pad(curvature * rig.segments / CURVE_STEPS, ((0, 0), (0, 1)))  # [CURVE_STEPS, 3]
+    turns = np.zeros((CURVE_STEPS, 3))  # each step's rotation vector; the robot does not twist
+    turns[:, :2] = curvature * rig.segments / CURVE_STEPS
     turned = itertools.accumulate(rotation_matrices(turns), np.matmul, initial=np.eye(3))
     axes = np.stack(list(turned))
     tangents = axes[:, :, 2]
@@ -106,11 +111,7 @@ def miscalibrate(rig: Rig, rng: np.random.Generator) -> Rig:
     rotation = np.reshape(rig.rotation, (3, 3)) @ tilt
     shift = rig.shift + rng.normal(0, sloppiness * 0.003 * rig.length, 3)
     focal = np.array(rig.focal) * rng.normal(1, 0.02)
-    return rig._replace(
-        focal=focal.tolist(),
-        rotation=rotation.ravel().tolist(),
-        shift=shift.tolist(),
-    )
+    return rig._replace(focal=focal.tolist(), rotation=rotation.ravel().tolist(), shift=shift.tolist())
 
 
 def random_outline(rig: Rig, rng: np.random.Generator) -> np.ndarray:
@@ -139,7 +140,8 @@ def sweep_tube(
     """The outline turned about the centreline: points [3, rings, spokes] `spacing` apart, and each ring's s."""
     steps = np.linalg.norm(np.diff(outline, axis=0), axis=1)
     walked = np.concatenate([[0], steps.cumsum()])
-    even = np.linspace(0, walked[-1], math.ceil(walked[-1] / spacing) + 2)
+    rings = math.ceil(walked[-1] / spacing) + 2
+    even = np.linspace(0, walked[-1], rings)
     s = np.interp(even, walked, outline[:, 0]) / length
     radii = np.interp(even, walked, outline[:, 1])
     nearest = np.clip(s * CURVE_STEPS, 0, CURVE_STEPS).round().astype(int)
@@ -148,36 +150,37 @@ def sweep_tube(
     girth = 2 * np.pi * radii.max()
     angles = np.linspace(0, 2 * np.pi, math.ceil(girth / spacing) + 8)
     circle = np.stack([np.cos(angles), np.sin(angles)])
-    spokes = (radii[:, None, None] * axes[nearest, :, :2]).swapaxes(0, 1)  # [3, rings, 2]
-    surface = middles.T[..., None] + spokes @ circle
+    sideways = radii[:, None, None] * axes[nearest, :, :2]  # [rings, 3, 2]
+    surface = middles.T[..., None] + sideways.swapaxes(0, 1) @ circle
     return surface.astype(np.float32), s
 
 
-def spread_over_pixels(spots: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
-    """Share values [C, N] among the four pixels around spots [2, N]: [C, size, size]. `resize` filters alike."""
+def splat(uv: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
+    """Add values [C, N] bilinearly to the four pixels around uv [2, N]: [C, size, size]. `resize` filters alike."""
     side = size + 4  # what is out of view lands on a margin of two pixels
-    columns, rows = spots.clip(-2, size) + 2
+    columns, rows = uv.clip(-2, size) + 2
     left = np.floor(columns)
     top = np.floor(rows)
     top_left = (top * side + left).astype(int)
     corners = top_left + np.array([0, 1, side, side + 1])[:, None]  # [4, N]
     across = np.stack([left + 1 - columns, columns - left])
     down = np.stack([top + 1 - rows, rows - top])
-    shares = (down[:, None] * across).reshape(4, -1)
-    sums = [np.bincount(corners.ravel(), (shares * channel).ravel(), side * side) for channel in values]
+    weights = (down[:, None] * across).reshape(4, -1)
+    weighted = (weights * values[:, None]).reshape(len(values), -1)  # [C, 4 * N]
+    sums = [np.bincount(corners.ravel(), channel, side * side) for channel in weighted]
     return np.reshape(sums, (-1, side, side))[:, 2:-2, 2:-2]
 
 
 def visible_facets(camera: Rig, surface: np.ndarray, s: np.ndarray, size: int, min_depth: float) -> tuple:
-    """The facets that face the camera: spots in the view [2, N], places and normals [3, N], areas and s [N].
+    """The facets that face the camera: uv in the view [2, N], xyz and normals in its frame [3, N], areas and s [N].
 
     A facet of `sweep_tube`'s surface lies between two rings and two spokes; its diagonals give area and normal.
     """
     rotation = np.reshape(camera.rotation, (3, 3)).astype(np.float32)
     shift = np.array(camera.shift, np.float32)
-    places = np.tensordot(rotation, surface, 1) + shift[:, None, None]
-    spots = np.stack(camera.to_view(np.moveaxis(surface, 0, -1), size, size))
-    corners = np.concatenate([spots, places])  # [5, rings, spokes]: column, row, x, y, depth
+    xyz = np.tensordot(rotation, surface, 1) + shift[:, None, None]
+    uv = np.stack(camera.to_view(np.moveaxis(surface, 0, -1), size, size))
+    corners = np.concatenate([uv, xyz])  # [5, rings, spokes]: column, row, x, y, depth
     first = corners[:, 1:, 1:] - corners[:, :-1, :-1]
     second = corners[:, 1:, :-1] - corners[:, :-1, 1:]
     middles = corners[:, :-1, :-1] + first / 2
@@ -207,20 +210,20 @@ def render_shape(rig: Rig, seed: int, size: int) -> tuple[np.ndarray, np.ndarray
     depths = centres @ camera.rotation[6:] + camera.shift[2]
     nearest = max(depths.min(), rig.length / 4)  # a robot that reaches the lens would need endless facets
     surface, s = sweep_tube(centres, axes, outline, rig.length, SPLAT_SPACING * nearest / focal)
-    spots, places, normals, areas, s = visible_facets(camera, surface, s, size, nearest / 2)
+    uv, xyz, normals, areas, s = visible_facets(camera, surface, s, size, nearest / 2)
 
     spread = rng.random()  # a light at the camera is a lamp (1), or far behind it (0)
-    from_camera = places * np.array([[spread], [spread], [1]], np.float32)
+    from_camera = xyz * np.array([[spread], [spread], [1]], np.float32)
     facing = -(normals * from_camera).sum(0) / np.linalg.norm(from_camera, axis=0)
     normals = np.stack([*normals[:2], facing])
     along = np.interp(s, S_RANGE, (0, 1))
     looks = np.vstack([(normals + 1) / 2, along])  # [4, facets] in 0..1
 
     # Where the tube passes in front of itself, the nearer part outweighs the farther.
-    behind = (places[2].astype(float) - nearest) / (2 * rig.radius)  # in widths of the tube
+    behind = (xyz[2].astype(float) - nearest) / (2 * rig.radius)  # in widths of the tube
     weights = areas * np.exp(-np.minimum(behind, 600))  # any more would round to zero
     values = np.vstack([areas, weights, weights * looks])
-    sums = spread_over_pixels(spots, values, size).reshape(-1, size * size)
+    sums = splat(uv, values, size).reshape(-1, size * size)
     pixels = np.flatnonzero(sums[0] > 1 / 255)
     coverage, total_weight, *weighted = sums[:, pixels]
     planes = np.vstack([1.03 * coverage, weighted / total_weight])  # the facets' sum ripples by 3 %
@@ -281,7 +284,7 @@ def random_window(planes: np.ndarray, size: int, rng: np.random.Generator) -> np
 # Painting simulated scenes, in batch on the device. The arithmetic is in place where it can be, for speed on a CPU
 
 
-class Dice:
+class Draws:
     """A batch's random numbers [B, N] in 0..1, handed out in order, shaped [B, count, 1, 1] to act on images."""
 
     def __init__(self, numbers: Tensor) -> None:
@@ -303,73 +306,73 @@ class Dice:
         return (grey + tint).clamp(0, 1)
 
 
-def paint_background(photo: Tensor, coverage: Tensor, dice: Dice) -> Tensor:
+def paint_background(photo: Tensor, coverage: Tensor, draws: Draws) -> Tensor:
     """Anything from a plain wall to the photo itself, in uneven light and with the robot's shadow."""
-    clutter = dice.uniform(-0.4, 1.6).clamp(0, 1)
-    gain = clutter * dice.uniform(0.4, 1.2) * dice.uniform(0.85, 1.15, 3)
-    background = (photo * (gain / 255)).add_((1 - clutter) * dice.colour())
+    clutter = draws.uniform(-0.4, 1.6).clamp(0, 1)
+    gain = clutter * draws.uniform(0.4, 1.2) * draws.uniform(0.85, 1.15, 3)
+    background = (photo * (gain / 255)).add_((1 - clutter) * draws.colour())
 
     # Light and shadow are soft, so they are made at a quarter of the size.
     silhouette = coverage[:, :, ::4, ::4]
     identity = torch.eye(2, 3, device=photo.device)
-    placement = identity + dice.uniform(-0.25, 0.25, 6).reshape(-1, 2, 3)
+    placement = identity + draws.uniform(-0.25, 0.25, 6).reshape(-1, 2, 3)
     grid = F.affine_grid(placement, list(silhouette.shape), align_corners=False)
-    shadow = dice.sometimes(0.4, 0.6) * F.grid_sample(silhouette, grid, align_corners=False)
-    unevenness = dice.uniform(0, 0.3)
-    corners = 1 + unevenness * dice.uniform(-1, 1, 4).reshape(-1, 1, 2, 2)
+    shadow = draws.sometimes(0.4, 0.6) * F.grid_sample(silhouette, grid, align_corners=False)
+    unevenness = draws.uniform(0, 0.3)
+    corners = 1 + unevenness * draws.uniform(-1, 1, 4).reshape(-1, 1, 2, 2)
     light = F.interpolate(corners, shadow.shape[2:], mode="bilinear") * (1 - shadow)
     return background.mul_(F.interpolate(light, photo.shape[2:], mode="bilinear"))
 
 
-def paint_pattern(s: Tensor, dice: Dice) -> Tensor:
+def paint_pattern(s: Tensor, draws: Draws) -> Tensor:
     """How much of its second colour the robot shows at each arc length: in rings, on its mount and at its tip."""
-    ring_count = dice.uniform(2, 5.5) ** 2
-    phase = dice.uniform(0, 2 * math.pi)
+    ring_count = draws.uniform(2, 5.5) ** 2
+    phase = draws.uniform(0, 2 * math.pi)
     waves = torch.cos(s * (2 * math.pi * ring_count) + phase)
-    thinness = dice.uniform(-0.5, 0.8)
-    sharpness = dice.uniform(0.5, 4)
-    contrast = dice.sometimes(0.5, 1)
+    thinness = draws.uniform(-0.5, 0.8)
+    sharpness = draws.uniform(0.5, 4)
+    contrast = draws.sometimes(0.5, 1)
     rings = ((waves - thinness) * sharpness).clamp_(0, 1).mul_(contrast)
-    mount_until = dice.uniform(-0.4, 0.4).clamp(max=0)
-    tip_from = 1.3 - dice.sometimes(0.5, 0.36)  # mostly beyond the tip, where nothing shows
+    mount_until = draws.uniform(-0.4, 0.4).clamp(max=0)
+    tip_from = 1.3 - draws.sometimes(0.5, 0.36)  # mostly beyond the tip, where nothing shows
     on_ends = (s < mount_until) | (s > tip_from)
     return torch.maximum(rings, on_ends.float())
 
 
-def paint_robot(geometry: Tensor, photo: Tensor, dice: Dice) -> Tensor:
+def paint_robot(geometry: Tensor, photo: Tensor, draws: Draws) -> Tensor:
     """The tube's colour at every pixel, covered or not: patterned, lit, stained and glossy."""
     first, last = S_RANGE
     s = geometry[:, 4:] * ((last - first) / 255) + first
-    pattern = paint_pattern(s, dice)
-    sideways = dice.uniform(-1, 1, 2) * dice.sometimes(0.8, 2)  # the light is near the camera, or far to one side
+    pattern = paint_pattern(s, draws)
+    sideways = draws.uniform(-1, 1, 2) * draws.sometimes(0.8, 2)  # the light is near the camera, or far to one side
     ahead = torch.ones_like(sideways[:, :1])
     light = F.normalize(torch.cat([sideways, ahead], 1), dim=1)  # [B, 3, 1, 1]
     lit = (geometry[:, 1:4] * (light / 127.5)).sum(1, keepdim=True)  # a normal is its bytes / 127.5 - 1
     lit.sub_(light.sum(1, keepdim=True)).clamp_(0, 1)
-    ambient = dice.uniform(0.1, 0.9)
-    stains = 1 - dice.sometimes(0.3, 0.5) / 255 * photo[:, 1:2].flip(2)  # any texture will do
-    exposure = dice.uniform(0.9, 1.25)
+    ambient = draws.uniform(0.1, 0.9)
+    stains = 1 - draws.sometimes(0.3, 0.5) / 255 * photo[:, 1:2].flip(2)  # any texture will do
+    exposure = draws.uniform(0.9, 1.25)
     shade = (lit * (1 - ambient)).add_(ambient).mul_(stains).mul_(exposure)
     highlight = lit.square().square_().square_().square_()  # the 16th power; pow() is slower
-    gloss = highlight.mul_(dice.sometimes(0.4, 0.6))
-    first_colour = dice.colour()
-    second_colour = dice.colour()
+    gloss = highlight.mul_(draws.sometimes(0.4, 0.6))
+    first_colour = draws.colour()
+    second_colour = draws.colour()
     colour = (pattern * (second_colour - first_colour)).add_(first_colour)  # [B, 3, H, W]
     return colour.mul_(shade).add_(gloss)
 
 
-def paint_scenes(geometry: Tensor, photo: Tensor, grain: Tensor, numbers: Tensor) -> Tensor:
+def paint_scenes(geometry: Tensor, photo: Tensor, grain: Tensor, look: Tensor) -> Tensor:
     """Bytes of geometry [B, 5, H, W], background and grain to images. 64 random numbers give each its look."""
-    dice = Dice(numbers)
+    draws = Draws(look)
     coverage = geometry[:, :1] / 255
-    image = paint_background(photo, coverage, dice)
-    image.lerp_(paint_robot(geometry, photo, dice), coverage)
+    image = paint_background(photo, coverage, draws)
+    image.lerp_(paint_robot(geometry, photo, draws), coverage)
 
-    blur = dice.sometimes(0.4, 0.2)  # the share that each of four neighbours gets
+    blur = draws.sometimes(0.4, 0.2)  # the share that each of four neighbours gets
     neighbours = image[..., :-2, 1:-1] + image[..., 2:, 1:-1]
     neighbours += image[..., 1:-1, :-2]
     neighbours += image[..., 1:-1, 2:]
     inner = image[..., 1:-1, 1:-1]
     inner.mul_(1 - 4 * blur).add_(neighbours.mul_(blur))
-    noise = grain[:, None] * (dice.sometimes(0.7, 0.025) / GRAIN_DEVIATION)
+    noise = grain[:, None] * (draws.sometimes(0.7, 0.025) / GRAIN_DEVIATION)
     return image.add_(noise).clamp_(0, 1)
