@@ -750,7 +750,7 @@ def one_line(error: Exception) -> str:
 # ---- Clips
 # Interpolation trains on them, and so may homography.
 
-PIECE_FRAMES = 16  # frames: a video is cut into pieces this long, which are quick to decode
+PIECE_FRAMES = 16  # a video is cut into pieces this long, which are quick to decode
 
 
 class Clip(NamedTuple):
@@ -758,7 +758,7 @@ class Clip(NamedTuple):
     group: str  # clips of one group stay on one side of a split
     source: tuple[Path, ...] | Path | int  # frames, a video file, or a built-in scene
     frames: range  # which of the source's frames
-    kind: str = "clips in folders of frames"  # for the notice of what was found
+    kind: str = "clips in folders of frames"  # in the message that counts what was found
     target: int = 0  # in a validation item, the place of the frame to predict
     stamp: int = 0  # of a video's piece, the timestamp at which it starts
     level: str = ""  # of SNU-FILM, whose levels are also scored apart
@@ -836,16 +836,20 @@ def in_pieces(clips: list[Clip]) -> list[Clip]:
     for clip in clips:
         for start in range(0, len(clip.frames) - 1, PIECE_FRAMES):
             name = f"{clip.name}_{start}"
-            pieces.append(clip._replace(name=name, group=name, frames=clip.frames[start : start + PIECE_FRAMES]))
+            frames = clip.frames[start : start + PIECE_FRAMES]
+            pieces.append(clip._replace(name=name, group=name, frames=frames))
     return pieces
+
+
+def scene_clips(first_seed: int, count: int, length: int) -> list[Clip]:
+    seeds = range(first_seed, first_seed + count)
+    return [Clip(str(seed), str(seed), seed, range(length)) for seed in seeds]
 
 
 def find_clips(root: Path | None) -> tuple[list[Clip], list[Clip]]:
     """The training and the validation clips of a folder or a video, or the built-in ones."""
     if root is None:
-        train = [Clip(str(seed), str(seed), seed, range(9)) for seed in range(TRAIN_SEED, TRAIN_SEED + 100)]
-        val = [Clip(str(seed), str(seed), seed, range(7)) for seed in range(VAL_SEED, VAL_SEED + 16)]
-        return train, val
+        return scene_clips(TRAIN_SEED, count=100, length=9), scene_clips(VAL_SEED, count=16, length=7)
     if root.is_file():
         return in_pieces(video_clips(root, root.parent)), []
     if child(root, "sequences"):
@@ -867,14 +871,15 @@ def find_clips(root: Path | None) -> tuple[list[Clip], list[Clip]]:
 
 
 @stored
-def scene_clip(seed: int, frames: range) -> np.ndarray:
+def scene_frames(seed: int, frames: range) -> np.ndarray:
     layers = make_scene(seed, 128)
-    return np.stack([draw_scene(layers, 128, time - len(frames) / 2)[0] for time in frames])
+    times = np.array(frames) - len(frames) / 2
+    return np.stack([draw_scene(layers, 128, time)[0] for time in times])
 
 
 @functools.lru_cache(maxsize=1)
 def latest_piece(version: tuple, path: Path, stamp: int, count: int) -> np.ndarray:
-    """A sample's frames lie in one piece, which is decoded once for all of them."""
+    """A sample's frames lie in one piece, which is decoded once for all of them, or anew if the file has changed."""
     return video_piece(path, stamp, count)
 
 
@@ -897,7 +902,7 @@ def clip_levels(version: tuple, first: Path) -> Levels | None:
 def read_frames(clip: Clip, indices: Iterable[int], shrink: int = 1) -> list[np.ndarray]:
     """The clip's frames at these places, counted from its own start, and so many times smaller."""
     if isinstance(clip.source, int):
-        return [shrunk(scene_clip(clip.source, clip.frames)[i], shrink) for i in indices]
+        return [shrunk(scene_frames(clip.source, clip.frames)[i], shrink) for i in indices]
     if isinstance(clip.source, Path):
         return [video_frame(clip.source, clip.stamp, len(clip.frames), int(i), shrink) for i in indices]
     paths = [clip.source[clip.frames[i]] for i in indices]
@@ -1629,7 +1634,8 @@ def choose_frames(length: int, gap: int, wants_outer: bool, rng: np.random.Gener
 
 def enlarge_small(frames: list[np.ndarray], size: int) -> list[np.ndarray]:
     """Frames that are too small for a crop of this size become one."""
-    return [cover(frame, size, size) if min(frame.shape[:2]) < size else frame for frame in frames]
+    is_small = min(frames[0].shape[:2]) < size
+    return [cover(frame, size, size) for frame in frames] if is_small else frames
 
 
 @stored
@@ -1655,12 +1661,13 @@ def crop_and_flip(
     crops = np.stack([frame[top : top + size, left : left + size] for frame in frames])
 
     turn, across, down = rng.choice([1, -1], 3)  # -1 reverses time, x or y
-    order = [0, 1, 2, 3, 4] if turn > 0 else [3, 2, 1, 0, 4]
+    order = [*range(4)[::turn], 4]  # the target stays last
     crops = crops[order, ::down, ::across].copy()
     t = t if turn > 0 else 1 - t
     sample = {"frames": crops, "t": np.array(t, np.float32)}
     if motion is not None:
-        motion = motion[..., top // 2 : (top + size) // 2, left // 2 : (left + size) // 2]
+        motion = motion[..., top // 2 :, left // 2 :]
+        motion = motion[..., : size // 2, : size // 2]
         signs = np.array([across, down], np.float32)[:, None, None]
         sample["motion"] = motion[::turn, ..., ::down, ::across] * signs
     return sample

@@ -391,6 +391,10 @@ def upgrade_interp(state: dict) -> None:
         config.update(second_order=False, multi_step=0)
     if not config.get("collage_share"):
         config.update(page_share=0.0, cutouts="")
+    if model in ("sepconv", "cain") and config["any_t_share"] != 0.15:
+        config["any_t_share"] = 0.0
+    if not re.search("vgg|superslomo", config["loss"]):
+        config.pop("weights", None)
     config.setdefault("decide_pixels", 0)
     config.setdefault("find_scrolls", False)
 
@@ -455,9 +459,13 @@ def gaussian_ssim(first: Tensor, second: Tensor) -> Tensor:
 # `motion`, the default backbone of 0.1, with its own optical flow.
 
 
+def warp_to_t(a: Tensor, b: Tensor, flow: Tensor, t: Tensor | float) -> tuple[Tensor, Tensor]:
+    return backwarp(a, -t * flow), backwarp(b, (1 - t) * flow)
+
+
 def flow_costs(a: Tensor, b: Tensor, flows: list[Tensor], t: Tensor | float) -> Tensor:
     """[B, len(flows), H, W]: how much the two frames differ along each flow."""
-    errors = [models.distance(backwarp(a, -t * flow), backwarp(b, (1 - t) * flow)) for flow in flows]
+    errors = [models.distance(*warp_to_t(a, b, flow, t)) for flow in flows]
     return blur(torch.cat(errors, 1), 2)
 
 
@@ -471,8 +479,7 @@ def estimate_flow(a: Tensor, b: Tensor, t: Tensor | float) -> Tensor:
         options = neighbours(flow, hop)
         weights = (-300 * flow_costs(a, b, options, t)).softmax(1)  # [B, 5, H, W]
         flow = (torch.stack(options, 1) * weights[:, :, None]).sum(1)
-        from_a = backwarp(a, -t * flow)
-        from_b = backwarp(b, (1 - t) * flow)
+        from_a, from_b = warp_to_t(a, b, flow, t)
         flow = models.refit_flow(from_a, from_b, flow, window=5, prior=2e-5)
     return flow
 
@@ -529,20 +536,22 @@ class MotionNet(nn.Module):
         wide = double(blur(halve(pooled), 12), pooled)
         near = near[:, :4] / near[:, 4:]  # early, then late: [B, 4, H / 4, W / 4]
         wide = wide[:, :4] / wide[:, 4:]
-        agreement = 2 * (wide[:, :2] * wide[:, 2:]).sum(1, keepdim=True)
+        near_early, near_late = near.chunk(2, 1)
+        wide_early, wide_late = wide.chunk(2, 1)
+        agreement = 2 * (wide_early * wide_late).sum(1, keepdim=True)
         steady = agreement / (wide.square().sum(1, keepdim=True) + 0.01)  # 1 if early equals late; -1 in a shake
         count = (real[0] + real[1]).clamp(min=1)
-        near_mean = (near[:, :2] + near[:, 2:]) / count
-        wide_mean = (wide[:, :2] + wide[:, 2:]) / count
+        near_mean = (near_early + near_late) / count
+        wide_mean = (wide_early + wide_late) / count
         cues = [
             steady,
             log_size(near_mean, 0.1),
             log_size(wide_mean, 0.1),
             log_size(near - wide, 0.1),
-            log_size(wide[:, :2] - wide[:, 2:], 0.1),
+            log_size(wide_early - wide_late, 0.1),
             wide_mean.asinh(),
             (near_mean - wide_mean).asinh(),
-            log_size(near[:, :2] - near[:, 2:], 0.1),
+            log_size(near_early - near_late, 0.1),
         ]
         return torch.stack([wide_mean, near_mean - wide_mean, steady * wide_mean], 1), cues
 
@@ -553,12 +562,15 @@ class MotionNet(nn.Module):
         small = [halve(frame) for frame in frames.unbind(1)]
         before, flow, after = motion
         real = []  # 1 if that outer frame exists, 0 if it repeats its neighbour, as at the ends of a clip
-        for first, second in ((small[0], small[1]), (small[2], small[3])):
+        for first, second in (small[:2], small[2:]):
             differs = (first != second).flatten(1).any(1)
             real.append(differs.view(-1, 1, 1, 1).to(flow.dtype))
-        paths = [-t * flow - before * real[0], -t * flow, (1 - t) * flow, (1 - t) * flow + after * real[1]]
+        into_a = -t * flow
+        into_b = (1 - t) * flow
+        paths = [into_a - before * real[0], into_a, into_b, into_b + after * real[1]]
         seen = backwarp(torch.cat(small), torch.cat(paths)).chunk(4)
-        errors = torch.cat([log_size(first - second, 0.01) for first, second in itertools.pairwise(seen)], 1)
+        misses = [log_size(first - second, 0.01) for first, second in itertools.pairwise(seen)]
+        errors = torch.cat(misses, 1)
         options = neighbours(flow, 2, 6)
         costs = flow_costs(small[1], small[2], options, t)  # [B, 9, H / 2, W / 2]
         early = (flow - before) * real[0]
@@ -574,7 +586,8 @@ class MotionNet(nn.Module):
             log_size(seen[1] - blur(seen[1]), 0.01),  # texture
             log_size(flow, 0.5),  # speed
         ]
-        constants = (torch.cat([*real, t], 1) - 0.5).expand(-1, -1, *accelerations.shape[3:])
+        constants = torch.cat([*real, t], 1) - 0.5
+        constants = constants.expand(-1, -1, *accelerations.shape[3:])
         cues = torch.cat([halve(torch.cat(fine_cues, 1)), *acceleration_cues, constants], 1)  # [B, 48, H / 4, W / 4]
         return cues, costs, accelerations, paths
 
@@ -598,7 +611,8 @@ class MotionNet(nn.Module):
 
         # Blend, at full size: a and b as one batch of 2B, enlarged because a bilinear warp blurs.
         both = F.interpolate(torch.cat([a, b]), scale_factor=2, mode="bicubic")
-        candidates = neighbours(2 * double(motion[1], a).repeat(2, 1, 1, 1), 4, 12)
+        flow = 2 * double(motion[1], a)
+        candidates = neighbours(torch.cat([flow, flow]), 4, 12)
         shares = double(torch.cat(weights.chunk(2, 1)), a).split(1, 1)  # nine of [2B, 1, H, W]
         sums = torch.zeros_like(a).repeat(2, 1, 1, 1)
         for candidate, share in zip(candidates, shares):
@@ -622,7 +636,8 @@ class MotionNet(nn.Module):
             (from_last - blend) / 4,
             (a.lerp(b, t) - blend) / 4,  # stand still
         ]
-        hints = [(costs[:, :1] / 0.01).log1p() - 1, 4 * share_of_a - 2, double(notes, costs)]
+        own_cost = (costs[:, :1] / 0.01).log1p() - 1
+        hints = [own_cost, 4 * share_of_a - 2, double(notes, costs)]
         sizes = [halve(log_size(change.detach(), 0.005)) for change in changes]
         amounts = self.finisher(torch.cat([*sizes, *hints], 1)) / 4
         for change, amount in zip(changes, double(amounts, blend).split(1, 1)):
@@ -655,7 +670,8 @@ class VoxelFlow(LookAlike):
     def forward(self, frames: Tensor, t: Tensor) -> Tensor:
         pair = middle_pair(frames)
         flow, mask = self.run("net", pair - 0.5).split(2, 1)
-        warped = self.warp(pair, torch.cat([-t * flow, (1 - t) * flow], 1))
+        flows = torch.cat([-t * flow, (1 - t) * flow], 1)
+        warped = self.warp(pair, flows)
         return blend_visible(warped, mask.sigmoid(), (-mask).sigmoid(), t)
 
 
@@ -666,8 +682,10 @@ class SuperSloMo(LookAlike):
         pair = middle_pair(frames)
         both = self.run("flow", pair - 0.5)
         flows = flows_to_t(both, t)
-        change, mask = self.run("refine", pair, both, flows, *self.warp(pair, flows)).split(4, 1)
-        return blend_visible(self.warp(pair, flows + change), mask.sigmoid(), (-mask).sigmoid(), t)
+        rough = self.warp(pair, flows)
+        change, mask = self.run("refine", pair, both, flows, *rough).split(4, 1)
+        warped = self.warp(pair, flows + change)
+        return blend_visible(warped, mask.sigmoid(), (-mask).sigmoid(), t)
 
 
 class RRIN(LookAlike):
@@ -709,15 +727,15 @@ class DAIN(LookAlike):
     def project(flow: Tensor, log_depth: Tensor) -> Tensor:
         """Carry each pixel's flow to where it lands, and turn it round. Near things win; holes keep their own."""
         height, width = flow.shape[2:]
-        landing = pixel_grid(height, width, flow) + flow.permute(0, 2, 3, 1)  # [B, H, W, 2]
-        x, y = landing.nan_to_num().floor().long().flatten(1, 2).unbind(2)  # [B, HW] each
+        landing = pixel_grid(height, width, flow).permute(2, 0, 1) + flow
+        x, y = landing.nan_to_num().floor().long().flatten(2).chunk(2, 1)  # [B, 1, HW] each
         votes = torch.cat([-flow, torch.ones_like(log_depth)], 1)  # the ones sum the weights
         nearness = (-log_depth.clamp(-8, 8)).exp()
         votes = (votes * nearness).flatten(2)  # [B, 3, HW]
         sums = 1e-6 * votes
-        for u, v in ((x, y), (x + 1, y), (x, y + 1), (x + 1, y + 1)):
-            inside = ((u >= 0) & (u < width) & (v >= 0) & (v < height))[:, None]
-            places = torch.where(inside, (v * width + u)[:, None], 0)
+        for v, u in itertools.product((y, y + 1), (x, x + 1)):
+            inside = (u >= 0) & (u < width) & (v >= 0) & (v < height)
+            places = torch.where(inside, v * width + u, 0)
             sums = sums.scatter_add(2, places.expand_as(votes), votes * inside)
         return (sums[:, :2] / sums[:, 2:]).view_as(flow)
 
@@ -725,13 +743,14 @@ class DAIN(LookAlike):
     def adaptive_warp(image: Tensor, flow: Tensor, filters: Tensor) -> Tensor:
         """4x4 taps, each weighted by its filter value and by the bilinear weight of its quadrant."""
         base = flow.floor()
+        part_x, part_y = (flow - base).chunk(2, 1)
         out = torch.zeros_like(image)
         for k, (dy, dx) in enumerate(itertools.product(range(-1, 3), repeat=2)):
-            part_x, part_y = (flow - base).chunk(2, 1)
             along_x = part_x if dx > 0 else 1 - part_x
             along_y = part_y if dy > 0 else 1 - part_y
             start = 1 if dx in (0, 1) and dy in (0, 1) else 0  # untrained, this is a bilinear warp
-            tap = backwarp(image, base.detach() + constant([dx, dy], flow)[:, None, None])
+            offset = constant([dx, dy], flow)[:, None, None]
+            tap = backwarp(image, base.detach() + offset)
             out = out + tap * (along_x * along_y * (filters[:, k, None] / 20 + start))
         return out
 
@@ -809,9 +828,10 @@ def interp_from_authors(loaded: dict) -> dict | None:
     if model == "cain":  # the layers come in the same order, and their gates are 1x1 convolutions
         with torch.device("meta"):  # only the names and shapes are wanted
             ours = interpolators.PublishedCAIN(32).state_dict()
-        if [tensor.numel() for tensor in weights.values()] != [tensor.numel() for tensor in ours.values()]:
+        sizes = [tensor.numel() for tensor in weights.values()]
+        if sizes != [tensor.numel() for tensor in ours.values()]:
             return None
-        weights = {name: tensor.reshape(ours[name].shape) for name, tensor in zip(ours, weights.values())}
+        weights = {name: tensor.reshape_as(ours[name]) for name, tensor in zip(ours, weights.values())}
     weights = {f"backbone.{name}": tensor for name, tensor in weights.items()}
     config = {"model": model, "width": 32}
     return {"task": "interp", "config": config, "facts": {"trained_inner_steps": 0}, "model": weights}

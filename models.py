@@ -318,7 +318,7 @@ def in_tiles(network: Callable[..., Tensor], frames: Tensor, tile: int, motion: 
             return network(part)
         height, width = part.shape[3:]
         own_motion = motion[..., row.start // 2 :, column.start // 2 :]  # it has half the size, rounded up
-        return network(part, own_motion[..., : (height + 1) // 2, : (width + 1) // 2])
+        return network(part, motion=own_motion[..., : (height + 1) // 2, : (width + 1) // 2])
 
     if max(frames.shape[3:]) <= tile:
         return run(slice(0, None), slice(0, None))
@@ -1230,7 +1230,7 @@ class Adaptable(nn.Module):
     ) -> None:
         super().__init__()
         self.backbone = backbone
-        self.loss = loss  # of the backbone's answer and the true frame
+        self.loss = loss  # of the backbone's output and the true frame
         tensors = list(self.adapted_parameters().values())
         self.rates = nn.ParameterList()  # one for each of those tensors, in units of inner_lr
         if rates == "meta_sgd":
@@ -1266,8 +1266,8 @@ class PublishedRRIN(nn.Module):
         flows = interpolators.flows_to_t(interpolators.read_with(self.Flow_L, pair), t)
         flows = flows + interpolators.read_with(self.refine_flow, flows, pair)
         warped = interpolators.warp_pair(pair, flows)
-        first, second = interpolators.read_with(self.Mask, flows, pair, *warped).sigmoid().chunk(2, 1)
-        blend = interpolators.blend_visible(warped, first, second, t)
+        masks = interpolators.read_with(self.Mask, flows, pair, *warped).sigmoid()
+        blend = interpolators.blend_visible(warped, masks[:, :1], masks[:, 1:], t)
         return (blend + interpolators.read_with(self.final, pair, blend)).clamp(0, 1)[crop]
 
 
@@ -1308,8 +1308,10 @@ def superslomo_loss(answer: tuple | Tensor, target: Tensor, weights: str) -> Ten
     if isinstance(answer, Tensor):  # validation has the frame alone
         return F.l1_loss(answer, target)
     frame, flows, warped, misses = answer
-    warping = sum(miss.abs().mean() for miss in misses) + sum(F.l1_loss(picture, target) for picture in warped)
-    roughness = sum(flow.diff(dim=axis).abs().mean() for flow in flows.chunk(2, 1) for axis in (2, 3))
+    warping = sum(miss.abs().mean() for miss in misses)
+    warping += sum(F.l1_loss(picture, target) for picture in warped)
+    slopes = [flows.diff(dim=axis).abs().mean() for axis in (2, 3)]
+    roughness = 2 * sum(slopes)  # summed over the two flows
     return 204 * F.l1_loss(frame, target) + 102 * warping + 0.005 * vgg_loss(frame, target, weights) + roughness
 
 
@@ -1339,9 +1341,9 @@ def backwarp(image: Tensor, flow: Tensor, mode: str = "bilinear") -> Tensor:
     return F.grid_sample(image, grid, mode, padding_mode="border", align_corners=False)
 
 
-def blur(x: Tensor, times: int = 1) -> Tensor:
+def blur(x: Tensor, passes: int = 1) -> Tensor:
     """By the kernel [1, 2, 1] / 4 along both axes."""
-    for _ in range(times):
+    for _ in range(passes):
         x = F.pad(x, (1, 1, 1, 1), mode="replicate")
         beside = x[..., 2:] + x[..., :-2]
         x = beside.add_(x[..., 1:-1], alpha=2)
@@ -1350,14 +1352,14 @@ def blur(x: Tensor, times: int = 1) -> Tensor:
     return x
 
 
-def neighbours(x: Tensor, *distances: int) -> list[Tensor]:
-    """x, and x as seen from each distance to the right, left, below and above."""
+def neighbours(x: Tensor, *hops: int) -> list[Tensor]:
+    """x, and x as seen from each distance in `hops` to the right, left, below and above."""
     height, width = x.shape[2:]
-    margin = max(distances)
+    margin = max(hops)
     padded = F.pad(x, (margin, margin, margin, margin), mode="replicate")
     views = [x]
-    for distance in distances:
-        for dy, dx in ((0, distance), (0, -distance), (distance, 0), (-distance, 0)):
+    for hop in hops:
+        for dy, dx in ((0, hop), (0, -hop), (hop, 0), (-hop, 0)):
             top = margin + dy
             left = margin + dx
             views.append(padded[..., top : top + height, left : left + width])
@@ -1367,7 +1369,8 @@ def neighbours(x: Tensor, *distances: int) -> list[Tensor]:
 def refit_flow(from_a: Tensor, from_b: Tensor, flow: Tensor, window: int, prior: float) -> Tensor:
     """Lucas-Kanade: a better flow, from two frames as `flow` aligns them. Flat regions keep their neighbours' flow.
 
-    Every pixel is linearised about its own flow, so that noise does not build up. `window` counts blurs.
+    Every pixel is linearised about its own flow, so that noise does not build up. `window` counts passes of blur,
+    and `prior` is the pull towards the smoothed flow.
     """
     _, right, left, below, above = neighbours(from_a + from_b, 1)
     dx = (right - left) / 4  # the slope of their mean
@@ -1524,9 +1527,8 @@ def track_motion(frames: Tensor, find_scrolls: bool = False) -> Tensor:
     For the pixels of a, then of b: the flow to the other one, the dominant flow, and the near and wide acceleration.
     """
     count, _, height, width = frames.shape[1:]
-    small = [halve(frame) for frame in frames.unbind(1)]
-    pair = torch.cat(small[count // 2 - 1 : count // 2 + 1])  # [2B, 3, H / 2, W / 2]
-    whole = torch.cat(frames.unbind(1)[count // 2 - 1 : count // 2 + 1])
+    whole = torch.cat(interpolators.middle_pair(frames).chunk(2, 1))  # a, then b: [2B, 3, H, W]
+    pair = halve(whole)
     if count == 2 and height * width <= FLOW_PIXELS:  # the time saved on outer frames buys a finer level
         flow = halve(match_flow(whole, swapped(whole))) / 2
     else:
@@ -1535,7 +1537,8 @@ def track_motion(frames: Tensor, find_scrolls: bool = False) -> Tensor:
         flow = _with_scroll(whole, flow)
     accelerations = [torch.zeros_like(flow), torch.zeros_like(flow)]
     if count == 4:
-        accelerations = accelerations_of(pair, torch.cat([small[0], small[3]]), flow)
+        outer = torch.cat([frames[:, 0], frames[:, 3]])
+        accelerations = accelerations_of(pair, halve(outer), flow)
     fields = torch.stack([flow, dominant_flow(flow), *accelerations], 1)
     return torch.stack(fields.chunk(2), 1)
 
@@ -1555,7 +1558,8 @@ def splat(values: Tensor, flow: Tensor, priority: Tensor) -> tuple[Tensor, Tenso
     sums = sums.scatter_add_(2, places, votes.flatten(2)).view_as(votes)
     spread = blur(sums)
     sums = sums + 0.1 * spread + 1e-6 * votes  # a crack takes its neighbours' values; a hole keeps its own
-    return sums[:, :-2] / sums[:, -2:-1], spread[:, -1:]
+    means = sums[:, :-2] / sums[:, -2:-1]
+    return means, spread[:, -1:]
 
 
 # Our backbone, `splat`. Its motion is computed, once a gap; what it learns is which motion to believe.
@@ -1564,15 +1568,6 @@ def splat(values: Tensor, flow: Tensor, priority: Tensor) -> tuple[Tensor, Tenso
 def log_scale(size: Tensor, floor: float) -> Tensor:
     """Sizes from about `floor` up, as a network's input: -1 for none, and 1 for 54 floors."""
     return (size / floor).add_(1).log_().div_(2).sub_(1)  # in place, as these maps are large
-
-
-def follow_flow(candidate: Tensor, pair: Tensor, flow: Tensor, reach: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Follow a flow from time t into a and b. Returns how much their colours differ there, and for each of them
-    how far its own flow there strays from this one: if it strays, that frame shows another layer."""
-    outward = torch.cat([candidate, -candidate])
-    colours, own_flow = backwarp(torch.cat([pair, flow], 1), -reach * outward).split(3, 1)
-    stray_a, stray_b = distance(own_flow, outward).chunk(2)
-    return distance(*colours.chunk(2)), stray_a, stray_b
 
 
 def weigh_accelerations(near: Tensor, wide: Tensor, has_outer: Tensor, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -1609,15 +1604,17 @@ def assess_motion(frames: Tensor, t: Tensor, motion: Tensor) -> tuple[Tensor, ..
     """
     first, a, b, last = (halve(frame) for frame in frames.unbind(1))
     pair = torch.cat([a, b])  # [2B, 3, h, w]
-    reach = torch.cat([t, 1 - t])  # the share of its flow that takes a pixel to time t
+    reach = torch.cat([t, 1 - t])  # the fraction of its flow that takes a pixel to time t
     flow, dominant, near, wide = torch.cat(motion.unbind(1)).unbind(1)  # [2B, 2, h, w] each
     outer_change = distance(pair, torch.cat([first, last]))
     has_outer = (outer_change.amax((2, 3), keepdim=True) > 0).to(flow.dtype)  # at a clip's end, a frame repeats
 
     # Splat. Where two pixels land on one, the one in front is likely to match well, and to move against the background.
     unmatched = blur(distance(pair, backwarp(swapped(pair), flow)), 2)  # high where the other frame hides it
-    priority = (-30 * unmatched.clamp(max=0.3)).exp() * (1 + distance(flow, dominant))
-    carried, landings = splat(torch.cat([flow, near * has_outer, wide * has_outer], 1), reach * flow, priority)
+    matches = (-30 * unmatched.clamp(max=0.3)).exp()
+    priority = matches * (1 + distance(flow, dominant))
+    fields = torch.cat([flow, near * has_outer, wide * has_outer], 1)
+    carried, landings = splat(fields, reach * flow, priority)
     splatted, near, wide = carried.split(2, 1)
     accelerations, doubts, steady = weigh_accelerations(near, wide, has_outer, t)
 
@@ -1626,22 +1623,26 @@ def assess_motion(frames: Tensor, t: Tensor, motion: Tensor) -> tuple[Tensor, ..
     forward, backward = flow.chunk(2)
     background = torch.sub(*dominant.chunk(2)) / 2
     candidates = [splatted_a, -splatted_b, forward, -backward, background, torch.zeros_like(background)]
-    errors = []
-    strays = []
+    errors = []  # how much a and b differ along it
+    strays = []  # how far their own flows there are from it: a frame whose flow strays shows another layer
+    with_flow = torch.cat([pair, flow], 1)
     for candidate in candidates:
-        error, stray_a, stray_b = follow_flow(candidate, pair, flow, reach)
-        errors.append(error)
-        strays += [stray_a, stray_b]
+        outward = torch.cat([candidate, -candidate])
+        colours, own_flow = backwarp(with_flow, -reach * outward).split(3, 1)
+        errors.append(distance(*colours.chunk(2)))
+        strays += distance(own_flow, outward).chunk(2)
 
-    # The cues: sizes in colour, sizes in pixels, directions, and the rest.
+    # The network's input, or cues: differences in colour, lengths in pixels, directions, and the rest.
     main = (splatted_a - splatted_b) / 2
-    colours, hidden = backwarp(torch.cat([pair, unmatched], 1), -reach * torch.cat([main, -main])).split(3, 1)
+    outward = torch.cat([main, -main])
+    with_unmatched = torch.cat([pair, unmatched], 1)
+    colours, hidden = backwarp(with_unmatched, -reach * outward).split(3, 1)
     colour = torch.add(*colours.chunk(2)) / 2
     texture = distance(colour, blur(colour))
     shades = [*errors, *hidden.chunk(2), *unmatched.chunk(2), *outer_change.chunk(2), texture]
     lengths = [*strays, *(distance(candidate, main) for candidate in candidates[2:]), doubts]
     directions = [main / 4, (main - background) / 2, splatted_a + splatted_b]
-    constants = torch.cat([*has_outer.chunk(2), t], 1).expand(-1, -1, *a.shape[2:])
+    constants = torch.cat([*has_outer.chunk(2), t], 1).expand_as(a)  # [B, 3, h, w]
     cues = [
         log_scale(torch.cat(shades, 1), 0.005),  # 13 channels
         log_scale(torch.cat(lengths, 1), 0.1),  # 20
@@ -1657,11 +1658,13 @@ def assess_motion(frames: Tensor, t: Tensor, motion: Tensor) -> tuple[Tensor, ..
 @full_precision
 def plan_paths(plan: Tensor, t: Tensor, candidates: Tensor, costs: Tensor, accelerations: Tensor) -> list[Tensor]:
     """From the planner's 26 channels to two paths. Each is the flows [2B, 2, h, w] from time t into a and into b."""
-    logits, shifts, leads, gains = plan.contiguous().split([2 * 6, 2 * 4, 2, 4], 1)
-    acceleration = 0.7 * accelerations[:, 0] + (gains[:, :, None] * accelerations).sum(1) / 2
+    logits, shifts, leads, gains = plan.contiguous().split([12, 8, 2, 4], 1)  # of the first three, half for each path
+    correction = (gains[:, :, None] * accelerations).sum(1) / 2
+    acceleration = 0.7 * accelerations[:, 0] + correction
     bend = t * (1 - t) / 2 * acceleration  # how far a thing that speeds up lags behind a steady one
     paths = []
-    for own_logits, shift, lead in zip(logits.chunk(2, 1), shifts.chunk(2, 1), leads.chunk(2, 1)):
+    halves = [outputs.chunk(2, 1) for outputs in (logits, shifts, leads)]
+    for own_logits, shift, lead in zip(*halves):
         weights = (4 * own_logits - 50 * costs).softmax(1)  # over the candidates
         flow = (weights[:, :, None] * candidates).sum(1)
         offset = bend + t * (1 - t) * lead * flow / 4  # two paths with opposite leads hedge an uncertain timing
@@ -1681,34 +1684,39 @@ def compare_warps(warps: list[Tensor], average: Tensor, change: Tensor) -> tuple
     errors = [distance(pictures[0], pictures[1]), distance(pictures[2], pictures[3])]
     sizes = [change]
     for error, from_a, from_b in zip(errors, warps[::2], warps[1::2]):
-        sizes += [error, from_a[:, 3:].abs(), from_b[:, 3:].abs()]
-        sizes += [distance(from_a[:, :3], average), distance(from_b[:, :3], average)]
+        sizes.append(error)
+        sizes += [warp[:, 3:].abs() for warp in (from_a, from_b)]
+        sizes += [distance(warp[:, :3], average) for warp in (from_a, from_b)]
     rough = (pictures[0] + pictures[3]) / 2
     detail = rough - blur(rough)
-    sizes += [distance(pictures[0], pictures[2]), detail.abs().mean(1, keepdim=True)]
+    sizes.append(distance(pictures[0], pictures[2]))
+    sizes.append(detail.abs().mean(1, keepdim=True))
     differences = [pictures[0] - pictures[3], rough - average, 3 * detail]
     brightness = torch.cat([difference.sum(1, keepdim=True) for difference in differences], 1)
-    evidence = torch.cat([log_scale(torch.cat(sizes, 1), 0.003), F.softsign(10 * brightness)], 1)
+    log_sizes = log_scale(torch.cat(sizes, 1), 0.003)
+    evidence = torch.cat([log_sizes, F.softsign(10 * brightness)], 1)
     return evidence.contiguous(memory_format=torch.channels_last), errors
 
 
 def find_overlay(frames: Tensor, dominant: Tensor) -> Tensor:
-    """[B, 1, H, W] in 0..1: what is the same in all frames, though the background's flow [2B, 2, H, W] misses it.
+    """[B, 1, H, W] in 0..1: an overlay, such as a caption.
 
-    In two frames, that is too often chance.
+    It is the same in all frames, though the background's flow [2B, 2, H, W] moves there. Two frames cannot tell.
     """
     pair = torch.cat([frames[:, 1], frames[:, 2]])
     miss = torch.maximum(*distance(pair, backwarp(swapped(pair), dominant)).chunk(2))
     brightness = frames.mean(2)  # [B, 4, H, W]; compression smears the colour of thin lines
     change = brightness.amax(1, keepdim=True) - brightness.amin(1, keepdim=True)
-    has_outer = distance(brightness[:, ::3], brightness[:, 1:3]).amax((2, 3), keepdim=True) > 0
+    outer_change = distance(brightness[:, ::3], brightness[:, 1:3])
+    has_outer = outer_change.amax((2, 3), keepdim=True) > 0
     return (10 * (miss - 4 * change - 0.15)).clamp(0, 1) * has_outer
 
 
 @full_precision
 def overlay_logits(frames: Tensor, motion: Tensor, paths: list[Tensor]) -> Tensor:
     """[B, 6, H, W]: a rule that pins an overlay, and keeps the warps from carrying it elsewhere."""
-    overlay = find_overlay(frames, double(2 * torch.cat(motion[:, :, 1].unbind(1)), frames[:, 1]))
+    dominant = torch.cat(motion[:, :, 1].unbind(1))  # [2B, 2, H / 2, W / 2]
+    overlay = find_overlay(frames, double(2 * dominant, frames[:, 1]))
     fringed = (4 * blur(overlay)).clamp(max=1).repeat(2, 1, 1, 1)  # letters have soft edges
     ghosts = [-ghost for path in paths for ghost in backwarp(fringed, path).chunk(2)]
     return torch.cat([*ghosts, overlay, overlay], 1).mul_(16)
@@ -1721,9 +1729,10 @@ class SplatNet(nn.Module):
     candidates. At half size, the planner mixes these into two paths through each pixel, as an edge has two layers, and
     bends the paths by the acceleration. At full size, the chooser weighs six pictures: a and b along each path, and a
     and b as they stand. So a pixel can come from the frame that sees it, and what is still need not be resampled.
+    `pin` keeps captions in place by a rule. `as_recipe` gives the paths and weights, for follow_recipe, and no frame.
     """
 
-    def __init__(self, width: int = 24, find_scrolls: bool = False) -> None:
+    def __init__(self, width: int, find_scrolls: bool = False) -> None:
         super().__init__()
         self.find_scrolls = find_scrolls
         self.context = UNet(inputs=48, outputs=32, depth=3, width=width)  # the cues' surroundings, at quarter size
@@ -1756,16 +1765,17 @@ class SplatNet(nn.Module):
         b = frames[:, 2]
 
         # Plan, at half size.
-        cues, *known = assess_motion(frames, t, motion)
+        cues, candidates, costs, accelerations = assess_motion(frames, t, motion)
         cues = cues.contiguous(memory_format=torch.channels_last)
         context = double(self.context(halve(cues)), cues)
         features = F.leaky_relu_(self.local(cues).add_(context), 0.1)  # [B, 32, H / 2, W / 2]
-        paths = [double(2 * path, a) for path in plan_paths(self.planner(features), t, *known)]  # at full size
-        del known, cues, context  # 130 MB at 720p, which the next steps can then reuse
+        paths = plan_paths(self.planner(features), t, candidates, costs, accelerations)
+        paths = [double(2 * path, a) for path in paths]  # at full size
+        del cues, candidates, costs, accelerations, context  # 130 MB at 720p, which the next steps can then reuse
 
         # Warp. Each pixel takes along how much it changes where it stands, since an overlay must not travel.
         change = distance(a, b)
-        pair = torch.cat([torch.cat([a, change], 1), torch.cat([b, change], 1)])  # [2B, 4, H, W]
+        pair = torch.cat([torch.cat([frame, change], 1) for frame in (a, b)])  # [2B, 4, H, W]
         warps: list[Tensor] = []
         for path in paths:
             warps += backwarp(pair, path, "bicubic").chunk(2)  # a bilinear warp would blur
@@ -1780,10 +1790,11 @@ class SplatNet(nn.Module):
         logits = 4 * logits + nearness - 20 * errors
         if pin:  # thin text over a pan is too rare in training to be learned
             logits = logits + overlay_logits(frames, motion, paths)
-        *shares, still_a, still_b = logits.softmax(1).split(1, 1)
+        weights = logits.softmax(1)  # [B, 6, H, W]
+        *moving, still_a, still_b = weights.split(1, 1)
         frame = a * still_a + b * still_b
-        for warped, share in zip(warps, shares):
-            frame = torch.addcmul(frame, warped[:, :3], share)
+        for warped, weight in zip(warps, moving):
+            frame = torch.addcmul(frame, warped[:, :3], weight)
 
         # Blur what is in doubt, or with a negative amount sharpen it. What stands still is left alone.
         fine_amount, coarse_amount = (amounts * (1 - still_a - still_b)).chunk(2, 1)
@@ -1792,8 +1803,8 @@ class SplatNet(nn.Module):
         if not as_recipe:
             return frame + fine_amount * (soft - frame.detach()) + coarse_change
         doubt = fine_amount.clamp(0, 1)  # larger frames need no sharpening
-        weights = torch.cat([*shares, still_a, still_b], 1) * (1 - doubt)
-        return torch.cat([*paths[0].chunk(2), *paths[1].chunk(2), weights, doubt * soft + coarse_change], 1)
+        flows = [flow for path in paths for flow in path.chunk(2)]
+        return torch.cat([*flows, weights * (1 - doubt), doubt * soft + coarse_change], 1)
 
 
 # Large frames: SplatNet decides on shrunk ones, and only the warps and their mix are made at full size.
@@ -1802,39 +1813,40 @@ class SplatNet(nn.Module):
 def shrink_frames(frames: Tensor, pixels: int) -> tuple[Tensor, int]:
     """[B, N, 3, H, W] by the least whole factor that leaves about so many pixels, and that factor. 0: no limit."""
     height, width = frames.shape[3:]
-    times = min(math.ceil(math.sqrt(height * width / pixels)), height, width) if pixels else 1
-    if times == 1:
+    factor = min(math.ceil(math.sqrt(height * width / pixels)), height, width) if pixels else 1
+    if factor == 1:
         return frames, 1
-    small = F.avg_pool2d(frames.flatten(1, 2), times, ceil_mode=True)
-    return small.unflatten(1, (-1, 3)), times
+    small = F.avg_pool2d(frames.flatten(1, 2), factor, ceil_mode=True)
+    return small.unflatten(1, (-1, 3)), factor
 
 
-def embolden_overlay(small: Tensor, frames: Tensor, motion: Tensor, times: int) -> Tensor:
+def embolden_overlay(small: Tensor, frames: Tensor, motion: Tensor, factor: int) -> Tensor:
     """The shrunk frames with a thin overlay made bold. Averaged with what moves behind it, it would be lost."""
-    dominant = resize_maps(2 * times * torch.cat(motion[:, :, 1].unbind(1)), frames.shape[3:])
+    dominant = torch.cat(motion[:, :, 1].unbind(1))
+    dominant = resize_maps(2 * factor * dominant, frames.shape[3:])
     overlay = find_overlay(frames.mean(2, keepdim=True), dominant)  # in grey, which takes a third of the memory
-    share = F.avg_pool2d(overlay, times, ceil_mode=True)  # of each small pixel
-    colour = F.avg_pool2d(overlay * frames[:, 1], times, ceil_mode=True) / (share + 1e-6)
-    cover = (times * share).clamp(max=1)  # a line one pixel wide fills it
-    return small.lerp(colour[:, None], cover[:, None])
+    coverage = F.avg_pool2d(overlay, factor, ceil_mode=True)  # of each small pixel
+    colour = F.avg_pool2d(overlay * frames[:, 1], factor, ceil_mode=True) / (coverage + 1e-6)
+    opacity = (factor * coverage).clamp(max=1)  # a line one pixel wide fills it
+    return small.lerp(colour[:, None], opacity[:, None])
 
 
-def follow_recipe(recipe: Tensor, frames: Tensor, times: int) -> Tensor:
-    """The frame at full size, from what SplatNet decided on the four frames shrunk so many times.
+def follow_recipe(recipe: Tensor, frames: Tensor, factor: int) -> Tensor:
+    """The frame at full size, from what SplatNet decided on the four frames shrunk by `factor`.
 
     The recipe [B, 17, h, w] is four flows, the weights of the six pictures, and what blur adds to their mix.
     """
     height, width = frames.shape[3:]
-    pair = frames[:, 1:3].unbind(1)
+    pictures = 3 * frames[:, 1:3].unbind(1)  # a, b, a, b, a, b: the last two have no flow
 
     def enlarged(maps: Tensor) -> Tensor:
-        return F.interpolate(maps, scale_factor=times, mode="bilinear")[..., :height, :width]
+        return F.interpolate(maps, scale_factor=factor, mode="bilinear")[..., :height, :width]
 
     flows, weights, blurred = recipe.split([4 * 2, 6, 3], 1)
     frame = enlarged(blurred)
-    for picture, flow, weight in itertools.zip_longest(3 * pair, flows.split(2, 1), weights.split(1, 1)):
+    for picture, flow, weight in itertools.zip_longest(pictures, flows.split(2, 1), weights.split(1, 1)):
         if flow is not None:
-            picture = backwarp(picture, enlarged(times * flow), "bicubic")
+            picture = backwarp(picture, enlarged(factor * flow), "bicubic")
         frame.addcmul_(picture, enlarged(weight))
     return frame
 

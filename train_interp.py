@@ -128,7 +128,7 @@ Weights = dict[str, Tensor]  # by name, in place of the backbone's own; empty: i
 
 
 def log_mse(frame: Tensor, target: Tensor) -> Tensor:
-    """Each sample's PSNR, in effect."""
+    """The log of each sample's MSE: minimising it maximises the mean PSNR."""
     errors = ((frame - target) ** 2).mean((1, 2, 3))
     return (errors + 1e-4).log().mean()
 
@@ -146,6 +146,10 @@ def check_settings(cfg: Config) -> None:
         needs["loss"] = "--model=superslomo, whose flows it reads"
     if cfg.mode == "train" and cfg.inner_steps:
         needs["compile"] = "--inner_steps=0, as torch.compile cannot differentiate an inner loop"
+    if cfg.mode == "train" and cfg.any_t_share and cfg.model in MIDDLE_ONLY:
+        needs["any_t_share"] = "a --model that reads t"
+    if cfg.mode == "train" and cfg.weights and cfg.loss != "superslomo":
+        needs["weights"] = "--loss=superslomo; a checkpoint to start from is --init_from"
     if cfg.size % 2:
         needs["whole_frames"] = "an even --size"
     for key, need in needs.items():
@@ -167,7 +171,7 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> models.Adaptable:
 
 
 def load_data(cfg: Config, known: dict) -> tuple[list[data.Clip], list[data.Clip], dict]:
-    """The training set, the validation items, and facts about the data that the model needs."""
+    """The training set, the validation items, and facts: what a checkpoint keeps to rebuild the model."""
     clips, val_clips = data.load_splits(data.find_clips, cfg, may_be_video=True)
     needed = 7 if cfg.inner_steps else 3  # frames
     clips = [clip for clip in clips if len(clip.frames) >= needed]
@@ -175,7 +179,8 @@ def load_data(cfg: Config, known: dict) -> tuple[list[data.Clip], list[data.Clip
         data.list_cutouts(cfg.cutouts)  # a mistake in it is reported now
     windows = []
     for clip in val_clips:  # every odd frame is a target; of a septuplet, only the middle one
-        targets = [3] if len(clip.frames) == 7 else range(1, len(clip.frames) - 1, 2)
+        length = len(clip.frames)
+        targets = [3] if length == 7 else range(1, length - 1, 2)
         windows += [clip._replace(name=f"{clip.name}_{target}", target=target) for target in targets]
     if not windows or (cfg.mode == "train" and not clips):
         raise UserError(f"{cfg.data}: training needs a clip of at least {needed} frames, and validation one of 3")
@@ -204,27 +209,27 @@ def make_sample(train_set: list[data.Clip], cfg: Config, step: int, position: in
         frames = [frames[i] for i in (1, 1, 2, 2, 4)]
     tries = 2 if is_splat else 1  # the livelier of two crops: a fixed camera's frame is mostly still
     sample = data.crop_and_flip(frames, t, motion, cfg.size, tries, rng)
-    early_weight = max(1 - step / cfg.multi_step, 0.03) if step < cfg.multi_step else 0
+    early_weight = max(1 - step / cfg.multi_step, 0.03) if step < cfg.multi_step else 0  # see task_terms
     return sample | {"early_weight": np.array(early_weight, np.float32)}
 
 
-def interpolate(
-    model: models.Adaptable, weights: Weights, frames: Tensor, t: Tensor | float = 0.5, *motion: Tensor, **options: bool
-) -> Any:
-    """The backbone's answer with `weights` in place of its own."""
+def interpolate(model: models.Adaptable, weights: Weights, frames: Tensor, t: Any = 0.5, **options: Any) -> Any:
+    """The backbone's frame at t, a number or a tensor [B], with `weights` in place of its own."""
     if not isinstance(t, Tensor):
         t = frames.new_full([len(frames)], t)
-    return torch.func.functional_call(model.backbone, weights, (frames, t.view(-1, 1, 1, 1), *motion), options)
+    t = t.view(-1, 1, 1, 1)
+    return torch.func.functional_call(model.backbone, weights, (frames, t), options)
 
 
-def loss_terms(
-    model: models.Adaptable, weights: Weights, frames: Tensor, target: Tensor, cfg: Config, *query: Tensor
-) -> dict[str, Tensor]:
-    """The loss of that answer, in both loops, and its terms. `query` is t, and the motion if it is known."""
-    options = {"parts": True} if "superslomo" in cfg.loss else {}  # with its flows and warps
-    answer = interpolate(model, weights, frames, *query, **options)
-    terms: dict[str, Tensor] = {cfg.loss: model.loss(answer, target)}  # a new term goes here, under its name
-    return {"loss": torch.stack(list(terms.values())).sum(), **terms}
+def loss_terms(model: models.Adaptable, weights: Weights, batch: dict, cfg: Config) -> dict[str, Tensor]:
+    """The loss of both loops, and its terms. The batch holds frames, target, t, and with whole_frames the motion."""
+    options = {"motion": batch["motion"]} if "motion" in batch else {}
+    if "superslomo" in cfg.loss:
+        options["parts"] = True  # the frame then comes first in a tuple, with the flows and warps
+    frame = interpolate(model, weights, batch["frames"], batch["t"], **options)  # [B, 3, H, W]
+    terms = {cfg.loss: model.loss(frame, batch["target"])}  # build_model chose it; add a term here, under its name
+    total = torch.stack(list(terms.values())).sum()
+    return {"loss": total, **terms}
 
 
 # ---- The paper: an inner loop adapts the backbone to a scene, and the outer one trains it for that
@@ -234,7 +239,7 @@ INNER_LOSS_SCALE = 1024  # or fp16 would flush small gradients to zero
 
 
 def support_loss(model: models.Adaptable, weights: Weights, frames: Tensor, cfg: Config) -> Tensor:
-    """How well the two middle frames of [4, 3, H, W] are predicted from the others."""
+    """The inner loop's loss: how well the two middle frames of [4, 3, H, W] are predicted from the others."""
     height, width = frames.shape[2:]
     top = max(height - cfg.support_size, 0) // 2
     left = max(width - cfg.support_size, 0) // 2
@@ -242,10 +247,11 @@ def support_loss(model: models.Adaptable, weights: Weights, frames: Tensor, cfg:
     if cfg.support == "direct":
         pairs = torch.stack([frames[:2], frames[2:]], 1)  # frames 0 and 2; frames 1 and 3
     else:
-        between = interpolate(model, weights, torch.stack([frames[:3], frames[1:]], 1))  # at 0.5, 1.5 and 2.5
+        neighbours = torch.stack([frames[:3], frames[1:]], 1)
+        between = interpolate(model, weights, neighbours)  # at 0.5, 1.5 and 2.5
         pairs = torch.stack([between[:2], between[1:]], 1)
-    mean_loss = loss_terms(model, weights, pairs, frames[1:3], cfg)["loss"]
-    return 2 * mean_loss  # the paper sums the two
+    batch = {"frames": pairs, "target": frames[1:3], "t": 0.5}
+    return 2 * loss_terms(model, weights, batch, cfg)["loss"]  # the paper sums the two
 
 
 def support_gradients(
@@ -261,16 +267,15 @@ def inner_direction(gradient: Tensor, moments: dict[str, Tensor], count: int, ru
     if rule == "sgd":
         return gradient
     beta1, beta2 = INNER_BETAS
-    size = moments.get("size", torch.zeros_like(gradient))
-    mean = beta1 * moments.get("mean", 0) + 0.1 * gradient
+    first = beta1 * moments.get("first", 0) + (1 - beta1) * gradient
+    second = beta2 * moments.get("second", torch.zeros_like(gradient))
     if rule == "adam":
-        size = beta2 * size + 0.01 * gradient**2
-        scale = (size / (1 - beta2**count) + 1e-16).sqrt()  # epsilon inside: a root has no slope at 0
+        second = second + (1 - beta2) * gradient**2
+        scale = (second / (1 - beta2**count) + 1e-16).sqrt()  # epsilon inside: a root has no slope at 0
     else:
-        size = torch.maximum(beta2 * size, gradient.abs() + 1e-8)
-        scale = size
-    moments.update(mean=mean, size=size)
-    return mean / (1 - beta1**count) / scale
+        scale = second = torch.maximum(second, gradient.abs() + 1e-8)
+    moments.update(first=first, second=second)
+    return first / (1 - beta1**count) / scale
 
 
 @torch.enable_grad()
@@ -280,8 +285,9 @@ def adapt(model: models.Adaptable, frames: Tensor, cfg: Config) -> list[Weights]
     if cfg.attenuate:  # L2F: forget part of each tensor, by what this scene's gradient says
         gradients = support_gradients(model, weights, frames, cfg, create_graph=False)
         summary = torch.stack([gradient.mean() for gradient in gradients])
-        keep = (1 - model.attenuation * model.attenuator(summary).sigmoid()).clamp(0, 1)
-        weights = {name: weight * share for (name, weight), share in zip(weights.items(), keep)}
+        logits = model.attenuator(summary).to(summary.dtype)  # half precision would round the gains to 1
+        gains = (1 - model.attenuation * logits.sigmoid()).clamp(0, 1)
+        weights = {name: weights[name] * gain for name, gain in zip(weights, gains)}
 
     moments: dict[str, dict[str, Tensor]] = {name: {} for name in weights}
     steps = []
@@ -301,11 +307,13 @@ def adapt(model: models.Adaptable, frames: Tensor, cfg: Config) -> list[Weights]
 
 def scene_weights(model: models.Adaptable, frames: Tensor, cfg: Config) -> Weights:
     """Outside training: the weights adapted to [1, 4, 3, H, W]. That takes four different frames."""
-    if not cfg.inner_steps or any(map(torch.equal, frames[0], frames[0, 1:])):
+    repeats = map(torch.equal, frames[0], frames[0, 1:])
+    if not cfg.inner_steps or any(repeats):
         return {}
     if cfg.model == "splat":
         frames, _ = models.shrink_frames(frames, cfg.decide_pixels)
-    return {name: weight.detach() for name, weight in adapt(model, frames[0], cfg)[-1].items()}
+    weights = adapt(model, frames[0], cfg)[-1]
+    return {name: weight.detach() for name, weight in weights.items()}
 
 
 class Objective(nn.Module):
@@ -316,32 +324,34 @@ class Objective(nn.Module):
         self.model = model
         self.cfg = cfg
 
-    def task_terms(self, frames: Tensor, target: Tensor, early_weight: Tensor, *query: Tensor) -> dict[str, Tensor]:
-        """The loss of one sample, after adapting to it."""
-        steps = adapt(self.model, frames[0], self.cfg)
+    def task_terms(self, sample: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The outer loop's loss on a batch of one: adapt on its four inputs, and then predict its target."""
+        steps = adapt(self.model, sample["frames"][0], self.cfg)
         if not self.cfg.multi_step:
             steps = steps[-1:]
-        *early, last = [loss_terms(self.model, weights, frames, target, self.cfg, *query) for weights in steps]
+        *early, last = [loss_terms(self.model, weights, sample, self.cfg) for weights in steps]
         # MAML++: with an early_weight of 1 every step's loss counts alike; with 0, only the last one's.
         excess = sum(terms["loss"] - last["loss"] for terms in early)
-        towards_early = excess * early_weight[0] / len(steps)
+        towards_early = excess * sample["early_weight"][0] / len(steps)
         return last | {"loss": last["loss"] + towards_early}
 
     def forward(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         images = models.to_float(batch["frames"]).to(batch["t"].dtype)  # [B, 5, 3, size, size]
-        frames = images[:, :4]
-        target = images[:, 4]
-        query = [batch[key] for key in ("t", "motion") if key in batch]
+        batch = batch | {"frames": images[:, :4], "target": images[:, 4]}
         if not self.cfg.inner_steps:  # plain training: ours, and the paper's first stage
-            return loss_terms(self.model, {}, frames, target, self.cfg, *query)
-        samples = zip(*(tensor.split(1) for tensor in (frames, target, batch["early_weight"], *query)))
-        tasks = [self.task_terms(*sample) for sample in samples]
-        return {key: torch.stack([terms[key] for terms in tasks]).mean() for key in tasks[0]}
+            return loss_terms(self.model, {}, batch, self.cfg)
+        means: dict[str, Tensor] = {}
+        for i in range(len(images)):  # each sample is a task, with weights of its own
+            sample = {key: values[i : i + 1] for key, values in batch.items()}
+            for name, term in self.task_terms(sample).items():
+                means[name] = means.get(name, 0) + term / len(images)
+        return means
 
 
 def build_optimizer(model: models.Adaptable, cfg: Config) -> torch.optim.Optimizer:
     weights = [parameter for name, parameter in model.named_parameters() if not name.startswith("rates.")]
-    rates = {"params": list(model.rates), "lr": cfg.rates_lr, "weight_decay": 0, "fixed_lr": cfg.schedule != "plateau"}
+    rates = {"params": list(model.rates), "lr": cfg.rates_lr, "weight_decay": 0}
+    rates["fixed_lr"] = cfg.schedule != "plateau"  # the loop then leaves this group out of the schedule
     rates["eps"] = 1e-8 * (cfg.inner_lr or 1)  # their unit is inner_lr, which makes their gradients as much smaller
     groups: list[dict] = [{"params": weights}, rates]
     if cfg.optimizer == "sgd":
@@ -374,7 +384,8 @@ def render_pair(
     if cfg.model in MIDDLE_ONLY and t != 0.5 and depth:  # close in on t by halving
         half = render_pair(model, weights, frames, 0.5, cfg).clamp(0, 1)
         a, b = (frames[:, 1], half) if t < 0.5 else (half, frames[:, 2])
-        return render_pair(model, weights, torch.stack([a, a, b, b], 1), 2 * t % 1, cfg, depth - 1)
+        half_gap = torch.stack([a, a, b, b], 1)
+        return render_pair(model, weights, half_gap, 2 * t % 1, cfg, depth - 1)
     return models.in_tiles(lambda tile: interpolate(model, weights, tile, t), frames, cfg.tile)
 
 
@@ -395,7 +406,7 @@ def render(
         small = models.embolden_overlay(small, frames, motion, shrink)
     network = functools.partial(interpolate, model, weights, pin=cfg.pin_captions, as_recipe=shrink > 1)
     for t in times:
-        answer = models.in_tiles(lambda tile, part, t=t: network(tile, t, part), small, cfg.tile, motion)
+        answer = models.in_tiles(functools.partial(network, t=t), small, cfg.tile, motion)
         yield models.follow_recipe(answer, frames, shrink) if shrink > 1 else answer
 
 
@@ -418,7 +429,8 @@ def psnr_and_ssim(image: np.ndarray, truth: np.ndarray) -> tuple[float, float]:
     from skimage.metrics import structural_similarity
 
     pair = np.stack([image, truth]) / np.float32(255)
-    psnr = -10 * math.log10(np.mean((pair[0] - pair[1]) ** 2) + 1e-8)
+    mse = np.mean((pair[0] - pair[1]) ** 2)
+    psnr = -10 * math.log10(mse + 1e-8)
     side = min(11, *truth.shape[:2])
     window = {"gaussian_weights": True, "use_sample_covariance": False, "win_size": side - 1 + side % 2}  # it is odd
     return psnr, float(structural_similarity(*pair, data_range=1, channel_axis=2, **window))
@@ -452,7 +464,7 @@ def score(
 
 
 def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
-    keys = dict.fromkeys(key for row in rows for key in row)  # a level's keys are only in its own rows
+    keys = dict.fromkeys(key for row in rows for key in row)  # only some rows have a level of SNU-FILM
     return {key: float(np.mean([row[key] for row in rows if key in row])) for key in keys}
 
 
@@ -466,24 +478,25 @@ def inbetween(
     """The frames at `times` in 0..1 between two images, or between the middle two of four. All uint8 [H, W, 3]."""
     if len(images) not in (2, 4) or not all(0 <= t <= 1 for t in times):
         raise UserError("inbetween needs two or four images, and times from 0 to 1")
-    if any(image.dtype != np.uint8 or image.shape != (*images[0].shape[:2], 3) for image in images):
+    shape = (*images[0].shape[:2], 3)
+    if any(image.dtype != np.uint8 or image.shape != shape for image in images):
         raise UserError("inbetween needs uint8 images [height, width, 3] of one size")
     if len(images) == 2:
         images = [images[0], images[0], images[1], images[1]]
     data.keep_freed_memory()  # as the command line does
-    made = {}
+    made = {1.0: images[2]}  # by time; any other that is not made is images[1]
     new = sorted({float(t) for t in times} - {0, 1})
     if new and not np.array_equal(images[1], images[2]):
         frames = models.stack_frames(images, next(model.parameters()).device)
         results = render(model, scene_weights(model, frames, cfg), frames, new, cfg)
-        made = dict(zip(new, map(models.to_image, results)))
-    return [images[2] if t == 1 else made.get(float(t), images[1]) for t in times]
+        made.update(zip(new, map(models.to_image, results)))
+    return [made.get(float(t), images[1]) for t in times]
 
 
 def predict(model: models.Adaptable, cfg: Config, facts: dict, device: torch.device) -> None:
     from predict.interp import retime_files
 
-    retime_files(functools.partial(inbetween, model, cfg), cfg, device)
+    retime_files(functools.partial(inbetween, model, cfg), cfg)
 
 
 # ---- Train: from here on, all the scripts are the same

@@ -2,7 +2,6 @@
 # Add --collage_share=0.2 --cutouts=FOLDER for fixed cameras and text; drawing collages takes many more workers.
 width = 64
 size = 256
-any_t_share = 0.15
 batch_size = 32
 lr = 5e-4
 warmup_steps = 500

@@ -20,26 +20,10 @@ import torch.nn.functional as F
 
 from configurator import UserError
 from data import progress
-from models import backwarp, blur, match_flow, to_tensor
+from models import backwarp, blur, match_flow, to_float
 from predict.jobs import Job, list_inputs, predict_all, protect
-from toolbox.formats.files import (
-    IMAGE_SUFFIXES,
-    VIDEO_SUFFIXES,
-    check_replaceable,
-    describe_folder,
-    list_files,
-    replacing,
-)
+from toolbox.formats import files, video
 from toolbox.formats.images import check_sizes, levels_of, read_image, read_planes, resize, write_image
-from toolbox.formats.video import (
-    is_video,
-    names_video,
-    read_video,
-    video_rate,
-    video_suffix,
-    warn_frames_only,
-    write_video,
-)
 from toolbox.messages import counted, warn_once
 
 STILL = 8  # grey levels: a thumbnail that changes by less may differ only by compression
@@ -60,7 +44,7 @@ def inside_borders(pair: np.ndarray) -> np.ndarray:
     return inside if inside.size > 0.15 * pair.size else pair  # or it is a small thing before a fixed camera
 
 
-def measure_step(pair: np.ndarray, device: torch.device) -> tuple[float, ...]:
+def measure_step(pair: np.ndarray) -> tuple[float, ...]:
     """Of two thumbnails: the largest and the mean change in grey levels; the mean flow in pixels; and once that flow
     is allowed for, the mean difference and the correlation of the detail."""
     first, second = (resize(image, 36, 48).astype(int) for image in pair)  # the noise of compression averages out
@@ -70,7 +54,7 @@ def measure_step(pair: np.ndarray, device: torch.device) -> tuple[float, ...]:
 
     # Each is judged as if it were well lit, so that dark footage is seen and a fade is mere motion.
     pictures = [resize(image, 72, 96) for image in inside_borders(pair)]
-    images = torch.cat([to_tensor(picture, device) for picture in pictures])
+    images = to_float(torch.tensor(np.stack(pictures)))  # [2, 3, 72, 96]
     images = images - images.mean((2, 3), keepdim=True)
     contrasts = images.std((2, 3), keepdim=True).mean(1, keepdim=True)
     gains = (0.2 / contrasts).clamp(max=16)  # or noise would become a picture
@@ -88,10 +72,10 @@ def measure_step(pair: np.ndarray, device: torch.device) -> tuple[float, ...]:
     return change.max(), change.mean(), travel, residual, likeness
 
 
-def measure_steps(images: Iterable[np.ndarray], device: torch.device) -> np.ndarray:
+def measure_steps(images: Iterable[np.ndarray]) -> np.ndarray:
     thumbnails = (resize(image, 144, 192) for image in images)
     pairs = map(np.stack, itertools.pairwise(thumbnails))
-    return np.array([measure_step(pair, device) for pair in pairs], STEP)
+    return np.array([measure_step(pair) for pair in pairs], STEP)
 
 
 def largest_beside(values: np.ndarray, reach: int) -> np.ndarray:
@@ -121,8 +105,8 @@ def find_pictures(steps: np.ndarray, rate: Fraction) -> np.ndarray:
 def find_cuts(steps: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Which steps lead to an unrelated picture, or stand out from the motion around them, as a jump cut does."""
     is_unrelated = (steps["likeness"] < 0.45) & (steps["residual"] > 0.05)
-    upheaval = (steps["travel"] + 0.05) * (steps["residual"] + 0.002) / lengths  # the constants are their noise
-    stands_out = upheaval > 4 * largest_beside(upheaval, 2)
+    motion = (steps["travel"] + 0.05) * (steps["residual"] + 0.002) / lengths  # the constants are their noise
+    stands_out = motion > 4 * largest_beside(motion, 2)
     stands_out &= steps["change"] > 1.3 * largest_beside(steps["change"], 2)  # the steps of a fade are all as large
     stands_out &= steps["peak"] >= STILL
     if len(steps) < 3:  # one other step cannot tell a jump from a thing that starts to move
@@ -171,7 +155,7 @@ def plan_timing(times: np.ndarray, steps: np.ndarray, rate: Fraction, retime: bo
 
 def through_fades(inbetween: Callable, window: list[np.ndarray], times: np.ndarray) -> list[np.ndarray]:
     """inbetween(window, times). In a fade, it gets a and b in the same light, or it would take shade for motion."""
-    small = np.stack([resize(image, 36, 48) for image in window[1:3]]).astype(np.float32)
+    small = np.array([resize(image, 36, 48) for image in window[1:3]], np.float32)
     means = small.mean((1, 2))  # [2, 3]
     contrasts = (small - means[:, None, None]).std((1, 2, 3)) + 1e-3
     dim, clear = np.argsort(contrasts)
@@ -213,9 +197,9 @@ def at_new_rate(inbetween: Callable, images: Iterator, times: np.ndarray, is_hel
             last = after if lends[i + 1] else b
             window = [a] * 4 if is_held[i] else [first, a, b, last]
             numbers = np.arange(firsts[i], firsts[i + 1])
-            shares = ((numbers - times[i]) / gap).clip(0)
-            for start in range(0, len(shares), FRAMES_AT_ONCE):
-                some = shares[start : start + FRAMES_AT_ONCE]
+            fractions = ((numbers - times[i]) / gap).clip(0)
+            for start in range(0, len(fractions), FRAMES_AT_ONCE):
+                some = fractions[start : start + FRAMES_AT_ONCE]
                 yield from through_fades(inbetween, window, some)
                 bar.update(len(some))  # one by one, they would upset the time left
             before, a, b = a, b, after
@@ -244,36 +228,36 @@ def write_frames(folder: Path, images: Iterator[np.ndarray], total: int, like: P
     """000000.png and so on, with the colour profile of the image `like`. They appear together, at the end."""
     folder.mkdir(parents=True, exist_ok=True)
     paths = [folder / f"{number:06}.png" for number in range(total)]
-    numbered = {path for path in list_files(folder) if path.stem[-1].isdigit()}
+    numbered = {path for path in files.list_files(folder) if path.stem[-1].isdigit()}
     if others := numbered - set(paths):
         raise UserError(f"{min(others)}: would seem to be one of the new frames; choose another --output")
     for path in paths:
-        check_replaceable(path)
+        files.check_replaceable(path)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
         for path, image in zip(paths, images, strict=True):
             write_image(Path(staging, path.name), image, like)
         for path in paths:
-            with replacing(path) as partial:
+            with files.replacing(path) as partial:
                 Path(staging, path.name).replace(partial)
 
 
-def retime_job(inbetween: Callable, cfg: Any, device: torch.device, job: Job) -> None:
+def retime_job(inbetween: Callable, cfg: Any, job: Job) -> None:
     """A video or a folder of frames, to a video or a folder of frames."""
-    video = job.inputs.get("video")
+    film = job.inputs.get("video")
     paths = list(job.inputs.values())
     to_video = "video" in job.outputs
-    rate = video_rate(video) if video else Fraction(cfg.input_fps).limit_denominator(1001)
+    rate = video.video_rate(film) if film else Fraction(cfg.input_fps).limit_denominator(1001)
     new_rate = Fraction(cfg.fps).limit_denominator(1001) or rate * cfg.factor
     factor = new_rate / rate
     stamps: list[Fraction] = []  # in frames
 
     def read_images() -> Iterator[np.ndarray]:
         stamps.clear()
-        for seconds, image in read_video(video) if video else read_folder(paths, rate, to_video):
+        for seconds, image in video.read_video(film) if film else read_folder(paths, rate, to_video):
             stamps.append(seconds * rate)
             yield image
 
-    steps = measure_steps(progress(read_images(), desc="finding cuts", unit="frame"), device)
+    steps = measure_steps(progress(read_images(), desc="finding cuts", unit="frame"))
     pictures, times, is_held = plan_timing(np.array(stamps, float), steps, rate, retime=to_video)
     total = math.floor(len(steps) * factor) + 1  # a folder ends at the last frame
     if to_video:
@@ -287,37 +271,40 @@ def retime_job(inbetween: Callable, cfg: Any, device: torch.device, job: Job) ->
     if to_video:
         played = rate if cfg.slow_motion else new_rate
         timed = ((number / played, image) for number, image in enumerate(results))
-        write_video(job.outputs["video"], timed, played, like=video, audio=not cfg.slow_motion)
+        video.write_video(job.outputs["video"], timed, played, like=film, audio=not cfg.slow_motion)
     else:
-        if video:
-            warn_frames_only(video)
-        write_frames(job.outputs["frames"], results, total, like=None if video else paths[0])
+        if film:
+            video.warn_frames_only(film)
+        write_frames(job.outputs["frames"], results, total, like=None if film else paths[0])
 
 
 def interp_jobs(source: str, output: str) -> list[Job]:
     """A video or a folder's frames, to a video or a folder of frames; or a folder's videos, to a folder of videos."""
     out = Path(output)
-    outputs = {"video" if names_video(out) else "frames": out}
+    outputs = {"video" if video.names_video(out) else "frames": out}
     if not source or not Path(source).is_dir():
         (path,) = list_inputs(source, "input").values()
-        if path.suffix.lower() in IMAGE_SUFFIXES and not is_video(path):
+        if path.suffix.lower() in files.IMAGE_SUFFIXES and not video.is_video(path):
             raise UserError(f"{source}: interpolation needs a video, or a folder of at least two frames")
         return [Job(source, {"video": path}, outputs)]  # whatever its suffix, PyAV may read it
 
     folder = Path(source)
     protect([folder], [out])
-    if sum(not is_video(path) for path in list_files(folder)) > 1:
+    if sum(not video.is_video(path) for path in files.list_files(folder)) > 1:
         frames = list_inputs(source, "input").values()
         return [Job(source, {f"frame {i}": path for i, path in enumerate(frames)}, outputs)]
-    if not any(map(is_video, list_files(folder, VIDEO_SUFFIXES))):
-        raise UserError(f"{source}: needs to hold videos, or at least two frames; found {describe_folder(folder)}")
+    if not any(map(video.is_video, files.list_files(folder, files.VIDEO_SUFFIXES))):
+        raise UserError(
+            f"{source}: needs to hold videos, or at least two frames; found {files.describe_folder(folder)}"
+        )
     if "video" in outputs:
         raise UserError(f"{source}: a folder of videos needs a folder as --output, not {output}")
-    videos = list_inputs(source, "input", VIDEO_SUFFIXES)
-    return [Job(stem, {"video": path}, {"video": out / (stem + video_suffix(path))}) for stem, path in videos.items()]
+    videos = list_inputs(source, "input", files.VIDEO_SUFFIXES)
+    results = {stem: out / (stem + video.video_suffix(path)) for stem, path in videos.items()}
+    return [Job(stem, {"video": videos[stem]}, {"video": results[stem]}) for stem in videos]
 
 
-def retime_files(inbetween: Callable, cfg: Any, device: torch.device) -> None:
+def retime_files(inbetween: Callable, cfg: Any) -> None:
     """All that the script's settings `cfg` ask for, by inbetween(four images, times)."""
     jobs = interp_jobs(cfg.input, cfg.output)
     if cfg.fps and (cfg.fps < 0.01 or cfg.factor != type(cfg).factor):
@@ -326,4 +313,4 @@ def retime_files(inbetween: Callable, cfg: Any, device: torch.device) -> None:
         raise UserError(f"input_fps={cfg.input_fps} is for a folder of frames; a video states its own rate")
     if "frames" in jobs[0].outputs and cfg.slow_motion:
         raise UserError("slow_motion needs a video as --output; a folder of frames has no rate")
-    predict_all(jobs, functools.partial(retime_job, inbetween, cfg, device))
+    predict_all(jobs, functools.partial(retime_job, inbetween, cfg))

@@ -177,6 +177,8 @@ def test_only_the_published_tensors_adapt(model, fixed):
         {"whole_frames": True, "model": "rrin"},
         {"whole_frames": True, "size": 25},
         {"page_share": 0.5},
+        {"any_t_share": 0.5, "model": "cain"},
+        {"weights": "last.pt"},
         {"second_order": True},
         {"compile": True, "inner_steps": 1},
     ],
@@ -199,7 +201,7 @@ def test_a_published_preset_names_the_published_network_and_steps_by_its_rate(ba
     before = last.detach().clone()
     interp.Objective(model, cfg)(draw_batch(interp, [CLIP], cfg, 1))["loss"].backward()
     interp.build_optimizer(model, cfg).step()
-    assert (last - before).abs().max() < 2 * cfg.lr
+    assert 0 < (last - before).abs().max() < 2 * cfg.lr
     assert all(parameter.grad is not None for parameter in model.parameters())  # or DDP would wait for it
 
 
@@ -250,7 +252,19 @@ def test_an_inner_step_is_the_optimisers_step():
             optimizer.zero_grad()
             interp.support_loss(model, {}, frames, objective.cfg).backward()
             optimizer.step()
-        torch.testing.assert_close(ours["conv4.weight"], model.backbone.conv4.weight, atol=5e-6, rtol=0)
+        misses = (ours["conv4.weight"] - model.backbone.conv4.weight).abs()
+        # Our Adam has its epsilon under the root, which shows only where a gradient is as small as that.
+        assert misses.median() < 1e-9 and misses.max() < (5e-6 if rule == "adam" else 1e-12)
+
+
+def test_a_slight_attenuation_survives_half_precision():
+    objective, batch = objective_and_batch(model="voxelflow", inner_steps=1, inner_lr=0, attenuate=True)
+    model = objective.model
+    models.zeroed(model.attenuator)  # so each gate is a half
+    model.attenuation.data.fill_(0.002)
+    with torch.autocast("cpu", torch.bfloat16):
+        (weights,) = interp.adapt(model, to_float(batch["frames"])[0, :4], objective.cfg)
+    torch.testing.assert_close(weights["conv4.weight"], 0.999 * model.backbone.conv4.weight, atol=0, rtol=1e-5)
 
 
 OPTIONS = [

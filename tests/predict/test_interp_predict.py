@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, refusal
+from helpers import refusal
 from PIL import Image, ImageCms
 from tiny_data import save, scene
 
@@ -124,7 +124,7 @@ def test_nothing_is_blended_across_a_cut(script, darker):
 
 def cuts(images):
     """The gaps that are held."""
-    _, _, is_held = plan_timing(np.arange(float(len(images))), measure_steps(images, CPU), 24, retime=False)
+    _, _, is_held = plan_timing(np.arange(float(len(images))), measure_steps(images), 24, retime=False)
     return np.flatnonzero(is_held).tolist()
 
 
@@ -150,7 +150,7 @@ def test_a_cut_within_one_scene_stands_out_from_the_motion_around_it():
 
 
 @pytest.mark.parametrize(
-    ("ground", "limit"), [(0, 0.25), (255, 0.25), (scene(5, 96)[:64], 0.7)], ids=["black", "white", "dissolve"]
+    ("ground", "limit"), [(0, 0.25), (255, 0.25), (scene(5, 96)[:64], 0.6)], ids=["black", "white", "dissolve"]
 )
 def test_a_fade_stays_smooth(script, ground, limit):
     shares = np.clip(np.arange(-2, 11) / 8, 0, 1)
@@ -199,7 +199,7 @@ def test_tiles_leave_no_seams():
     torch.testing.assert_close(in_tiles(lambda tile: tile[:, 1], frames, 32), frames[:, 1])
     counter = itertools.count()
     levels = in_tiles(lambda tile: torch.full_like(tile[:, 1], next(counter) % 2), torch.zeros(1, 4, 1, 8, 400), 128)
-    assert levels.diff().abs().max() < 0.1 and levels.max() == 1
+    assert levels.diff().abs().max() < 2 / (128 // 5) and levels.max() == 1  # twice the slope of a linear fade
 
 
 def psnr(image, truth):

@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import CPU, refusal, shared
+from helpers import refusal, shared
 from PIL import ImageCms
 from tiny_data import probe, save, scene, write_video
 
@@ -71,7 +71,7 @@ def test_a_still_frame_before_a_caption_is_no_repeat(before):
     (plain,) = sliding(0)
     captioned = plain.copy()
     captioned[48:56, 24:72] = 255
-    steps = measure_steps([plain] * before + [captioned] * 5, CPU)
+    steps = measure_steps([plain] * before + [captioned] * 5)
     assert find_pictures(steps, 24).tolist() == list(range(before + 5))
 
 
@@ -87,13 +87,13 @@ def test_pictures_stored_at_a_higher_rate_move_evenly(made, stored):
         places.extend(a + t * (b - a) for t in times)
         return [images[1]] * len(times)
 
-    predict.interp.retime_files(inbetween, interp.Config(input="in.mp4", output="out.mp4"), CPU)
+    predict.interp.retime_files(inbetween, interp.Config(input="in.mp4", output="out.mp4"))
     speeds = np.diff([place for place in places if 3 < place < 10]) * 2 * stored  # pictures a second
     assert speeds == pytest.approx(made, rel=0.08)
 
 
 def test_a_thing_that_rests_for_a_moment_keeps_its_rest():
-    steps = measure_steps(sliding(0, 4, 8, 8, 8, 8, 8, 12, 16), CPU)
+    steps = measure_steps(sliding(0, 4, 8, 8, 8, 8, 8, 12, 16))
     assert find_pictures(steps, 24).tolist() == list(range(9))
 
 
@@ -167,5 +167,5 @@ def test_retiming_holds_only_a_few_frames():
 
 def test_the_one_cut_of_a_real_video_is_found():
     frames = read_video(shared("data/clips/files/with_cut.mp4"))
-    steps = measure_steps((image for _, image in itertools.islice(frames, 18, 30)), CPU)
+    steps = measure_steps((image for _, image in itertools.islice(frames, 18, 30)))
     assert np.flatnonzero(predict.interp.find_cuts(steps, 1)).tolist() == [23 - 18]

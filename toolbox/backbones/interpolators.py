@@ -137,11 +137,13 @@ class PublishedVoxelFlow(nn.Module):
         for name in ("deconv1", "deconv2", "deconv3"):
             x = F.interpolate(x, scale_factor=2, mode="bilinear")
             x = self.layer(name, torch.cat([x, skips.pop()], 1))
-        across, down, mask = self.conv4(x).to(pair.dtype).tanh().split(1, 1)
+        outputs = self.conv4(x).to(pair.dtype).tanh()
+        across, down, mask = outputs.split(1, 1)
 
         height, width = pair.shape[2:]
-        path = torch.cat([across * (width - 1) / 2, down * (height - 1) / 2], 1)  # from a grid of -1..1 to pixels
-        warped = warp_pair(pair, torch.cat([-t * path, (1 - t) * path], 1), offset=0, padding="border")
+        path = torch.cat([across * (width - 1), down * (height - 1)], 1) / 2  # from a grid of -1..1 to pixels
+        flows = torch.cat([-t * path, (1 - t) * path], 1)
+        warped = warp_pair(pair, flows, offset=0, padding="border")
         return blend_visible(warped, 1 + mask, 1 - mask, t)[crop]
 
 
@@ -193,12 +195,13 @@ class PublishedSuperSloMo(nn.Module):
 
     def forward(self, frames: Tensor, t: Tensor, parts: bool = False) -> Any:
         """With `parts`, a tuple for its loss: the frame, both flows, a and b taken to t, and the flows' misses."""
-        mean = torch.tensor(SLOMO_MEAN, dtype=frames.dtype).to(frames.device, non_blocking=True).view(3, 1, 1)
+        mean = torch.tensor(SLOMO_MEAN, dtype=frames.dtype).view(3, 1, 1)
+        mean = mean.to(frames.device, non_blocking=True)
         pair, crop = pad_centred(middle_pair(frames - mean), 64)
         both = read_with(self.flowComp, pair)  # a to b, and b to a
         flows = flows_to_t(both, t)
         rough = warp_pair(pair, flows)
-        inputs = [pair, both, flows[:, 2:], flows[:, :2], rough[1], rough[0]]  # here b comes before a
+        inputs = [pair, both, flows.roll(2, 1), rough[1], rough[0]]  # in the last three, b comes before a
         change, mask = read_with(self.arbTimeFlowIntrp, *inputs).split(4, 1)
         warped = warp_pair(pair, flows + change)
         frame = blend_visible(warped, mask.sigmoid(), (-mask).sigmoid(), t)[crop] + mean
@@ -206,31 +209,38 @@ class PublishedSuperSloMo(nn.Module):
             return frame
         crossed = warp_pair(pair.roll(3, 1), both)  # b taken to a, and a to b
         misses = torch.cat(crossed, 1) - pair
-        return frame, both[crop], [picture[crop] + mean for picture in rough], misses[crop].chunk(2, 1)
+        at_t = [picture[crop] + mean for picture in rough]
+        return frame, both[crop], at_t, misses[crop].chunk(2, 1)
 
 
-def _relu_convs(*widths: int) -> list[nn.Module]:
-    return [layer for inputs, outputs in itertools.pairwise(widths) for layer in (_conv(inputs, outputs), nn.ReLU())]
+def _relu_convs(*widths: int) -> nn.Sequential:
+    layers = nn.Sequential()
+    for inputs, outputs in itertools.pairwise(widths):
+        layers.extend([_conv(inputs, outputs), nn.ReLU()])
+    return layers
 
 
 def filter_separably(frame: Tensor, vertical: Tensor, horizontal: Tensor) -> Tensor:
     """Each pixel of the frame by its own two kernels, [B, taps, H, W] each.
 
-    A row's horizontal kernels, each shifted to its column, form a band matrix. Its zeros are few in a narrow strip.
+    A row's horizontal kernels, each shifted to its column, form a band matrix. That is mostly zeros for a whole row,
+    so the frame is filtered in strips of 64 columns.
     """
     taps = vertical.shape[1]
     padded = F.pad(frame, (taps // 2,) * 4, mode="replicate")
     windows = padded.unfold(2, taps, 1).permute(0, 2, 3, 1, 4)  # [B, H, W + taps - 1, 3, taps]: what is above and below
     strips = []
-    left = 0
-    for down, across in zip(vertical.movedim(1, 3).split(64, 2), horizontal.movedim(1, 3).split(64, 2)):
+    for left in range(0, frame.shape[3], 64):
+        down = vertical[..., left : left + 64].movedim(1, 3)  # [B, H, columns, taps]
+        across = horizontal[..., left : left + 64].movedim(1, 3)
         columns = across.shape[2]
         band = F.pad(across, (0, columns)).flatten(2)[..., :-columns]
         band = band.unflatten(2, (columns, -1))  # rows that are one shorter: each starts a place further right
+        pixels = windows[:, :, left : left + columns + taps - 1].flatten(3)
         with torch.autocast(frame.device.type, enabled=False):  # half precision is coarser than a grey level
-            rows = band.to(frame.dtype) @ windows[:, :, left : left + columns + taps - 1].flatten(3)
-        strips.append((rows.unflatten(3, (3, taps)) * down[:, :, :, None]).sum(4))  # [B, H, columns, 3]
-        left += columns
+            rows = band.to(frame.dtype) @ pixels
+        rows = rows.unflatten(3, (3, taps))  # [B, H, columns, 3, taps]
+        strips.append((rows * down[:, :, :, None]).sum(4))
     return torch.cat(strips, 2).movedim(3, 1)
 
 
@@ -243,12 +253,12 @@ class PublishedSepConv(nn.Module):
         super().__init__()
         self.radius = taps // 2
         up = functools.partial(nn.UpsamplingBilinear2d, scale_factor=2)  # with corners aligned
-        widths = [6, *(width * factor for factor in (1, 2, 4, 8, 16)), 16 * width]
+        widths = [6] + [width * factor for factor in (1, 2, 4, 8, 16, 16)]
         for n in range(1, 6):
             above, own, below = widths[n - 1 : n + 2]
-            self.add_module(f"moduleConv{n}", nn.Sequential(*_relu_convs(above, own, own, own)))
+            self.add_module(f"moduleConv{n}", _relu_convs(above, own, own, own))
             if n > 1:
-                self.add_module(f"moduleDeconv{n}", nn.Sequential(*_relu_convs(below, own, own, own)))
+                self.add_module(f"moduleDeconv{n}", _relu_convs(below, own, own, own))
                 self.add_module(f"moduleUpsample{n}", nn.Sequential(up(), *_relu_convs(own, own)))
         for name in ("Vertical1", "Horizontal1", "Vertical2", "Horizontal2"):
             layers = _relu_convs(2 * width, 2 * width, 2 * width, taps)
@@ -309,7 +319,8 @@ class PublishedCAIN(nn.Module):
                 gate = nn.Sequential(nn.Linear(channels, narrow), nn.ReLU(), nn.Linear(narrow, channels))
                 group.append(block.append(_ChannelGate(gate)))
             body.append(group.append(conv()))
-        self.net = nn.Sequential(_conv(2 * 3 * 8 * 8, channels), body, _conv(channels, 3 * 8 * 8))
+        values = 3 * 8 * 8  # in a block of pixels
+        self.net = nn.Sequential(_conv(2 * values, channels), body, _conv(channels, values))
         for tensor in self.net[-1].parameters():
             nn.init.zeros_(tensor)
 

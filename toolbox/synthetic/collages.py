@@ -13,7 +13,8 @@ COLLAGE_TIMES = (-1, 0, 1, 2)  # of the four inputs, in gaps
 # A mover is a uint8 RGBA picture and its path [3, 2, 3]: the affine map from the collage into the picture, its
 # velocity, and its acceleration.
 Mover = tuple[np.ndarray, np.ndarray]
-_AT_REST = np.stack([np.eye(2, 3), np.zeros((2, 3)), np.zeros((2, 3))])
+_AT_REST = np.zeros((3, 2, 3))
+_AT_REST[0] = np.eye(2, 3)
 
 
 def make_mover(picture: np.ndarray, zoom: float, speed: float, is_backdrop: bool, rng: np.random.Generator) -> Mover:
@@ -43,8 +44,8 @@ def limbs_mask(height: int, width: int, rng: np.random.Generator) -> np.ndarray:
     mask = Image.new("L", (width, height))
     for _ in range(rng.integers(1, 4)):
         strides = rng.normal(0, 0.17, (2, 2))
-        shares = np.cumsum([[0.5, 0.5], *strides], 0)
-        points = shares.clip(0.05, 0.95) * (width, height)
+        points = np.cumsum([[0.5, 0.5], *strides], 0)
+        points = points.clip(0.05, 0.95) * (width, height)
         thickness = math.ceil(min(height, width) * rng.uniform(0.03, 0.2))
         ImageDraw.Draw(mask).line(points.ravel().tolist(), 255, thickness, joint="curve")
     return np.array(mask)
@@ -122,7 +123,8 @@ def film_collage(photos: list[np.ndarray], masks: list[np.ndarray], t: float, rn
     back, *things = rng.permutation(len(photos))
     opaque = np.dstack([photos[back], np.full_like(masks[back], 255)])
     zoom = COLLAGE_SIDE * rng.uniform(1.5, 2) / min(opaque.shape[:2])
-    movers = [make_mover(opaque, zoom, 0 if is_fixed else pace * rng.uniform(0.1, 0.6), True, rng)]
+    camera_speed = 0 if is_fixed else pace * rng.uniform(0.1, 0.6)
+    movers = [make_mover(opaque, zoom, camera_speed, True, rng)]
     for thing in things:
         picture = np.dstack([photos[thing], masks[thing]])
         zoom = COLLAGE_SIDE * rng.uniform(0.4, 1.2) / min(picture.shape[:2])
@@ -167,7 +169,7 @@ def _draw_page(photo: np.ndarray, side: int, ink: tuple, rng: np.random.Generato
 
 
 def film_page(photo: np.ndarray, t: float, rng: np.random.Generator) -> list:
-    """The same, of a page that scrolls under a bar. Behind it is one colour or, as behind credits, the photo."""
+    """Five frames as of a collage, of a page that scrolls under a bar. Behind it is one colour, or the photo."""
     shade = int(rng.choice([255, 255, 235, 20, 0]))
     backdrop = np.full((COLLAGE_SIDE, COLLAGE_SIDE, 4), (shade, shade, shade, 255), np.uint8)
     if rng.random() < 0.15:

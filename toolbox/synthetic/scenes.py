@@ -52,7 +52,7 @@ def draw_light(rng: np.random.Generator) -> tuple:
     """The gains of red, green and blue; a haze; and how much brighter a layer is at its right and its bottom edge."""
     exposure = rng.normal(-0.1, 0.25)
     warmth = rng.normal(0, 0.12)  # more red and less blue
-    gain = np.exp(exposure + warmth * np.array([1, 0, -1])).astype(np.float32)
+    gain = np.exp([exposure + warmth, exposure, exposure - warmth]).astype(np.float32)
     return gain, rng.uniform(0, 0.12), *rng.normal(0, 0.25, 2).tolist()
 
 
@@ -66,7 +66,8 @@ def lit_cutout(surface: np.ndarray, corners: np.ndarray, light: tuple) -> np.nda
     shading = 1 + rightwards * ramp[None, :, None] + downwards * ramp[:, None, None]
     rgb = (surface * shading * gain + haze).clip(0, 1) * 255
     canvas = Image.new("L", (2 * side, 2 * side))  # drawn at twice the size, for smooth edges
-    ImageDraw.Draw(canvas).polygon(((corners + 1) * side).ravel().tolist(), fill=255)
+    points = (corners + 1) * side
+    ImageDraw.Draw(canvas).polygon(points.ravel().tolist(), fill=255)
     alpha = np.asarray(canvas.reduce(2))
     return np.dstack([rgb.astype(np.uint8), alpha])
 
@@ -86,12 +87,13 @@ def make_scene(seed: int, size: int) -> list[Layer]:
     square = np.array([[1, 1], [-1, 1], [-1, -1], [1, -1]])  # the bottom corners first
     horizon = rng.uniform(-0.4, 0.1) + rng.normal(0, 0.05, 9)
     hills = np.stack([np.linspace(-1, 1, 9), horizon], axis=1)
+    below_hills = np.vstack([hills, square[:2]])
     sky = lit_cutout(texture(rng, side, SKY_COLOUR, roughness=0.08), square, light)
-    ground = lit_cutout(texture(rng, side, GROUND_COLOUR, roughness=0.25), np.vstack([hills, square[:2]]), light)
-    layers = [Layer(sky, SCENE_CLASSES.index("sky"), path), Layer(ground, SCENE_CLASSES.index("ground"), path)]
+    ground = lit_cutout(texture(rng, side, GROUND_COLOUR, roughness=0.25), below_hills, light)
+    layers = [Layer(sky, 0, path), Layer(ground, 1, path)]  # the first two of SCENE_CLASSES
 
     count = rng.integers(2, 6)
-    radii = rng.uniform(0.12, 0.3, count)  # as shares of the size
+    radii = rng.uniform(0.12, 0.3, count)  # as fractions of the size
     for radius in sorted(radii, reverse=True):  # large first, so none is hidden
         label = int(rng.integers(2, len(SCENE_CLASSES)))
         x, y = rng.uniform(0.15, 0.85, 2) * size
@@ -117,10 +119,9 @@ def draw_scene(layers: list[Layer], size: int, time: float = 0) -> tuple[np.ndar
         half = len(layer.picture) / 2
         to_layer_x = (cos, sin, half - cos * x - sin * y)  # from the image's (x, y, 1)
         to_layer_y = (-sin, cos, half + sin * x - cos * y)
+        affine = to_layer_x + to_layer_y
         picture = Image.fromarray(layer.picture)
-        moved = picture.transform(
-            image.size, Image.Transform.AFFINE, to_layer_x + to_layer_y, Image.Resampling.BILINEAR
-        )
+        moved = picture.transform(image.size, Image.Transform.AFFINE, affine, Image.Resampling.BILINEAR)
         image.paste(moved, mask=moved)
         owner[np.asarray(moved.getchannel("A")) > 127] = index
     return np.array(image), owner
