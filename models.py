@@ -1624,7 +1624,7 @@ def assess_motion(frames: Tensor, t: Tensor, motion: Tensor) -> tuple[Tensor, ..
     background = torch.sub(*dominant.chunk(2)) / 2
     candidates = [splatted_a, -splatted_b, forward, -backward, background, torch.zeros_like(background)]
     errors = []  # how much a and b differ along it
-    strays = []  # how far their own flows there are from it: a frame whose flow strays shows another layer
+    strays: list[Tensor] = []  # how far their own flows there are from it; far means another layer
     with_flow = torch.cat([pair, flow], 1)
     for candidate in candidates:
         outward = torch.cat([candidate, -candidate])

@@ -227,7 +227,7 @@ def loss_terms(model: models.Adaptable, weights: Weights, batch: dict, cfg: Conf
     if "superslomo" in cfg.loss:
         options["parts"] = True  # the frame then comes first in a tuple, with the flows and warps
     frame = interpolate(model, weights, batch["frames"], batch["t"], **options)  # [B, 3, H, W]
-    terms = {cfg.loss: model.loss(frame, batch["target"])}  # build_model chose it; add a term here, under its name
+    terms: dict[str, Tensor] = {cfg.loss: model.loss(frame, batch["target"])}  # add a term here, under its name
     total = torch.stack(list(terms.values())).sum()
     return {"loss": total, **terms}
 
