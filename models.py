@@ -1162,7 +1162,9 @@ class Matcher(nn.Module):
         for stride in (8, 4) if 4 in strides else (8,):
             x = maps[stride] + resize_maps(self.narrow[str(stride)](x), maps[stride].shape[2:])
             if stride in strides:
-                features[stride] = F.normalize(self.outputs[str(stride)](x).float(), dim=1)
+                raw = self.outputs[str(stride)](x).float()
+                is_live = raw.any(1, keepdim=True)  # the gradient of an all-zero cell would overflow float16
+                features[stride] = F.normalize(raw, dim=1) * is_live
         return features
 
     def compare(self, fixed: Tensor, moving: Tensor, start: Tensor, limits: Sequence[int], stride: int) -> Matches:

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.gpu
 ON_CPU = not torch.cuda.is_available()
 LEARNS = {
     "harmonizer": "--size=32 --eval_size=32 --max_steps=150 --batch_size=16 --max_samples=40",
-    "homography": "--size=48 --rho=8 --distortion=0 --width=16 --max_steps=120 --val_pairs=16 --max_samples=12",
+    "homography": "--size=64 --rho=12 --hard=0 --repaint=0 --width=16 --max_steps=60 --val_pairs=8 --max_samples=12",
     "interp": "--size=48 --width=4 --max_steps=40 --max_samples=8",
     "panoptic": "--backbone=tiny --view=56,56 --crop=0 --hidden=16 --detail=4 --points=256 --max_steps=80 "
     "--mirror=false --interior=0.5 --min_area=0 --pasting=0",
@@ -103,7 +103,7 @@ def test_an_out_dir_is_never_taken_over(script):
     assert "past --max_steps" in refusal(script.train, "--out_dir=run", "--max_steps=2")
     script.train("--out_dir=run", "--debug")
     assert Path("run/last.pt").read_bytes() == before
-    assert "lr=0.003" in refusal(script.train, "--out_dir=run", "--lr=1e-5")  # no step is left to take at that rate
+    assert "lr=0.005" in refusal(script.train, "--out_dir=run", "--lr=1e-5")  # no step is left to take at that rate
     assert script.train("--out_dir=run", "--max_steps=6")["step"] == 6
     Path("run/last.pt").unlink()
     assert "no last.pt" in refusal(script.train, "--out_dir=run")
