@@ -2088,9 +2088,9 @@ def shots_and_pool(scenes: list[Scene], cfg: Any) -> tuple[list[Scene], list[Sce
     return shots, pool[:limit]
 
 
-# What the shots hold
+# What the shots, the labelled training images, hold
 
-CENSUS_LIMIT = 256  # shots that are read before training
+MEASURED_SHOTS = 256  # at most this many are read before training
 SMALL_OBJECT = 1 / 8  # of the image's shorter side: objects under this, on one background, are seen in tiles
 
 
@@ -2105,8 +2105,8 @@ def object_areas(label: Panoptic, categories: Sequence[Category]) -> np.ndarray:
     return is_object * np.bincount(label.ids.ravel(), minlength=len(is_object))
 
 
-def take_census(shots: list[Scene], categories: Sequence[Category]) -> dict:
-    """The facts about its data that a model keeps."""
+def measure_shots(shots: list[Scene], categories: Sequence[Category]) -> tuple[dict, np.ndarray]:
+    """The facts about its data that a model keeps, and each class's fraction of the pixels."""
     pixels = np.zeros(len(categories) + 1)  # the last is void
     objects = np.zeros(len(categories), int)
     areas: list[int] = []
@@ -2114,13 +2114,14 @@ def take_census(shots: list[Scene], categories: Sequence[Category]) -> dict:
     grey = True
     any_blank = False
     problems = []
-    for shot in shots[:CENSUS_LIMIT]:
+    for shot in shots[:MEASURED_SHOTS]:
         try:
             image, label = read_scene(shot, categories)
         except BadFile as error:
             problems.append(error)
             continue
-        np.add.at(pixels, label.classes, np.bincount(label.ids.ravel(), minlength=len(label.classes)))
+        segment_areas = np.bincount(label.ids.ravel(), minlength=len(label.classes))
+        np.add.at(pixels, label.classes, segment_areas)
         own_areas = object_areas(label, categories)
         np.add.at(objects, label.classes[own_areas > 0], 1)
         areas.extend(own_areas[own_areas > 0])
@@ -2132,29 +2133,29 @@ def take_census(shots: list[Scene], categories: Sequence[Category]) -> dict:
         raise UserError(f"no labelled training image can be read: {problems[0]}")
     for problem in problems:
         warn_on_rank_0(f"left out: {problem}")
-    report_census(categories, pixels / pixels.sum(), objects, len(sizes))
+    frequencies = pixels / pixels.sum()
+    report_classes(categories, frequencies, objects, len(sizes))
     return {
         "categories": [list(category) for category in categories],
-        "shares": pixels / pixels.sum(),
         "size": np.median(sizes, axis=0).tolist(),  # (height, width)
         "diameter": 2 * math.sqrt(np.median(areas) / math.pi) if areas else 0.0,  # of the median object, as a disc
         "grey": grey,  # it has seen no colour
         "skips_blank": grey and not any_blank,  # no training image looked like noise, so one that does is empty
         "thresholds": {},  # those that are chosen on the shots
-    }
+    }, frequencies
 
 
-def report_census(categories: Sequence[Category], shares: np.ndarray, objects: np.ndarray, shots: int) -> None:
+def report_classes(categories: Sequence[Category], frequencies: np.ndarray, objects: np.ndarray, shots: int) -> None:
     """Print what the shots hold, and refuse labels from which nothing can be learned."""
     width = max(len("class"), *(len(category.name) for category in categories))
     say(f"{'class':{width}}   pixels  objects  (in {shots} labelled images)")
-    for category, share, count in zip(categories, shares, objects):
-        if share:
-            say(f"{category.name:{width}}  {share:7.2%}  {count if category.isthing else 'stuff':>7}")
-    void = shares[-1]
+    for category, frequency, count in zip(categories, frequencies, objects):
+        if frequency:
+            say(f"{category.name:{width}}  {frequency:7.2%}  {count if category.isthing else 'stuff':>7}")
+    void = frequencies[-1]
     say(f"{'void':{width}}  {void:7.2%}")
 
-    absent = [category.name for category, share in zip(categories, shares) if not share]
+    absent = [category.name for category, frequency in zip(categories, frequencies) if not frequency]
     advice = "an instance mask needs 0 on the background; in a class map, 0 and 255 are void unless they are listed"
     if len(categories) - len(absent) < min(len(categories), 2):
         raise UserError(f"nothing to tell apart: no label holds {some(absent)}, and {void:.0%} is void; {advice}")
@@ -2192,8 +2193,8 @@ class ViewRule(NamedTuple):
     categories: tuple[Category, ...]
     size: tuple[int, ...]  # (height, width)
     min_zoom: float
-    turns: bool
-    tile_scale: float  # 0: a view shows most of a scene
+    turns: bool  # also transpose and flip upside down
+    tile_scale: float  # the view's pixels for each of the image's; 0: a view shows most of a scene
 
 
 @recent  # a small window should not cost the reading of a large field
@@ -2230,18 +2231,22 @@ def cut_scene(image: np.ndarray, ids: np.ndarray, rule: ViewRule, rng: np.random
     return resize(image, height, width, box), resize(ids, height, width, box, nearest=True)
 
 
+def corner_around(values: np.ndarray, is_wanted: Callable, size: Any, tries: int, rng: np.random.Generator) -> Any:
+    """The (top, left) of a window around the first of some random pixels whose value is wanted, if any is."""
+    pixels = rng.integers(values.shape, size=(tries, 2))
+    first = is_wanted(values[*pixels.T]).argmax()
+    corner = pixels[first] - rng.integers(size)
+    return corner.clip(0, np.maximum(values.shape - size, 0))
+
+
 def cut_window(image: np.ndarray, ids: np.ndarray, is_thing: Any, rule: ViewRule, rng: np.random.Generator) -> tuple:
     """For small objects: a part of the picture, at about the tiles' scale. `is_thing` has a flag for each id."""
     height, width = rule.size
     stored_scale = min(rule.tile_scale / rule.min_zoom, 1)
     zoom = rule.min_zoom ** rng.uniform(-1, 1) if rng.random() < 0.5 else 1  # half keep the labels' exact outlines
-    shown = np.ceil(np.array(rule.size) * stored_scale / (rule.tile_scale * zoom)).astype(int)  # of the image
-
-    # Objects may be rare, so the window lies around the first of some random pixels that is on one, if any is.
-    pixels = rng.integers(ids.shape, size=(16, 2))
-    on_thing = is_thing[ids[*pixels.T]]
-    corner = pixels[on_thing.argmax()] - rng.integers(shown)
-    top, left = corner.clip(0, np.maximum(ids.shape - shown, 0))
+    shown = np.array(rule.size) * stored_scale / (rule.tile_scale * zoom)  # (height, width) of the window
+    shown = np.ceil(shown).astype(int)
+    top, left = corner_around(ids, is_thing.take, shown, 16, rng)  # objects may be rare
     window = np.s_[top : top + shown[0], left : left + shown[1]]
     image, ids = turn_at_random([image[window], ids[window]], rng, rule.turns and height == width)
 
@@ -2267,23 +2272,23 @@ def draw_view(scene: Scene, rule: ViewRule, rng: np.random.Generator) -> tuple[n
 def _shift_against(pixels: np.ndarray, host: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """The (dy, dx) that lays pixels [N, 2] against a random side of host [M, 2], and a little over it."""
     angle = rng.uniform(0, 2 * math.pi)
-    way = np.array([math.sin(angle), math.cos(angle)])  # from the host to the copy
+    direction = np.array([math.sin(angle), math.cos(angle)])  # from the host to the copy
     smaller = min(len(pixels), len(host))
     overlap = rng.uniform(0.1, 0.6) * math.sqrt(smaller)  # pixels
-    host_front = host[(host @ way).argmax()]
-    own_back = pixels[(pixels @ way).argmin()]
-    shift = host_front - own_back - overlap * way
+    host_front = host[(host @ direction).argmax()]
+    own_back = pixels[(pixels @ direction).argmin()]
+    shift = host_front - own_back - overlap * direction
     return shift.round().astype(int)
 
 
-def paste_objects(drawn: tuple, donor: tuple, rng: np.random.Generator, share: float) -> tuple[np.ndarray, ...]:
-    """Another view's objects, most of them laid against this one's: a few labels show too few that touch."""
+def paste_objects(drawn: tuple, donor: tuple, rng: np.random.Generator, amount: float) -> tuple[np.ndarray, ...]:
+    """Copy-paste another view's objects, most of them against this one's: a few labels show too few that touch."""
     image, classes, instances = (part.copy() for part in drawn)
     source_image, source_classes, source = donor
     hosts = np.setdiff1d(instances, [-1, 0])
     cut = np.union1d(source[[0, -1]], source[:, [0, -1]])  # by the view's edge
     whole = np.setdiff1d(source[source > 0], cut)
-    count = rng.integers(2, int(5 + share * len(hosts))) if len(whole) else 0
+    count = rng.integers(2, int(5 + amount * len(hosts))) if len(whole) else 0
     for _ in range(count):
         pixels = np.argwhere(source == rng.choice(whole))  # [N, 2]: (y, x)
         host = rng.integers(instances.shape, size=(1, 2))  # anywhere
@@ -2344,7 +2349,7 @@ class SceneSet(NamedTuple):
 
 
 def relative_depths(instances: np.ndarray) -> np.ndarray:
-    """Each pixel's distance from its instance's outline, as a share of the largest in that instance. 0 outside."""
+    """Each pixel's distance from its instance's outline, as a fraction of the largest in that instance. 0 outside."""
     from scipy.ndimage import distance_transform_edt
     from skimage.segmentation import find_boundaries
 
@@ -2367,17 +2372,8 @@ def fixed_view(scene: Scene, donor: Scene, rule: ViewRule, seed: tuple, pasting:
     return view, relative_depths(view[2]).astype(np.float16) if with_depths else None
 
 
-def corner_near_outline(depths: np.ndarray, size: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The (top, left) of a crop around the first of some random pixels that is near an outline, if any is."""
-    pixels = rng.integers(depths.shape, size=(8, 2))
-    depth = depths[*pixels.T]
-    is_near = (depth > 0) & (depth < 0.3)
-    corner = pixels[is_near.argmax()] - rng.integers(size)
-    return corner.clip(0, depths.shape - size)
-
-
 def boundary_targets(instances: np.ndarray, points: np.ndarray, rim: int) -> tuple[np.ndarray, np.ndarray]:
-    """Whether each of points [N, 2], given as (y, x), lies off every rim; and whether where two instances meet."""
+    """For points [N, 2], given as (y, x): whether no outline is within `rim`; and whether two objects meet there."""
     height, width = instances.shape
     ys, xs = points.T
     steps = np.array([-rim, 0, rim])
@@ -2386,7 +2382,8 @@ def boundary_targets(instances: np.ndarray, points: np.ndarray, rim: int) -> tup
     around = instances[rows, columns].reshape(9, -1)
     own = instances[ys, xs]  # [N]: 0 on stuff, -1 if unknown
     differs = around != own
-    return ~differs.any(0), (own > 0) & (differs & (around > 0)).any(0)
+    beside_another = (differs & (around > 0)).any(0)
+    return ~differs.any(0), (own > 0) & beside_another
 
 
 def teacher_sample(scenes: SceneSet, shot: int, variant: int, size: Any, cfg: Any, rng: np.random.Generator) -> dict:
@@ -2394,9 +2391,13 @@ def teacher_sample(scenes: SceneSet, shot: int, variant: int, size: Any, cfg: An
     shots, _, rule, class_weights = scenes
     seed = (cfg.seed, shot, variant)
     donor = shot if rule.tile_scale else (shot + variant) % len(shots)  # cells of another exposure would not fit in
-    view, depths = fixed_view(shots[shot], shots[donor], rule, seed, cfg.pasting, cfg.boundary_loss == "depth")
+    with_depths = cfg.boundary_loss == "depth"
+    view, depths = fixed_view(shots[shot], shots[donor], rule, seed, cfg.pasting, with_depths)
     image, classes, instances = view
-    corner = rng.integers(cfg.view - size + 1) if depths is None else corner_near_outline(depths, size, rng)
+    if with_depths:
+        corner = corner_around(depths, lambda depth: (depth > 0) & (depth < 0.3), size, 8, rng)  # near an outline
+    else:
+        corner = rng.integers(cfg.view - size + 1)
     crop = tuple(map(slice, corner, corner + size))
     sample = vary_pixels(image[crop], rng, cfg.jitter, cfg.exposure)
 
@@ -2404,7 +2405,7 @@ def teacher_sample(scenes: SceneSet, shot: int, variant: int, size: Any, cfg: An
     kinds = classes[*points.T]  # [N]: -1 on void
     interior, touching = boundary_targets(instances, points, cfg.rim)
     weight = instances[*points.T] >= 0  # neither void nor crowd
-    if depths is not None:  # the valley between two objects is as wide as they are large, where a rim is thin
+    if with_depths:  # the valley between two objects is as wide as they are large, where a rim is thin
         interior = depths[*points.T]
         weight = np.where(touching, TOUCHING_WEIGHT, kinds >= 0)  # stuff counts too, so that it has no depth
     return sample | {
@@ -2415,13 +2416,13 @@ def teacher_sample(scenes: SceneSet, shot: int, variant: int, size: Any, cfg: An
         "pixel_places": ((points - corner + 0.5) / size)[:, ::-1].astype(np.float32),  # the same, of the crop
         "classes": kinds,
         "semantic_weight": class_weights[kinds],
-        "interior": interior.astype(np.float32),
+        "interior": interior.astype(np.float32),  # the boundary head's target
         "boundary_weight": weight.astype(np.float32),
     }
 
 
 def student_targets(classes: np.ndarray, instances: np.ndarray, crop: tuple, sigma: int) -> dict:
-    """In the crop: a peak at each instance's centre of mass, and each pixel's way there as (dy, dx) in sigmas."""
+    """In the crop: a peak at each instance's centre of mass, and each pixel's offset to it, as (dy, dx) in sigmas."""
     numbers = instances.clip(min=0)
     places = np.indices(instances.shape)  # [2, H, W]: y and x
     areas = np.bincount(numbers.ravel())
@@ -2432,11 +2433,12 @@ def student_targets(classes: np.ndarray, instances: np.ndarray, crop: tuple, sig
     places = places[:, *crop]
     ys = places[0, :, :1]  # [h, 1]
     xs = places[1, :1]  # [1, w]
+    spread = 2 * sigma**2
     heat = np.zeros(numbers.shape, np.float32)
     for number in np.setdiff1d(numbers, [0]):
         y, x = centres[:, number].round()
-        down = np.exp(-((ys - y) ** 2) / (2 * sigma**2), dtype=np.float32)
-        across = np.exp(-((xs - x) ** 2) / (2 * sigma**2), dtype=np.float32)
+        down = np.exp(-((ys - y) ** 2) / spread, dtype=np.float32)
+        across = np.exp(-((xs - x) ** 2) / spread, dtype=np.float32)
         np.maximum(heat, down * across, out=heat)
     offsets = ((centres[:, numbers] - places) / sigma).astype(np.float32)
     return {"classes": classes[crop].copy(), "instances": instances[crop].copy(), "centre": heat, "offset": offsets}
@@ -2455,8 +2457,8 @@ def student_sample(scenes: SceneSet, scene: Scene, size: np.ndarray, cfg: Any, r
     sample["semantic_weight"] = class_weights[sample["classes"]]
     if cfg.student != "unet":
         areas = np.bincount(instances.clip(min=0).ravel())
-        is_small = (sample["instances"] > 0) & (areas[sample["instances"]] < SMALL_INSTANCE * math.prod(cfg.view))
-        sample["semantic_weight"][is_small] *= 3
+        is_small = areas[instances[crop]] < SMALL_INSTANCE * math.prod(cfg.view)
+        sample["semantic_weight"][is_small & (instances[crop] > 0)] *= 3
     return sample
 
 
@@ -2474,7 +2476,8 @@ def count_matches(guess: Panoptic, truth: Panoptic) -> dict[int, list[float]]:
     on_void = np.bincount(of_guess, overlap * (of_truth == 0), len(guess.classes))  # a guess is not blamed for these
     unions = true_area[of_truth] + guessed_area[of_guess] - overlap - on_void[of_guess]
     iou = overlap / unions.clip(min=1)
-    matched = (truth.classes[of_truth] == guess.classes[of_guess]) & (iou > 0.5) & ~truth.crowd[of_truth]
+    same_class = truth.classes[of_truth] == guess.classes[of_guess]
+    matched = same_class & (iou > 0.5) & ~truth.crowd[of_truth]
     has_match = np.bincount(of_guess, matched, len(guess.classes)) > 0
 
     counts = {}
@@ -2499,7 +2502,8 @@ def count_matches(guess: Panoptic, truth: Panoptic) -> dict[int, list[float]]:
 def all_background(truth: Panoptic, categories: Sequence[Category]) -> Panoptic:
     """The baseline's answer: every pixel has the first class of stuff."""
     first_stuff = thing_flags(categories).argmin()
-    return Panoptic(np.ones_like(truth.ids), np.array([-1, first_stuff]), np.zeros(2, bool))
+    classes = np.array([-1, first_stuff])  # of void, and of the one segment
+    return Panoptic(np.ones_like(truth.ids), classes, np.zeros(2, bool))
 
 
 def mean_percent(values: np.ndarray) -> float:
@@ -2522,7 +2526,8 @@ def panoptic_quality(counts: list[dict], categories: Sequence[Category]) -> dict
     }
     per_class = {}
     for kind in np.flatnonzero(cases + either).tolist():
-        per_class[categories[kind].name] = {key: float(100 * values[kind]) for key, values in by_class.items()}
+        name = categories[kind].name
+        per_class[name] = {key: float(100 * by_class[key][kind]) for key in by_class}
 
     occurs = cases > 0
     is_thing = thing_flags(categories)
@@ -2595,7 +2600,8 @@ def paint_segments(image: np.ndarray, label: Panoptic) -> np.ndarray:
 
 def as_colours(ids: np.ndarray) -> np.ndarray:
     """id = R + 256 G + 65536 B."""
-    return np.dstack([(ids >> shift).astype(np.uint8) for shift in (0, 8, 16)])
+    channels = [(ids >> shift).astype(np.uint8) for shift in (0, 8, 16)]
+    return np.dstack(channels)
 
 
 def object_files(folder: Path, stem: str) -> dict[str, Path]:
@@ -2628,12 +2634,13 @@ def with_earlier(path: Path, categories: Sequence[Category], entries: list[dict]
     earlier_categories = {row["id"]: Category(**row) for row in earlier["categories"]}
     by_name = {category.name: category for category in categories}
     listed = list(categories)
+    remade = {entry["file_name"]: entry for entry in entries}
     merged = {}  # by file name
     for image, annotation in zip(earlier["images"], earlier["annotations"]):
         merged[annotation["file_name"]] = annotation | {"image": image}
-    remade = {entry["file_name"]: entry for entry in entries}
-    for name in [name for name in merged if name not in remade]:
-        for segment in merged[name]["segments_info"]:
+        if annotation["file_name"] in remade:
+            continue
+        for segment in annotation["segments_info"]:
             category = earlier_categories[segment["category_id"]]
             if category.name not in by_name:
                 free_id = max(other.id for other in listed) + 1
@@ -2668,9 +2675,10 @@ def save_object_tables(folder: Path, categories: Sequence[Category], entries: li
             images.append(entry["image"] | {"id": image_id})
             annotations.append({"image_id": image_id, "file_name": entry["file_name"], "segments_info": segments})
             name = as_cell(entry["image"]["file_name"])
-            for s in segments:
-                which = [name, s["id"], s["instance"], names[s["category_id"]]]
-                writer.writerow([*which, s["area"], *s["centre"], *s["bbox"], s["score"]])
+            for segment in segments:
+                which = [name, segment["id"], segment["instance"], names[segment["category_id"]]]
+                where = [segment["area"], *segment["centre"], *segment["bbox"]]
+                writer.writerow([*which, *where, segment["score"]])
         listed = [category._asdict() for category in categories]
         write_json(folder / "panoptic.json", {"images": images, "annotations": annotations, "categories": listed})
         write_text(folder / "segments.csv", f"{SEGMENT_COLUMNS}\n{table.getvalue()}")

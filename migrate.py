@@ -842,9 +842,10 @@ def interp_from_authors(loaded: dict) -> dict | None:
 # What a release did before it had these settings.
 PANOPTIC_BEFORE: dict = {"object_size": 0, "pixel_scale": 0.0, "exposure": 0.0, "contrast_window": 0, "balance": 0.0}
 PANOPTIC_BEFORE |= {"snap": 0, "muon": 0.0, "view_jitter": 0.0, "normed": True, "boundary_loss": "touching"}
-PANOPTIC_BEFORE |= {"semantic_widths": (), "boundary_widths": (), "pasting": 0.0, "student": "unet", "small_area": 0.0}
-PANOPTIC_BEFORE |= {"boundary_scales": ()}
+PANOPTIC_BEFORE |= {"semantic_widths": (), "boundary_widths": (), "boundary_scales": (), "pasting": 0.0}
+PANOPTIC_BEFORE |= {"student": "unet", "small_area": 0.0}
 PANOPTIC_FACTS: dict = {"pixel_scale": 1.0, "tiled": False, "diameter": 0.0, "grey": False, "skips_blank": False}
+PANOPTIC_FACTS |= {"thresholds": {}}
 
 
 class StudentWithBackbone(models.UNetStudent):
@@ -862,7 +863,8 @@ class StudentWithBackbone(models.UNetStudent):
         features = self.backbone(image if isinstance(self.backbone, Dino) else imagenet_normalize(image))
 
         def join(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-            return torch.cat([inputs[0], resize_maps(features, inputs[0].shape[2:])], 1)
+            (own,) = inputs
+            return torch.cat([own, resize_maps(features, own.shape[2:])], 1)
 
         with self.unet.bottom.register_forward_pre_hook(join):
             return super().forward(image)
@@ -886,10 +888,10 @@ def retired_student(config: dict, facts: dict) -> nn.Module:
 
 def upgrade_panoptic(state: dict) -> None:
     config = state["config"] = PANOPTIC_BEFORE | state["config"] | {"channel": 0}  # training read every channel
-    facts = state["facts"] = PANOPTIC_FACTS | {"thresholds": {}} | state["facts"]
+    facts = state["facts"] = PANOPTIC_FACTS | state["facts"]
     if config["stage"] == 2 and not facts["tiled"]:
         config["mirror"] = False  # a student mirrored only its tiles
-    if config["backbone"] == "resnet18":  # it is timm's now
+    if config["backbone"] == "resnet18":  # to timm's names
         renamed = {}
         for key, tensor in state["model"].items():
             key = re.sub(r"^backbone\.layers\.(\d)", lambda stage: f"backbone.layer{int(stage[1]) + 1}", key)
@@ -976,7 +978,7 @@ def spino_checkpoint(loaded: dict) -> dict | None:
     backbone = models.dinov2(size, "", pretrained=True)
     weights |= backbone.state_dict(prefix="backbone.")
     categories = data.street_categories(data.CITYSCAPES if classes == 19 else data.KITTI_360)
-    facts = PANOPTIC_FACTS | {"categories": [list(category) for category in categories], "thresholds": {}}
+    facts = PANOPTIC_FACTS | {"categories": [list(category) for category in categories]}
     return {"task": "panoptic", "config": config, "facts": facts, "model": weights}
 
 

@@ -316,14 +316,15 @@ def in_tiles(network: Callable[..., Tensor], frames: Tensor, tile: int, motion: 
         part = frames[..., row, column]
         if motion is None:
             return network(part)
-        height, width = part.shape[3:]
-        own_motion = motion[..., row.start // 2 :, column.start // 2 :]  # it has half the size, rounded up
-        return network(part, motion=own_motion[..., : (height + 1) // 2, : (width + 1) // 2])
+        height, width = (math.ceil(side / 2) for side in part.shape[3:])  # motion has half the size
+        from_corner = motion[..., row.start // 2 :, column.start // 2 :]
+        return network(part, motion=from_corner[..., :height, :width])
 
     if max(frames.shape[3:]) <= tile:
         return run(slice(0, None), slice(0, None))
     overlap = tile // 5  # a moving thing must lie in one tile in both frames
-    return torch.cat(list(blend_tiles(run, frames.shape[3:], (tile, tile), overlap)), 2)
+    bands = blend_tiles(run, frames.shape[3:], (tile, tile), overlap)
+    return torch.cat(list(bands), 2)
 
 
 # ---- Harmonization: white-box filters, and networks that read their arguments off a composite
@@ -1857,6 +1858,7 @@ def follow_recipe(recipe: Tensor, frames: Tensor, factor: int) -> Tensor:
 #
 # image -> maps (`image_maps`) -> segments (`to_segments`). The network sees an image, or each of its tiles, at the size
 # of a `view`, and answers at the `size` of the maps, which may be finer. `cfg` is train_panoptic.py's Config.
+# A blob is a connected region of one thing class. It holds one or more instances, each grown from a core inside it.
 
 
 def sample_places(maps: Tensor, places: Tensor) -> Tensor:
@@ -1868,8 +1870,9 @@ def sample_places(maps: Tensor, places: Tensor) -> Tensor:
 
 def local_maximum(maps: Tensor, reach: int) -> Tensor:
     """Within `reach` pixels of each. Two thin windows are faster than a square one."""
-    maps = F.max_pool2d(maps, (2 * reach + 1, 1), stride=1, padding=(reach, 0))
-    return F.max_pool2d(maps, (1, 2 * reach + 1), stride=1, padding=(0, reach))
+    side = 2 * reach + 1
+    maps = F.max_pool2d(maps, (side, 1), stride=1, padding=(reach, 0))
+    return F.max_pool2d(maps, (1, side), stride=1, padding=(0, reach))
 
 
 @full_precision
@@ -1904,10 +1907,16 @@ class TimmBackbone(nn.Module):
         import timm
 
         super().__init__()
-        if not timm.is_model(name):
+        if not timm.is_model(name) or ("." in name and name not in timm.list_pretrained()):
             raise UserError(f"--backbone={name}: neither a size of DINOv2 (small, base, tiny) nor a model of timm")
-        source = {"file": weights} if weights else None
-        net: Any = timm.create_model(name, pretrained, None, source, features_only=True, out_indices=[-2])
+        options: dict = {"features_only": True, "out_indices": [-2]}
+        if pretrained and weights:  # with features_only, timm itself would pass over every tensor that is missing
+            whole = timm.create_model(name, num_classes=0)
+            load_pretrained(whole, weights)
+            options["pretrained_cfg_overlay"] = {"state_dict": whole.state_dict()}
+        net: Any = timm.create_model(name, pretrained, **options)
+        if net.pretrained_cfg.get("fixed_input_size"):
+            raise UserError(f"--backbone={name} takes images of only one size; choose a convolutional model")
         (self.width,) = net.feature_info.channels()
         self.net = net
 
@@ -1916,7 +1925,7 @@ class TimmBackbone(nn.Module):
 
 
 class Segmenter(nn.Module):
-    """What teacher and student share. `facts` is what they know of their training data: see data.take_census."""
+    """What teacher and student share. `facts` is what they know of their training data: see data.measure_shots."""
 
     class_layer: str  # the name of the layer that has one output for each class
     tile_side = 0  # pixels; 0: a tile has the size of a training view, as DINOv2 needs
@@ -1945,9 +1954,9 @@ class Segmenter(nn.Module):
 
     def thresholds(self, cfg: Any) -> dict[str, float]:
         """Those that are given, else those that were chosen on the shots, else ones that remove nothing."""
-        given = {"interior": cfg.interior, "min_confidence": cfg.min_confidence, "min_area": cfg.min_area}
         neutral = {"interior": 0.5, "min_confidence": 0.0, "min_area": 0.0}
-        return neutral | self.facts["thresholds"] | {name: value for name, value in given.items() if value is not None}
+        given = {name: getattr(cfg, name) for name in neutral if getattr(cfg, name) is not None}
+        return neutral | self.facts["thresholds"] | given
 
     def tile_scale(self, cfg: Any) -> float:
         """The view's pixels for each of the image's, if it predicts in tiles; else 0."""
@@ -1959,7 +1968,7 @@ class Segmenter(nn.Module):
         return min(2 * finest, 1 / self.tile_scale(cfg)) if self.tile_scale(cfg) else finest
 
     def unit_area(self, cfg: Any, pixels: int) -> float:
-        """Of maps with this many pixels, the part of which the minimum areas are shares: one view, or all."""
+        """The area of which min_area is a fraction, in maps of this many pixels: one view if in tiles, else all."""
         return math.prod(cfg.view) * self.fineness(cfg) ** 2 if self.tile_scale(cfg) else pixels
 
     def input_of(self, image: np.ndarray, size: Sequence[int], box: tuple | None = None) -> Tensor:
@@ -2058,17 +2067,15 @@ class Teacher(Segmenter):
     def probabilities(self, image: np.ndarray, view: list[int], size: list[int], scales: Sequence[int]) -> Tensor:
         """[classes + 1, *size], the mean over scales. At scale n, each of n x n parts is enlarged to the view."""
         height, width = size
+        image_height, image_width = image.shape[:2]
         total = self.semantic.first.weight.new_zeros(len(self.categories) + 1, height, width)
         for n in scales:
             for row, column in itertools.product(equal_spans(height, n), equal_spans(width, n)):
-                box = (  # in the image's own pixels
-                    column.start * image.shape[1] / width,
-                    row.start * image.shape[0] / height,
-                    column.stop * image.shape[1] / width,
-                    row.stop * image.shape[0] / height,
-                )
+                left, right = (x * image_width / width for x in (column.start, column.stop))
+                top, bottom = (y * image_height / height for y in (row.start, row.stop))
+                pixels = self.input_of(image, view, (left, top, right, bottom))
                 part = total[:, row, column]
-                part += self.dense(self.input_of(image, view, box), *part.shape[1:]) / len(scales)
+                part += self.dense(pixels, *part.shape[1:]) / len(scales)
         return total
 
     def maps(self, image: np.ndarray, view: list[int], size: list[int], cfg: Any) -> Tensor:
@@ -2096,7 +2103,7 @@ class Student(Segmenter):
     """What the students share, after Panoptic-DeepLab.
 
     In: images [B, 3, H, W]. Out: class logits [B, classes, H, W], a heat map of the instances' centres [B, 1, H, W],
-    and each pixel's way to its centre [B, 2, H, W], as (dy, dx) in units of the heat map's sigma.
+    and each pixel's offset to its centre [B, 2, H, W], as (dy, dx) in units of the heat map's sigma.
     """
 
     MIN_PEAK = 0.1  # of the heat map, for a centre
@@ -2110,12 +2117,13 @@ class Student(Segmenter):
         return resize_maps(maps, tuple(size))[0]
 
     def instances(self, classes: np.ndarray, extra: Tensor, min_core: float, cfg: Any) -> np.ndarray:
-        """Each thing pixel joins the centre nearest to where it points, and takes the class of that one's majority."""
+        """Each thing pixel joins the centre nearest to where it points. `classes` gets each instance's majority."""
         from skimage.measure import label
 
         fineness = self.fineness(cfg)
         centre = extra[:1]
-        is_peak = (centre > self.MIN_PEAK) & (centre == local_maximum(centre, round(self.PEAK_WINDOW * fineness) // 2))
+        reach = round(self.PEAK_WINDOW * fineness) // 2
+        is_peak = (centre > self.MIN_PEAK) & (centre == local_maximum(centre, reach))
         order = centre[is_peak].argsort(descending=True, stable=True)
         peaks = is_peak[0].nonzero()[order].numpy()  # [M, 2]: (y, x), the highest first
         on_thing = self.is_thing[classes]
@@ -2126,8 +2134,8 @@ class Student(Segmenter):
             peaks = peaks[: self.max_instances]
 
         pixels = np.argwhere(on_thing)  # [N, 2]
-        ways = extra[1:].numpy()[:, on_thing].T * (cfg.sigma * fineness)  # in pixels of the maps
-        owners = share_out(blobs, pixels, pixels + ways, peaks, np.arange(1, len(peaks) + 1))
+        offsets = extra[1:].numpy()[:, on_thing].T * (cfg.sigma * fineness)  # in pixels of the maps
+        owners = nearest_owners(blobs, pixels, pixels + offsets, peaks, np.arange(1, len(peaks) + 1))
         votes = np.zeros((owners.max(initial=0) + 1, len(self.categories)), int)
         np.add.at(votes, (owners, classes[on_thing]), 1)
         classes[on_thing] = votes.argmax(1)[owners]
@@ -2180,7 +2188,7 @@ class UNetStudent(Student):
         return [head(hidden).float() for head in (self.semantic, self.centre, self.offset)]
 
 
-# Grouping. A blob is a connected region of one thing class, and holds one or more instances.
+# Grouping pixels into instances
 
 
 def find_cores(blobs: np.ndarray, interior: np.ndarray, min_core: float) -> np.ndarray:
@@ -2192,7 +2200,7 @@ def find_cores(blobs: np.ndarray, interior: np.ndarray, min_core: float) -> np.n
     return parts * is_large[parts]
 
 
-def share_out(
+def nearest_owners(
     blobs: np.ndarray, pixels: np.ndarray, aims: np.ndarray, sites: np.ndarray, owners: np.ndarray
 ) -> np.ndarray:
     """An instance for each of pixels [N, 2]: the owner of the site, in its own blob, that is nearest to its aim."""
@@ -2217,7 +2225,7 @@ def fuse_cores(blobs: np.ndarray, interior: np.ndarray, min_core: float) -> np.n
     cores = find_cores(blobs, interior, min_core)
     rims = np.argwhere(find_boundaries(cores, mode="inner"))  # [M, 2]: a core's nearest pixel is always on its rim
     loose = np.argwhere((blobs > 0) & (cores == 0))
-    cores[*loose.T] = share_out(blobs, loose, loose, rims, owners=cores[*rims.T])
+    cores[*loose.T] = nearest_owners(blobs, loose, loose, rims, owners=cores[*rims.T])
     return cores
 
 
@@ -2226,7 +2234,7 @@ def flood_cores(classes: np.ndarray, blobs: np.ndarray, depth: np.ndarray, level
     from skimage.segmentation import watershed
 
     cores = find_cores(blobs, depth > level, min_core)
-    shallower = (find_cores(blobs, depth > share * level, min_core) for share in (2 / 3, 1 / 3))
+    shallower = (find_cores(blobs, depth > factor * level, min_core) for factor in (2 / 3, 1 / 3))
     # An object that does not reach `level` gets its core further down.
     for regions in itertools.chain(shallower, [blobs]):
         is_new = (regions > 0) & ~np.isin(regions, regions[cores > 0])
@@ -2256,14 +2264,17 @@ def snap_to_edges(probabilities: Tensor, image: Tensor, rounds: int) -> Tensor:
     Outlines from 14-pixel patches then move onto the picture's own edges.
     """
     height, width = image.shape[1:]
-    ways = [way for way in itertools.product((-1, 0, 1), repeat=2) if any(way)]
-    corners = [(5 + reach * dy, 5 + reach * dx) for reach in (2, 5) for dy, dx in ways]
 
-    def neighbours(maps: Tensor) -> list[Tensor]:
+    def neighbours(maps: Tensor) -> Iterator[Tensor]:
+        """The maps, shifted by 2 and by 5 pixels in each of eight directions."""
         padded = F.pad(maps, [5] * 4, "replicate")
-        return [padded[:, top : top + height, left : left + width] for top, left in corners]
+        for reach in (2, 5):
+            for top, left in itertools.product((5 - reach, 5, 5 + reach), repeat=2):
+                if (top, left) != (5, 5):
+                    yield padded[:, top : top + height, left : left + width]
 
-    differences = torch.stack([(other - image).abs().mean(0) for other in neighbours(image)])  # [16, H, W]
+    distances = [(other - image).abs().mean(0) for other in neighbours(image)]
+    differences = torch.stack(distances)  # [16, H, W]
     tolerance = differences.mean(0) / 2 + 0.002  # relative, so that it works in shade too
     weights = (-differences / tolerance).softmax(0)
     for _ in range(rounds):
@@ -2276,13 +2287,15 @@ def view_maps(model: Teacher | Student, image: np.ndarray, view: list[int], size
     """The maps [C, *size] of a whole scene, or of one tile."""
     maps = model.maps(image, view, size, cfg)
     if cfg.mirror:
-        mirrored = model.maps(image[:, ::-1].copy(), view, size, cfg).flip(2)
+        mirror_image = np.fliplr(image).copy()
+        mirrored = model.maps(mirror_image, view, size, cfg).flip(2)
         if cfg.stage == 2:
             mirrored[-1] *= -1  # dx
         maps = (maps + mirrored) / 2
     if cfg.snap:
         classes = len(model.categories)
-        maps[:classes] = snap_to_edges(maps[:classes], model.input_of(image, size)[0], cfg.snap)
+        pixels = model.input_of(image, size)[0]
+        maps[:classes] = snap_to_edges(maps[:classes], pixels, cfg.snap)
     return maps
 
 
@@ -2372,7 +2385,8 @@ def to_segments(model: Teacher | Student, bands: Iterable, size: tuple, cfg: Any
 
     # Void: segments that are small or unsure, and the thing pixels that found no instance.
     areas = np.bincount(ids.ravel(), minlength=len(kinds))
-    confidences = np.bincount(ids.ravel(), probability.ravel(), len(kinds)) / areas.clip(min=1)
+    sums = np.bincount(ids.ravel(), probability.ravel(), len(kinds))
+    confidences = sums / areas.clip(min=1)
     is_small = areas < np.where(model.is_thing[kinds], min_area, cfg.min_stuff_area * unit_area)
     is_sure = confidences >= model.thresholds(cfg)["min_confidence"]
     ids[(is_small | ~is_sure | crowd)[ids]] = 0

@@ -14,7 +14,8 @@ Ours adds a small U-Net on the pixels, parts objects by their depth, sees small 
     torchrun --nproc_per_node=4 train_panoptic.py config/panoptic_gpu.py --data=cells
     python train_panoptic.py --mode=predict --ckpt=pretrained --input=nuclei.tif --output=result
 
-Data layouts: docs/panoptic.md.
+The shots are the labelled training images. A view is what the network sees at once: a whole scene, or one tile of it.
+Things are counted and stuff is not; void pixels have no class. Data layouts: docs/panoptic.md.
 """
 
 import contextlib
@@ -55,24 +56,24 @@ class Config:
     shots: str = "10"  # the labelled images to learn from: a number, a file that lists them, or all
     channel: Whole = 0  # of each image, read only this one, counted from 1, as grey; 0: all
     backbone: str = "small"  # DINOv2's size (small, base, tiny), or a model of timm; none: for our student
-    weights: str = ""  # of the backbone: a .safetensors file, or for DINOv2 a hub name; empty: its usual ones
+    weights: str = ""  # of the backbone: a .safetensors file or a hub name; empty: its usual ones
     view: tuple[Count, Count] = (336, 336)  # height and width that a scene is scaled to cover, or of a tile
     object_size: Whole = 18  # small objects are scaled to about this many pixels across, and tiled; 0: never
     pixel_scale: Annotated[float, 0, 16] = 0.0  # tile any image at this many times its size; 0: as object_size has it
     crop: Whole = 96  # side of the part of a view that a sample trains on; 0: all of it
-    min_zoom: Annotated[float, 0.1, 1] = 0.6  # the least share of a side that a view shows; tiles zoom both ways
+    min_zoom: Annotated[float, 0.1, 1] = 0.6  # a view shows at least this fraction of a side; tiles zoom in too
     jitter: Share = 0.3  # random change of brightness, contrast and saturation, and a quarter as much of hue
     turns: bool | None = None  # also transpose and flip upside down, for images that have no up; None: in tiles
     exposure: Share = 0.3  # random change of gamma, gain, black level and noise, as between microscopes
     contrast_window: Whole = 56  # the U-Nets see the contrast within this many pixels; 0: the plain pixels
-    hardest: Share = 1.0  # the semantic loss counts this share of each image's pixels
-    balance: Share = 0.0  # and weighs a class by its share of the pixels to the power of minus this
+    hardest: Share = 1.0  # the semantic loss counts this fraction of each image's pixels, those of the highest loss
+    balance: Share = 0.0  # and weighs a class by its frequency to the power of minus this
     # Stage 1
-    boundary_loss: Literal["depth", "plain"] = "depth"  # the head learns a pixel's depth; published: to be off a rim
+    boundary_loss: Literal["depth", "plain"] = "depth"  # distance to the outline; published: on a rim or not
     normed: bool = True  # read DINOv2 after its last LayerNorm; published: before
     views: Count = 6  # fixed augmented views of each image, whose features are cached
     view_jitter: Share = 0.3  # as jitter, but fixed for each view, so that the backbone sees it
-    pasting: Share = 0.3  # half of the views get more objects, laid against up to this share of their own
+    pasting: Share = 0.3  # copy-paste in half of the views: of up to 4 objects and this fraction of a view's own
     hidden: Count = 64  # width of the heads
     semantic_widths: tuple[Count, ...] = ()  # of that head's layers; empty: hidden, hidden, two thirds of it
     boundary_widths: tuple[Count, ...] = ()  # the same for the other head
@@ -166,7 +167,7 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> Model:
 
 
 def load_data(cfg: Config, known: dict) -> tuple[Any, list[data.Scene], dict]:
-    """The training set, the validation items, and facts about the data that the model needs."""
+    """The training set, the validation items, and the facts that a checkpoint keeps of the data: classes and scale."""
     if cfg.void_mask:
         raise UserError("--void_mask is for predict; to train and score, make those pixels void in the labels")
     scenes, val, categories = data.split_scenes(cfg)
@@ -177,14 +178,13 @@ def load_data(cfg: Config, known: dict) -> tuple[Any, list[data.Scene], dict]:
     shots, pool = data.shots_and_pool(scenes, cfg)
     data.say(f"{len(shots)} labelled and {len(pool)} pseudo-labelled images, {len(categories)} classes")
 
-    facts = data.take_census(shots, categories)
+    facts, frequencies = data.measure_shots(shots, categories)
     facts |= data.choose_scale(facts, cfg)
     turns = facts["tiled"] if cfg.turns is None else cfg.turns  # cells have no up
     tile_scale = facts["pixel_scale"] if facts["tiled"] else 0
     rule = data.ViewRule(tuple(categories), cfg.view, cfg.min_zoom, turns, tile_scale)
-    shares = facts.pop("shares")
-    weights = shares.clip(min=1e-3) ** -cfg.balance  # rare classes count more
-    weights /= (weights * shares).sum()  # their mean over the shots' pixels is 1
+    weights = frequencies.clip(min=1e-3) ** -cfg.balance  # rare classes count more
+    weights /= (weights * frequencies).sum()  # their mean over the shots' pixels is 1
     return data.SceneSet(shots, pool, rule, weights.astype(np.float32)), val, facts
 
 
@@ -194,8 +194,8 @@ def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
         return torch.optim.AdamW(trainable, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
     kernels = [parameter for parameter in trainable if parameter.shape[2:] == (3, 3)]
     others = [parameter for parameter in trainable if parameter.shape[2:] != (3, 3)]
-    by_muon = {"params": kernels, "muon": True, "lr": cfg.muon * cfg.lr, "rounds": 4}
-    return models.Muon([{"params": others}, by_muon], cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
+    groups = [{"params": others}, {"params": kernels, "muon": True, "lr": cfg.muon * cfg.lr, "rounds": 4}]
+    return models.Muon(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
 
 
 def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
@@ -217,14 +217,14 @@ LABELLED_SHARE = 1 / 4  # of a batch comes from the shots, if there are pseudo-l
 BOUNDARY_WEIGHT = 4  # this and the next two are beside a semantic loss of weight 1
 CENTRE_WEIGHT = 40
 OFFSET_WEIGHT = 0.5
-MAX_CHANNELS = 4096  # of a backbone in stage 1
+MAX_CHANNELS = 4096  # a sample's dropout mask is this long, and the step cuts it to the backbone's width
 
 
 def make_sample(train_set: data.SceneSet, cfg: Config, step: int, position: int, rng: np.random.Generator) -> dict:
     is_labelled = not train_set.pool or position < math.ceil(LABELLED_SHARE * cfg.batch_size)
     scenes = train_set.shots if is_labelled else train_set.pool
     number = int(rng.integers(len(scenes)))
-    variant = int(rng.integers(cfg.views))
+    variant = int(rng.integers(cfg.views))  # which of that scene's fixed views
     size = np.minimum(cfg.crop, cfg.view) if cfg.crop else np.array(cfg.view)  # of the crop: (height, width)
     if cfg.stage == 2:
         return data.student_sample(train_set, scenes[number], size, cfg, rng)
@@ -233,11 +233,11 @@ def make_sample(train_set: data.SceneSet, cfg: Config, step: int, position: int,
     return sample
 
 
-def hardest_pixel_loss(logits: Tensor, classes: Tensor, share: float, weight: Tensor | float = 1.0) -> Tensor:
-    """Taken image by image, so that it does not depend on how a batch is split. Void counts as 0."""
+def hardest_pixel_loss(logits: Tensor, classes: Tensor, fraction: float, weight: Tensor | float = 1.0) -> Tensor:
+    """Bootstrapped cross-entropy, image by image, so that how a batch is split does not matter. Void counts as 0."""
     losses = weight * F.cross_entropy(logits.float(), classes.long(), ignore_index=-1, reduction="none")
     losses = losses.flatten(1)  # [B, pixels]
-    count = max(int(share * losses.shape[1]), 1)
+    count = max(int(fraction * losses.shape[1]), 1)
     return losses.topk(count, sorted=False).values.mean()
 
 
@@ -272,8 +272,10 @@ class Objective(nn.Module):
         return torch.cat(maps)
 
     def teacher_terms(self, pixels: Tensor, batch: dict) -> dict[str, Tensor]:
-        features = self.features(batch)
-        features = features * batch["kept"][:, : features.shape[1]] / (1 - self.cfg.dropout)
+        """`batch` stacks what data.teacher_sample gives: targets and weights [B, N] at N points of each crop."""
+        features = self.features(batch)  # [B, D, h, w]
+        kept = batch["kept"][:, : features.shape[1]]  # [B, D, 1, 1]: channel dropout
+        features = features * kept / (1 - self.cfg.dropout)
         logits = self.model(features, pixels, batch["places"], batch["pixel_places"]).float()  # [B, N, classes + 1]
         boundary = F.binary_cross_entropy_with_logits(logits[..., -1], batch["interior"], reduction="none")
         class_logits = logits[..., :-1].mT  # [B, classes, N]
@@ -313,7 +315,9 @@ CALIBRATION_PIXELS = 2_000_000  # of maps; further shots are not looked at
 @torch.no_grad()
 def calibrate(model: Model, train_set: data.SceneSet, cfg: Config, device: torch.device) -> dict:
     """Before each evaluation: choose the thresholds that are None, one after the other, by the shots' PQ."""
-    names = [name for name in CANDIDATES if getattr(cfg, name) is None and (cfg.stage == 1 or name != "interior")]
+    names = [name for name in CANDIDATES if getattr(cfg, name) is None]
+    if cfg.stage == 2 and "interior" in names:  # a student has no boundary head
+        names.remove("interior")
     if not names or not model.is_thing.any():
         return {}
     maps = []
@@ -337,12 +341,15 @@ def calibrate(model: Model, train_set: data.SceneSet, cfg: Config, device: torch
         scores = {}
         for value in candidates[name]:
             chosen[name] = value
-            guesses = [models.to_segments(model, [whole], whole.shape[1:], cfg)[0] for whole in maps]
-            counts = list(map(data.count_matches, guesses, truths))
+            counts = []
+            for whole, truth in zip(maps, truths):
+                guess, _ = models.to_segments(model, [whole], truth.ids.shape, cfg)
+                counts.append(data.count_matches(guess, truth))
             scores[value] = data.panoptic_quality(counts, model.categories)["pq"]
         # The shots are learned by heart, and show too few false objects. So the strictest value that does well wins.
         good_enough = max(max(scores.values()) - 0.25, 0)
-        chosen[name] = max((value for value, pq in scores.items() if pq > good_enough), default=min(scores))
+        good_values = [value for value in scores if scores[value] > good_enough]
+        chosen[name] = max(good_values, default=min(scores))
     data.say("chosen on the shots: " + " ".join(f"--{name}={value:.3g}" for name, value in chosen.items()))
     return {"thresholds": chosen}
 
@@ -365,7 +372,8 @@ def score(
 
     probabilities = torch.cat(bands, 1)[: len(model.categories)]
     height, width = probabilities.shape[1:]
-    classes = data.resize(truth.classes.astype(np.int32)[truth.ids], height, width, nearest=True)
+    classes = truth.classes.astype(np.int32)[truth.ids]  # [H, W]
+    classes = data.resize(classes, height, width, nearest=True)
     logits = (probabilities + 1e-9).log()
     loss = hardest_pixel_loss(logits[None], torch.tensor(classes, device=device)[None], cfg.hardest)
 

@@ -50,7 +50,7 @@ def _doubt_size(path: Path, segments: list[dict], scale: float, learned: float) 
         )
 
 
-def segment_file(find: _Finder, model: Any, cfg: Any, job: Job) -> dict:
+def segment_file(find: _Finder, model: Any, cfg: Any, void_mask: np.ndarray | None, job: Job) -> dict:
     """Write one image's pictures. Returns what panoptic.json and segments.csv say of it."""
     path = job.inputs["image"]
     image = read_image(path, channel=cfg.channel)
@@ -60,20 +60,20 @@ def segment_file(find: _Finder, model: Any, cfg: Any, job: Job) -> dict:
     instances, segments, label, confidences = objects
     _doubt_size(path, segments, model.tile_scale(cfg), model.facts["diameter"] * model.facts["pixel_scale"])
     removed = model.is_thing[label.classes[1:]].sum() - instances.max()  # the label still lists what became void
-    if cfg.void_mask:
-        mask = resize(read_mask(job.inputs["void_mask"]), image.shape[0], image.shape[1], nearest=True)
-        label.ids[mask > 127] = 0
+    if void_mask is not None:
+        height, width = image.shape[:2]
+        label.ids[resize(void_mask, height, width, nearest=True) > 127] = 0
         objects = describe_objects(label, confidences, model.categories)
     return save_objects(Path(cfg.output), Scene(job.name, path), image, objects) | {"removed": removed}
 
 
 def segment_files(find: _Finder, model: Any, cfg: Any) -> None:
     folder = Path(cfg.output)
-    mask = {"void_mask": Path(cfg.void_mask)} if cfg.void_mask else {}
-    if mask:
-        read_mask(mask["void_mask"])  # a bad one is named once, before any work
-    inputs = list_scene_inputs(cfg.input)
-    jobs = [Job(stem, {"image": path} | mask, object_files(folder, stem)) for stem, path in inputs.items()]
+    shared_inputs = {"void_mask": Path(cfg.void_mask)} if cfg.void_mask else {}
+    void_mask = read_mask(Path(cfg.void_mask)) if cfg.void_mask else None
+    jobs = []
+    for stem, path in list_scene_inputs(cfg.input).items():
+        jobs.append(Job(stem, {"image": path} | shared_inputs, object_files(folder, stem)))
 
     def finish(entries: list[dict]) -> None:
         save_object_tables(folder, model.categories, entries)
@@ -81,5 +81,5 @@ def segment_files(find: _Finder, model: Any, cfg: Any) -> None:
             limits = [f"--{name}={model.thresholds(cfg)[name]:.3g}" for name in ("min_confidence", "min_area")]
             say(f"not counted: {counted(removed, 'object')} under {' or '.join(limits)}")
 
-    work = functools.partial(segment_file, find, model, cfg)
+    work = functools.partial(segment_file, find, model, cfg, void_mask)
     predict_all(jobs, work, finish, [folder / "panoptic.json", folder / "segments.csv"])

@@ -152,7 +152,7 @@ def test_the_nearest_site_is_exact_in_a_large_field():
     rng = np.random.default_rng(0)
     aims = rng.uniform(0, 4000, (2000, 2))
     sites = rng.integers(4000, size=(200, 2))
-    owners = models.share_out(np.zeros((4000, 4000), np.uint8), aims.astype(int), aims, sites, np.arange(200))
+    owners = models.nearest_owners(np.zeros((4000, 4000), np.uint8), aims.astype(int), aims, sites, np.arange(200))
     assert np.array_equal(owners, np.linalg.norm(aims[:, None] - sites, axis=2).argmin(1))
 
 
@@ -365,7 +365,11 @@ def test_a_model_of_timm_is_a_backbone_and_a_misfit_is_refused(script):
     expected = theirs.forward_intermediates(image, intermediates_only=True)[-2]
     torch.testing.assert_close(panoptic.load("run/last.pt")[0].backbone(image), expected)
     assert "nor a model of timm" in refusal(script.train, "--backbone=smal")
+    assert "nor a model of timm" in refusal(script.train, "--backbone=test_resnet.no_such_tag")
     assert "--backbone=none" in refusal(script.train, "--stage=2")
+    assert "do not fit" in refusal(script.train, "--backbone=test_byobnet", "--weights=w.safetensors")
+    save_file(timm.create_model("test_vit").state_dict(), "vit.safetensors")
+    assert "only one size" in refusal(script.train, "--backbone=test_vit", "--weights=vit.safetensors")
 
 
 # The paper

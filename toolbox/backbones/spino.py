@@ -70,7 +70,8 @@ class _DeformableAttention(nn.Module):
         self.sampling_offsets.bias = nn.Parameter(rows.repeat(1, levels, 1, 1).flatten())
 
     def by_head(self, x: Tensor) -> Tensor:
-        return x.unflatten(2, (self.heads, -1)).transpose(1, 2).flatten(0, 1)  # [B * heads, N, channels / heads]
+        x = x.unflatten(2, (self.heads, -1))  # [B, N, heads, channels / heads]
+        return x.transpose(1, 2).flatten(0, 1)  # [B * heads, N, channels / heads]
 
     def forward(self, query: Tensor, places: Tensor, source: Tensor, sizes: _Sizes) -> Tensor:
         by_level = (len(sizes), self.POINTS)
