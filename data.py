@@ -1502,7 +1502,7 @@ def turn_by(degrees: float) -> np.ndarray:
 
 
 def draw_viewpoint(rng: np.random.Generator, size: int) -> np.ndarray:
-    """Offsets [4, 2] of a patch's corners, under a tilt, and as much turn and zoom as the search leaves over."""
+    """Offsets [4, 2] of a patch's corners, under a tilt, and the turn and zoom left between the search's views."""
     turn = rng.uniform(-25, 25)  # degrees
     zoom = 2 ** rng.uniform(-0.5, 0.5)
     tilt = 2 ** rng.uniform(0, 1)
@@ -1544,29 +1544,34 @@ def repaint(window: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     grey = planes.mean(0)
     if rng.random() < 0.8:  # each colour goes to that of the nearest of a few pixels, which get new ones at random
         smaller = round(side / rng.uniform(1, 3))  # without the finest texture
-        colours = np.moveaxis(resize(resize(window, smaller, smaller), side, side), 2, 0) / (255 * grey.std() + 5)
+        blurred = resize(resize(window, smaller, smaller), side, side)
+        colours = np.moveaxis(blurred, 2, 0) / (255 * grey.std() + 5)
         drift = _smooth_noise(rng, side, 4) * rng.uniform(0, 1)  # so one colour may change otherwise elsewhere
         pixels = np.concatenate([colours, drift[None]], dtype=np.float32).reshape(4, -1)
-        anchors = pixels[:, rng.integers(side * side, size=rng.integers(3, 9))].T  # [K, 4]
-        nearness = anchors @ pixels - (anchors**2).sum(1, keepdims=True) / 2  # [K, side * side]
+        count = rng.integers(3, 9)
+        anchors = pixels[:, rng.integers(side * side, size=count)].T  # [count, 4]
+        nearness = anchors @ pixels - (anchors**2).sum(1, keepdims=True) / 2  # [count, side * side]
         sharpness = 2 ** rng.uniform(-0.5, 4)  # from a smooth curve to flat areas
-        shares = np.exp((sharpness * (nearness - nearness.max(0))).clip(min=-30))
-        palette = rng.random(len(anchors), np.float32) + 0.15 * rng.standard_normal((3, len(anchors)), np.float32)
-        painted = (palette @ shares / shares.sum(0)).reshape(planes.shape)
+        logits = sharpness * (nearness - nearness.max(0))
+        weights = np.exp(logits.clip(min=-30))
+        palette = rng.random(count, np.float32) + 0.15 * rng.standard_normal((3, count), np.float32)  # tinted greys
+        painted = (palette @ weights / weights.sum(0)).reshape(planes.shape)
         planes = painted + rng.normal(0, 0.3) * (planes - grey.mean())
     if rng.random() < 0.3:  # outlines, dark or bright
         slope = np.hypot(*np.gradient(grey))
-        planes = planes + rng.uniform(-0.6, 0.6) * np.tanh(slope / (4 * slope.mean() + 1e-3))
+        outlines = np.tanh(slope / (4 * slope.mean() + 1e-3))
+        planes = planes + rng.uniform(-0.6, 0.6) * outlines
     if rng.random() < 0.35:  # pools of light, and lamps
         light = np.exp(_smooth_noise(rng, side, int(rng.integers(3, 12))) - 0.7)
-        lamps = (_smooth_noise(rng, side, side // 5) - rng.uniform(1.5, 3)).clip(min=0)
-        planes = planes.clip(min=0) ** rng.uniform(1, 2) * light + 2 * lamps
+        lamps = _smooth_noise(rng, side, side // 5) - rng.uniform(1.5, 3)
+        planes = planes.clip(min=0) ** rng.uniform(1, 2) * light + 2 * lamps.clip(min=0)
     if rng.random() < 0.4:  # speckle, or a texture that the other look lacks
         grain = _smooth_noise(rng, side, round(side / 2 ** rng.uniform(0, 2)))
         planes = planes * (1 + rng.uniform(0.05, 0.35) * grain)
     if rng.random() < 0.4:
         planes = planes.mean(0, keepdims=True).repeat(3, 0)
-    return np.stack(list((255 * planes.clip(0, 1)).astype(np.uint8)), 2)
+    levels = (255 * planes.clip(0, 1)).astype(np.uint8)
+    return np.stack(list(levels), 2)
 
 
 def overlay_of(warped: np.ndarray, target: np.ndarray) -> np.ndarray:

@@ -295,23 +295,27 @@ def upgrade_homography(state: dict) -> None:
 
     has_loss_net = config["loss"] in ("perceptual", "cosine", "ihome", "bihome")
     batch_stats = config.get("batch_stats", False)
-    if has_loss_net and batch_stats == config["normalize"]:  # today it is always one of the two
+    if has_loss_net and batch_stats == config["normalize"]:  # the script has exactly one of the two on
         state["retired"] = RETIRED.format(f"--batch_stats={batch_stats} with --normalize={batch_stats}")
     if any(key.startswith("content.mask_net.") for key in state["model"]):
         state["retired"] = RETIRED.format("--learn_mask")
         if config["model"] in ("detone", "zhang"):
             state["network"] = functools.partial(CornerRegressor, config["depth"], "", MaskedContent())
             return
-        state["model"] = {key: x for key, x in state["model"].items() if not key.startswith("content.mask_net.")}
+        state["model"] = without_prefix(state["model"], "content.mask_net.")
     state["model"] = {key.replace("content.features.", "content."): x for key, x in state["model"].items()}
     if config["model"] in ("matcher", "deep_matcher"):
         state["retired"] = RETIRED.format(f"--model={config['model']}")
         state["network"] = functools.partial(UprightMatcher, config["width"], deep=config["model"] == "deep_matcher")
-        state["model"] = {key: x for key, x in state["model"].items() if not key.startswith("content.")}  # of a loss
+        state["model"] = without_prefix(state["model"], "content.")  # only the triplet loss read it
+
+
+def without_prefix(weights: dict, prefix: str) -> dict:
+    return {key: tensor for key, tensor in weights.items() if not key.startswith(prefix)}
 
 
 def timm_homography_key(key: str) -> str:
-    """encoder.layers.0.1.conv1.weight is now encoder.layer1.1.conv1.weight."""
+    """encoder.layers.0.1.conv1.weight becomes encoder.layer1.1.conv1.weight."""
     return re.sub(r"\.layers\.(\d)", lambda stage: f".layer{int(stage[1]) + 1}", key)
 
 

@@ -767,14 +767,17 @@ class SurveyNet(nn.Module):
 
 
 class Matches(NamedTuple):
-    """One round of the matcher, in the frame of the fixed image, after the moving one was warped by `start`."""
+    """One round of the matcher, in the frame of the fixed image, after the moving one was warped by `start`.
+
+    A cell is one position of a feature map. There are N of them, and each gets one match.
+    """
 
     start: Tensor  # [B, 3, 3]
     stride: int  # pixels between cells
     cells: Tensor  # [1, N, 2] centres
     offsets: Tensor  # [B, N, 2] pixels
     log_scales: Tensor  # [B, N]: the offsets' expected error
-    logits: Tensor  # [B, N, window * window]
+    logits: Tensor  # [B, N, window * window]: of each shift by whole cells
     inside: Tensor  # [B, N]: does the moving image reach this cell?
     features: tuple[Tensor, Tensor]  # of the fixed and of the warped image, [B, C, rows, columns]
 
@@ -807,8 +810,13 @@ def corners_of(image: Tensor) -> Tensor:
     return constant(corners, like).expand(len(image), 4, 2)
 
 
+def invert(matrices: Tensor) -> Tensor:
+    """Neither waits for the device, nor raises on a singular matrix."""
+    return torch.linalg.inv_ex(matrices).inverse
+
+
 def project(H: Tensor, points: Tensor) -> Tensor:
-    """H [B, 3, 3] applied to points [B or 1, N, 2]. In float64, which autocast and TF32 leave alone."""
+    """[B, N, 2]: H applied to points [B, N, 2] or [N, 2]. In float64, which autocast and TF32 leave alone."""
     linear = H[:, :, :2].mT
     origin = H[:, None, :, 2]
     mapped = points.double() @ linear + origin  # [B, N, 3]
@@ -859,7 +867,7 @@ def fit_homography(
 
     to_unit = constant(zoom_and_shift(2 / size, -1, -1), x)
     to_pixels = constant(zoom_and_shift(size / 2, size / 2, size / 2), x)
-    change = F.pad(solution[..., 0], (0, 1)).view(-1, 3, 3)
+    change = F.pad(solution[..., 0], (0, 1)).view(-1, 3, 3)  # H - I, whose last entry is 0
     return to_pixels @ (change @ to_unit + to_unit)
 
 
@@ -891,7 +899,8 @@ def distort(image: Tensor, distortion: Tensor, clip: bool) -> Tensor:
 
     # And back to RGB, in the new channel order.
     phase = (angle / chroma + hue + 5 - 2 * order) % 6
-    image = high - (1 + saturation) * chroma * torch.minimum(phase, 4 - phase).clamp(0, 1)
+    below_high = torch.minimum(phase, 4 - phase).clamp(0, 1)  # in units of the chroma
+    image = high - (1 + saturation) * chroma * below_high
     if clip:
         image = (image.clamp(0, 1) * 255).round() / 255
     return image
@@ -1013,10 +1022,14 @@ class FieldRegressor(nn.Module):
 # Our matcher
 
 
+def box_blur(images: Tensor, side: int) -> Tensor:
+    return F.avg_pool2d(images, side, stride=1, padding=side // 2, count_include_pad=False)
+
+
 def local_mean(images: Tensor) -> Tensor:
     """Over about 40 pixels."""
     coarse = F.avg_pool2d(images, 8, ceil_mode=True)
-    return resize_maps(F.avg_pool2d(coarse, 5, stride=1, padding=2, count_include_pad=False), images.shape[2:])
+    return resize_maps(box_blur(coarse, 5), images.shape[2:])
 
 
 def even_contrast(images: Tensor) -> Tensor:
@@ -1037,11 +1050,13 @@ class TurningConv(nn.Conv2d):
         self.block = 0 if inputs == 3 else inputs // 4  # colours do not turn
 
     def forward(self, x: Tensor) -> Tensor:
-        turns = [self.weight.roll(turn * self.block, 1).rot90(turn, (2, 3)) for turn in range(4)]
-        weight = torch.cat(turns).contiguous(memory_format=torch.channels_last)
+        rolled = [self.weight.roll(turn * self.block, 1) for turn in range(4)]
+        turned = [filters.rot90(turn, (2, 3)) for turn, filters in enumerate(rolled)]
+        weight = torch.cat(turned).contiguous(memory_format=torch.channels_last)
         if self.padding_mode == "zeros" or self.kernel_size == (1, 1):
             return F.conv2d(x, weight, None, self.stride, self.padding)
-        return F.conv2d(F.pad(x, (1, 1, 1, 1), "replicate"), weight, None, self.stride)
+        padded = F.pad(x, (1, 1, 1, 1), "replicate")
+        return F.conv2d(padded, weight, None, self.stride)
 
 
 class TurningLayer(nn.Module):
@@ -1054,8 +1069,9 @@ class TurningLayer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.conv(x).permute(0, 2, 3, 1)  # [B, H, W, C]
-        blocks = x.reshape(len(x), -1, 4, self.norm.num_features).permute(0, 3, 1, 2)  # [B, C / 4, H * W, 4]
-        return self.norm(blocks).permute(0, 2, 3, 1).reshape(x.shape).permute(0, 3, 1, 2)
+        blocks = x.reshape(len(x), -1, 4, self.norm.num_features)  # [B, H * W, 4, C / 4]
+        blocks = self.norm(blocks.movedim(3, 1)).movedim(1, 3)
+        return blocks.reshape(x.shape).permute(0, 3, 1, 2)
 
 
 BLOCK = 8  # cells on a side of the blocks that `correlate` multiplies at once
@@ -1064,7 +1080,7 @@ BLOCK = 8  # cells on a side of the blocks that `correlate` multiplies at once
 def cut_blocks(maps: Tensor, side: int) -> Tensor:
     """[B, C, H, W] to [B * blocks, side * side, C]: squares of that side, one every BLOCK cells."""
     squares = maps.unfold(2, side, BLOCK).unfold(3, side, BLOCK)  # [B, C, rows, columns, side, side]
-    return squares.permute(0, 2, 3, 4, 5, 1).reshape(-1, side * side, maps.shape[1])
+    return squares.movedim(1, -1).reshape(-1, side * side, maps.shape[1])
 
 
 def square_indices(side: int, row_length: int, device: torch.device) -> Tensor:
@@ -1087,8 +1103,9 @@ def correlate(fixed: Tensor, moving: Tensor, radius: int) -> Tensor:
     # Of all that its block sees, each cell keeps its own window.
     origins = square_indices(BLOCK, reach, fixed.device)
     window = square_indices(2 * radius + 1, reach, fixed.device)
-    windows = products.gather(2, (origins[:, None] + window).expand(len(products), -1, -1))
-    windows = windows.view(batch, (height + bottom) // BLOCK, (width + right) // BLOCK, BLOCK, BLOCK, -1)
+    indices = (origins[:, None] + window).expand(len(products), -1, -1)
+    windows = products.gather(2, indices)  # [B * blocks, BLOCK * BLOCK, window * window]
+    windows = windows.view(batch, (height + bottom) // BLOCK, -1, BLOCK, BLOCK, len(window))
     windows = windows.transpose(2, 3).reshape(batch, height + bottom, width + right, -1)
     return windows[:, :height, :width]
 
@@ -1138,12 +1155,13 @@ class Matcher(nn.Module):
             raise UserError(f"the matcher's width must be a multiple of 4, not {width}")
         self.stem = TurningLayer(3, width, stride=2)
         self.down = nn.ModuleList()  # to strides 4, 8 and 16
-        for inputs, outputs, depth in ((width, width, 1), (width, 2 * width, 2), (2 * width, 4 * width, 2)):
+        widths = (width, width, 2 * width, 4 * width)
+        for (inputs, outputs), depth in zip(itertools.pairwise(widths), (1, 2, 2)):
             level = nn.Sequential(TurningLayer(inputs, outputs, stride=2), nn.ReLU())
             for _ in range(depth):
                 level.append(Residual(TurningLayer(outputs, outputs), nn.ReLU()))
             self.down.append(level)
-        self.narrow = nn.ModuleDict()  # by stride
+        self.narrow = nn.ModuleDict()  # by stride: halves the channels of the coarser level, on the way up
         self.outputs = nn.ModuleDict()
         self.heads = nn.ModuleDict()
         for stride, channels in ((8, 2 * width), (4, width)):
@@ -1161,7 +1179,8 @@ class Matcher(nn.Module):
             x = maps[stride] = level(x)
         features = {}
         for stride in (8, 4) if 4 in strides else (8,):
-            x = maps[stride] + resize_maps(self.narrow[str(stride)](x), maps[stride].shape[2:])
+            coarser = self.narrow[str(stride)](x)
+            x = maps[stride] + resize_maps(coarser, maps[stride].shape[2:])
             if stride in strides:
                 raw = self.outputs[str(stride)](x).float()
                 is_live = raw.any(1, keepdim=True)  # the gradient of an all-zero cell would overflow float16
@@ -1169,7 +1188,7 @@ class Matcher(nn.Module):
         return features
 
     def compare(self, fixed: Tensor, moving: Tensor, start: Tensor, limits: Sequence[int], stride: int) -> Matches:
-        """Find each cell of the features `fixed` in `moving`, which an image of size `limits` gave through `start`."""
+        """Find each cell of the features `fixed` in `moving`: those of an image of size `limits`, warped by `start`."""
         radius = self.RADII[stride]
         height, width = fixed.shape[2:]
         cells = cell_centres(fixed, stride)
@@ -1190,7 +1209,7 @@ class Matcher(nn.Module):
         return Matches(start, stride, cells, offsets, log_scales, logits, inside, (fixed, moving))
 
     def iterate(self, fixed: Tensor, moving: Tensor) -> list[Estimate]:
-        """Begin with the identity, and improve it once for each stride."""
+        """Begin with the identity, and improve it in one round for each of the strides."""
         strides = (8, 4) if self.training else (8, 8, 8, 8, 4, 4, 4, 4)
         features = self.encode(fixed, *strides)
         size = max(fixed.shape[2:])

@@ -10,7 +10,8 @@ Ours is a matcher of learned features, taught by synthetic warps, with a search 
     torchrun --nproc_per_node=4 train_homography.py config/homography_cpu.py --data=photos
     python train_homography.py --mode=predict --ckpt=pretrained --input=a.jpg --target=b.jpg --output=result --canvas
 
-Any estimator takes any loss. Data layouts and outputs: docs/homography.md.
+A step cuts a "fixed" and a "moving" patch from a photo, estimates the H for which fixed(x) = moving(H x), and scores it
+in `Objective`. Any estimator takes any loss. Data layouts and outputs: docs/homography.md.
 """
 
 import contextlib
@@ -65,8 +66,8 @@ class Config:
     blobiness: Count = 1  # higher: smaller blobs
     # Ours
     width: Count = 32  # of the matcher; a multiple of 4
-    match_weight: Amount = 100.0  # with labels, of the matcher's loss on each of its cells
-    # These two are shares of the training pairs. none: 0.5 and 0.6 for the matcher with labels, and otherwise 0
+    match_weight: Amount = 100.0  # with labels, of the matcher's loss on each cell of its feature maps
+    # These two are fractions of the training pairs. none: 0.5 and 0.6 for the matcher with labels, and otherwise 0
     hard: Share | None = None  # also turned, zoomed, tilted, blurred and partly hidden, as photos are
     repaint: Share | None = None  # one patch gets another look, as of a map, a radar or the night
     normalize: bool = True  # label-free losses standardise each patch; false: each batch, in BatchNorm, as published
@@ -176,7 +177,10 @@ def load_data(cfg: Config, known: dict) -> tuple[list[data.Pair], list[data.Pair
 
 
 def draw_pair(pair: data.Pair, cfg: Config, rng: np.random.Generator, real: bool) -> dict[str, np.ndarray]:
-    """Two windows, and the random numbers from which `synthesize` makes patches of them. A real pair is not warped."""
+    """Two windows, and the random numbers from which `synthesize` makes patches of them. A real pair is not warped.
+
+    A window is a patch with a margin of rho pixels, which the warp draws on.
+    """
     windows = data.draw_windows(pair, cfg.size, cfg.rho, cfg.frame_gap, real, rng)
     offsets = rng.uniform(-cfg.rho, cfg.rho, (4, 2))  # of the corners, in pixels
     distortions = np.stack([data.draw_distortion(rng, cfg.distortion) for _ in windows])
@@ -222,7 +226,8 @@ def synthesize(batch: dict[str, Tensor], cfg: Config) -> tuple[Tensor, Tensor, T
     window, other = models.to_float(batch["windows"]).unbind(1)
     corners = models.corners_of(middle(window, cfg.rho))
     H = models.fit_homography(corners, corners + batch["offsets"], cfg.size)
-    fixed = models.distort(warp_window(other, H, cfg.rho), batch["distortions"][:, 0], cfg.clip)
+    fixed = warp_window(other, H, cfg.rho)
+    fixed = models.distort(fixed, batch["distortions"][:, 0], cfg.clip)
     if "blobs" in batch:
         fixed = torch.where(batch["blobs"], models.to_float(batch["occluder"]), fixed)
     window = models.distort(window, batch["distortions"][:, 1], cfg.clip)
@@ -274,7 +279,7 @@ class Objective(nn.Module):
             terms = self.with_labels(estimates, H, batch.get("blobs"))
         else:
             terms = self.without_labels([estimate.H for estimate in estimates], fixed, moving, window)
-        terms = {"loss": torch.stack(list(terms.values())).sum(), **terms}
+        terms = {"loss": torch.stack(list(terms.values())).sum(), **terms}  # each term is also logged
         if not has_real_pairs(cfg):  # for the log: a label-free loss says little by itself
             answer = estimates[-1].H.detach()[: len(H)]  # the first direction
             corners = models.corners_of(fixed[:1])
@@ -287,7 +292,8 @@ class Objective(nn.Module):
         fixed = self.grey(fixed)  # [B, 1, size, size]
         if cfg.loss == "photometric":
             window = self.grey(window)
-            return {cfg.loss: average(F.l1_loss(warp_window(window, H, cfg.rho), fixed) for H in matrices)}
+            warps = [warp_window(window, H, cfg.rho) for H in matrices]
+            return {cfg.loss: average(F.l1_loss(warped, fixed) for warped in warps)}
 
         moving = self.grey(moving)
         target = self.features(fixed)  # [B, C, h, w]
@@ -304,12 +310,14 @@ class Objective(nn.Module):
             before = self.features(moving)
         losses = []
         for H, warped in zip(matrices, warps):
-            change = ((warped - target).abs() - (before - target).abs()).sum(1, keepdim=True)  # [B, 1, h, w]
+            change = (warped - target).abs() - (before - target).abs()
+            change = change.sum(1, keepdim=True)  # [B, 1, h, w]
             if cfg.loss != "bihome":
                 change = (change + cfg.margin).relu()
             reached = models.warp(torch.ones_like(moving), H, fixed.shape[2:])
             overlap = F.adaptive_avg_pool2d(reached, target.shape[2])  # [B, 1, h, w]: where both patches are seen
-            per_pair = (overlap * change).sum((1, 2, 3)) / overlap.sum((1, 2, 3)).clamp(min=1)
+            area = overlap.sum((1, 2, 3)).clamp(min=1)
+            per_pair = (overlap * change).sum((1, 2, 3)) / area
             losses.append(per_pair.mean())
         if cfg.loss == "ihome":
             return {cfg.loss: average(losses)}
@@ -332,7 +340,7 @@ class Objective(nn.Module):
 
     def with_labels(self, estimates: list[models.Estimate], H: Tensor, hidden: Tensor | None) -> dict[str, Tensor]:
         cfg = self.cfg
-        distance = SUPERVISED[cfg.loss]
+        distance = SUPERVISED[cfg.loss]  # of the corners, or for zeng of every pixel
         errors = [distance(estimate.moved.double(), models.project(H, estimate.points)) for estimate in estimates]
         terms: dict[str, Tensor] = {cfg.loss: average(errors)}
         if rounds := [estimate.matches for estimate in estimates if estimate.matches]:  # only the matcher has these
@@ -363,7 +371,8 @@ def visible_cells(found: models.Matches, H: Tensor, hidden: Tensor | None) -> Te
 
 def spread(points: Tensor, centres: Tensor, stride: int) -> Tensor:
     """[B, N, K * K]: points [B, N, 2] shared out bilinearly among a grid's cells, with `centres` [K] on both axes."""
-    along_x, along_y = (1 - (points[..., None] - centres).abs() / stride).relu().unbind(2)
+    distances = (points[..., None] - centres).abs() / stride  # [B, N, 2, K], in cells
+    along_x, along_y = (1 - distances).relu().unbind(2)
     return (along_y[..., None] * along_x[:, :, None]).flatten(2)
 
 
@@ -374,13 +383,14 @@ def search_loss(found: models.Matches, H: Tensor, hidden: Tensor | None) -> Tens
     reached = models.project(H, found.cells).float().nan_to_num()
     centres = found.cells[0, : found.features[0].shape[3], 0]  # along a row, and so along a column
     wanted = spread(reached, centres, found.stride)  # [B, N, N]
-    entropy = -(wanted * (logits.log_softmax(1) + logits.log_softmax(2))).sum(2) / 2
+    log_chances = logits.log_softmax(1) + logits.log_softmax(2)  # the dual softmax
+    entropy = -(wanted * log_chances).sum(2) / 2
     return (entropy * visible_cells(found, H, hidden)).mean()
 
 
 def match_loss(found: models.Matches, H: Tensor, hidden: Tensor | None) -> Tensor:
     """Teach each cell where H sends it: cross-entropy on the correlation, and a Laplace likelihood of the offset."""
-    remaining = torch.linalg.inv_ex(found.start).inverse @ H  # what this round has left to find
+    remaining = models.invert(found.start) @ H  # what this round has left to find
     truth = (models.project(remaining, found.cells) - found.cells).float().nan_to_num()  # [B, N, 2] pixels
     radius = models.Matcher.RADII[found.stride]
     shifts = found.stride * torch.arange(-radius, radius + 1, device=H.device)  # pixels
@@ -440,7 +450,8 @@ def score(
         H = models.constant(register(model, cfg, first, second).H[None], truth)
         corners = (models.corners_of(fixed) - 1).clamp(min=0)  # HPatches scores the corner pixels
     else:
-        batch = {key: torch.tensor(value[None], device=device) for key, value in loaded[0].items()}
+        (sample,) = loaded
+        batch = {key: torch.tensor(sample[key][None], device=device) for key in sample}
         fixed, window, truth = synthesize(batch, cfg)
         moving = middle(window, cfg.rho)
         H = model(fixed, moving)[-1].H
@@ -452,7 +463,8 @@ def score(
     row["val_loss"] = F.l1_loss(reached, wanted).item()
 
     target = models.to_image(moving)
-    warps = models.warp(fixed, torch.linalg.inv_ex(torch.cat([H, truth])).inverse, target.shape[:2])
+    inverses = models.invert(torch.cat([H, truth]))
+    warps = models.warp(fixed, inverses, target.shape[:2])
     overlay, true_overlay = (data.overlay_of(models.to_image(warped), target) for warped in warps.split(1))
     if cfg.mode == "eval" and cfg.output:
         data.write_image(Path(cfg.output, f"{pair.name}_overlay.png"), overlay)

@@ -87,7 +87,8 @@ def align_files(register: Register, job: Job) -> dict[str, bool]:
         if levels := levels_of([source, target]):  # deep photos on one canvas need one gain
             first = read_photo(source, levels)
             second = read_photo(target, levels)
-        canvas, answer["target_to_canvas"] = draw_mosaic([second, first], [np.eye(3), found.H], margin=3)
+        to_target = [np.eye(3), found.H]
+        canvas, answer["target_to_canvas"] = draw_mosaic([second, first], to_target, margin=3)
         write_image(job.outputs["canvas"], canvas, like=source)
     write_json(job.outputs["answer"], answer)
     return {job.name: found.ok}
@@ -108,7 +109,7 @@ def write_mosaic(register: Register, source: str, output: str) -> None:
     if len(paths) < 2:
         raise UserError(f"{source}: a mosaic needs a folder of two or more photos; to align one, give --target")
     picture = Path(output, "mosaic.png")
-    listed = [Job(name, {"input": path}, {"answer": Path(output, f"{name}.json")}) for name, path in paths.items()]
+    listed = [Job(name, {"input": paths[name]}, {"answer": Path(output, f"{name}.json")}) for name in paths]
     jobs.prepare_outputs(listed, [picture])
     read = functools.partial(read_photo, levels=levels_of(paths.values()))  # one gain for all deep tiles
     outcomes = [attempt(read, path) for path in paths.values()]
@@ -119,7 +120,8 @@ def write_mosaic(register: Register, source: str, output: str) -> None:
 
     matrices, confidences = place(register, photos)
     canvas, to_canvas = draw_mosaic([photos[i] for i in matrices], list(matrices.values()))
-    write_image(picture, canvas, like=listed[next(iter(matrices))].inputs["input"])
+    middle, *_ = matrices
+    write_image(picture, canvas, like=listed[middle].inputs["input"])
     for i, (job, confidence) in enumerate(zip(listed, confidences.tolist())):
         H = to_canvas @ matrices[i] if i in matrices else np.eye(3)
         write_json(job.outputs["answer"], Alignment(H / H[2, 2], confidence, confidence > 0)._asdict())

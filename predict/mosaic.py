@@ -16,9 +16,11 @@ from toolbox.formats.images import resize
 from toolbox.messages import warn_once
 
 CANVAS_PIXELS = 50_000_000
-# Changes of a matrix [K, 3, 3]. Any homography has eight; a zoom, a turn and two shifts keep shapes.
+# Bases [K, 3, 3] of the small changes to a matrix: of any homography, and of a similarity.
 PROJECTIVE = np.eye(9)[:8].reshape(8, 3, 3)
-SIMILAR = np.stack([PROJECTIVE[0] + PROJECTIVE[4], PROJECTIVE[3] - PROJECTIVE[1], PROJECTIVE[2], PROJECTIVE[5]])
+ZOOM = PROJECTIVE[0] + PROJECTIVE[4]
+TURN = PROJECTIVE[3] - PROJECTIVE[1]
+SIMILAR = np.stack([ZOOM, TURN, PROJECTIVE[2], PROJECTIVE[5]])  # and the two shifts
 
 
 class Seam(NamedTuple):
@@ -31,7 +33,8 @@ class Seam(NamedTuple):
 
 def move(H: np.ndarray, points: np.ndarray) -> np.ndarray:
     """Matrices [..., 3, 3] applied to points [..., N, 2]."""
-    mapped = points @ H[..., :2].swapaxes(-1, -2) + H[..., None, :, 2]
+    columns = H.swapaxes(-1, -2)
+    mapped = points @ columns[..., :2, :] + columns[..., 2:, :]
     return mapped[..., :2] / mapped[..., 2:]
 
 
@@ -53,7 +56,8 @@ def depth_in_field(photo: np.ndarray) -> np.ndarray:
 
     brightness = resize(photo, 128, 128)[..., :3].max(2)
     field = binary_fill_holes(brightness >= np.quantile(brightness, 0.9) / 4)
-    return (3 * distance_transform_edt(np.pad(field, 1))[1:-1, 1:-1]).astype(np.uint8)
+    depth = distance_transform_edt(np.pad(field, 1))[1:-1, 1:-1]  # at most 64
+    return (3 * depth).astype(np.uint8)
 
 
 def draw_mosaic(
@@ -68,7 +72,8 @@ def draw_mosaic(
     extent = np.array(photos[0].shape[1::-1])
     boxes = boxes.clip(-margin * extent, (margin + 1) * extent)
     low = boxes.min((0, 1))
-    zoom = min(math.sqrt(CANVAS_PIXELS / np.prod(boxes.max((0, 1)) - low)), 1)
+    area = np.prod(boxes.max((0, 1)) - low)
+    zoom = min(math.sqrt(CANVAS_PIXELS / area), 1)
     if zoom < 1:
         warn_once(f"a canvas is scaled down to {CANVAS_PIXELS // 10**6} megapixels")
     to_canvas = np.array(zoom_and_shift(zoom, *(zoom * (0.5 - low) - 0.5)))
@@ -77,22 +82,26 @@ def draw_mosaic(
     width, height = boxes.max((0, 1))
     canvas = np.zeros((height, width, 4), np.uint8)
     totals = np.full((height, width), 1e-6, np.float32)  # of the weights so far
-    for photo, H, ((left, top), (right, bottom)) in zip(photos, to_plane, boxes):
+    for photo, H, (left, top, right, bottom) in zip(photos, to_plane, boxes.reshape(-1, 4)):
         if photo.shape[2] == 3:
-            photo = np.pad(photo, ((0, 0), (0, 0), (0, 1)), constant_values=255)
+            photo = np.insert(photo, 3, 255, axis=2)  # opaque
         box = np.s_[top:bottom, left:right]
         to_box = zoom_and_shift(1, -left, -top) @ to_canvas @ H
-        layer = warp_photo(photo, to_box, totals[box].shape)
+        below = canvas[box]
+        layer = warp_photo(photo, to_box, below.shape[:2])
         depth = depth_in_field(photo)
-        depth = warp_photo(depth, to_box @ stretch(depth.shape, photo.shape[:2])[0].numpy(), totals[box].shape)
+        to_photo = stretch(depth.shape, photo.shape[:2])[0].numpy()
+        depth = warp_photo(depth, to_box @ to_photo, below.shape[:2])
 
         # A running weighted mean. A dark rim shows only where no other photo does.
         weight = (depth[..., 0] + np.float32(1)) ** 2 * layer[..., 3]
         totals[box] += weight
         weight /= totals[box]
-        for old, new in zip(np.moveaxis(canvas[box], 2, 0)[:3], np.moveaxis(layer, 2, 0)):  # a colour at a time
-            old[:] = (old + weight * np.subtract(new, old, dtype=np.float32)).round()
-        canvas[box][..., 3] = np.maximum(canvas[box][..., 3], layer[..., 3])
+        for colour in range(3):  # one at a time, to spare memory
+            old = below[..., colour]
+            change = np.subtract(layer[..., colour], old, dtype=np.float32)
+            old[:] = (old + weight * change).round()
+        below[..., 3] = np.maximum(below[..., 3], layer[..., 3])
     return canvas, to_canvas
 
 
@@ -103,15 +112,17 @@ def find_seams(register: Callable, photos: Sequence[np.ndarray]) -> tuple[np.nda
     """The seams of the largest group of photos that hang together, and rough matrices [photos, 3, 3] to its plane."""
     to_plane = np.stack([np.eye(3)] * len(photos))  # of each photo's own group
     groups = np.arange(len(photos))
-    middles = np.array([[photo.shape[1::-1]] for photo in photos]) / 2  # [photos, 1, 2]
+    colours = [photo[..., :3] for photo in photos]
+    sizes = [photo.shape[:2] for photo in photos]
+    middles = np.array(sizes)[:, None, ::-1] / 2  # [photos, 1, 2]
     steps: Counter[int] = Counter()  # how often photos that far apart in the list have overlapped
     seams = []
 
     def overlap(new: int, old: int, H: np.ndarray) -> np.ndarray:
-        return shared_points(torch.tensor(H)[None], photos[new].shape[:2], photos[old].shape[:2]).numpy()
+        return shared_points(torch.tensor(H)[None], sizes[new], sizes[old]).numpy()
 
     def join(new: int, old: int) -> np.ndarray | None:
-        H, confidence, ok = register(photos[new][..., :3], photos[old][..., :3])
+        H, confidence, ok = register(colours[new], colours[old])
         points = overlap(new, old, H)
         if not ok or not len(points):
             return None
@@ -136,8 +147,10 @@ def find_seams(register: Callable, photos: Sequence[np.ndarray]) -> tuple[np.nda
         places = move(to_plane, middles)[:, 0]
         others = [old for old in range(new) if groups[old] == groups[new] and old not in tried]
         if others:
-            old = others[np.linalg.norm(places[others] - places[new], axis=1).argmin()]
-            if len(overlap(new, old, np.linalg.inv(to_plane[old]) @ to_plane[new])):
+            distances = np.linalg.norm(places[others] - places[new], axis=1)
+            old = others[distances.argmin()]
+            expected = np.linalg.inv(to_plane[old]) @ to_plane[new]
+            if len(overlap(new, old, expected)):
                 join(new, old)
     largest = np.bincount(groups).argmax()
     return to_plane, [seam for seam in seams if groups[seam.photos[0]] == largest]
@@ -153,7 +166,7 @@ def adjust(start: np.ndarray, seams: list[Seam], free: list[int], changes: np.nd
 
     ends = np.array([seam.photos for seam in seams])  # [seams, 2]
     points = np.stack([seam.points for seam in seams])  # [seams, 2, 32, 2]
-    columns = np.arange(len(start) * len(changes)).reshape(len(start), -1)[free].ravel()
+    unknowns = np.arange(len(start) * len(changes)).reshape(len(start), -1)  # their numbers, [photos, K]
     matrices = start.copy()
     for iteration in range(8):
         places = move(matrices[ends], points)
@@ -162,32 +175,40 @@ def adjust(start: np.ndarray, seams: list[Seam], free: list[int], changes: np.nd
         trust = (1 + gaps * (iteration > 0)) ** -0.5  # so that one wrong seam does not bend the others
 
         # The Jacobian has a row of blocks for each seam, and in it a block for each of its two photos.
-        nudged = [move(matrices[ends] @ (np.eye(3) + 1e-8 * change), points) for change in changes]
+        nudges = np.eye(3) + 1e-8 * changes  # for finite differences
+        nudged = [move(matrices[ends] @ nudge, points) for nudge in nudges]
         slopes = np.stack([(there - places) / 1e-8 for there in nudged], -1)  # [seams, 2, 32, 2, K]
         slopes *= np.outer(trust, [1, -1])[..., None, None, None]
         blocks = slopes.reshape(ends.size, -1, len(changes))
-        jacobian = bsr_array((blocks, ends.ravel(), range(0, ends.size + 1, 2))).tocsc()[:, columns]
-        steps = spsolve(jacobian.T @ jacobian, jacobian.T @ (trust[:, None, None] * misses).ravel())
-        matrices[free] += matrices[free] @ np.tensordot(steps.reshape(len(free), -1), changes, 1)
+        row_starts = range(0, ends.size + 1, 2)
+        jacobian = bsr_array((blocks, ends.ravel(), row_starts)).tocsc()
+        jacobian = jacobian[:, unknowns[free].ravel()]
+
+        residuals = (trust[:, None, None] * misses).ravel()
+        steps = spsolve(jacobian.T @ jacobian, jacobian.T @ residuals).reshape(len(free), -1)
+        matrices[free] += matrices[free] @ np.tensordot(steps, changes, 1)
     return matrices, gaps
 
 
 def place(register: Callable, photos: Sequence[np.ndarray]) -> tuple[dict[int, np.ndarray], np.ndarray]:
-    """The matrix of each photo that has a place, to the plane of the middle one, and every photo's confidence."""
+    """The matrix of each photo that has a place, to the plane of the middle one (listed first), and all confidences."""
     rough, seams = find_seams(register, photos)
     if not seams:
         raise UserError("no two of these photos were found to overlap; a pair at another zoom or tilt needs --target")
     placed = np.unique([seam.photos for seam in seams])
     centres = np.stack([footprint(photos[i], rough[i]).mean(0) for i in placed])
-    middle, *free = placed[np.linalg.norm(centres - centres.mean(0), axis=1).argsort(kind="stable")]
+    off_centre = np.linalg.norm(centres - centres.mean(0), axis=1)
+    middle, *free = placed[off_centre.argsort(kind="stable")]
     rough = np.linalg.inv(rough[middle]) @ rough
 
     # Narrow seams say little about perspective, so it is allowed only where turns, zooms and shifts leave gaps.
-    matrices, gaps = adjust(np.stack([np.eye(3)] * len(photos)), seams, free, SIMILAR)
+    identities = np.stack([np.eye(3)] * len(photos))
+    matrices, gaps = adjust(identities, seams, free, SIMILAR)
     if gaps.mean() > 0.3:
         matrices, gaps = adjust(rough, seams, free, PROJECTIVE)
     for i in placed:
-        if not np.ptp(footprint(photos[i], matrices[i]), axis=0).max() < 3 * max(photos[i].shape):
+        low, high = footprint(photos[i], matrices[i])
+        if not (high - low).max() < 3 * max(photos[i].shape):  # true of NaN too
             raise UserError("these photos turn too far to lie on one plane; use a panorama stitcher")
 
     confidences = np.zeros(len(photos))

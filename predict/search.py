@@ -2,6 +2,8 @@
 
 The features bear a turn of 25 degrees, a zoom of 1.4 and a tilt of 2, so the search looks at one photo in views that
 lie twice that turn and zoom apart, and compares every cell of each with every cell of the other photo.
+A cell is one position of a feature map, a link is a pair of cells that are mutual nearest neighbours, and a guess's
+support is its inliers. Views, `near` and `far` are as in views.py.
 """
 
 import functools
@@ -18,7 +20,7 @@ from torch import Tensor, nn
 
 import models
 from data import turn_by
-from models import Matcher, constant, fit_homography, pixel_grid, project, within
+from models import Matcher, constant, fit_homography, invert, pixel_grid, project, within
 from predict import views
 from predict.views import Pyramid, shared_points, side_of, stretch, view_at, whole_cells
 
@@ -33,7 +35,6 @@ STAGES = [
     (448, TURNS, [800], True),  # a zoom of 2 on nothing but fine detail, such as writing
 ]
 PLAUSIBLE = 0.3  # the confidence from which a guess counts as a match, and an answer is `ok`
-UNPROVEN = 0.9 * PLAUSIBLE  # that of an answer which fits, but may still be wrong
 HOPELESS = 0.15  # below this confidence, the identity is returned
 DOUBTFUL = 1.5  # pixels: an answer with a larger expected error is not plausible
 FEWEST = 8  # matches from which a homography is fitted
@@ -81,6 +82,11 @@ def is_tame(H: Tensor, points: Tensor, limit: float) -> bool:
     return bool(((scales > 1 / limit) & (scales < limit)).all())
 
 
+def unproven(confidence: float) -> float:
+    """The confidence of an answer which fits, but may still be wrong. It is never `ok`."""
+    return min(confidence, 0.9 * PLAUSIBLE)
+
+
 # ---- Link and propose
 
 
@@ -91,13 +97,14 @@ def cells_in_view(model: Matcher, photo: Pyramid, side: float, turn: int) -> Cel
     width, height = whole_cells(*np.abs(linear) @ extent)
     to_view = np.eye(3)
     to_view[:2, :2] = linear
-    to_view[:2, 2] = (np.array([width, height]) - 1) / 2 - linear @ (extent - 1) / 2  # middle to middle
+    middle = (np.array([width, height]) - 1) / 2
+    to_view[:2, 2] = middle - linear @ (extent - 1) / 2  # the photo's middle goes to the view's
     to_photo = torch.tensor(np.linalg.inv(to_view)[None], device=photo.device)
 
     image = photo.look(to_photo, (height, width))
     maps = model.encode(models.even_contrast(image), 8)[8]
     points = models.cell_centres(maps, 8)
-    shown = within(project(to_photo, points), photo.size)[0] & views.shows_detail(image, 8)[0]
+    (shown,) = within(project(to_photo, points), photo.size) & views.shows_detail(image, 8)
     shown[len(shown) // 2] = True  # never none, even of a photo one pixel wide
     features = maps[0].flatten(1).T[shown]
     features = F.normalize(features - features.mean(0), dim=1)
@@ -109,7 +116,8 @@ def _turn_cells(cells: Cells) -> Cells:
     turn = constant([[[0, -1, 0], [1, 0, 0], [0, 0, 1]]], cells.to_photo)
     turn[0, 0, 2] = cells.points[:, 1].max() + 3.5  # back into the view, onto the centres of cells
     features = cells.features.roll(-cells.features.shape[1] // 4, 1)
-    return Cells(cells.to_photo @ turn.inverse(), project(turn, cells.points[None])[0].float(), features)
+    points = project(turn, cells.points)[0].float()
+    return Cells(cells.to_photo @ turn.inverse(), points, features)
 
 
 def link(near: Cells, far: Cells, step: int = 8) -> tuple[Tensor, Tensor, Tensor]:
@@ -152,15 +160,16 @@ def propose(near: Cells, far: Cells) -> Guess | None:
     """Spread each cluster's homography to the links that fit it. The one that gathers most wins."""
     points, moved, inliers = link(near, far)
     size = max(points.max().item(), moved.max().item())
+    copies = points.expand(len(inliers), -1, -1)  # one for each cluster
     for tolerance in (12, 12, 10, 8):  # pixels
-        H = fit_homography(points.expand(len(inliers), -1, -1), moved, size, inliers.double(), stiffness=0.1)
-        inliers = (project(H, points[None]) - moved).norm(dim=2) < tolerance
+        H = fit_homography(copies, moved, size, inliers.double(), stiffness=0.1)
+        inliers = (project(H, points) - moved).norm(dim=2) < tolerance
     winner = inliers.sum(1).argmax()
     H = H[winner][None]
     support = points[inliers[winner]]
     if len(support) < FEWEST or not is_tame(H, support, 8):
         return None
-    return Guess(far.to_photo @ H @ near.to_photo.inverse(), project(near.to_photo, support[None])[0])
+    return Guess(far.to_photo @ H @ near.to_photo.inverse(), project(near.to_photo, support)[0])
 
 
 def guesses_by_stage(model: Matcher, first: Pyramid, second: Pyramid, stages: list) -> Iterator[list[Guess]]:
@@ -190,7 +199,7 @@ def guesses_by_stage(model: Matcher, first: Pyramid, second: Pyramid, stages: li
             if guess and near is first:
                 guesses.append(guess)
             elif guess:
-                guesses.append(Guess(guess.H.inverse(), project(guess.H, guess.support[None])[0]))
+                guesses.append(Guess(guess.H.inverse(), project(guess.H, guess.support)[0]))
         yield heapq.nlargest(2, guesses, key=lambda guess: len(guess.support))
 
 
@@ -215,10 +224,10 @@ def all_guesses(model: Matcher, first: Pyramid, second: Pyramid, size: int, quic
         yield from guesses
 
     # Guesses that need no distinctive cell, only photos that differ by a shift: tiles, scans, stars.
-    identity = torch.eye(3, dtype=torch.float64, device=first.device)[None]
-    for H in views.best_shifts(first, second, identity, np.maximum(first.size, second.size).tolist()):
+    extent = np.maximum(first.size, second.size).tolist()
+    for H in views.best_shifts(first, second, views.identity(first.device), extent):
         overlap = shared_points(H, first.size, second.size)
-        if len(overlap) >= MANY_LINKS:
+        if len(overlap) >= MANY_LINKS:  # these points stand in for links
             yield Guess(H, overlap)
     if not quick:
         yield match_frames(model, first, second, size)  # needs none either, only frames that are nearly alike
@@ -250,7 +259,7 @@ def fit_evidence(H: Tensor, evidence: Evidence, size: int, anchors: Evidence | N
     if len(evidence.points) < FEWEST:
         return H
     points = evidence.points
-    moved = project(torch.linalg.inv_ex(H).inverse, evidence.targets[None])[0]
+    moved = project(invert(H), evidence.targets)[0]
     if anchors is None:
         anchors = Evidence(*(part[:0] for part in evidence))
     sources = torch.cat([points, anchors.points])[None]
@@ -258,11 +267,11 @@ def fit_evidence(H: Tensor, evidence: Evidence, size: int, anchors: Evidence | N
     fitted = points
     for _ in range(3):
         miss = fitted - moved
-        surprise = (miss[..., None] * evidence.precision * miss[:, None]).sum((1, 2))  # squared standard deviations
+        surprise = (miss[..., None] * evidence.precision * miss[:, None]).sum((1, 2))  # Mahalanobis, squared
         trust = 1 / (1 + surprise / (2 * surprise.median().clamp(min=1)))
         weight = torch.cat([trust[:, None, None] * evidence.precision, anchors.precision])
         change = fit_homography(sources, goals, size, weight[None])
-        fitted = project(change, points[None])[0]
+        fitted = project(change, points)[0]
     return H @ change if is_tame(change, points, 4) else H
 
 
@@ -284,7 +293,8 @@ def match_cells(
         precision=torch.eye(2, device=H.device) / variance[:, None, None],
     )
     agrees = seen & (found.logits.argmax(2) == found.logits.shape[2] // 2)
-    in_square = F.avg_pool2d(agrees.view_as(fixed[:, 0]).float(), 3, stride=1, padding=1, divisor_override=1)
+    as_map = agrees.view_as(fixed[:, 0]).float()
+    in_square = F.avg_pool2d(as_map, 3, stride=1, padding=1, divisor_override=1)  # how many of 3x3 agree
     return evidence, (agrees & (in_square.flatten(1) >= 4))[seen]  # lone cells agree by chance
 
 
@@ -304,7 +314,8 @@ def grow(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int, s
         in_extent = (from_middle @ spread.inverse() * from_middle).sum(1) < 2**2  # two standard deviations
         cells_of_view = (min(side, CHECKED_SIDE) / stride) ** 2
         confidence = len(support) / max(int(in_extent.sum()), len(support), cells_of_view / 3)
-        guess = Guess(fit_evidence(guess.H, cells, max(near.size)), support, confidence, len(support) * cell_area)
+        H = fit_evidence(guess.H, cells, max(near.size))
+        guess = Guess(H, support, confidence, len(support) * cell_area)
         if confidence < HOPELESS / 2:
             break
     return guess
@@ -323,7 +334,8 @@ def tile_views(support: Tensor, pixel: float, size: Sequence[int]) -> Tensor:
             break
         centres = torch.cat([centres, support[farthest][None]])
     for _ in range(4):
-        members = F.one_hot(torch.cdist(support, centres).argmin(1), len(centres)).T.double()  # [T, N]
+        nearest = torch.cdist(support, centres).argmin(1)
+        members = F.one_hot(nearest, len(centres)).T.double()  # [T, N]
         centres = members @ support / members.sum(1, keepdim=True).clamp(min=1)
     last_corner = (constant(size[::-1], support) - span).clamp(min=0)
     corners = torch.minimum((centres - span / 2).clamp(min=0), last_corner)
@@ -334,15 +346,16 @@ def box_slopes(photo: Pyramid, tiles: Tensor) -> Tensor:
     """[T, boxes, 3, BOX * BOX]: the grey levels in each box and their slopes along x and y, free of gain and offset."""
     rim = constant(models.zoom_and_shift(1, -2, -2), tiles)  # the blur and the slopes each use up a pixel
     grey = photo.look(tiles @ rim, (TILE + 4, TILE + 4)).mean(1)
-    grey = (grey[:, :-2] + 2 * grey[:, 1:-1] + grey[:, 2:]) / 4
-    grey = (grey[..., :-2] + 2 * grey[..., 1:-1] + grey[..., 2:]) / 4
-    along_x = (grey[:, 1:-1, 2:] - grey[:, 1:-1, :-2]) / 2
-    along_y = (grey[:, 2:, 1:-1] - grey[:, :-2, 1:-1]) / 2
-    planes = torch.stack([grey[:, 1:-1, 1:-1], along_x, along_y], 1)  # [T, 3, TILE, TILE]
+    for axis in (1, 2):  # a binomial blur
+        before, here, after = grey.unfold(axis, 3, 1).unbind(3)
+        grey = (before + 2 * here + after) / 4
+    along_y, along_x = torch.gradient(grey, dim=(1, 2))
+    planes = torch.stack([grey, along_x, along_y], 1)[..., 1:-1, 1:-1]  # [T, 3, TILE, TILE]
     boxes = planes.unfold(2, BOX, BOX).unfold(3, BOX, BOX)  # [T, 3, rows, columns, BOX, BOX]
     boxes = boxes.movedim(1, 3).flatten(4).flatten(1, 2)
     boxes = boxes - boxes.mean(3, keepdim=True)
-    return boxes / (boxes[:, :, :1].square().mean(3, keepdim=True) + 1e-7).sqrt()
+    variance = boxes[:, :, :1].square().mean(3, keepdim=True)
+    return boxes / (variance + 1e-7).sqrt()
 
 
 def match_boxes(fixed: Tensor, near: Pyramid, far: Pyramid, H: Tensor, tiles: Tensor) -> tuple[Evidence, float]:
@@ -357,7 +370,7 @@ def match_boxes(fixed: Tensor, near: Pyramid, far: Pyramid, H: Tensor, tiles: Te
     identity = torch.eye(2, dtype=torch.float64, device=H.device)
     structure = (slopes @ slopes.mT).double() + 0.1 * identity  # invertible even along a straight edge
     pull = (slopes * difference).sum(3, keepdim=True).double()
-    spread = torch.linalg.inv_ex(structure).inverse
+    spread = invert(structure)
     shifts = spread @ pull  # [T, boxes, 2, 1] pixels
     explained = (shifts * pull).sum((2, 3))
     unexplained = (difference.square().sum((2, 3)) - explained) / BOX**2  # 0 if alike, 2 if unrelated
@@ -366,15 +379,17 @@ def match_boxes(fixed: Tensor, near: Pyramid, far: Pyramid, H: Tensor, tiles: Te
 
     across = TILE // BOX
     centres = (pixel_grid(across, across, H).view(1, -1, 2) + 0.5) * BOX - 0.5
-    shown = torch.minimum(fixed[:, :, 0].square().mean(2), moving[:, :, 0].square().mean(2)) > 0.9  # not blank
-    for corner in constant([[-1, -1], [1, -1], [1, 1], [-1, 1]], H) * BOX / 2:
+    shown = fixed[:, :, 0].square().mean(2) > 0.9  # not blank
+    shown &= moving[:, :, 0].square().mean(2) > 0.9
+    for signs in itertools.product((-1, 1), repeat=2):
+        corner = constant(signs, H) * BOX / 2
         shown &= within(project(tiles, centres + corner), near.size)
         shown &= within(project(starts, centres + corner), far.size)
     usable = shown & (unexplained < 0.5)
     evidence = Evidence(
         points=project(tiles, centres)[usable],
         targets=project(starts, centres + shifts[..., 0])[usable],
-        precision=torch.linalg.inv_ex(covariance[usable] * tiles[0].det()).inverse,
+        precision=invert(covariance[usable] * tiles[0].det()),
     )
     return evidence, len(evidence.points) / max(int(shown.sum()), 1)
 
@@ -382,11 +397,12 @@ def match_boxes(fixed: Tensor, near: Pyramid, far: Pyramid, H: Tensor, tiles: Te
 def expected_error(evidence: Sequence[Evidence], places: Tensor, size: int) -> float:
     """The largest standard deviation at places [N, 2] of a homography fitted to the evidence, in the near photo."""
     points, _, precision = (torch.cat(parts) for parts in zip(*evidence))
-    x, y = (2 * torch.cat([points, places])[None] / size - 1).unbind(-1)
+    both = torch.cat([points, places])[None]
+    x, y = (2 * both / size - 1).unbind(-1)
     slopes = models.equations(x, y, x, y)[0].unflatten(1, (2, -1))  # [8, 2, N]: of each point by each unknown
     known, asked = slopes.permute(2, 1, 0).split([len(points), len(places)])
     information = (known.mT @ precision @ known).sum(0)  # [8, 8]
-    variances = (asked @ torch.linalg.inv_ex(information).inverse * asked).sum((1, 2))
+    variances = (asked @ invert(information) * asked).sum((1, 2))
     return variances.abs().max().sqrt().nan_to_num(math.inf).item()
 
 
@@ -404,7 +420,8 @@ def polish(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int)
 
     coarsest = view.det().sqrt().item()  # all three in the near photo's pixels
     pixel = coarsest
-    finest = max(views.area_scales(H, guess.support).abs().median().item() ** -0.5, 1)
+    area_scale = views.area_scales(H, guess.support).abs().median().item()
+    finest = max(area_scale**-0.5, 1)
     finer = 3.5  # from one scale of tiles to the next
     for _ in range(max(math.ceil(math.log(pixel / finest, finer)), 1)):
         pixel = max(pixel / finer, finest)
@@ -426,7 +443,7 @@ def polish(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int)
 
 def _rival(H: Tensor, near: Pyramid, far: Pyramid) -> Tensor | None:
     """Another answer that fits about as well as H, or better: the next row of a form, or the next tile of a floor."""
-    return next(iter(views.best_shifts(near, far, H, near.size, share=0.8)), None)
+    return next(iter(views.best_shifts(near, far, H, near.size, fraction=0.8)), None)
 
 
 def merit(guess: Guess) -> tuple[float, float]:
@@ -436,7 +453,7 @@ def merit(guess: Guess) -> tuple[float, float]:
 
 def is_sure(guess: Guess, near: Pyramid, far: Pyramid) -> bool:
     """Does the guess explain so much of the overlap that it claims, that no other need be tried?"""
-    back = torch.linalg.inv_ex(guess.H).inverse
+    back = invert(guess.H)
     of_near = len(shared_points(guess.H, near.size, far.size)) / views.GRID**2  # the overlap's share of each photo
     of_far = len(shared_points(back, far.size, near.size)) / views.GRID**2
     is_explained = guess.area >= 0.2 * of_near * math.prod(near.size)
@@ -449,7 +466,8 @@ def _finish(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int
         area = guess.area
         fine = grow(model, near, far, guess, side, (4,))  # the fine cells fit better, and the coarse ones judge better
         H = fine.H
-        guess = grow(model, near, far, guess._replace(H=H), side, (8,))._replace(H=H)
+        judged = grow(model, near, far, guess._replace(H=H), side, (8,))
+        guess = judged._replace(H=H)
         if guess.confidence < HOPELESS:
             return H, guess.confidence
         if guess.area <= 1.05 * area and fine.confidence >= 2 * PLAUSIBLE:
@@ -458,7 +476,7 @@ def _finish(model: Matcher, near: Pyramid, far: Pyramid, guess: Guess, side: int
     if DOUBTFUL / 3 < error < 10 * DOUBTFUL:  # few boxes look alike, so the network must look closer
         H, error = polish(model, near, far, guess._replace(H=H), FINE_SIDE)
     if error > DOUBTFUL:  # right where it is supported, but that leaves much of the overlap open
-        return H, min(guess.confidence, UNPROVEN)
+        return H, unproven(guess.confidence)
     return H, guess.confidence
 
 
@@ -490,14 +508,14 @@ def match_photos(model: Matcher, first: Pyramid, second: Pyramid, size: int, qui
         return H, confidence
     if _rival(rival, first, second) is None:  # it is clearly the better one
         return rival, rivals_confidence
-    return H, UNPROVEN
+    return H, unproven(confidence)
 
 
 def estimate(model: nn.Module, near: Pyramid, far: Pyramid, size: int, quick: bool) -> tuple[Tensor, float]:
     """H and a confidence from any estimator that was trained on patches of that size."""
     if not isinstance(model, Matcher):  # a regressor sees one view of each
         H, _, confidence, _ = match_frames(model, near, far, size)
-        return H, confidence if _rival(H, near, far) is None else min(confidence, UNPROVEN)
+        return H, confidence if _rival(H, near, far) is None else unproven(confidence)
     near_points = views.enlarged_points(near)
     far_points = near_points and views.enlarged_points(far)
     if near_points and far_points:
@@ -510,10 +528,12 @@ def estimate(model: nn.Module, near: Pyramid, far: Pyramid, size: int, quick: bo
 def is_mirrored(model: nn.Module, near: Pyramid, far: Pyramid, H: Tensor, size: int) -> bool:
     """Does the overlap fit better mirrored? Much of a face or a house also fits its own mirror image."""
     in_near = project(H.inverse(), views.grid_over(far.size, H.device))[0]  # in case the far photo is a speck
-    overlap = torch.cat([shared_points(H, near.size, far.size), in_near[within(in_near, near.size)]])
+    in_near = in_near[within(in_near, near.size)]
+    overlap = torch.cat([shared_points(H, near.size, far.size), in_near])
     if len(overlap) < FEWEST:
         return False
-    extents = [points.amax(0) - points.amin(0) for points in (overlap, project(H, overlap[None])[0])]
+    in_far = project(H, overlap)[0]
+    extents = [points.amax(0) - points.amin(0) for points in (overlap, in_far)]
     side = min(WHOLE_SIDE, *(side_of(extent.tolist()) for extent in extents))  # no finer than either photo
     view, view_size = view_around(overlap, near.size, side, margin=0)
     fixed = near.look(view, view_size)
@@ -521,7 +541,9 @@ def is_mirrored(model: nn.Module, near: Pyramid, far: Pyramid, H: Tensor, size: 
 
     def misfit(to_far: Tensor) -> float:
         seen = within(project(to_far, pixels), far.size)
-        return 1 - abs(views.likeness(fixed, far.look(to_far, view_size), seen)) if seen.float().mean() > 0.2 else 1
+        if seen.float().mean() <= 0.2:
+            return 1
+        return 1 - abs(views.likeness(fixed, far.look(to_far, view_size), seen))
 
     # What is wholly symmetric counts as not mirrored, and two poor fits, as between modalities, decide nothing.
     to_beat = min(0.9 * misfit(H @ view) - 0.005, 0.7)
@@ -529,7 +551,8 @@ def is_mirrored(model: nn.Module, near: Pyramid, far: Pyramid, H: Tensor, size: 
         return False
     flip = constant([[[-1, 0, view_size[1] - 1], [0, 1, 0], [0, 0, 1]]], H)
     mirror = H @ view @ flip
-    first, second = (Pyramid(models.to_image(image), H.device) for image in (fixed, far.look(mirror, view_size)))
+    first = Pyramid(models.to_image(fixed), H.device)
+    second = Pyramid(models.to_image(far.look(mirror, view_size)), H.device)
     if not isinstance(model, Matcher):
         return misfit(mirror @ match_frames(model, first, second, size).H) < to_beat
     (guesses,) = guesses_by_stage(model, first, second, [(CHECKED_SIDE, TURNS, [CHECKED_SIDE], False)])
@@ -545,8 +568,10 @@ def align_photos(model: nn.Module, image: np.ndarray, target: np.ndarray, size: 
     device = next(model.parameters()).device
     near = Pyramid(image, device)
     far = Pyramid(target, device)
-    for frame in (near.squeezed((size, size)), far.squeezed((size, size))):
-        if (frame - frame.mean((2, 3), keepdim=True)).abs().max() < 0.5 / 255:  # it shows nothing
+    for photo in (near, far):
+        frame = photo.squeezed((size, size))
+        contrast = frame - frame.mean((2, 3), keepdim=True)
+        if contrast.abs().max() < 0.5 / 255:  # it shows nothing
             return Alignment(np.eye(3), 0.0, False)
 
     H, confidence = estimate(model, near, far, size, quick)
@@ -556,5 +581,5 @@ def align_photos(model: nn.Module, image: np.ndarray, target: np.ndarray, size: 
 
     # A part of the overlap may agree with a wrong answer.
     if confidence >= PLAUSIBLE and (views.follows_frame(near, far, H) or is_mirrored(model, near, far, H, size)):
-        confidence = UNPROVEN
+        confidence = unproven(confidence)
     return Alignment(H[0].cpu().numpy(), confidence, confidence >= PLAUSIBLE)

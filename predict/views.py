@@ -1,6 +1,8 @@
 """Looking at whole photos through homographies, and comparing their fine detail, with no network.
 
 Points are (x, y) with pixel centres on the integers. Sizes are (height, width). Matrices are [B, 3, 3] float64.
+A view is a small image resampled from a photo, given by the matrix from its pixels to the photo's.
+H maps the pixels of the `near` photo, in whose frame the work is done, to those of the `far` one.
 """
 
 import itertools
@@ -13,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import models
-from models import constant, project, within, zoom_and_shift
+from models import box_blur, constant, project, within, zoom_and_shift
 from toolbox.formats.images import resize
 
 PIECE_SIDE = 1024  # pixels: a large picture is drawn in squares of this side, to spare memory
@@ -31,9 +33,13 @@ def whole_cells(height: float, width: float) -> tuple[int, int]:
     return 8 * max(round(height / 8), 2), 8 * max(round(width / 8), 2)
 
 
+def identity(device: torch.device) -> Tensor:
+    return torch.eye(3, dtype=torch.float64, device=device)[None]
+
+
 def view_at(corners: Tensor, pixel: Tensor | float) -> Tensor:
     """[T, 3, 3] from upright views to a photo, given their top left corners [T, 2] and a pixel's size in the photo."""
-    views = torch.eye(3, dtype=torch.float64, device=corners.device).repeat(len(corners), 1, 1)
+    views = identity(corners.device).repeat(len(corners), 1, 1)
     views[:, :2, :2] *= pixel
     views[:, :2, 2] = corners + pixel / 2
     return views
@@ -97,12 +103,14 @@ class Pyramid:
         for H in matrices.cpu().numpy():
             depths = H[2] @ corners
             area = abs(np.linalg.det(H)) / max(abs(depths.mean()) ** 3, 1e-30)  # of the view's middle pixel
-            image = np.atleast_3d(self.level(int(math.log2(np.nan_to_num(area).clip(1, 1e8)))))
+            area = np.nan_to_num(area).clip(1, 1e8)
+            image = np.atleast_3d(self.level(int(math.log2(area))))
             H = stretch(self.size, image.shape[:2])[0].numpy() @ H
             if (depths * depths[0] > 0).all():  # only what the view shows becomes floats: a photo may be huge
                 places = H[:2] @ corners / depths
                 reach = [places.min(1) - 1, places.max(1) + 1]
-                (left, top), (right, bottom) = np.clip(reach, 0, np.subtract(image.shape[1::-1], 1)).astype(int)
+                last_pixel = np.subtract(image.shape[1::-1], 1)
+                (left, top), (right, bottom) = np.clip(reach, 0, last_pixel).astype(int)
                 image = image[top : bottom + 1, left : right + 1]
                 H = np.array(zoom_and_shift(1, -left, -top)) @ H
             pixels = models.to_tensor(image, self.device)
@@ -118,11 +126,13 @@ def warp_photo(image: np.ndarray, H: np.ndarray, size: Sequence[int]) -> np.ndar
     """uint8 [*size, C]: the image moved by H [3, 3], and zero where it does not reach."""
     photo = Pyramid(image)
     back = np.linalg.inv(H)
-    picture = np.empty((*size, np.atleast_3d(image).shape[2]), np.uint8)
-    for top, left in itertools.product(range(0, size[0], PIECE_SIDE), range(0, size[1], PIECE_SIDE)):
+    height, width = size
+    picture = np.empty((height, width, np.atleast_3d(image).shape[2]), np.uint8)
+    for top, left in itertools.product(range(0, height, PIECE_SIDE), range(0, width, PIECE_SIDE)):
         piece = picture[top : top + PIECE_SIDE, left : left + PIECE_SIDE]
         view = torch.tensor(back @ zoom_and_shift(1, left, top))[None]
-        planes = (photo.look(view, piece.shape[:2], "zeros")[0] * 255).round().byte()
+        planes = photo.look(view, piece.shape[:2], "zeros")[0]
+        planes = (planes * 255).round().byte()
         piece[:] = np.stack(list(planes.numpy()), 2)
     return picture
 
@@ -139,9 +149,9 @@ def shows_detail(images: Tensor, stride: int) -> Tensor:
 
 
 def likeness(fixed: Tensor, moving: Tensor, where: Tensor | float = 1.0) -> float:
-    """The correlation of two images' fine detail, in -1..1, over those of their pixels [H * W]."""
+    """The correlation of two images' fine detail, in -1..1. `where` [H * W] marks the pixels that count."""
     greys = models.standard_grey(torch.cat([fixed, moving]))
-    details = greys - F.avg_pool2d(greys, 15, stride=1, padding=7, count_include_pad=False)
+    details = greys - box_blur(greys, 15)
     first, second = details.flatten(1) * where
     return F.cosine_similarity(first, second, dim=0).item()
 
@@ -153,16 +163,19 @@ def follows_frame(near: Pyramid, far: Pyramid, H: Tensor) -> bool:
     """
     size = (384, 384)
     view = stretch(size, near.size, near.device)
-    greys = torch.cat([near.look(view, size), far.look(torch.cat([view, H @ view]), size)]).mean(1, keepdim=True)
-    greys = F.avg_pool2d(greys, 3, stride=1, padding=1, count_include_pad=False)  # without most of the noise
+    of_far = far.look(torch.cat([view, H @ view]), size)  # in place, and through H
+    images = torch.cat([near.look(view, size), of_far])
+    greys = box_blur(images.mean(1, keepdim=True), 3)  # without most of the noise
     blocks = F.unfold(greys, 16, stride=16)  # [3, pixels of a block, blocks]
     energy = blocks[0].var(0) + blocks[1:].var(1)
     in_place, through_H = (blocks[0] - blocks[1:]).var(1) / energy  # 0 if alike, 1 if unrelated
     shown = energy[0] > (4 / 255) ** 2
     changed = shown & (in_place > 0.3)
-    if (shown & (in_place < 0.002)).sum() < 8 or changed.sum() < shown.sum() / 3:
+    frame = shown & (in_place < 0.002)
+    if frame.sum() < 8 or changed.sum() < shown.sum() / 3:
         return False
-    reached = within(project(H @ view, models.cell_centres(greys[..., ::16, ::16], 16)), far.size)[0]
+    centres = models.cell_centres(greys[..., ::16, ::16], 16)
+    reached = within(project(H @ view, centres), far.size)[0]
     return bool(through_H[changed & reached].nanmedian() > 0.3)
 
 
@@ -178,10 +191,10 @@ def spectrum_of(photo: Pyramid, view: Tensor, size: tuple[int, int], padded: lis
     return whitened / (strength * strength.sqrt()).mean().sqrt()  # of unit power
 
 
-def best_shifts(near: Pyramid, far: Pyramid, H: Tensor, extent: Sequence[int], share: float = 0) -> list[Tensor]:
+def best_shifts(near: Pyramid, far: Pyramid, H: Tensor, extent: Sequence[int], fraction: float = 0) -> list[Tensor]:
     """Correlate `near`, within `extent`, with what H lays on it, at every shift at once.
 
-    Returns up to two other answers than H, which stand out from chance and reach that share of H's score.
+    Returns up to two other answers than H, which stand out from chance and reach that fraction of H's score.
     """
     pixel = max(side_of(extent) / 400, 1)
     height, width = size = whole_cells(extent[0] / pixel, extent[1] / pixel)
@@ -193,20 +206,25 @@ def best_shifts(near: Pyramid, far: Pyramid, H: Tensor, extent: Sequence[int], s
     sums = sums.roll(size, (0, 1))[: 2 * height, : 2 * width]  # no shift: the middle
 
     # Chance grows with the root of the overlap, so a narrow overlap is not held against a shift.
-    overlap = torch.outer(torch.bartlett_window(2 * height), torch.bartlett_window(2 * width)).clamp(min=0.05)
-    scores = sums.cpu() * (height * width / overlap).sqrt()
-    own = scores[height - 1 : height + 2, width - 1 : width + 2].abs().max().item()
-    highest = F.pad(scores, (3, 3, 3, 3)).unfold(0, 7, 1).amax(2).unfold(1, 7, 1).amax(2)  # within three pixels
-    is_peak = (scores == highest) & (scores > max(share * own, 30))  # unrelated photos reach about 20
+    overlap = torch.outer(torch.bartlett_window(2 * height), torch.bartlett_window(2 * width))
+    scores = sums.cpu() * (height * width / overlap.clamp(min=0.05)).sqrt()
+    own = scores[height - 1 : height + 2, width - 1 : width + 2].abs().max()
+
+    highest = F.pad(scores, (3, 3, 3, 3))  # within three pixels, along one axis at a time
+    for axis in (0, 1):
+        highest = highest.unfold(axis, 7, 1).amax(2)
+    is_peak = (scores == highest) & (scores > max(fraction * own.item(), 30))  # unrelated photos reach about 20
     is_peak[height - 3 : height + 4, width - 3 : width + 4] = False  # H itself
-    peaks = is_peak.nonzero()[scores[is_peak].argsort(descending=True)[:2]].numpy()
-    return [H @ constant(zoom_and_shift(1, x, y), H) for y, x in pixel * (peaks - size)]
+    best = scores[is_peak].argsort(descending=True)[:2]
+    shifts = pixel * (is_peak.nonzero()[best].numpy() - size)
+    return [H @ constant(zoom_and_shift(1, x, y), H) for y, x in shifts]
 
 
 def enlarged_points(photo: Pyramid) -> Pyramid | None:
     """Of a photo of nothing but bright points, such as stars: those alone, large enough to show in a small view."""
     shrink = min(400 / side_of(photo.size), 1)
-    grey = photo.squeezed(whole_cells(shrink * photo.size[0], shrink * photo.size[1])).mean(1, keepdim=True)
+    size = whole_cells(shrink * photo.size[0], shrink * photo.size[1])
+    grey = photo.squeezed(size).mean(1, keepdim=True)
     detail = grey - models.local_mean(grey)
     noise = 6 * detail[..., ::3, ::3].abs().median() + 0.5 / 255  # four standard deviations
     busy_share = (detail.abs() > noise).float().mean()

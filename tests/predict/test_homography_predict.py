@@ -22,8 +22,8 @@ RELEASED = ROOT / "tests/checkpoints/homography.pt"
 pretrained = functools.cache(homography.load)
 
 
-def predict(*flags, ckpt="pretrained"):
-    return call(homography, "--mode=predict", f"--ckpt={ckpt}", "--output=result", *flags)
+def predict(*flags):
+    return call(homography, "--mode=predict", "--ckpt=pretrained", "--output=result", *flags)
 
 
 def answer(stem):
@@ -51,17 +51,18 @@ def pasted(image, background, degrees, x_scale, y_scale):
     return cv2.resize(large, (width, height), interpolation=cv2.INTER_AREA), H
 
 
-@pytest.mark.parametrize("ckpt", ["pretrained", RELEASED])
-def test_rotation_zoom_and_different_sizes(ckpt):
+def test_rotation_zoom_and_different_sizes():
     first = scene(1, 400)[:300]
     second, H = pasted(first, np.full((350, 330, 3), 90, np.uint8), 115, 0.6, 0.6)
     save("set/a/1.png", first)
     save("set/a/2.png", second)
     np.savetxt("set/a/H_1_2", H)
-    predict("--input=set/a/1.png", "--target=set/a/2.png", ckpt=ckpt)
+    predict("--input=set/a/1.png", "--target=set/a/2.png")
     found = error(answer(1)["H"], H, 400, 300)
     assert answer(1)["ok"] and found < 0.3
-    assert call(homography, "--mode=eval", f"--ckpt={ckpt}", "--data=set")["mace"] == pytest.approx(found)
+    assert call(homography, "--mode=eval", "--ckpt=pretrained", "--data=set")["mace"] == pytest.approx(found)
+    retired = homography.register(*homography.load(RELEASED), first, second)
+    assert retired.ok and error(retired.H, H, 400, 300) < 0.3
 
 
 def test_from_python_the_shipped_weights_align_a_quarter_of_overlap():
@@ -234,14 +235,12 @@ def answer_sheet(seed):
     return sheet
 
 
-def test_a_form_is_right_or_not_ok_and_a_bare_grid_is_never_ok():
+def test_a_form_is_aligned_and_the_next_row_has_a_rival():
     found = homography.register(*pretrained(), answer_sheet(0)[20:, 12:], answer_sheet(1))
     assert error(found.H, shift(12, 20), 548, 680) < 1.5
     a_row_off = torch.tensor(shift(12, 34))[None]
     sheets = [Pyramid(sheet, CPU) for sheet in (answer_sheet(0)[20:, 12:], answer_sheet(1))]
     assert search._rival(a_row_off, *sheets) is not None
-    floor = np.tile(scene(1, 40), (11, 11, 1))
-    assert not homography.register(*pretrained(), floor[:200, :200], floor[13:213, 7:207]).ok
 
 
 def test_a_regressors_identity_is_ok_only_where_it_is_right():
@@ -251,6 +250,12 @@ def test_a_regressors_identity_is_ok_only_where_it_is_right():
     photo = cv2.resize(scene(1, 400), (810, 810))
     assert homography.register(model, cfg, photo[:800, :800], photo[:800, :800]).ok
     assert not homography.register(model, cfg, photo[:800, :800], photo[10:, 10:]).ok
+
+
+def test_a_bare_grid_is_not_ok_even_at_a_lower_threshold(monkeypatch):
+    monkeypatch.setattr(search, "PLAUSIBLE", 0.2)
+    floor = np.tile(scene(1, 40), (6, 6, 1))
+    assert not homography.register(*pretrained(), floor[:200, :200], floor[13:213, 7:207]).ok
 
 
 def test_a_mirrored_pair_is_not_ok_but_a_nearly_symmetric_scene_is():
