@@ -293,12 +293,6 @@ def _keep(path: Path, content: bytes) -> None:
     partial.replace(path)
 
 
-def recent(function: Callable[..., T]) -> Callable[..., T]:
-    """Keep this job's last few results in memory, where even to read them back from disk would be slow."""
-    remembered = functools.lru_cache(16)(lambda _job, *arguments: function(*arguments))
-    return lambda *arguments: remembered(os.environ.get(FOLDER_VARIABLE), *arguments)
-
-
 # ---- Splits
 
 HOLD_OUT_ONE_IN = 10  # of the groups, where a data set has no validation split
@@ -2047,6 +2041,7 @@ def choose_shots(scenes: list[Scene], shots: str) -> list[Scene]:
 
 def split_scenes(cfg: Any) -> FoundScenes:
     """All training scenes, the labelled validation scenes, and the classes. Says which those are."""
+    read_scaled.cache_clear()  # the files may have changed since an earlier job of this process
     for_eval = cfg.mode != "train"
     needs_data = not (for_eval and cfg.val_data)
     train, val, categories = require_scenes(cfg.data, for_eval) if needs_data else ([], [], [])
@@ -2202,7 +2197,7 @@ class ViewRule(NamedTuple):
     tile_scale: float  # the view's pixels for each of the image's; 0: a view shows most of a scene
 
 
-@recent  # a small window should not cost the reading of a large field
+@functools.lru_cache(16)  # a small window should not cost the reading of a large field
 @stored
 def read_scaled(scene: Scene, rule: ViewRule) -> tuple[np.ndarray, Panoptic]:
     """A scene, no larger than the closest view can use."""

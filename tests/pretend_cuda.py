@@ -1,8 +1,8 @@
 """CPU tensors that call themselves cuda:0, so that CUDA's autocast lists and device rules apply to real values.
 
-    python pretend_cuda.py train_shape FLAGS_AS_JSON PREDICT_FLAGS_AS_JSON
+    python pretend_cuda.py '{"name": ["train_shape", FLAGS, PREDICT_FLAGS], ...}'
 
-For each list of flags, this runs a training step's forward pass, an evaluation and predict, and prints the number of
+For each of these runs, this runs a training step's forward pass, an evaluation and predict, and prints the number of
 times that the step waited for the device. Backward passes cannot run this way. It changes torch's global state through
 private names, so it has a process of its own.
 """
@@ -147,9 +147,8 @@ if __name__ == "__main__":
     search.STAGES = search.STAGES[:1]  # an untrained matcher would try every view
     with PretendCuda():
         check_the_pretence()
-    script = importlib.import_module(sys.argv[1])
-    waits = []
-    for flags in json.loads(sys.argv[2]):
-        print(*flags, file=sys.stderr)
-        waits.append(waits_in_a_step(script, flags, json.loads(sys.argv[3])))
+    waits = {}
+    for name, (stem, flags, predict_flags) in json.loads(sys.argv[1]).items():
+        print(name, file=sys.stderr)
+        waits[name] = waits_in_a_step(importlib.import_module(stem), flags, predict_flags)
     print(json.dumps(waits))

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, ROOT, assert_same_run, draw_batch, finish, rows, shared, start, torchrun
+from helpers import CPU, ROOT, assert_same_run, draw_batch, rows, shared
 from tiny_data import save, scene
 
 import configurator
@@ -288,12 +288,10 @@ def test_a_few_steps_lower_the_loss_of_a_batch(settings):
     assert all(parameter.grad is not None for parameter in objective.parameters())  # or DDP would wait for it
 
 
-def test_meta_training_under_torchrun_and_adaptation_by_default(script):
+def test_a_meta_trained_model_adapts_by_default(script):
     flags = [f"--init_from={script.checkpoint}", "--inner_steps=1", "--rates=meta_sgd", "--attenuate", "--batch_size=2"]
     flags += ["--max_steps=2"]
-    finish(start([*torchrun(2), script.path, *script.flags, *flags, "--out_dir=two"]))
-    script.train(*flags, "--out_dir=one")
-    assert [row["loss"] for row in rows("two")] == pytest.approx([row["loss"] for row in rows("one")], abs=0.01)
+    script.train(*flags, "--out_dir=two")
     adapted, plain = (
         script.eval("--ckpt=two/last.pt", "--inner_lr=0.01"),
         script.eval("--ckpt=two/last.pt", "--inner_steps=0"),

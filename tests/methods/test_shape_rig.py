@@ -2,14 +2,13 @@
 
 import json
 import re
-import sys
 from pathlib import Path
 
 import cv2
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, assert_same_run, call, draw_batch, finish, last_json, refusal, rows, start
+from helpers import ROOT, assert_same_run, call, draw_batch, refusal, rows
 from plain_robot import random_robot, render_robot
 from tiny_data import save, scene
 
@@ -318,14 +317,7 @@ def test_settings_that_would_be_ignored_are_refused(tiny):
     assert "needs --rig" in refusal(tiny("train_shape").train, f"--backgrounds={tiny('train_shape').data}")
 
 
-def test_with_a_rig_a_step_never_waits_under_cudas_rules_and_reaches_every_parameter(tiny):
-    script = tiny("train_shape")
-    flags = [*script.flags, "--rig=moss", "--shapes=4", "--size=32", "--model=mossnet", "--passes=2", "--jitter=0.1"]
-    save("in/a.png", np.zeros((48, 48, 3), np.uint8))
-    arguments = [script.path.stem, json.dumps([flags]), json.dumps(script.predict_flags("in"))]
-    out, _ = finish(start([sys.executable, ROOT / "tests/pretend_cuda.py", *arguments]))
-    assert last_json(out) == [0]
-
+def test_with_a_rig_a_step_reaches_every_parameter():
     cfg = shape.Config(size=16, width=2, shapes=4, batch_size=2)
     simulation, _, facts = shape.load_data(cfg, {})
     objective = shape.Objective(shape.build_model(cfg, facts, False), cfg)

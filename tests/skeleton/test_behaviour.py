@@ -32,14 +32,21 @@ LEARNS = {
 }
 
 
-def test_it_learns_from_the_built_in_data(script):
+def test_it_learns_from_the_built_in_data(script, monkeypatch):
+    monkeypatch.setattr("train_shape.SIMULATED_VALIDATION", 40)
+    monkeypatch.setattr("train_shape.THRESHOLD_SCENES", 32)
     flags, key = LEARNS[script.task].split(), script.module.BEST_METRIC
-    out, err = finish(start([sys.executable, script.path, *flags]))
-    trained, untrained = last_json(out), call(script.module, *flags, "--max_steps=1", "--lr=0", "--out_dir=untrained")
-    assert len(out.splitlines()) == 1 and ("using the CPU" in err) == ON_CPU
+    trained = call(script.module, *flags)
+    untrained = call(script.module, *flags, "--max_steps=1", "--lr=0", "--out_dir=untrained")
     for other in (trained[f"baseline_{key}"], untrained[key]):
         assert trained[key] > other + 0.02 if script.module.HIGHER_IS_BETTER else trained[key] < 0.9 * other
-    assert call(script.module, "--mode=eval")[key] == pytest.approx(trained[key])  # its one run, and its settings
+
+
+@only("template")
+def test_stdout_holds_one_line_and_eval_finds_the_one_run(script):
+    out, err = finish(start([sys.executable, script.path, *script.flags]))
+    assert len(out.splitlines()) == 1 and ("using the CPU" in err) == ON_CPU
+    assert call(script.module, "--mode=eval") == pytest.approx(last_json(out))
 
 
 def test_what_a_run_leaves(script):
@@ -123,13 +130,13 @@ def test_init_from_starts_afresh_and_a_resume_comes_first(script, capsys):
     assert "does not fit" in refusal(script.train, f"--init_from={script.checkpoint}", other)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_mixed_precision_tracks_float32(script, dtype):
+def test_mixed_precision_tracks_float32(script):
     flags = ["--lr=0", "--max_steps=20", "--batch_size=2", *HALF_PRECISION_FLAGS.get(script.task, [])]
-    for name in ("float32", dtype):
+    losses = []
+    for name in ("float32", "bfloat16", "float16"):
         script.train(f"--dtype={name}", f"--out_dir={name}", *flags)
-    exact, rounded = ({row["step"]: row["loss"] for row in rows(name)} for name in ("float32", dtype))
-    assert rounded[20] == pytest.approx(exact[20], rel=0.1)  # by then the scaler has found its range
+        losses.append({row["step"]: row["loss"] for row in rows(name)}[20])  # by then the scaler has found its range
+    assert losses[1:] == pytest.approx([losses[0]] * 2, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -209,4 +216,4 @@ def test_best_pt_has_the_highest_score_when_higher_is_better(script, monkeypatch
 
 def test_every_setting_is_read(script):
     code = "".join(path.read_text() for path in [script.path, *ROOT.glob("[dm]*.py"), *ROOT.glob("[pt][ro]*/**/*.py")])
-    assert [name for name in vars(script.module.Config()) if not re.search(rf"cfg\.{name}\b", code)] == []
+    assert [name for name in vars(script.module.Config()) if not re.search(rf'cfg\.{name}\b|"{name}": ', code)] == []

@@ -9,7 +9,7 @@ from helpers import assert_same_run
 from tiny_data import save, scene
 
 import data
-from data import recent, stored
+from data import stored
 from toolbox.formats.images import read_image
 
 READS = []
@@ -29,10 +29,10 @@ def no_reads():
 
 def test_an_entry_lasts_for_one_job_in_a_private_folder():
     path = save("a.bmp", scene(0))
-    for seed, reader in enumerate([read, read, *[recent(read)] * 2]):
+    for seed in range(2):
         save(path, scene(seed))  # of the same size
         with data.sample_cache(Path("run"), ""):
-            assert all(np.array_equal(reader(path), scene(seed)) for _ in range(3))
+            assert all(np.array_equal(read(path), scene(seed)) for _ in range(3))
             assert stat.S_IMODE(Path("run/.samples").stat().st_mode) == 0o700
         assert len(READS) == seed + 1 and list(Path("run").iterdir()) == []
 

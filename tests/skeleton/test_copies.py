@@ -137,6 +137,6 @@ def test_a_finished_run_is_scored_again_and_left_as_it_was(tiny):
     before = Path("run/last.pt").read_bytes()
     assert script.train("--data=mine", "--out_dir=run") == first
     label = next(Path("mine/val").glob("*.csv"))
-    label.write_text(label.read_text().replace("1.", "2."))  # of the same size
+    label.write_text(re.sub(r"(\.\d\d)\d", r"\g<1>5", label.read_text()))  # of the same size
     assert script.train("--data=mine", "--out_dir=run")["mers_mm"] != first["mers_mm"]
     assert Path("run/last.pt").read_bytes() == before

@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import ROOT, finish, last_json, refusal, rows, start, torchrun
+from helpers import ROOT, SCRIPTS, finish, last_json, refusal, rows, start, torchrun
 from tiny_data import save, scene
 
 import configurator
@@ -26,20 +26,24 @@ VARIANTS = {
         "--stage=2 --student=adapter --width=1 --shots=1",
         "--stage=2 --backbone=none --width=2 --pixel_scale=0.7 --mirror=true --shots=1",
     ],
+    "shape": ["--rig=moss --shapes=4 --size=32 --model=mossnet --passes=2 --jitter=0.1"],
 }
 SMALL = {"shape": "--size=48"}
 
 
-def test_every_model_trains_scores_and_predicts_under_cudas_rules_and_a_step_never_waits(script):
-    choices = typing.get_args(typing.get_type_hints(script.module.Config).get("model"))
-    variants = [f"--model={choice}" for choice in choices] or [""]
-    variants += VARIANTS.get(script.task, [])
-    flags = [[*script.flags, *SMALL.get(script.task, "").split(), *variant.split()] for variant in variants]
+def test_every_model_trains_scores_and_predicts_under_cudas_rules_and_a_step_never_waits(tiny):
     for time in range(2):
         save(f"in/{time}.png", scene(0, 48, time))
-    arguments = [script.path.stem, json.dumps(flags), json.dumps(script.predict_flags("in"))]
-    out, _ = finish(start([sys.executable, ROOT / "tests/pretend_cuda.py", *arguments]))
-    assert dict(zip(variants, last_json(out))) == dict.fromkeys(variants, 0)
+    runs = {}
+    for script in map(tiny, SCRIPTS):
+        choices = typing.get_args(typing.get_type_hints(script.module.Config).get("model"))
+        variants = [f"--model={choice}" for choice in choices] or [""]
+        for variant in variants + VARIANTS.get(script.task, []):
+            flags = [*script.flags, *SMALL.get(script.task, "").split(), *variant.split()]
+            predict_flags = [*script.predict_flags("in"), f"--output=result{len(runs)}"]
+            runs[f"{script.path.stem} {variant}"] = script.path.stem, flags, predict_flags
+    out, _ = finish(start([sys.executable, ROOT / "tests/pretend_cuda.py", json.dumps(runs)]))
+    assert last_json(out) == dict.fromkeys(runs, 0)
 
 
 def test_a_backward_pass_stays_on_its_device_and_reaches_every_parameter(script, monkeypatch):

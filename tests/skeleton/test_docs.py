@@ -64,6 +64,8 @@ def follow(text, task=None):
     """Run the python, torchrun and cp lines of the shell blocks. Diffs and Python blocks edit the latest copy."""
     for path in ROOT.glob("train_*.py"):
         shutil.copy(path, ".")
+    for name in ("SIMULATED_VALIDATION", "THRESHOLD_SCENES"):  # renderings take long
+        replace_definitions(Path("train_shape.py"), f"{name} = 8")
     for i in range(3):
         save(f"photos/{i}.jpg", scene(i))
     results, copy = [], None
@@ -132,7 +134,7 @@ def test_two_learning_rates():
 
 def test_a_new_task():
     (trained, _), run = recipe("A new task", "template")
-    assert trained["baseline_val_loss"] == pytest.approx(0.01, rel=0.1)
+    assert trained["baseline_psnr"] == pytest.approx(20, abs=0.1)  # a noise of 0.1
     assert torch.load(run / "last.pt")["task"] == "denoise" and len(list(Path("denoised").glob("*.png"))) == 3
     call(import_file(Path("train_denoise.py").resolve(), "denoise"), run / "config.py", "--out_dir=again")
     assert_same_run(run, "again")

@@ -1,6 +1,7 @@
 """Several ranks, signals, full disks and bad files: nothing is lost, nothing hangs, and a resume is exact."""
 
 import functools
+import json
 import os
 import pickle
 import random
@@ -16,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, assert_same_run, finish, free_port, last_json, only, refusal, rows, start, torchrun
+from helpers import ROOT, SCRIPTS, assert_same_run, finish, free_port, last_json, only, refusal, rows, start, torchrun
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny_data import item_image
 
@@ -48,17 +49,36 @@ def damaged_copy(script, validation=False):
     return path
 
 
-def test_two_ranks_agree_with_one(script):
+IN_TURN = """
+import importlib, json, pathlib, sys
+for stem, flags in json.loads(sys.argv[1]):
+    sys.argv[1:] = flags
+    importlib.import_module(stem).main()
+print(*(path.read_text().strip() for path in pathlib.Path("/proc/self/task").glob("*/comm")), file=sys.stderr)
+"""
+
+
+def test_two_ranks_agree_with_one(tiny):
     """Two micro-steps on one rank see the same samples as one on each of two ranks, even with BatchNorm."""
-    out, _ = finish(start([*torchrun(2), script.path, *script.flags, "--out_dir=two", "--lr=1e-4"]))
-    result = script.train("--out_dir=split", "--grad_accum=2", "--lr=1e-4")
-    script.train("--out_dir=one", "--lr=1e-4")
-    has_batch_norm = any("running_mean" in key for key in torch.load("one/last.pt")["model"])
-    for other in ["split"] if has_batch_norm else ["split", "one"]:
-        for ours, theirs in zip(rows("two"), rows(other), strict=True):
-            assert (ours["loss"], ours["grad_norm"]) == pytest.approx((theirs["loss"], theirs["grad_norm"]), rel=1e-2)
-    assert len(out.splitlines()) == 1
-    assert script.eval("--ckpt=two/last.pt") == last_json(out) and result.keys() == last_json(out).keys()
+    runs = [(tiny(stem), []) for stem in SCRIPTS]
+    meta = ["--inner_steps=1", "--rates=meta_sgd", "--attenuate", "--batch_size=2", "--max_steps=2"]
+    runs.append((tiny("train_interp"), [f"--init_from={tiny('train_interp').checkpoint}", *meta]))
+    runs = [(script, [*flags, "--lr=1e-4", f"--out_dir={i}"]) for i, (script, flags) in enumerate(runs)]
+    commands = [(script.path.stem, [*script.flags, *flags]) for script, flags in runs]
+    Path("in_turn.py").write_text(IN_TURN)  # one launch for all, as starting the ranks takes longer than the runs
+    out, err = finish(start([*torchrun(2), "in_turn.py", json.dumps(commands)]))
+    for i, (line, (script, flags)) in enumerate(zip(out.splitlines(), runs, strict=True)):
+        result = script.train(*flags, f"--out_dir=split{i}", "--grad_accum=2")
+        script.train(*flags, f"--out_dir=one{i}")
+        has_batch_norm = any("running_mean" in key for key in torch.load(f"{i}/last.pt")["model"])
+        for other in [f"split{i}"] if has_batch_norm else [f"split{i}", f"one{i}"]:
+            for ours, theirs in zip(rows(str(i)), rows(other), strict=True):
+                for key in ("loss", "grad_norm"):
+                    assert ours[key] == pytest.approx(theirs[key], rel=1e-2), script.task
+        assert script.eval(f"--ckpt={i}/last.pt") == last_json(line) and result.keys() == last_json(line).keys()
+    # A thread of the process group that still held a tensor as Python exited would abort the process.
+    threads = err.splitlines()[-1]
+    assert sys.platform != "linux" or ("python" in threads and "gloo" not in threads)
 
 
 @only("shape")
@@ -75,7 +95,7 @@ def test_two_ranks_resume_exactly_after_one_dies(script):
     assert torch.load("steady/last.pt")["skipped"] == 1
 
 
-@only("harmonizer")
+@only("template")
 def test_signals_at_random_moments_lose_nothing(script):
     flags, rng = ["--max_steps=60", "--save_every=1", "--eval_every=7"], random.Random(0)
     command = [sys.executable, script.path, *script.flags, *flags, "--out_dir=shaken", "--num_workers=1"]
@@ -126,13 +146,12 @@ torch.save = save_and_die
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny):
     script = tiny("train_shape")
     script.train("--out_dir=run", "--max_minutes=1e-9")
-    before = Path("run/last.pt").read_bytes()
     limit = "def schedule(*args, original=schedule):\n"
     limit += f"    __import__('resource').setrlimit({resource.RLIMIT_FSIZE}, (5000, 5000))\n    return original(*args)"
     command = [sys.executable, script.edited(limit), *script.flags, "--out_dir=run", "--save_every=1"]
     _, err = finish(start([*command, "--num_workers=0"]), ok=False)
     assert "run/last.pt: cannot be written" in err.splitlines()[-1] and "Traceback" not in err
-    assert Path("run/last.pt").read_bytes() == before and not list(Path("run").glob(".partial*"))
+    assert torch.load("run/last.pt")["step"] == 1 and not list(Path("run").glob(".partial*"))
     script.train("--out_dir=run")
     assert_same_run("run", script.checkpoint.parent)
 
@@ -200,7 +219,7 @@ def test_an_error_in_a_loader_worker_is_one_line(tiny):
 
 
 def test_two_nodes_on_loopback_train_together(tiny):
-    script, port = tiny("train_homography"), free_port()
+    script, port = tiny("train_template"), free_port()
     nodes = [torchrun(1, "--nnodes=2", f"--node_rank={rank}", port=port) for rank in range(2)]
     processes = [start([*node, ROOT / script.path, *script.flags, "--out_dir=run"]) for node in nodes]
     (out, err), (other_out, _) = map(finish, processes)

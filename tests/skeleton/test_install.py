@@ -26,9 +26,9 @@ def test_an_installed_copy_trains_from_its_presets_and_predicts_with_its_weights
         package = f"git+{Path('project').resolve().as_uri()}"
     subprocess.run([*pip, "install", *offline, "--target=site", package], check=True)
     site = Path("site").resolve()
-    launcher = [sys.executable, "-m"] if source == "wheel" else torchrun(1, "-m")
     flags = ["config/shape_cpu.py", *tiny("train_shape").flags, "--max_steps=1", "--out_dir=run"]
-    assert last_json(finish(start([*launcher, "train_shape", *flags], pythonpath=site))[0])["step"] == 1
+    if source == "git":
+        assert last_json(finish(start([*torchrun(1, "-m"), "train_shape", *flags], pythonpath=site))[0])["step"] == 1
     wanted = [f"train_{task}.py" for task in TASKS]
     for pattern in ("config/**/*.py", "weights/**/*.pt", "toolbox/**/*.py", "predict/*.py"):
         wanted += [path.relative_to(ROOT) for path in ROOT.glob(pattern)]

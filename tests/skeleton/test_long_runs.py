@@ -116,10 +116,9 @@ def test_a_nan_score_is_never_best_and_fails_the_run_in_valid_json(one, monkeypa
     assert [row["psnr"] for row in logged if row["split"] == "val"] == [None, 5.0, None, None]
 
 
-def test_the_scalers_warm_up_is_no_failure(tiny, monkeypatch):
-    one = tiny("train_homography")
+def test_the_scalers_warm_up_is_no_failure(one, monkeypatch):
     scaler = torch.amp.GradScaler
-    monkeypatch.setattr(torch.amp, "GradScaler", lambda *args, **options: scaler(*args, init_scale=2.0**30, **options))
+    monkeypatch.setattr(torch.amp, "GradScaler", lambda *args, **options: scaler(*args, init_scale=2.0**32, **options))
     one.train("--out_dir=run", "--dtype=float16", "--max_steps=25", "--batch_size=2", f"--init_from={one.checkpoint}")
     assert 5 < torch.load("run/last.pt")["skipped"] < 25 and math.isfinite(rows("run")[-1]["loss"])
 
@@ -178,17 +177,6 @@ exit()
 """
     out, _ = finish(start([sys.executable, one.edited(code), *one.flags, "--num_workers=1"]))
     assert out.splitlines()[-1] == "fork"
-
-
-def test_no_thread_of_the_process_group_outlives_a_run(one):
-    """One that still held a tensor as Python exited would abort the process."""
-    code = """
-main()
-print(*(path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")))
-exit()
-"""
-    out, _ = finish(start([*torchrun(2), one.edited(code), *one.flags]))
-    assert "python" in out and "gloo" not in out
 
 
 def test_a_threads_crash_is_shown(capsys):

@@ -32,7 +32,7 @@ def test_predict_takes_them_or_the_one_run_on_the_users_files_and_never_guesses(
     save("in/a.png", scene())
 
     def chosen(mode="predict"):
-        call(script.module, f"--mode={mode}", *(script.predict_flags("in") if mode == "predict" else ["--debug"]))
+        call(script.module, f"--mode={mode}", *(script.predict_flags("in") if mode == "predict" else []))
         return capsys.readouterr().err
 
     assert "using pretrained" in chosen() and Path("result/a.json").exists()
