@@ -24,23 +24,6 @@ from tiny_data import item_image
 import configurator
 import data
 
-FAULTS = """
-class Objective(Objective):
-    def forward(self, batch):
-        terms = super().forward(batch)
-        if RANK == 1 and current_step == 1:
-            terms["loss"] = terms["loss"] * math.nan
-        if RANK == 1 and current_step == 3 and os.path.exists("die"):
-            os.remove("die")
-            os._exit(9)
-        return terms
-
-def schedule(step, cfg, history, original=schedule):
-    global current_step
-    current_step = step
-    return original(step, cfg, history)
-"""
-
 
 def damaged_copy(script, validation=False):
     shutil.copytree(script.data, "damaged")
@@ -79,20 +62,6 @@ def test_two_ranks_agree_with_one(tiny):
     # A thread of the process group that still held a tensor as Python exited would abort the process.
     threads = err.splitlines()[-1]
     assert sys.platform != "linux" or ("python" in threads and "gloo" not in threads)
-
-
-@only("shape")
-def test_two_ranks_resume_exactly_after_one_dies(script):
-    """With a NaN on one rank, an unreadable training file, and fewer validation items than ranks."""
-    path = damaged_copy(script)
-    flags = [script.edited(FAULTS), *script.flags, "--data=damaged", "--max_steps=6", "--save_every=2"]
-    _, err = finish(start([*torchrun(2), *flags, "--out_dir=steady"]))
-    assert f"left out: {path}" in err and "Traceback" not in err
-    Path("die").touch()
-    _, err = finish(start([*torchrun(2, "--max-restarts=1"), *flags, "--out_dir=restarted"]))
-    assert "restarted: from step 2" in err
-    assert_same_run("steady", "restarted")
-    assert torch.load("steady/last.pt")["skipped"] == 1
 
 
 @only("template")
@@ -233,7 +202,16 @@ def ranks_of(launcher):
 
 
 TROUBLE = """
+class Objective(Objective):
+    def forward(self, batch):
+        terms = super().forward(batch)
+        if RANK == 1 and current_step == 1:
+            terms["loss"] = terms["loss"] * math.nan
+        return terms
+
 def schedule(step, cfg, history, original=schedule):
+    global current_step
+    current_step = step
     if RANK == 0 and step == 2 and os.path.exists("wait"):
         Path("waiting").touch()
         while os.path.exists("wait"):
@@ -249,10 +227,13 @@ def schedule(step, cfg, history, original=schedule):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks in /proc")
-@only("template")
+@only("shape")
 def test_two_ranks_lose_nothing_to_a_second_start_sigterm_a_full_disk_or_a_kill_inside_a_save(script):
-    flags = [script.edited(TROUBLE), *script.flags, "--max_steps=8", "--save_every=1"]
-    finish(start([*torchrun(2), *flags, "--out_dir=steady"]))
+    """With BatchNorm, a NaN on one rank, an unreadable training file, and fewer validation items than ranks."""
+    path = damaged_copy(script)
+    flags = [script.edited(TROUBLE), *script.flags, "--data=damaged", "--max_steps=8", "--save_every=1"]
+    _, err = finish(start([*torchrun(2), *flags, "--out_dir=steady"]))
+    assert f"left out: {path}" in err and "Traceback" not in err and torch.load("steady/last.pt")["skipped"] == 1
     flags += ["--out_dir=run"]
     for name in ("wait", "fill", "die"):
         Path(name).touch()
