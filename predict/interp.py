@@ -23,7 +23,7 @@ from data import progress
 from models import backwarp, blur, match_flow, to_float
 from predict.jobs import Job, list_inputs, predict_all, protect
 from toolbox.formats import files, video
-from toolbox.formats.images import check_sizes, levels_of, read_image, read_planes, resize, write_image
+from toolbox.formats.images import check_sizes, levels_of, read_alpha, read_image, read_planes, resize, write_image
 from toolbox.messages import counted, warn_once
 
 STILL = 8  # grey levels: a thumbnail that changes by less may differ only by compression
@@ -218,6 +218,9 @@ def read_folder(paths: list[Path], rate: Fraction, as_srgb: bool) -> Iterator[tu
     for i, path in enumerate(paths):
         image = read_image(path, levels)
         check_sizes(first.pixels, paths[0], image, path)
+        alpha = None if first.alpha is None else read_alpha(path)
+        if alpha is not None:  # shown over black, as a video's is
+            image = np.rint(image * (alpha[..., None] / 255)).astype(np.uint8)
         if as_srgb and first.profile:
             srgb = ImageCms.createProfile("sRGB")
             image = np.array(ImageCms.profileToProfile(Image.fromarray(image), io.BytesIO(first.profile), srgb))

@@ -12,7 +12,7 @@ from tiny_data import save, scene
 import models
 import train_interp as interp
 from models import in_tiles
-from predict.interp import measure_steps, plan_timing
+from predict.interp import measure_steps, plan_timing, read_folder
 from toolbox.formats.images import read_image, resize
 
 
@@ -224,3 +224,10 @@ def test_the_shipped_weights_keep_still_things_still():
     a[8:24, 8:24] = b[8:24, 14:30] = 255  # a mover before a fixed camera
     (frame,) = interp.inbetween(model, cfg, [a, b])
     assert np.abs(frame.astype(int) - a)[:, 48:].max() <= 1
+
+
+def test_half_transparent_frames_are_shown_over_black():
+    for time in range(2):
+        save(f"in/{time}.png", np.full((8, 8, 4), (200, 100, 50, 51), np.uint8))
+    (_, image), _ = read_folder(sorted(Path("in").iterdir()), rate=24, as_srgb=False)
+    assert (image == (40, 20, 10)).all()
