@@ -65,9 +65,9 @@ def run(task: str, *flags: str, ranks: int = 0) -> float:
 
 
 def training_rate(task: str, ranks: int) -> float:
-    """Samples/s on a few items, so that decoding them hardly counts."""
+    """Samples/s on one item, so that decoding it and caching its features hardly count."""
     with tempfile.TemporaryDirectory() as folder:
-        run(task, "--max_samples=4", "--max_minutes=0.4", "--log_every=5", f"--out_dir={folder}", ranks=ranks)
+        run(task, "--max_samples=1", "--max_minutes=0.4", "--log_every=5", f"--out_dir={folder}", ranks=ranks)
         rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
     rates = [row["samples_per_s"] for row in rows if row["split"] == "train"]
     return statistics.median(rates[len(rates) // 2 :])

@@ -97,10 +97,9 @@ def draw_mosaic(
         weight = (depth[..., 0] + np.float32(1)) ** 2 * layer[..., 3]
         totals[box] += weight
         weight /= totals[box]
-        for colour in range(3):  # one at a time, to spare memory
-            old = below[..., colour]
-            change = np.subtract(layer[..., colour], old, dtype=np.float32)
-            old[:] = (old + weight * change).round()
+        for old, new, share in zip(below, layer, weight):  # row by row, to spare memory
+            change = new[:, :3] - old[:, :3].astype(np.float32)
+            old[:, :3] = (old[:, :3] + share[:, None] * change).round()
         below[..., 3] = np.maximum(below[..., 3], layer[..., 3])
     return canvas, to_canvas
 
