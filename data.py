@@ -119,10 +119,10 @@ from toolbox.formats.labels import (
     thing_flags,
     without_labels,
 )
+from toolbox.formats.messages import is_first_rank, some, warn_on_rank_0, warn_once
 from toolbox.formats.outlines import VOID_NAME, Outlined, draw_outlines, read_export, refusing, single_objects
 from toolbox.formats.tables import UNITS_PER_METRE, class_name, read_class_list, read_fibre_record, read_table
 from toolbox.formats.video import frame_stamps, is_video, video_piece
-from toolbox.messages import is_first_rank, some, warn_on_rank_0, warn_once
 from toolbox.synthetic import robot
 from toolbox.synthetic.collages import film_collage, film_page, limbs_mask
 from toolbox.synthetic.robot import CURVE_POINTS, Rig

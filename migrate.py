@@ -49,7 +49,7 @@ from toolbox.backbones import interpolators
 from toolbox.backbones.interpolators import blend_visible, flows_to_t, middle_pair, read_with
 from toolbox.backbones.pretrained import Dino
 from toolbox.formats.images import resize
-from toolbox.messages import warn_on_rank_0
+from toolbox.formats.messages import warn_on_rank_0
 
 # The authors' files hold their flags, and scores as NumPy scalars, which NumPy 1 and 2 name differently.
 HARMLESS: list = [argparse.Namespace, np.dtype, np.dtypes.Float32DType, np.dtypes.Float64DType]

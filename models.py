@@ -29,7 +29,7 @@ from toolbox.backbones.pretrained import Dino, frozen_dino, load_pretrained, rea
 from toolbox.backbones.spino import InstanceDecoder, SemanticDecoder, ViTAdapter
 from toolbox.formats.images import hard_mask, resize
 from toolbox.formats.labels import Category, Panoptic, from_maps, thing_flags
-from toolbox.messages import some, warn_on_rank_0, warn_once
+from toolbox.formats.messages import some, warn_on_rank_0, warn_once
 from toolbox.synthetic.robot import CURVE_POINTS, Rig
 
 # ---- Common

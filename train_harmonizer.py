@@ -352,7 +352,8 @@ def estimate(model: Any, cfg: Config, image: np.ndarray, mask: np.ndarray, input
     if cfg.reads_surveys and mask.min() == mask.max() > 0:
         data.warn_once("a mask covers its whole picture, so there is no background to match and nothing is changed")
         return torch.zeros_like(arguments)
-    return cfg.strength * arguments if mask.any() else torch.zeros_like(arguments)
+    strength = 1 if cfg.mode == "train" else cfg.strength  # it is no part of a run, so it must not choose best.pt
+    return strength * arguments if mask.any() else torch.zeros_like(arguments)
 
 
 def calibrate(model: nn.Module, train_set: Any, cfg: Config, device: torch.device) -> dict:

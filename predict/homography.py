@@ -17,8 +17,8 @@ from predict.search import Alignment
 from predict.views import warp_photo
 from toolbox.formats.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, BadFile, replacing
 from toolbox.formats.images import Levels, levels_of, read_alpha, read_image, write_image
+from toolbox.formats.messages import counted, is_first_rank, some
 from toolbox.formats.video import is_video, read_video, video_length, video_rate, video_suffix, write_video
-from toolbox.messages import counted, is_first_rank, some
 
 Register = Callable[[np.ndarray, np.ndarray], Alignment]  # the script's `register`, with its model
 

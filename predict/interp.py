@@ -24,7 +24,7 @@ from models import backwarp, blur, match_flow, to_float
 from predict.jobs import Job, list_inputs, predict_all, protect
 from toolbox.formats import files, video
 from toolbox.formats.images import check_sizes, levels_of, read_alpha, read_image, read_planes, resize, write_image
-from toolbox.messages import counted, warn_once
+from toolbox.formats.messages import counted, warn_once
 
 STILL = 8  # grey levels: a thumbnail that changes by less may differ only by compression
 PAUSE = 12  # frames: a longer gap between two timestamps is a pause in a recording, and no slow motion

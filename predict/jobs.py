@@ -25,8 +25,8 @@ from toolbox.formats.files import (
     visible_entries,
     warn_of_skipped,
 )
+from toolbox.formats.messages import is_first_rank
 from toolbox.formats.video import is_video
-from toolbox.messages import is_first_rank
 
 T = TypeVar("T")
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)  # every later job would meet them too

@@ -13,7 +13,7 @@ from data import progress
 from models import zoom_and_shift
 from predict.views import CPU, area_scales, grid_over, shared_points, stretch, warp_photo
 from toolbox.formats.images import resize
-from toolbox.messages import warn_once
+from toolbox.formats.messages import warn_once
 
 CANVAS_PIXELS = 50_000_000
 # Bases [K, 3, 3] of the small changes to a matrix: of any homography, and of a similarity.

@@ -14,7 +14,7 @@ from predict.jobs import Job, list_inputs, predict_all
 from toolbox.formats.files import child, list_files, warn_of_skipped
 from toolbox.formats.images import read_image, read_mask, resize
 from toolbox.formats.labels import cellpose_pictures
-from toolbox.messages import counted, warn_of_kind, warn_once
+from toolbox.formats.messages import counted, warn_of_kind, warn_once
 
 _Finder = Callable[[np.ndarray], Objects]  # the script's `find_objects`, with its model and settings
 _SIZE_TOLERANCE = 1.9  # between an image's median object and the training set's; larger ones fall into pieces

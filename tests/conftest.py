@@ -6,7 +6,7 @@ import torch
 from helpers import SCRIPTS, Script
 from tiny_data import write_tiny_data
 
-from toolbox.messages import warn_once
+from toolbox.formats.messages import warn_once
 
 os.environ["OMP_NUM_THREADS"] = "1"  # sums depend on the number of threads
 torch.set_num_threads(1)

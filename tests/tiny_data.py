@@ -12,7 +12,7 @@ from PIL import Image
 from plain_robot import random_robot, render_robot
 
 from toolbox.formats.files import stable_order
-from toolbox.messages import first_of_kind, warn_once
+from toolbox.formats.messages import first_of_kind, warn_once
 from toolbox.synthetic.scenes import draw_scene, make_scene
 
 

@@ -230,3 +230,10 @@ def test_the_shipped_weights_leave_an_object_on_a_flat_backdrop_as_it_is(backdro
     composite = np.where(mask[..., None], real, np.uint8(backdrop))
     result, _ = harmonizer.harmonize(*harmonizer.load("pretrained"), composite, mask)
     assert result[mask > 0].mean(0) == pytest.approx(real[mask > 0].mean(0), abs=25)
+
+
+def test_strength_scales_an_evaluation_but_not_the_scores_that_choose_best_pt(tiny):
+    script = tiny("train_harmonizer")
+    trained = script.train("--strength=0", "--out_dir=run")
+    assert trained["fmse"] == script.eval()["fmse"] != trained["baseline_fmse"]
+    assert script.eval("--strength=0")["fmse"] == trained["baseline_fmse"]

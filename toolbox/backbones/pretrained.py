@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from configurator import UserError
-from toolbox.messages import warn_on_rank_0
+from toolbox.formats.messages import warn_on_rank_0
 
 _REVISIONS = {  # so that a change on the hub changes no result
     "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",

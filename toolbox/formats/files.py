@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from configurator import UserError, read_text
-from toolbox.messages import counted, some, warn_on_rank_0
+from toolbox.formats.messages import counted, some, warn_on_rank_0
 
 T = TypeVar("T")
 

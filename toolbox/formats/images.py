@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from toolbox.formats.files import TIFF_SUFFIXES, UNREAD_ADVICE, UNREAD_SUFFIXES, BadFile, replacing
-from toolbox.messages import warn_of_kind
+from toolbox.formats.messages import warn_of_kind
 
 MAX_PIXELS = 120_000_000
 ERASED = 2  # up to this alpha a colour is invisible; background removers leave such traces

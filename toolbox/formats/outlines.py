@@ -16,8 +16,8 @@ import numpy as np
 from configurator import UserError, read_text
 from toolbox.formats.files import BadFile, child, list_files, stem_of, walk, warn_of_skipped
 from toolbox.formats.labels import BACKGROUND_NAMES, LABEL_WORD, Category
+from toolbox.formats.messages import warn_on_rank_0
 from toolbox.formats.tables import class_name
-from toolbox.messages import warn_on_rank_0
 
 VOID_NAME = "__ignore__"  # labelme's class for what is neither learned nor scored
 LONGEST_POLYGON = 2_000_000  # its points plus its length in pixels, by which pycocotools takes memory

@@ -19,7 +19,7 @@ import numpy as np
 from configurator import UserError
 from toolbox.formats.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, WRITTEN_VIDEO_SUFFIXES, BadFile, replacing
 from toolbox.formats.images import open_header
-from toolbox.messages import counted, warn_once
+from toolbox.formats.messages import counted, warn_once
 
 if TYPE_CHECKING:  # at run time, these are imported only when needed
     from av import Packet, VideoFrame, VideoStream
