@@ -104,6 +104,7 @@ from toolbox.formats.images import (
     read_mask,
     resize,
     shrunk,
+    to_bytes,
     write_image,
 )
 from toolbox.formats.labels import (
@@ -2041,7 +2042,8 @@ def choose_shots(scenes: list[Scene], shots: str) -> list[Scene]:
 
 def split_scenes(cfg: Any) -> FoundScenes:
     """All training scenes, the labelled validation scenes, and the classes. Says which those are."""
-    read_scaled.cache_clear()  # the files may have changed since an earlier job of this process
+    for remembering in (read_scaled, measure_objects):
+        remembering.cache_clear()  # the files may have changed since an earlier job of this process
     for_eval = cfg.mode != "train"
     needs_data = not (for_eval and cfg.val_data)
     train, val, categories = require_scenes(cfg.data, for_eval) if needs_data else ([], [], [])
@@ -2112,7 +2114,6 @@ def measure_shots(shots: list[Scene], categories: Sequence[Category]) -> tuple[d
     areas: list[int] = []
     sizes: list[tuple] = []
     grey = True
-    any_blank = False
     problems = []
     for shot in shots[:MEASURED_SHOTS]:
         try:
@@ -2125,9 +2126,7 @@ def measure_shots(shots: list[Scene], categories: Sequence[Category]) -> tuple[d
         own_areas = object_areas(label, categories)
         np.add.at(objects, label.classes[own_areas > 0], 1)
         areas.extend(own_areas[own_areas > 0])
-        if grey and len(sizes) < 16:
-            grey = models.is_colourless(image)
-            any_blank |= models.looks_blank(image)
+        grey = grey and models.is_colourless(image)
         sizes.append(label.ids.shape)
     if not sizes:
         raise UserError(f"no labelled training image can be read: {problems[0]}")
@@ -2140,8 +2139,7 @@ def measure_shots(shots: list[Scene], categories: Sequence[Category]) -> tuple[d
         "size": np.median(sizes, axis=0).tolist(),  # (height, width)
         "diameter": 2 * math.sqrt(np.median(areas) / math.pi) if areas else 0.0,  # of the median object, as a disc
         "grey": grey,  # it has seen no colour
-        "skips_blank": grey and not any_blank,  # no training image looked like noise, so one that does is empty
-        "thresholds": {},  # those that are chosen on the shots
+        "thresholds": {},  # see the script's `calibrate`
     }, frequencies
 
 
@@ -2170,9 +2168,10 @@ def choose_scale(facts: dict, cfg: Any) -> dict:
     to_cover_view = models.scale_to_cover(facts["size"], cfg.view)
     backgrounds = sum(not isthing for _, _, isthing in facts["categories"])
     diameter = facts["diameter"]
+    are_small = backgrounds <= 1 and diameter < SMALL_OBJECT * min(facts["size"])
     if cfg.pixel_scale:
         scale = cfg.pixel_scale
-    elif cfg.object_size and backgrounds <= 1 and 0 < diameter < SMALL_OBJECT * min(facts["size"]):
+    elif cfg.object_size and diameter and (are_small or cfg.student == "any_scale"):
         scale = min(cfg.object_size / diameter, 4)
         if cfg.stage == 1:
             scale = max(scale, to_cover_view)  # DINOv2 runs on a whole view, so let the image fill it
@@ -2239,11 +2238,12 @@ def corner_around(values: np.ndarray, is_wanted: Callable, size: Any, tries: int
     return corner.clip(0, np.maximum(values.shape - size, 0))
 
 
-def cut_window(image: np.ndarray, ids: np.ndarray, is_thing: Any, rule: ViewRule, rng: np.random.Generator) -> tuple:
-    """For small objects: a part of the picture, at about the tiles' scale. `is_thing` has a flag for each id."""
+def cut_window(
+    image: np.ndarray, ids: np.ndarray, is_thing: Any, rule: ViewRule, zoom: float, rng: np.random.Generator
+) -> tuple:
+    """For small objects: a part of the picture, at `zoom` times the tiles' scale. `is_thing` has a flag for each id."""
     height, width = rule.size
     stored_scale = min(rule.tile_scale / rule.min_zoom, 1)
-    zoom = rule.min_zoom ** rng.uniform(-1, 1) if rng.random() < 0.5 else 1  # half keep the labels' exact outlines
     shown = np.array(rule.size) * stored_scale / (rule.tile_scale * zoom)  # (height, width) of the window
     shown = np.ceil(shown).astype(int)
     top, left = corner_around(ids, is_thing.take, shown, 16, rng)  # objects may be rare
@@ -2257,11 +2257,13 @@ def cut_window(image: np.ndarray, ids: np.ndarray, is_thing: Any, rule: ViewRule
     return resize(image, height, width), resize(ids, height, width, nearest=True)
 
 
-def draw_view(scene: Scene, rule: ViewRule, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+def draw_view(scene: Scene, rule: ViewRule, rng: np.random.Generator, zoom: float = 1) -> tuple[np.ndarray, ...]:
     image, (ids, classes, crowd) = read_scaled(scene, rule)
     is_thing = thing_flags(rule.categories)[classes] & (classes >= 0)  # [segments + 1]
     if rule.tile_scale:
-        image, ids = cut_window(image, ids, is_thing, rule, rng)
+        if rng.random() < 0.5:  # the other half keep the labels' exact outlines
+            zoom *= rule.min_zoom ** rng.uniform(-1, 1)
+        image, ids = cut_window(image, ids, is_thing, rule, zoom, rng)
     else:
         image, ids = cut_scene(image, ids, rule, rng)
     instances = np.arange(len(classes), dtype=np.int32) * is_thing
@@ -2323,6 +2325,16 @@ def vary_exposure(image: np.ndarray, rng: np.random.Generator, amount: float) ->
     return (255 * levels).round().clip(0, 255).astype(np.uint8)
 
 
+def with_defects(view: tuple, share: float, rule: ViewRule, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+    """A share of views get shading, noise, and perhaps margins, lettering or few objects. What is hidden is stuff."""
+    if not share or rng.random() >= share:
+        return view
+    image, classes, instances = view
+    picture, erased = microscopy.add_defects(image / np.float32(255), instances, rng)
+    background = thing_flags(rule.categories).argmin()
+    return to_bytes(255 * picture), np.where(erased, np.int16(background), classes), instances * ~erased
+
+
 def draw_colour_jitter(rng: np.random.Generator, amount: float) -> np.ndarray:
     """Changes of brightness, contrast, saturation and hue, which the training step applies on its device."""
     changes = amount * rng.uniform(-1, 1, 4)
@@ -2338,6 +2350,7 @@ def vary_pixels(pixels: np.ndarray, rng: np.random.Generator, jitter: float, exp
 # Samples and their targets
 
 TOUCHING_WEIGHT = 5  # in our teacher's loss on depths, of a pixel where two instances meet
+OFF_SCALE_SHARE = 0.25  # of the samples of a student that finds the scale
 SMALL_INSTANCE = 1 / 512  # of a view, which is 4096 pixels of Cityscapes: SPINO's student counts these three times
 
 
@@ -2363,12 +2376,15 @@ def relative_depths(instances: np.ndarray) -> np.ndarray:
 
 
 @stored  # a run draws each view many times; 11 bytes a pixel
-def fixed_view(scene: Scene, donor: Scene, rule: ViewRule, seed: tuple, pasting: float, with_depths: bool) -> tuple:
+def fixed_view(
+    scene: Scene, donor: Scene, rule: ViewRule, seed: tuple, pasting: float, defect_share: float, with_depths: bool
+) -> tuple:
     """The view that a seed gives, and its depths or None. With `pasting`, half have objects of `donor` too."""
     rng = np.random.default_rng(seed)
     view = draw_view(scene, rule, rng)
     if pasting and rng.random() < 0.5:
         view = paste_objects(view, draw_view(donor, rule, rng), rng, pasting)
+    view = with_defects(view, defect_share, rule, rng)
     return view, relative_depths(view[2]).astype(np.float16) if with_depths else None
 
 
@@ -2392,7 +2408,7 @@ def teacher_sample(scenes: SceneSet, shot: int, variant: int, size: Any, cfg: An
     seed = (cfg.seed, shot, variant)
     donor = shot if rule.tile_scale else (shot + variant) % len(shots)  # cells of another exposure would not fit in
     with_depths = cfg.boundary_loss == "depth"
-    view, depths = fixed_view(shots[shot], shots[donor], rule, seed, cfg.pasting, with_depths)
+    view, depths = fixed_view(shots[shot], shots[donor], rule, seed, cfg.pasting, cfg.defect_share, with_depths)
     image, classes, instances = view
     if with_depths:
         corner = corner_around(depths, lambda depth: (depth > 0) & (depth < 0.3), size, 8, rng)  # near an outline
@@ -2449,7 +2465,7 @@ def student_sample(scenes: SceneSet, scene: Scene, size: np.ndarray, cfg: Any, r
     _, _, rule, class_weights = scenes
     if rule.tile_scale:  # a window may as well be the crop
         rule = rule._replace(size=tuple(size.tolist()))
-    image, classes, instances = draw_view(scene, rule, rng)
+    image, classes, instances = with_defects(draw_view(scene, rule, rng), cfg.defect_share, rule, rng)
     corner = rng.integers(classes.shape - size + 1)
     crop = tuple(map(slice, corner, corner + size))
     sample = vary_pixels(image[crop], rng, cfg.jitter, cfg.exposure)
@@ -2460,6 +2476,54 @@ def student_sample(scenes: SceneSet, scene: Scene, size: np.ndarray, cfg: Any, r
         is_small = areas[instances[crop]] < SMALL_INSTANCE * math.prod(cfg.view)
         sample["semantic_weight"][is_small & (instances[crop] > 0)] *= 3
     return sample
+
+
+@functools.lru_cache(2**15)
+def measure_objects(scene: Scene, categories: tuple[Category, ...]) -> tuple[float, float]:
+    """The fraction of a scene that objects cover, and the median one's diameter in pixels; 0 if there is none."""
+    _, label = read_scene(scene, categories)
+    areas = object_areas(label, categories)
+    diameter = 2 * math.sqrt(np.median(areas[areas > 0]) / math.pi) if areas.any() else 0
+    return areas.sum() / label.ids.size, diameter
+
+
+def any_scale_sample(scenes: SceneSet, scene: Scene, size: np.ndarray, cfg: Any, rng: np.random.Generator) -> dict:
+    """As `student_sample`, with objects of about cfg.object_size, or of a size at which only their scale is learned."""
+    rule = scenes.rule._replace(size=tuple(size.tolist()), min_zoom=1, tile_scale=1)
+    is_restained = rng.random() < cfg.restain_share
+    if is_restained:  # tissue is crowded, so take the fuller of two scenes
+        other = scenes.shots[rng.integers(len(scenes.shots))]
+        scene = max(scene, other, key=lambda scene: measure_objects(scene, rule.categories))
+    diameter = measure_objects(scene, rule.categories)[1] or cfg.object_size
+    octaves = math.log2(diameter / cfg.object_size)  # by which the scene's objects are too large
+    is_off_scale = rng.random() < OFF_SCALE_SHARE
+    if is_off_scale:
+        shrink = octaves - rng.uniform(-2.6, 2)  # octaves
+    elif rng.random() < 0.5:
+        shrink = round(octaves)  # mostly 0, which keeps the labels' exact outlines
+    else:
+        shrink = octaves - rng.uniform(-0.9, 0.9)
+    view = draw_view(scene, rule, rng, 2.0**-shrink)
+    if not is_off_scale and rng.random() < cfg.pasting:
+        view = paste_objects(view, draw_view(scene, rule, rng, 2.0**-shrink), rng, amount=1)
+
+    image, classes, instances = view
+    is_photo = rng.random() < cfg.photo_share
+    if is_photo:
+        image = to_bytes(255 * microscopy.draw_photo(*rule.size, rng))
+        classes = np.full_like(classes, thing_flags(rule.categories).argmin())
+        instances = np.zeros_like(instances)
+    elif is_restained:
+        image = to_bytes(255 * microscopy.restain(image / np.float32(255), relative_depths(instances), rng))
+    if not is_photo:
+        image, classes, instances = with_defects((image, classes, instances), cfg.defect_share, rule, rng)
+
+    sample = vary_pixels(image, rng, cfg.jitter, cfg.exposure)
+    ungrouped = np.full_like(instances, -1) if is_off_scale else instances
+    sample |= student_targets(classes, ungrouped, np.s_[:, :], cfg.sigma)
+    sample["semantic_weight"] = scenes.class_weights[classes] * (0.3 if is_off_scale else 1)
+    sample["size_weight"] = np.float32(instances > 0) * (1 if is_off_scale else 0.1)  # so that no size is favoured
+    return sample | {"octaves": np.float32(octaves - shrink), "is_photo": is_photo}
 
 
 # Panoptic quality and mean IoU, by panopticapi's rules
@@ -2552,7 +2616,7 @@ def say_outcome(counts: list[dict], categories: Sequence[Category]) -> None:
 
 # What predict and eval write: COCO's panoptic format, instance images, overlays and a table
 
-SEGMENT_COLUMNS = "image,segment,instance,class,area,centre_x,centre_y,left,top,width,height,confidence"
+SEGMENT_COLUMNS = "image,segment,instance,class,area,centre_x,centre_y,left,top,width,height,confidence,scale"
 
 
 class Objects(NamedTuple):
@@ -2560,9 +2624,10 @@ class Objects(NamedTuple):
     segments: list[dict]  # things and stuff, as in panoptic.json: category_id, instance, area, centre, bbox, score
     label: Panoptic  # each pixel's segment, and each segment's index into the categories
     confidences: np.ndarray  # for each segment of `label`
+    scale: float  # at which the image was seen in tiles; 0: it was seen whole
 
 
-def describe_objects(label: Panoptic, confidences: np.ndarray, categories: Sequence[Category]) -> Objects:
+def describe_objects(label: Panoptic, confidences: np.ndarray, categories: Sequence[Category], scale: float) -> Objects:
     from scipy.ndimage import find_objects
 
     segments = []
@@ -2585,7 +2650,7 @@ def describe_objects(label: Panoptic, confidences: np.ndarray, categories: Seque
         instances[number] = segment["instance"]
         segment["score"] = round(float(confidences[number]), 4)
         segments.append(segment)
-    return Objects(instances[label.ids], segments, label, confidences)
+    return Objects(instances[label.ids], segments, label, confidences, scale)
 
 
 def paint_segments(image: np.ndarray, label: Panoptic) -> np.ndarray:
@@ -2623,7 +2688,7 @@ def save_objects(folder: Path, scene: Scene, image: np.ndarray, objects: Objects
     if image_id is None:
         image_id = int(stem) if stem.isdecimal() else stem.removesuffix("_leftImg8bit")  # as COCO and Cityscapes do
     name = scene.image.name if isinstance(scene.image, Path) else f"{stem}.png"
-    described = {"file_name": name, "height": image.shape[0], "width": image.shape[1]}
+    described = {"file_name": name, "height": image.shape[0], "width": image.shape[1], "scale": objects.scale}
     return {"image_id": image_id, "file_name": f"{stem}.png", "segments_info": objects.segments, "image": described}
 
 
@@ -2678,7 +2743,7 @@ def save_object_tables(folder: Path, categories: Sequence[Category], entries: li
             for segment in segments:
                 which = [name, segment["id"], segment["instance"], names[segment["category_id"]]]
                 where = [segment["area"], *segment["centre"], *segment["bbox"]]
-                writer.writerow([*which, *where, segment["score"]])
+                writer.writerow([*which, *where, segment["score"], entry["image"].get("scale")])
         listed = [category._asdict() for category in categories]
         write_json(folder / "panoptic.json", {"images": images, "annotations": annotations, "categories": listed})
         write_text(folder / "segments.csv", f"{SEGMENT_COLUMNS}\n{table.getvalue()}")

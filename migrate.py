@@ -64,6 +64,7 @@ def upgrade(state: dict, task: str, path: Path) -> dict:
     """What torch.load gave, as a checkpoint of today.
 
     One that can no longer be trained says so under "retired". If no script builds its network, "network"() does.
+    "methods" replace those of the model that it fills.
     """
     for read in (harmonizer_from_authors, interp_from_authors, spino_checkpoint, mossnet_from_authors):
         if converted := read(state):
@@ -847,9 +848,8 @@ def interp_from_authors(loaded: dict) -> dict | None:
 PANOPTIC_BEFORE: dict = {"object_size": 0, "pixel_scale": 0.0, "exposure": 0.0, "contrast_window": 0, "balance": 0.0}
 PANOPTIC_BEFORE |= {"snap": 0, "muon": 0.0, "view_jitter": 0.0, "normed": True, "boundary_loss": "touching"}
 PANOPTIC_BEFORE |= {"semantic_widths": (), "boundary_widths": (), "boundary_scales": (), "pasting": 0.0}
-PANOPTIC_BEFORE |= {"student": "unet", "small_area": 0.0}
-PANOPTIC_FACTS: dict = {"pixel_scale": 1.0, "tiled": False, "diameter": 0.0, "grey": False, "skips_blank": False}
-PANOPTIC_FACTS |= {"thresholds": {}}
+PANOPTIC_BEFORE |= {"student": "unet", "small_area": 0.0, "defect_share": 0.0}
+PANOPTIC_FACTS: dict = {"pixel_scale": 1.0, "tiled": False, "diameter": 0.0, "grey": False, "thresholds": {}}
 
 
 class StudentWithBackbone(models.UNetStudent):
@@ -890,9 +890,32 @@ def retired_student(config: dict, facts: dict) -> nn.Module:
     return model
 
 
+def looks_blank(image: np.ndarray) -> bool:
+    """Whether its levels spread as noise does, in one bell, as an empty well's do once they have been stretched."""
+    if min(image.shape[:2]) < 32:  # too few pixels to tell
+        return False
+    brightest = torch.tensor(image.max(2)).float()
+    levels = F.avg_pool2d(brightest[None], 4).numpy()
+    quantiles = np.quantile(levels, [0.0062, 0.1587, 0.5, 0.8413, 0.9938])
+    median = quantiles[2]
+    deviation = (quantiles[3] - quantiles[1]) / 2
+    expected = median + deviation * np.array([-2.5, -1, 0, 1, 2.5])  # of a normal distribution
+    is_bell = np.abs(quantiles - expected).max() < 0.5 * deviation
+    has_outlier = np.abs(levels - median).max() >= 6 * deviation
+    return bool(is_bell and not has_outlier)
+
+
+def without_blank_fields(model: models.Segmenter, image: np.ndarray, cfg: Any) -> tuple[np.ndarray, float]:
+    """The `prepare` of a model that never saw an empty field, and would find objects in its noise."""
+    image, scale = models.Segmenter.prepare(model, image, cfg)
+    return np.zeros_like(image) if looks_blank(image) else image, scale
+
+
 def upgrade_panoptic(state: dict) -> None:
     config = state["config"] = PANOPTIC_BEFORE | state["config"] | {"channel": 0}  # training read every channel
     facts = state["facts"] = PANOPTIC_FACTS | state["facts"]
+    if facts.get("skips_blank"):
+        state["methods"] = {"prepare": without_blank_fields}
     if config["stage"] == 2 and not facts["tiled"]:
         config["mirror"] = False  # a student mirrored only its tiles
     if config["backbone"] == "resnet18":  # to timm's names

@@ -112,6 +112,13 @@ def double(x: Tensor, like: Tensor) -> Tensor:
     return F.interpolate(x, scale_factor=2, mode="bilinear")[..., :height, :width]
 
 
+def local_maximum(maps: Tensor, reach: int) -> Tensor:
+    """Within `reach` pixels of each. Two thin windows are faster than a square one."""
+    side = 2 * reach + 1
+    maps = F.max_pool2d(maps, (side, 1), stride=1, padding=(reach, 0))
+    return F.max_pool2d(maps, (1, side), stride=1, padding=(0, reach))
+
+
 @full_precision
 def sample(image: Tensor, points: Tensor, padding: str = "border", mode: str = "bilinear") -> Tensor:
     """image [B, C, H, W] at points [B, h, w, 2], given as (x, y) with pixel centres on the integers."""
@@ -267,6 +274,8 @@ def load_weights(model: nn.Module, state: dict, adopt: bool = False) -> None:
     if misfits or (added and not adopt):
         raise UserError(f"the checkpoint does not fit the model that these settings build, at {(misfits + added)[0]}")
     model.load_state_dict(own | weights)
+    for name, function in {} if adopt else state.get("methods", {}).items():  # see migrate.py
+        setattr(model, name, functools.partial(function, model))
     if added:
         warn_on_rank_0(f"{len(added)} tensors are not in the checkpoint and start fresh: {added[0]}, ...")
 
@@ -1887,13 +1896,6 @@ def sample_places(maps: Tensor, places: Tensor) -> Tensor:
     return sample(maps, points)[..., 0].mT
 
 
-def local_maximum(maps: Tensor, reach: int) -> Tensor:
-    """Within `reach` pixels of each. Two thin windows are faster than a square one."""
-    side = 2 * reach + 1
-    maps = F.max_pool2d(maps, (side, 1), stride=1, padding=(reach, 0))
-    return F.max_pool2d(maps, (1, side), stride=1, padding=(0, reach))
-
-
 @full_precision
 def local_contrast(image: Tensor, window: int) -> Tensor:
     """[B, 6, H, W]: each pixel's height above the darkest level nearby, over the range there and as a logarithm.
@@ -1972,10 +1974,17 @@ class Segmenter(nn.Module):
         return adopted
 
     def thresholds(self, cfg: Any) -> dict[str, float]:
-        """Those that are given, else those that were chosen on the shots, else ones that remove nothing."""
+        """Those that are given, else those that training set, else ones that remove nothing."""
         neutral = {"interior": 0.5, "min_confidence": 0.0, "min_area": 0.0}
         given = {name: getattr(cfg, name) for name in neutral if getattr(cfg, name) is not None}
         return neutral | self.facts["thresholds"] | given
+
+    def prepare(self, image: np.ndarray, cfg: Any) -> tuple[np.ndarray, float]:
+        """An image as it is to be segmented, and its `tile_scale`."""
+        if self.facts["grey"] and not is_colourless(image):
+            warn_once("the model knows only grey pictures, so the brightest channel is read; --channel picks one")
+            image = image.max(2, keepdims=True).repeat(3, 2)
+        return image, self.tile_scale(cfg)
 
     def tile_scale(self, cfg: Any) -> float:
         """The view's pixels for each of the image's, if it predicts in tiles; else 0."""
@@ -2131,7 +2140,7 @@ class Student(Segmenter):
 
     def maps(self, image: np.ndarray, view: list[int], size: list[int], cfg: Any) -> Tensor:
         """[classes + 3, *size]: the probabilities of each class, and then the centres and offsets."""
-        logits, centre, offset = self(self.input_of(image, view))
+        logits, centre, offset, *_ = self(self.input_of(image, view))
         maps = torch.cat([logits.softmax(1), centre, offset], 1)
         return resize_maps(maps, tuple(size))[0]
 
@@ -2205,6 +2214,57 @@ class UNetStudent(Student):
         pixels = local_contrast(image, self.contrast_window) if self.contrast_window else imagenet_normalize(image)
         hidden = F.relu(self.unet(pixels))  # [B, 2 * width, H, W]
         return [head(hidden).float() for head in (self.semantic, self.centre, self.offset)]
+
+
+class AnyScaleStudent(UNetStudent):
+    """Ours, as shipped: it also reads dark objects on a light ground, and finds each image's scale by itself.
+
+    A fourth output [B, 3, H, W] holds, on objects, by how many octaves they are larger than cfg.object_size, and the
+    log precision of that; and everywhere the logit that the picture is an everyday photo and no micrograph.
+    """
+
+    PYRAMID = (2, 4, 8, 16)  # an image is looked at so many times smaller: a third of its pixels in all
+    PHOTO_LOGIT = -1.0  # a mean above this makes a photo. It is below 0, as photos are few in training
+
+    def __init__(self, facts: dict, width: int, contrast_window: int) -> None:
+        super().__init__(facts, width, contrast_window)
+        self.unet = UNet(12, 2 * width, 4, width, norm=True)
+        self.scale = nn.Conv2d(2 * width, 3, 1)
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        contrasts = [local_contrast(pixels, self.contrast_window) for pixels in (image, 1 - image)]
+        hidden = F.relu(self.unet(torch.cat(contrasts, 1)))
+        return [head(hidden).float() for head in (self.semantic, self.centre, self.offset, self.scale)]
+
+    def ballots(self, image: np.ndarray) -> Iterator[Tensor]:
+        """For each tile of each level, [3, cells]: a vote for the octave, its weight, and the logit of a photo."""
+        for shrink in self.PYRAMID:
+            size = scaled_size(image.shape[:2], 1 / shrink)
+            if min(size) < 48 and shrink > self.PYRAMID[0]:
+                break
+            small = resize(image, *size)
+            spans = [equal_spans(side, math.ceil(side / self.tile_side)) for side in size]
+            for tile in itertools.product(*spans):
+                logits, _, _, scale = self(self.input_of(small[tile], small[tile].shape))
+                on_thing = logits[0].softmax(0)[self.is_thing].sum(0)
+                octaves, log_precision, is_photo = scale[0]
+                weight = shrink**2 * (on_thing > 0.5) * (2 * log_precision).exp()  # by area, and by inverse variance
+                yield torch.stack([octaves + math.log2(shrink), weight, is_photo])[:, ::2, ::2].flatten(1).cpu()
+
+    def prepare(self, image: np.ndarray, cfg: Any) -> tuple[np.ndarray, float]:
+        """The scale is the votes' weighted median, in half octaves. A photo is shown as an empty field."""
+        if cfg.pixel_scale:
+            return image, cfg.pixel_scale
+        octaves, weights, is_photo = torch.cat(list(self.ballots(image)), 1).nan_to_num()
+        if is_photo.mean() > self.PHOTO_LOGIT:
+            warn_once("nothing is counted in pictures that look like everyday photos, unless --pixel_scale is given")
+            return np.zeros_like(image), 1 / self.PYRAMID[-1]
+        if not weights.any():
+            return image, 1.0
+        octaves, order = octaves.sort()
+        below = weights[order].double().cumsum(0)
+        median = octaves[torch.searchsorted(below, below[-1] / 2)]
+        return image, 2 ** (-round(2 * median.clamp(-1, 5).item()) / 2)
 
 
 # Grouping pixels into instances
@@ -2355,28 +2415,8 @@ def is_colourless(image: np.ndarray) -> bool:
     return bool(np.ptp(image[::4, ::4], axis=2).max() <= 2)  # JPEG may round the channels apart
 
 
-def looks_blank(image: np.ndarray) -> bool:
-    """Whether its levels spread as noise does, in one bell, as an empty well's do once they have been stretched."""
-    if min(image.shape[:2]) < 32:  # too few pixels to tell
-        return False
-    brightest = torch.tensor(image.max(2)).float()
-    levels = F.avg_pool2d(brightest[None], 4).numpy()
-    quantiles = np.quantile(levels, [0.0062, 0.1587, 0.5, 0.8413, 0.9938])
-    median = quantiles[2]
-    deviation = (quantiles[3] - quantiles[1]) / 2
-    expected = median + deviation * np.array([-2.5, -1, 0, 1, 2.5])  # of a normal distribution
-    is_bell = np.abs(quantiles - expected).max() < 0.5 * deviation
-    has_outlier = np.abs(levels - median).max() >= 6 * deviation
-    return bool(is_bell and not has_outlier)
-
-
 def image_maps(model: Teacher | Student, image: np.ndarray, cfg: Any) -> Iterable[Tensor]:
     """An image's maps in bands of rows, so that a large one's class probabilities are never held all at once."""
-    if model.facts["grey"] and not is_colourless(image):
-        warn_once("the model knows only grey pictures, so each pixel's brightest channel is read; --channel picks one")
-        image = image.max(2, keepdims=True).repeat(3, 2)
-    if model.facts["skips_blank"] and looks_blank(image):
-        image = np.zeros_like(image)
     return tiled_maps(model, image, cfg) if model.tile_scale(cfg) else [scene_maps(model, image, cfg)]
 
 

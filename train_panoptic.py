@@ -7,7 +7,7 @@ The paper is Kaeppeler et al., "SPINO" (ICRA 2024):
     python train_panoptic.py config/panoptic_paper_cpu.py config/panoptic_paper_student_cpu.py \\
         --data=streets --pseudo_labels=pseudo
 
-Ours adds a small U-Net on the pixels, parts objects by their depth, sees small ones in tiles, and fits its thresholds:
+Ours adds a small U-Net on the pixels, parts objects by their depth, and sees small ones in tiles:
 
     python train_panoptic.py                                            # built-in scenes; downloads DINOv2
     python train_panoptic.py config/panoptic_cpu.py --data=cells --shots=10
@@ -26,7 +26,7 @@ import math
 import os
 import sys
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -59,12 +59,13 @@ class Config:
     weights: str = ""  # of the backbone: a .safetensors file or a hub name; empty: its usual ones
     view: tuple[Count, Count] = (336, 336)  # height and width that a scene is scaled to cover, or of a tile
     object_size: Whole = 18  # small objects are scaled to about this many pixels across, and tiled; 0: never
-    pixel_scale: Annotated[float, 0, 16] = 0.0  # tile any image at this many times its size; 0: as object_size has it
+    pixel_scale: Annotated[float, 0, 16] = 0.0  # tile any image at this many times its size; 0: the model chooses
     crop: Whole = 96  # side of the part of a view that a sample trains on; 0: all of it
     min_zoom: Annotated[float, 0.1, 1] = 0.6  # a view shows at least this fraction of a side; tiles zoom in too
     jitter: Share = 0.3  # random change of brightness, contrast and saturation, and a quarter as much of hue
     turns: bool | None = None  # also transpose and flip upside down, for images that have no up; None: in tiles
     exposure: Share = 0.3  # random change of gamma, gain, black level and noise, as between microscopes
+    defect_share: Share = 0.0  # of the views: with shading, grain, margins, lettering, and one object or none
     contrast_window: Whole = 56  # the U-Nets see the contrast within this many pixels; 0: the plain pixels
     hardest: Share = 1.0  # the semantic loss counts this fraction of each image's pixels, those of the highest loss
     balance: Share = 0.0  # and weighs a class by its frequency to the power of minus this
@@ -82,11 +83,13 @@ class Config:
     points: Count = 1024  # pixels of a sample at which the loss is taken
     rim: Count = 2  # pixels of a view: nearer than this to another instance is boundary
     # Stage 2
-    student: Literal["unet", "decoders", "adapter"] = "unet"  # ours; SPINO's two decoders; those and the ViT-Adapter
+    student: Literal["unet", "any_scale", "decoders", "adapter"] = "unet"  # ours, and as shipped; SPINO's two
     width: Count = 16  # of its finest level
     sigma: Count = 3  # of a centre's peak, in pixels of a view
     pseudo_labels: str = ""  # the folder that predict wrote for the unlabelled images
-    # From maps to segments: these may change after training. A threshold of None is chosen on the shots
+    restain_share: Share = 0.0  # any_scale: of the samples, those that get another stain or colour
+    photo_share: Share = 0.0  # any_scale: those that are everyday photos, in which there is nothing to count
+    # From maps to segments: these may change after training. For a threshold of None, see `calibrate`
     scales: tuple[Count, ...] = (1,)  # at scale n the teacher sees n x n parts of an image, each enlarged to the view
     boundary_scales: tuple[Count, ...] = ()  # the boundary head's own; empty: scales
     mirror: bool = True  # average with the answer for the mirrored image
@@ -152,10 +155,16 @@ def build_backbone(cfg: Config, pretrained: bool) -> Any:
 
 
 def build_model(cfg: Config, facts: dict, pretrained: bool) -> Model:
-    if (cfg.stage == 2 and cfg.student == "unet") != (cfg.backbone == "none"):
-        raise UserError("--backbone=none and our student (--stage=2 --student=unet) go together")
+    students = {"unet": models.UNetStudent, "any_scale": models.AnyScaleStudent}
+    if (cfg.stage == 2 and cfg.student in students) != (cfg.backbone == "none"):
+        raise UserError("--backbone=none and our students (--stage=2, --student=unet or any_scale) go together")
+    is_any_scale = cfg.backbone == "none" and cfg.student == "any_scale"
+    if (cfg.restain_share or cfg.photo_share or cfg.student == "any_scale") and not (is_any_scale and cfg.object_size):
+        raise UserError(
+            "--restain_share and --photo_share need --student=any_scale, and that --stage=2 --object_size=N"
+        )
     if cfg.backbone == "none":
-        return models.UNetStudent(facts, cfg.width, cfg.contrast_window)
+        return students[cfg.student](facts, cfg.width, cfg.contrast_window)
     backbone = build_backbone(cfg, pretrained)
     if cfg.stage == 2:
         return models.PublishedStudent(facts, backbone, cfg.student == "adapter", cfg.width, cfg.sigma)
@@ -227,7 +236,8 @@ def make_sample(train_set: data.SceneSet, cfg: Config, step: int, position: int,
     variant = int(rng.integers(cfg.views))  # which of that scene's fixed views
     size = np.minimum(cfg.crop, cfg.view) if cfg.crop else np.array(cfg.view)  # of the crop: (height, width)
     if cfg.stage == 2:
-        return data.student_sample(train_set, scenes[number], size, cfg, rng)
+        draw = data.any_scale_sample if cfg.student == "any_scale" else data.student_sample
+        return draw(train_set, scenes[number], size, cfg, rng)
     sample = data.teacher_sample(train_set, number, variant, size, cfg, rng)
     sample["kept"] = rng.random((MAX_CHANNELS, 1, 1)) >= cfg.dropout  # drawn here, so that ranks do not matter
     return sample
@@ -285,14 +295,15 @@ class Objective(nn.Module):
         }
 
     def student_terms(self, pixels: Tensor, batch: dict) -> dict[str, Tensor]:
-        logits, centre, offset = self.model(pixels)
+        logits, centre, offset, *scale = self.model(pixels)
         centre_errors = (centre[:, 0] - batch["centre"]) ** 2  # [B, H, W]
         offset_errors = (offset - batch["offset"]).abs().sum(1)
-        return {
+        terms = {
             "centre": CENTRE_WEIGHT * masked_mean(centre_errors, batch["instances"] >= 0),  # neither void nor crowd
             "offset": OFFSET_WEIGHT * masked_mean(offset_errors, batch["instances"] > 0),  # only on instances
             "semantic": hardest_pixel_loss(logits, batch["classes"], self.cfg.hardest, batch["semantic_weight"]),
         }
+        return terms | scale_terms(scale[0], batch) if scale else terms
 
     def forward(self, batch: dict) -> dict[str, Tensor]:
         pixels = models.to_float(batch["pixels"])  # [B, 3, H, W]
@@ -302,56 +313,38 @@ class Objective(nn.Module):
         return {"loss": torch.stack(list(terms.values())).sum(), **terms}
 
 
-# ---- Ours: the thresholds follow from the shots. Depths and pasting are in data.py, and U-Nets in models.py
+# ---- Ours: finding the scale, and the thresholds. Depths and pasting are in data.py, and U-Nets in models.py
 
-CANDIDATES = {
-    "min_confidence": [0.0, 0.6, 0.7, 0.75, 0.8, 0.85],  # the shots would allow more, but new images are less sure
-    "min_area": [0.0, *(2.0**power for power in range(-14, -6))],
-    "interior": [0.2, 0.35, 0.5, 0.65, 0.8, 0.9],
-}
-CALIBRATION_PIXELS = 2_000_000  # of maps; further shots are not looked at
+SCALE_WEIGHT = 0.7  # of each of the two terms below
 
 
-@torch.no_grad()
+def scale_terms(scale: Tensor, batch: dict) -> dict[str, Tensor]:
+    """The Laplace likelihood of the objects' size, and the cross-entropy of telling a photo from a micrograph."""
+    octaves, log_precision, is_photo = scale.unbind(1)  # each [B, H, W]
+    errors = (octaves - batch["octaves"][:, None, None]).abs()
+    surprise = errors * log_precision.exp() - log_precision
+    size = masked_mean(batch["size_weight"] * surprise, batch["size_weight"] > 0)
+    truth = batch["is_photo"][:, None, None].expand_as(is_photo)
+    photo = F.binary_cross_entropy_with_logits(is_photo, truth.float())
+    return {"size": SCALE_WEIGHT * size, "photo": SCALE_WEIGHT * photo}
+
+
+def prepare(model: Model, cfg: Config, image: np.ndarray) -> tuple[np.ndarray, Config]:
+    """An image as the model is to see it, and the settings with its scale."""
+    image, scale = model.prepare(image, cfg)
+    return image, replace(cfg, pixel_scale=scale)
+
+
 def calibrate(model: Model, train_set: data.SceneSet, cfg: Config, device: torch.device) -> dict:
-    """Before each evaluation: choose the thresholds that are None, one after the other, by the shots' PQ."""
-    names = [name for name in CANDIDATES if getattr(cfg, name) is None]
-    if cfg.stage == 2 and "interior" in names:  # a student has no boundary head
-        names.remove("interior")
-    if not names or not model.is_thing.any():
-        return {}
-    maps = []
-    truths = []  # at the size of the maps
-    areas: list[float] = []  # of the objects, as min_area counts them
-    for image, label in data.read_scenes(train_set.shots, model.categories):
-        whole = torch.cat([band.cpu() for band in models.image_maps(model, image, cfg)], 1)  # [C, h, w]
-        ids = data.resize(label.ids, whole.shape[1], whole.shape[2], nearest=True)
-        maps.append(whole)
-        truths.append(label._replace(ids=ids))
-        pixels = data.object_areas(truths[-1], model.categories)
-        areas.extend(pixels[pixels > 0] / model.unit_area(cfg, ids.size))
-        if sum(truth.ids.size for truth in truths) >= CALIBRATION_PIXELS:
-            break
-
-    # New images hold smaller objects than a few shots do, so min_area stays far below the median one.
-    largest = np.median(areas) / 8 if areas else 0
-    candidates = CANDIDATES | {"min_area": [area for area in CANDIDATES["min_area"] if area <= largest]}
-    chosen = model.facts["thresholds"] = {}
-    for name in names:
-        scores = {}
-        for value in candidates[name]:
-            chosen[name] = value
-            counts = []
-            for whole, truth in zip(maps, truths):
-                guess, _ = models.to_segments(model, [whole], truth.ids.shape, cfg)
-                counts.append(data.count_matches(guess, truth))
-            scores[value] = data.panoptic_quality(counts, model.categories)["pq"]
-        # The shots are learned by heart, and show too few false objects. So the strictest value that does well wins.
-        good_enough = max(max(scores.values()) - 0.25, 0)
-        good_values = [value for value in scores if scores[value] > good_enough]
-        chosen[name] = max(good_values, default=min(scores))
-    data.say("chosen on the shots: " + " ".join(f"--{name}={value:.3g}" for name, value in chosen.items()))
-    return {"thresholds": chosen}
+    """Before each evaluation: the thresholds. The network has no say in them, as it knows the shots by heart."""
+    fractions: list[float] = []  # the labelled objects' areas, as min_area counts them
+    scale = train_set.rule.tile_scale
+    for _, label in data.read_scenes(train_set.shots[: data.MEASURED_SHOTS], model.categories):
+        areas = data.object_areas(label, model.categories)
+        unit = math.prod(cfg.view) / scale**2 if scale else label.ids.size
+        fractions.extend(areas[areas > 0] / unit)
+    min_area = float(np.quantile(fractions, 0.1)) / 2 if fractions else 0.0
+    return {"thresholds": {"interior": 0.5, "min_confidence": 0.8, "min_area": min_area}}
 
 
 # ---- Evaluate
@@ -367,7 +360,8 @@ def score(
 ) -> tuple[dict, list]:
     """The scores of one validation item, and its row of the preview."""
     image, truth = loaded
-    bands = list(models.image_maps(model, image, cfg))
+    shown, cfg = prepare(model, cfg, image)
+    bands = list(models.image_maps(model, shown, cfg))
     guess, confidences = models.to_segments(model, bands, image.shape, cfg)
 
     probabilities = torch.cat(bands, 1)[: len(model.categories)]
@@ -383,7 +377,7 @@ def score(
         "val_loss": loss.item(),
     }
     if cfg.mode == "eval" and cfg.output:
-        objects = data.describe_objects(guess, confidences, model.categories)
+        objects = data.describe_objects(guess, confidences, model.categories, cfg.pixel_scale)
         row |= data.save_objects(Path(cfg.output), scene, image, objects)
     return row, [image, data.paint_segments(image, guess), data.paint_segments(image, truth)]
 
@@ -415,8 +409,9 @@ def find_objects(model: Model, cfg: Config, image: np.ndarray) -> data.Objects:
     """Segment one uint8 RGB image [H, W, 3] of any size."""
     if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3:
         raise UserError(f"expected uint8 [H, W, 3], as data.read_image gives, not {image.dtype} {list(image.shape)}")
-    label, confidences = models.to_segments(model, models.image_maps(model, image, cfg), image.shape, cfg)
-    return data.describe_objects(label, confidences, model.categories)
+    shown, cfg = prepare(model, cfg, image)
+    label, confidences = models.to_segments(model, models.image_maps(model, shown, cfg), image.shape, cfg)
+    return data.describe_objects(label, confidences, model.categories, cfg.pixel_scale)
 
 
 def predict(model: Model, cfg: Config, facts: dict, device: torch.device) -> None:

@@ -6,6 +6,7 @@ object_size = 13
 crop = 64
 min_zoom = 0.8
 jitter = 0.2
+defect_share = 0.08
 mirror = False
 lr = 4e-3
 max_steps = 1500

@@ -1,7 +1,6 @@
 """Segmenting people's pictures."""
 
 import functools
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,15 +8,13 @@ from typing import Any
 import numpy as np
 
 from data import Objects, Scene, describe_objects, find_scenes, object_files, save_object_tables, save_objects, say
-from models import looks_blank
 from predict.jobs import Job, list_inputs, predict_all
 from toolbox.formats.files import child, list_files, warn_of_skipped
 from toolbox.formats.images import read_image, read_mask, resize
 from toolbox.formats.labels import cellpose_pictures
-from toolbox.formats.messages import counted, warn_of_kind, warn_once
+from toolbox.formats.messages import counted
 
 _Finder = Callable[[np.ndarray], Objects]  # the script's `find_objects`, with its model and settings
-_SIZE_TOLERANCE = 1.9  # between an image's median object and the training set's; larger ones fall into pieces
 
 
 def list_scene_inputs(name: str) -> dict[str, Path]:
@@ -36,34 +33,17 @@ def list_scene_inputs(name: str) -> dict[str, Path]:
     return {scene.name: Path(str(scene.image)) for scene in scenes} or list_inputs(name, "input")
 
 
-def _doubt_size(path: Path, segments: list[dict], scale: float, learned: float) -> None:
-    """Tiles show objects at one scale. `learned` is the training objects' diameter at that scale."""
-    areas = [segment["area"] for segment in segments if segment["instance"]]
-    if len(areas) < 3 or not scale or not learned:
-        return
-    ratio = scale * 2 * math.sqrt(np.median(areas) / math.pi) / learned
-    if not 1 / _SIZE_TOLERANCE < ratio < _SIZE_TOLERANCE:
-        warn_of_kind(
-            path,
-            f"its objects are far {'larger' if ratio > 1 else 'smaller'} than the model's, so the count may be wrong; "
-            f"give --pixel_scale as {learned:.0f} over their true diameter in pixels",
-        )
-
-
 def segment_file(find: _Finder, model: Any, cfg: Any, void_mask: np.ndarray | None, job: Job) -> dict:
     """Write one image's pictures. Returns what panoptic.json and segments.csv say of it."""
     path = job.inputs["image"]
     image = read_image(path, channel=cfg.channel)
-    if model.facts["skips_blank"] and looks_blank(image):
-        warn_once(f"{path}: shows nothing but noise, and is taken to be empty")
     objects = find(image)
-    instances, segments, label, confidences = objects
-    _doubt_size(path, segments, model.tile_scale(cfg), model.facts["diameter"] * model.facts["pixel_scale"])
+    instances, _, label, confidences, scale = objects
     removed = model.is_thing[label.classes[1:]].sum() - instances.max()  # the label still lists what became void
     if void_mask is not None:
         height, width = image.shape[:2]
         label.ids[resize(void_mask, height, width, nearest=True) > 127] = 0
-        objects = describe_objects(label, confidences, model.categories)
+        objects = describe_objects(label, confidences, model.categories, scale)
     return save_objects(Path(cfg.output), Scene(job.name, path), image, objects) | {"removed": removed}
 
 

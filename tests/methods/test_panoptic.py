@@ -19,10 +19,11 @@ from toolbox.backbones.pretrained import Dino
 from toolbox.formats.files import read_json
 from toolbox.formats.images import read_ids
 from toolbox.formats.labels import Category, from_maps
+from toolbox.synthetic import microscopy
 
 CATEGORIES = [Category(1, "backdrop", 0), Category(7, "object", 1)]
 IS_THING = np.array([False, True])
-FACTS = {"categories": CATEGORIES, "pixel_scale": 1.0, "tiled": False, "grey": False, "skips_blank": False}
+FACTS = {"categories": CATEGORIES, "pixel_scale": 1.0, "tiled": False, "grey": False}
 STUDENT = ["--stage=2", "--backbone=none", "--width=2"]
 
 
@@ -283,29 +284,53 @@ def test_pasted_objects_touch_others_and_bring_their_labels():
     assert touching >= 6 and own.max() == 1
 
 
-def test_the_strictest_thresholds_that_cost_the_shots_nothing_are_chosen(monkeypatch):
-    truth = discs((15, 15, 10), (40, 30, 10))
-    probability = np.where(truth > 0, 0.87, 0.01)
-    probability[5:25, 70:90] = 0.72  # false, large and unsure
-    probability[50:53, 80:83] = 0.99  # false, small and sure
-    maps = torch.tensor(np.stack([1 - probability, probability, probability > 0.5]), dtype=torch.float32)
-    monkeypatch.setattr(models, "image_maps", lambda *_: [maps])
+@pytest.mark.parametrize(("tile_scale", "unit"), [(0, 60 * 100), (2, 168 * 168)])
+def test_the_least_area_follows_from_the_labelled_objects_alone(monkeypatch, tile_scale, unit):
+    truth = np.zeros((60, 100), int)
+    truth[:10, :10], truth[20:40, 20:50] = 1, 2  # a tenth of the way from 100 to 600 pixels is 150
     monkeypatch.setattr(data, "read_scenes", lambda *_: [(None, from_maps(np.sign(truth), truth, IS_THING))])
-    model, cfg = untrained(interior=0.5)
-    chosen = panoptic.calibrate(model, data.SceneSet([], [], None, None), cfg, CPU)["thresholds"]
-    assert chosen == {"min_confidence": 0.85, "min_area": 1 / 256}  # an eighth of a disc is 1 / 157
-    found, _ = models.to_segments(model, [maps], truth.shape, cfg)
-    assert same_partition(found.ids, np.where((probability > 0.5) & (truth == 0), 9, truth))  # the false are void
+    model, cfg = untrained()
+    rule = data.ViewRule(tuple(CATEGORIES), cfg.view, 1, False, tile_scale)
+    chosen = panoptic.calibrate(model, data.SceneSet([], [], rule, None), cfg, CPU)["thresholds"]
+    assert chosen["min_area"] == pytest.approx(75 / unit)
 
 
-def test_a_model_that_finds_nothing_gets_thresholds_that_remove_nothing(monkeypatch):
-    truth = discs((30, 50, 20))
-    wrong = np.where(truth > 0, 0.45, 0.55)
-    monkeypatch.setattr(models, "image_maps", lambda *_: [torch.tensor(np.stack([1 - wrong, wrong, wrong])).float()])
-    monkeypatch.setattr(data, "read_scenes", lambda *_: [(None, from_maps(np.sign(truth), truth, IS_THING))])
-    model, cfg = untrained(interior=0.5)
-    chosen = panoptic.calibrate(model, data.SceneSet([], [], None, None), cfg, CPU)["thresholds"]
-    assert chosen == {"min_confidence": 0, "min_area": 0}
+def test_a_sample_s_octaves_give_the_size_of_its_objects():
+    numbers = discs(*[(y, x, 14) for y in range(32, 512, 64) for x in range(32, 512, 64)], size=(512, 512))
+    save("set/images/a.png", np.uint8(100 * (numbers > 0)))
+    save("set/masks/a.png", numbers.astype(np.uint8))
+    cfg = panoptic.Config(
+        data="set", stage=2, backbone="none", student="any_scale", object_size=14, pasting=0, crop=160
+    )
+    train_set, _, _ = panoptic.load_data(cfg, {})
+    samples = [panoptic.make_sample(train_set, cfg, 0, 0, np.random.default_rng(seed)) for seed in range(40)]
+    for sample in samples:
+        largest = np.bincount(ndimage.label(sample["size_weight"])[0].ravel())[1:].max()
+        assert 2 * np.sqrt(largest / np.pi) == pytest.approx(14 * 2 ** sample["octaves"], rel=0.1, abs=1)
+    assert np.ptp([sample["octaves"] for sample in samples]) > 3
+
+
+def test_a_stain_is_darkest_on_the_objects_and_a_fluorescence_brightest():
+    numbers = discs((30, 25, 12), (30, 70, 12))
+    bright = np.float32(0.05 + 0.5 * (numbers > 0))[..., None].repeat(3, 2)
+    steps = []
+    for seed in range(30):
+        source = bright if seed % 2 else 1 - bright
+        picture = microscopy.restain(source, data.relative_depths(numbers), np.random.default_rng(seed))
+        steps.append(picture[numbers > 0].mean() - picture[numbers == 0].mean())
+    assert np.abs(steps).min() > 0.01 and 15 < sum(step < 0 for step in steps) < 30
+
+
+def test_what_a_defect_hides_becomes_background():
+    numbers = discs((15, 15, 10), (30, 50, 10), (45, 85, 10))
+    view = np.uint8(200 * (numbers > 0))[..., None].repeat(3, 2), np.sign(numbers).astype(np.int16), numbers
+    rule = data.ViewRule(tuple(CATEGORIES), numbers.shape, 1, False, 1)
+    left = set()
+    for seed in range(40):
+        _, classes, instances = data.with_defects(view, 1, rule, np.random.default_rng(seed))
+        assert np.array_equal(classes, np.sign(instances)) and (instances == numbers)[instances > 0].all()
+        left.add(len(np.unique(instances)) - 1)
+    assert {0, 1, 3} <= left
 
 
 def test_the_preset_keeps_its_thresholds_resumes_exactly_and_reports_in_objects(script, capsys):
@@ -318,7 +343,7 @@ def test_the_preset_keeps_its_thresholds_resumes_exactly_and_reports_in_objects(
 
     model, cfg = panoptic.load("whole/last.pt", min_area=0.5)
     chosen = dict(model.facts["thresholds"])
-    assert len(chosen) == 3 and f"--interior={chosen['interior']}" in said
+    assert len(chosen) == 3 and chosen["min_area"] > 0
     assert model.thresholds(cfg) == chosen | {"min_area": 0.5}
     assert call(panoptic, "--mode=eval", "--ckpt=whole/last.pt", "--min_confidence=1")["miou"] == 0
 

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import skimage
 import tifffile
 import torch
 from helpers import ROOT, call, refusal
-from PIL import Image
+from PIL import Image, ImageDraw
 from scipy import ndimage
 from skimage.measure import regionprops
 from tiny_data import forget_notices, save, scene
@@ -271,11 +272,10 @@ def deep(name, pixels, **options):
     tifffile.imwrite(f"in/{name}.tif", pixels.astype(np.uint16), **options)
 
 
-def test_a_grey_model_reads_any_one_colour_and_a_flag_picks_a_channel(capsys):
-    forget_notices()
+def test_any_one_colour_is_read_and_a_flag_picks_a_channel():
     image, _ = field(48, 72)
     save("in/blue.png", image * np.uint8([0, 0, 1]))
-    assert counts() == {"blue": 6} and "--channel" in capsys.readouterr().err
+    assert counts() == {"blue": 6}
 
     other = field(48, 72, radius=4)[0][..., 0]
     deep("stains", 10.0 * np.stack([other, other, image[..., 0], other]), imagej=True, metadata={"axes": "CYX"})
@@ -283,8 +283,7 @@ def test_a_grey_model_reads_any_one_colour_and_a_flag_picks_a_channel(capsys):
     assert "blue.png: has 3 channels" in refusal(counts, "--channel=4")
 
 
-def test_an_empty_well_has_no_nuclei_and_debris_hides_none(capsys):
-    forget_notices()
+def test_an_empty_well_has_no_nuclei_and_debris_hides_none():
     noise = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(128, 128)), 2)
     deep("empty", 110 + 40 * noise)
     well = 100.0 + field(96, 120)[0][..., 0]
@@ -292,16 +291,47 @@ def test_an_empty_well_has_no_nuclei_and_debris_hides_none(capsys):
     deep("dusty", well)
     found = counts()
     assert found["empty"] == 0 and found["dusty"] in (20, 21)
-    assert "empty.tif: shows nothing but noise" in capsys.readouterr().err
 
 
-def test_objects_of_another_size_are_doubted_until_the_scale_is_given(capsys):
-    save("in/large.png", field(144, 144, radius=18)[0])
+def test_the_scale_is_found_for_each_picture_and_stands_in_the_table():
+    for radius in (4, 7, 28, 56):
+        save(f"in/{radius}.png", field(12 * radius, 16 * radius, radius)[0])
+    assert counts() == {4: 12, 7: 12, 28: 12, 56: 12}
+    scales = {
+        row["image"]: float(row["scale"]) for row in csv.DictReader(Path("out/segments.csv").read_text().splitlines())
+    }
+    assert (scales["7.png"], scales["28.png"], scales["56.png"]) == (1, 1 / 4, 1 / 8)
+    counts("--pixel_scale=0.3")
+    assert {row["scale"] for row in csv.DictReader(Path("out/segments.csv").read_text().splitlines())} == {"0.3"}
+
+
+def test_stains_margins_and_lettering_change_no_count():
+    image, _ = field(96, 144)
+    save("in/stained.png", np.uint8(240 * np.exp(-image / np.array([110, 90, 230]))))
+    for level in (0, 255):
+        save(f"in/margin_{level}.png", np.pad(image + 40, ((20, 30), (25, 0), (0, 0)), constant_values=level))
+    lettered = Image.fromarray(np.pad(image, ((0, 40), (0, 0), (0, 0)), constant_values=6))
+    ImageDraw.Draw(lettered).text((60, 100), "20 um", "white", font_size=16)
+    ImageDraw.Draw(lettered).line((50, 125, 120, 125), "white", 4)
+    save("in/lettered.png", np.array(lettered))
+    assert set(counts().values()) == {24}
+
+
+def test_a_photo_has_no_nuclei_and_is_said_to_be_one(capsys):
     forget_notices()
-    counts()
-    assert "--pixel_scale as 13 over" in capsys.readouterr().err
-    forget_notices()
-    assert counts("--pixel_scale=0.35") == {"large": 4} and "--pixel_scale" not in capsys.readouterr().err
+    save("in/motorcycle.png", skimage.data.stereo_motorcycle()[0])  # not among the photos of training
+    assert counts() == {"motorcycle": 0} and "everyday photos" in capsys.readouterr().err
+
+
+def test_a_released_grey_model_keeps_its_rules_for_colour_and_for_noise():
+    state = torch.load(ROOT / "tests/checkpoints/0.3/panoptic_unet.pt")
+    state["facts"] |= {"grey": True, "skips_blank": True}
+    torch.save(state, "old.pt")
+    model, cfg = panoptic.load("old.pt")
+    image, _ = field(48, 72)
+    noise = np.random.default_rng(0).normal(128, 20, (128, 128, 1)).astype(np.uint8).repeat(3, 2)
+    assert np.array_equal(model.prepare(image * np.uint8([0, 0, 1]), cfg)[0], image)
+    assert not model.prepare(noise, cfg)[0].any()
 
 
 def test_thin_pictures_are_segmented_and_cellpose_s_files_are_not():
