@@ -40,7 +40,7 @@ import uuid
 import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TextIO, TypeVar
+from typing import Any, NamedTuple, TextIO, TypeVar
 
 import numpy as np
 import torch
@@ -1075,15 +1075,6 @@ def invent_mask(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return hard_mask(cost <= threshold)
 
 
-def sky_mask(image: np.ndarray) -> np.ndarray:
-    """All that lies above the first edge in each column: mostly a sky or a wall."""
-    colours = resize(image, 128, 64).astype(np.float32)
-    steps = np.abs(np.diff(colours, axis=0)).max(2)
-    steps = np.pad(steps[:-1], ((2, 0), (0, 0)))  # moved down, so that the mask reaches into the edge's blur
-    roughest = np.maximum.accumulate(steps, axis=0)
-    return hard_mask(resize(roughest, *image.shape[:2]) < 12)  # 8-bit levels
-
-
 # The paper's samples: small uint8 pictures. The script makes the composites from them, in batch on the device.
 
 
@@ -1134,6 +1125,20 @@ def draw_camera(rng: np.random.Generator, severity: float) -> np.ndarray:
         settings[list(CAMERA_SPREADS).index(name)] += CHANNEL_SPREAD * rng.standard_normal(3)
     spreads = np.array(list(CAMERA_SPREADS.values()))[:, None]
     return (severity * spreads * settings).astype(np.float32)
+
+
+def draw_nightfall(rng: np.random.Generator) -> np.ndarray:
+    """What dusk or night adds to those settings: it is darker, harder, and blue or lit by lamps."""
+    means = np.array([-1.8, 0, 0, 0.15, 0, 0, 0])  # in the order of CAMERA_SPREADS
+    spreads = np.array([0.8, 0.5, 0.12, 0.15, 0.2, 0.01, 0.2])
+    return np.float32(rng.normal(means, spreads))[:, None]
+
+
+def draw_toning(rng: np.random.Generator) -> np.ndarray:
+    """The settings that leave a grey picture grey, or in one case of three make it sepia."""
+    settings = np.zeros((len(CAMERA_SPREADS), 3), np.float32)
+    settings[list(CAMERA_SPREADS).index("warmth")] = rng.choice([0, 0, rng.uniform(0.1, 0.5)])
+    return settings
 
 
 def change_camera(image: Tensor, settings: Tensor) -> Tensor:
@@ -1207,15 +1212,12 @@ survey_picture = stored(models.take_survey)  # for a validation picture, which e
 
 
 @stored
-def photo_survey(photo: Photo, variant: int | Literal["sky"] | None, size: int, dino_weights: str) -> tuple:
+def photo_survey(photo: Photo, variant: int | None, size: int, dino_weights: str) -> tuple:
     """The survey of the real photo (colours, area, features), and then the colours of its composite if it has one.
 
-    `variant` is the number of an invented mask, or "sky", or None for the photo's own mask.
+    `variant` is the number of an invented mask, or None for the photo's own mask.
     """
     real, mask, composite = read_photo(photo)
-    if variant == "sky":
-        mask = sky_mask(real)
-        variant = None if 0.1 < mask.mean() / 255 < 0.9 else 0  # with no sky to speak of, a mask is invented
     if variant is not None or mask is None:
         mask = invent_mask(real, np.random.default_rng(variant or 0))
     given = None if composite is None else models.take_survey(composite, mask, size)[0]
@@ -1233,14 +1235,7 @@ def load_survey(photo: Photo, is_synthetic: bool, cfg: Any, rng: np.random.Gener
     return photo_survey(files, variant, cfg.size, cfg.dino_weights)
 
 
-def region_survey(photo: Photo, cfg: Any, rng: np.random.Generator) -> tuple:
-    """People also paste large regions: a sky, or all that lies behind the object."""
-    if rng.random() < 0.5:
-        return photo_survey(Photo("", "", photo.real), "sky", cfg.size, cfg.dino_weights)
-    colours, area, features, _ = load_survey(photo, True, cfg, rng)
-    return colours[[1, 0]], np.float32(1) - area, features[[1, 0]], None  # the two sides swap
-
-
+@functools.lru_cache(2**15)  # 2 kB each, and a sample reads two dozen
 @stored
 def describe_object(photo: Photo, size: int, dino_weights: str) -> tuple[np.ndarray, np.ndarray]:
     """An object's quantiles [16, 3], and an embedding in which similar objects are near."""
@@ -1302,10 +1297,10 @@ def survey_sample(photo: Photo, is_synthetic: bool, photos: list[Photo], cfg: An
     def happens(share: float) -> bool:
         return share > 0 and is_synthetic and rng.random() < share
 
-    if happens(cfg.region_share):
-        real, area, features, given = region_survey(photo, cfg, rng)
-    else:
-        real, area, features, given = load_survey(photo, is_synthetic, cfg, rng)
+    is_region = happens(cfg.region_share)
+    real, area, features, given = load_survey(photo, is_synthetic, cfg, rng)
+    if is_region:  # people also paste all that lies behind an object, so the two sides swap
+        real, area, features = real[[1, 0]], np.float32(1) - area, features[[1, 0]]
     transfer = happens(cfg.transfer_share)
     pasted = happens(cfg.pasted_share)
     foreign = pasted and rng.random() < FOREIGN_SHARE
@@ -1320,6 +1315,7 @@ def survey_sample(photo: Photo, is_synthetic: bool, photos: list[Photo], cfg: An
     on_backdrop = happens(cfg.backdrop_share)
     if on_backdrop:
         real = np.stack([real[0], flat_backdrop(rng)])
+        features = np.stack([features[0], 0 * features[1]])  # it shows nothing
 
     # Either camera may be the odd one: a dim cut-out in a good photo, or a good cut-out in a dim photo.
     difference = draw_camera(rng, severity=rng.lognormal(0.1, 0.4))
@@ -1336,6 +1332,15 @@ def survey_sample(photo: Photo, is_synthetic: bool, photos: list[Photo], cfg: An
             difference *= 0
     scene_share = rng.uniform(0, 1) if is_synthetic and not on_backdrop else 0  # the scene's part in the difference
     scene_camera = draw_camera(rng, severity=2.5 * cfg.jitter) - scene_share * difference
+    object_camera = scene_camera + difference
+    if not on_backdrop and happens(cfg.mood_share):
+        if rng.random() < 0.3:  # black and white, or toned, as sepia is
+            real = real.mean(3, keepdims=True).round().astype(np.uint8).repeat(3, 3)
+            scene_camera = draw_toning(rng)
+        elif rng.random() < 0.7:
+            scene_camera = scene_camera + draw_nightfall(rng)
+        else:
+            object_camera = object_camera + draw_nightfall(rng)
     return {
         "real": real,
         "composite": given,
@@ -1343,7 +1348,7 @@ def survey_sample(photo: Photo, is_synthetic: bool, photos: list[Photo], cfg: An
         "area": area,
         "features": features,
         "scene_camera": scene_camera,
-        "object_camera": scene_camera + difference,
+        "object_camera": object_camera,
         "unchanged": rng.random() < cfg.unchanged_share,
         "transfer": transfer,
         "donor": donor[0, SPOTS],

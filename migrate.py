@@ -88,7 +88,7 @@ def upgrade(state: dict, task: str, path: Path) -> dict:
 # ---- Harmonization
 
 RELEASED_FILTERS = ["tint", "temperature", "brightness", "contrast", "saturation", "highlight", "shadow"]
-IGNORED_BY_OURS = {"survey": ["loss_stride", "weights"], "dino": ["loss_stride"]}  # settings, by model
+IGNORED_BY_OURS = ["loss_stride", "weights"]  # settings
 IGNORED_BY_THE_PAPERS = ["width", "unchanged_share", "regrade_share", "region_share", "backdrop_share"]
 
 
@@ -134,6 +134,10 @@ def upgrade_harmonizer(state: dict) -> None:
     if is_published and (config["transfer_share"] or config["pasted_share"]):
         state["retired"] = RETIRED.format(f"--model={model} with a transfer_share or a pasted_share")
 
+    if model == "dino" and not config["enhancer"]:
+        state["retired"] = RETIRED.format("--model=dino with one colour cast for each side")
+        state["network"] = functools.partial(CastNet, released_filters(model), config["width"])
+        return
     if model in ("seam", "resnet18"):
         what = f"--model={model}"
     elif config["enhancer"] and model != "enhancer":
@@ -141,13 +145,30 @@ def upgrade_harmonizer(state: dict) -> None:
     elif is_published and config["size"] % 32:
         what = f"--model={model} with its padding at --size={config['size']}"
     else:  # a new run refuses settings that its model ignores, so it must not inherit them
-        for key in IGNORED_BY_OURS.get(model, IGNORED_BY_THE_PAPERS):
+        for key in IGNORED_BY_THE_PAPERS if is_published else IGNORED_BY_OURS:
             config.pop(key, None)
         return
     state["retired"] = RETIRED.format(what)
     state["network"] = functools.partial(RetiredHarmonizer, dict(config))
     state["model"] = {f"net.{key}": value for key, value in state["model"].items()}
     config["model"] = "enhancer" if config["enhancer"] else "efficientnet"  # the one that it now stands in for
+
+
+class CastNet(models.SurveyNet):
+    """`dino`, where all that the features tell is the colour cast of each side, and how sure that is."""
+
+    def __init__(self, filters: models.Filters, width: int) -> None:
+        super().__init__(filters, width, uses_dino=False)
+        self.expected = nn.Linear(384, 3)
+        self.knowledge = mlp(6, width, self.head[0].in_features)
+
+    def forward(self, colours: Tensor, area: Tensor, features: Tensor, expectation: None = None) -> Tensor:
+        expected, log_precision = self.expected(features.float() / 8).split(2, 3)
+        surprise = self.spot_colours(colours)[..., 1:] - expected
+        cast = (log_precision.softmax(2) * surprise).sum(2)
+        summary = torch.cat([2 * cast, log_precision.mean(2)], 2).flatten(1)
+        evidence = self.evidence(colours, area, features[..., :0].float()) + self.knowledge(summary)
+        return 0.95 * (self.head(evidence) / 2).tanh()
 
 
 class RetiredHarmonizer(nn.Module):
@@ -163,8 +184,10 @@ class RetiredHarmonizer(nn.Module):
             self.net = SeamNet(len(self.filters), config["width"])
         elif model == "resnet18":
             self.net = CascadeNet(len(self.filters))
-        elif model in ("survey", "dino"):
-            self.net = models.SurveyNet(self.filters, config["width"], uses_dino=model == "dino")
+        elif model == "survey":
+            self.net = models.SurveyNet(self.filters, config["width"], uses_dino=False)
+        elif model == "dino":
+            self.net = CastNet(self.filters, config["width"])
         else:
             self.net = models.PublishedHarmonizer(self.filters, models.PUBLISHED_BACKBONE, enhancer=model == "enhancer")
             for layer in self.net.modules():

@@ -690,9 +690,9 @@ class SurveyNet(nn.Module):
     """A survey to arguments [B, filters]: colours [B, 2, 3, rows, 4], area [B], and features [B, 2, spots, 384 or 0].
 
     Each kind of evidence is pooled by itself: steps in colour across the edge, where a surface or a blur continues;
-    the object's spots beside the background's; and the black and white points of both. With DINOv2's features
-    it also knows which colour each spot ought to have, such as skin's or grass's, and how sure that is.
-    It sees no outline and no layout, so it has little to memorise in a small training set.
+    the object's spots beside the background's; and the black and white points of both. With DINOv2's features it also
+    knows which colour a spot ought to have, such as skin's or grass's, and which has the like of it on the other side.
+    It sees no outline, no layout and no feature itself, so it has little to memorise.
     """
 
     AXES = ((1 / 3, 1.5, -1.2), (1 / 3, 0.0, 2.4), (1 / 3, -1.5, -1.2))  # RGB to brightness, warmth and greenness
@@ -702,17 +702,17 @@ class SurveyNet(nn.Module):
         self.filters = filters
         stops = 2 * len(LINE_DEPTHS)  # colours on a line, from outside to inside
         spot = 9  # its darkest, mean and brightest colour
+        known = 17 * uses_dino  # see `compare_spots`
         evidence = 2 * width + 2 * (width // 2) + 4
         self.lines = SetPool(3 * stops + 3 * (stops - 1), width)
-        self.inside = SetPool(3 * spot, width)
-        self.outside = SetPool(spot, width // 2)
+        self.inside = SetPool(3 * spot + known, width)
+        self.outside = SetPool(spot + known, width // 2)
         self.levels = mlp(2 * 6 * len(QUANTILES), width, width // 2)
         self.head = mlp(evidence, 2 * width, 2 * width, len(filters))
         zeroed(self.head[-1])
         if uses_dino:
-            self.expected = zeroed(nn.Linear(384, 3))  # one layer: more would learn the photos by heart
-            self.knowledge = mlp(6, width, evidence)
-            zeroed(self.knowledge[-1])  # so that a network trained without features can go on with them
+            self.expected = mlp(384, 64, 6)
+            zeroed(self.expected[-1])
 
     @full_precision
     def opponents(self, rgb: Tensor) -> tuple[Tensor, Tensor]:
@@ -721,13 +721,29 @@ class SurveyNet(nn.Module):
         logs = (rgb + 0.05).log()
         return (rgb - 0.45) @ (3.5 * axes), (logs + 0.9) @ (1.5 * axes)
 
-    def surprise(self, colours: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-        """How much warmer and greener each spot is than its features predict [B, 2, spots, 2]; and a log precision."""
-        _, logs = self.opponents(colours[:, :, :, SPOTS].mean(4).mT)
-        expected, log_precision = self.expected(features.float() / 8).float().split(2, 3)
-        return logs[..., 1:] - expected, log_precision
+    def spot_colours(self, colours: Tensor) -> Tensor:
+        """[B, 2, spots, 3]: logarithmic opponent colours."""
+        return self.opponents(colours[:, :, :, SPOTS].mean(4).mT)[1]
 
-    def forward(self, colours: Tensor, area: Tensor, features: Tensor) -> Tensor:
+    def expect(self, features: Tensor) -> list[Tensor]:
+        """The `spot_colours` that features predict, and their log precisions."""
+        return list(self.expected(features.float() / 8).float().chunk(2, 3))
+
+    def compare_spots(self, colours: Tensor, features: Tensor, expectation: list[Tensor]) -> Tensor:
+        """[B, 2, spots, 17]: how each spot differs from what is expected of it, and from its like on the other side."""
+        logs = self.spot_colours(colours)
+        expected, log_precision = (x.detach() for x in expectation)  # or the features would name the photo
+        surprise = logs - expected
+        cast = (log_precision.softmax(2) * surprise).sum(2, keepdim=True)  # of each side, by its surest spots
+
+        directions = F.normalize(features.float(), dim=3)
+        likeness = directions @ directions.flip(1).mT  # [B, 2, spots, spots]
+        like = (20 * likeness).softmax(3) @ logs.flip(1)
+        spread = (logs - logs.mean(2, keepdim=True))[..., 1:].norm(dim=3, keepdim=True)  # 0 in a grey picture
+        parts = [surprise, expected, log_precision - 1, cast.flip(1) - surprise, 2 * (logs - like)]
+        return torch.cat([*parts, 4 * likeness.amax(3, keepdim=True) - 2, (spread + 0.01).log() / 2 + 1], 3)
+
+    def evidence(self, colours: Tensor, area: Tensor, known: Tensor) -> Tensor:
         rows = colours.movedim(2, 4)  # [B, 2, rows, 4, 3]
 
         inner, outer = rows[:, :, LINES].unbind(1)
@@ -741,21 +757,22 @@ class SurveyNet(nn.Module):
         plain, logs = self.opponents(torch.stack(extremes_and_mean, 3))
         own, around = logs.flatten(3).unbind(1)  # [B, spots, 9]: the object's, and the background's
         context = around.mean(1, keepdim=True).expand_as(own)
-        inside = torch.cat([own, plain[:, 0].flatten(2), context], 2)
+        inside = torch.cat([own, plain[:, 0].flatten(2), context, known[:, 0]], 2)
 
         levels = torch.cat(self.opponents(rows[:, :, LEVELS]), 4).flatten(1)
         own_mean, around_mean = spots.mean((2, 3)).unbind(1)  # each [B, 3]
         _, frame = self.opponents(around_mean.lerp(own_mean, area[:, None]))  # two filters depend on this colour
         extent = 3 * area[:, None].sqrt() - 1.5
 
-        pooled = [self.lines(lines), self.inside(inside), self.outside(around)]
-        evidence = torch.cat([*pooled, self.levels(levels), frame, extent], 1)
+        outside = torch.cat([around, known[:, 1]], 2)
+        pooled = [self.lines(lines), self.inside(inside), self.outside(outside)]
+        return torch.cat([*pooled, self.levels(levels), frame, extent], 1)
+
+    def forward(self, colours: Tensor, area: Tensor, features: Tensor, expectation: list | None = None) -> Tensor:
+        known = features.float()  # empty, without DINOv2
         if features.numel():
-            surprise, log_precision = self.surprise(colours, features)
-            colour_cast = (log_precision.softmax(2) * surprise).sum(2)  # [B, 2, 2]: on each side, by the surest spots
-            summary = torch.cat([2 * colour_cast, log_precision.mean(2)], 2)
-            evidence = evidence + self.knowledge(summary.flatten(1))
-        outputs = self.head(evidence) / 2
+            known = self.compare_spots(colours, features, expectation or self.expect(features))
+        outputs = self.head(self.evidence(colours, area, known)) / 2
         return 0.95 * outputs.float().tanh()  # the filters' gains are unbounded at 1
 
     def estimate(self, *survey: np.ndarray) -> Tensor:
@@ -764,10 +781,13 @@ class SurveyNet(nn.Module):
         return self(to_float(colours), area, features)
 
     def adopt(self, weights: dict[str, Tensor], facts: dict) -> dict[str, Tensor]:
-        """For --init_from: filters that were added after the checkpoint's own start at 0."""
+        """For --init_from: what the checkpoint lacks starts at 0, be it later filters or what DINOv2 tells."""
         added = len(self.filters) - len(facts["filters"])
         weights["head.4.weight"] = F.pad(weights["head.4.weight"], (0, 0, 0, added))
         weights["head.4.bias"] = F.pad(weights["head.4.bias"], (0, added))
+        for key in ("inside.points.0.weight", "outside.points.0.weight"):
+            inputs = self.get_parameter(key).shape[1]
+            weights[key] = F.pad(weights[key], (0, max(inputs - weights[key].shape[1], 0)))
         return weights
 
 

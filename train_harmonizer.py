@@ -67,8 +67,9 @@ class Config:
     transfer_share: Share = 0.25  # otherwise: it takes another object's mean and deviation, not another camera
     regrade_share: Share = 0.0  # if neither: it is retouched, or takes the histogram of a similar object
     pasted_share: Share = 0.35  # the edge meets another background, so that nothing continues across it
-    region_share: Share = 0.0  # the mask is a sky, or all but the object
+    region_share: Share = 0.0  # the mask is all but the object
     backdrop_share: Share = 0.0  # the background is a studio's flat backdrop
+    mood_share: Share = 0.0  # the scene is grey or sepia, or at dusk or night, and the object is not
     # Data and training
     data: str = ""  # a folder; empty: built-in data
     val_data: str = ""  # empty: the validation split of data, or a stable tenth of it
@@ -78,6 +79,7 @@ class Config:
     batch_size: Count = 32  # global: split over ranks and micro-steps
     grad_accum: Count = 1  # micro-steps in a step
     lr: Amount = 3e-3  # peak learning rate
+    muon: Amount = 0.0  # hidden layers learn by Muon, at this multiple of lr; 0: by AdamW, like the rest
     betas: tuple[Beta, Beta] = (0.9, 0.99)  # of AdamW
     schedule: Literal["cosine", "step"] = "cosine"  # step: x0.1 after 25/60 and 50/60 of the run
     warmup_steps: Whole = 50  # linear
@@ -133,7 +135,7 @@ FIXED_FACTS = ("filters",)  # facts are what a checkpoint keeps beside its setti
 
 FILTERS = dict(models.ALL_FILTERS)  # add your own here: FILTERS["name"] = function. A checkpoint keeps the names
 LEFT_OUT = {"efficientnet": ["tint"], "enhancer": ["tint", "temperature"]}  # filters that the paper's networks lack
-OUR_SHARES = ["unchanged_share", "transfer_share", "regrade_share", "pasted_share", "region_share", "backdrop_share"]
+OUR_SHARES = [f"{kind}_share" for kind in ("unchanged", "transfer", "regrade", "pasted", "region", "backdrop", "mood")]
 UNUSED = {  # the settings that each model would ignore
     "survey": ["loss_stride", "weights"],
     "dino": ["loss_stride"],
@@ -168,6 +170,7 @@ def load_data(cfg: Config, known: dict) -> tuple[TrainSet, list[data.Photo], dic
     if not cfg.reads_surveys and not known:
         facts["backbone"] = models.efficientnet_name(cfg.backbone_weights)
 
+    data.describe_object.cache_clear()  # the files may have changed since an earlier job of this process
     photos, val = data.load_splits(functools.partial(data.find_photos, for_eval=cfg.mode == "eval"), cfg)
     composites = [photo for photo in photos if photo.composite]
     if cfg.mode == "train" and cfg.real_share == 1 and not composites:
@@ -224,7 +227,12 @@ def error_loss(fmse: Tensor, cfg: Config) -> Tensor:
 
 
 def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(model.parameters(), cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
+    if not cfg.muon:
+        return torch.optim.AdamW(model.parameters(), cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
+    hidden = [weight for weight in model.parameters() if weight.ndim > 1 and min(weight.shape[:2]) >= 16]
+    others = [weight for weight in model.parameters() if not any(weight is other for other in hidden)]
+    groups = [{"params": others}, {"params": hidden, "muon": True, "lr": cfg.muon * cfg.lr, "rounds": 4}]
+    return models.Muon(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
 
 
 def schedule(step: int, cfg: Config, history: list[dict]) -> dict[str, float]:
@@ -311,7 +319,8 @@ COLOUR_WEIGHT = 3  # extra, on errors of hue and saturation: the eye forgives a 
 def survey_losses(model: Any, batch: Batch, cfg: Config) -> dict[str, Tensor]:
     original = models.to_float(batch["real"])  # [B, 2, 3, rows, 4]: the object's colours, and the background's
     composite, real = data.synthesize_survey(original, batch)
-    arguments = model(composite, batch["area"], batch["features"])
+    expectation = model.expect(batch["features"]) if cfg.model == "dino" else None
+    arguments = model(composite, batch["area"], batch["features"], expectation)
 
     # Filter the object's spots. The filters use the frame's mean colour, so the background's spots go along.
     inside, outside = composite[:, :, :, models.SPOTS].unbind(1)  # each [B, 3, spots, 4]
@@ -328,8 +337,9 @@ def survey_losses(model: Any, batch: Batch, cfg: Config) -> dict[str, Tensor]:
     terms["fmse"] = 255**2 * fmse.mean()
     terms["colour"] = 255**2 * colour.mean()
 
-    if cfg.model == "dino":  # learn the colours of things from the photo as it was, by Gaussian likelihood
-        surprise, log_precision = model.surprise(original, batch["features"])
+    if expectation:  # learn the colours of things from the photo as it was, by Gaussian likelihood
+        expected, log_precision = expectation
+        surprise = model.spot_colours(original) - expected
         terms["surprise"] = (log_precision.exp() * surprise**2 - log_precision).mean()
         terms["loss"] = terms["loss"] + terms["surprise"]
     return terms

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import CPU, ROOT, call, import_file, refusal, rows, shared
+from helpers import CPU, ROOT, call, draw_batch, import_file, refusal, rows, shared
 from PIL import Image, ImageFilter
 from safetensors.torch import save_file
 from tiny_data import save, scene
@@ -412,10 +412,24 @@ def test_retouching_keeps_black_white_and_the_order_of_tones():
     assert (tones[:, [0, -1]] == [0, 255]).all() and (np.diff(tones[:, ::8]) > 0).all() and tones[:, 128].std() > 10
 
 
-def test_a_sky_ends_at_the_skyline():
-    sky = np.arange(256)[:, None] < np.where(np.arange(128) < 64, 60, 160)
-    image = np.where(sky[..., None], np.linspace(150, 250, 256)[:, None, None], [40, 60, 30]).astype(np.uint8)
-    assert ((data.sky_mask(image) > 0) == sky).mean() > 0.98
+def test_a_mood_is_the_scene_s_and_the_object_lacks_it():
+    photos = data.find_photos(None)[0][:2]
+    cfg = harmonizer.Config(size=32, mood_share=1, unchanged_share=0, transfer_share=0, invented_share=0)
+    with data.sample_cache(Path("."), "kept"):
+        batch = draw_batch(harmonizer, (photos, []), cfg, 60)
+    composite, real = data.synthesize_survey(models.to_float(batch["real"]), batch)
+    is_grey = real.std(2).amax((1, 2, 3)) < 1e-3
+    assert 4 < is_grey.sum() < 25 and composite[is_grey, 0].std(1).mean() > 0.05
+    darker = real[:, 0].mean((1, 2, 3)) / composite[:, 0].mean((1, 2, 3))
+    assert darker.median() < 0.9
+
+
+def test_dino_starts_from_a_survey_network_s_answers():
+    plain, knowing = (models.SurveyNet(models.ALL_FILTERS, 8, uses_dino) for uses_dino in (False, True))
+    torch.nn.init.normal_(plain.head[-1].weight)
+    models.load_weights(knowing, {"model": plain.state_dict(), "facts": {"filters": list(plain.filters)}}, adopt=True)
+    colours, area, features = torch.rand(2, 2, 3, 196, 4), torch.rand(2), torch.randn(2, 2, 64, 384)
+    torch.testing.assert_close(knowing(colours, area, features), plain(colours, area, features[..., :0]))
 
 
 def test_samples_show_flat_backdrops_large_regions_and_regraded_objects():

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import skimage
 from helpers import call, needs_dinov2, refusal
 from PIL import Image, ImageCms, ImageFilter
 from tiny_data import forget_notices, save, scene
@@ -237,3 +238,11 @@ def test_strength_scales_an_evaluation_but_not_the_scores_that_choose_best_pt(ti
     trained = script.train("--strength=0", "--out_dir=run")
     assert trained["fmse"] == script.eval()["fmse"] != trained["baseline_fmse"]
     assert script.eval("--strength=0")["fmse"] == trained["baseline_fmse"]
+
+
+def test_the_shipped_weights_take_the_colour_out_of_an_object_in_a_grey_photo():
+    needs_dinov2()
+    mask = np.hypot(*(np.indices((300, 451)) - [[[150]], [[225]]])) < 90
+    composite = np.where(mask[..., None], skimage.data.chelsea(), skimage.data.camera()[:300, :451, None])
+    result, _ = harmonizer.harmonize(*harmonizer.load("pretrained"), composite, mask)
+    assert np.ptp(composite[mask], axis=1).mean() > 50 and np.ptp(result[mask], axis=1).mean() < 10
