@@ -124,8 +124,8 @@ from toolbox.formats.messages import is_first_rank, some, warn_on_rank_0, warn_o
 from toolbox.formats.outlines import VOID_NAME, Outlined, draw_outlines, read_export, refusing, single_objects
 from toolbox.formats.tables import UNITS_PER_METRE, class_name, read_class_list, read_fibre_record, read_table
 from toolbox.formats.video import frame_stamps, is_video, video_piece
-from toolbox.synthetic import robot
-from toolbox.synthetic.collages import film_collage, film_page, limbs_mask
+from toolbox.synthetic import microscopy, robot
+from toolbox.synthetic.collages import COLLAGE_SIDE, film_collage, film_page, limbs_mask, recoded
 from toolbox.synthetic.robot import CURVE_POINTS, Rig
 from toolbox.synthetic.scenes import SCENE_CLASSES, TRAIN_SEED, VAL_SEED, draw_scene, make_scene
 
@@ -825,6 +825,12 @@ def middlebury_clip(root: Path, truth: Path) -> Clip:
     return Clip(truth.name, truth.name, tuple(frames), range(len(frames)), "clips of Middlebury")
 
 
+def ucf101_clip(middle: Path) -> Clip:
+    """As Deep Voxel Flow's authors published it, with their own result beside the truth."""
+    frames = (middle.with_stem("frame_00"), middle, middle.with_stem("frame_02"))
+    return Clip(middle.parent.name, middle.parent.name, frames, range(3), "triplets of UCF101")
+
+
 def in_pieces(clips: list[Clip]) -> list[Clip]:
     """The clips in pieces, each a group of its own."""
     pieces = []
@@ -855,6 +861,8 @@ def find_clips(root: Path | None) -> tuple[list[Clip], list[Clip]]:
         return [], [snu_film_clip(root, listing, line) for listing in listings for line in read_list(listing)]
     if truths := child(root, "other-gt-interp"):
         return [], [middlebury_clip(root, truth) for truth in subfolders(truths)]
+    if middles := sorted(root.glob("*/frame_01_gt.png")):
+        return [], [ucf101_clip(middle) for middle in middles]
     train_folder, val_folder = split_folders(root)
     if train_folder and val_folder:
         return clips_below(train_folder), clips_below(val_folder)
@@ -1620,6 +1628,21 @@ def make_collage(clip: Clip, number: int, folder: str, page_share: float, any_t:
     return film_collage(photos, masks, t, film_rng), t
 
 
+@stored
+def recoded_triplet(clip: Clip, first: int) -> list[np.ndarray]:
+    """Three frames in a row, as a video site or an old camera leaves them: small, and through a real codec.
+
+    Only a lively part is kept, since its motion is computed at full size.
+    """
+    rng = np.random.default_rng([first, *clip.name.encode(errors="replace")])
+    frames = read_frames(clip, range(max(first - rng.integers(5), 0), first + 3))  # the codec starts at any distance
+    scale = rng.uniform(COLLAGE_SIDE, 1.6 * COLLAGE_SIDE) / min(frames[0].shape[:2])
+    frames = [resize(frame, *models.scaled_size(frame.shape[:2], scale)) for frame in frames]
+    top, left = lively_corner(frames[-3], frames[-1], COLLAGE_SIDE, 3, rng)
+    crops = [frame[top : top + COLLAGE_SIDE, left : left + COLLAGE_SIDE] for frame in frames]
+    return recoded(crops, rng)[-3:]
+
+
 def window_around(first: int, gap: int, length: int) -> tuple[int, ...]:
     """Four evenly spaced frames, `first` the second of them. Past an end of the clip, the neighbour repeats."""
     second = first + gap
@@ -1644,25 +1667,29 @@ def enlarge_small(frames: list[np.ndarray], size: int) -> list[np.ndarray]:
 
 
 @stored
-def whole_motion(images: list[np.ndarray], find_scrolls: bool) -> np.ndarray:
-    """The motion of four uint8 [H, W, 3], as float16 [2, 4, 2, H / 2, W / 2]."""
+def whole_motion(images: list[np.ndarray], find_scrolls: bool, find_small: bool) -> np.ndarray:
+    """The motion of two or four uint8 [H, W, 3], as float16 [2, 4, 2, H / 2, W / 2]."""
     frames = models.stack_frames(images, torch.device("cpu"))
-    return models.track_motion(frames, find_scrolls)[0].half().numpy()
+    return models.track_motion(frames, find_scrolls, find_small)[0].half().numpy()
 
 
-def crop_and_flip(
-    frames: list[np.ndarray], t: float, motion: np.ndarray | None, size: int, tries: int, rng: np.random.Generator
-) -> dict[str, np.ndarray]:
-    """A training sample: that one of `tries` random crops which changes most, flipped, and perhaps played backwards."""
-    height, width = frames[0].shape[:2]
+def lively_corner(a: np.ndarray, b: np.ndarray, size: int, tries: int, rng: np.random.Generator) -> tuple[int, int]:
+    """The (top, left) of that one of `tries` random crops in which two frames differ most."""
+    height, width = a.shape[:2]
     changes = {}
     for _ in range(tries):
         top = 2 * int(rng.integers((height - size) // 2 + 1))  # even, since the motion has half the size
         left = 2 * int(rng.integers((width - size) // 2 + 1))
         probe = np.s_[top : top + size : 4, left : left + size : 4]
-        change = frames[1][probe].astype(int) - frames[2][probe]
-        changes[top, left] = np.abs(change).sum()
-    top, left = max(changes, key=changes.__getitem__)
+        changes[top, left] = np.abs(a[probe].astype(int) - b[probe]).sum()
+    return max(changes, key=changes.__getitem__)
+
+
+def crop_and_flip(
+    frames: list[np.ndarray], t: float, motion: np.ndarray | None, size: int, tries: int, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
+    """A training sample: a lively crop, flipped, and perhaps played backwards."""
+    top, left = lively_corner(frames[1], frames[2], size, tries, rng)
     crops = np.stack([frame[top : top + size, left : left + size] for frame in frames])
 
     turn, across, down = rng.choice([1, -1], 3)  # -1 reverses time, x or y

@@ -425,6 +425,7 @@ def upgrade_interp(state: dict) -> None:
         config.pop("weights", None)
     config.setdefault("decide_pixels", 0)
     config.setdefault("find_scrolls", False)
+    config["find_small"] = config["deep"] = model != "splat"  # the default, for a backbone that does not read it
 
     is_published = config.get("authors_cain" if model == "cain" else "published_layers")
     is_retired = model in ("motion", "dain") or (model != "splat" and not is_published)

@@ -1370,6 +1370,7 @@ def superslomo_loss(answer: tuple | Tensor, target: Tensor, weights: str) -> Ten
 
 FLOW_RADIUS = 8  # of the full search, in pixels of a pyramid level
 SEARCHED_SIDES = range(21, 81)  # the shorter sides of the levels that are searched
+SPOTS_TO_PAIR = 24  # in each frame
 FLOW_PIXELS = 600_000  # a larger level only inherits the flow of the one below
 
 
@@ -1544,6 +1545,33 @@ def _with_scroll(pair: Tensor, flow: Tensor) -> Tensor:
     return torch.where(shift_cost < own_cost, shift / 2, flow)
 
 
+def _with_small_movers(pair: Tensor, flow: Tensor) -> Tensor:
+    """The flow, mended on small, fast things such as a ball, which the pyramid's coarse levels do not show.
+
+    Such a thing is a spot that stands out far more than its place in the other frame does. Like spots are paired.
+    """
+    height, width = flow.shape[2:]
+    contrast = distance(pair, double(blur(halve(pair), 6), pair))
+    wide_flow = double(blur(halve(flow), 6), flow)
+    oddness = blur(contrast - backwarp(swapped(contrast), wide_flow), 3)
+    peaks = (oddness * (oddness == local_maximum(oddness, 3))).flatten(1)
+    index = peaks.topk(min(SPOTS_TO_PAIR, height * width)).indices
+    spots = torch.stack([index % width, index // width], 2).to(flow.dtype)  # [2B, spots, 2]
+
+    around = pixel_grid(5, 5, flow).view(-1, 2) - 2
+    patches = sample(blur(pair), spots[:, :, None] + around).transpose(1, 2).flatten(2)  # [2B, spots, 75]
+    costs = torch.cdist(patches, swapped(patches), p=1) / 75 + 0.002 * torch.cdist(spots, swapped(spots))
+    partners = swapped(spots).take_along_dim(costs.argmin(2, keepdim=True), 1)
+
+    # Each pixel tries the motion of the spot that is nearest to it.
+    nearness, nearest = torch.cdist(pixel_grid(height, width, flow).view(1, -1, 2), spots).min(2, keepdim=True)
+    option = (partners - spots).take_along_dim(nearest, 1).mT.reshape(flow.shape)
+    option = refit_flow(pair, backwarp(swapped(pair), option), option, window=3, prior=5e-5)
+    misses, new_misses = (blur(distance(pair, backwarp(swapped(pair), x)), 2) for x in (flow, option))
+    is_better = (new_misses < 0.6 * misses - 0.02) & (nearness.view_as(misses) < 7)
+    return torch.where(is_better, option, flow)
+
+
 def dominant_flow(flow: Tensor) -> Tensor:
     """The median of a wide neighbourhood: mostly the background's motion, also behind a moving thing."""
     coarse = flow[..., ::8, ::8]
@@ -1572,7 +1600,7 @@ def swapped(pair: Tensor) -> Tensor:
 
 @torch.no_grad()
 @full_precision
-def track_motion(frames: Tensor, find_scrolls: bool = False) -> Tensor:
+def track_motion(frames: Tensor, find_scrolls: bool = False, find_small: bool = False) -> Tensor:
     """[B, 2, 4, 2, H / 2, W / 2]: all the motion of a gap, for any t. Nothing in it is learned.
 
     For the pixels of a, then of b: the flow to the other one, the dominant flow, and the near and wide acceleration.
@@ -1586,6 +1614,8 @@ def track_motion(frames: Tensor, find_scrolls: bool = False) -> Tensor:
         flow = match_flow(pair, swapped(pair))
     if find_scrolls:
         flow = _with_scroll(whole, flow)
+    if find_small:
+        flow = _with_small_movers(pair, flow)
     accelerations = [torch.zeros_like(flow), torch.zeros_like(flow)]
     if count == 4:
         outer = torch.cat([frames[:, 0], frames[:, 3]])
@@ -1647,7 +1677,7 @@ def weigh_accelerations(near: Tensor, wide: Tensor, has_outer: Tensor, t: Tensor
 
 @torch.no_grad()
 @full_precision
-def assess_motion(frames: Tensor, t: Tensor, motion: Tensor) -> tuple[Tensor, ...]:
+def assess_motion(frames: Tensor, t: Tensor, motion: Tensor, boldness: int) -> tuple[Tensor, ...]:
     """Bring the motion of a and of b to time t, and gather the evidence on which frame sees what. All at half size.
 
     Returns the network's input [B, 48, h, w]; six candidate flows from a to b through each pixel [B, 6, 2, h, w]; how
@@ -1663,7 +1693,7 @@ def assess_motion(frames: Tensor, t: Tensor, motion: Tensor) -> tuple[Tensor, ..
     # Splat. Where two pixels land on one, the one in front is likely to match well, and to move against the background.
     unmatched = blur(distance(pair, backwarp(swapped(pair), flow)), 2)  # high where the other frame hides it
     matches = (-30 * unmatched.clamp(max=0.3)).exp()
-    priority = matches * (1 + distance(flow, dominant))
+    priority = matches * (1 + distance(flow, dominant)) ** boldness
     fields = torch.cat([flow, near * has_outer, wide * has_outer], 1)
     carried, landings = splat(fields, reach * flow, priority)
     splatted, near, wide = carried.split(2, 1)
@@ -1768,6 +1798,8 @@ def overlay_logits(frames: Tensor, motion: Tensor, paths: list[Tensor]) -> Tenso
     """[B, 6, H, W]: a rule that pins an overlay, and keeps the warps from carrying it elsewhere."""
     dominant = torch.cat(motion[:, :, 1].unbind(1))  # [2B, 2, H / 2, W / 2]
     overlay = find_overlay(frames, double(2 * dominant, frames[:, 1]))
+    if not overlay.any():
+        return overlay
     fringed = (4 * blur(overlay)).clamp(max=1).repeat(2, 1, 1, 1)  # letters have soft edges
     ghosts = [-ghost for path in paths for ghost in backwarp(fringed, path).chunk(2)]
     return torch.cat([*ghosts, overlay, overlay], 1).mul_(16)
@@ -1783,9 +1815,10 @@ class SplatNet(nn.Module):
     `pin` keeps captions in place by a rule. `as_recipe` gives the paths and weights, for follow_recipe, and no frame.
     """
 
-    def __init__(self, width: int, find_scrolls: bool = False) -> None:
+    def __init__(self, width: int, find_scrolls: bool = False, find_small: bool = False, deep: bool = False) -> None:
         super().__init__()
-        self.find_scrolls = find_scrolls
+        self.finds = (find_scrolls, find_small)
+        self.boldness = 3 if find_small else 1  # a ball must win against the background that it lands on
         self.context = UNet(inputs=48, outputs=32, depth=3, width=width)  # the cues' surroundings, at quarter size
         for layer in self.context.modules():
             if isinstance(layer, nn.Conv2d):
@@ -1794,6 +1827,8 @@ class SplatNet(nn.Module):
         self.local = nn.Conv2d(48, 32, 1)  # the cues themselves, at half size
         self.planner = zeroed(nn.Conv2d(32, 26, 1))
         self.notes = nn.Conv2d(32, 16, 1)  # what the planner tells the chooser
+        self.deeper = Residual(*convolutions(32, 32, 32, norm=False)[:-1]) if deep else nn.Identity()
+        self.review = convolutions(32 + 16, 32, 32, norm=False) if deep else None  # of how the plan turned out
         self.reader = nn.Conv2d(16, 16, 3, padding=1)  # the chooser's first layer
         self.chooser = nn.Sequential(
             nn.LeakyReLU(0.1, inplace=True),
@@ -1809,17 +1844,17 @@ class SplatNet(nn.Module):
         self, frames: Tensor, t: Tensor, motion: Tensor | None = None, pin: bool = False, as_recipe: bool = False
     ) -> Tensor:
         if motion is None:
-            motion = track_motion(frames, self.find_scrolls)
+            motion = track_motion(frames, *self.finds)
         if frames.shape[1] == 2:
             frames = frames.repeat_interleave(2, 1)
         a = frames[:, 1]
         b = frames[:, 2]
 
         # Plan, at half size.
-        cues, candidates, costs, accelerations = assess_motion(frames, t, motion)
+        cues, candidates, costs, accelerations = assess_motion(frames, t, motion, self.boldness)
         cues = cues.contiguous(memory_format=torch.channels_last)
         context = double(self.context(halve(cues)), cues)
-        features = F.leaky_relu_(self.local(cues).add_(context), 0.1)  # [B, 32, H / 2, W / 2]
+        features = self.deeper(F.leaky_relu_(self.local(cues).add_(context), 0.1))  # [B, 32, H / 2, W / 2]
         paths = plan_paths(self.planner(features), t, candidates, costs, accelerations)
         paths = [double(2 * path, a) for path in paths]  # at full size
         del cues, candidates, costs, accelerations, context  # 130 MB at 720p, which the next steps can then reuse
@@ -1833,6 +1868,8 @@ class SplatNet(nn.Module):
 
         # Choose, at full size. Untrained, the weights favour the nearer frame, and a path along which a and b agree.
         evidence, (first_error, second_error) = compare_warps(warps, a.lerp(b, t), change)
+        if self.review:
+            features = features + self.review(torch.cat([features, halve(evidence)], 1))
         choice = self.chooser(self.reader(evidence).add_(double(self.notes(features), a)))
         logits, amounts = choice.to(a.dtype).contiguous().split([6, 2], 1)
         still_error = 2 * change + 0.05
@@ -1888,17 +1925,19 @@ def follow_recipe(recipe: Tensor, frames: Tensor, factor: int) -> Tensor:
     The recipe [B, 17, h, w] is four flows, the weights of the six pictures, and what blur adds to their mix.
     """
     height, width = frames.shape[3:]
-    pictures = 3 * frames[:, 1:3].unbind(1)  # a, b, a, b, a, b: the last two have no flow
+    pair = frames[:, 1:3].transpose(0, 1).flatten(0, 1)  # a and b as one batch, which a warp spreads over threads
 
     def enlarged(maps: Tensor) -> Tensor:
         return F.interpolate(maps, scale_factor=factor, mode="bilinear")[..., :height, :width]
 
     flows, weights, blurred = recipe.split([4 * 2, 6, 3], 1)
     frame = enlarged(blurred)
-    for picture, flow, weight in itertools.zip_longest(pictures, flows.split(2, 1), weights.split(1, 1)):
-        if flow is not None:
-            picture = backwarp(picture, enlarged(factor * flow), "bicubic")
-        frame.addcmul_(picture, enlarged(weight))
+    for path, both_weights in itertools.zip_longest(flows.split(4, 1), weights.split(2, 1)):
+        pictures = pair  # the last two have no path
+        if path is not None:
+            pictures = backwarp(pair, enlarged(factor * torch.cat(path.chunk(2, 1))), "bicubic")
+        for picture, weight in zip(pictures.chunk(2), both_weights.chunk(2, 1)):
+            frame.addcmul_(picture, enlarged(weight))
     return frame
 
 

@@ -54,7 +54,7 @@ class Config:
     width: Count = 24  # of the U-Net's first level; the published ones have 32
     loss: Literal["log_mse", "l1", "mse", "superslomo"] = "log_mse"  # of both loops; the last is that backbone's own
     size: Count = 128  # of a training crop
-    optimizer: Literal["adamw", "adamax", "sgd"] = "adamw"  # of the outer loop
+    optimizer: Literal["adamw", "muon", "adamax", "sgd"] = "adamw"  # of the outer loop
     # The paper
     inner_steps: Whole = 0  # of adaptation to each scene; 0: plain training and prediction
     inner_lr: Amount = 1e-4  # the adam and adamax rules move every weight by about this much
@@ -70,9 +70,12 @@ class Config:
     # Ours: the backbone splat, and samples that any backbone can train on
     decide_pixels: Whole = 320_000  # splat decides on frames shrunk to this, then only warps and mixes; 0: full size
     find_scrolls: bool = True  # splat also tries one shift of the whole picture, which lines of text need
+    find_small: bool = True  # splat also pairs up spots that its flow misses, which a flying ball needs
+    deep: bool = True  # splat has four more convolutions at half size, two of which see the warps
     whole_frames: bool = False  # the loader finds splat's motion on whole frames, and stores it; else on crops
     any_t_share: Share = 0.15  # of samples: a gap of 3 or 4 frames with the target anywhere; not for sepconv and cain
     shrink_share: Share = 0.0  # of samples: frames at half their size, so with finer detail and slower motion
+    codec_share: Share = 0.0  # of samples: two frames alone, small and through a video codec; needs PyAV
     collage_share: Share = 0.0  # of samples: things moved over a photo, with fixed cameras, text and flat colours
     page_share: Share = 0.0  # of the collages: pages of text that scroll
     cutouts: str = ""  # a folder with images/ and masks/, of things for the collages; empty: only strokes
@@ -118,9 +121,10 @@ class Config:
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
 OPERATIONAL = {*data.OPERATIONAL, "factor", "fps", "input_fps", "slow_motion", "pin_captions", "tile"}
-MODEL_SETTINGS = ("model", "width")  # init_from brings these along
+MODEL_SETTINGS = ("model", "width", "find_small", "deep")  # init_from brings these along
 FIXED_FACTS: tuple[str, ...] = ()  # facts about the data that a resumed run must find unchanged
 MIDDLE_ONLY = ("sepconv", "cain")  # these backbones give the frame at t = 0.5, whatever t
+COLLAGES = 800  # in all, unless there are more clips: few enough to be stored
 
 # ---- What both share: the backbone, its samples and its loss
 
@@ -137,7 +141,8 @@ def check_settings(cfg: Config) -> None:
     """Refuse what would be ignored, or cannot work."""
     needs: dict[str, str] = {}
     if cfg.model != "splat":
-        needs |= dict.fromkeys(["decide_pixels", "find_scrolls", "whole_frames", "pin_captions"], "--model=splat")
+        of_splat = ["decide_pixels", "find_scrolls", "find_small", "deep", "whole_frames", "pin_captions"]
+        needs |= dict.fromkeys(of_splat, "--model=splat")
     if not cfg.collage_share:
         needs |= dict.fromkeys(["page_share", "cutouts"], "--collage_share above 0")
     if cfg.mode == "train" and not cfg.inner_steps:
@@ -162,7 +167,7 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> models.Adaptable:
     if pretrained and cfg.inner_steps:  # a new run with no init_from
         data.say("meta-training an untrained backbone; the paper starts from a trained one, which --init_from gives")
     if cfg.model == "splat":
-        backbone: nn.Module = models.SplatNet(cfg.width, cfg.find_scrolls)
+        backbone: nn.Module = models.SplatNet(cfg.width, cfg.find_scrolls, cfg.find_small, cfg.deep)
     else:
         backbone = models.INTERPOLATORS[cfg.model](cfg.width)
     losses: dict[str, Callable] = {"log_mse": log_mse, "l1": F.l1_loss, "mse": F.mse_loss}
@@ -193,8 +198,11 @@ def make_sample(train_set: list[data.Clip], cfg: Config, step: int, position: in
     is_splat = cfg.model == "splat"
     any_t = cfg.model not in MIDDLE_ONLY
     if cfg.collage_share and rng.random() < cfg.collage_share:
-        number = int(rng.integers(10))  # of the clip's collages, which are few enough to be stored
+        number = int(rng.integers(math.ceil(COLLAGES / len(train_set))))  # of this clip's
         frames, t = data.make_collage(clip, number, cfg.cutouts, cfg.page_share, any_t)
+    elif cfg.codec_share and rng.random() < cfg.codec_share:
+        a, target, b = data.recoded_triplet(clip, int(rng.integers(len(clip.frames) - 2)))
+        frames, t = [a, a, b, b, target], 0.5
     else:
         gap = int(rng.integers(3, 5)) if rng.random() < cfg.any_t_share and any_t else 2  # frames
         gaps_needed = 3 if cfg.inner_steps else 1  # the inner loop trains on the outer gaps
@@ -204,7 +212,8 @@ def make_sample(train_set: list[data.Clip], cfg: Config, step: int, position: in
         frames = data.read_frames(clip, places, shrink)
 
     frames = data.enlarge_small(frames, cfg.size)
-    motion = data.whole_motion(frames[:4], cfg.find_scrolls) if cfg.whole_frames else None
+    inputs = frames[1:3] if frames[0] is frames[1] and frames[2] is frames[3] else frames[:4]
+    motion = data.whole_motion(inputs, cfg.find_scrolls, cfg.find_small) if cfg.whole_frames else None
     if not cfg.inner_steps and rng.random() < (0.35 if is_splat else 0.2):  # as in a clip of two frames
         frames = [frames[i] for i in (1, 1, 2, 2, 4)]
     tries = 2 if is_splat else 1  # the livelier of two crops: a fixed camera's frame is mostly still
@@ -354,6 +363,11 @@ def build_optimizer(model: models.Adaptable, cfg: Config) -> torch.optim.Optimiz
     rates["fixed_lr"] = cfg.schedule != "plateau"  # the loop then leaves this group out of the schedule
     rates["eps"] = 1e-8 * (cfg.inner_lr or 1)  # their unit is inner_lr, which makes their gradients as much smaller
     groups: list[dict] = [{"params": weights}, rates]
+    if cfg.optimizer == "muon":  # for the hidden convolutions; AdamW for the rest
+        groups[0]["params"] = [weight for weight in weights if weight.shape[2:] != (3, 3)]
+        kernels = [weight for weight in weights if weight.shape[2:] == (3, 3)]
+        groups.append({"params": kernels, "muon": True, "like_adamw": True})
+        return models.Muon(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay)
     if cfg.optimizer == "sgd":
         return torch.optim.SGD(groups, cfg.lr, momentum=cfg.betas[0], weight_decay=cfg.weight_decay)
     kind = torch.optim.AdamW if cfg.optimizer == "adamw" else torch.optim.Adamax
@@ -401,7 +415,7 @@ def render(
         return
     small, shrink = models.shrink_frames(frames, cfg.decide_pixels)
     is_pair = torch.equal(small[:, ::3], small[:, 1:3])  # no outer frames to track
-    motion = models.track_motion(small[:, 1:3] if is_pair else small, cfg.find_scrolls)
+    motion = models.track_motion(small[:, 1:3] if is_pair else small, cfg.find_scrolls, cfg.find_small)
     if shrink > 1 and cfg.pin_captions:
         small = models.embolden_overlay(small, frames, motion, shrink)
     network = functools.partial(interpolate, model, weights, pin=cfg.pin_captions, as_recipe=shrink > 1)

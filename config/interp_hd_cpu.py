@@ -1,4 +1,4 @@
-# The second stage of the shipped weights: fast motion, any time between two frames, and text that scrolls.
+# Fine-tuning for fast motion, any time between two frames, and text that scrolls.
 # Use with --data=FOLDER --init_from=the last.pt of interp_cpu.py, and --cutouts=FOLDER if you have photos with masks.
 whole_frames = True
 size = 112

@@ -51,6 +51,15 @@ def test_a_video_with_dropped_frames_keeps_its_pieces_and_its_times(name):
     assert [float(30 * time) for time in times] == pytest.approx(places, abs=0.7)
 
 
+def test_ucf101_is_read_as_published():
+    for number, level in ((1, 100), (11, 120)):
+        for name, step in (("00", 0), ("01_gt", 10), ("01_ours", 13), ("02", 20)):
+            save(f"ucf/{number}/frame_{name}.png", np.full((8, 8, 3), level + step, np.uint8))
+    cfg = interp.Config(val_data="ucf", mode="eval")
+    levels = [[frame[0, 0, 0] for frame in interp.read_item(clip, cfg, {})] for clip in interp.load_data(cfg, {})[1]]
+    assert levels == [[100, 100, 120, 120, 110], [120, 120, 140, 140, 130]]
+
+
 def test_shared_layouts():
     counts = [
         len(interp.load_data(interp.Config(data=str(shared(f"data/{n}")), mode="eval"), {})[1])

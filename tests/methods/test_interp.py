@@ -71,6 +71,24 @@ def test_a_small_fast_thing_is_tracked_and_its_background_stands_still():
     assert forward[:, :12].abs().max() < 0.1
 
 
+def test_a_ball_that_flies_several_diameters_is_tracked():
+    ys, xs = np.indices((200, 320))
+    balls = [np.hypot(ys - y, xs - x) < 6 for y, x in ((120, 100), (90, 150))]
+    frames = [np.where(ball[..., None], np.uint8([120, 10, 10]), scene(0, 320)[:200] // 2 + 100) for ball in balls]
+    frames = models.stack_frames([frames[0], *frames, frames[1]], CPU)
+    plain, paired = (track_motion(frames, find_small=flag)[0, 0, 0, :, 60, 50] for flag in (False, True))
+    assert paired.tolist() == pytest.approx([25, -15], abs=1) and plain.abs().max() < 10
+
+
+def test_a_recoded_triplet_is_its_three_frames_a_little_damaged():
+    levels = [40 + 20 * i for i in range(7)]
+    paths = tuple(save(f"{level}.png", scene(0, 192) // 4 + level) for level in levels)
+    frames = data.recoded_triplet(data.Clip("a", "a", paths, range(7)), 3)
+    assert np.diff([frame.mean() for frame in frames]) == pytest.approx([20, 20], abs=2)
+    assert frames[0].mean() == pytest.approx(100 + scene(0, 192).mean() / 4, abs=10)
+    assert np.abs(frames[1] - frames[0].astype(int) - 20).mean() > 0.1
+
+
 def test_lines_of_text_are_not_taken_for_their_neighbours():
     page = np.full((200, 160, 3), 255, np.uint8)
     for top in range(0, 200, 10):

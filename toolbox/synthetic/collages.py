@@ -2,10 +2,12 @@
 
 import io
 import math
+from pathlib import Path
 
 import numpy as np
 
 from toolbox.formats.images import resize
+from toolbox.formats.video import import_av
 
 COLLAGE_SIDE = 192  # pixels
 COLLAGE_TIMES = (-1, 0, 1, 2)  # of the four inputs, in gaps
@@ -35,6 +37,17 @@ def make_mover(picture: np.ndarray, zoom: float, speed: float, is_backdrop: bool
     acceleration = velocity * rng.normal(0, 0.15)
     acceleration[:, 2] += rng.normal(0, speed / 15, 2)
     return picture, np.stack([start, velocity, acceleration])
+
+
+def make_ball(photo: np.ndarray, rng: np.random.Generator) -> Mover:
+    """A small disc, of one colour with a little of the photo's texture, that may move by several diameters a gap."""
+    offsets = np.indices((64, 64)) - 31.5
+    colours = 0.7 * rng.uniform(0, 255, 3) + 0.3 * resize(photo, 64, 64)
+    picture = np.dstack([colours, 255 * (np.hypot(*offsets) < 27)]).astype(np.uint8)
+    picture, path = make_mover(picture, rng.uniform(0.12, 0.4), rng.uniform(5, 25), False, rng)
+    path[1:, :, 2] += path[1:, :, :2] @ (picture.shape[0] / 2 - path[0, :, 2])  # its centre's motion
+    path[1:, :, :2] = 0  # it does not spin
+    return picture, path
 
 
 def limbs_mask(height: int, width: int, rng: np.random.Generator) -> np.ndarray:
@@ -111,6 +124,23 @@ def compressed(image: np.ndarray, quality: int) -> np.ndarray:
     return np.array(Image.open(file))
 
 
+def recoded(frames: list[np.ndarray], rng: np.random.Generator) -> list[np.ndarray]:
+    """Frames with even sides, after MPEG-4 or H.264 at a random quality."""
+    av = import_av(Path("--codec_share"))
+    is_old = rng.random() < 0.6
+    file = io.BytesIO()
+    with av.open(file, "w", "matroska") as output:
+        step = str(rng.integers(2, 8))  # of MPEG-4's quantiser
+        options = {"qmin": step, "qmax": step} if is_old else {"crf": str(rng.integers(16, 30))}
+        stream = output.add_stream("mpeg4" if is_old else "libx264", 25, options | {"threads": "1"})
+        stream.height, stream.width = frames[0].shape[:2]
+        for frame in frames:
+            output.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame))))
+        output.mux(stream.encode())
+    with av.open(io.BytesIO(file.getvalue())) as video:
+        return [frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)]
+
+
 def film_collage(photos: list[np.ndarray], masks: list[np.ndarray], t: float, rng: np.random.Generator) -> list:
     """Five uint8 [side, side, 3]: four inputs and the frame at t. One photo is the backdrop; the others are cut out."""
     is_cartoon = rng.random() < 0.1
@@ -129,15 +159,20 @@ def film_collage(photos: list[np.ndarray], masks: list[np.ndarray], t: float, rn
         picture = np.dstack([photos[thing], masks[thing]])
         zoom = COLLAGE_SIDE * rng.uniform(0.4, 1.2) / min(picture.shape[:2])
         movers.append(make_mover(picture, zoom, pace * rng.uniform(0.3, 1.2), False, rng))
+    movers += [make_ball(photos[back], rng) for _ in range(rng.integers(4))]
     if has_overlay:
         movers.append((draw_overlay(rng), _AT_REST))
 
     shutter = 0 if is_cartoon else rng.choice([0, 0.25, 0.5])  # gaps
     grain = rng.choice([0, 0.5, 1.5])  # grey levels
     quality = int(rng.integers(80, 100))
+    fade = rng.uniform(-0.5, 0.5) * (rng.random() < 0.1)  # in each gap, a dissolve from or to another picture
+    behind = resize(photos[things[0]], COLLAGE_SIDE, COLLAGE_SIDE) * rng.integers(2)  # or black
     frames = []
     for time in (*COLLAGE_TIMES, t):
-        image = film(movers, time, shutter) + grain * rng.standard_normal((COLLAGE_SIDE, COLLAGE_SIDE, 1), np.float32)
+        light = np.clip(1 - abs(fade) + fade * (time - 0.5), 0, 1)
+        image = light * film(movers, time, shutter) + (1 - light) * behind
+        image += grain * rng.standard_normal((COLLAGE_SIDE, COLLAGE_SIDE, 1), np.float32)
         image = image.clip(0, 255).round().astype(np.uint8)
         frames.append(compressed(image, quality) if grain else image)
     return frames
