@@ -531,6 +531,19 @@ def picture_row(pictures: Sequence[np.ndarray], height: int = 160) -> np.ndarray
     return np.hstack(resized)
 
 
+def titled_row(pictures: dict[str, np.ndarray], height: int = 160) -> np.ndarray:
+    """The pictures side by side at one height, each under its title."""
+    from PIL import Image, ImageDraw
+
+    columns = []
+    for title, picture in pictures.items():
+        resized = picture_row([picture], height)
+        banner = Image.new("RGB", (resized.shape[1], 24), "black")
+        ImageDraw.Draw(banner).text((4, 4), title, "white", font_size=14)
+        columns.append(np.vstack([np.array(banner), resized]))
+    return np.hstack(columns)
+
+
 def stack_rows(rows: Sequence[np.ndarray]) -> np.ndarray:
     """The rows one below another, each with a black line under it and black to its right."""
     widest = max(row.shape[1] for row in rows)

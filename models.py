@@ -459,13 +459,15 @@ def harmonize(image: np.ndarray, mask: np.ndarray, arguments: Tensor, filters: F
     return recolour(image, mask, colour_map(image, arguments, filters), arguments.device)
 
 
-def preview_row(composite: np.ndarray, real: np.ndarray, mask: np.ndarray, arguments: Tensor, filters: Filters) -> list:
-    """The mask, the composite, the result of each filter, and the truth."""
+def preview_row(composite: np.ndarray, real: np.ndarray, mask: np.ndarray, arguments: Tensor, filters: Filters) -> dict:
+    """The mask, the composite, the result of each filter, and the truth, by title."""
     side = 128  # pixels
     before = to_tensor(resize(composite, side, side), arguments.device)
     alpha = to_tensor(resize(mask, side, side)[..., None], arguments.device)
     stages = [to_image(before.lerp(stage, alpha)) for stage in filter_stages(before, arguments, filters)]
-    return [to_image(alpha), *stages, resize(real, side, side)]
+    titles = ["composite", *(f"+ {name}" for name in filters)]
+    titles[-1] += " = result"
+    return {"mask": to_image(alpha), **dict(zip(titles, stages)), "truth": resize(real, side, side)}
 
 
 # The paper. A network has `filters`. Its `forward` gives their arguments in training, and `estimate` for one picture.

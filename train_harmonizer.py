@@ -408,8 +408,8 @@ def compare(image: np.ndarray, real: np.ndarray, mask: np.ndarray) -> dict[str, 
 
 def score(
     model: Any, photo: data.Photo, index: int, cfg: Config, device: torch.device, loaded: tuple
-) -> tuple[dict, list]:
-    """The scores of one validation item, and its row of the preview."""
+) -> tuple[dict, dict]:
+    """The scores of one validation item, and its pictures for the preview, by title."""
     real, mask, composite, composite_inputs, real_inputs = loaded
     arguments = estimate(model, cfg, composite, mask, composite_inputs)  # at full size
     needless_arguments = estimate(model, cfg, real, mask, real_inputs)
@@ -663,7 +663,7 @@ def evaluate(model: Any, items: list, cfg: Config, facts: dict, device: torch.de
     with data.read_ahead(read, items[RANK::WORLD], cfg.num_workers) as contents:
         for loaded, i in zip(contents, range(RANK, len(items), WORLD)):
             row, pictures = score(model, items[i], i, cfg, device, loaded)
-            share.append((i, row, data.picture_row(pictures) if i % preview_every == 0 else None))
+            share.append((i, row, data.titled_row(pictures) if i % preview_every == 0 else None))
     shares = [share] * WORLD
     if WORLD > 1:
         dist.all_gather_object(shares, share)

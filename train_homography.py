@@ -440,8 +440,8 @@ def read_item(pair: data.Pair, cfg: Config, facts: dict) -> tuple:
 
 def score(
     model: nn.Module, pair: data.Pair, index: int, cfg: Config, device: torch.device, loaded: tuple
-) -> tuple[dict, list]:
-    """The scores of one validation item, and its row of the preview."""
+) -> tuple[dict, dict]:
+    """The scores of one validation item, and its pictures for the preview, by title."""
     if pair.matrix:  # whole photos go through the search, as a user's do
         first, second, matrix = loaded
         fixed = models.to_tensor(first, device)
@@ -468,7 +468,7 @@ def score(
     overlay, true_overlay = (data.overlay_of(models.to_image(warped), target) for warped in warps.split(1))
     if cfg.mode == "eval" and cfg.output:
         data.write_image(Path(cfg.output, f"{pair.name}_overlay.png"), overlay)
-    return row, [models.to_image(fixed), target, overlay, true_overlay]
+    return row, {"input": models.to_image(fixed), "target": target, "aligned": overlay, "true alignment": true_overlay}
 
 
 def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
@@ -682,7 +682,7 @@ def evaluate(model: Any, items: list, cfg: Config, facts: dict, device: torch.de
     with data.read_ahead(read, items[RANK::WORLD], cfg.num_workers) as contents:
         for loaded, i in zip(contents, range(RANK, len(items), WORLD)):
             row, pictures = score(model, items[i], i, cfg, device, loaded)
-            share.append((i, row, data.picture_row(pictures) if i % preview_every == 0 else None))
+            share.append((i, row, data.titled_row(pictures) if i % preview_every == 0 else None))
     shares = [share] * WORLD
     if WORLD > 1:
         dist.all_gather_object(shares, share)

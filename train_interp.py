@@ -452,8 +452,8 @@ def psnr_and_ssim(image: np.ndarray, truth: np.ndarray) -> tuple[float, float]:
 
 def score(
     model: models.Adaptable, clip: data.Clip, index: int, cfg: Config, device: torch.device, loaded: tuple
-) -> tuple[dict, list]:
-    """The scores of one validation item, and its row of the preview."""
+) -> tuple[dict, dict]:
+    """The scores of one validation item, and its pictures for the preview, by title."""
     *inputs, truth = loaded
     target = models.to_tensor(truth, device)
     frames = models.stack_frames(inputs, device)
@@ -474,7 +474,7 @@ def score(
     if cfg.mode == "eval" and cfg.output:
         data.write_image(Path(cfg.output, f"{clip.name}.png"), image)
     error = models.to_image(4 * (frame - target).abs())
-    return row, [average, image, truth, error]
+    return row, {"mean of the inputs": average, "result": image, "truth": truth, "error x 4": error}
 
 
 def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
@@ -696,7 +696,7 @@ def evaluate(model: Any, items: list, cfg: Config, facts: dict, device: torch.de
     with data.read_ahead(read, items[RANK::WORLD], cfg.num_workers) as contents:
         for loaded, i in zip(contents, range(RANK, len(items), WORLD)):
             row, pictures = score(model, items[i], i, cfg, device, loaded)
-            share.append((i, row, data.picture_row(pictures) if i % preview_every == 0 else None))
+            share.append((i, row, data.titled_row(pictures) if i % preview_every == 0 else None))
     shares = [share] * WORLD
     if WORLD > 1:
         dist.all_gather_object(shares, share)

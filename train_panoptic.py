@@ -357,8 +357,8 @@ def read_item(scene: data.Scene, cfg: Config, facts: dict) -> tuple:
 
 def score(
     model: Model, scene: data.Scene, index: int, cfg: Config, device: torch.device, loaded: tuple
-) -> tuple[dict, list]:
-    """The scores of one validation item, and its row of the preview."""
+) -> tuple[dict, dict]:
+    """The scores of one validation item, and its pictures for the preview, by title."""
     image, truth = loaded
     shown, cfg = prepare(model, cfg, image)
     bands = list(models.image_maps(model, shown, cfg))
@@ -379,7 +379,11 @@ def score(
     if cfg.mode == "eval" and cfg.output:
         objects = data.describe_objects(guess, confidences, model.categories, cfg.pixel_scale)
         row |= data.save_objects(Path(cfg.output), scene, image, objects)
-    return row, [image, data.paint_segments(image, guess), data.paint_segments(image, truth)]
+    return row, {
+        "image": image,
+        "result": data.paint_segments(image, guess),
+        "truth": data.paint_segments(image, truth),
+    }
 
 
 def summarize(rows: list[dict], facts: dict) -> dict:
@@ -603,7 +607,7 @@ def evaluate(model: Any, items: list, cfg: Config, facts: dict, device: torch.de
     with data.read_ahead(read, items[RANK::WORLD], cfg.num_workers) as contents:
         for loaded, i in zip(contents, range(RANK, len(items), WORLD)):
             row, pictures = score(model, items[i], i, cfg, device, loaded)
-            share.append((i, row, data.picture_row(pictures) if i % preview_every == 0 else None))
+            share.append((i, row, data.titled_row(pictures) if i % preview_every == 0 else None))
     shares = [share] * WORLD
     if WORLD > 1:
         dist.all_gather_object(shares, share)

@@ -337,7 +337,7 @@ def errors_mm(curve: np.ndarray, truth: np.ndarray) -> dict[str, float]:
 
 
 def score(model: models.ShapeModel, frame: Any, index: int, cfg: Config, device: torch.device, loaded: tuple) -> tuple:
-    """The scores of one validation item, and its row of the preview."""
+    """The scores of one validation item, and its pictures for the preview, by title."""
     view, truth = loaded
     reading = model.read(models.to_tensor(view, device))
     curves = [curve[0].cpu().numpy() for curve in reading.curves]
@@ -358,8 +358,12 @@ def score(model: models.ShapeModel, frame: Any, index: int, cfg: Config, device:
     if model.rig:
         whole = (0, 0, len(view), len(view))
         view = data.draw_robot(view, whole, model.rig, curve, "red")
-    vote_maps = [reading.votes.weight, reading.votes.s] if reading.votes else []
-    return row, [view, *map(models.to_image, vote_maps), data.plot_curves([curve, truth], 160)]
+    pictures = {"image": view}
+    if reading.votes:
+        pictures["votes' weight"] = models.to_image(reading.votes.weight)
+        pictures["votes' arc length"] = models.to_image(reading.votes.s)
+    pictures["result (red) and truth (green)"] = data.plot_curves([curve, truth], 160)
+    return row, pictures
 
 
 def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
@@ -580,7 +584,7 @@ def evaluate(model: Any, items: list, cfg: Config, facts: dict, device: torch.de
     with data.read_ahead(read, items[RANK::WORLD], cfg.num_workers) as contents:
         for loaded, i in zip(contents, range(RANK, len(items), WORLD)):
             row, pictures = score(model, items[i], i, cfg, device, loaded)
-            share.append((i, row, data.picture_row(pictures) if i % preview_every == 0 else None))
+            share.append((i, row, data.titled_row(pictures) if i % preview_every == 0 else None))
     shares = [share] * WORLD
     if WORLD > 1:
         dist.all_gather_object(shares, share)

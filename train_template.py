@@ -158,7 +158,7 @@ def read_item(photo: data.Pair, cfg: Config, facts: dict) -> np.ndarray:
 
 
 def score(model: nn.Module, photo: data.Pair, index: int, cfg: Config, device: torch.device, loaded: Any) -> tuple:
-    """The scores of one validation item, and its row of the preview."""
+    """The scores of one validation item, and its pictures for the preview, by title."""
     clean = models.to_tensor(loaded, device)
     noise = np.random.default_rng(index).standard_normal(clean.shape)  # the same in every run
     noisy = clean + cfg.noise * models.constant(noise, clean)
@@ -168,7 +168,7 @@ def score(model: nn.Module, photo: data.Pair, index: int, cfg: Config, device: t
     row = {"val_loss": error, "psnr": psnr(error), "baseline_psnr": psnr(error_before)}
     if cfg.mode == "eval" and cfg.output:
         data.write_image(Path(cfg.output, f"{photo.name}.png"), models.to_image(result))
-    return row, [models.to_image(image) for image in (noisy, result, clean)]
+    return row, {"noisy": models.to_image(noisy), "result": models.to_image(result), "truth": models.to_image(clean)}
 
 
 def psnr(mse: float) -> float:
@@ -375,7 +375,7 @@ def evaluate(model: Any, items: list, cfg: Config, facts: dict, device: torch.de
     with data.read_ahead(read, items[RANK::WORLD], cfg.num_workers) as contents:
         for loaded, i in zip(contents, range(RANK, len(items), WORLD)):
             row, pictures = score(model, items[i], i, cfg, device, loaded)
-            share.append((i, row, data.picture_row(pictures) if i % preview_every == 0 else None))
+            share.append((i, row, data.titled_row(pictures) if i % preview_every == 0 else None))
     shares = [share] * WORLD
     if WORLD > 1:
         dist.all_gather_object(shares, share)

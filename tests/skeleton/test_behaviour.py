@@ -8,6 +8,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import HALF_PRECISION_FLAGS, ROOT, assert_same_run, call, finish, last_json, only, refusal, rows, start
@@ -61,6 +62,8 @@ def test_what_a_run_leaves(script):
     events = EventAccumulator("run").Reload()
     wanted = {"train/loss", "train/lr", "train/grad_norm", "train/samples_per_s", "val/val_loss"}
     assert wanted < set(events.Tags()["scalars"]) and events.Tags()["images"] == ["preview"]
+    titles = read_image(Path("run/preview.png"))[:24]
+    assert np.median(titles) == 0 and titles.max() > 200  # white on black
 
     call(script.module, "run/config.py", "--out_dir=again")
     assert rows("again")[0]["loss"] == pytest.approx(rows("run")[0]["loss"], rel=0.01)
