@@ -1,14 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench
+.PHONY: run demo test lint bench
 
 run: .venv/run-ready
 	$(BIN)/python train_harmonizer.py --out_dir=out/first-run
 	@echo
 	@echo "Open out/first-run/preview.png: each row ends with the result and the truth."
-	@echo "Next, try the shipped weights on a picture of your own:"
-	@echo "  $(BIN)/python train_harmonizer.py --mode=predict --ckpt=pretrained --input=cutout.png --background=room.jpg --output=result"
+	@echo "Next, see all five shipped models at work: make demo"
+
+demo: .venv/run-ready
+	$(BIN)/python demo.py
 
 # Three workers keep two cores busy while a test waits for its ranks.
 test: .venv/dev-ready
