@@ -6,10 +6,13 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import skimage
+import timm
 import torch
 from helpers import (
     ROOT,
@@ -24,7 +27,10 @@ from helpers import (
     start,
     torchrun,
 )
-from tiny_data import save, scene, write_video
+from tiny_data import save, scene
+
+import demo
+from toolbox.formats.images import read_image, resize
 
 
 def apply_diff(path, diff):
@@ -47,27 +53,28 @@ def replace_definitions(path, code):
     path.write_text(text)
 
 
-def run_command(words, task, is_read_again):
+def run_command(words, task, is_read_again, extra):
     """A documented command, made tiny if it trains. Eval and predict never choose a --debug run by themselves."""
     name = next(word for word in words if word.startswith("train_"))
     flags = words[words.index(name) + 1 :]
     if not any(flag.startswith("--mode=") for flag in flags):
-        tiny = TINY.get(task or Path(name).stem.removeprefix("train_"), "")
-        flags += [*tiny.split(), "--max_steps=2", "--batch_size=2"]
+        tiny = TINY.get(Path(name).stem.removeprefix("train_")) or TINY[task]
+        given = {flag.split("=")[0] for flag in flags}
+        flags += [flag for flag in tiny.split() if flag.split("=")[0] not in given]
+        flags += ["--max_steps=2", "--batch_size=2", *extra]
         flags += ["--debug"] * (not is_read_again)
     if words[0] == "torchrun":
         return last_json(finish(start([*torchrun(2), name, *flags]))[0])
     return call(import_file(Path(name).resolve(), f"documented_{Path(name).stem}"), *flags)
 
 
-def follow(text, task=None):
+def follow(text, task=None, *extra):
     """Run the python, torchrun and cp lines of the shell blocks. Diffs and Python blocks edit the latest copy."""
     for path in ROOT.glob("train_*.py"):
         shutil.copy(path, ".")
-    for name in ("SIMULATED_VALIDATION", "THRESHOLD_SCENES"):  # renderings take long
-        replace_definitions(Path("train_shape.py"), f"{name} = 8")
     for i in range(3):
         save(f"photos/{i}.jpg", scene(i))
+    text = text.replace("PHOTOS", "photos")
     results, copy = [], None
     for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
         if copy and language != "bash":
@@ -76,7 +83,7 @@ def follow(text, task=None):
             if words[:1] == ["cp"]:
                 copy = Path(shutil.copy(*words[1:]))
             elif any(word.startswith("train_") for word in words):
-                results.append(run_command(words, task, bool(re.search(r"--mode=(?!.*--ckpt)", text))))
+                results.append(run_command(words, task, bool(re.search(r"--mode=(?!.*--ckpt)", text)), extra))
     return results
 
 
@@ -84,52 +91,93 @@ def section(heading):
     return (ROOT / "docs/new-experiment.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
 
 
-def recipe(heading, task="shape"):
+def recipe(heading, task, *extra):
     """The results of one section of the page on experiments, and the folder of its run."""
-    results = follow(section(heading), task)
+    results = follow(section(heading), task, *extra)
     (last,) = Path().rglob("last.pt")
     return results, last.parent
 
 
-def test_the_readmes_commands():
-    save("cutout.png", np.dstack([scene(1), np.pad(np.full((16, 16), 255, np.uint8), 16)]))
-    save("room.jpg", scene())
-    write_video("clip.mp4", [scene(0, 48, time) for time in range(3)])
-    for name in ("left.jpg", "right.jpg", "nuclei.tif", "robot.png"):
-        save(name, scene())
+def test_the_demo_and_then_the_readmes_commands():
     needs_dinov2()
-    follow((ROOT / "README.md").read_text())
-    results = [
-        "result/cutout.png",
-        "panorama/left_canvas.png",
-        "slow.mp4",
-        "objects/segments.csv",
-        "shape/robot.json",
-    ]
-    assert all(Path(name).exists() for name in results) and len(list(Path("out").glob("*/*/last.pt"))) == 2
+    users_file = save("room.jpg", skimage.data.coffee() | 1).read_bytes()
+    printed, _ = finish(start([sys.executable, ROOT / "demo.py"]))
+    readme = (ROOT / "README.md").read_text()
+    commands = re.findall(r"^python .*\n", printed, re.MULTILINE)
+    assert len(commands) == 5 and all(command in readme for command in commands)
+    assert Path("room.jpg").read_bytes() == users_file and read_image(demo.SHEET).std() > 30
+
+    cutout = demo.cup_in_cold_light()
+    errors = []
+    for image in (cutout[..., :3], demo.read("result/cutout.png")):
+        errors.append(np.abs(image - skimage.data.coffee().astype(int))[cutout[..., 3] > 127].mean())
+    assert errors[1] < 0.8 * errors[0]
+
+    alignment = json.loads(Path("panorama/left.json").read_text())
+    x, y, scale = np.array(alignment["H"]) @ [400, 400, 1]  # a corner of the tilted view
+    assert alignment["ok"] and (x / scale, y / scale) == pytest.approx((410 - 240, 400), abs=2)
+
+    halfway = resize(skimage.data.chelsea(), 240, 320, box=(67, 33, 379, 267)).astype(int)
+    frames = [demo.video_frame("slow.mp4", index) for index in (8, 12)]
+    assert np.abs(frames[1] - halfway).mean() < np.abs(frames[0] - halfway).mean() / 3
+
+    assert Path("objects/segments.csv").read_text().count(",nucleus,") == pytest.approx(55, abs=5)  # as many as are drawn
+    assert json.loads(Path("shape/robot.json").read_text())["ok"]
+
+    follow(readme)  # over the demo's outputs
+    assert len(list(Path("out").glob("*/*/last.pt"))) == 2
 
 
-def test_a_setting_and_a_loss_term():
-    (trained, evaluated), run = recipe("A setting and a loss term")
-    assert "bending_weight=0.5" in run.name and rows(run)[0]["bending"] > 0 and evaluated["step"] == trained["step"]
+def test_a_setting_and_a_loss_term(tiny):
+    (trained, evaluated), run = recipe("A setting and a loss term", "interp", f"--data={tiny('train_interp').data}")
+    assert torch.load(run / "last.pt")["config"]["edge_weight"] == 0.5 and rows(run)[0]["edges"] > 0
+    assert evaluated["psnr"] == trained["psnr"]
 
 
-def test_another_network():
-    (trained,), run = recipe("Another network")
-    assert torch.load(run / "last.pt")["model"]["net.0.weight"].shape == (32, 3, 8, 8) and trained["mers_mm"] > 0
+def test_add_a_filter():
+    _, run = recipe("Add a filter", "harmonizer")
+    model, cfg = sys.modules["documented_train_fade"].load(run / "last.pt")
+    mask = np.pad(np.ones((16, 16), bool), 16)
+    _, arguments = sys.modules["documented_train_fade"].harmonize(model, cfg, scene(), mask)
+    assert arguments["fade"] != 0
 
 
-def test_an_ema_of_the_weights():
-    _, run = recipe("An EMA of the weights")
-    weights = torch.load(run / "last.pt")["model"]
-    average, trained = (weights[f"net.{copy}.head.2.bias"].norm() for copy in ("average", "trained"))  # from zero
-    assert 0.005 * trained < average < 0.03 * trained
+def test_your_own_dataset(tiny):
+    np.save("triplets.npy", np.full((4, 3, 24, 24, 3), 100, np.uint8))
+    _, run = recipe("Your own Dataset", "interp", f"--val_data={tiny('train_interp').data}")
+    assert rows(run)[0]["loss"] == pytest.approx(np.log(1e-4), abs=0.1)  # log_mse's floor, as nothing moves
+
+
+def test_a_timm_backbone(monkeypatch):
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **options: create(name, **options))  # offline
+    follow(section("A timm backbone"), "homography")
+    panoptic, homography = (torch.load(path)["model"] for path in sorted(Path("out").rglob("last.pt")))
+    assert panoptic["backbone.net.conv1.weight"].shape == (64, 3, 7, 7)
+    assert homography["encoder.stem.conv.weight"].shape == (32, 2, 3, 3)
+
+
+def test_lower_the_rate_of_a_stopped_run():
+    text = section("Lower the rate of a stopped run").replace("minutes=0.5", "minutes=1e-9")
+    stopped, finished = follow(text, "panoptic", "--log_every=1", "--warmup_steps=0")
+    assert stopped == {"step": 1, "stopped": True} and finished["step"] == 2
+    assert [row["lr"] for row in rows("out/slower/debug")] == pytest.approx([3e-3, 1e-3 / 2])  # the cosine halves it
 
 
 def test_two_learning_rates():
-    _, run = recipe("Two learning rates")
-    first, second = torch.load(run / "last.pt")["optimizer"]["param_groups"]
-    assert second["lr"] == pytest.approx(3 * first["lr"]) and 0 < first["lr"] < 1e-3
+    _, run = recipe("Two learning rates", "homography", "--weights=")
+    head, encoder = torch.load(run / "last.pt")["optimizer"]["param_groups"]
+    assert encoder["lr"] == pytest.approx(head["lr"] / 10) and 0 < head["lr"] < 1e-3  # both are warming up
+
+
+def test_an_ema_of_the_weights(tiny):
+    _, run = recipe("An EMA of the weights", "interp", f"--data={tiny('train_interp').data}", "--keep_every=1")
+    first, second = (torch.load(path)["model"] for path in sorted(run.glob("step_*.pt")))
+    moved = [key for key in first if ".trained." in key and not first[key].equal(second[key])]
+    assert moved
+    for key in moved:
+        average = second[key.replace(".trained.", ".average.module.")]
+        torch.testing.assert_close(average, first[key].lerp(second[key], 0.01), rtol=1e-6, atol=1e-8)
 
 
 def test_a_new_task():
@@ -141,15 +189,13 @@ def test_a_new_task():
 
 
 def test_an_adversarial_loss(tiny):
-    (trained, shipped), run = recipe("An adversarial loss")
-    stock = tiny("train_shape").module
-    assert shipped == call(stock, "--mode=eval", "--ckpt=pretrained", "--debug")
-    assert call(stock, "--mode=eval", f"--ckpt={run}/last.pt", "--debug")["mers_mm"] == trained["mers_mm"]
+    stock = tiny("train_interp")
+    (trained,), run = recipe("An adversarial loss", "interp", f"--data={stock.data}")
+    assert call(stock.module, "--mode=eval", f"--ckpt={run}/last.pt", "--debug")["psnr"] == trained["psnr"]
+    assert "critic.0.weight" in torch.load(run / "last.pt")["extras"]
 
-    critic, fake = torch.nn.Linear(6, 1), torch.randn(4, 2, 3, requires_grad=True)
-    terms = import_file(Path("train_critic.py").resolve(), "critic").adversarial_terms(
-        critic, fake, torch.ones(4, 2, 3)
-    )
+    critic, fake = torch.nn.Linear(3, 1), torch.randn(4, 3, requires_grad=True)
+    terms = sys.modules["documented_train_critic"].adversarial_terms(critic, fake, torch.ones(4, 3))
     for name, reached in (("critic", [True, False]), ("adversarial", [False, True])):
         gradients = torch.autograd.grad(terms[name], [critic.weight, fake], allow_unused=True)
         assert [gradient is not None for gradient in gradients] == reached
@@ -162,22 +208,8 @@ def test_a_sweep_over_seeds(tiny, capsys):
     )
     for flags in map(str.split, commands.splitlines()):
         with open(f"{flags[0].removeprefix('--lr=')}.jsonl", "a") as file:
-            print(json.dumps(tiny("train_shape").train(*flags, "--max_steps=1")), file=file)
+            print(json.dumps(tiny("train_homography").train(*flags, "--max_steps=1")), file=file)
     assert len({folder.name.rsplit("-", 1)[0] for folder in Path("out").glob("*/*")}) == 6
     exec(table)
-    scores = [json.loads(line)["mers_mm"] for line in Path("3e-3.jsonl").read_text().splitlines()]
+    scores = [json.loads(line)["mace"] for line in Path("3e-3.jsonl").read_text().splitlines()]
     assert f"| 3e-3 | {np.mean(scores):.2f} ± {np.std(scores, ddof=1):.2f} |" in capsys.readouterr().out
-
-
-def test_a_loader_for_your_own_layout(capsys):
-    for i, stem in enumerate("abcd"):
-        save(f"triplets/gt/{stem}.jpg", scene(i))
-        save(f"triplets/composite/{stem}.jpg", scene(i) // 2)
-        save(f"triplets/mask/{stem}.png", np.pad(np.full((16, 16), 255, np.uint8), 16))
-    (trained,), _ = recipe("A loader for your own layout", "harmonizer")
-    assert "found 4 composites" in capsys.readouterr().err and trained["baseline_fmse"] > 100
-
-
-def test_a_backbone_of_your_own():
-    (trained,), run = recipe("A backbone of your own under the panoptic heads", "panoptic")
-    assert torch.load(run / "last.pt")["model"]["backbone.0.weight"].shape == (32, 3, 8, 8) and trained["miou"] > 0
