@@ -1,6 +1,7 @@
 """Speed and memory of the five scripts, on generated data, with OpenCV timed beside them. About ten minutes.
 
     python bench.py [task ...]
+    NANOVISION_SHARED=FOLDER python bench.py homography  # also on Oxford's photos, in FOLDER/data/planar
 
 Training is each script's default, and one input is timed with the shipped weights. It uses a GPU if there is one.
 Nothing else should be running. Figures: docs/results.md.
@@ -31,6 +32,8 @@ from toolbox.formats.images import cover, write_image
 from toolbox.synthetic.scenes import draw_scene, make_scene
 
 ROOT = Path(__file__).resolve().parent
+SHARED = os.environ.get("NANOVISION_SHARED")  # real data, as in the tests
+OXFORD = Path(SHARED, "data/planar").resolve() if SHARED else None  # HPatches' layout
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # A child inherits its parent's peak memory, so a small process in between does the measuring.
 PEAK = """
@@ -40,14 +43,18 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platfor
 """
 
 
-def seconds(work: Callable[[], object], repeats: int = 5) -> str:
-    """The median, after one run to warm up. The work must end with its result on the CPU."""
+def median_time(work: Callable[[], object], repeats: int = 5) -> float:
+    """In seconds, after one run to warm up. The work must end with its result on the CPU."""
     times = []
     for _ in range(repeats + 1):
         began = time.perf_counter()
         work()
         times.append(time.perf_counter() - began)
-    return f"{statistics.median(times[1:]):.3f} s"
+    return statistics.median(times[1:])
+
+
+def seconds(work: Callable[[], object], repeats: int = 5) -> str:
+    return f"{median_time(work, repeats):.3f} s"
 
 
 def run(task: str, *flags: str, ranks: int = 0) -> float:
@@ -119,6 +126,22 @@ def sift(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.eye(3) if H is None else H
 
 
+def time_against_sift(register: Callable, folder: Path) -> str:
+    """Our time over SIFT's on one thread each: the median over the first pair of every scene."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    cv2.setNumThreads(1)
+    ratios = []
+    for matrix in sorted(folder.glob("*/H_1_2")):
+        first, second = map(data.read_image, data.list_files(matrix.parent)[:2])
+        ours = median_time(functools.partial(register, first, second), 3)
+        theirs = median_time(functools.partial(sift, first, second), 3)
+        ratios.append(ours / theirs)
+    torch.set_num_threads(threads)
+    cv2.setNumThreads(-1)  # its default
+    return f"{statistics.median(ratios):.2f} ({len(ratios)} pairs)" if ratios else f"no pairs in {folder}"
+
+
 def homography(script: Any, model: Any, cfg: Any) -> dict[str, str]:
     register = functools.partial(script.register, model, cfg)
     first = picture(700, 1000)
@@ -129,6 +152,8 @@ def homography(script: Any, model: Any, cfg: Any) -> dict[str, str]:
         figures[f"SIFT + MAGSAC, {name}"] = seconds(functools.partial(sift, first, second))
     unrelated = picture(700, 1000, seed=2)
     figures["refusing an unrelated pair"] = seconds(functools.partial(register, first, unrelated))
+    if OXFORD:
+        figures["our time over SIFT's, on real photos"] = time_against_sift(register, OXFORD)
 
     wide = picture(5800, 13000)
     write_image(Path("left.jpg"), wide[:, :8640])
