@@ -121,7 +121,7 @@ def test_the_demo_and_then_the_readmes_commands():
     frames = [demo.video_frame("slow.mp4", index) for index in (8, 12)]
     assert np.abs(frames[1] - halfway).mean() < np.abs(frames[0] - halfway).mean() / 3
 
-    assert Path("objects/segments.csv").read_text().count(",nucleus,") == pytest.approx(55, abs=5)  # as many as are drawn
+    assert Path("objects/segments.csv").read_text().count(",nucleus,") == pytest.approx(55, abs=5)  # 55 are drawn
     assert json.loads(Path("shape/robot.json").read_text())["ok"]
 
     follow(readme)  # over the demo's outputs
