@@ -95,7 +95,7 @@ class Config:
     max_minutes: Amount = 0.0  # save and stop after this long; 0: no limit
     device: Literal["auto", "cpu", "cuda"] = "auto"  # auto: CUDA if every rank can have a GPU
     compile: bool = False  # torch.compile the training step
-    num_workers: Whole = 0  # loader processes for each rank
+    num_workers: Whole = 1  # loader processes for each rank; a batch takes nearly as long to draw as to learn
     cache_dir: str = ""  # keep decoded samples here, and empty it yourself; empty: they last for one job
     log_every: Whole = 50  # steps; 0: only at the end
     eval_every: Whole = 1000  # steps; 0: only at the end

@@ -30,7 +30,7 @@ SCRIPTS = sorted(path.stem for path in ROOT.glob("train_*.py"))
 TASKS = ["harmonizer", "homography", "interp", "panoptic", "shape"]
 CPU = torch.device("cpu")
 TINY = {
-    "harmonizer": "--size=32 --eval_size=32",
+    "harmonizer": "--size=32 --eval_size=32 --num_workers=0",
     "homography": "--size=32 --rho=4 --width=4 --val_pairs=2",
     "interp": "--size=16 --width=2",
     "panoptic": "--backbone=tiny --view=28,28 --crop=0 --views=2 --hidden=8 --detail=2 --points=64 --muon=1 "
