@@ -343,7 +343,9 @@ def calibrate(model: Model, train_set: data.SceneSet, cfg: Config, device: torch
         areas = data.object_areas(label, model.categories)
         unit = math.prod(cfg.view) / scale**2 if scale else label.ids.size
         fractions.extend(areas[areas > 0] / unit)
-    min_area = float(np.quantile(fractions, 0.1)) / 2 if fractions else 0.0
+    min_area = float(np.quantile(fractions, 0.1)) if fractions else 0.0
+    if scale:
+        min_area /= 4  # the edge of a field cuts many small objects
     return {"thresholds": {"interior": 0.5, "min_confidence": 0.8, "min_area": min_area}}
 
 

@@ -1,7 +1,7 @@
-# The published network, synthesis and dynamic loss, on small pictures and without composites. Downloads 21 MB.
+# The published network, synthesis and dynamic loss, on small pictures and without ImageNet's weights or composites.
 # Use with --data=FOLDER of photos with masks. The paper compares it with --loss=last.
 model = "efficientnet"
-weights = "timm/efficientnet_b0.ra_in1k"
+weights = ""
 size = 64
 loss = "dynamic"
 loss_stride = 1

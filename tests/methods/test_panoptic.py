@@ -284,7 +284,7 @@ def test_pasted_objects_touch_others_and_bring_their_labels():
     assert touching >= 6 and own.max() == 1
 
 
-@pytest.mark.parametrize(("tile_scale", "unit"), [(0, 60 * 100), (2, 168 * 168)])
+@pytest.mark.parametrize(("tile_scale", "unit"), [(0, 60 * 100), (2, 4 * 168 * 168)])
 def test_the_least_area_follows_from_the_labelled_objects_alone(monkeypatch, tile_scale, unit):
     truth = np.zeros((60, 100), int)
     truth[:10, :10], truth[20:40, 20:50] = 1, 2  # a tenth of the way from 100 to 600 pixels is 150
@@ -292,7 +292,7 @@ def test_the_least_area_follows_from_the_labelled_objects_alone(monkeypatch, til
     model, cfg = untrained()
     rule = data.ViewRule(tuple(CATEGORIES), cfg.view, 1, False, tile_scale)
     chosen = panoptic.calibrate(model, data.SceneSet([], [], rule, None), cfg, CPU)["thresholds"]
-    assert chosen["min_area"] == pytest.approx(75 / unit)
+    assert chosen["min_area"] == pytest.approx(150 / unit)
 
 
 def test_a_sample_s_octaves_give_the_size_of_its_objects():
