@@ -713,7 +713,8 @@ class SurveyNet(nn.Module):
         self.head = mlp(evidence, 2 * width, 2 * width, len(filters))
         zeroed(self.head[-1])
         if uses_dino:
-            self.expected = zeroed(nn.Linear(384, 6))  # one layer: two learn even 10,000 photos by heart
+            self.expected = mlp(384, 64, 6)
+            zeroed(self.expected[-1])
 
     @full_precision
     def opponents(self, rgb: Tensor) -> tuple[Tensor, Tensor]:
