@@ -101,7 +101,7 @@ def test_more_than_255_instances_survive_targets_grouping_and_files():
     maps = np.concatenate([[1 - classes, classes, targets["centre"]], targets["offset"]])
     model, cfg = untrained(stage=2, width=1, sigma=2)
     label, confidences = models.to_segments(model, [torch.tensor(maps).float()], classes.shape, cfg)
-    objects = data.describe_objects(label, confidences, CATEGORIES)
+    objects = data.describe_objects(label, confidences, CATEGORIES, 1)
     data.save_objects(Path("out"), data.Scene("a", 0), np.zeros((*classes.shape, 3), np.uint8), objects)
     assert same_partition(read_ids(Path("out/panoptic/a.png")), instances)
     assert [segment["category_id"] for segment in objects.segments] == [1] + [7] * 300

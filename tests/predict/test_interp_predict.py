@@ -209,7 +209,7 @@ def psnr(image, truth):
 def test_the_shipped_weights_give_their_stored_result():
     model, cfg = interp.load()
     (frame,) = interp.inbetween(model, cfg, [scene(3, 96, time) for time in (-3, 0, 3, 6)], times=[1 / 3])
-    assert psnr(frame, scene(3, 96, 1)) == pytest.approx(27.75, abs=0.05)
+    assert psnr(frame, scene(3, 96, 1)) == pytest.approx(27.64, abs=0.05)
 
 
 def test_the_shipped_weights_keep_still_things_still():

@@ -34,7 +34,7 @@ def test_the_exported_graphs_answer_as_python_does():
     assert names["on_robot"].tolist() == [False]
 
     image = planes(scene(0, 256))
-    maps = onnxruntime.InferenceSession("panoptic.onnx").run(["classes", "centre", "offset"], {"image": image})
+    maps = onnxruntime.InferenceSession("panoptic.onnx").run(["classes", "centre", "offset", "scale"], {"image": image})
     with torch.no_grad():
         expected = train_panoptic.load()[0](torch.tensor(image))
     torch.testing.assert_close(list(map(torch.tensor, maps)), list(expected), rtol=0, atol=1e-3)

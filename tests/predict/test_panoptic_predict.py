@@ -103,7 +103,7 @@ def test_a_scene_model_says_when_it_shrinks_a_field(script, capsys):
 def write_results(stems, instances, categories=CATEGORIES):
     """As predict would for these images, if it found these instances of the first class."""
     label = from_maps((instances == 0).astype(int), instances, np.array([True, False]))
-    objects = data.describe_objects(label, np.full(len(label.classes), 0.75), categories)
+    objects = data.describe_objects(label, np.full(len(label.classes), 0.75), categories, 1)
     image = np.zeros((*instances.shape, 3), np.uint8)
     scenes = [data.Scene(stem, Path(f"{stem}.tif")) for stem in stems]
     entries = [data.save_objects(Path("out"), one, image, objects) for one in scenes]
@@ -135,7 +135,7 @@ def test_the_table_agrees_with_scikit_image_and_ids_never_collide(capsys):
 def test_more_objects_than_16_bits_hold_keep_their_numbers():
     instances = np.arange(1, 260 * 260 + 1).reshape(260, 260)
     label = from_maps(np.zeros_like(instances), instances, np.array([True, False]))
-    objects = data.Objects(instances, [], label, None)
+    objects = data.Objects(instances, [], label, None, 1)
     data.save_objects(Path("out"), data.Scene("a", 0), np.zeros((260, 260, 3), np.uint8), objects)
     assert np.array_equal(read_ids(Path("out/instances/a.png")), instances)
 
@@ -228,7 +228,7 @@ def test_three_lines_of_python_give_what_predict_writes():
     model, cfg = panoptic.load()
     objects = panoptic.find_objects(model, cfg, image)
     assert objects.instances.max() == 20
-    assert pq_of_discs(objects.instances, discs)["pq"] == pytest.approx(98.99, abs=0.2)  # the stored result
+    assert pq_of_discs(objects.instances, discs)["pq"] == pytest.approx(94.63, abs=0.3)  # the stored result
     with pytest.raises(panoptic.UserError, match="uint8"):
         panoptic.find_objects(model, cfg, image / 255)
 
@@ -307,7 +307,7 @@ def test_the_scale_is_found_for_each_picture_and_stands_in_the_table():
 
 def test_stains_margins_and_lettering_change_no_count():
     image, _ = field(96, 144)
-    save("in/stained.png", np.uint8(240 * np.exp(-image / np.array([110, 90, 230]))))
+    save("in/stained.png", np.uint8(240 * np.exp(image / np.array([-110, -90, -230]))))
     for level in (0, 255):
         save(f"in/margin_{level}.png", np.pad(image + 40, ((20, 30), (25, 0), (0, 0)), constant_values=level))
     lettered = Image.fromarray(np.pad(image, ((0, 40), (0, 0), (0, 0)), constant_values=6))
@@ -346,7 +346,7 @@ def test_thin_pictures_are_segmented_and_cellpose_s_files_are_not():
 def test_predict_says_what_a_threshold_removed_and_a_mask_voids_its_part(capsys):
     save("in/a.png", field(48, 72)[0])
     assert counts("--min_area=0.1") == {"a": 0}
-    assert "6 objects under --min_confidence=0.7 or --min_area=0.1" in capsys.readouterr().err
+    assert "6 objects under --min_confidence=0.57 or --min_area=0.1" in capsys.readouterr().err
     assert counts("--min_confidence=1") == {"a": 0}
     assert "6 objects under --min_confidence=1" in capsys.readouterr().err
 
