@@ -1336,6 +1336,7 @@ def survey_sample(photo: Photo, is_synthetic: bool, photos: list[Photo], cfg: An
     on_backdrop = happens(cfg.backdrop_share)
     if on_backdrop:
         real = np.stack([real[0], flat_backdrop(rng)])
+        features = np.stack([features[0], 0 * features[1]])  # DINOv2 has not seen it
 
     # Either camera may be the odd one: a dim cut-out in a good photo, or a good cut-out in a dim photo.
     difference = draw_camera(rng, severity=rng.lognormal(0.1, 0.4))

@@ -775,6 +775,10 @@ class SurveyNet(nn.Module):
         if features.numel():
             known = self.compare_spots(colours, features, expectation or self.expect(features))
         outputs = self.head(self.evidence(colours, area, known)) / 2
+        if features.numel() and not self.training:  # a flat backdrop tells nothing about the light, so nothing changes
+            around = colours[:, 1, :, SPOTS]
+            texture = (around.amax(3) - around.amin(3)).mean((1, 2))
+            outputs = outputs * (texture[:, None] > 1 / 255)
         return 0.95 * outputs.float().tanh()  # the filters' gains are unbounded at 1
 
     def estimate(self, *survey: np.ndarray) -> Tensor:
