@@ -1152,7 +1152,7 @@ def draw_nightfall(rng: np.random.Generator) -> np.ndarray:
     """What dusk or night adds to those settings: it is darker, harder, and blue or lit by lamps."""
     means = np.array([-1.8, 0, 0, 0.15, 0, 0, 0])  # in the order of CAMERA_SPREADS
     spreads = np.array([0.8, 0.5, 0.12, 0.15, 0.2, 0.01, 0.2])
-    return np.float32(rng.normal(means, spreads))[:, None]
+    return rng.normal(means, spreads).astype(np.float32)[:, None]
 
 
 def draw_toning(rng: np.random.Generator) -> np.ndarray:
@@ -1648,9 +1648,12 @@ def recoded_triplet(clip: Clip, first: int) -> list[np.ndarray]:
     Only a lively part is kept, since its motion is computed at full size.
     """
     rng = np.random.default_rng([first, *clip.name.encode(errors="replace")])
-    frames = read_frames(clip, range(max(first - rng.integers(5), 0), first + 3))  # the codec starts at any distance
+    frames = read_frames(
+        clip, range(max(first - int(rng.integers(5)), 0), first + 3)
+    )  # the codec starts at any distance
     scale = rng.uniform(COLLAGE_SIDE, 1.6 * COLLAGE_SIDE) / min(frames[0].shape[:2])
-    frames = [resize(frame, *models.scaled_size(frame.shape[:2], scale)) for frame in frames]
+    height, width = models.scaled_size(frames[0].shape[:2], scale)
+    frames = [resize(frame, height, width) for frame in frames]
     top, left = lively_corner(frames[-3], frames[-1], COLLAGE_SIDE, 3, rng)
     crops = [frame[top : top + COLLAGE_SIDE, left : left + COLLAGE_SIDE] for frame in frames]
     return recoded(crops, rng)[-3:]
@@ -2555,7 +2558,7 @@ def any_scale_sample(scenes: SceneSet, scene: Scene, size: np.ndarray, cfg: Any,
     image, classes, instances = view
     is_photo = rng.random() < cfg.photo_share
     if is_photo:
-        image = to_bytes(255 * microscopy.draw_photo(*rule.size, rng))
+        image = to_bytes(255 * microscopy.draw_photo(rule.size[0], rule.size[1], rng))
         classes = np.full_like(classes, thing_flags(rule.categories).argmin())
         instances = np.zeros_like(instances)
     elif is_restained:

@@ -159,10 +159,10 @@ class CastNet(models.SurveyNet):
 
     def __init__(self, filters: models.Filters, width: int) -> None:
         super().__init__(filters, width, uses_dino=False)
-        self.expected = nn.Linear(384, 3)
-        self.knowledge = mlp(6, width, self.head[0].in_features)
+        self.expected: Any = nn.Linear(384, 3)
+        self.knowledge = mlp(6, width, 2 * width + 2 * (width // 2) + 4)
 
-    def forward(self, colours: Tensor, area: Tensor, features: Tensor, expectation: None = None) -> Tensor:
+    def forward(self, colours: Tensor, area: Tensor, features: Tensor, expectation: list | None = None) -> Tensor:
         expected, log_precision = self.expected(features.float() / 8).split(2, 3)
         surprise = self.spot_colours(colours)[..., 1:] - expected
         cast = (log_precision.softmax(2) * surprise).sum(2)

@@ -2304,11 +2304,11 @@ class AnyScaleStudent(UNetStudent):
     def ballots(self, image: np.ndarray) -> Iterator[Tensor]:
         """For each tile of each level, [3, cells]: a vote for the octave, its weight, and the logit of a photo."""
         for shrink in self.PYRAMID:
-            size = scaled_size(image.shape[:2], 1 / shrink)
-            if min(size) < 48 and shrink > self.PYRAMID[0]:
+            height, width = scaled_size(image.shape[:2], 1 / shrink)
+            if min(height, width) < 48 and shrink > self.PYRAMID[0]:
                 break
-            small = resize(image, *size)
-            spans = [equal_spans(side, math.ceil(side / self.tile_side)) for side in size]
+            small = resize(image, height, width)
+            spans = [equal_spans(side, math.ceil(side / self.tile_side)) for side in (height, width)]
             for tile in itertools.product(*spans):
                 logits, _, _, scale = self(self.input_of(small[tile], small[tile].shape))
                 on_thing = logits[0].softmax(0)[self.is_thing].sum(0)

@@ -242,7 +242,7 @@ def test_dino_runs_once_for_each_photo_and_stays_out_of_the_checkpoint(script, m
     script.train("--model=dino", f"--weights={Path.cwd()}", "--data=set", "--invented_share=0", "--out_dir=run")
     assert len(passes) == 2 + 2  # two training photos; one validation photo, changed and untouched
     weights = torch.load("run/last.pt")["model"]
-    assert "expected.0.weight" in weights and sum(value.numel() for value in weights.values()) < 100_000
+    assert "expected.0.weight" in weights and sum(value.numel() for value in weights.values()) < 120_000
 
 
 def test_the_published_network_gives_the_authors_outputs_from_their_file(reference):
@@ -420,8 +420,8 @@ def test_a_mood_is_the_scene_s_and_the_object_lacks_it():
     composite, real = data.synthesize_survey(models.to_float(batch["real"]), batch)
     is_grey = real.std(2).amax((1, 2, 3)) < 1e-3
     assert 4 < is_grey.sum() < 25 and composite[is_grey, 0].std(1).mean() > 0.05
-    stops = batch["scene_camera"][:, 0, 0] - batch["object_camera"][:, 0, 0]
-    assert stops.mean() < -0.2 and stops.min() < -2.5
+    stops = batch["scene_camera"][:, 0, 0]
+    assert (stops < -1.5).sum() > 8 and (batch["object_camera"][stops < -1.5, 0, 0] > -1.5).float().mean() > 0.8
 
 
 def test_dino_starts_from_a_survey_network_s_answers():

@@ -2,16 +2,21 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
 from toolbox.formats.images import resize
 
 # Optical densities in red, green and blue (Ruifrok and Johnston, 2001): haematoxylin, DAB, and a grey.
-NUCLEAR_STAINS = np.float32([[0.65, 0.70, 0.29], [0.27, 0.57, 0.78], [0.6, 0.6, 0.6]])
-EOSIN = np.float32([0.12, 0.9, 0.35])
+NUCLEAR_STAINS = np.array([[0.65, 0.70, 0.29], [0.27, 0.57, 0.78], [0.6, 0.6, 0.6]], np.float32)
+EOSIN = np.array([0.12, 0.9, 0.35], np.float32)
 # Those of scikit-image's pictures that are CC0 or in the public domain, and show no cells.
 PHOTOS = ("astronaut", "brick", "camera", "chelsea", "clock", "coffee", "grass", "gravel", "rocket", "text")
+
+
+def as_float(values: Any) -> np.ndarray:
+    return np.asarray(values, np.float32)
 
 
 def log_uniform(low: float, high: float, rng: np.random.Generator) -> float:
@@ -28,7 +33,7 @@ def noise(picture: np.ndarray, grain: float, rng: np.random.Generator, stretch: 
     athwart = math.cos(angle) * down - math.sin(angle) * across
     spectrum = np.fft.rfft2(rng.standard_normal((height, width))) / (1 + grain**2 * (along**2 + athwart**2)) ** 4
     field = np.fft.irfft2(spectrum, (height, width))
-    return np.float32((field - field.mean()) / (field.std() + 1e-9))[..., None]
+    return as_float((field - field.mean()) / (field.std() + 1e-9))[..., None]
 
 
 def tissue(picture: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -58,14 +63,14 @@ def restain(picture: np.ndarray, depths: np.ndarray, rng: np.random.Generator) -
     if inside.all() or not inside.any():
         return picture
     density = stain_density(picture, inside)
-    depths = np.float32(depths[..., None])
+    depths = as_float(depths[..., None])
     chromatin = np.exp(rng.uniform(0, 0.35) * noise(picture, log_uniform(1.5, 6, rng), rng))
     hollow = 1 - 0.7 * rng.random() ** 2 * (2 * depths).clip(max=1)  # some nuclei are pale within their membrane
     density = density * np.where(inside[..., None], chromatin * hollow, 1)
     around = tissue(picture, rng)
 
     if rng.random() < 0.25:
-        colour = np.float32(rng.permutation([1, rng.random() ** 3, rng.random() ** 3]))
+        colour = as_float(rng.permutation([1, rng.random() ** 3, rng.random() ** 3]))
         if rng.random() < 0.4:
             colour = np.ones_like(colour)
         other_stain = rng.random() ** 4 * (1.3 - colour) * around * (1 - 0.7 * inside[..., None])
@@ -77,7 +82,7 @@ def restain(picture: np.ndarray, depths: np.ndarray, rng: np.random.Generator) -
     haze = 0.65 * rng.random() ** 0.7 * around  # the nuclear stain also tints the rest
     absorbed = log_uniform(0.6, 2.2, rng) * nuclear * np.maximum(density, haze + 0.55 * density)
     absorbed += 1.2 * rng.random() ** 1.5 * counter * around * (1 - 0.5 * density.clip(max=1))
-    return np.float32(rng.uniform(0.85, 1) * np.exp(-absorbed))
+    return as_float(rng.uniform(0.85, 1) * np.exp(-absorbed))
 
 
 def thin_out(picture: np.ndarray, instances: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -88,7 +93,7 @@ def thin_out(picture: np.ndarray, instances: np.ndarray, rng: np.random.Generato
     kept = instances == rng.choice(numbers) if len(numbers) and rng.random() < 0.5 else np.zeros(instances.shape, bool)
     ground = picture[instances == 0] if (instances == 0).any() else picture[0]
     level = np.median(ground, axis=0)
-    opacity = (1.5 * gaussian_filter(np.float32(kept), 1)).clip(max=1)[..., None]
+    opacity = (1.5 * gaussian_filter(as_float(kept), 1)).clip(max=1)[..., None]
     contrast = np.abs(picture[kept].mean(0) - level).max() if kept.any() else 0.1
     grain = contrast * log_uniform(0.02, 0.25, rng) * noise(picture, log_uniform(0.5, 3, rng), rng)
     return level + opacity * (picture - level) + grain, ~kept
@@ -97,8 +102,8 @@ def thin_out(picture: np.ndarray, instances: np.ndarray, rng: np.random.Generato
 def degrade(picture: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """With uneven light and grainy noise, and perhaps stretched over the whole range, as a 16-bit file is."""
     spread = np.ptp(picture.mean(2))
-    down, across = (np.sin(np.linspace(*rng.uniform((0, 2), (1, 3.1)), side)) for side in picture.shape[:2])
-    shading = 4 * spread * rng.random() ** 4 * np.float32(np.outer(down, across))[..., None]  # a vignette
+    down, across = (np.sin(np.linspace(rng.uniform(0, 1), rng.uniform(2, 3.1), side)) for side in picture.shape[:2])
+    shading = 4 * spread * rng.random() ** 4 * as_float(np.outer(down, across))[..., None]  # a vignette
     grain = 0.1 * spread * rng.random() ** 2 * noise(picture, log_uniform(0.5, 3, rng), rng)
     picture = picture + shading + grain
     if rng.random() < 0.5 or picture.max() > 1.2:
@@ -112,7 +117,7 @@ def draw_clutter(height: int, width: int, rng: np.random.Generator) -> np.ndarra
     """[H, W, 4], RGBA in 0..1: a flat margin where nothing was scanned, or a scale bar and its lettering."""
     from PIL import Image, ImageDraw
 
-    colour = tuple(rng.choice([0, 255, rng.integers(256)], size=rng.choice([1, 1, 3]), p=(0.35, 0.5, 0.15)))
+    colour = tuple(rng.choice([0, 255, int(rng.integers(256))], size=rng.choice([1, 1, 3]), p=(0.35, 0.5, 0.15)))
     ink = (*(3 * colour)[:3], 255)
     layer = Image.new("RGBA", (width, height), (*ink[:3], 0))
     pen = ImageDraw.Draw(layer)
@@ -121,13 +126,13 @@ def draw_clutter(height: int, width: int, rng: np.random.Generator) -> np.ndarra
         pen.rectangle((0, 0, width, y // 2), ink)
         pen.rectangle((x + width // 2, 0, 2 * width, height), ink)
         turned = layer.rotate(rng.choice([0, 90, 180, 270, rng.uniform(0, 360)]), Image.Resampling.BILINEAR)
-        return np.float32(turned) / 255
+        return as_float(turned) / 255
     size = log_uniform(5, 50, rng)  # pixels
     text = f"{rng.choice([5, 10, 20, 50, 100, 200])} um" if rng.random() < 0.5 else ""
     text = text or "".join(map(chr, rng.integers(45, 123, 8)))
     pen.text((x, y), text, ink, font_size=size, anchor="ms", stroke_width=int(size * rng.uniform(0, 0.08)))
     pen.line((x - 2 * size, y + size / 2, x + 2 * size, y + size / 2), ink, round(size * rng.uniform(0.1, 0.4)))
-    return np.float32(layer) / 255
+    return as_float(layer) / 255
 
 
 def add_defects(picture: np.ndarray, instances: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -137,7 +142,7 @@ def add_defects(picture: np.ndarray, instances: np.ndarray, rng: np.random.Gener
         picture, erased = thin_out(picture, instances, rng)
     picture = degrade(picture, rng)
     if rng.random() < 0.5:
-        colour, opacity = np.dsplit(draw_clutter(*instances.shape, rng), [3])
+        colour, opacity = np.dsplit(draw_clutter(instances.shape[0], instances.shape[1], rng), [3])
         picture = picture + opacity * (colour - picture)
         erased |= opacity[..., 0] > 0.5
     return picture, erased
@@ -152,7 +157,7 @@ def read_photo(name: str) -> np.ndarray:
 
 def cut_photo(height: int, width: int, rng: np.random.Generator) -> np.ndarray:
     """A part of an everyday photo, at any scale, turn and colour."""
-    photo = np.rot90(read_photo(rng.choice(PHOTOS)), rng.integers(4))
+    photo = np.rot90(read_photo(rng.choice(PHOTOS)), int(rng.integers(4)))
     step = log_uniform(0.2, 1, rng) * min(photo.shape[0] / height, photo.shape[1] / width) * 0.9999
     top = rng.uniform(0, photo.shape[0] - step * height)
     left = rng.uniform(0, photo.shape[1] - step * width)
