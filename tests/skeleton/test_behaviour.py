@@ -27,7 +27,7 @@ LEARNS = {
     "homography": "--size=64 --rho=12 --hard=0 --repaint=0 --width=16 --max_steps=60 --val_pairs=8 --max_samples=12",
     "interp": "--size=48 --width=4 --max_steps=40 --max_samples=8",
     "panoptic": "--backbone=tiny --view=56,56 --crop=0 --hidden=16 --detail=4 --points=256 --max_steps=80 "
-    "--mirror=false --interior=0.5 --min_area=0 --pasting=0",
+    "--mirror=false --interior=0.5 --min_area=0 --min_confidence=0 --pasting=0",
     "shape": "--size=32 --width=8 --passes=1 --max_steps=120 --batch_size=16 --max_samples=200 --warmup_steps=9",
     "template": "--size=24 --width=8 --max_steps=100 --max_samples=4 --batch_size=8 --lr=5e-3",
 }
