@@ -31,8 +31,9 @@ def noise(picture: np.ndarray, grain: float, rng: np.random.Generator, stretch: 
     angle = rng.uniform(0, math.pi)
     along = stretch * (math.cos(angle) * across + math.sin(angle) * down)
     athwart = math.cos(angle) * down - math.sin(angle) * across
-    spectrum = np.fft.rfft2(rng.standard_normal((height, width))) / (1 + grain**2 * (along**2 + athwart**2)) ** 4
-    field = np.fft.irfft2(spectrum, (height, width))
+    white = np.fft.rfft2(rng.standard_normal((height, width)))
+    damping = (1 + grain**2 * (along**2 + athwart**2)) ** 4
+    field = np.fft.irfft2(white / damping, (height, width))
     return as_float((field - field.mean()) / (field.std() + 1e-9))[..., None]
 
 
@@ -44,7 +45,9 @@ def tissue(picture: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     if rng.random() < 0.5:
         clefts = 3 * np.abs(clefts) - 2  # thin and winding, as between cells
     is_solid = (2 * clefts + rng.uniform(2, 6)).clip(0, 1)
-    return is_solid * np.exp(rng.uniform(0, 0.4) * patches + rng.uniform(0.05, 0.35) * fibres)
+    patches = rng.uniform(0, 0.4) * patches
+    fibres = rng.uniform(0.05, 0.35) * fibres
+    return is_solid * np.exp(patches + fibres)
 
 
 def stain_density(picture: np.ndarray, inside: np.ndarray) -> np.ndarray:
@@ -64,7 +67,9 @@ def restain(picture: np.ndarray, depths: np.ndarray, rng: np.random.Generator) -
         return picture
     density = stain_density(picture, inside)
     depths = as_float(depths[..., None])
-    chromatin = np.exp(rng.uniform(0, 0.35) * noise(picture, log_uniform(1.5, 6, rng), rng))
+    mottling = rng.uniform(0, 0.35)
+    grain = log_uniform(1.5, 6, rng)  # pixels
+    chromatin = np.exp(mottling * noise(picture, grain, rng))
     hollow = 1 - 0.7 * rng.random() ** 2 * (2 * depths).clip(max=1)  # some nuclei are pale within their membrane
     density = density * np.where(inside[..., None], chromatin * hollow, 1)
     around = tissue(picture, rng)
@@ -90,20 +95,27 @@ def thin_out(picture: np.ndarray, instances: np.ndarray, rng: np.random.Generato
     from scipy.ndimage import gaussian_filter
 
     numbers = np.unique(instances[instances > 0])
-    kept = instances == rng.choice(numbers) if len(numbers) and rng.random() < 0.5 else np.zeros(instances.shape, bool)
+    kept = np.zeros(instances.shape, bool)
+    if len(numbers) and rng.random() < 0.5:
+        kept = instances == rng.choice(numbers)
     ground = picture[instances == 0] if (instances == 0).any() else picture[0]
     level = np.median(ground, axis=0)
     opacity = (1.5 * gaussian_filter(as_float(kept), 1)).clip(max=1)[..., None]
     contrast = np.abs(picture[kept].mean(0) - level).max() if kept.any() else 0.1
-    grain = contrast * log_uniform(0.02, 0.25, rng) * noise(picture, log_uniform(0.5, 3, rng), rng)
+    spread = contrast * log_uniform(0.02, 0.25, rng)
+    grain = spread * noise(picture, log_uniform(0.5, 3, rng), rng)
     return level + opacity * (picture - level) + grain, ~kept
 
 
 def degrade(picture: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """With uneven light and grainy noise, and perhaps stretched over the whole range, as a 16-bit file is."""
     spread = np.ptp(picture.mean(2))
-    down, across = (np.sin(np.linspace(rng.uniform(0, 1), rng.uniform(2, 3.1), side)) for side in picture.shape[:2])
-    shading = 4 * spread * rng.random() ** 4 * as_float(np.outer(down, across))[..., None]  # a vignette
+    arches = []  # down, and across
+    for side in picture.shape[:2]:
+        angles = np.linspace(rng.uniform(0, 1), rng.uniform(2, 3.1), side)
+        arches.append(np.sin(angles))
+    vignette = as_float(np.outer(*arches))[..., None]
+    shading = 4 * spread * rng.random() ** 4 * vignette
     grain = 0.1 * spread * rng.random() ** 2 * noise(picture, log_uniform(0.5, 3, rng), rng)
     picture = picture + shading + grain
     if rng.random() < 0.5 or picture.max() > 1.2:
@@ -117,7 +129,9 @@ def draw_clutter(height: int, width: int, rng: np.random.Generator) -> np.ndarra
     """[H, W, 4], RGBA in 0..1: a flat margin where nothing was scanned, or a scale bar and its lettering."""
     from PIL import Image, ImageDraw
 
-    colour = tuple(rng.choice([0, 255, int(rng.integers(256))], size=rng.choice([1, 1, 3]), p=(0.35, 0.5, 0.15)))
+    levels = [0, 255, int(rng.integers(256))]
+    channels = rng.choice([1, 1, 3])  # mostly a grey
+    colour = tuple(rng.choice(levels, size=channels, p=(0.35, 0.5, 0.15)))
     ink = (*(3 * colour)[:3], 255)
     layer = Image.new("RGBA", (width, height), (*ink[:3], 0))
     pen = ImageDraw.Draw(layer)
@@ -125,13 +139,17 @@ def draw_clutter(height: int, width: int, rng: np.random.Generator) -> np.ndarra
     if rng.random() < 0.5:
         pen.rectangle((0, 0, width, y // 2), ink)
         pen.rectangle((x + width // 2, 0, 2 * width, height), ink)
-        turned = layer.rotate(rng.choice([0, 90, 180, 270, rng.uniform(0, 360)]), Image.Resampling.BILINEAR)
+        degrees = rng.choice([0, 90, 180, 270, rng.uniform(0, 360)])
+        turned = layer.rotate(degrees, Image.Resampling.BILINEAR)
         return as_float(turned) / 255
     size = log_uniform(5, 50, rng)  # pixels
     text = f"{rng.choice([5, 10, 20, 50, 100, 200])} um" if rng.random() < 0.5 else ""
     text = text or "".join(map(chr, rng.integers(45, 123, 8)))
-    pen.text((x, y), text, ink, font_size=size, anchor="ms", stroke_width=int(size * rng.uniform(0, 0.08)))
-    pen.line((x - 2 * size, y + size / 2, x + 2 * size, y + size / 2), ink, round(size * rng.uniform(0.1, 0.4)))
+    boldness = int(size * rng.uniform(0, 0.08))  # pixels
+    pen.text((x, y), text, ink, font_size=size, anchor="ms", stroke_width=boldness)
+    below = y + size / 2
+    thickness = round(size * rng.uniform(0.1, 0.4))
+    pen.line((x - 2 * size, below, x + 2 * size, below), ink, thickness)
     return as_float(layer) / 255
 
 
@@ -161,8 +179,11 @@ def cut_photo(height: int, width: int, rng: np.random.Generator) -> np.ndarray:
     step = log_uniform(0.2, 1, rng) * min(photo.shape[0] / height, photo.shape[1] / width) * 0.9999
     top = rng.uniform(0, photo.shape[0] - step * height)
     left = rng.uniform(0, photo.shape[1] - step * width)
-    picture = resize(photo, height, width, (left, top, left + step * width, top + step * height)) / np.float32(255)
-    picture = picture[..., rng.permutation(3)] ** np.float32(rng.lognormal(0, 0.3) * rng.lognormal(0, 0.15, 3))
+    box = (left, top, left + step * width, top + step * height)
+    picture = resize(photo, height, width, box) / np.float32(255)
+    picture = picture[..., rng.permutation(3)]
+    gammas = rng.lognormal(0, 0.3) * rng.lognormal(0, 0.15, 3)
+    picture = picture ** as_float(gammas)
     return 1 - picture if rng.random() < 0.25 else picture
 
 
