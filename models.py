@@ -46,7 +46,7 @@ def to_tensor(image: np.ndarray, device: torch.device) -> Tensor:
 
 def to_float(images: Tensor) -> Tensor:
     """uint8 [..., H, W, C] to float [..., C, H, W]."""
-    return images.movedim(-1, -3).contiguous() / 255
+    return images.movedim(-1, -3).contiguous().float().div_(255)
 
 
 def to_image(image: Tensor) -> np.ndarray:
@@ -1785,11 +1785,14 @@ def compare_warps(warps: list[Tensor], average: Tensor, change: Tensor) -> tuple
     return evidence.contiguous(memory_format=torch.channels_last), errors
 
 
-def find_overlay(frames: Tensor, dominant: Tensor) -> Tensor:
-    """[B, 1, H, W] in 0..1: an overlay, such as a caption.
+@full_precision
+def find_overlay(frames: Tensor, motion: Tensor, factor: int = 1) -> Tensor:
+    """[B, 1, H, W] in 0..1: an overlay, such as a caption. `motion` is that of the frames shrunk by `factor`.
 
-    It is the same in all frames, though the background's flow [2B, 2, H, W] moves there. Two frames cannot tell.
+    It is the same in all frames, though the background moves there. Two frames cannot tell.
     """
+    dominant = torch.cat(motion[:, :, 1].unbind(1))
+    dominant = resize_maps(2 * factor * dominant, frames.shape[3:])  # [2B, 2, H, W]
     pair = torch.cat([frames[:, 1], frames[:, 2]])
     miss = torch.maximum(*distance(pair, backwarp(swapped(pair), dominant)).chunk(2))
     brightness = frames.mean(2)  # [B, 4, H, W]; compression smears the colour of thin lines
@@ -1799,13 +1802,8 @@ def find_overlay(frames: Tensor, dominant: Tensor) -> Tensor:
     return (10 * (miss - 4 * change - 0.15)).clamp(0, 1) * has_outer
 
 
-@full_precision
-def overlay_logits(frames: Tensor, motion: Tensor, paths: list[Tensor]) -> Tensor:
+def overlay_logits(overlay: Tensor, paths: list[Tensor]) -> Tensor:
     """[B, 6, H, W]: a rule that pins an overlay, and keeps the warps from carrying it elsewhere."""
-    dominant = torch.cat(motion[:, :, 1].unbind(1))  # [2B, 2, H / 2, W / 2]
-    overlay = find_overlay(frames, double(2 * dominant, frames[:, 1]))
-    if not overlay.any():
-        return overlay
     fringed = (4 * blur(overlay)).clamp(max=1).repeat(2, 1, 1, 1)  # letters have soft edges
     ghosts = [-ghost for path in paths for ghost in backwarp(fringed, path).chunk(2)]
     return torch.cat([*ghosts, overlay, overlay], 1).mul_(16)
@@ -1868,9 +1866,10 @@ class SplatNet(nn.Module):
         # Warp. Each pixel takes along how much it changes where it stands, since an overlay must not travel.
         change = distance(a, b)
         pair = torch.cat([torch.cat([frame, change], 1) for frame in (a, b)])  # [2B, 4, H, W]
+        is_hurried = as_recipe and self.review  # a recipe's warps are only evidence, and the review needs their time
         warps: list[Tensor] = []
         for path in paths:
-            warps += backwarp(pair, path, "bicubic").chunk(2)  # a bilinear warp would blur
+            warps += backwarp(pair, path, "bilinear" if is_hurried else "bicubic").chunk(2)  # bilinear blurs
 
         # Choose, at full size. Untrained, the weights favour the nearer frame, and a path along which a and b agree.
         evidence, (first_error, second_error) = compare_warps(warps, a.lerp(b, t), change)
@@ -1883,7 +1882,7 @@ class SplatNet(nn.Module):
         nearness = torch.cat([1 - t, t] * 3, 1).clamp(min=1e-6).log()
         logits = 4 * logits + nearness - 20 * errors
         if pin:  # thin text over a pan is too rare in training to be learned
-            logits = logits + overlay_logits(frames, motion, paths)
+            logits = logits + overlay_logits(find_overlay(frames, motion), paths)
         weights = logits.softmax(1)  # [B, 6, H, W]
         *moving, still_a, still_b = weights.split(1, 1)
         frame = a * still_a + b * still_b
@@ -1910,15 +1909,14 @@ def shrink_frames(frames: Tensor, pixels: int) -> tuple[Tensor, int]:
     factor = min(math.ceil(math.sqrt(height * width / pixels)), height, width) if pixels else 1
     if factor == 1:
         return frames, 1
-    small = F.avg_pool2d(frames.flatten(1, 2), factor, ceil_mode=True)
+    planes = frames.flatten(1, 2)
+    small = halve(planes) if factor == 2 else F.avg_pool2d(planes, factor, ceil_mode=True)
     return small.unflatten(1, (-1, 3)), factor
 
 
 def embolden_overlay(small: Tensor, frames: Tensor, motion: Tensor, factor: int) -> Tensor:
     """The shrunk frames with a thin overlay made bold. Averaged with what moves behind it, it would be lost."""
-    dominant = torch.cat(motion[:, :, 1].unbind(1))
-    dominant = resize_maps(2 * factor * dominant, frames.shape[3:])
-    overlay = find_overlay(frames.mean(2, keepdim=True), dominant)  # in grey, which takes a third of the memory
+    overlay = find_overlay(frames.mean(2, keepdim=True), motion, factor)  # in grey, which takes a third of the memory
     coverage = F.avg_pool2d(overlay, factor, ceil_mode=True)  # of each small pixel
     colour = F.avg_pool2d(overlay * frames[:, 1], factor, ceil_mode=True) / (coverage + 1e-6)
     opacity = (factor * coverage).clamp(max=1)  # a line one pixel wide fills it

@@ -1,10 +1,9 @@
-# The published network, synthesis and dynamic loss, on small pictures and without ImageNet's weights or composites.
+# The published network, synthesis and dynamic loss, on pictures of half the size and with no real composites.
 # Use with --data=FOLDER of photos with masks. The paper compares it with --loss=last.
 model = "efficientnet"
-weights = ""
-size = 64
+weights = "timm/efficientnet_b0.ra_in1k"
+size = 128
 loss = "dynamic"
-loss_stride = 1
 real_share = 0
 invented_share = 0
 jitter = 0.05
@@ -15,5 +14,5 @@ schedule = "step"
 warmup_steps = 0
 weight_decay = 0
 grad_clip = 0
-max_steps = 1600
-eval_every = 800
+max_steps = 3600
+eval_every = 1200
