@@ -1336,7 +1336,6 @@ def survey_sample(photo: Photo, is_synthetic: bool, photos: list[Photo], cfg: An
     on_backdrop = happens(cfg.backdrop_share)
     if on_backdrop:
         real = np.stack([real[0], flat_backdrop(rng)])
-        features = np.stack([features[0], 0 * features[1]])  # DINOv2 has not seen it
 
     # Either camera may be the odd one: a dim cut-out in a good photo, or a good cut-out in a dim photo.
     difference = draw_camera(rng, severity=rng.lognormal(0.1, 0.4))
@@ -1351,10 +1350,10 @@ def survey_sample(photo: Photo, is_synthetic: bool, photos: list[Photo], cfg: An
             donor_levels = levels_of_similar_object(photo, photos, cfg, rng)
             given[0] = match_histogram(real[0], own_levels, donor_levels, limit=rng.uniform(0.08, 0.3))
             difference *= 0
-    scene_share = rng.uniform(0, 1) if is_synthetic and not on_backdrop else 0  # the scene's part in the difference
+    scene_share = rng.uniform(0, 1) if is_synthetic else 0  # the scene's part in the difference
     scene_camera = draw_camera(rng, severity=2.5 * cfg.jitter) - scene_share * difference
     object_camera = scene_camera + difference
-    if not on_backdrop and happens(cfg.mood_share):
+    if happens(cfg.mood_share):
         if rng.random() < 0.3:  # black and white, or toned, as sepia is
             real = real.mean(3, keepdims=True).round().astype(np.uint8).repeat(3, 3)
             scene_camera = draw_toning(rng)
@@ -1370,7 +1369,7 @@ def survey_sample(photo: Photo, is_synthetic: bool, photos: list[Photo], cfg: An
         "features": features,
         "scene_camera": scene_camera,
         "object_camera": object_camera,
-        "unchanged": rng.random() < cfg.unchanged_share,
+        "unchanged": rng.random() < cfg.unchanged_share or on_backdrop,
         "transfer": transfer,
         "donor": donor[0, SPOTS],
         "basis": np.float32(RGB_TO_YCBCR if rng.random() < 0.4 else np.eye(3)),  # of a transfer

@@ -89,7 +89,7 @@ def upgrade(state: dict, task: str, path: Path) -> dict:
 
 RELEASED_FILTERS = ["tint", "temperature", "brightness", "contrast", "saturation", "highlight", "shadow"]
 IGNORED_BY_OURS = ["loss_stride", "weights"]  # settings
-IGNORED_BY_THE_PAPERS = ["width", "unchanged_share", "regrade_share", "region_share", "backdrop_share"]
+IGNORED_BY_THE_PAPERS = ["width", "rounds", "unchanged_share", "regrade_share", "region_share", "backdrop_share"]
 
 
 def released_filters(model: str) -> models.Filters:
@@ -126,6 +126,7 @@ def upgrade_harmonizer(state: dict) -> None:
     config = state["config"]
     model = config["model"]
     state["facts"] = released_facts(model)
+    config["rounds"] = 1
     is_published = model in ("efficientnet", "enhancer")
     if is_published:
         state["model"] = with_timms_names(state["model"].values(), model)

@@ -674,6 +674,16 @@ def take_survey(
     return colours.numpy(), cover.mean().numpy(), features
 
 
+def filter_object(colours: Tensor, area: Tensor, arguments: Tensor, filters: Filters, spots: slice) -> Tensor:
+    """Of a survey's rows [B, 2, 3, rows, 4], the object's after the filters. `spots` give the frame's mean colour."""
+    inside, outside = colours.unbind(1)
+    frame = torch.cat([inside, outside[..., :1]], 3)  # [B, 3, rows, 4 + 1]
+    area = area.view(-1, 1, 1, 1)
+    weight = torch.zeros_like(frame[:, :1])
+    weight[:, :, spots] = torch.cat(4 * [area / 4] + [1 - area], 3) / (SPOTS.stop - SPOTS.start)
+    return filter_stages(frame, arguments, filters, weight)[-1][..., :4]
+
+
 class SetPool(nn.Module):
     """Attention pooling: a set of points [B, N, inputs] to [B, width], with 4 heads."""
 
@@ -699,13 +709,14 @@ class SurveyNet(nn.Module):
 
     AXES = ((1 / 3, 1.5, -1.2), (1 / 3, 0.0, 2.4), (1 / 3, -1.5, -1.2))  # RGB to brightness, warmth and greenness
 
-    def __init__(self, filters: Filters, width: int, uses_dino: bool) -> None:
+    def __init__(self, filters: Filters, width: int, uses_dino: bool, rounds: int = 1) -> None:
         super().__init__()
         self.filters = filters
+        self.rounds = rounds
         stops = 2 * len(LINE_DEPTHS)  # colours on a line, from outside to inside
         spot = 9  # its darkest, mean and brightest colour
         known = 17 * uses_dino  # see `compare_spots`
-        evidence = 2 * width + 2 * (width // 2) + 4
+        evidence = 2 * width + 2 * (width // 2) + 4 + len(filters) * (rounds > 1)
         self.lines = SetPool(3 * stops + 3 * (stops - 1), width)
         self.inside = SetPool(3 * spot + known, width)
         self.outside = SetPool(spot + known, width // 2)
@@ -771,15 +782,21 @@ class SurveyNet(nn.Module):
         return torch.cat([*pooled, self.levels(levels), frame, extent], 1)
 
     def forward(self, colours: Tensor, area: Tensor, features: Tensor, expectation: list | None = None) -> Tensor:
-        known = features.float()  # empty, without DINOv2
         if features.numel():
-            known = self.compare_spots(colours, features, expectation or self.expect(features))
-        outputs = self.head(self.evidence(colours, area, known)) / 2
-        if features.numel() and not self.training:  # a flat backdrop tells nothing about the light, so nothing changes
-            around = colours[:, 1, :, SPOTS]
-            texture = (around.amax(3) - around.amin(3)).mean((1, 2))
-            outputs = outputs * (texture[:, None] > 1 / 255)
-        return 0.95 * outputs.float().tanh()  # the filters' gains are unbounded at 1
+            expectation = expectation or self.expect(features)
+        logits = arguments = colours.new_zeros(len(colours), len(self.filters))
+        seen = colours
+        for number in range(self.rounds):
+            if number:  # look again at the result: what has come to fit tells which evidence to trust
+                corrected = filter_object(colours, area, arguments.detach(), self.filters, SPOTS)
+                seen = torch.stack([corrected, colours[:, 1]], 1)
+            known = self.compare_spots(seen, features, expectation) if expectation else features.float()  # or empty
+            evidence = self.evidence(seen, area, known)
+            if self.rounds > 1:
+                evidence = torch.cat([evidence, 4 * arguments.detach()], 1)
+            logits = logits + self.head(evidence).float() / 2
+            arguments = 0.95 * logits.tanh()  # the filters' gains are unbounded at 1
+        return arguments
 
     def estimate(self, *survey: np.ndarray) -> Tensor:
         device = next(self.parameters()).device
@@ -787,11 +804,11 @@ class SurveyNet(nn.Module):
         return self(to_float(colours), area, features)
 
     def adopt(self, weights: dict[str, Tensor], facts: dict) -> dict[str, Tensor]:
-        """For --init_from: what the checkpoint lacks starts at 0, be it later filters or what DINOv2 tells."""
+        """For --init_from: what the checkpoint lacks starts at 0: later filters, rounds, or what DINOv2 tells."""
         added = len(self.filters) - len(facts["filters"])
         weights["head.4.weight"] = F.pad(weights["head.4.weight"], (0, 0, 0, added))
         weights["head.4.bias"] = F.pad(weights["head.4.bias"], (0, added))
-        for key in ("inside.points.0.weight", "outside.points.0.weight"):
+        for key in ("inside.points.0.weight", "outside.points.0.weight", "head.0.weight"):
             inputs = self.get_parameter(key).shape[1]
             weights[key] = F.pad(weights[key], (0, max(inputs - weights[key].shape[1], 0)))
         return weights

@@ -63,12 +63,13 @@ class Config:
     loss_stride: Count = 4  # the loss is taken on every n-th row and column
     # Ours: --model=survey, or dino, which adds a frozen DINOv2. A share is a probability, for each synthetic composite
     width: Count = 64  # of the network's hidden layers
+    rounds: Count = 2  # each corrects the result of the one before, with the same weights
     unchanged_share: Share = 0.25  # the object is left as it is, so the right answer is no change
     transfer_share: Share = 0.25  # otherwise: it takes another object's mean and deviation, not another camera
     regrade_share: Share = 0.0  # if neither: it is retouched, or takes the histogram of a similar object
     pasted_share: Share = 0.35  # the edge meets another background, so that nothing continues across it
     region_share: Share = 0.0  # the mask is all but the object
-    backdrop_share: Share = 0.0  # the background is a studio's flat backdrop
+    backdrop_share: Share = 0.0  # the background is flat, so it tells nothing, and the object is left as it is
     mood_share: Share = 0.0  # the scene is grey or sepia, or at dusk or night, and the object is not
     # Data and training
     data: str = ""  # a folder; empty: built-in data
@@ -128,7 +129,7 @@ class Config:
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
 OPERATIONAL = {*data.OPERATIONAL, "mask", "background", "place", "scale", "arguments", "strength", "cube", "smoothing"}
-MODEL_SETTINGS = ("model", "width", "weights", "size")  # init_from brings these along
+MODEL_SETTINGS = ("model", "width", "rounds", "weights", "size")  # init_from brings these along
 FIXED_FACTS = ("filters",)  # facts are what a checkpoint keeps beside its settings; a resumed run must have these
 
 # ---- What both methods share
@@ -139,8 +140,8 @@ OUR_SHARES = [f"{kind}_share" for kind in ("unchanged", "transfer", "regrade", "
 UNUSED = {  # the settings that each model would ignore
     "survey": ["loss_stride", "weights"],
     "dino": ["loss_stride"],
-    "efficientnet": ["width", *OUR_SHARES],
-    "enhancer": ["width", *OUR_SHARES, "invented_share"],
+    "efficientnet": ["width", "rounds", *OUR_SHARES],
+    "enhancer": ["width", "rounds", *OUR_SHARES, "invented_share"],
 }
 
 Batch = dict[str, Tensor]
@@ -188,7 +189,7 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
     if cfg.model == "dino" and not cfg.weights:
         raise UserError("--model=dino needs --weights; --model=survey is the same network without DINOv2")
     if cfg.reads_surveys:
-        return models.SurveyNet(filters, cfg.width, uses_dino=cfg.model == "dino")
+        return models.SurveyNet(filters, cfg.width, uses_dino=cfg.model == "dino", rounds=cfg.rounds)
     weights = cfg.backbone_weights if pretrained else ""
     backbone = facts.get("backbone", models.PUBLISHED_BACKBONE)
     return models.PublishedHarmonizer(filters, backbone, weights, enhancer=cfg.model == "enhancer")
@@ -322,14 +323,8 @@ def survey_losses(model: Any, batch: Batch, cfg: Config) -> dict[str, Tensor]:
     expectation = model.expect(batch["features"]) if cfg.model == "dino" else None
     arguments = model(composite, batch["area"], batch["features"], expectation)
 
-    # Filter the object's spots. The filters use the frame's mean colour, so the background's spots go along.
-    inside, outside = composite[:, :, :, models.SPOTS].unbind(1)  # each [B, 3, spots, 4]
-    frame = torch.cat([inside, outside[..., :1]], 3)  # [B, 3, spots, 4 + 1]
-    area = batch["area"].view(-1, 1, 1, 1)
-    column_areas = torch.cat(4 * [area / 4] + [1 - area], 3)
-    stages = models.filter_stages(frame, arguments, model.filters, weight=column_areas / frame.shape[2])
-
-    error = stages[-1][..., :4] - real[:, 0, :, models.SPOTS]
+    result = models.filter_object(composite[:, :, :, models.SPOTS], batch["area"], arguments, model.filters, np.s_[:])
+    error = result - real[:, 0, :, models.SPOTS]
     fmse = error.square().mean((1, 2, 3))  # [B]
     chroma_error = error - error.mean(1, keepdim=True)
     colour = chroma_error.square().mean((1, 2, 3))
@@ -440,7 +435,8 @@ def score(
 def summarize(rows: list[dict], facts: dict) -> dict[str, float]:
     keys = dict.fromkeys(key for row in rows for key in row)
     columns = {key: [row[key] for row in rows if key in row] for key in keys}  # a subset's keys are in its rows only
-    return {key: float(np.mean(column)) for key, column in columns.items()}
+    means = {key: float(np.mean(column)) for key, column in columns.items()}
+    return means | {"fmse_median": float(np.median(columns["fmse"]))}
 
 
 # ---- One picture, and files

@@ -1,7 +1,9 @@
 import json
+import math
 import os
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -448,3 +450,24 @@ def test_samples_show_flat_backdrops_large_regions_and_regraded_objects():
     assert np.array_equal(regraded["real"], plain["real"])
     changed = (regraded["composite"] != plain["real"]).any((2, 3, 4))  # [samples, sides]
     assert changed[:, 0].all() and not changed[:, 1].any()
+
+
+def test_a_survey_is_filtered_as_the_picture_that_it_samples():
+    inside, outside = torch.rand(1, 3, 196, 4), torch.tensor([0.2, 0.5, 0.7]).view(1, 3, 1, 1).expand(1, 3, 196, 4)
+    arguments = torch.tensor([[0.1, 0.3, -0.2, 0.3, 0.2, -0.1, 0.1]])
+    colours = torch.stack([inside, outside], 1)
+    found = models.filter_object(colours, torch.tensor([0.25]), arguments, models.ALL_FILTERS, models.SPOTS)
+    picture = torch.cat([inside[:, :, models.SPOTS], outside[:, :, :192]], 2)  # the object is a quarter of it
+    expected = models.filter_stages(picture, arguments, models.ALL_FILTERS)[-1][:, :, :64]
+    torch.testing.assert_close(found[:, :, models.SPOTS], expected)
+
+
+def test_a_second_round_sees_the_first_ones_result():
+    net = models.SurveyNet({"brightness": models.brightness_filter}, 8, uses_dino=False, rounds=2)
+    torch.nn.init.constant_(net.head[-1].bias, -1)
+    colours = torch.rand(1, 2, 3, 196, 4)
+    with mock.patch.object(net, "evidence", wraps=net.evidence) as evidence:
+        arguments = net(colours, torch.tensor([0.3]), torch.zeros(1, 2, 64, 0))
+    first, second = (call.args[0] for call in evidence.call_args_list)
+    torch.testing.assert_close(second[:, 0], first[:, 0] * (1 + 0.95 * math.tanh(-0.5)))
+    assert torch.equal(second[:, 1], colours[:, 1]) and arguments.item() == pytest.approx(0.95 * math.tanh(-1))

@@ -105,7 +105,7 @@ def test_the_shipped_weights_give_their_stored_result():
     needs_dinov2()
     _, composite, mask = dim_cut_out(feather=0)
     _, arguments = harmonizer.harmonize(*harmonizer.load("pretrained"), composite, mask)
-    assert list(arguments.values()) == pytest.approx([0.025, 0.009, 0.198, 0.044, 0.075, 0.183, -0.076], abs=0.005)
+    assert list(arguments.values()) == pytest.approx([0.003, 0.015, 0.167, 0.08, -0.052, 0.292, 0.003], abs=0.005)
 
 
 @pytest.mark.parametrize("feather", [0, 1, 3])
