@@ -323,7 +323,8 @@ def survey_losses(model: Any, batch: Batch, cfg: Config) -> dict[str, Tensor]:
     expectation = model.expect(batch["features"]) if cfg.model == "dino" else None
     arguments = model(composite, batch["area"], batch["features"], expectation)
 
-    result = models.filter_object(composite[:, :, :, models.SPOTS], batch["area"], arguments, model.filters, np.s_[:])
+    spots = composite[:, :, :, models.SPOTS]  # the loss needs no other rows
+    result = models.filter_object(spots, batch["area"], arguments, model.filters, spots=slice(None))
     error = result - real[:, 0, :, models.SPOTS]
     fmse = error.square().mean((1, 2, 3))  # [B]
     chroma_error = error - error.mean(1, keepdim=True)
