@@ -126,11 +126,12 @@ def test_frames_share_one_scale_and_so_do_not_flicker():
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_deep_tiff_is_turned_as_its_8_bit_twin_is(orientation):
+def test_a_deep_picture_is_turned_as_its_8_bit_twin_is(orientation):
     exif = Image.Exif()
     exif[274] = orientation
     deep = tiff("a.tif", COUNTS * 257, extratags=[(274, "H", 1, orientation)])
-    assert np.array_equal(read_image(deep), read_image(save("a.png", GREY, exif=exif)))
+    for path in (deep, save("deep.png", COUNTS * 257, exif=exif)):
+        assert np.array_equal(read_image(path), read_image(save("a.png", GREY, exif=exif)))
 
 
 CHANNEL_WRITERS = {
@@ -166,6 +167,14 @@ def test_deep_grey_with_alpha_keeps_its_low_bytes():
     Path("a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
     assert np.array_equal(read_image(Path("a.png")), as_rgb(GREY))
     assert np.array_equal(read_ids(Path("a.png")), COUNTS * 16)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+def test_deep_colour_with_alpha(name):
+    alpha = np.where(GREY > 100, 255, 0).astype(np.uint8)
+    cv2.imwrite(name, np.dstack([PHOTO[..., ::-1], alpha]) * np.uint16(257))
+    assert np.array_equal(read_image(Path(name)), PHOTO & alpha[..., None])
+    assert np.array_equal(read_alpha(Path(name)), alpha)
 
 
 def test_colours_that_are_stored_times_alpha_are_not_darkened():
@@ -249,18 +258,7 @@ def test_many_saturated_or_missing_pixels_do_not_set_the_range(dtype, marker):
 
 
 def lzw_tiff(name, array, **options):
-    """tifffile cannot compress with LZW, so Pillow compresses the bytes of each plane for it."""
-    strips = []
-    for plane in array if options.get("planarconfig") == "separate" else [array]:
-        rows = np.ascontiguousarray(plane).view(np.uint8).reshape(len(plane), -1)
-        with tifffile.TiffFile(save("bytes.tif", rows, compression="tiff_lzw", strip_size=2**20)) as file:
-            page = file.pages[0]
-            strips += [strip for strip, _ in file.filehandle.read_segments(page.dataoffsets, page.databytecounts)]
-    form = {"shape": array.shape, "dtype": array.dtype, "byteorder": array.dtype.byteorder.replace("|", "<")}
-    path = tiff(name, iter(strips), compression="zlib", rowsperstrip=len(GREY), **form, **options)
-    with tifffile.TiffFile(path, mode="r+b") as file:
-        file.pages[0].tags["Compression"].overwrite(tifffile.COMPRESSION.LZW)
-    return path
+    return tiff(name, array, compression="lzw", byteorder=array.dtype.byteorder.replace("|", "<"), **options)
 
 
 @pytest.mark.parametrize("write", [tiff, lzw_tiff])
@@ -295,14 +293,10 @@ LZW_FORMS = {
 
 
 @pytest.mark.parametrize("form", LZW_FORMS)
-def test_lzw_is_read_as_the_uncompressed_file_is_or_refused(form):
+def test_lzw_is_read_as_the_uncompressed_file_is(form):
     values, options = LZW_FORMS[form]
     for dtype in ["u1", "i1", *(order + kind for order in "<>" for kind in ("u2", "i2", "u4", "i4", "f2", "f4", "f8"))]:
         top = 4e9 if "u4" in dtype else 4000
         stored = (values / 255 * top if "u" in dtype else values * 7.0 - 500).astype(int).astype(dtype)
-        try:
-            image = read_image(lzw_tiff("lzw.tif", stored, **options))
-        except BadFile:
-            assert form not in ("grey", "colour") or dtype not in ("u1", "<u2", ">u2")
-        else:
-            assert np.array_equal(image, read_image(tiff("plain.tif", stored, **options))), dtype
+        image = read_image(lzw_tiff("lzw.tif", stored, **options))
+        assert np.array_equal(image, read_image(tiff("plain.tif", stored, **options))), dtype

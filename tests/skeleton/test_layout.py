@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "train": {"configurator", "data", "migrate", "models", "filelock"},
 }
 ALWAYS_LOADED = {"torch", "numpy", "tqdm"}
-WHEN_NEEDED = {"PIL", "huggingface_hub", "safetensors", "tifffile", "av", "charset_normalizer"}
+WHEN_NEEDED = {"PIL", "huggingface_hub", "safetensors", "tifffile", "imagecodecs", "av", "charset_normalizer"}
 WHEN_NEEDED |= {"timm", "skimage", "scipy", "pycocotools"}
 READERS = {"read_image", "write_image", "resize", "list_files", "BadFile", "warn_once"}  # data.py uses these itself
 

@@ -39,8 +39,9 @@ class Planes:
 @contextlib.contextmanager
 def reading_image(path: Path) -> Iterator[None]:
     """Turns whatever a decoder raises, and they raise many kinds, into a BadFile."""
-    warnings.filterwarnings("ignore", module="PIL")  # these two complain of odd metadata, which is harmless
+    warnings.filterwarnings("ignore", module="PIL")  # these three complain of odd metadata, which is harmless
     logging.getLogger("tifffile").setLevel(logging.CRITICAL)
+    logging.getLogger("imagecodecs").setLevel(logging.CRITICAL)
     try:
         yield
     except (BadFile, MemoryError):
@@ -69,51 +70,48 @@ def open_header(path: Path) -> Iterator[Any]:
         yield image
 
 
-def is_deep_colour(header: Any) -> bool:
-    """Whether it has several channels of 16 bits. Its tiles then name a raw mode such as RGB;16B."""
-    return any(mode in str(header.tile[:1]) for mode in ("RGB;16", "RGBA;16", "LA;16"))
+def is_deep_png(header: Any) -> bool:
+    return header.format == "PNG" and ";16" in str(header.tile)  # its tile names a raw mode such as RGB;16B
 
 
-def read_low_bytes(path: Path) -> np.ndarray:
-    """Of 16-bit colour, Pillow keeps the high bytes. Told the opposite byte order, it gives the low ones."""
-    from PIL import ImageOps
-
-    with open_header(path) as image:
-        (tile,) = image.tile  # of a PNG, or of a compressed TIFF
-        mode, *rest = tile.args if isinstance(tile.args, tuple) else [tile.args]
-        swapped = mode[:-1] + ("L" if mode.endswith("B") else "B")
-        is_grey = mode == "LA;16B"  # which has no opposite; as RGBA, the second of its four bytes is the low one
-        image.tile = [tile._replace(args=("RGBA" if is_grey else swapped, *rest))]
-        pixels = np.asarray(ImageOps.exif_transpose(image))
-        return pixels[..., 1:2] if is_grey else pixels[..., :3]
+def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """`orientation` is 1 to 8, as EXIF and TIFF have it."""
+    if orientation >= 5:
+        pixels = pixels.swapaxes(0, 1)
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    return pixels[:, ::-1] if orientation in (2, 3, 6, 7) else pixels
 
 
 def read_with_pillow(path: Path) -> Planes:
-    from PIL import Image, ImageCms, ImageOps
+    from imagecodecs import png_decode
+    from PIL import ExifTags, Image, ImageCms, ImageOps
 
     with open_header(path) as image:
         if image.format in ("GIF", "PNG", "WEBP", "AVIF") and image.is_animated:
             raise BadFile(f"{path}: is an animation of {image.n_frames} frames, not one picture")
-        has_low_bytes = is_deep_colour(image)
+        has_16_bits = is_deep_png(image)
         is_grey = Image.getmodebase(image.mode) == "L" or "LA;16" in str(image.tile[:1])
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
         ImageOps.exif_transpose(image, in_place=True)
         profile = image.info.get("icc_profile")
         alpha = np.array(image.convert("RGBA").getchannel("A")) if image.has_transparency_data else None
         indices = np.array(image) if image.mode == "P" else None
-        if is_grey:
+        if has_16_bits:  # of colour, Pillow keeps only the high bytes
+            stored = np.atleast_3d(png_decode(Path(path).read_bytes()))
+            pixels = upright(stored, orientation)[..., : 1 if is_grey else 3]
+        elif is_grey:
             pixels = np.atleast_3d(np.array(image))[..., :1]
         elif image.mode == "CMYK" and profile:  # only the profile says how these inks look
             srgb = ImageCms.createProfile("sRGB")
             pixels = np.array(ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB"))
         else:
             pixels = np.array(image if image.mode == "RGB" else image.convert("RGB"))
-    if has_low_bytes:
-        pixels = pixels * np.uint16(256) + read_low_bytes(path)
     return Planes(pixels, not is_grey, alpha, profile, indices)
 
 
 def read_tiff(path: Path) -> Planes:
-    """Through tifffile. Pillow is left the photos, and what tifffile decodes only with imagecodecs, such as LZW."""
+    """The values as stored. Pillow is left what must be interpreted: palettes, inks, faxes and a photo's alpha."""
     import tifffile
 
     with reading_image(path), tifffile.TiffFile(path) as tiff:
@@ -128,40 +126,20 @@ def read_tiff(path: Path) -> Planes:
         bits = page.bitspersample
         is_array = page.software == "tifffile.py"  # which marks booleans as negative, and a fourth channel as alpha
         is_rgb = page.photometric == tifffile.PHOTOMETRIC.RGB
-        is_negative = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and bits >= 8
-        is_photo = page.photometric > tifffile.PHOTOMETRIC.RGB or (is_rgb and bits == 8 and not is_array)
-        is_decoded = page.compression in tifffile.TIFF.DECOMPRESSORS and page.predictor <= 2 and bits % 8 == 0
-        pillow_errs = (
-            "C" in series.axes  # it reads only the first channel
-            or (0 in page.extrasamples and not is_rgb)  # likewise
-            or (series.axes[0] == "S" and bits > 8)  # it drops the low bytes of colour planes
-            or (tiff.byteorder == ">" and series.dtype.kind in "if")  # it swaps the bytes
-            or (tiff.byteorder == ">" and (tiff.is_bigtiff or (is_negative and bits > 8)))  # it cannot open them
-            or (bits == 1 and is_array)  # it inverts them
-        )
-        if (is_photo or not is_decoded) and not pillow_errs:
-            planes = read_with_pillow(path)
-            planes.is_negative = is_negative
-            if not is_photo:
-                planes.pixels = planes.pixels.astype(series.dtype)  # Pillow lacks some types
-            if is_negative and bits == 8:
-                planes.pixels = ~planes.pixels  # back to the stored values
-            return planes
+        is_picture = not is_array and (bits < 8 or (is_rgb and bits == 8))
+        suits_pillow = "C" not in series.axes and not (tiff.is_bigtiff and tiff.byteorder == ">")
+        if suits_pillow and (is_picture or page.photometric > tifffile.PHOTOMETRIC.RGB):
+            return read_with_pillow(path)
 
         places = [series.axes.index(axis) for axis in "YX"]
         pixels = np.moveaxis(series.asarray(), places, [0, 1])
         pixels = pixels.reshape(*pixels.shape[:2], -1)
-        turn = page.tags.valueof("Orientation", 1)  # as in EXIF
-        if turn >= 5:
-            pixels = pixels.swapaxes(0, 1)
-        if turn in (3, 4, 7, 8):
-            pixels = pixels[::-1]
-        if turn in (2, 3, 6, 7):
-            pixels = pixels[:, ::-1]
+        pixels = upright(pixels, page.tags.valueof("Orientation", 1))
         alpha = None
         last = pixels[..., -1]
         is_solid = 0 < np.count_nonzero(last) <= 2 * np.sum(last == last.max())  # as real alpha mostly is
-        if page.extrasamples in ((1,), (2,)) and (is_solid or not is_array):
+        is_unmarked = is_rgb and page.samplesperpixel == 4 and not page.extrasamples  # as OpenCV writes RGBA
+        if (page.extrasamples in ((1,), (2,)) or is_unmarked) and (is_solid or not is_array):
             alpha = soft_mask(last)
             pixels = pixels[..., :-1]
             if page.extrasamples == (1,):  # the colours are stored times alpha
@@ -169,6 +147,7 @@ def read_tiff(path: Path) -> Planes:
                 opacity = np.where(last, last / white, 1)[..., None]
                 pixels = (pixels / opacity).clip(max=white).astype(pixels.dtype)
         is_colour = is_rgb and pixels.shape[2] == 3
+        is_negative = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and bits >= 8
         return Planes(pixels, is_colour, alpha, page.iccprofile, is_negative=is_negative)
 
 
@@ -214,7 +193,8 @@ def typical_peak(plane: np.ndarray) -> float:
 def range_in_use(pixels: np.ndarray) -> tuple[float, float]:
     """The lowest and the highest of [H, W, 1 or 3], but for hot and dead pixels and specks of debris."""
     is_number = np.isfinite(pixels)
-    is_measured = is_number & (pixels != 65535) & (pixels > -9999)  # not saturated, nor marked as missing
+    saturated = np.uint16(65535)  # with a type, as a plain number would overflow float16
+    is_measured = is_number & (pixels != saturated) & (pixels > -9999)  # -9999 or less marks a missing value
     if not is_measured.any():
         return 0.0, 0.0
     quantiles = np.quantile(pixels[is_measured], [0.0001, 0.98, 0.9999], method="nearest")
@@ -258,7 +238,7 @@ def is_deep(path: Path) -> bool:
         if Path(path).suffix.lower() in TIFF_SUFFIXES:
             return read_tiff(path).pixels.itemsize > 1
         with open_header(path) as header:
-            return header.mode.startswith(("I", "F")) or is_deep_colour(header)
+            return header.mode.startswith(("I", "F")) or is_deep_png(header)
     return False
 
 
