@@ -1647,9 +1647,8 @@ def recoded_triplet(clip: Clip, first: int) -> list[np.ndarray]:
     Only a lively part is kept, since its motion is computed at full size.
     """
     rng = np.random.default_rng([first, *clip.name.encode(errors="replace")])
-    frames = read_frames(
-        clip, range(max(first - int(rng.integers(5)), 0), first + 3)
-    )  # the codec starts at any distance
+    start = max(first - int(rng.integers(5)), 0)  # of the codec, at any distance before them
+    frames = read_frames(clip, range(start, first + 3))
     scale = rng.uniform(COLLAGE_SIDE, 1.6 * COLLAGE_SIDE) / min(frames[0].shape[:2])
     height, width = models.scaled_size(frames[0].shape[:2], scale)
     frames = [resize(frame, height, width) for frame in frames]

@@ -2,7 +2,8 @@
 
 Contents, each under a `# ----` banner:
 
-    Common                   tensors, small layers, the U-Net, tiles and the Muon optimiser
+    Common                   tensors, small layers, the U-Net and the Muon optimiser
+    Tiles                    a network on a picture of any size
     Harmonization            the colour filters, and the networks that give their arguments
     Homography               the matcher, and the published estimators
     Interpolation            the backbones, and what meta-learning adds to them
@@ -86,6 +87,10 @@ def pixel_grid(height: int, width: int, like: Tensor) -> Tensor:
     xs = torch.arange(width, device=like.device, dtype=like.dtype)
     ys = torch.arange(height, device=like.device, dtype=like.dtype)
     return torch.stack(torch.meshgrid(xs, ys, indexing="xy"), -1)
+
+
+def scaled_size(size: Sequence[int], scale: float) -> list[int]:
+    return [max(round(side * scale), 1) for side in size]
 
 
 def resize_maps(x: Tensor, size: Sequence[int]) -> Tensor:
@@ -274,8 +279,9 @@ def load_weights(model: nn.Module, state: dict, adopt: bool = False) -> None:
     if misfits or (added and not adopt):
         raise UserError(f"the checkpoint does not fit the model that these settings build, at {(misfits + added)[0]}")
     model.load_state_dict(own | weights)
-    for name, function in {} if adopt else state.get("methods", {}).items():  # see migrate.py
-        setattr(model, name, functools.partial(function, model))
+    if not adopt:
+        for name, function in state.get("methods", {}).items():  # see migrate.py
+            setattr(model, name, functools.partial(function, model))
     if added:
         warn_on_rank_0(f"{len(added)} tensors are not in the checkpoint and start fresh: {added[0]}, ...")
 
@@ -2411,10 +2417,6 @@ TILE_OVERLAP = 48  # pixels of the view that two tiles share
 
 def scale_to_cover(size: Sequence[float], view: Sequence[int]) -> float:
     return max(view[0] / size[0], view[1] / size[1])
-
-
-def scaled_size(size: Sequence[int], scale: float) -> list[int]:
-    return [max(round(side * scale), 1) for side in size]
 
 
 def snap_to_edges(probabilities: Tensor, image: Tensor, rounds: int) -> Tensor:

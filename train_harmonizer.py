@@ -129,8 +129,8 @@ class Config:
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
 OPERATIONAL = {*data.OPERATIONAL, "mask", "background", "place", "scale", "arguments", "strength", "cube", "smoothing"}
-MODEL_SETTINGS = ("model", "width", "rounds", "weights", "size")  # init_from brings these along
-FIXED_FACTS = ("filters",)  # facts are what a checkpoint keeps beside its settings; a resumed run must have these
+MODEL_SETTINGS = ("model", "width", "rounds", "weights", "size")  # --init_from brings these along
+FIXED_FACTS = ("filters",)  # facts, which a checkpoint keeps beside its settings, that may not change on a resume
 
 # ---- What both methods share
 

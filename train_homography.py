@@ -121,10 +121,8 @@ class Config:
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
 OPERATIONAL = {*data.OPERATIONAL, "target", "canvas", "quick"}
-# The facts about the data that the model is built on: none.
-FIXED_FACTS: tuple[str, ...] = ()
-# The settings that decide the network's tensors. --init_from takes them from its checkpoint.
-MODEL_SETTINGS = ("model", "width", "depth")
+MODEL_SETTINGS = ("model", "width", "depth")  # --init_from brings these along
+FIXED_FACTS: tuple[str, ...] = ()  # facts about the data that may not change when a run resumes
 
 # ---- What both methods share
 

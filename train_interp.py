@@ -121,8 +121,8 @@ class Config:
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
 OPERATIONAL = {*data.OPERATIONAL, "factor", "fps", "input_fps", "slow_motion", "pin_captions", "tile"}
-MODEL_SETTINGS = ("model", "width", "find_small", "deep")  # init_from brings these along
-FIXED_FACTS: tuple[str, ...] = ()  # facts about the data that a resumed run must find unchanged
+MODEL_SETTINGS = ("model", "width", "find_small", "deep")  # --init_from brings these along
+FIXED_FACTS: tuple[str, ...] = ()  # facts about the data that may not change when a run resumes
 MIDDLE_ONLY = ("sepconv", "cain")  # these backbones give the frame at t = 0.5, whatever t
 COLLAGES = 800  # in all, unless there are more clips: few enough to be stored
 

@@ -137,10 +137,10 @@ class Config:
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
 OPERATIONAL = {*data.OPERATIONAL, "cache_gb", "void_mask"}
-# These decide the network's tensors and their meaning, so --init_from takes them from its checkpoint unless given.
+# --init_from brings these along.
 MODEL_SETTINGS = {"stage", "backbone", "contrast_window", "object_size", "student", "width", "sigma"}
 MODEL_SETTINGS |= {"boundary_loss", "normed", "hidden", "semantic_widths", "boundary_widths", "detail"}
-FIXED_FACTS: tuple[str, ...] = ("categories",)  # a resume on data that changes these is refused
+FIXED_FACTS: tuple[str, ...] = ("categories",)  # facts about the data that may not change when a run resumes
 
 # ---- The model, the data and the optimiser
 
@@ -158,11 +158,10 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> Model:
     students = {"unet": models.UNetStudent, "any_scale": models.AnyScaleStudent}
     if (cfg.stage == 2 and cfg.student in students) != (cfg.backbone == "none"):
         raise UserError("--backbone=none and our students (--stage=2, --student=unet or any_scale) go together")
-    is_any_scale = cfg.backbone == "none" and cfg.student == "any_scale"
-    if (cfg.restain_share or cfg.photo_share or cfg.student == "any_scale") and not (is_any_scale and cfg.object_size):
-        raise UserError(
-            "--restain_share and --photo_share need --student=any_scale, and that --stage=2 --object_size=N"
-        )
+    if cfg.student == "any_scale" and not (cfg.stage == 2 and cfg.object_size):
+        raise UserError("--student=any_scale needs --stage=2, and an --object_size above 0")
+    if (cfg.restain_share or cfg.photo_share) and cfg.student != "any_scale":
+        raise UserError("--restain_share and --photo_share need --student=any_scale")
     if cfg.backbone == "none":
         return students[cfg.student](facts, cfg.width, cfg.contrast_window)
     backbone = build_backbone(cfg, pretrained)
@@ -303,7 +302,9 @@ class Objective(nn.Module):
             "offset": OFFSET_WEIGHT * masked_mean(offset_errors, batch["instances"] > 0),  # only on instances
             "semantic": hardest_pixel_loss(logits, batch["classes"], self.cfg.hardest, batch["semantic_weight"]),
         }
-        return terms | scale_terms(scale[0], batch) if scale else terms
+        if scale:  # only any_scale has this output
+            terms |= scale_terms(scale[0], batch)
+        return terms
 
     def forward(self, batch: dict) -> dict[str, Tensor]:
         pixels = models.to_float(batch["pixels"])  # [B, 3, H, W]

@@ -104,9 +104,9 @@ class Config:
 
 # These settings may change when a run resumes. Every other one is part of the run's name.
 OPERATIONAL = {*data.OPERATIONAL, "straight"}
-FIXED_FACTS: tuple[str, ...] = ("rig",)  # a run cannot resume if these have changed
-# --init_from takes these from its checkpoint, unless they are given.
+# --init_from brings these along.
 MODEL_SETTINGS = ("model", "width", "vote_stride", "degree", "size", "simulator", "passes", "zoom")
+FIXED_FACTS: tuple[str, ...] = ("rig",)  # facts about the data that may not change when a run resumes
 
 # ---- The paper: labelled frames, and losses on the fitted curve. Nothing tells a pixel what to vote for
 

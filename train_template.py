@@ -78,7 +78,7 @@ class Config:
 
 
 OPERATIONAL = data.OPERATIONAL  # these may change when a run resumes; every other setting is part of its name
-MODEL_SETTINGS = ("width",)  # init_from brings these along
+MODEL_SETTINGS = ("width",)  # --init_from brings these along
 FIXED_FACTS: tuple[str, ...] = ()  # facts about the data that may not change when a run resumes
 
 PHOTO_SIDE = 256  # pixels: every photo is scaled to cover a square of this side
