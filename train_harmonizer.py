@@ -176,6 +176,10 @@ def load_data(cfg: Config, known: dict) -> tuple[TrainSet, list[data.Photo], dic
     composites = [photo for photo in photos if photo.composite]
     if cfg.mode == "train" and cfg.real_share == 1 and not composites:
         raise UserError(f"{cfg.data or 'the built-in data'}: has no composites, which --real_share=1 needs")
+    if cfg.model == "dino":  # expected colours that came from more photos stay frozen: a few would be learned by heart
+        earlier = known.get("expectation_photos", 0)
+        facts["expectation_photos"] = max(earlier, len(photos))
+        facts["keeps_expectation"] = earlier > len(photos)
     val = [photo._replace(seed=i) for i, photo in enumerate(val)]
     return (photos, composites), val, facts
 
@@ -189,7 +193,10 @@ def build_model(cfg: Config, facts: dict, pretrained: bool) -> nn.Module:
     if cfg.model == "dino" and not cfg.weights:
         raise UserError("--model=dino needs --weights; --model=survey is the same network without DINOv2")
     if cfg.reads_surveys:
-        return models.SurveyNet(filters, cfg.width, uses_dino=cfg.model == "dino", rounds=cfg.rounds)
+        model = models.SurveyNet(filters, cfg.width, uses_dino=cfg.model == "dino", rounds=cfg.rounds)
+        if cfg.model == "dino" and facts.get("keeps_expectation"):
+            model.expected.requires_grad_(False)
+        return model
     weights = cfg.backbone_weights if pretrained else ""
     backbone = facts.get("backbone", models.PUBLISHED_BACKBONE)
     return models.PublishedHarmonizer(filters, backbone, weights, enhancer=cfg.model == "enhancer")
@@ -228,10 +235,11 @@ def error_loss(fmse: Tensor, cfg: Config) -> Tensor:
 
 
 def build_optimizer(model: nn.Module, cfg: Config) -> torch.optim.Optimizer:
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
     if not cfg.muon:
-        return torch.optim.AdamW(model.parameters(), cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
-    hidden = [weight for weight in model.parameters() if weight.ndim > 1 and min(weight.shape[:2]) >= 16]
-    others = [weight for weight in model.parameters() if not any(weight is other for other in hidden)]
+        return torch.optim.AdamW(trainable, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
+    hidden = [weight for weight in trainable if weight.ndim > 1 and min(weight.shape[:2]) >= 16]
+    others = [weight for weight in trainable if not any(weight is other for other in hidden)]
     groups = [{"params": others}, {"params": hidden, "muon": True, "lr": cfg.muon * cfg.lr, "rounds": 4}]
     return models.Muon(groups, cfg.lr, cfg.betas, weight_decay=cfg.weight_decay, fused=True)
 

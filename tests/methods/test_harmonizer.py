@@ -232,7 +232,9 @@ def test_eval_reports_the_harm_to_a_good_photo_and_whether_it_made_things_worse(
         assert (row["fmse"], row["untouched_fmse"], row["made_worse"]) == pytest.approx((error, 10**2, worse))
 
 
-def test_dino_runs_once_for_each_photo_and_stays_out_of_the_checkpoint(script, monkeypatch):
+@pytest.fixture
+def passes(monkeypatch):
+    """Of a stand-in for DINOv2, which reads the three photos in set/."""
     passes = []
     dino = Dino("small")
     del dino.layer[1:]
@@ -241,6 +243,26 @@ def test_dino_runs_once_for_each_photo_and_stays_out_of_the_checkpoint(script, m
     for i in range(3):
         save(f"set/{i}.png", scene(i))
         save(f"set/masks/{i}.png", SQUARE)
+    return passes
+
+
+@pytest.mark.parametrize("muon", [0, 3])
+def test_fine_tuning_on_fewer_photos_keeps_the_expected_colours(script, passes, muon):
+    def train(name, photos, *flags):
+        script.train(
+            "--model=dino", "--data=set", f"--max_samples={photos}", f"--muon={muon}", *flags, "--out_dir", name
+        )
+        weights = torch.load(f"{name}/last.pt")["model"]
+        return weights["expected.0.weight"], weights["head.0.weight"]
+
+    expected, head = train("first", 2)
+    train("fewer", 1, "--init_from=first/last.pt")
+    kept, tuned = train("fewer", 1, "--init_from=first/last.pt", "--max_steps=6")  # resumed
+    assert torch.equal(kept, expected) and not torch.equal(tuned, head)
+    assert not torch.equal(train("as_many", 2, "--init_from=fewer/last.pt")[0], expected)
+
+
+def test_dino_runs_once_for_each_photo_and_stays_out_of_the_checkpoint(script, passes):
     script.train("--model=dino", f"--weights={Path.cwd()}", "--data=set", "--invented_share=0", "--out_dir=run")
     assert len(passes) == 2 + 2  # two training photos; one validation photo, changed and untouched
     weights = torch.load("run/last.pt")["model"]
