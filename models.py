@@ -573,7 +573,7 @@ LEVELS = slice(192, 196)  # the 16 quantiles of each channel
 LINE_DEPTHS = (0.0, 1.0, 2.5, 6.0)  # pixels from the edge
 SPOT_SHAPE = ((0.0, 0.0), (-1.0, -0.6), (1.0, -0.6), (0.0, 1.0))  # (x, y), in 64ths of the frame
 QUANTILES = (0, 0.002, 0.01, 0.03, 0.08, 0.16, 0.28, 0.42, 0.58, 0.72, 0.84, 0.92, 0.97, 0.99, 0.998, 1)
-DINO_SIZE = 168  # pixels: 12 x 12 patches
+DINO_SIZE = 168  # pixels: 12 x 12 patches. Finer features, or a larger DINOv2's, tell colours hardly better
 
 
 def pick_pixels(weight: Tensor, count: int) -> Tensor:
